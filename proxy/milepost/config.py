@@ -1,0 +1,67 @@
+"""Settings as values. `milepost.cli` reads them from flags, variables and the config file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+MIB = 1024**2
+GIB = 1024**3
+
+Policy = Literal["lru", "log", "spread"]
+
+
+@dataclass(frozen=True, slots=True)
+class BackendSettings:
+    """One `[[backend]]` table. None means: ask the engine, learn it, or use the engine's default."""
+
+    url: str  # with a scheme, without a trailing slash or /v1
+    name: str  # host:port unless given
+    engine: Literal["auto", "llama.cpp", "openai"] = "auto"
+    key: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    models: tuple[str, ...] = ()  # names to serve besides those that the backend lists
+    slots: int | None = None  # requests that it runs at once
+    model_kind: Literal["auto", "attention", "hybrid", "window"] = "auto"
+    window: int | None = None  # a sliding window's length in tokens
+    prefill_rate: float | None = None  # tokens a second, until measured
+
+    # llama.cpp, under its own flag names
+    cache_ram: int | None = None  # MiB; 0 is off and -1 unlimited
+    kv_unified: bool | None = None
+    cache_idle_slots: bool = True
+    ctx_checkpoints: int = 32
+    checkpoint_every_n_tokens: int = 8192
+    batch_size: int = 2048
+    ubatch_size: int = 512
+    slot_prompt_similarity: float = 0.1
+
+    # other servers
+    cache: Literal["paged", "entries", "chain"] = "paged"
+    block_size: int = 16
+    cache_tokens: int | None = None
+    prompt_cache_entries: int = 1
+    prompt_cache: int = 6
+    prompt_cache_every: int = 16384
+    prompt_cache_policy: Policy = "lru"
+    prompt_cache_tail: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    backends: tuple[BackendSettings, ...]
+    host: str = "127.0.0.1"
+    port: int = 8800  # 0 takes a free one
+    tokenizer: str = "auto"
+    strategy: Literal["soonest", "longest-prefix"] = "soonest"
+    steer: Literal["off", "hints"] = "hints"
+    api_key: str | None = field(default=None, repr=False)
+    max_body: int = 64 * MIB
+    passes: tuple[str, ...] = ()  # --pass PATH
+    max_chains: int = 10_000  # conversations remembered for each backend
+    connect_timeout: float = 3.0
+    idle_timeout: float = 0.0  # longest silence from a backend; 0 is no limit
+    queue_timeout: float = 1800.0
+    probe_interval: float = 2.0
+    probe_timeout: float = 3.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "console", "json"] = "auto"

@@ -1,0 +1,16 @@
+"""What Milepost learns from a response."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Reply:
+    """A count that the backend did not give is None, which is not the same as zero."""
+
+    prompt_tokens: int | None = None  # the whole prompt, cached part included
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    prefill_seconds: float | None = None
+    response_id: str | None = None  # Responses only
+    finished: bool = False  # the dialect's own end of answer, or an error event, was seen
+    failed: bool = False  # an error arrived inside a 200

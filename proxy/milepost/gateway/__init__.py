@@ -1,0 +1,1 @@
+"""A request's way over aiohttp: read, identify, choose, prepare, relay, learn."""

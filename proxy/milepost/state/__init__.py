@@ -1,0 +1,1 @@
+"""The record of who holds what, and of the work in progress."""

@@ -1,0 +1,1 @@
+"""What Milepost does to a backend beyond choosing it. Pure: no I/O, and the clock is an argument."""
