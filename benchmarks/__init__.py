@@ -1,0 +1,1 @@
+"""Measurements on real engines. Run each from the repository's root as `python -m benchmarks.NAME`."""

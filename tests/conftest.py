@@ -1,0 +1,63 @@
+"""Real servers as fixtures, and what a test does when something that it needs cannot be had."""
+
+import asyncio
+import os
+
+import pytest
+
+from benchmarks.servers import LlamaServer, MilepostServer, Server
+from benchmarks.tools import Unavailable
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A missing program or download skips the test, except in CI, where a skip would pass for success."""
+    try:
+        return (yield)
+    except Unavailable as missing:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(missing))
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture
+async def launch():
+    """`await launch(server)` starts it until the test ends. A failed test shows the end of its log."""
+    servers = []
+
+    async def start(server):
+        servers.append(server)
+        return await server.start()
+
+    yield start
+    await asyncio.gather(*(server.stop() for server in servers))
+    for server in servers:
+        print(f"--- {server.log_path}", *server.log().splitlines()[-25:], sep="\n")
+
+
+@pytest.fixture
+def llama(launch, tmp_path):
+    """`await llama("hybrid", "-np", "2")` gives a running llama-server."""
+
+    def start(kind, *flags):
+        return launch(LlamaServer(kind, *flags, folder=tmp_path))
+
+    return start
+
+
+@pytest.fixture
+def milepost_process(launch, tmp_path):
+    """`await milepost_process(engine, "--steer", "off")` gives a ready `milepost serve`.
+
+    Each server among the arguments becomes a `--backend`; the others are passed as they are.
+    """
+
+    def start(*arguments, **options):
+        backends = [argument.url for argument in arguments if isinstance(argument, Server)]
+        flags = [argument for argument in arguments if not isinstance(argument, Server)]
+        return launch(MilepostServer(backends, *flags, folder=tmp_path, **options))
+
+    return start
