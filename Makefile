@@ -1,0 +1,54 @@
+# Each target does its own set-up, in .venv and .tools.
+
+PYTHON ?= $(shell sh scripts/find-python.sh)
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint format engines wheel clean
+
+help:
+	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
+	@echo "make test     run the tests                          (ARGS='-k retention' picks some)"
+	@echo "make lint     check style, types and imports"
+	@echo "make format   fix what can be fixed of the style"
+	@echo "make engines  get llama-server and redis-server, unless they are on PATH"
+	@echo "make wheel    build dist/milepost-*.whl"
+	@echo "make clean    remove the environment, the tools and the builds"
+
+demo: $(VENV)/.runtime
+	@$(BIN)/milepost demo $(ARGS)
+
+test: $(VENV)/.dev engines
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+engines:
+	@sh scripts/install-engines.sh
+
+wheel: $(VENV)/.dev
+	$(BIN)/python -m build --wheel
+
+clean:
+	rm -rf $(VENV) .tools dist
+
+# pip is the last thing that `venv` writes, so a half-made environment is made again.
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Milepost needs Python 3.11 or newer. Name yours with PYTHON=/path/to/python." >&2; exit 1; }
+	"$(PYTHON)" -m venv --clear $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.runtime
