@@ -1,0 +1,60 @@
+"""Picks the command, and turns a mistake into one line and status 2."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from milepost.cli.mistakes import Mistake, nearest, quoted
+from milepost.logs import escape
+
+# Each is a module of this package with a `run(arguments) -> int`, imported only when called.
+COMMANDS = {
+    "serve": "run the proxy in front of your inference servers",
+    "demo": "compare Milepost with round robin on simulated engines; needs no GPU",
+}
+
+HELP = """\
+usage: milepost COMMAND [FLAG ...]
+
+Sends each LLM request to the server that has already read the most of it.
+
+commands:
+{commands}
+
+options:
+  -h, --help  show this help; after a command, show its flags
+  --version   show the version
+
+examples:
+  milepost demo
+  milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+    except Mistake as mistake:
+        print(f"milepost: {escape(str(mistake))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(word: str = "--help", *rest: str) -> int:
+    if word in COMMANDS:
+        status: int = importlib.import_module(f"milepost.cli.{word}").run(rest)
+        return status
+    if word == "help" and rest:
+        return _dispatch(rest[0], "--help")
+    if word in ("-h", "--help", "help"):
+        print(HELP.format(commands="\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items())))
+    elif word == "--version":
+        print(f"milepost {version('milepost')}")
+    elif word.startswith("-"):
+        flag = word.partition("=")[0]
+        guess = nearest(flag, ("--help", "--version"), cutoff=0.7) or "`milepost serve` with that flag"
+        raise Mistake(f"{quoted(flag)} is not a command; did you mean {guess}?")
+    else:
+        raise Mistake(f"unknown command {quoted(word)}; did you mean {nearest(word, COMMANDS)}?")
+    return 0

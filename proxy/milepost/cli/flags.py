@@ -1,0 +1,53 @@
+"""argparse, fed from a table of options and made to complain in one line."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from milepost.cli.kinds import BOOLEAN
+from milepost.cli.mistakes import Mistake, nearest, quoted
+from milepost.cli.option import Option
+from milepost.cli.options import BACKEND, BACKEND_OPTIONS
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Mistake(message.removeprefix("argument "))
+
+
+def read_flags(
+    arguments: Sequence[str], options: Sequence[Option], defaults: Mapping[str, object], **help_text: Any
+) -> dict[str, object]:
+    """The flags that were given, unconverted, by config key."""
+    parser = Parser(
+        allow_abbrev=False,  # an abbreviation would stop working when a setting is added
+        argument_default=argparse.SUPPRESS,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=32),
+        **help_text,
+    )
+    for option in options:
+        shape: dict[str, Any] = {"action": "append" if option.many else "store", "metavar": option.kind.metavar}
+        if option.kind is BOOLEAN:
+            shape = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument(option.flag, dest=option.key, help=_help(option, defaults.get(option.field)), **shape)
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        raise _unknown(unknown[0], options)
+    return vars(given)
+
+
+def _help(option: Option, default: object) -> str:
+    shown = "" if default in (None, ()) else f" (default: {option.kind.show(default)})"
+    return (option.help + shown).replace("%", "%%")
+
+
+def _unknown(word: str, options: Sequence[Option]) -> Mistake:
+    if not word.startswith("-"):
+        if BACKEND in options and ":" in word:
+            return Mistake(f"unexpected argument {quoted(word)}; put --backend before each URL")
+        return Mistake("unexpected argument without a flag; see --help")  # not repeated: it may be a key
+    flag = word.partition("=")[0]
+    if BACKEND in options and any(flag == option.flag for option in BACKEND_OPTIONS):
+        return Mistake(f"{flag} is a backend's setting; put it in a [[backend]] table of the --config file")
+    flags = [*(option.flag for option in options), "--help"]
+    return Mistake(f"unknown flag {quoted(flag)}; did you mean {nearest(flag, flags)}?")

@@ -1,0 +1,42 @@
+"""What the commands that start the proxy share: binding, and waiting for a signal."""
+
+import asyncio
+import errno
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from milepost.cli.mistakes import Mistake, quoted
+from milepost.config import Settings
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by the first SIGINT or SIGTERM. A second one kills the process, for those who will not wait."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal() -> None:
+        stop.set()
+        for number in STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, on_signal)
+    return stop
+
+
+@contextmanager
+def binding(settings: Settings) -> Iterator[None]:
+    """Reports a failure to listen as a mistake in --host or --port."""
+    try:
+        yield
+    except (socket.gaierror, UnicodeError):
+        raise Mistake(f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1") from None
+    except OSError as error:
+        flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        reason = os.strerror(error.errno) if error.errno else error
+        raise Mistake(f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}") from None

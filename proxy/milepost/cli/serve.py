@@ -1,0 +1,58 @@
+"""`milepost serve`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+
+import structlog
+import uvloop
+
+from milepost import logs
+from milepost.cli.flags import read_flags
+from milepost.cli.options import CONFIG, OPTIONS
+from milepost.cli.running import binding, stop_signal
+from milepost.cli.settings import read_settings
+from milepost.config import Settings
+
+EPILOG = """\
+Each flag is also a variable (--max-body is MILEPOST_MAX_BODY; lists are
+comma-separated) and a key in the config file (max-body = "64MiB"). A flag
+beats a variable, which beats the file.
+
+examples:
+  milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081
+  milepost serve --config milepost.toml"""
+
+
+def parse(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
+    flags = read_flags(
+        arguments,
+        (CONFIG, *OPTIONS),
+        asdict(Settings(backends=())),
+        prog="milepost serve",
+        usage="%(prog)s --backend URL [--backend URL ...] [FLAG ...]",
+        description="Run the proxy in front of your inference servers.",
+        epilog=EPILOG,
+    )
+    return read_settings(flags, os.environ)
+
+
+def run(arguments: Sequence[str]) -> int:
+    settings, warnings = parse(arguments)
+    logs.configure(settings.log_level, settings.log_format)
+    for warning in warnings:
+        structlog.get_logger().warning(warning)
+    uvloop.run(_serve(settings))
+    return 0
+
+
+async def _serve(settings: Settings) -> None:
+    from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
+
+    stop = stop_signal()
+    async with AsyncExitStack() as stack:
+        with binding(settings):
+            await stack.enter_async_context(serving(settings))
+        await stop.wait()
+        structlog.get_logger().info("stopping")

@@ -1,0 +1,45 @@
+"""Flags, then variables, then the config file: the first that gives a setting decides it."""
+
+from collections.abc import Mapping
+
+from milepost.cli.backends import read_backends
+from milepost.cli.config_file import read_config
+from milepost.cli.mistakes import Mistake, nearest
+from milepost.cli.option import Source
+from milepost.cli.options import BACKEND, CONFIG, OPTIONS
+from milepost.config import Settings
+
+
+def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Also returns warnings, which must wait until the settings have configured the log."""
+    warnings: list[str] = []
+    sources = [Source(flags, lambda option: option.flag, warnings), _variables(environ, warnings)]
+    if naming := next((source for source in sources if CONFIG.key in source.values), None):
+        sources.append(read_config(naming.read(CONFIG), warnings))
+
+    fields = {}
+    for option in OPTIONS:
+        if giving := [source for source in sources if option.key in source.values]:
+            if option is BACKEND and len(giving) > 1:
+                warnings.append(f"{giving[0].where(option)} replaces the backends of {giving[1].where(option)}")
+            fields[option.field] = read_backends(giving[0]) if option is BACKEND else giving[0].read(option)
+    if not fields.get(BACKEND.field):
+        raise Mistake("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
+    return Settings(**fields), warnings
+
+
+def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:
+    known = {option.variable: option for option in (CONFIG, *OPTIONS)}
+    values: dict[str, object] = {}
+    for name, raw in sorted(environ.items()):
+        if not name.startswith("MILEPOST_") or name.startswith("MILEPOST_TEST_") or not raw.strip():
+            continue
+        # Kubernetes gives every pod MILEPOST_SERVICE_HOST, MILEPOST_PORT=tcp://... and more
+        # when a service is named milepost, so neither can be an error.
+        if name == "MILEPOST_PORT" and raw.startswith("tcp://"):
+            warnings.append("MILEPOST_PORT is ignored: it holds a service's address, as Kubernetes sets it")
+        elif (option := known.get(name)) is None:
+            warnings.append(f"unknown variable {name} is ignored; did you mean {nearest(name, known)}?")
+        else:
+            values[option.key] = [item for item in raw.split(",") if item.strip()] if option.many else raw
+    return Source(values, lambda option: option.variable, warnings)
