@@ -12,6 +12,7 @@ Each is made once, in $MILEPOST_TEST_MODELS or .tools/models.
 import argparse
 import json
 import os
+import shutil
 import struct
 from pathlib import Path
 from typing import Any
@@ -156,6 +157,15 @@ def write_smollm2(path: Path) -> None:
         dtype = np.float32 if tensor.ndim == 1 else np.float16
         writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", tensor.astype(dtype))
     finish(writer)
+
+
+def write_hf_tokenizer(folder: Path) -> Path:
+    """The random models' tokenizer and chat template, laid out as a model hub would."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(smollm2_file("tokenizer.json"), folder / "tokenizer.json")
+    config = hub_json("tokenizer_config.json") | {"chat_template": TOOL_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def model_path(kind: str) -> Path:

@@ -97,6 +97,9 @@ class Server:
         await self.stop()
         return await self.start()
 
+    async def is_ready(self, response: aiohttp.ClientResponse) -> bool:
+        return response.status == 200
+
     async def __aenter__(self) -> Self:
         return await self.start()
 
@@ -115,7 +118,7 @@ class Server:
             while self.alive and time.monotonic() < deadline:
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with http.get(self.url + self.ready_path) as response:
-                        if response.status == 200:
+                        if await self.is_ready(response):
                             return
                 await asyncio.sleep(0.05)
         fate = f"was not ready after {START_SECONDS} s" if self.alive else "exited"

@@ -1,0 +1,107 @@
+"""Play the agent workload through several routers, each in front of a fresh reference fleet.
+
+    python -m benchmarks.fleet
+    python -m benchmarks.fleet milepost smg-tuned --cache-ram 8192 --seeds 1 2 3
+    python -m benchmarks.fleet 'milepost --steer store --checkpoint-dir {slots}' smg --save-path
+
+A router is a name, optionally followed by its own flags, in which {slots} stands for the shared folder.
+"""
+
+import argparse
+import asyncio
+import shlex
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+
+from benchmarks.agents import play
+from benchmarks.make_models import ARCHITECTURES
+from benchmarks.reference import add_fleet_options, fresh_fleet
+from benchmarks.report import Row, print_json, print_table
+from benchmarks.routers import ROUTERS, router_server
+
+SAMPLE_SECONDS = 0.02
+COLUMNS = {
+    "Router": "{router}",
+    "Model": "{model}",
+    "Seed": "{seed}",
+    "Read": "{read:,}",
+    "Floor": "{floor:,}",
+    "Read / floor": "{read_over_floor:.2f}",
+    "Mean (s)": "{mean_s:.3f}",
+    "p95 (s)": "{p95_s:.3f}",
+    "Errors": "{errors}",
+}
+
+
+class FolderGauge:
+    """The largest size that a folder was seen at. It is sampled, so a shorter-lived peak can be missed."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+
+    async def watch(self, folder: Path | None) -> None:
+        while folder:
+            self.peak = max(self.peak, folder_size(folder))
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+
+def folder_size(folder: Path) -> int:
+    size = 0
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # dropped since it was listed
+            size += path.stat().st_size
+    return size
+
+
+async def contest(router: str, kind: str, seed: int, options: argparse.Namespace) -> Row:
+    name, *flags = shlex.split(router)
+    gauge = FolderGauge()
+    async with fresh_fleet(kind, options) as fleet, router_server(name, flags, fleet) as server:
+        watching = asyncio.create_task(gauge.watch(fleet.slot_folder))
+        try:
+            result = await play(
+                [server.url],
+                fleet.urls,
+                agents=options.agents,
+                turns=options.turns,
+                parallel=options.parallel,
+                seed=seed,
+                reword_replies=options.reword_replies,
+            )
+        finally:
+            watching.cancel()
+    peak = {"peak_folder_bytes": gauge.peak} if options.save_path else {}
+    return {"router": router, "model": kind, "seed": seed, **result, **peak}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("routers", nargs="*", metavar="ROUTER", default=ROUTERS, help=f"default: {' '.join(ROUTERS)}")
+    parser.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=["hybrid"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1], metavar="N")
+    parser.add_argument("--reword-replies", action="store_true", help="replies come back changed in the next turn")
+    parser.add_argument("--agents", type=int, default=8, metavar="N")
+    parser.add_argument("--turns", type=int, default=16, metavar="N")
+    parser.add_argument("--parallel", type=int, default=2, metavar="N", help="requests in flight (default: 2)")
+    add_fleet_options(parser)
+    options = parser.parse_args()
+    for router in options.routers:
+        if router.partition(" ")[0] not in ROUTERS:
+            parser.error(f"unknown router {router!r}: choose from {', '.join(ROUTERS)}")
+        if "{slots}" in router and not options.save_path:
+            parser.error("{slots} needs --save-path")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    rows = []
+    for kind, seed, router in product(options.models, options.seeds, options.routers):
+        rows.append(asyncio.run(contest(router, kind, seed, options)))
+        print_json(rows[-1])
+    print_table(rows, COLUMNS | ({"Peak folder (bytes)": "{peak_folder_bytes:,}"} if options.save_path else {}))
+
+
+if __name__ == "__main__":
+    main()
