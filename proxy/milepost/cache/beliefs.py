@@ -1,0 +1,71 @@
+"""What engines do not say and Milepost works out from their counts of cached tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from milepost.cache.entry import Entry, Rewind
+from milepost.cache.mirror import Ask
+from milepost.cache.prompt import Prompt
+
+MOST_VOTES = 8  # a belief can be overturned in this many requests, however old it is
+DOUBT = 0.25
+
+
+class Habits:
+    """Whether the model can rewind, and whether replies come back as they were generated."""
+
+    def __init__(self, kinds: Sequence[Rewind]) -> None:
+        self._votes = dict.fromkeys(kinds, 0)
+        self.rewind = kinds[0]
+        self.replies_return = True
+
+    @property
+    def proven(self) -> bool:
+        """A setting or a count has told the believed kind apart from a model that rewinds differently."""
+        return len(self._votes) == 1 or any(self._votes.values())
+
+    def common(self, entry: Entry, prompt: Prompt) -> int:
+        return entry.common(prompt, self.replies_return)
+
+    def reuse(self, entry: Entry, prompt: Prompt, rewind: Rewind | None = None) -> int:
+        # Every engine reads at least the last token again, to have something to sample from.
+        return min(entry.resume(self.common(entry, prompt), rewind or self.rewind), max(prompt.tokens - 1, 0))
+
+    def explains(self, entry: Entry, ask: Ask, cached: int) -> bool:
+        """Whether resuming from `entry` gives this count on some kind of model."""
+        commons = {entry.common(ask.prompt), entry.common(ask.prompt, replies_return=True)}
+        return any(abs(entry.resume(c, kind) - cached) <= ask.tolerance for kind in self._votes for c in commons)
+
+    def learn(self, entry: Entry, ask: Ask, cached: int) -> None:
+        if cached and entry.reply and entry.common(ask.prompt, replies_return=True) == entry.length:
+            self.replies_return = cached > entry.prompt.tokens + entry.reply // 2
+        errors = {kind: abs(self.reuse(entry, ask.prompt, kind) - cached) for kind in self._votes}
+        fits = {kind: error <= ask.tolerance for kind, error in errors.items()}
+        if all(fits.values()) or not any(fits.values()):
+            return
+        weight = 2 if cached else 1  # a zero may also mean that the entry was gone
+        for kind, fit in fits.items():
+            self._votes[kind] = max(-MOST_VOTES, min(MOST_VOTES, self._votes[kind] + (weight if fit else -weight)))
+        self.rewind = max(self._votes, key=self._votes.__getitem__)
+
+
+@dataclass(slots=True)
+class Credit:
+    """After a miss that no rule explains, what was read before it counts for less, until some of it hits."""
+
+    since: float = -math.inf
+    level: float = 1.0
+
+    def scale(self, entry: Entry, tokens: int) -> int:
+        return int(tokens * self.level) if entry.used < self.since else tokens
+
+    def learn(self, entry: Entry, ask: Ask, expected: int, cached: int, now: float) -> None:
+        doubted = entry.used < self.since
+        if expected <= 2 * ask.tolerance:
+            return
+        if cached < expected // 2:
+            self.level = self.level * DOUBT if doubted else DOUBT
+            self.since = now
+        elif doubted and expected > ask.prompt.root + ask.tolerance:  # anyone may have read the root since
+            self.since = entry.used

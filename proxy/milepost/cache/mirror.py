@@ -1,0 +1,77 @@
+"""The interface of a mirror: Milepost's copy of one backend's cache, kept by that engine's own rules.
+
+`offers` only looks. `begin` and `finish` follow a request that was really sent.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from milepost.cache.entry import Entry
+from milepost.cache.prompt import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    prompt: Prompt
+    tip: int = 0
+    exact: bool = True
+    slot: int | None = None  # the client's own choice
+    may_hint: bool = False
+    use_cache: bool = True
+
+    @property
+    def tolerance(self) -> int:
+        """How far a count may be from a prediction and still agree with it: a block, or the estimate's error."""
+        return 64 if self.exact else 64 + self.prompt.tokens // 16
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    entry: Entry
+    tokens: int  # what its conversation would have to read again
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """One way that a backend could take a request."""
+
+    reuse: int = 0
+    source: Entry | None = None
+    losses: tuple[Loss, ...] = ()
+    hint: int | None = None  # the slot to name in the request
+    after: int | None = None  # the ticket of a running request that has to end first
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the engine did with a request. Positions are in the prompt's own tokens."""
+
+    reached: int  # how far it read; 0 if it refused
+    reply: int = 0
+    cached: int | None = None
+
+
+class Verdict(StrEnum):
+    UNKNOWN = "unknown"  # the backend gave no count
+    HIT = "hit"
+    MISS = "miss"
+
+    @classmethod
+    def of(cls, cached: int | None) -> "Verdict":
+        return cls.UNKNOWN if cached is None else cls.HIT if cached else cls.MISS
+
+
+class Mirror(Protocol):
+    def offers(self, ask: Ask) -> Sequence[Offer]:
+        """At least one."""
+
+    def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None: ...
+
+    def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
+        """A ticket from before the last `clear` is ignored."""
+
+    def clear(self) -> None: ...
+
+    def entries(self) -> Iterable[Entry]: ...

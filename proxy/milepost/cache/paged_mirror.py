@@ -1,0 +1,84 @@
+"""Blocks that all requests share and that leave in least-recently-used order."""
+
+from collections.abc import Iterable
+
+from milepost.cache.beliefs import Habits
+from milepost.cache.entry import Entry
+from milepost.cache.index import PrefixIndex
+from milepost.cache.mirror import Ask, Loss
+from milepost.cache.prompt import Prompt
+from milepost.cache.retention import Checkpoint
+from milepost.cache.shelf import ShelfMirror
+
+NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
+MOST_STATES = 8
+MOST_LOSSES = 16
+
+
+class PagedMirror(ShelfMirror):
+    """Keeps one entry for each conversation, and counts a block that several of them share once."""
+
+    def __init__(self, habits: Habits, block: int, capacity: int | None, most_entries: int) -> None:
+        super().__init__(habits)
+        self._block = block
+        self._capacity = capacity
+        self._most_entries = most_entries
+        self._index = PrefixIndex[Entry]()
+        self.tokens = 0
+
+    def entries(self) -> Iterable[Entry]:
+        return self._index
+
+    def _candidates(self, prompt: Prompt) -> list[Entry]:
+        return sorted(self._index.near(prompt.keys, NEIGHBOURS), key=lambda entry: entry.used)
+
+    def _reuse(self, entry: Entry, prompt: Prompt) -> int:
+        return self._whole_blocks(super()._reuse(entry, prompt))
+
+    def _whole_blocks(self, tokens: int) -> int:
+        return tokens - tokens % self._block
+
+    def _result(self, ask: Ask, source: Entry | None, reuse: int, now: float) -> Entry:
+        # A recurrent state stays at the last whole block, and where the prompt left one that was read before.
+        junction = self._whole_blocks(source.common(ask.prompt)) if source else 0
+        inherited = [state.position for state in source.checkpoints_to(reuse)] if source else []
+        positions = sorted({*inherited, junction, self._whole_blocks(ask.prompt.tokens - 1)} - {0})
+        kept = positions if len(positions) <= MOST_STATES else positions[:1] + positions[1 - MOST_STATES :]
+        return Entry(ask.prompt, now, ask.tip, checkpoints=tuple(Checkpoint(position, now) for position in kept))
+
+    def _losses(self, result: Entry) -> tuple[Loss, ...]:
+        if self._capacity is None:
+            return ()
+        excess = self.tokens + self._own_tokens(result) - self._capacity
+        losses: list[Loss] = []
+        for entry in self._index:
+            if excess <= 0 or len(losses) == MOST_LOSSES:
+                break
+            own = min(self._own_tokens(entry), entry.length - entry.common(result.prompt))
+            losses.append(Loss(entry, self._credit.scale(entry, min(own, excess))))
+            excess -= own
+        return tuple(losses)
+
+    def _store(self, result: Entry, hit: Entry | None) -> None:
+        for entry in self._index.near(result.prompt.keys):
+            if entry.common(result.prompt) >= (entry.prompt.settled or entry.length):
+                self._drop(entry)
+        self.tokens += self._own_tokens(result)
+        self._index.put(result.prompt.keys, result)
+        while len(self._index) > self._most_entries or (len(self._index) > 1 and self._overfull()):
+            self._drop(next(iter(self._index)))
+
+    def _overfull(self) -> bool:
+        return self._capacity is not None and self.tokens > self._capacity
+
+    def _drop(self, entry: Entry) -> None:
+        self.tokens = max(self.tokens - self._own_tokens(entry), 0)
+        self._index.remove(entry.prompt.keys)
+
+    def _own_tokens(self, entry: Entry) -> int:
+        others = (other for other in self._index.near(entry.prompt.keys, 2) if other is not entry)
+        return entry.length - max((entry.common(other.prompt) for other in others), default=0)
+
+    def _empty(self) -> None:
+        self._index = PrefixIndex()
+        self.tokens = 0

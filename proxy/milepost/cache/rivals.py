@@ -1,0 +1,50 @@
+"""Several guesses at how a llama.cpp server was started, of which the one that has predicted best speaks."""
+
+from collections.abc import Iterable, Sequence
+
+from milepost.cache.beliefs import Habits
+from milepost.cache.entry import Entry
+from milepost.cache.mirror import Ask, Offer, Outcome
+from milepost.cache.slot_mirror import SlotMirror
+from milepost.cache.slot_rules import SlotRules
+
+HEAD_START = 0.5  # of each guess over the next, in mispredictions
+MEMORY = 0.97
+HOPELESS = 8.0
+
+
+class RivalMirrors:
+    """No route says whether the host cache is on or idle slots are emptied, and build numbers mislead."""
+
+    def __init__(self, slots: int, guesses: Sequence[SlotRules], habits: Habits) -> None:
+        self.habits = habits
+        self._errors = {SlotMirror(slots, rules, habits): rank * HEAD_START for rank, rules in enumerate(guesses)}
+        self.leader = next(iter(self._errors))
+
+    def entries(self) -> Iterable[Entry]:
+        return self.leader.entries()
+
+    def offers(self, ask: Ask) -> Sequence[Offer]:
+        return self.leader.offers(ask)
+
+    def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
+        for mirror in self._errors:
+            mirror.begin(ticket, ask, hint, now)
+
+    def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
+        if outcome.cached is not None:
+            self._score(ticket, outcome.cached)
+        for mirror in self._errors:
+            mirror.finish(ticket, outcome, now, teach=mirror is self.leader)
+
+    def clear(self) -> None:
+        for mirror in self._errors:
+            mirror.clear()
+
+    def _score(self, ticket: int, cached: int) -> None:
+        wrong = {mirror: mirror.error(ticket, cached) for mirror in self._errors}
+        if len(set(wrong.values()) - {None}) < 2:
+            return
+        errors = {mirror: error * MEMORY + bool(wrong[mirror]) for mirror, error in self._errors.items()}
+        self.leader = min(errors, key=errors.__getitem__)
+        self._errors = {mirror: error for mirror, error in errors.items() if error < errors[self.leader] + HOPELESS}

@@ -1,0 +1,91 @@
+"""What the mirrors of engines without slots have in common: following a request and learning from its count."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from milepost.cache.beliefs import Credit, Habits
+from milepost.cache.entry import Entry
+from milepost.cache.mirror import Ask, Loss, Offer, Outcome
+from milepost.cache.prompt import Prompt
+
+MOST_PENDING = 16  # running requests that a new one is compared with
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    ask: Ask
+    source: Entry | None
+    result: Entry
+
+
+class ShelfMirror(ABC):
+    """A request leaves its entry only when it ends, because a refused one leaves nothing."""
+
+    def __init__(self, habits: Habits) -> None:
+        self.habits = habits
+        self._credit = Credit()
+        self._visits: dict[int, Visit] = {}
+
+    @abstractmethod
+    def entries(self) -> Iterable[Entry]: ...
+
+    @abstractmethod
+    def _candidates(self, prompt: Prompt) -> Iterable[Entry]:
+        """Entries that may be the best match, least recently used first."""
+
+    @abstractmethod
+    def _result(self, ask: Ask, source: Entry | None, reuse: int, now: float) -> Entry:
+        """The entry that reading this prompt leaves."""
+
+    @abstractmethod
+    def _losses(self, result: Entry) -> tuple[Loss, ...]: ...
+
+    @abstractmethod
+    def _store(self, result: Entry, hit: Entry | None) -> None: ...
+
+    @abstractmethod
+    def _empty(self) -> None: ...
+
+    def _reuse(self, entry: Entry, prompt: Prompt) -> int:
+        return self.habits.reuse(entry, prompt)
+
+    def offers(self, ask: Ask) -> Sequence[Offer]:
+        running = [visit.result for visit, _ in zip(reversed(self._visits.values()), range(MOST_PENDING), strict=False)]
+        source, reuse = self._best([*self._candidates(ask.prompt), *running], ask)
+        return [Offer(reuse, source, self._losses(self._result(ask, source, reuse, 0.0)))]
+
+    def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
+        source, reuse = self._best(self._candidates(ask.prompt), ask)
+        self._visits[ticket] = Visit(ask, source, self._result(ask, source, reuse, now))
+
+    def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
+        visit = self._visits.pop(ticket, None)
+        if visit is None or not outcome.reached:
+            return
+        ask, source, reuse = visit.ask, visit.source, outcome.cached
+        if source and reuse is not None and ask.use_cache:
+            self.habits.learn(source, ask, reuse)
+            self._credit.learn(source, ask, self._reuse(source, ask.prompt), reuse, now)
+        if reuse is None:
+            reuse = self._reuse(source, ask.prompt) if source else 0
+        read = Ask(ask.prompt.cut(outcome.reached), ask.tip)
+        self._store(self._result(read, source, reuse, now), source if reuse else None)
+
+    def clear(self) -> None:
+        self._visits.clear()
+        self._credit = Credit()
+        self._empty()
+
+    def _best(self, entries: Iterable[Entry], ask: Ask) -> tuple[Entry | None, int]:
+        """With nothing usable, the nearest entry is still the source: its count may show that the model rewinds."""
+        best, most = None, (0, 0)
+        for entry in entries if ask.use_cache else ():
+            worth = self._credit.scale(entry, self._reuse(entry, ask.prompt)), entry.common(ask.prompt)
+            if worth >= most and worth[1]:
+                best, most = entry, worth
+        return best, most[0]
+
+    def _loss(self, entry: Entry, survivor: Entry) -> Loss:
+        lost = entry.length - survivor.resume(survivor.common(entry.prompt), self.habits.rewind)
+        return Loss(entry, self._credit.scale(entry, max(lost, 0)))

@@ -1,0 +1,156 @@
+"""llama.cpp's slots, host cache and checkpoints, under one set of `SlotRules`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from milepost.cache.beliefs import Credit, Habits
+from milepost.cache.entry import Entry
+from milepost.cache.mirror import Ask, Loss, Offer, Outcome
+from milepost.cache.slot_rules import UNLIMITED, Arrangement, Common, Host, Slot, SlotRules, arrange, take_checkpoints
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    ask: Ask
+    arrangement: Arrangement
+    overwritten: Entry | None  # what the slot held before any load from the host cache
+
+    @property
+    def source(self) -> Entry | None:
+        return self.arrangement.slots[self.arrangement.slot].entry
+
+
+class SlotMirror:
+    def __init__(self, slots: int, rules: SlotRules, habits: Habits) -> None:
+        self.rules = rules
+        self.habits = habits
+        self.slots = (Slot(),) * slots
+        self.capacity = UNLIMITED  # of the host cache, in tokens; no route tells it
+        self._host: Host = ()
+        self._credit = Credit()
+        self._visits: dict[int, Visit] = {}
+
+    def entries(self) -> Iterator[Entry]:
+        yield from (slot.entry for slot in self.slots if slot.entry)
+        yield from (parked.entry for parked in self._host if parked.survives(self.capacity))
+
+    def offers(self, ask: Ask) -> Sequence[Offer]:
+        """The engine's own pick comes first, so that a slot is named only where that is better."""
+        common = self._common(ask)
+        own = None if ask.slot is None else ask.slot % len(self.slots)
+        idle = [index for index, slot in enumerate(self.slots) if slot.ticket is None]
+        offers = []
+        if own in idle or (own is None and idle):
+            offers.append(self._offer(ask, self.slots, common, own))
+        if own is None and ask.may_hint and len(self.slots) > 1:
+            offers += [replace(self._offer(ask, self.slots, common, index), hint=index) for index in idle]
+        for index, slot in enumerate(self.slots):
+            if slot.ticket is not None and own in (None, index):
+                visit = self._visits[slot.ticket]
+                result = self._result(visit, visit.source, Outcome(visit.ask.prompt.tokens), slot.released)
+                freed = self._with(index, Slot(result, slot.released))
+                offers.append(replace(self._offer(ask, freed, common, own), after=slot.ticket))
+        return offers
+
+    def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
+        named = hint if ask.slot is None else ask.slot % len(self.slots)
+        if all(slot.ticket is not None for slot in (self.slots if named is None else [self.slots[named]])):
+            return  # the engine will queue it, and where it lands cannot be known
+        arranged = self._arrange(ask, self.slots, self._common(ask), named)
+        self._visits[ticket] = Visit(ask, arranged, self.slots[arranged.slot].entry)
+        self.slots, self._host = arranged.slots, arranged.host
+        self.slots = self._with(arranged.slot, Slot(self.slots[arranged.slot].entry, now, ticket))
+
+    def error(self, ticket: int, cached: int) -> bool | None:
+        """Whether these rules mispredicted a running request; None if they lost track of it."""
+        visit = self._visits.get(ticket)
+        return None if visit is None else not self._explains(visit.source, visit.ask, cached)
+
+    def finish(self, ticket: int, outcome: Outcome, now: float, *, teach: bool = True) -> None:
+        visit = self._visits.pop(ticket, None)
+        if visit is None:
+            return
+        source = visit.source
+        if outcome.cached is not None and visit.ask.use_cache:
+            source = self._correct(visit, outcome.cached, now, teach)
+        result = self._result(visit, source, outcome, now) if outcome.reached else source
+        self.slots = self._with(visit.arrangement.slot, Slot(result, now))
+
+    def clear(self) -> None:
+        self.slots = (Slot(),) * len(self.slots)
+        self._host = ()
+        self._credit = Credit()
+        self._visits.clear()
+
+    def _common(self, ask: Ask) -> Common:
+        return cache(lambda entry: self.habits.common(entry, ask.prompt))
+
+    def _with(self, index: int, slot: Slot) -> tuple[Slot, ...]:
+        return (*self.slots[:index], slot, *self.slots[index + 1 :])
+
+    def _arrange(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Arrangement:
+        return arrange(slots, self._host, self.capacity, self.rules, ask.prompt.tokens, common, named)
+
+    def _offer(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Offer:
+        arranged = self._arrange(ask, slots, common, named)
+        source = arranged.slots[arranged.slot].entry
+        before = {slot.entry: None for slot in slots if slot.entry and slot.ticket is None}
+        before |= {parked.entry: None for parked in self._host if parked.survives(self.capacity)}
+        after = {slot.entry for index, slot in enumerate(arranged.slots) if index != arranged.slot}
+        after |= {parked.entry for parked in arranged.host if parked.survives(self.capacity)}
+        reuse = self._reuse(source, ask)
+        losses = tuple(
+            Loss(entry, self._credit.scale(entry, entry.length - self._kept(entry, source, common)))
+            for entry in before
+            if entry not in after
+        )
+        return Offer(self._credit.scale(source, reuse) if source else 0, source, losses)
+
+    def _kept(self, entry: Entry, source: Entry | None, common: Common) -> int:
+        """How much of a lost entry its conversation could still resume from in the slot."""
+        return source.resume(min(common(entry), common(source)), self.habits.rewind) if source else 0
+
+    def _reuse(self, source: Entry | None, ask: Ask) -> int:
+        return self.habits.reuse(source, ask.prompt) if source and ask.use_cache else 0
+
+    def _explains(self, source: Entry | None, ask: Ask, cached: int) -> bool:
+        return self.habits.explains(source, ask, cached) if source else cached <= ask.tolerance
+
+    def _correct(self, visit: Visit, cached: int, now: float, teach: bool) -> Entry | None:
+        """Learn from the engine's count, and return the entry that it really resumed from."""
+        ask, source, arranged = visit.ask, visit.source, visit.arrangement
+        expected = self._reuse(source, ask)
+        if self._explains(source, ask, cached):
+            if source and teach:
+                self.habits.learn(source, ask, cached)
+            if source:
+                self._credit.learn(source, ask, self._reuse(source, ask), cached, now)
+            return source
+        if cached < expected and arranged.loaded and arranged.loaded.peak:
+            self.capacity = min(self.capacity, arranged.loaded.peak - 1)
+            return visit.overwritten
+        if cached > expected:
+            return self._find(ask, cached, arranged.consulted) or source
+        if source:
+            self._credit.learn(source, ask, expected, cached, now)
+        return source
+
+    def _find(self, ask: Ask, cached: int, consulted: bool) -> Entry | None:
+        """The engine had more than expected: the host cache is larger than was thought, or it used another entry."""
+        for parked in reversed(self._host):
+            if abs(self._reuse(parked.entry, ask) - cached) <= ask.tolerance:
+                self.capacity = max(self.capacity, parked.peak) if consulted else self.capacity
+                self._host = tuple(other for other in self._host if other is not parked)
+                return parked.entry
+        return None
+
+    def _result(self, visit: Visit, source: Entry | None, outcome: Outcome, now: float) -> Entry:
+        ask = visit.ask
+        start = outcome.cached if ask.exact and outcome.cached is not None else self._reuse(source, ask)
+        kept = source.checkpoints_to(start) if source else ()
+        chain = take_checkpoints(kept, ask.prompt, start, self.rules, now)
+        reached = max(outcome.reached, start)
+        # The last sampled token is never fed back, so the slot holds one fewer than was generated.
+        reply = max(outcome.reply - 1, 0)
+        return Entry(ask.prompt.cut(reached), now, ask.tip, reply, tuple(c for c in chain if c.position < reached))
