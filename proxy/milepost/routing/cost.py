@@ -1,0 +1,69 @@
+"""The price of an offer, in seconds."""
+
+from dataclasses import dataclass
+
+from milepost.cache.entry import Entry
+from milepost.cache.mirror import Offer
+from milepost.cache.prompt import Prompt
+from milepost.routing.standing import Queue, Standing
+from milepost.routing.threads import Threads
+
+BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, than a fork
+SHARED_DECODE = 0.02  # each running request slows a reply by about this much
+BATCH_SEATS = 4  # conversations that a batching server takes before it counts as crowded
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    wait: float = 0.0
+    read: float = 0.0
+    displaced: float = 0.0
+    crowding: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.wait + self.read + self.displaced + self.crowding
+
+
+def is_kin(entry: Entry | None, prompt: Prompt) -> bool:
+    """Whether they are one conversation, and not just two with the same system prompt."""
+    return entry is not None and entry.common(prompt) >= max(entry.prompt.opening, entry.prompt.root + 1)
+
+
+def has_seat(standing: Standing, queue: Queue) -> bool:
+    return standing.seats is None or len(standing.seated) + queue.count < standing.seats
+
+
+def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> float:
+    seated, reply = standing.seated, standing.speed.reply_seconds
+    behind = sum(running.prefill_left(now) for running in seated)
+    if offer.after is not None and offer.after in standing.running:
+        behind = max(behind, standing.running[offer.after].seconds_left(reply, now))
+    elif seated and len(seated) >= (standing.seats or len(seated) + 1):
+        behind = max(behind, min(running.seconds_left(reply, now) for running in seated))
+    return behind + queue.seconds + len(seated) * reply * SHARED_DECODE
+
+
+def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
+    """Tokens that other conversations are expected to read again."""
+    return sum(
+        loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
+        for loss in offer.losses
+        if loss.entry.tip != parent
+    )
+
+
+def crowd(standing: Standing, threads: Threads) -> float:
+    """Conversations for each seat, with one more added."""
+    return (threads.residents(standing.name) + 1) / (standing.seats or BATCH_SEATS)
+
+
+def crowding_tokens(unread: int, unread_at_quietest: int, here: float, quietest: float) -> float:
+    """What a new conversation pays for joining a backend that is full while another is quieter.
+
+    Agents pause between turns, so load is often nil at each decision, and a shared system prompt would draw
+    them all to one backend. Reading it on a second is paid once; the queues and evictions would go on.
+    """
+    if here <= max(quietest, 1.0):
+        return 0.0
+    return max(unread_at_quietest * here / quietest - unread, 0.0)

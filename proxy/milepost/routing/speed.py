@@ -1,0 +1,48 @@
+"""A backend's measured speed."""
+
+from dataclasses import dataclass
+
+DEFAULT_PREFILL_RATE = 1000.0
+FEWEST_TOKENS = 64  # shorter reads are mostly overhead
+MEMORY = 0.9
+
+
+@dataclass(slots=True)
+class Rate:
+    """An amount for each second, in which long samples weigh more and old ones fade."""
+
+    amount: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, amount: float, seconds: float) -> None:
+        if seconds > 0:
+            self.amount = self.amount * MEMORY + amount
+            self.seconds = self.seconds * MEMORY + seconds
+
+    @property
+    def value(self) -> float | None:
+        return self.amount / self.seconds if self.amount else None
+
+
+class Speed:
+    def __init__(self, prefill_rate: float | None = None) -> None:
+        self._given = prefill_rate
+        self._prefill = Rate()
+        self._replies = Rate()
+
+    @property
+    def prefill_rate(self) -> float | None:
+        """Tokens a second."""
+        return self._prefill.value or self._given
+
+    @property
+    def reply_seconds(self) -> float:
+        """How long a request stays after its prompt is read."""
+        return 1 / rate if (rate := self._replies.value) else 0.0
+
+    def learn_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= FEWEST_TOKENS:
+            self._prefill.add(tokens, seconds)
+
+    def learn_reply(self, seconds: float) -> None:
+        self._replies.add(1, seconds)

@@ -1,0 +1,43 @@
+"""What routing sees of one backend."""
+
+from dataclasses import dataclass, field
+
+from milepost.cache.mirror import Mirror
+from milepost.routing.speed import Speed
+
+OVERRUN = 0.5  # a request that has outlasted its estimate is expected to need this much of its age again
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    started: float
+    prefill_seconds: float  # expected
+    seated: bool  # it holds a slot; counting tokens or fetching a page does not
+
+    def prefill_left(self, now: float) -> float:
+        return max(self.started + self.prefill_seconds - now, 0.0)
+
+    def seconds_left(self, reply_seconds: float, now: float) -> float:
+        age = now - self.started
+        return max(self.prefill_seconds + reply_seconds - age, age * OVERRUN)
+
+
+@dataclass(slots=True)
+class Standing:
+    name: str
+    mirror: Mirror
+    seats: int | None = None  # requests that it runs at once; None if it batches whatever arrives
+    speed: Speed = field(default_factory=Speed)
+    running: dict[int, Running] = field(default_factory=dict)  # by ticket
+
+    @property
+    def seated(self) -> list[Running]:
+        return [running for running in self.running.values() if running.seated]
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """The earlier requests that wait in Milepost for one backend."""
+
+    count: int = 0
+    seconds: float = 0.0

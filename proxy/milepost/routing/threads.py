@@ -1,0 +1,112 @@
+"""Which conversations are likely to send another turn. Losing an entry costs nothing if nobody returns to it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+# The chance of another turn, straight after a request.
+ONGOING = 0.9
+UNPROVEN = 0.5  # a first turn, or a branch
+SIDE = 0.02  # marked by the client as a title, a summary or the like
+LEFT_BEHIND = 0.01  # the client's conversation has gone on in another chain
+
+OVERDUE = 4  # the chance halves after this many of a conversation's usual gaps, counted in requests
+HALF_LIFE = 1800.0  # and after this many seconds
+RESIDENT_SECONDS = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A request's place in its conversation."""
+
+    outline: Sequence[int] = ()
+    label: int | None = None  # the client's id for the conversation, with its root: a hint, never a key
+    side: bool = False
+
+    @property
+    def tip(self) -> int:
+        return self.outline[-1] if self.outline else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    backend: str
+    seen: float
+    number: int  # of its last request, among all
+    gap: float  # requests between its turns
+    chance: float
+
+
+class Threads:
+    """Conversations by their tip, the hash of their last message. A turn moves the tip and leaves old copies dead."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._threads: OrderedDict[int, Thread] = OrderedDict()
+        self._labels: OrderedDict[int, int] = OrderedDict()
+        self._residents: dict[str, OrderedDict[int, float]] = {}
+        self._requests = 0
+
+    def __len__(self) -> int:
+        return len(self._threads)
+
+    def parent(self, turn: Turn) -> int | None:
+        """The tip that this turn continues or repeats."""
+        return next((key for key in reversed(turn.outline) if key in self._threads), None)
+
+    def home(self, tip: int | None) -> str | None:
+        return self._threads[tip].backend if tip is not None and tip in self._threads else None
+
+    def chance(self, tip: int, now: float) -> float:
+        thread = self._threads.get(tip)
+        if thread is None:
+            return 0.0
+        overdue = (self._requests - thread.number) / (OVERDUE * thread.gap)
+        return thread.chance / (1 + overdue**2) / (1 + max(now - thread.seen, 0) / HALF_LIFE)
+
+    def residents(self, backend: str) -> int:
+        """Conversations whose last turn went there, and not long ago."""
+        return len(self._residents.get(backend, ()))
+
+    def advance(self, turn: Turn, backend: str, now: float) -> None:
+        if not turn.outline:
+            return
+        self._requests += 1
+        parent = self.parent(turn)
+        crowd = float(max(sum(map(len, self._residents.values())), 2))
+        if parent is None:
+            thread = Thread(backend, now, self._requests, crowd, SIDE if turn.side else UNPROVEN)
+        else:
+            before = self._forget(parent)
+            gap = max((before.gap + self._requests - before.number) / 2, crowd / 2)
+            chance = SIDE if turn.side else before.chance if parent == turn.tip else ONGOING
+            thread = Thread(backend, now, self._requests, gap, chance)
+            self._relabel(turn)
+        self._threads[turn.tip] = thread
+        if not turn.side:
+            self._residents.setdefault(backend, OrderedDict())[turn.tip] = now
+        self._expire(now)
+
+    def _relabel(self, turn: Turn) -> None:
+        """Only a chain that has been continued takes over a label, so a side request with the same id does not."""
+        if turn.label is None or turn.side:
+            return
+        old = self._labels.pop(turn.label, None)
+        if old is not None and old in self._threads:
+            self._threads[old] = replace(self._threads[old], chance=LEFT_BEHIND)
+            self._residents.get(self._threads[old].backend, OrderedDict()).pop(old, None)
+        self._labels[turn.label] = turn.tip
+        if len(self._labels) > self._capacity:
+            self._labels.popitem(last=False)
+
+    def _forget(self, tip: int) -> Thread:
+        thread = self._threads.pop(tip)
+        self._residents.get(thread.backend, OrderedDict()).pop(tip, None)
+        return thread
+
+    def _expire(self, now: float) -> None:
+        if len(self._threads) > self._capacity:
+            self._forget(next(iter(self._threads)))
+        for tips in self._residents.values():
+            while tips and next(iter(tips.values())) < now - RESIDENT_SECONDS:
+                tips.popitem(last=False)
