@@ -1,0 +1,34 @@
+"""Prometheus metrics. Every label has a bounded set of values."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self.requests = self._counter("requests", "Requests that ended", "backend", "route", "status")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens that backends reported", "backend")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
+        self.predicted_tokens = self._counter("predicted_tokens", "Reuse that Milepost predicted", "backend")
+        self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
+        self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")
+        self.failures = self._counter("failures", "Faults in Milepost that a request survived", "phase")
+        self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
+        self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
+        self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
+        self.first_byte = Histogram(
+            "milepost_first_byte_seconds",
+            "From a routed request's arrival to the first byte of its answer",
+            ["backend"],
+            buckets=SECONDS,
+            registry=self._registry,
+        )
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"milepost_{name}", meaning, labels, registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

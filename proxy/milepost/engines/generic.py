@@ -1,0 +1,35 @@
+"""Any other server with OpenAI's API. It tells nothing about its cache, so the settings say what kind it is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from milepost.cache.chain_mirror import ChainMirror
+from milepost.cache.entries import sliding_window
+from milepost.cache.entry_mirror import EntryMirror
+from milepost.cache.mirror import Mirror
+from milepost.cache.paged_mirror import PagedMirror
+from milepost.cache.retention import Retention
+from milepost.config import BackendSettings
+from milepost.engines.engine import Card, Description, habits_for
+from milepost.engines.link import Link
+
+USUAL_WINDOW = 1024
+
+
+class Generic:
+    name = "openai"
+
+    async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description:
+        return Description(cards, slots=settings.slots or (None if settings.cache == "paged" else 1))
+
+    def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
+        if settings.cache == "chain":
+            retention = Retention(settings.prompt_cache_policy, settings.prompt_cache, settings.prompt_cache_every)
+            return ChainMirror(retention, settings.prompt_cache_tail)
+        habits = habits_for(settings, sliding_window(settings.window or USUAL_WINDOW))
+        if settings.cache == "entries":
+            return EntryMirror(habits, min(settings.prompt_cache_entries, most_entries))
+        return PagedMirror(habits, settings.block_size, settings.cache_tokens, most_entries)
+
+    def hint_fields(self, slot: int) -> Mapping[str, Any]:
+        return {}

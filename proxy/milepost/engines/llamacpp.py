@@ -1,0 +1,71 @@
+"""llama.cpp's `llama-server`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from milepost.cache.entry import Rewind
+from milepost.cache.mirror import Mirror
+from milepost.cache.rivals import RivalMirrors
+from milepost.cache.slot_rules import SlotRules
+from milepost.config import BackendSettings
+from milepost.engines.engine import Card, Description, habits_for
+from milepost.engines.link import Link
+
+AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV cache
+MOST_SLOTS = 256
+USUAL_WINDOW = 512
+
+
+class LlamaCpp:
+    name = "llama.cpp"
+
+    async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
+        if settings.engine == "auto" and not any(card.get("owned_by") == "llamacpp" for card in cards):
+            return None
+        props = (await link.call("/props")).fields
+        slots = props.get("total_slots")
+        if not isinstance(slots, int) or not 0 < slots <= MOST_SLOTS:
+            return None  # its router mode, or it wants a key that Milepost lacks
+        generation = props.get("default_generation_settings")
+        context = generation.get("n_ctx") if isinstance(generation, dict) else None
+        shape = [card.get("meta") for card in cards]
+        return Description(
+            cards,
+            slots,
+            context if isinstance(context, int) else None,
+            model=repr((props.get("model_path"), shape, props.get("build_info"), slots, context)),
+            instance=str(props.get("media_marker")),  # drawn at random by each process
+            asleep=props.get("is_sleeping") is True,
+            props=props,
+        )
+
+    def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
+        slots = description.slots or 1
+        # The engine keeps one micro-batch more than the window, and can rewind by that much.
+        window = Rewind("window", settings.ubatch_size, settings.ubatch_size + (settings.window or USUAL_WINDOW))
+        return RivalMirrors(slots, guesses(settings, slots), habits_for(settings, window))
+
+    def hint_fields(self, slot: int) -> Mapping[str, Any]:
+        return {"id_slot": slot}
+
+
+def guesses(settings: BackendSettings, slots: int) -> list[SlotRules]:
+    """The ways that the server may behave, given what the settings say, the likeliest first."""
+    plain = SlotRules(
+        similarity=settings.slot_prompt_similarity,
+        checkpoints=settings.ctx_checkpoints,
+        every=settings.checkpoint_every_n_tokens,
+        batch=settings.batch_size,
+        ubatch=settings.ubatch_size,
+    )
+    unified = [slots == AUTO_SLOTS, slots != AUTO_SLOTS] if settings.kv_unified is None else [settings.kv_unified]
+    host_cache = [True, False] if settings.cache_ram is None else [settings.cache_ram != 0]
+    found = []
+    for later in (False, True):
+        for host in host_cache:
+            for shared in unified:
+                idle = host and settings.cache_idle_slots and slots > 1
+                parks, empties = idle and (shared or later), idle and shared
+                found.append(replace(plain, host_cache=host, parks_idle=parks, empties_idle=empties, by_message=later))
+    return list(dict.fromkeys(found))

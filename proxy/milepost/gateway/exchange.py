@@ -1,0 +1,50 @@
+"""Everything that is known about one request, filled in as it goes through the phases."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from milepost.dialects import Dialect, Reply, ReplyWatcher
+from milepost.gateway.fleet import Pool
+from milepost.gateway.routes import Route
+from milepost.identify import Identity
+from milepost.routing.choice import Demand
+from milepost.state.ledger import Claim
+
+CLIENT_LEFT = 499
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One stay on one backend."""
+
+    claim: Claim
+    sent: float | None = None
+    status: int | None = None
+    streamed: bool = False
+    first_byte: float | None = None
+    watcher: ReplyWatcher | None = None
+    reply: Reply = field(default_factory=Reply)
+    broken: bool = False  # the backend did not see it through
+
+
+@dataclass(slots=True)
+class Exchange:
+    request: web.BaseRequest
+    id: str
+    arrived: float
+    route: Route | None = None
+    dialect: Dialect | None = None  # for routed requests
+    body: bytes = b""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    pool: Pool | None = None
+    identity: Identity | None = None
+    demand: Demand = field(default_factory=Demand)
+    response_id: str | None = None  # of a stored response that it needs
+    attempt: Attempt | None = None  # the latest
+    tried: list[str] = field(default_factory=list)
+    response: web.StreamResponse | None = None  # set once its headers have gone out
+    status: int = CLIENT_LEFT
+    error: str | None = None

@@ -1,0 +1,150 @@
+"""The backends, grouped into one pool for each model."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from milepost.engines.backend import Backend, Health
+from milepost.engines.engine import Card
+from milepost.engines.link import NETWORK_ERRORS
+from milepost.gateway.refusal import Refusal, quoted, unavailable
+from milepost.identify import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
+
+UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
+LISTED_NAMES = 50
+
+IdentifierFactory = Callable[[str, EngineRoutes | None], Identifier]
+
+
+class PoolRoutes:
+    """The template and tokenize routes of whichever of a pool's backends answers."""
+
+    def __init__(self, props: Mapping[str, Any], backends: Sequence[Backend]) -> None:
+        self.props = props
+        self.backends = backends
+
+    async def post(self, path: str, body: bytes) -> Any:
+        for backend in sorted(self.backends, key=lambda backend: backend.health != Health.UP):
+            if not backend.usable:
+                continue
+            try:
+                answer = await backend.link.call(path, body)
+            except NETWORK_ERRORS:
+                continue
+            if answer.status == 200:
+                return answer.body
+            if answer.status not in (429, 502, 503, 504):
+                raise EngineRefused(f"{path} gave {answer.status}")
+        raise EngineUnavailable(path)
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    model: str
+    identifier: Identifier
+    routes: PoolRoutes | None
+    backends: list[Backend] = field(default_factory=list)
+
+
+class Fleet:
+    def __init__(self, backends: Sequence[Backend], make_identifier: IdentifierFactory) -> None:
+        self.backends = {backend.name: backend for backend in backends}
+        self._make_identifier = make_identifier
+        self._pools: dict[str, Pool] = {}
+        self._names: dict[str, Pool] = {}
+        self._loading: set[asyncio.Task[None]] = set()
+        self._stable: Backend | None = None
+
+    @property
+    def probed(self) -> bool:
+        return all(backend.health != Health.UNKNOWN for backend in self.backends.values())
+
+    @property
+    def ready(self) -> bool:
+        return self.probed and any(backend.usable for backend in self.backends.values())
+
+    def regroup(self) -> None:
+        """Call when a backend's description changes. A backend that is down keeps its models."""
+        members: dict[str, list[Backend]] = {}
+        for backend in self.backends.values():
+            for model in _models(backend):
+                members.setdefault(model, []).append(backend)
+        self._pools = {model: self._pool(model, backends) for model, backends in members.items()}
+        self._names = {
+            alias: self._pools[card["id"]]
+            for backend in self.backends.values()
+            for card in _cards(backend)
+            for alias in _aliases(card)
+            if card["id"] in self._pools
+        } | self._pools
+
+    def pool(self, model: object) -> Pool:
+        if not self._pools:
+            raise unavailable("no_backend", "No backend has answered yet.")
+        if isinstance(model, str) and model and (pool := self._names.get(model)):
+            return pool
+        if len(self._pools) == 1 or not isinstance(model, str) or not model:
+            pools = list(self._pools.values())
+            return next((pool for pool in pools if any(backend.usable for backend in pool.backends)), pools[0])
+        if UNNAMED in self._pools:
+            return self._pools[UNNAMED]
+        raise self.unknown(model)
+
+    def unknown(self, model: str) -> Refusal:
+        known = ", ".join(sorted(self._pools.keys() - {UNNAMED})[:LISTED_NAMES])
+        return Refusal(404, "model_not_found", f"The model {quoted(model)} is not served here. Known models: {known}.")
+
+    def stable(self, among: Iterable[Backend]) -> list[Backend]:
+        """One backend, the same for as long as it stays healthy."""
+        usable = list(among)
+        if self._stable not in usable and usable:
+            self._stable = usable[0]
+        return [backend for backend in usable if backend is self._stable]
+
+    def cards(self) -> list[Card]:
+        cards: dict[str, Card] = {}
+        for backend in self.backends.values():
+            own = {card["id"]: card for card in _cards(backend)}
+            for model in _models(backend):
+                plain = {"id": model, "object": "model", "created": 0, "owned_by": "milepost"}
+                cards.setdefault(model, own.get(model, plain))
+        return [card for model, card in cards.items() if model != UNNAMED]
+
+    def close(self) -> None:
+        for task in self._loading:
+            task.cancel()
+
+    def _pool(self, model: str, backends: list[Backend]) -> Pool:
+        """A pool keeps its identifier, and so its keys, for as long as the template stays the same."""
+        tokenising = [backend for backend in backends if backend.description and backend.description.props]
+        found = [backend.description.props for backend in tokenising if backend.description]
+        pool = self._pools.get(model)
+        if pool is None or (found and not (pool.routes and any(_alike(pool.routes.props, props) for props in found))):
+            routes = PoolRoutes(found[0], tokenising) if found else None
+            pool = Pool(model, self._make_identifier(model, routes), routes)
+            task = asyncio.create_task(pool.identifier.load())
+            self._loading.add(task)
+            task.add_done_callback(self._loading.discard)
+        pool.backends = backends
+        if pool.routes:
+            pool.routes.backends = tokenising
+        return pool
+
+
+def _alike(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:
+    return all(left.get(key) == right.get(key) for key in ("chat_template", "model_path"))
+
+
+def _cards(backend: Backend) -> Sequence[Card]:
+    return backend.description.cards if backend.description else ()
+
+
+def _models(backend: Backend) -> list[str]:
+    listed = list(dict.fromkeys([*backend.settings.models, *(card["id"] for card in _cards(backend))]))
+    return listed or ([UNNAMED] if backend.description else [])
+
+
+def _aliases(card: Card) -> list[str]:
+    aliases = card.get("aliases")
+    return [alias for alias in aliases if isinstance(alias, str)] if isinstance(aliases, list) else []

@@ -1,0 +1,112 @@
+"""The front door: Milepost's own routes, then read and identify, then the forwarding path."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from milepost.admin.metrics import Metrics
+from milepost.config import Settings
+from milepost.dialects import ROUTED, Dialect, Uninterpretable
+from milepost.gateway import headers
+from milepost.gateway.demands import demand_for, opaque_demand
+from milepost.gateway.exchange import CLIENT_LEFT, Exchange
+from milepost.gateway.fleet import Fleet, Pool
+from milepost.gateway.forwarding import Forwarder
+from milepost.gateway.guard import survive
+from milepost.gateway.learning import record
+from milepost.gateway.own_routes import OwnRoutes
+from milepost.gateway.reading import form_model, parse_json, read_body
+from milepost.gateway.refusal import Refusal
+from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    settings: Settings
+    fleet: Fleet
+    probed: asyncio.Event
+    own: OwnRoutes
+    forwarder: Forwarder
+    metrics: Metrics
+    executor: Executor
+    clock: Callable[[], float]
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if (own := self.own.answer(request)) is not None:
+            return own
+        exchange = Exchange(request, headers.request_id(request.headers), self.clock())
+        try:
+            response = await self._serve(exchange)
+        except Refusal as refusal:
+            exchange.status, exchange.error = refusal.status, refusal.code
+            response = refusal.response(request)
+        except ConnectionResetError:
+            return web.Response(status=CLIENT_LEFT) if exchange.response is None else exchange.response
+        except Exception:
+            exchange.status, exchange.error = 500, "internal_error"
+            raise
+        else:
+            exchange.status = response.status
+        finally:
+            with survive("record", self.metrics):
+                record(exchange, self.metrics, self.clock())
+        if not response.prepared:
+            response.headers["x-request-id"] = exchange.id
+        return response
+
+    async def _serve(self, exchange: Exchange) -> web.StreamResponse:
+        request = exchange.request
+        self._authorise(request)
+        exchange.route = classify(request.method, request.path, self.settings.passes)
+        await self._read(exchange)
+        await self.probed.wait()
+        if exchange.route is Route.MODELS:
+            return self.own.models(request.path)
+        self._address(exchange)
+        if exchange.dialect and exchange.pool:
+            await self._identify(exchange, exchange.dialect, exchange.pool)
+        return await self.forwarder.forward(exchange)
+
+    def _authorise(self, request: web.BaseRequest) -> None:
+        key = self.settings.api_key
+        if (
+            key is not None
+            and not is_public(request.method, request.path)
+            and not headers.has_key(request.headers, key)
+        ):
+            message = "Milepost needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+    async def _read(self, exchange: Exchange) -> None:
+        request = exchange.request
+        exchange.body = await read_body(request, self.settings.max_body, self.executor)
+        if exchange.route is Route.INFERENCE and request.content_type == "multipart/form-data":
+            exchange.fields = {"model": form_model(exchange.body)}
+        elif exchange.route in (Route.ROUTED, Route.INFERENCE):
+            parsed = parse_json(exchange.body)
+            exchange.fields = parsed if isinstance(parsed, dict) else {}
+
+    def _address(self, exchange: Exchange) -> None:
+        """Which backends may serve it."""
+        path = exchange.request.path.rstrip("/")
+        if exchange.route is Route.RESPONSE and (stored := STORED_RESPONSE.fullmatch(path)):
+            exchange.response_id = stored["id"]
+        elif exchange.route in (Route.ROUTED, Route.INFERENCE):
+            exchange.pool = self.fleet.pool(exchange.fields.get("model"))
+            exchange.dialect = ROUTED.get(path)
+            if "responses" in path and isinstance(previous := exchange.fields.get("previous_response_id"), str):
+                exchange.response_id = previous
+
+    async def _identify(self, exchange: Exchange, dialect: Dialect, pool: Pool) -> None:
+        if not exchange.response_id:  # or most of the prompt is on the backend
+            with survive("identify", self.metrics), suppress(Uninterpretable):
+                identity = await pool.identifier.identify(dialect, exchange.fields)
+                hints = self.settings.steer != "off"
+                exchange.demand = demand_for(identity, dialect.name, exchange.fields, exchange.request.headers, hints)
+                exchange.identity = identity
+        if exchange.identity is None:
+            exchange.demand = opaque_demand(exchange.body)

@@ -1,0 +1,113 @@
+"""Probe each backend, and keep the fleet and the state in step with what is found."""
+
+import asyncio
+from collections.abc import Callable
+
+import aiohttp
+import structlog
+
+from milepost.config import Settings
+from milepost.engines.backend import Backend, Health
+from milepost.engines.engine import Description
+from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED
+from milepost.engines.probe import Found, NotReady, probe
+from milepost.gateway.fleet import Fleet
+from milepost.routing.speed import Speed
+from milepost.routing.standing import Standing
+from milepost.state.interface import State
+
+log = structlog.get_logger()
+
+PATIENCE = 3  # failed probes in a row before a backend that accepts connections is left out
+RETRY_SOON = 0.25  # seconds between probes while a backend is out
+
+
+class Monitor:
+    def __init__(self, settings: Settings, fleet: Fleet, state: State, changed: Callable[[], None]) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._state = state
+        self._changed = changed
+        self._failures = dict.fromkeys(fleet.backends, 0)
+        self.probed = asyncio.Event()
+
+    async def watch(self, backend: Backend) -> None:
+        while True:
+            await self.check(backend)
+            if self._fleet.probed:
+                self.probed.set()
+            interval = self._settings.probe_interval
+            await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
+
+    async def check(self, backend: Backend) -> None:
+        try:
+            async with asyncio.timeout(self._settings.probe_timeout):
+                found = await probe(backend.link, backend.settings)
+            self._answered(backend, found)
+        except NEVER_CONNECTED as error:
+            self.unreachable(backend, error)
+        except NotReady as error:
+            self._faltered(backend, Health.LOADING, str(error))
+        except NETWORK_ERRORS as error:
+            self._faltered(backend, Health.DOWN, type(error).__name__)
+        except Exception:
+            log.exception("probe failed", backend=backend.name)
+            self._faltered(backend, Health.DOWN, "probe failed")
+
+    def unreachable(self, backend: Backend, error: BaseException) -> None:
+        """A refused connection means that the process is gone, and its cache with it. A broken network does not."""
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+        if isinstance(cause, ConnectionRefusedError):
+            self._state.clear(backend.name)
+        elif isinstance(error, aiohttp.ConnectionTimeoutError) and self._working(backend):
+            self._faltered(backend, Health.DOWN, "slow to accept", patient=False)
+            return
+        self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
+
+    def _working(self, backend: Backend) -> bool:
+        standing = self._state.ledger.standings.get(backend.name)
+        return standing is not None and bool(standing.running)
+
+    def _faltered(self, backend: Backend, health: Health, reason: str, patient: bool = True) -> None:
+        """An engine in a long prefill may leave probes unanswered, so one with our work is busy and not dead."""
+        self._failures[backend.name] += 1
+        if patient and backend.usable and self._working(backend):
+            self._failures[backend.name] = 0
+            self._set(backend, Health.BUSY, reason)
+        elif not backend.usable or self._failures[backend.name] >= PATIENCE:
+            self._set(backend, health, reason)
+
+    def _answered(self, backend: Backend, found: Found) -> None:
+        self._failures[backend.name] = 0
+        old, new = backend.description, found.description
+        changed = old is None or found.engine is not backend.engine or (old.model, old.slots) != (new.model, new.slots)
+        backend.engine, backend.description = found.engine, new
+        if changed:
+            mirror = found.engine.mirror(backend.settings, new, self._settings.max_chains)
+            self._state.enrol(Standing(backend.name, mirror, new.slots, Speed(backend.settings.prefill_rate)))
+            self._announce(backend, found)
+        elif old and (old.instance != new.instance or (new.asleep and not old.asleep)):
+            log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
+            self._state.clear(backend.name)
+        if changed or old is None or _names(old) != _names(new) or old.instance != new.instance:
+            self._fleet.regroup()
+        self._set(backend, Health.UP)
+
+    def _announce(self, backend: Backend, found: Found) -> None:
+        new = found.description
+        log.info("backend found", backend=backend.name, engine=found.engine.name, slots=new.slots, models=_names(new))
+        hidden = found.engine.name == "openai" and any(card.get("owned_by") == "llamacpp" for card in new.cards)
+        if found.wants_key or (hidden and backend.settings.engine != "openai"):
+            log.warning("backend does not show its settings; if it needs a key, set `key`", backend=backend.name)
+
+    def _set(self, backend: Backend, health: Health, reason: str | None = None) -> None:
+        if health == backend.health:
+            return
+        backend.health = health
+        say = log.info if backend.usable else log.warning
+        say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
+        self._changed()
+
+
+def _names(description: Description) -> list[str]:
+    return [card["id"] for card in description.cards]

@@ -1,0 +1,62 @@
+"""The routes that Milepost answers from what it already knows."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from milepost.admin.metrics import CONTENT_TYPE, Metrics
+from milepost.gateway.fleet import Fleet
+from milepost.state.interface import State
+
+
+@dataclass(frozen=True, slots=True)
+class OwnRoutes:
+    fleet: Fleet
+    state: State
+    waiting: Sized
+    metrics: Metrics
+
+    def answer(self, request: web.BaseRequest) -> web.Response | None:
+        """Health and metrics need no key and are not logged."""
+        if request.method not in ("GET", "HEAD"):
+            return None
+        match request.path:
+            case "/healthz":
+                return _json({"status": "ok"})
+            case "/readyz" | "/health" | "/v1/health":
+                return self._readiness()
+            case "/metrics":
+                return self._metrics()
+        return None
+
+    def models(self, path: str) -> web.Response:
+        cards = self.fleet.cards()
+        wanted = path.partition("/models/")[2].rstrip("/")
+        if not wanted:
+            return _json({"object": "list", "data": cards})
+        for card in cards:
+            if card["id"] == wanted:
+                return _json(card)
+        raise self.fleet.unknown(wanted)
+
+    def _readiness(self) -> web.Response:
+        ready = self.fleet.ready
+        health = {name: str(backend.health) for name, backend in self.fleet.backends.items()}
+        return _json({"status": "ok" if ready else "unavailable", "backends": health}, 200 if ready else 503)
+
+    def _metrics(self) -> web.Response:
+        for name, backend in self.fleet.backends.items():
+            standing = self.state.ledger.standings.get(name)
+            self.metrics.up.labels(name).set(backend.usable)
+            self.metrics.in_flight.labels(name).set(len(standing.running) if standing else 0)
+        self.metrics.waiting.set(len(self.waiting))
+        return web.Response(body=self.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+
+
+def _json(value: Any, status: int = 200) -> web.Response:
+    # Pages on other origins read the model list and health straight from engines, so they may here too.
+    headers = {"Access-Control-Allow-Origin": "*"}
+    return web.Response(status=status, body=orjson.dumps(value), content_type="application/json", headers=headers)

@@ -1,0 +1,93 @@
+"""The choose phase. Requests wait here, so that the choice is made late and a cancelled one is never sent."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from milepost.engines.backend import Backend
+from milepost.gateway.refusal import unavailable
+from milepost.routing.choice import Bid, Demand, Strategy, choose
+from milepost.routing.standing import Queue
+from milepost.state.interface import State
+from milepost.state.ledger import Claim
+
+FRONT = 8  # of those that wait for one backend, how many think again when something changes
+RETHINK = 0.5  # seconds; a wait that drags on makes other backends look better
+
+Eligible = Callable[[], Sequence[Backend]]
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    bid: Bid | None = None  # the best so far
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class WaitingRoom:
+    """First come, first served: a request sees as taken the seats that earlier ones wait for."""
+
+    def __init__(self, state: State, strategy: Strategy, patience: float, clock: Callable[[], float]) -> None:
+        self._state = state
+        self._strategy = strategy
+        self._patience = patience
+        self._clock = clock
+        self._waiters: dict[Waiter, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    async def admit(self, demand: Demand, eligible: Eligible) -> Claim | None:
+        """None once no backend is eligible."""
+        waiter = Waiter()
+        deadline = self._clock() + self._patience
+        try:
+            while backends := eligible():
+                ledger = self._state.ledger
+                standings = [ledger.standings[backend.name] for backend in backends]
+                queues = self._ahead_of(waiter)
+                bid = choose(demand, standings, queues, ledger.threads, self._strategy, self._clock()).bid
+                waiter.bid = bid
+                waiter.wake.clear()
+                if bid.ready and (claim := await self._state.claim(demand, bid)):
+                    return claim
+                self._waiters[waiter] = None
+                await self._pause(waiter, deadline, front=queues.get(bid.backend, Queue()).count < FRONT)
+            return None
+        finally:
+            if waiter in self._waiters:
+                del self._waiters[waiter]
+                self.stir()
+
+    def stir(self, everyone: bool = False) -> None:
+        woken: dict[str, int] = {}
+        for waiter in self._waiters:
+            backend = waiter.bid.backend if waiter.bid else ""
+            woken[backend] = woken.get(backend, 0) + 1
+            if everyone or woken[backend] <= FRONT:
+                waiter.wake.set()
+
+    async def _pause(self, waiter: Waiter, deadline: float, front: bool) -> None:
+        left = deadline - self._clock()
+        if left <= 0:
+            message = f"No slot came free in {self._patience:g} s. Add a backend, or raise Milepost's --queue-timeout."
+            raise unavailable("queue_timeout", message)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(left, RETHINK) if front else left):
+                await waiter.wake.wait()
+
+    def _ahead_of(self, newcomer: Waiter) -> dict[str, Queue]:
+        counts: dict[str, int] = {}
+        seconds: dict[str, float] = {}
+        for waiter in self._waiters:
+            if waiter is newcomer:
+                break
+            if (bid := waiter.bid) is None:
+                continue
+            standing = self._state.ledger.standings[bid.backend]
+            seats = standing.seats or 1
+            if bid.offer.after in standing.running and len(standing.running) < seats:
+                continue  # it passes over the free seats for one busy slot
+            counts[bid.backend] = counts.get(bid.backend, 0) + 1
+            seconds[bid.backend] = seconds.get(bid.backend, 0.0) + bid.cost.read + standing.speed.reply_seconds / seats
+        return {backend: Queue(count, seconds[backend]) for backend, count in counts.items()}
