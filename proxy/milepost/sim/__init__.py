@@ -1,0 +1,17 @@
+"""Simulated engines, for the demo and for tests.
+
+They share no code with Milepost's mirrors or tokenizers. If they did, a prediction that agreed
+with a simulated engine would prove nothing.
+
+    async with PlainEngine(EntryCache(entries=4)) as x, LlamaEngine(SlotCache(hybrid=True)) as y:
+        ...  # send requests to x.url and y.url, then look at x.tokens_read and y.served
+"""
+
+from milepost.sim.caches.chain import ChainCache
+from milepost.sim.caches.entries import EntryCache
+from milepost.sim.caches.paged import PagedCache
+from milepost.sim.caches.slots import SlotCache
+from milepost.sim.llama import LlamaEngine
+from milepost.sim.plain import PlainEngine
+
+__all__ = ["ChainCache", "EntryCache", "LlamaEngine", "PagedCache", "PlainEngine", "SlotCache"]

@@ -1,0 +1,1 @@
+"""What simulated engines remember between requests. No I/O and no clock."""

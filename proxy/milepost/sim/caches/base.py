@@ -1,0 +1,39 @@
+"""What an engine asks of its cache."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from milepost.sim.tokens import TURN_START, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    tokens: Tokens
+    slot: int | None = None  # llama.cpp's id_slot
+    reuse: bool = True  # llama.cpp's cache_prompt
+
+    def turn_starts(self) -> list[int]:
+        return [position for position, token in enumerate(self.tokens) if token == TURN_START]
+
+
+class Start(NamedTuple):
+    cached: int  # always short of the prompt: one token must be read to get the next
+    slot: int = 0
+
+
+class Cache(ABC):
+    """`begin` takes the prompt as read. A cancelled request therefore leaves all of it, unlike a real engine's."""
+
+    def can_begin(self, task: Task) -> bool:
+        return True
+
+    @abstractmethod
+    def begin(self, task: Task) -> Start: ...
+
+    @abstractmethod
+    def end(self, task: Task, start: Start, output: Tokens) -> None:
+        """`output` is what was generated and fed back: all but the last token."""
+
+    @abstractmethod
+    def wipe(self) -> None: ...

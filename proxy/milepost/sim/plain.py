@@ -1,0 +1,139 @@
+"""A server that speaks OpenAI's chat and completions, and nothing else."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+from aiohttp import web
+from jinja2 import TemplateError
+
+from milepost.sim import wire
+from milepost.sim.caches.base import Cache, Task
+from milepost.sim.model import Model, Run, Speed
+from milepost.sim.template import render
+from milepost.sim.tokens import tokenize
+from milepost.sim.wire import Json, Replies
+
+INSTANT = Speed()
+
+
+class PlainEngine:
+    """Listens on a loopback port inside `async with`. Entering it again is a restart on the same port."""
+
+    owner = "simulated"
+
+    def __init__(
+        self,
+        cache: Cache,
+        *,
+        parallel: int = 1,
+        speed: Speed = INSTANT,
+        name: str = "sim",
+        context: int = 262_144,
+        reports_cached: bool = True,
+    ) -> None:
+        self.model = Model(cache, speed, parallel)
+        self.name, self.context, self.reports_cached = name, context, reports_cached
+        self.port = 0
+        self.last_body = b""  # of the latest request to generate
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def tokens_read(self) -> int:
+        return self.model.tokens_read
+
+    @property
+    def served(self) -> deque[Run]:
+        return self.model.served
+
+    def wipe(self) -> None:
+        """Loses the cache, with no sign of it on any route."""
+        self.model.cache.wipe()
+
+    async def __aenter__(self) -> Self:
+        app = web.Application(client_max_size=256 * 1024**2)
+        app.add_routes(self._routes())
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
+        self.wipe()
+
+    def _routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/v1/models", self._models),
+            web.post("/v1/chat/completions", partial(self._complete, chat=True)),
+            web.post("/v1/completions", partial(self._complete, chat=False)),
+        ]
+
+    def _task(self, body: Json, chat: bool) -> Task:
+        prompt = render(body) if chat else body["prompt"]
+        tokens = tokenize(prompt) if isinstance(prompt, str) else tuple(map(int, prompt))
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= self.context:
+            message = f"the request's {len(tokens)} tokens exceed the context size"
+            raise bad_request(message, "exceed_context_size_error", n_prompt_tokens=len(tokens), n_ctx=self.context)
+        return Task(tokens)
+
+    def _extras(self, run: Run) -> Json:
+        """An engine's own fields, on a whole reply or a stream's last event."""
+        return {}
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": self.name, "object": "model", "created": 0, "owned_by": self.owner}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+        self.last_body = raw = await request.read()
+        with refusing_malformed():
+            body = json.loads(raw)
+            task = self._task(body, chat)
+            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or -1)
+            wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
+        replies = Replies(self.name, chat)
+        async with self.model.reading(task) as run:
+            pieces = self.model.generate(run, limit if limit > 0 else None)
+            if not body.get("stream"):
+                async for _ in pieces:
+                    pass
+                usage = wire.usage(run, self.reports_cached)
+                return web.json_response({**replies.whole(run), "usage": usage, **self._extras(run)})
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            async for piece in pieces:
+                await response.write(wire.event(replies.piece(piece, first=run.completion_tokens == 1)))
+        closing = [replies.finish(run)]
+        if wants_usage:
+            closing.append({**replies.without_choices(), "usage": wire.usage(run, self.reports_cached)})
+        closing[-1] |= self._extras(run)
+        await response.write_eof(b"".join(map(wire.event, closing)) + b"data: [DONE]\n\n")
+        return response
+
+
+def bad_request(message: str, kind: str = "invalid_request_error", **details: int) -> web.HTTPBadRequest:
+    error = {"error": {"code": 400, "message": message, "type": kind, **details}}
+    return web.HTTPBadRequest(text=json.dumps(error), content_type="application/json")
+
+
+@contextmanager
+def refusing_malformed() -> Iterator[None]:
+    """A body of the wrong shape is the client's fault, however it trips the code that reads it."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, TemplateError) as error:
+        raise bad_request(f"malformed request: {error!r}") from None

@@ -1,0 +1,69 @@
+"""The simulated model's chat template: ChatML, with tools and reasoning laid out as Qwen's are."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+# Reasoning from before the latest user message is dropped, unless `preserve_thinking` is set.
+CHAT_TEMPLATE = r"""
+{%- set chat = namespace(last_user=-1) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{% set chat.last_user = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- set has_system = messages[0].role == 'system' %}
+{%- if tools or has_system %}
+    {{- '<|im_start|>system\n' }}
+    {%- if has_system %}{{ messages[0].content }}{% endif %}
+    {%- if tools %}
+        {{- '\n\n<tools>' }}
+        {%- for tool in tools %}{{ '\n' }}{{ tool | tojson }}{% endfor %}
+        {{- '\n</tools>' }}
+    {%- endif %}
+    {{- '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if not (loop.first and has_system) %}
+        {{- '<|im_start|>' + message.role + '\n' }}
+        {%- if message.reasoning_content and (preserve_thinking or loop.index0 > chat.last_user) %}
+            {{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}
+        {%- endif %}
+        {{- message.content or '' }}
+        {%- for call in message.tool_calls or [] %}
+            {{- '\n<tool_call>\n' + call.function.name + '\n' }}
+            {%- if call.function.arguments is string %}
+                {{- call.function.arguments }}
+            {%- else %}
+                {{- call.function.arguments | tojson }}
+            {%- endif %}
+            {{- '\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
+
+_environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+_environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)  # keeps the keys' order
+_template = _environment.from_string(CHAT_TEMPLATE)
+
+
+def render(body: Mapping[str, Any]) -> str:
+    """The prompt for a chat request."""
+    messages = body.get("messages")
+    if not isinstance(messages, list) or not messages:
+        raise ValueError("'messages' must be a list that is not empty")
+    return _template.render(
+        messages=[{**message, "content": _text(message.get("content"))} for message in messages],
+        tools=body.get("tools"),
+        add_generation_prompt=body.get("add_generation_prompt", True),
+        preserve_thinking=(body.get("chat_template_kwargs") or {}).get("preserve_thinking"),
+    )
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.get("text", "<__media__>") for part in content)
+    return content or ""

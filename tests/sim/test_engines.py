@@ -1,0 +1,96 @@
+import asyncio
+import json
+import subprocess
+import sys
+
+import aiohttp
+import openai
+import pytest
+
+from milepost.sim import EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache
+from milepost.sim.model import REPLY, Speed
+from milepost.sim.template import render
+
+HELLO = [{"role": "user", "content": "one two three"}]
+
+
+@pytest.fixture
+async def http():
+    async with aiohttp.ClientSession() as session:
+        yield session
+
+
+async def post(http, url, **body):
+    async with http.post(url, json=body) as response:
+        return await response.json()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK frowns on completions
+async def test_the_openai_sdk_chats_and_completes_streamed_and_not():
+    async with PlainEngine(EntryCache()) as engine, openai.AsyncOpenAI(base_url=f"{engine.url}/v1", api_key="-") as sdk:
+        whole = await sdk.chat.completions.create(model="sim", messages=HELLO)
+        streaming = {"model": "sim", "stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = [chunk async for chunk in await sdk.chat.completions.create(messages=HELLO, **streaming)]
+        short = await sdk.completions.create(model="sim", prompt="a b c", max_tokens=2)
+        *parts, _ = [part async for part in await sdk.completions.create(prompt="a b c d", **streaming)]
+
+    assert whole.choices[0].message.content == REPLY
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == REPLY
+    assert "".join(part.choices[0].text for part in parts) == REPLY
+    assert (short.choices[0].text, short.choices[0].finish_reason) == ("This is", "length")
+    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+    assert engine.tokens_read == whole.usage.prompt_tokens + 1 + 3 + 1
+
+
+async def test_template_and_tokenize_routes_give_the_count_that_chat_reports(http):
+    async with LlamaEngine(SlotCache()) as engine:
+        prompt = (await post(http, f"{engine.url}/apply-template", messages=HELLO))["prompt"]
+        tokens = (await post(http, f"{engine.url}/tokenize", content=prompt, with_pieces=True))["tokens"]
+        reply = await post(http, f"{engine.url}/v1/chat/completions", messages=HELLO)
+        metrics = await (await http.get(f"{engine.url}/metrics")).text()
+    assert "".join(token["piece"] for token in tokens) == prompt
+    assert reply["usage"]["prompt_tokens"] == reply["timings"]["prompt_n"] == len(tokens) == 11
+    assert "llamacpp:prompt_tokens_total 11\n" in metrics
+
+
+async def test_a_request_waits_for_its_busy_slot_until_the_holder_hangs_up(http):
+    async with LlamaEngine(SlotCache(2), speed=Speed(prefill=0.001)) as engine:
+        url = f"{engine.url}/v1/completions"
+        first, second = (asyncio.create_task(post(http, url, prompt="a", id_slot=1)) for _ in range(2))
+        while not engine.model.waiting:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        slots = await (await http.get(f"{engine.url}/slots")).json()
+        assert [slot["is_processing"] for slot in slots] == [False, True]
+        engine.model.speed = Speed()
+        first.cancel()
+        assert (await second)["choices"][0]["text"] == REPLY
+
+
+async def test_a_restart_keeps_the_port_and_loses_the_cache(http):
+    engine, urls = PlainEngine(PagedCache(block_size=1)), set()
+    for _ in range(2):
+        async with engine:
+            urls.add(engine.url)
+            await post(http, f"{engine.url}/v1/chat/completions", messages=HELLO)
+    assert len(urls) == 1
+    assert [run.cached_tokens for run in engine.served] == [0, 0]
+
+
+@pytest.mark.parametrize("body", ["{", "[]", "{}", '{"messages": [1]}', json.dumps({"messages": HELLO * 9})])
+async def test_a_malformed_or_overlong_request_gets_400(http, body):
+    async with PlainEngine(EntryCache(), context=50) as engine:
+        response = await http.post(f"{engine.url}/v1/chat/completions", data=body)
+        assert (await response.json())["error"]["code"] == response.status == 400
+
+
+def test_reasoning_is_dropped_once_the_user_speaks_again():
+    loop = [*HELLO, {"role": "assistant", "content": None, "reasoning_content": "hmm"}]
+    assert "hmm" in render({"messages": loop})
+    assert "hmm" not in render({"messages": loop + HELLO})
+    assert "hmm" in render({"messages": loop + HELLO, "chat_template_kwargs": {"preserve_thinking": True}})
+
+
+def test_the_simulation_loads_nothing_that_it_is_used_to_check():
+    script = "import sys, milepost.sim.workload; print(*(name for name in sys.modules if name.startswith('milepost')))"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert [name for name in loaded if not name.startswith("milepost.sim")] == ["milepost"]
