@@ -101,7 +101,7 @@ def _salvage(data: bytes) -> dict[str, Any]:
             if name in ("id", "type"):  # the outermost come first, unless the keys are sorted
                 if name not in document or str(value).startswith(("resp_", "response.")):
                     document[name] = value
-            elif value:
+            elif value and not isinstance(value, list):  # `stop` also names a list of stop words
                 document[name] = value
     document["choices"] = [{"finish_reason": document.get("finish_reason")}]
     return document

@@ -1,0 +1,66 @@
+"""Recent prompts by conversation, so that a request which cannot be tokenised still matches its earlier turns."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from milepost.cache.prompt import Prompt
+from milepost.dialects import Chat, Raw
+from milepost.identify.memory import Memory
+from milepost.identify.outline import SYSTEM_ROLES, raw_bytes, raw_marks
+from milepost.identify.structural import Structural
+
+_MEMORY_BYTES = 16 << 20
+
+
+class _Earlier(NamedTuple):
+    prompt: Prompt
+    length: int  # in messages, or in bytes if raw
+    digest: int = 0  # of those bytes
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self._memory: Memory[_Earlier] = Memory(_MEMORY_BYTES)
+
+    def remember(self, scope: bytes, request: Chat | Raw, outline: Sequence[int], prompt: Prompt) -> None:
+        if not outline:
+            return
+        if isinstance(request, Raw):
+            data = raw_bytes(request)
+            self._put(outline[-1], _Earlier(prompt, len(data), xxh3_64_intdigest(data)))
+            return
+        head, systems = _head(scope, request)
+        self._put((head, outline[-1]), _Earlier(prompt, len(request.messages)))
+        if prompt.root and request.messages[systems]["role"] == "user":  # for conversations that are yet to start
+            self._put(head, _Earlier(prompt.cut(prompt.root), systems))
+
+    def continued(self, scope: bytes, request: Chat | Raw, outline: Sequence[int], rest: Structural) -> Prompt | None:
+        """The latest remembered turn of this conversation, with an estimate of what has been added since."""
+        if isinstance(request, Raw):
+            return self._continued_raw(raw_bytes(request), outline, rest)
+        head, _ = _head(scope, request)
+        earlier = self._memory.first([*((head, link) for link in reversed(outline)), head])
+        if earlier is None or earlier.length > len(request.messages):
+            return None
+        return rest.extend(earlier.prompt, request, earlier.length)
+
+    def _continued_raw(self, data: bytes, outline: Sequence[int], rest: Structural) -> Prompt | None:
+        for mark, link in reversed(list(zip(raw_marks(len(data)), outline, strict=True))):
+            if earlier := self._memory.get(link):
+                if xxh3_64_intdigest(data[: earlier.length]) == earlier.digest:
+                    return rest.extend_raw(earlier.prompt, data[earlier.length :])
+                return rest.extend_raw(earlier.prompt.cut(earlier.prompt.tokens * mark // earlier.length), data[mark:])
+        return None
+
+    def _put(self, key: int | tuple[int, int], earlier: _Earlier) -> None:
+        self._memory.put(key, earlier, 2 * len(earlier.prompt.keys) + 40 * len(earlier.prompt.boundaries))
+
+
+def _head(scope: bytes, chat: Chat) -> tuple[int, int]:
+    """A hash of what an outline leaves out at the start, and how many messages that covers."""
+    others = (index for index, message in enumerate(chat.messages) if message["role"] not in SYSTEM_ROLES)
+    systems = next(others, len(chat.messages))
+    return xxh3_64_intdigest(scope + json.dumps([chat.tools, chat.options, chat.messages[:systems]]).encode()), systems

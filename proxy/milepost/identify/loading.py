@@ -1,0 +1,90 @@
+"""Sets up each kind of tokenizer. Whatever goes wrong is raised, for the `Identifier` to fall back from."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from milepost.dialects import Chat
+from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable
+from milepost.identify.rendered import Rendered
+from milepost.identify.rendering import Renderer
+from milepost_tokenizers import hf
+from milepost_tokenizers.engine import EngineTokenizer, template_from_props
+from milepost_tokenizers.layout import SAMPLE, Layout
+from milepost_tokenizers.template import RenderError
+from milepost_tokenizers.tokenizer import Run, Tokenizer
+from milepost_tokenizers.vocabulary import Vocabulary
+
+_Result = TypeVar("_Result")
+
+CALL_SECONDS = 5.0
+_BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
+_REST_SECONDS = 5.0
+
+
+async def detached(function: Callable[[], _Result]) -> _Result:
+    """Run on a thread of its own: a stalled download must neither take a worker nor keep the process alive."""
+    future: Future[_Result] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:  # a panic in a Rust library is no Exception
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
+
+    threading.Thread(target=work, name="tokenizer-load", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def load_hf(name: str, offload: Run) -> Rendered:
+    tokenizer, template = await detached(lambda: hf.load(name, offload))
+    samples = f"{template.bos} {template.eos} {template.source}" if template else ""
+    return await _study(Renderer(template, None), tokenizer, samples, offload)
+
+
+async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered:
+    post, props, template = _TimedRoutes(engine).post, engine.props, None
+    with suppress(RenderError):  # Jinja that only the engine understands
+        template = await offload(template_from_props, props)
+    tokenizer = EngineTokenizer(post, offload)
+    try:
+        await tokenizer.encode(["one", "two"])
+    except (EngineRefused, ValueError):
+        tokenizer = EngineTokenizer(post, offload, batches=False)
+    samples = " ".join(str(props.get(field)) for field in ("bos_token", "eos_token", "chat_template"))
+    return await _study(Renderer(template, post), tokenizer, samples, offload)
+
+
+async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str, offload: Run) -> Rendered:
+    if renderer.template and (bos := renderer.template.bos):
+        (bare, bos_ids), whole = await tokenizer.encode(["a", bos]), await tokenizer.encode_prompt("a")
+        renderer.added_bos = bos if whole[: len(bos_ids) + len(bare)] == bos_ids + bare else ""
+    rendered = ""
+    for messages in (SAMPLE, SAMPLE[1:]):  # some templates refuse a system message
+        with suppress(RenderError, EngineRefused):
+            rendered = rendered or (await renderer.render(Chat(messages, (), {}), offload)).text
+    vocabulary = await Vocabulary.discover(tokenizer, f"{rendered} {samples}")
+    return Rendered(renderer, tokenizer, vocabulary, Layout.learn(rendered, vocabulary))
+
+
+class _TimedRoutes:
+    """After one call times out the next are not tried for a while, or every request would wait as long."""
+
+    def __init__(self, engine: EngineRoutes) -> None:
+        self._engine = engine
+        self._resting_until = 0.0
+
+    async def post(self, path: str, body: bytes) -> Any:
+        loop = asyncio.get_running_loop()
+        if loop.time() < self._resting_until:
+            raise EngineUnavailable("an earlier call timed out")
+        try:
+            async with asyncio.timeout(CALL_SECONDS + len(body) / _BYTES_PER_SECOND):
+                return await self._engine.post(path, body)
+        except TimeoutError:
+            self._resting_until = loop.time() + _REST_SECONDS
+            raise EngineUnavailable(f"{path} timed out") from None

@@ -1,0 +1,69 @@
+"""Hashes of a request that need neither template nor tokenizer, and so are the same in every mode."""
+
+import json
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from milepost.dialects import Chat, Raw
+from milepost.dialects.request import Message
+
+SYSTEM_ROLES = ("system", "developer")
+
+_SCOPE_FIELDS = ("cache_salt", "extra_key", "lora", "lora_path", "chat_template", "previous_response_id")
+_RAW_STEP = 256
+_RAW_MARKS_PER_STEP = 16
+
+
+def utf8(text: str) -> bytes:
+    """JSON can carry half a character, which strict UTF-8 cannot."""
+    return text.encode(errors="surrogatepass")
+
+
+def scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
+    """Everything that keeps equal prompts from sharing a cache."""
+    return json.dumps([model, tenant, *(body.get(field) or None for field in _SCOPE_FIELDS)]).encode()
+
+
+def texts(message: Message) -> list[str]:
+    content = message["content"]
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def chat_outline(within: bytes, chat: Chat) -> list[int]:
+    outline, link = [], xxh3_64_intdigest(within)
+    for message in chat.messages:
+        if message["role"] not in SYSTEM_ROLES:
+            words = [message["role"], *(texts(message) or [""])]
+            for call in message.get("tool_calls", ()):
+                words += call["function"].values()
+            link = xxh3_64_intdigest(utf8("\0".join(words)), seed=link)
+            outline.append(link)
+    return outline
+
+
+def raw_bytes(raw: Raw) -> bytes:
+    return b"".join(utf8(part) if isinstance(part, str) else array("I", part).tobytes() for part in raw.parts)
+
+
+def raw_marks(length: int) -> Iterator[int]:
+    """Byte offsets, ever further apart, that stay the same as a prompt grows."""
+    mark, step = 0, _RAW_STEP
+    while True:
+        for _ in range(_RAW_MARKS_PER_STEP):
+            mark += step
+            if mark > length:
+                return
+            yield mark
+        step *= 2
+
+
+def raw_outline(within: bytes, data: bytes) -> list[int]:
+    outline, digest, view, start = [], xxh3_64(within), memoryview(data), 0
+    for mark in raw_marks(len(data)):
+        digest.update(view[start:mark])
+        outline.append(digest.intdigest())
+        start = mark
+    return outline

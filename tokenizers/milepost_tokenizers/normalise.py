@@ -1,0 +1,86 @@
+"""What llama.cpp does to messages before a template sees them, which depends on what the template can take."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    string_content: bool = True
+    typed_content: bool = False
+    system_role: bool = True
+    object_arguments: bool = True
+
+    @classmethod
+    def reported(cls, caps: Mapping[str, Any]) -> "Abilities":
+        """From `chat_template_caps` in llama.cpp's /props."""
+        return cls(*(bool(caps.get(f"supports_{field.name}", field.default)) for field in fields(cls)))
+
+    @classmethod
+    def probed(cls, render: Callable[[list[Message]], str]) -> "Abilities":
+        """By trying. `render` gives an empty string where the template fails."""
+        user = {"role": "user", "content": "Hello"}
+        text = _WatchedText("probed text")
+        string_content = text in render([{"role": "user", "content": text}])
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": "probed value"}}}
+        called = render([user, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        system = "probed rule" if string_content else [{"type": "text", "text": "probed rule"}]
+        return cls(
+            string_content,
+            text.iterated or not string_content,
+            "probed rule" in render([{"role": "system", "content": system}, user]),
+            "probed value" in called,
+        )
+
+
+class _WatchedText(str):
+    iterated = False
+
+    def __iter__(self) -> Iterator[str]:
+        self.iterated = True
+        return super().__iter__()
+
+
+def normalise(messages: Sequence[Message], abilities: Abilities, developer_role: bool) -> list[Message]:
+    result = [_message(message, abilities, developer_role) for message in messages]
+    if not abilities.system_role and result and result[0]["role"] == "system":
+        system = result.pop(0)
+        if result:
+            result[0] = {**result[0], "content": system["content"] + "\n" + result[0]["content"]}
+    return result
+
+
+def joined(content: Any, separator: str) -> str:
+    if isinstance(content, str):
+        return content
+    text = ""
+    for part in content or ():
+        text += separator + part["text"] if text else part["text"]
+    return text
+
+
+def _message(source: Message, abilities: Abilities, developer_role: bool) -> Message:
+    content = source.get("content") or ""
+    if not abilities.typed_content:
+        content = joined(content, "\n")
+    elif not abilities.string_content and isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    role = "system" if source["role"] == "developer" and not developer_role else source["role"]
+    message = {"role": role, "content": content}
+    for field in ("reasoning_content", "name", "tool_call_id"):
+        if source.get(field):
+            message[field] = source[field]
+    if calls := source.get("tool_calls"):
+        message["tool_calls"] = (
+            [_with_parsed_arguments(call) for call in calls] if abilities.object_arguments else calls
+        )
+    return message
+
+
+def _with_parsed_arguments(call: Message) -> Message:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
