@@ -12,7 +12,8 @@ class Mistake(Exception):
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    begun = [choice for choice in by_lower if choice.startswith(word.lower())]
+    matches = difflib.get_close_matches(word.lower(), begun or by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
 
 

@@ -1,6 +1,7 @@
 """Flags, then variables, then the config file: the first that gives a setting decides it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from milepost.cli.backends import read_backends
 from milepost.cli.config_file import read_config
@@ -17,7 +18,7 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
     if naming := next((source for source in sources if CONFIG.key in source.values), None):
         sources.append(read_config(naming.read(CONFIG), warnings))
 
-    fields = {}
+    fields: dict[str, Any] = {}
     for option in OPTIONS:
         if giving := [source for source in sources if option.key in source.values]:
             if option is BACKEND and len(giving) > 1:

@@ -1,0 +1,122 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import trustme
+
+from milepost.cli.kinds import BOOLEAN, SECONDS, SIZE
+from milepost.cli.options import BACKEND_OPTIONS, CONFIG, OPTIONS
+from milepost.cli.serve import parse
+from milepost.config import BackendSettings, Settings
+
+REFERENCE = Path(__file__).parents[2] / "docs" / "settings.md"
+
+
+def from_file(text, *flags, encoding="utf-8"):
+    Path("m.toml").write_bytes(text.encode(encoding))
+    return parse(["--config", "m.toml", *flags])
+
+
+def test_every_field_is_an_option():
+    assert {option.field for option in OPTIONS} == {field.name for field in fields(Settings)}
+    assert {option.field for option in BACKEND_OPTIONS} == {field.name for field in fields(BackendSettings)}
+
+
+def test_every_option_has_a_row_in_the_reference():
+    rows = set(re.findall(r"^\| `([\w-]+)", REFERENCE.read_text(), re.MULTILINE))
+    wanted = {option.flag for option in (CONFIG, *OPTIONS)} | {option.key for option in BACKEND_OPTIONS}
+    assert wanted - rows == set()
+
+
+def test_the_references_example_file_is_valid():
+    settings, warnings = from_file(re.search(r"```toml\n(.*?)```", REFERENCE.read_text(), re.DOTALL)[1])
+    assert (len(settings.backends), warnings) == (3, [])
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
+    monkeypatch.setenv("MILEPOST_PORT", "2")
+    monkeypatch.setenv("MILEPOST_MAX_CHAINS", "2")
+    monkeypatch.setenv("MILEPOST_MAX_BODY", "")
+    settings, _ = from_file('backend = ["x:1"]\nport = 3\nmax-chains = 3\nmax-body = 3', "--port", "1")
+    assert (settings.port, settings.max_chains, settings.max_body, settings.host) == (1, 2, 3, "127.0.0.1")
+
+
+def test_lists_are_repeated_flags_or_comma_separated_variables(monkeypatch):
+    monkeypatch.setenv("MILEPOST_BACKEND", "x:1, y:2,")
+    settings, _ = parse(["--pass", "/slots", "--pass=/sleep"])
+    assert [backend.name for backend in settings.backends] == ["x:1", "y:2"]
+    assert settings.passes == ("/slots", "/sleep")
+
+
+def test_a_backend_flag_replaces_the_files_backends_and_says_so():
+    settings, warnings = from_file('[[backend]]\nurl = "x:1"', "--backend", "y:2")
+    assert [backend.name for backend in settings.backends] == ["y:2"]
+    assert warnings == ["--backend replaces the backends of m.toml: backend"]
+
+
+def test_a_table_finds_its_ca_file_beside_the_config_file(monkeypatch):
+    Path("etc").mkdir()
+    trustme.CA().cert_pem.write_to_path("etc/ca.pem")
+    Path("etc/m.toml").write_text('[[backend]]\nurl = "https://x"\nca-file = "ca.pem"\nmodels = "m"\ncache-ram = -1')
+    monkeypatch.setenv("MILEPOST_CONFIG", "etc/m.toml")
+    expected = BackendSettings("https://x", "x:443", ca_file=Path("etc/ca.pem"), models=("m",), cache_ram=-1)
+    assert parse([])[0].backends == (expected,)
+
+
+@pytest.mark.parametrize(
+    ("typed", "url", "name"),
+    [
+        ("localhost:8080", "http://localhost:8080", "localhost:8080"),
+        ("http://x:1/", "http://x:1", "x:1"),
+        ("HTTP://X:80/v1/", "http://x", "x:80"),
+        ("https://x/team/v1", "https://x/team", "x:443"),
+        ("x:1/v1/chat/completions", "http://x:1", "x:1"),
+        ("[0:0::1]:8080/v1", "http://[::1]:8080", "[::1]:8080"),
+        ("http-pool:1", "http://http-pool:1", "http-pool:1"),
+        ("v1", "http://v1", "v1:80"),
+    ],
+)
+def test_urls_as_people_type_them(typed, url, name):
+    assert parse(["--backend", typed])[0].backends == (BackendSettings(url, name),)
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "value"),
+    [
+        (SIZE, "64MiB", 64 * 2**20),
+        (SIZE, "20GB", 20 * 10**9),
+        (SIZE, "1.5 k", 1536),
+        (SIZE, 100, 100),
+        (SECONDS, "500ms", 0.5),
+        (SECONDS, "30m", 1800),
+        (SECONDS, 2.5, 2.5),
+        (BOOLEAN, "Off", False),
+        (BOOLEAN, True, True),
+    ],
+)
+def test_values_with_units(kind, typed, value):
+    assert kind.read(typed) == value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_from_any_editor(encoding, newline):
+    settings, _ = from_file(newline.join(["port = 9", "[[backend]]", 'url = "x"', 'models = ["é"]']), encoding=encoding)
+    assert (settings.port, settings.backends[0].models) == (9, ("é",))
+
+
+def test_too_few_entries_become_one_with_a_warning():
+    settings, warnings = from_file('[[backend]]\nurl = "x"\nprompt-cache-entries = 0')
+    assert settings.backends[0].prompt_cache_entries == 1
+    assert warnings == ["m.toml: backend 1: prompt-cache-entries: 0 is too low; using 1"]
+
+
+def test_unknown_variables_and_those_of_a_kubernetes_service_only_warn(monkeypatch):
+    monkeypatch.setenv("MILEPOST_PORT", "tcp://127.0.0.1:80")
+    monkeypatch.setenv("MILEPOST_APIKEY", "hunter2")
+    monkeypatch.setenv("MILEPOST_TEST_MODELS", "/models")
+    settings, (typo, service) = parse(["--backend", "x"])
+    assert settings.port == 8800
+    assert typo == "unknown variable MILEPOST_APIKEY is ignored; did you mean MILEPOST_API_KEY?"
+    assert "Kubernetes" in service
