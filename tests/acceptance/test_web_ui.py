@@ -1,0 +1,46 @@
+"""llama-server's own web UI, served and answered through Milepost, in a real browser."""
+
+import json
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from benchmarks.tools import find_program
+
+# Without these, Chromium calls home at every start.
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture
+async def page():
+    chromium = find_program("chromium", "chromium-browser", "google-chrome")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield await browser.new_page()
+        await browser.close()
+
+
+async def test_the_engines_web_ui_completes_a_chat(page, llama, milepost_process):
+    # The UI sets no limit of its own, and a random model never stops.
+    engines = [await llama("attention", "--n-predict", "8") for _ in range(2)]
+    milepost = await milepost_process(*engines)
+    await page.goto(milepost.url)
+
+    await page.get_by_role("textbox").fill("How far is the next milepost?")
+    async with page.expect_response("**/v1/chat/completions") as sent:
+        await page.get_by_role("textbox").press("Enter")
+    response = await sent.value
+
+    assert response.status == 200
+    assert response.headers["x-milepost-backend"] in {engine.name for engine in engines}
+    chunks = [json.loads(line[6:]) for line in (await response.text()).splitlines() if line.startswith("data: {")]
+    reply = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
+    assert len(reply.split()) == 8
+    await expect(page.get_by_role("group", name="Assistant message")).to_contain_text(reply, timeout=30_000)
