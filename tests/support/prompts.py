@@ -1,0 +1,35 @@
+"""Prompts made of numbers, with a block for every token, so that expected figures are exact."""
+
+from array import array
+from itertools import count
+
+from milepost.cache.mirror import Ask, Outcome
+from milepost.cache.prompt import Prompt
+
+_tickets = count(1)
+
+
+def text(name, length):
+    """`length` tokens that no other name has."""
+    start = 1 + 1_000_000 * (int.from_bytes(name.encode()) % 4001)
+    return list(range(start, start + length))
+
+
+def prompt(tokens, **positions):
+    keys = array("I", [0, *tokens]).tobytes()
+    return Prompt(keys, array("I", range(len(tokens) + 1)), **positions)
+
+
+def ask(tokens, **positions):
+    return Ask(prompt(tokens, **positions))
+
+
+def read(mirror, asked, cached=None, reply=0, hint=None):
+    """Put one request through a mirror. The ticket serves as the clock."""
+    ticket = next(_tickets)
+    mirror.begin(ticket, asked, hint, ticket)
+    mirror.finish(ticket, Outcome(asked.prompt.tokens, reply, cached), ticket)
+
+
+def reuse(mirror, tokens, **positions):
+    return mirror.offers(ask(tokens, **positions))[0].reuse
