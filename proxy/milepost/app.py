@@ -9,22 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import structlog
-from aiohttp import web
-from yarl import URL
 
 from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.engines.backend import Backend
-from milepost.engines.link import LONGEST_HEADER, Link, open_sessions
+from milepost.engines.link import Link, open_sessions
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.forwarding import Forwarder
-from milepost.gateway.handler import Gateway
+from milepost.gateway.listening import listening
 from milepost.gateway.monitor import Monitor
-from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.relay import Relay
 from milepost.gateway.waiting import WaitingRoom
 from milepost.identify import Identifier
-from milepost.routing.choice import STRATEGIES
 from milepost.state.interface import State
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
@@ -32,9 +28,6 @@ from milepost.state.local import LocalState
 log = structlog.get_logger()
 
 WORKERS = 4
-BACKLOG = 2048
-KEEPALIVE = 3630.0  # above the idle time of any balancer in front
-SHUTDOWN_GRACE = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +56,13 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
 
         metrics = Metrics()
         state = LocalState(Ledger(settings.max_chains * len(backends)), clock)
-        room = WaitingRoom(state, STRATEGIES[settings.strategy], settings.queue_timeout, clock)
+        room = WaitingRoom(settings, state, clock)
         state.watch(room.stir)
         monitor = Monitor(settings, fleet, state, changed=lambda: room.stir(everyone=True))
         forwarder = Forwarder(settings, fleet, state, room, monitor, Relay(clock, state.note_response), metrics, clock)
-        own = OwnRoutes(fleet, state, room, metrics)
-        gateway = Gateway(settings, fleet, monitor.probed, own, forwarder, metrics, executor, clock)
 
-        url = await stack.enter_async_context(_listening(gateway, settings))
+        door = listening(settings, fleet, state, room, monitor.probed, forwarder, metrics, executor, clock)
+        url = await stack.enter_async_context(door)
         log.info(
             "serving",
             url=url,
@@ -82,26 +74,6 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         for backend in backends:
             await stack.enter_async_context(_background(monitor.watch(backend)))
         yield Proxy(url, fleet, state, monitor)
-
-
-@asynccontextmanager
-async def _listening(gateway: Gateway, settings: Settings) -> AsyncIterator[str]:
-    server = web.Server(
-        gateway.handle,
-        handler_cancellation=True,  # a client that leaves takes its upstream request with it
-        access_log=None,
-        auto_decompress=False,
-        keepalive_timeout=KEEPALIVE,
-        max_line_size=LONGEST_HEADER,
-        max_field_size=LONGEST_HEADER,
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=SHUTDOWN_GRACE)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
-        yield str(URL.build(scheme="http", host=settings.host, port=runner.addresses[0][1]))
-    finally:
-        await runner.cleanup()
 
 
 @asynccontextmanager

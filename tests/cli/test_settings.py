@@ -5,12 +5,14 @@ from pathlib import Path
 import pytest
 import trustme
 
+from milepost.cli.backend_options import BACKEND_OPTIONS
 from milepost.cli.kinds import BOOLEAN, SECONDS, SIZE
-from milepost.cli.options import BACKEND_OPTIONS, CONFIG, OPTIONS
+from milepost.cli.options import CONFIG, OPTIONS
 from milepost.cli.serve import parse
 from milepost.config import BackendSettings, Settings
 
-REFERENCE = Path(__file__).parents[2] / "docs" / "settings.md"
+DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = (DOCS / "settings.md").read_text() + (DOCS / "backends.md").read_text()
 
 
 def from_file(text, *flags, encoding="utf-8"):
@@ -24,13 +26,13 @@ def test_every_field_is_an_option():
 
 
 def test_every_option_has_a_row_in_the_reference():
-    rows = set(re.findall(r"^\| `([\w-]+)", REFERENCE.read_text(), re.MULTILINE))
+    rows = set(re.findall(r"^\| `([\w-]+)", REFERENCE, re.MULTILINE))
     wanted = {option.flag for option in (CONFIG, *OPTIONS)} | {option.key for option in BACKEND_OPTIONS}
     assert wanted - rows == set()
 
 
 def test_the_references_example_file_is_valid():
-    settings, warnings = from_file(re.search(r"```toml\n(.*?)```", REFERENCE.read_text(), re.DOTALL)[1])
+    settings, warnings = from_file(re.search(r"```toml\n(.*?)```", REFERENCE, re.DOTALL)[1])
     assert (len(settings.backends), warnings) == (3, [])
 
 

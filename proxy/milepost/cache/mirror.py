@@ -20,6 +20,8 @@ class Ask:
     slot: int | None = None  # the client's own choice
     may_hint: bool = False
     use_cache: bool = True
+    route: str = ""  # the dialect's name
+    primeable: bool = False  # its token ids are known
 
     @property
     def tolerance(self) -> int:
@@ -40,8 +42,10 @@ class Offer:
     reuse: int = 0
     source: Entry | None = None
     losses: tuple[Loss, ...] = ()
-    hint: int | None = None  # the slot to name in the request
+    hint: int | None = None  # what to tell the engine, in its own terms: for llama.cpp, a slot
     after: int | None = None  # the ticket of a running request that has to end first
+    slot: int | None = None  # where it would run, on an engine whose slots can be saved
+    leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,7 @@ class Outcome:
     reached: int  # how far it read; 0 if it refused
     reply: int = 0
     cached: int | None = None
+    slot: int | None = None  # where it ran, if the engine said
 
 
 class Verdict(StrEnum):

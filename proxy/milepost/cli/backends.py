@@ -3,10 +3,11 @@
 import ssl
 from pathlib import Path
 
+from milepost.cli.backend_options import BACKEND_OPTIONS
 from milepost.cli.backend_url import default_name
 from milepost.cli.mistakes import Mistake, nearest, quoted
 from milepost.cli.option import Source
-from milepost.cli.options import BACKEND, BACKEND_OPTIONS, OPTIONS
+from milepost.cli.options import BACKEND, OPTIONS
 from milepost.config import BackendSettings
 
 

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from milepost.cli.backend_options import BACKEND_OPTIONS
 from milepost.cli.kinds import BOOLEAN
 from milepost.cli.mistakes import Mistake, nearest, quoted
 from milepost.cli.option import Option
-from milepost.cli.options import BACKEND, BACKEND_OPTIONS
+from milepost.cli.options import BACKEND
 
 
 class Parser(argparse.ArgumentParser):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from milepost.cli.mistakes import nearest, quoted
 
@@ -82,6 +82,11 @@ def choice(*choices: str) -> Kind:
         return word
 
     return Kind("|".join(choices), read)
+
+
+def one_of(owner: type, field: str) -> Kind:
+    """The choices of a field annotated with a `Literal`."""
+    return choice(*get_args(get_type_hints(owner)[field]))
 
 
 def read_boolean(raw: object) -> bool:

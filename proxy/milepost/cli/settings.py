@@ -1,6 +1,8 @@
 """Flags, then variables, then the config file: the first that gives a setting decides it."""
 
 from collections.abc import Mapping
+from os.path import expanduser
+from pathlib import Path
 from typing import Any
 
 from milepost.cli.backends import read_backends
@@ -26,7 +28,12 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
             fields[option.field] = read_backends(giving[0]) if option is BACKEND else giving[0].read(option)
     if not fields.get(BACKEND.field):
         raise Mistake("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
-    return Settings(**fields), warnings
+    return Settings(**{"state_dir": _state_home(environ) / "milepost", **fields}), warnings
+
+
+def _state_home(environ: Mapping[str, str]) -> Path:
+    given = Path(environ.get("XDG_STATE_HOME", ""))  # the specification says to ignore a relative one
+    return given if given.is_absolute() else Path(expanduser("~/.local/state"))  # noqa: PTH111 - Path's may raise
 
 
 def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:

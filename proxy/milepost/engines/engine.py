@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.entry import ATTENTION, HYBRID, Rewind
-from milepost.cache.mirror import Mirror
+from milepost.cache.mirror import Mirror, Offer
 from milepost.config import BackendSettings
 from milepost.engines.link import Link
+from milepost.routing.choice import Demand
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
 
@@ -26,6 +27,17 @@ class Description:
     props: Mapping[str, Any] = field(default_factory=dict)  # where the engine renders and tokenises
 
 
+@dataclass(frozen=True, slots=True)
+class Hinting:
+    """A request that is about to be sent to a backend."""
+
+    settings: BackendSettings
+    description: Description
+    fields: Mapping[str, Any]  # the client's own, which win
+    demand: Demand
+    offer: Offer
+
+
 class Engine(Protocol):
     @property
     def name(self) -> str: ...
@@ -35,7 +47,8 @@ class Engine(Protocol):
 
     def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror: ...
 
-    def hint_fields(self, slot: int) -> Mapping[str, Any]: ...
+    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
+        """Fields to add to the body. Not called with `--steer off`."""
 
 
 def habits_for(settings: BackendSettings, window: Rewind) -> Habits:

@@ -10,7 +10,7 @@ from milepost.cache.mirror import Mirror
 from milepost.cache.paged_mirror import PagedMirror
 from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
-from milepost.engines.engine import Card, Description, habits_for
+from milepost.engines.engine import Card, Description, Hinting, habits_for
 from milepost.engines.link import Link
 
 USUAL_WINDOW = 1024
@@ -31,5 +31,5 @@ class Generic:
             return EntryMirror(habits, min(settings.prompt_cache_entries, most_entries))
         return PagedMirror(habits, settings.block_size, settings.cache_tokens, most_entries)
 
-    def hint_fields(self, slot: int) -> Mapping[str, Any]:
+    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
         return {}

@@ -9,7 +9,7 @@ from milepost.cache.mirror import Mirror
 from milepost.cache.rivals import RivalMirrors
 from milepost.cache.slot_rules import SlotRules
 from milepost.config import BackendSettings
-from milepost.engines.engine import Card, Description, habits_for
+from milepost.engines.engine import Card, Description, Hinting, habits_for
 from milepost.engines.link import Link
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV cache
@@ -46,8 +46,8 @@ class LlamaCpp:
         window = Rewind("window", settings.ubatch_size, settings.ubatch_size + (settings.window or USUAL_WINDOW))
         return RivalMirrors(slots, guesses(settings, slots), habits_for(settings, window))
 
-    def hint_fields(self, slot: int) -> Mapping[str, Any]:
-        return {"id_slot": slot}
+    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
+        return {} if hinting.offer.hint is None else {"id_slot": hinting.offer.hint}
 
 
 def guesses(settings: BackendSettings, slots: int) -> list[SlotRules]:

@@ -9,6 +9,7 @@ from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.dialects.editing import add_fields
 from milepost.engines.backend import Backend
+from milepost.engines.engine import Hinting
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
@@ -82,10 +83,11 @@ class Forwarder:
     async def _attempt(
         self, exchange: Exchange, attempt: Attempt, backend: Backend, pass_over: Collection[int]
     ) -> web.StreamResponse:
-        body, hint = exchange.body, attempt.claim.bid.offer.hint
-        if hint is not None and backend.engine:
+        body, claim = exchange.body, attempt.claim
+        if exchange.identity and backend.engine and backend.description and self.settings.steer != "off":
             with survive("prepare", self.metrics):
-                body = add_fields(body, backend.engine.hint_fields(hint))
+                hinting = Hinting(backend.settings, backend.description, exchange.fields, claim.demand, claim.bid.offer)
+                body = add_fields(body, backend.engine.hint_fields(hinting))
         headers = upstream_headers(
             exchange.request.headers,
             exchange.id,

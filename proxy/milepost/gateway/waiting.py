@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from milepost.config import Settings
 from milepost.engines.backend import Backend
 from milepost.gateway.refusal import unavailable
-from milepost.routing.choice import Bid, Demand, Strategy, choose
+from milepost.routing.choice import STRATEGIES, Bid, Demand
 from milepost.routing.standing import Queue
 from milepost.state.interface import State
 from milepost.state.ledger import Claim
@@ -27,10 +28,10 @@ class Waiter:
 class WaitingRoom:
     """First come, first served: a request sees as taken the seats that earlier ones wait for."""
 
-    def __init__(self, state: State, strategy: Strategy, patience: float, clock: Callable[[], float]) -> None:
+    def __init__(self, settings: Settings, state: State, clock: Callable[[], float]) -> None:
         self._state = state
-        self._strategy = strategy
-        self._patience = patience
+        self._strategy = STRATEGIES[settings.strategy]
+        self._patience = settings.queue_timeout
         self._clock = clock
         self._waiters: dict[Waiter, None] = {}
 
@@ -43,10 +44,8 @@ class WaitingRoom:
         deadline = self._clock() + self._patience
         try:
             while backends := eligible():
-                ledger = self._state.ledger
-                standings = [ledger.standings[backend.name] for backend in backends]
-                queues = self._ahead_of(waiter)
-                bid = choose(demand, standings, queues, ledger.threads, self._strategy, self._clock()).bid
+                names, queues = [backend.name for backend in backends], self._ahead_of(waiter)
+                bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
                 waiter.bid = bid
                 waiter.wake.clear()
                 if bid.ready and (claim := await self._state.claim(demand, bid)):

@@ -1,11 +1,12 @@
 """The local copy of the fleet's state, from which decisions are made without I/O."""
 
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from milepost.cache.mirror import Outcome
-from milepost.routing.choice import Bid, Demand
-from milepost.routing.standing import Running, Standing
+from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
+from milepost.routing.standing import Queue, Running, Standing
 from milepost.routing.threads import Threads
 
 MOST_RESPONSES = 100_000
@@ -36,6 +37,12 @@ class Ledger:
         self.standings: dict[str, Standing] = {}
         self.threads = Threads(most_threads)
         self.responses: OrderedDict[str, str] = OrderedDict()
+
+    def decide(
+        self, demand: Demand, backends: Sequence[str], queues: Mapping[str, Queue], strategy: Strategy, now: float
+    ) -> Decision:
+        """Changes nothing."""
+        return choose(demand, [self.standings[name] for name in backends], queues, self.threads, strategy, now)
 
     def enrol(self, standing: Standing) -> None:
         """Start afresh with a backend. Its requests in progress stay counted until they end."""

@@ -1,11 +1,8 @@
-"""Settings as values. `milepost.cli` reads them from flags, variables and the config file."""
+"""What a user can say about one backend."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
-
-MIB = 1024**2
-GIB = 1024**3
 
 Policy = Literal["lru", "log", "spread"]
 
@@ -44,24 +41,3 @@ class BackendSettings:
     prompt_cache_every: int = 16384
     prompt_cache_policy: Policy = "lru"
     prompt_cache_tail: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    backends: tuple[BackendSettings, ...]
-    host: str = "127.0.0.1"
-    port: int = 8800  # 0 takes a free one
-    tokenizer: str = "auto"
-    strategy: Literal["soonest", "longest-prefix"] = "soonest"
-    steer: Literal["off", "hints"] = "hints"
-    api_key: str | None = field(default=None, repr=False)
-    max_body: int = 64 * MIB
-    passes: tuple[str, ...] = ()  # --pass PATH
-    max_chains: int = 10_000  # conversations remembered for each backend
-    connect_timeout: float = 3.0
-    idle_timeout: float = 0.0  # longest silence from a backend; 0 is no limit
-    queue_timeout: float = 1800.0
-    probe_interval: float = 2.0
-    probe_timeout: float = 3.0
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    log_format: Literal["auto", "console", "json"] = "auto"

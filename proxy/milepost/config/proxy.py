@@ -1,0 +1,40 @@
+"""The settings of `milepost serve`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from milepost.config.backend import BackendSettings, Policy
+
+MIB = 1024**2
+GIB = 1024**3
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    backends: tuple[BackendSettings, ...]
+    host: str = "127.0.0.1"
+    port: int = 8800  # 0 takes a free one
+    tokenizer: str = "auto"
+    strategy: Literal["soonest", "longest-prefix"] = "soonest"
+    steer: Literal["off", "hints", "store"] = "hints"
+    state_dir: Path | None = None  # None keeps nothing; the command line gives $XDG_STATE_HOME/milepost
+    checkpoint_dir: Path | None = None
+    prompt_cache_policy: Policy = "log"
+    prompt_cache: int = 6
+    prompt_cache_every: int | None = None  # a sixteenth of the slot's context
+    prompt_cache_tail: bool = False
+    prompt_cache_entries: int = 64
+    prompt_cache_budget: int = 20 * GIB
+    prompt_cache_writes: int = 256 * GIB  # an hour, for each backend
+    api_key: str | None = field(default=None, repr=False)
+    max_body: int = 64 * MIB
+    passes: tuple[str, ...] = ()  # --pass PATH
+    max_chains: int = 10_000  # conversations remembered for each backend
+    connect_timeout: float = 3.0
+    idle_timeout: float = 0.0  # longest silence from a backend; 0 is no limit
+    queue_timeout: float = 1800.0
+    probe_interval: float = 2.0
+    probe_timeout: float = 3.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "console", "json"] = "auto"
