@@ -34,6 +34,11 @@ class Settings:
     connect_timeout: float = 3.0
     idle_timeout: float = 0.0  # longest silence from a backend; 0 is no limit
     queue_timeout: float = 1800.0
+    client_timeout: float = 120.0  # longest that a client may stall its upload, or leave its answer unread
+    drain_timeout: float = 25.0  # within the 30 s that Kubernetes allows by default
+    heartbeat: float = 15.0  # silence after which a streaming client gets one; 0 sends none
+    max_queue: int = 1024
+    max_buffered: int = GIB  # request bodies, all together
     probe_interval: float = 2.0
     probe_timeout: float = 3.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -1,12 +1,13 @@
 """Everything that is known about one request, filled in as it goes through the phases."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
 
 from milepost.dialects import Dialect, Reply, ReplyWatcher
+from milepost.gateway.events import EventStream
 from milepost.gateway.fleet import Pool
 from milepost.gateway.routes import Route
 from milepost.identify import Identity
@@ -30,7 +31,7 @@ class Attempt:
     broken: bool = False  # the backend did not see it through
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Exchange:
     request: web.BaseRequest
     id: str
@@ -46,5 +47,13 @@ class Exchange:
     attempt: Attempt | None = None  # the latest
     tried: list[str] = field(default_factory=list)
     response: web.StreamResponse | None = None  # set once its headers have gone out
+    events: EventStream | None = None  # set while Milepost may add events of its own to the answer
+    early: bool = False  # Milepost sent the headers itself, with a heartbeat
     status: int = CLIENT_LEFT
     error: str | None = None
+
+    @property
+    def client(self) -> Hashable:
+        """Whom the queue is fair to."""
+        headers = self.request.headers
+        return hash((self.request.remote, headers.get("Authorization"), headers.get("x-api-key")))

@@ -20,6 +20,10 @@ def survive(phase: str, metrics: Metrics) -> Iterator[None]:
         raise
     except Exception as error:
         metrics.failures.labels(phase).inc()
-        # An exception's message may quote the prompt, so only its type and place are logged.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        log.error("phase failed", phase=phase, error=type(error).__name__, at=f"{frame.filename}:{frame.lineno}")
+        log_fault(phase, error)
+
+
+def log_fault(phase: str, error: Exception) -> None:
+    # An exception's message may quote the prompt, so only its type and place are logged.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    log.error("phase failed", phase=phase, error=type(error).__name__, at=f"{frame.filename}:{frame.lineno}")

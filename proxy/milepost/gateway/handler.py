@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 
@@ -12,16 +13,19 @@ from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.dialects import ROUTED, Dialect, Uninterpretable
 from milepost.gateway import headers
+from milepost.gateway.answering import refuse
 from milepost.gateway.demands import demand_for, opaque_demand
+from milepost.gateway.events import expected_stream
 from milepost.gateway.exchange import CLIENT_LEFT, Exchange
 from milepost.gateway.fleet import Fleet, Pool
 from milepost.gateway.forwarding import Forwarder
-from milepost.gateway.guard import survive
+from milepost.gateway.guard import log_fault, survive
 from milepost.gateway.learning import record
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.reading import form_model, parse_json, read_body
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
+from milepost.gateway.traffic import Traffic
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class Gateway:
     fleet: Fleet
     probed: asyncio.Event
     own: OwnRoutes
+    traffic: Traffic
     forwarder: Forwarder
     metrics: Metrics
     executor: Executor
@@ -40,15 +45,16 @@ class Gateway:
             return own
         exchange = Exchange(request, headers.request_id(request.headers), self.clock())
         try:
-            response = await self._serve(exchange)
-        except Refusal as refusal:
-            exchange.status, exchange.error = refusal.status, refusal.code
-            response = refusal.response(request)
-        except ConnectionResetError:
+            with self.traffic.carrying(exchange):
+                response = await self._serve(exchange)
+        except ConnectionError:
             return web.Response(status=CLIENT_LEFT) if exchange.response is None else exchange.response
-        except Exception:
-            exchange.status, exchange.error = 500, "internal_error"
-            raise
+        except Exception as error:
+            refusal = error if isinstance(error, Refusal) else _fault(error)
+            exchange.error = refusal.code
+            if exchange.response is None or (exchange.early and exchange.events and exchange.events.untouched):
+                exchange.status = refusal.status
+            response = await refuse(exchange, refusal)
         else:
             exchange.status = response.status
         finally:
@@ -83,12 +89,16 @@ class Gateway:
 
     async def _read(self, exchange: Exchange) -> None:
         request = exchange.request
-        exchange.body = await read_body(request, self.settings.max_body, self.executor)
+        hold = partial(self.traffic.hold, exchange)
+        exchange.body = await read_body(request, self.settings.max_body, self.executor, hold)
         if exchange.route is Route.INFERENCE and request.content_type == "multipart/form-data":
             exchange.fields = {"model": form_model(exchange.body)}
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
             parsed = parse_json(exchange.body)
             exchange.fields = parsed if isinstance(parsed, dict) else {}
+        if exchange.route is Route.ROUTED and (dialect := ROUTED.get(request.path.rstrip("/"))):
+            sdk = headers.is_official_sdk(request.headers)
+            exchange.events = expected_stream(dialect.name, request.path, exchange.fields, sdk, self.clock())
 
     def _address(self, exchange: Exchange) -> None:
         """Which backends may serve it."""
@@ -110,3 +120,8 @@ class Gateway:
                 exchange.identity = identity
         if exchange.identity is None:
             exchange.demand = opaque_demand(exchange.body)
+
+
+def _fault(error: Exception) -> Refusal:
+    log_fault("request", error)
+    return Refusal(500, "internal_error", "Milepost failed on this request. Its log says where.")

@@ -52,6 +52,10 @@ def has_key(headers: Mapping[str, str], key: str) -> bool:
     return any(matches)
 
 
+def is_official_sdk(headers: Mapping[str, str]) -> bool:
+    return "x-stainless-lang" in headers
+
+
 def conversation_id(headers: Mapping[str, str]) -> str | None:
     found = next((headers[name] for name in CONVERSATION_IDS if name in headers), None)
     return found and f"{found}/{headers.get(AGENT_ID, '')}"

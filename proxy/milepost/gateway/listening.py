@@ -15,12 +15,13 @@ from milepost.gateway.fleet import Fleet
 from milepost.gateway.forwarding import Forwarder
 from milepost.gateway.handler import Gateway
 from milepost.gateway.own_routes import OwnRoutes
+from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
 from milepost.state.interface import State
 
 BACKLOG = 2048
 KEEPALIVE = 3630.0  # above the idle time of any balancer in front
-SHUTDOWN_GRACE = 5.0
+SHUTDOWN_GRACE = 1.0  # for last writes, after the drain; aiohttp may wait this long twice
 
 
 @asynccontextmanager
@@ -35,9 +36,10 @@ async def listening(
     executor: Executor,
     clock: Callable[[], float],
 ) -> AsyncIterator[str]:
-    """Gives the URL. Raises OSError if the port cannot be bound."""
-    own = OwnRoutes(fleet, state, room, metrics)
-    gateway = Gateway(settings, fleet, probed, own, forwarder, metrics, executor, clock)
+    """Gives the URL. Raises OSError if the port cannot be bound. Leaving drains the requests in progress."""
+    traffic = Traffic(settings, metrics, clock)
+    own = OwnRoutes(fleet, state, room, traffic, metrics)
+    gateway = Gateway(settings, fleet, probed, own, traffic, forwarder, metrics, executor, clock)
     server = web.Server(
         gateway.handle,
         handler_cancellation=True,  # a client that leaves takes its upstream request with it
@@ -49,8 +51,11 @@ async def listening(
     )
     runner = web.ServerRunner(server, shutdown_timeout=SHUTDOWN_GRACE)
     await runner.setup()
+    watching = asyncio.create_task(traffic.watch())
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
         yield str(URL.build(scheme="http", host=settings.host, port=runner.addresses[0][1]))
+        await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
     finally:
+        watching.cancel()
         await runner.cleanup()

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from milepost.admin.metrics import CONTENT_TYPE, Metrics
 from milepost.gateway.fleet import Fleet
+from milepost.gateway.traffic import Traffic
 from milepost.state.interface import State
 
 
@@ -17,6 +18,7 @@ class OwnRoutes:
     fleet: Fleet
     state: State
     waiting: Sized
+    traffic: Traffic
     metrics: Metrics
 
     def answer(self, request: web.BaseRequest) -> web.Response | None:
@@ -43,9 +45,9 @@ class OwnRoutes:
         raise self.fleet.unknown(wanted)
 
     def _readiness(self) -> web.Response:
-        ready = self.fleet.ready
+        status = "draining" if self.traffic.draining else "ok" if self.fleet.ready else "unavailable"
         health = {name: str(backend.health) for name, backend in self.fleet.backends.items()}
-        return _json({"status": "ok" if ready else "unavailable", "backends": health}, 200 if ready else 503)
+        return _json({"status": status, "backends": health}, 200 if status == "ok" else 503)
 
     def _metrics(self) -> web.Response:
         for name, backend in self.fleet.backends.items():

@@ -39,8 +39,11 @@ DECOMPRESSORS: Mapping[str, Callable[[], Decompressor]] = {
 }
 
 
-async def read_body(request: web.BaseRequest, limit: int, executor: Executor) -> bytes:
-    """The body without its content encoding, since not every backend can decode one."""
+async def read_body(request: web.BaseRequest, limit: int, executor: Executor, hold: Callable[[int], None]) -> bytes:
+    """The body without its content encoding, since not every backend can decode one.
+
+    `hold` is told the size as it grows, and may refuse it.
+    """
     if (request.content_length or 0) > limit:
         raise too_large(limit)
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
@@ -51,6 +54,7 @@ async def read_body(request: web.BaseRequest, limit: int, executor: Executor) ->
             chunks.append(chunk)
             if (size := size + len(chunk)) > limit:
                 raise too_large(limit)
+            hold(size)
     except (HttpProcessingError, web.RequestPayloadError) as error:
         raise Refusal(400, "invalid_body", "The request body is cut short or badly framed.") from error
     body = b"".join(chunks)
@@ -60,7 +64,9 @@ async def read_body(request: web.BaseRequest, limit: int, executor: Executor) ->
     if encoding not in DECOMPRESSORS:
         message = f"Content-Encoding {quoted(encoding)} is not supported; use gzip, deflate or zstd."
         raise Refusal(415, "unsupported_encoding", message)
-    return await asyncio.get_running_loop().run_in_executor(executor, decode, body, encoding, limit)
+    body = await asyncio.get_running_loop().run_in_executor(executor, decode, body, encoding, limit)
+    hold(len(body))
+    return body
 
 
 def decode(body: bytes, encoding: str, limit: int) -> bytes:

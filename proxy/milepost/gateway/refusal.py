@@ -1,31 +1,50 @@
 """An answer that Milepost gives itself."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from aiohttp import web
 
 from milepost.dialects import dialect_for
 
 QUOTED_LENGTH = 200
+RETRY_AFTER = {"Retry-After": "2"}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        close: bool = False,
+        error: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.headers = headers or {}
+        self.close = close  # the connection is of no further use
+        self.error = error  # a backend's own error object, for a stream whose status has already gone out
+
+    def body(self, path: str) -> bytes:
+        return dialect_for(path.rstrip("/")).error(self.status, str(self), self.code)
 
     def response(self, request: web.BaseRequest) -> web.Response:
-        body = dialect_for(request.path).error(self.status, str(self), self.code)
+        body = self.body(request.path)
         response = web.Response(status=self.status, body=body, content_type="application/json", headers=self.headers)
         if "Origin" in request.headers:
             response.headers["Access-Control-Allow-Origin"] = "*"  # or a page would see a network error, not the cause
+            response.headers["Access-Control-Expose-Headers"] = "retry-after, x-request-id"
+        if self.close:
+            response.force_close()
         return response
 
 
-def unavailable(code: str, message: str) -> Refusal:
-    return Refusal(503, code, message, {"Retry-After": "2"})
+def unavailable(code: str, message: str, *, close: bool = False) -> Refusal:
+    return Refusal(503, code, message, RETRY_AFTER, close=close)
 
 
 def quoted(text: str) -> str:

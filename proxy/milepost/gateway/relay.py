@@ -1,22 +1,28 @@
 """The relay phase: bytes up, bytes back, unchanged."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 
 import aiohttp
+import orjson
 from aiohttp import web
 
 from milepost.dialects import ReplyWatcher
 from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, Link
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.headers import end_to_end
+from milepost.gateway.refusal import Refusal
 
 OWN_HEADERS = "x-milepost-backend, x-milepost-prompt-tokens, x-milepost-predicted-reuse, x-request-id"
-STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
+EVENT_STREAM = "text/event-stream"
+STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
+LONGEST_ERROR = 64 * 1024
+QUOTED_ERROR = 1000
 STALE_SOCKET = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
 
 
 class NotServed(Exception):
-    """Nothing has reached the client, so another backend may still take the request."""
+    """Nothing of this backend's has reached the client, so another backend may still take the request."""
 
     def __init__(self, reason: str, *, unreachable: BaseException | None = None, lost: bool = False) -> None:
         super().__init__(reason)
@@ -47,6 +53,8 @@ class Relay:
             attempt.streamed = upstream.content_type in STREAM_TYPES
             if exchange.dialect and upstream.status == 200 and _plain(upstream):
                 attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
+            if exchange.early:
+                await _require_events(upstream)
             return await self._copy(exchange, attempt, upstream)
         finally:
             # A socket whose response is complete is already back in the pool. Closing any other stops the engine.
@@ -58,7 +66,7 @@ class Relay:
         request = exchange.request
         payload = body if body or request.body_exists else None
         path = request.rel_url.raw_path_qs
-        attempt.sent = self._clock()
+        attempt.sent, dropped = self._clock(), False
         try:
             try:
                 return await link.send(request.method, path, headers, payload)
@@ -66,31 +74,46 @@ class Relay:
                 if isinstance(error, NEVER_CONNECTED):
                     raise
                 # The backend may have closed a pooled socket just as it was reused. Its cache is still the best.
+                dropped = True
                 return await link.send(request.method, path, headers, payload, fresh=True)
         except NEVER_CONNECTED as error:
             attempt.sent = None
-            raise NotServed("no connection", unreachable=error) from error
+            raise NotServed("no connection", unreachable=error, lost=dropped) from error
         except NETWORK_ERRORS as error:
             attempt.broken = True
             raise NotServed(type(error).__name__, lost=True) from error
 
     async def _copy(self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-        # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
-        chunk = b"" if attempt.streamed else await self._next(attempt, upstream)
-        if attempt.broken:
-            raise NotServed("no body", lost=True)
-        response = _response(exchange, attempt, upstream)
-        exchange.response, exchange.status = response, upstream.status
-        await response.prepare(exchange.request)
-        if chunk:
-            await response.write(chunk)
+        response = (
+            exchange.response if exchange.response is not None else await self._begin(exchange, attempt, upstream)
+        )
+        exchange.status, events = response.status, exchange.events
         while chunk := await self._next(attempt, upstream):
+            if events:
+                events.note(chunk)
             await response.write(chunk)
         if attempt.watcher and attempt.streamed and not attempt.reply.finished:
             attempt.broken = True
+        if not attempt.broken:
+            return response
+        if exchange.early and events and events.untouched:
+            raise NotServed("no body", lost=True)
+        raise Refusal(502, "backend_died", f"Backend {attempt.claim.bid.backend} stopped before the answer's end.")
+
+    async def _begin(
+        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+    ) -> web.StreamResponse:
+        # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
+        events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
+        chunk = b"" if attempt.streamed else await self._next(attempt, upstream)
+        if attempt.broken or _takes_events(upstream):
+            exchange.events = events
         if attempt.broken:
-            exchange.error = "backend_died"
-            _abort(exchange.request)
+            raise NotServed("no body", lost=True)
+        response = exchange.response = _response(exchange, attempt, upstream)
+        await response.prepare(exchange.request)
+        if chunk:
+            await response.write(chunk)
         return response
 
     async def _next(self, attempt: Attempt, upstream: aiohttp.ClientResponse) -> bytes:
@@ -114,6 +137,27 @@ def _plain(upstream: aiohttp.ClientResponse) -> bool:
     return upstream.headers.get("Content-Encoding", "identity").lower() == "identity"
 
 
+def _takes_events(upstream: aiohttp.ClientResponse) -> bool:
+    return upstream.content_type == EVENT_STREAM and upstream.content_length is None and _plain(upstream)
+
+
+async def _require_events(upstream: aiohttp.ClientResponse) -> None:
+    """The client has been promised a stream of events, so any other answer becomes an error in it."""
+    if upstream.status == 200:
+        if upstream.content_type in ("application/json", "application/x-ndjson") or not _plain(upstream):
+            raise Refusal(502, "backend_did_not_stream", "The backend did not answer with a stream of events.")
+        return
+    body = b""
+    with suppress(*NETWORK_ERRORS):
+        while len(body) < LONGEST_ERROR and (chunk := await upstream.content.readany()):
+            body += chunk
+    error = None
+    with suppress(orjson.JSONDecodeError):
+        error = document.get("error") if isinstance(document := orjson.loads(body), dict) else None
+    message = f"The backend answered {upstream.status}: {body[:QUOTED_ERROR].decode(errors='replace')}"
+    raise Refusal(upstream.status, "backend_error", message, error=error if isinstance(error, dict) else None)
+
+
 def _response(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
     headers = end_to_end(upstream.headers)
     headers["x-request-id"] = exchange.id
@@ -126,9 +170,3 @@ def _response(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResp
     if headers.get("Access-Control-Allow-Origin"):
         headers.add("Access-Control-Expose-Headers", OWN_HEADERS)
     return web.StreamResponse(status=upstream.status, headers=headers)
-
-
-def _abort(request: web.BaseRequest) -> None:
-    """Close without the final chunk: every client sees that as an error, whatever its dialect."""
-    if request.transport:
-        request.transport.close()

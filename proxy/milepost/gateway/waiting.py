@@ -1,13 +1,14 @@
 """The choose phase. Requests wait here, so that the choice is made late and a cancelled one is never sent."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from milepost.config import Settings
 from milepost.engines.backend import Backend
-from milepost.gateway.refusal import unavailable
+from milepost.gateway.line import Line, Place
+from milepost.gateway.refusal import RETRY_AFTER, Refusal, unavailable
 from milepost.routing.choice import STRATEGIES, Bid, Demand
 from milepost.routing.standing import Queue
 from milepost.state.interface import State
@@ -20,51 +21,61 @@ Eligible = Callable[[], Sequence[Backend]]
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
+class Waiter(Place):
     bid: Bid | None = None  # the best so far
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+    ousted: bool = False
 
 
 class WaitingRoom:
-    """First come, first served: a request sees as taken the seats that earlier ones wait for."""
+    """A request sees as taken the seats that those ahead of it in the line wait for."""
 
     def __init__(self, settings: Settings, state: State, clock: Callable[[], float]) -> None:
         self._state = state
         self._strategy = STRATEGIES[settings.strategy]
         self._patience = settings.queue_timeout
         self._clock = clock
-        self._waiters: dict[Waiter, None] = {}
+        self._line: Line[Waiter] = Line(settings.max_queue)
 
     def __len__(self) -> int:
-        return len(self._waiters)
+        return len(self._line)
 
-    async def admit(self, demand: Demand, eligible: Eligible) -> Claim | None:
+    async def admit(self, demand: Demand, eligible: Eligible, client: Hashable = None) -> Claim | None:
         """None once no backend is eligible."""
-        waiter = Waiter()
+        waiter = Waiter(client)
         deadline = self._clock() + self._patience
         try:
-            while backends := eligible():
-                names, queues = [backend.name for backend in backends], self._ahead_of(waiter)
+            while names := [backend.name for backend in eligible()]:
+                if not waiter.queued:
+                    waiter.round = self._line.round_for(client, names)
+                queues = self._ahead_of(waiter)
                 bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
-                waiter.bid = bid
+                waiter.bid, waiter.backend = bid, bid.backend
                 waiter.wake.clear()
                 if bid.ready and (claim := await self._state.claim(demand, bid)):
                     return claim
-                self._waiters[waiter] = None
+                self._keep_place(waiter)
                 await self._pause(waiter, deadline, front=queues.get(bid.backend, Queue()).count < FRONT)
             return None
         finally:
-            if waiter in self._waiters:
-                del self._waiters[waiter]
+            if waiter.queued:
+                self._line.leave(waiter)
                 self.stir()
 
     def stir(self, everyone: bool = False) -> None:
         woken: dict[str, int] = {}
-        for waiter in self._waiters:
-            backend = waiter.bid.backend if waiter.bid else ""
-            woken[backend] = woken.get(backend, 0) + 1
-            if everyone or woken[backend] <= FRONT:
+        for waiter in self._line:
+            woken[waiter.backend] = woken.get(waiter.backend, 0) + 1
+            if everyone or woken[waiter.backend] <= FRONT:
                 waiter.wake.set()
+
+    def _keep_place(self, waiter: Waiter) -> None:
+        if not (waiter.queued or waiter.ousted) and (ousted := self._line.join(waiter)):
+            ousted.ousted = True
+            ousted.wake.set()
+        if waiter.ousted:
+            message = "Too many requests are waiting for a slot. Add a backend, or raise Milepost's --max-queue."
+            raise Refusal(429, "queue_full", message, RETRY_AFTER)
 
     async def _pause(self, waiter: Waiter, deadline: float, front: bool) -> None:
         left = deadline - self._clock()
@@ -78,9 +89,7 @@ class WaitingRoom:
     def _ahead_of(self, newcomer: Waiter) -> dict[str, Queue]:
         counts: dict[str, int] = {}
         seconds: dict[str, float] = {}
-        for waiter in self._waiters:
-            if waiter is newcomer:
-                break
+        for waiter in self._line.ahead_of(newcomer):
             if (bid := waiter.bid) is None:
                 continue
             standing = self._state.ledger.standings[bid.backend]
