@@ -1,0 +1,84 @@
+"""What Milepost must forget: caches that are gone, and more than it has room for."""
+
+import asyncio
+import gc
+import sys
+from functools import partial
+
+import pytest
+
+from tests.field.cache_misses import entries, llama, milepost, paged, say
+
+ROOM_FOR_THREE = pytest.mark.parametrize(
+    "backend", [partial(entries, 3), partial(llama, "attention", 3), paged], ids=["entries", "llama.cpp", "paged"]
+)
+
+
+async def three_warm_chats(fleet):
+    chats = [fleet.chat(f"chat {number}") for number in range(3)]
+    for chat in chats:
+        await chat.turn(50_000)
+        await chat.continues_warm()
+    return chats
+
+
+async def readiness(fleet, status):
+    async with asyncio.timeout(20):
+        while True:
+            async with fleet.http.get(f"{fleet.url}/readyz") as response:
+                if response.status == status:
+                    return
+            await asyncio.sleep(0.02)
+
+
+@ROOM_FOR_THREE
+async def test_after_a_silent_wipe_one_explicit_zero_costs_the_older_entries_their_credit(backend):
+    async with milepost(backend()) as fleet:
+        oldest, _, newest = await three_warm_chats(fleet)
+        fleet.engines["X"].wipe()
+
+        surprise = await newest.turn()
+        assert surprise.predicted > 49_000
+        assert surprise.cached == 0
+
+        forewarned = await oldest.turn()
+        assert forewarned.predicted < 25_000
+        assert forewarned.cached < 10
+        await newest.continues_warm()
+
+
+@ROOM_FOR_THREE
+async def test_a_restart_that_the_probes_see_clears_the_credit_at_once(backend):
+    async with milepost(backend(), probe_interval=0.05) as fleet:
+        *_, newest = await three_warm_chats(fleet)
+
+        await fleet.engines["X"].__aexit__()
+        await readiness(fleet, 503)
+        await fleet.engines["X"].__aenter__()
+        await readiness(fleet, 200)
+
+        first = await newest.turn()
+        assert first.predicted == first.cached == 0
+
+
+async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_a_regular_chat_warm():
+    async def flood(numbers):
+        for number in numbers:
+            ids = {"session-id": f"session {number}", "thread-id": f"thread {number}"}
+            # Each prompt is a new combination of old messages, since token counts are kept under a budget of their own.
+            topics = [f"digit {digit}" for digit in reversed(f"{number:04}")]
+            await fleet.ask([say("user", 30, topic) for topic in topics], ids, max_tokens=1)
+            if number % 25 == 0:
+                await regular.continues_warm(5)
+        fleet.engines["X"].served.clear()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    async with milepost(paged(20_000), max_chains=50) as fleet:
+        regular = fleet.chat("regular")
+        await regular.turn(5000)
+        filled = await flood(range(200))
+        later = await flood(range(200, 700))
+
+    # Anything kept for each request costs a block or more. The regular chat's own growth is well under that.
+    assert later - filled < 500
