@@ -49,6 +49,10 @@ def prompts(conversation: Messages) -> Iterator[Messages]:
     return (conversation[:index] for index, message in enumerate(conversation) if message["role"] == "assistant")
 
 
+def shortened(conversation: Messages, turns: int | None) -> Messages:
+    return conversation[: len(list(prompts(conversation))[:turns][-1]) + 1]
+
+
 async def ask(client: openai.AsyncOpenAI, messages: Messages, tools: list[Any]) -> Row:
     """What Milepost said of one request, beside what the engine said."""
     try:
@@ -138,6 +142,7 @@ def parse_options() -> argparse.Namespace:
     tokenizers = ["engine", "hf", "tiktoken"]
     parser.add_argument("--tokenizers", nargs="+", choices=[*tokenizers, "estimate"], default=tokenizers)
     parser.add_argument("--conversations", type=int, default=24, metavar="N", help="the file's first N (default: 24)")
+    parser.add_argument("--turns", type=int, metavar="N", help="only each one's first N requests, for a quick run")
     parser.add_argument("--concurrency", type=int, default=2, metavar="N", help="requests in flight (default: 2)")
     parser.add_argument("--seed", type=int, default=1, metavar="N")
     parser.add_argument("--milepost-flags", type=shlex.split, default=[], metavar="'FLAGS'")
@@ -153,7 +158,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     records = json.loads((options.folder / CONVERSATIONS_FILE).read_bytes())
-    conversations = [record["traj"] for record in records[: options.conversations]]
+    conversations = [shortened(record["traj"], options.turns) for record in records[: options.conversations]]
     tools = json.loads((options.folder / TOOLS_FILE).read_bytes())
     summaries, requests = [], []
     for kind, tokenizer in product(options.models, options.tokenizers):

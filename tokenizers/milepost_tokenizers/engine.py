@@ -1,57 +1,44 @@
 """llama.cpp's own template and tokenizer, through /apply-template and /tokenize."""
 
-import json
 from array import array
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
+
+import orjson
 
 from milepost_tokenizers.normalise import Abilities, Message
 from milepost_tokenizers.template import ChatTemplate
-from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, inline
+from milepost_tokenizers.tokenizer import batches
 
 Post = Callable[[str, bytes], Awaitable[Any]]
 
 # /tokenize takes a list of texts and ids, tokenises each text alone and echoes the ids. No token has this one.
 _SEPARATOR = -1
-_BATCH_CHARACTERS = 1 << 20  # bounds the answer, which is parsed in one go
+_BATCH_CHARACTERS = 1 << 17  # bounds the answer, which is parsed in one go
 
 
 class EngineTokenizer:
-    def __init__(self, post: Post, offload: Run, batches: bool = True) -> None:
-        self._post, self._offload, self._batches = post, offload, batches
+    def __init__(self, post: Post, batched: bool = True) -> None:
+        self._post, self._batch_characters = post, _BATCH_CHARACTERS if batched else 0
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
         results: list[array[int]] = []
-        for batch in self._batched(texts):
-            run: Run = inline if sum(map(len, batch)) < INLINE_CHARACTERS else self._offload
+        for batch in batches(texts, self._batch_characters):
             content = batch[0] if len(batch) == 1 else [item for text in batch for item in (text, _SEPARATOR)][:-1]
-            body = await run(_json, {"content": content, "add_special": False, "parse_special": parse_special})
-            answer = await self._post("/tokenize", body)
-            results += await run(_separate, answer["tokens"], len(batch))
+            body = orjson.dumps({"content": content, "add_special": False, "parse_special": parse_special})
+            results += _separate((await self._post("/tokenize", body))["tokens"], len(batch))
         return results
 
     async def encode_prompt(self, text: str) -> "array[int]":
-        answer = await self._post("/tokenize", _json({"content": text, "add_special": True}))
+        answer = await self._post("/tokenize", orjson.dumps({"content": text, "add_special": True}))
         return array("I", answer["tokens"])
-
-    def _batched(self, texts: Sequence[str]) -> Iterator[list[str]]:
-        batch: list[str] = []
-        size = 0
-        for text in texts:
-            if batch and (size + len(text) > _BATCH_CHARACTERS or not self._batches):
-                yield batch
-                batch, size = [], 0
-            batch.append(text)
-            size += len(text)
-        if batch:
-            yield batch
 
 
 async def apply_template(
-    post: Post, run: Run, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+    post: Post, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
 ) -> str:
     request = {**options, "messages": messages, **({"tools": tools} if tools else {})}
-    prompt = (await post("/apply-template", await run(_json, request)))["prompt"]
+    prompt = (await post("/apply-template", orjson.dumps(request)))["prompt"]
     if not isinstance(prompt, str):
         raise TypeError("/apply-template gave no text")
     return prompt
@@ -66,10 +53,6 @@ def template_from_props(props: Mapping[str, Any]) -> ChatTemplate:
         Abilities.reported(caps) if caps else None,
         props.get("chat_template_tool_use"),
     )
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _separate(tokens: list[int], count: int) -> "list[array[int]]":

@@ -9,7 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from milepost_tokenizers.template import ChatTemplate
-from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, inline
+from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, batches
+
+_BATCH_CHARACTERS = 1 << 16  # turning the ids into Python's own holds the interpreter's lock, so a little at a time
 
 
 class HfTokenizer:
@@ -20,12 +22,19 @@ class HfTokenizer:
         self._bos = self._ids(bos)
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
-        run: Run = inline if sum(map(len, texts)) < INLINE_CHARACTERS else self._offload
-        return await run(lambda: [self._ids(text, parse_special) for text in texts])
+        if sum(map(len, texts)) < INLINE_CHARACTERS:
+            return self._each(texts, parse_special)
+        results = []
+        for batch in batches(texts, _BATCH_CHARACTERS):
+            results += await self._offload(self._each, batch, parse_special)
+        return results
 
     async def encode_prompt(self, text: str) -> "array[int]":
         ids = self._ids(text, add_special=True)
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+
+    def _each(self, texts: Sequence[str], parse_special: bool) -> "list[array[int]]":
+        return [self._ids(text, parse_special) for text in texts]
 
     def _ids(self, text: str, parse_special: bool = True, add_special: bool = False) -> "array[int]":
         encoding = self._compiled.encode(

@@ -1,9 +1,11 @@
 """What llama.cpp does to messages before a template sees them, which depends on what the template can take."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
+
+from milepost_tokenizers.sandbox import Steady
 
 Message = Mapping[str, Any]
 
@@ -45,13 +47,14 @@ class _WatchedText(str):
         return super().__iter__()
 
 
-def normalise(messages: Sequence[Message], abilities: Abilities, developer_role: bool) -> list[Message]:
-    result = [_message(message, abilities, developer_role) for message in messages]
-    if not abilities.system_role and result and result[0]["role"] == "system":
-        system = result.pop(0)
-        if result:
-            result[0] = {**result[0], "content": system["content"] + "\n" + result[0]["content"]}
-    return result
+def folded(messages: list[Message], abilities: Abilities) -> list[Message]:
+    """A template with no system role gets that text at the start of the next message."""
+    if abilities.system_role or not messages or messages[0]["role"] != "system":
+        return messages
+    if len(messages) == 1:
+        return []
+    system, first, *rest = messages
+    return [{**first, "content": system["content"] + "\n" + first["content"]}, *rest]
 
 
 def joined(content: Any, separator: str) -> str:
@@ -63,7 +66,7 @@ def joined(content: Any, separator: str) -> str:
     return text
 
 
-def _message(source: Message, abilities: Abilities, developer_role: bool) -> Message:
+def normalise(source: Message, abilities: Abilities, developer_role: bool) -> Message:
     content = source.get("content") or ""
     if not abilities.typed_content:
         content = joined(content, "\n")
@@ -83,4 +86,4 @@ def _message(source: Message, abilities: Abilities, developer_role: bool) -> Mes
 
 def _with_parsed_arguments(call: Message) -> Message:
     function = call["function"]
-    return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
+    return {**call, "function": {**function, "arguments": Steady.of(json.loads(function["arguments"]))}}

@@ -18,6 +18,17 @@ _MAYBE_FRACTION = re.compile(r"\d[.e][-+\d]")
 _STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?\d++[.e][-+e\d]+)')
 
 
+class Steady(dict[str, Any]):
+    """An object that every turn of a conversation renders again, and so remembers what `tojson` made of it."""
+
+    __slots__ = ("_json",)
+    _json: tuple[object, str]
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        return cls(value) if isinstance(value, dict) else value
+
+
 class _Generation(Extension):
     """`{% generation %}` marks the model's own words for training, and changes no text."""
 
@@ -32,7 +43,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Most of a render is `message.role` and the like, which are plain data and need none of the checks."""
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+        if (kind is dict or kind is Steady) and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is LoopContext and attribute in _LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
@@ -49,6 +60,17 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter this keeps key order and escapes no HTML. Fractions get llama.cpp's six digits."""
+    style = (ensure_ascii, indent, separators, sort_keys)
+    if type(value) is not Steady:
+        return _dumps(value, *style)
+    if getattr(value, "_json", (None,))[0] != style:
+        value._json = (style, _dumps(value, *style))
+    return value._json[1]
+
+
+def _dumps(
+    value: Any, ensure_ascii: bool, indent: int | None, separators: tuple[str, str] | None, sort_keys: bool
+) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     if not _MAYBE_FRACTION.search(text):
         return text

@@ -2,10 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from milepost_tokenizers.normalise import Abilities, Message, joined, normalise
-from milepost_tokenizers.sandbox import compile_template, strftime_now
+from milepost_tokenizers.normalise import Abilities, Message, folded, joined, normalise
+from milepost_tokenizers.sandbox import Steady, compile_template, strftime_now
+from milepost_tokenizers.steps import Steps, finish
+
+_OUTPUTS_PER_STEP = 256
+
+
+class Prepared(NamedTuple):
+    """Tools and messages as the template sees them. A conversation's next turn can start from these."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    messages: Sequence[Message] = ()
+
+    def cut(self, messages: int) -> "Prepared":
+        return Prepared(self.tools, self.messages[:messages])
 
 
 class RenderError(Exception):
@@ -34,26 +48,50 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), options: Mapping[str, Any] = {}
     ) -> str:
         """`options` holds the request's fields that reach a template, such as `chat_template_kwargs`."""
+        return finish(self.render_in_steps(messages, tools, options, Prepared()))[0]
+
+    def render_in_steps(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        known: Prepared,  # of these same tools and the first of these messages
+    ) -> Steps[tuple[str, Prepared]]:
+        """The template always sees every message, because a later one can change how an earlier one is written."""
         if tools and self._with_tools:
-            return self._with_tools.render(messages, tools, options)
+            return (yield from self._with_tools.render_in_steps(messages, tools, options, known))
         try:
             variables, prefill = _variables(options), ""
             if tools:
-                variables["tools"] = tools
+                variables["tools"] = tools = known.tools or [_steady_tool(tool) for tool in tools]
             if messages[-1]["role"] == "assistant":  # the model is to continue this message, so it stays open
                 messages, prefill = messages[:-1], joined(messages[-1].get("content"), "\n\n")
                 variables["add_generation_prompt"] = True
-            return self._render(normalise(messages, self._abilities, self._developer_role), variables) + prefill
+            ready = list(known.messages[: len(messages)])
+            for message in messages[len(ready) :]:
+                ready.append(normalise(message, self._abilities, self._developer_role))
+                yield
+            text = yield from self._render(folded(ready, self._abilities), variables)
+            return text + prefill, Prepared(tools, ready)
         except Exception as error:
             raise RenderError(type(error).__name__) from None
 
-    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        return self._template.render({"bos_token": self.bos, "eos_token": self.eos, **variables, "messages": messages})
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> Steps[str]:
+        tokens = {"bos_token": self.bos, "eos_token": self.eos}
+        outputs, parts = self._template.generate({**tokens, **variables, "messages": messages}), []
+        while batch := list(islice(outputs, _OUTPUTS_PER_STEP)):
+            parts += batch
+            yield
+        return "".join(parts)
 
     def _try(self, messages: list[Message]) -> str:
         with suppress(Exception):
-            return self._render(messages, _variables({"add_generation_prompt": False}))
+            return finish(self._render(messages, _variables({"add_generation_prompt": False})))
         return ""
+
+
+def _steady_tool(tool: Mapping[str, Any]) -> Steady:
+    return Steady({name: Steady.of(value) for name, value in tool.items()})
 
 
 def _variables(options: Mapping[str, Any]) -> dict[str, Any]:

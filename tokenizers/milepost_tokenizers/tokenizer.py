@@ -1,13 +1,14 @@
 """What the exact tokenizers have in common."""
 
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol, TypeVar, TypeVarTuple
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
-INLINE_CHARACTERS = 4096  # less text than this is done sooner than a thread could be woken
+INLINE_CHARACTERS = 16_384  # less text than this is tokenised about as soon as a thread could be woken
+_TEXT_CHARACTERS = 64  # what one more text costs, however short
 
 
 class Run(Protocol):
@@ -28,3 +29,17 @@ class Tokenizer(Protocol):
 
     async def encode_prompt(self, text: str) -> "array[int]":
         """The tokens with whatever the model puts around a whole prompt, such as BOS."""
+
+
+def batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
+    """Runs of texts within that size. A longer text goes alone."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and size + len(text) > characters:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text) + _TEXT_CHARACTERS
+    if batch:
+        yield batch

@@ -5,9 +5,10 @@ Each rule is tried on the tokenizer before it is relied on.
 
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
+from milepost_tokenizers.steps import Steps
 from milepost_tokenizers.tokenizer import Tokenizer
 
 _CANDIDATE = re.compile(r"<[^<>\s'\"{}]{1,48}>|\[/?[A-Za-z_]{2,32}\]")
@@ -27,7 +28,8 @@ class Vocabulary:
         self.specials = specials
         self.prefix, self.suffix = array("I", prefix), array("I", suffix)  # added around every prompt of text
         self._seams = seams
-        self._ids = frozenset(specials.values())
+        self._marks = [array("I", [token]).tobytes() for token in specials.values()]
+        self.longest = max(map(len, specials), default=0)  # of the special tokens, in characters
         self._pattern = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
 
     @classmethod
@@ -43,12 +45,18 @@ class Vocabulary:
         cuts = [0, *(found.start() for found in self._pattern.finditer(text)), len(text)]
         return [text[start:end] for start, end in pairwise(cuts) if start < end]
 
-    def split_ids(self, ids: Sequence[int]) -> "list[array[int]]":
+    def split_ids(self, ids: "array[int]") -> "Steps[list[array[int]]]":
         """The same pieces, of a prompt that is already tokens."""
-        tokens = array("I", ids)
-        added = len(self.prefix) if tokens[: len(self.prefix)] == self.prefix else 0
-        cuts = sorted({0, added, len(ids), *(index for index, token in enumerate(ids) if token in self._ids)})
-        return [tokens[start:end] for start, end in pairwise(cuts)]
+        cuts = {0, len(ids), len(self.prefix) if ids[: len(self.prefix)] == self.prefix else 0}
+        data = ids.tobytes()  # searched far faster than the numbers
+        for mark in self._marks:
+            at = -1
+            while (at := data.find(mark, at + 1)) >= 0:
+                if not at % ids.itemsize:
+                    cuts.add(at // ids.itemsize)
+                yield
+            yield
+        return [ids[start:end] for start, end in pairwise(sorted(cuts))]
 
     def special_at(self, piece: str) -> str | None:
         found = self._pattern.match(piece)

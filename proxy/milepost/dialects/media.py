@@ -12,6 +12,12 @@ MARKER = re.compile(r"(<__media_[0-9a-f]{16}__>)")
 MEDIA_TOKENS = 512  # real figures run from 64 to several thousand, by model and resolution
 
 
+class _Marker(str):
+    """Tells a marker from a client's text that reads the same."""
+
+    __slots__ = ()
+
+
 def marker(source: Any) -> str:
     digest = xxhash.xxh3_64()
     pending = [source]
@@ -32,16 +38,16 @@ class Content:
 
     def media(self, source: Any) -> str:
         self.has_media = True
-        return marker(source)
+        return _Marker(marker(source))
 
     def of(self, parts: Iterable[str]) -> str | list[dict[str, str]]:
         """Text parts stay apart for the template to join. Around media, llama.cpp puts no newline."""
         parts = list(parts)
-        if not self.has_media or not any(map(MARKER.fullmatch, parts)):
+        if not self.has_media or _Marker not in map(type, parts):
             return [{"type": "text", "text": text} for text in parts] or ""
         joined, after_text = "", False
         for text in parts:
-            is_text = not MARKER.fullmatch(text)
+            is_text = type(text) is not _Marker
             joined += "\n" + text if is_text and after_text else text
             after_text = is_text
         return joined

@@ -47,6 +47,13 @@ def read(body: Mapping[str, Any]) -> Chat:
     return Chat(messages, tools, options, content.has_media, string(body, "previous_response_id") or None)
 
 
+def is_part_of_reply(item: Any) -> bool:
+    """Such items run together into one message."""
+    if not isinstance(item, dict):
+        return False
+    return item.get("role") == "assistant" or item.get("type") in ("function_call", "reasoning")
+
+
 def _add(item: Mapping[str, Any], messages: list[Message], content: Content) -> None:
     kind, role = item.get("type"), string(item, "role")
     if role == "assistant":

@@ -4,6 +4,9 @@ With the model's template and tokenizer, the keys come from the rendered prompt 
 from the request's structure, and the counts are calibrated (`structural`). Either way a prompt is a row of *pieces*,
 each worked out once and remembered. When the first way fails for one request, `lineage` continues from the
 conversation's last good prompt.
+
+An agent sends its whole history with every turn. `bodies` recognises the bytes that it has parsed before, and each
+later stage starts from its own result for that earlier turn. The outcome is the same as without.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,12 +1,22 @@
 """Scales our counts to those that the backend reports."""
 
 from array import array
+from typing import NamedTuple
 
 from milepost.cache.prompt import Prompt
+from milepost.identify.common import common_length
+from milepost_tokenizers.steps import Steps
 
 _KEPT = 0.95  # of the sums, at each observation
 _LIMIT = 4.0  # no two tokenizers differ by more
 _STEP = 0.01  # positions in successive turns are compared, so the scale holds still until it is this far out
+_BLOCKS_PER_STEP = 4096
+
+
+class Scaled(NamedTuple):
+    prompt: Prompt
+    source: Prompt
+    scale: float
 
 
 class Calibration:
@@ -23,12 +33,19 @@ class Calibration:
         if abs(ratio / self._scale - 1) > _STEP:
             self._scale = ratio
 
-    def apply(self, prompt: Prompt) -> Prompt:
-        scale = self._scale
+    def apply(self, prompt: Prompt, earlier: Scaled | None = None) -> Steps[Scaled]:
+        """`earlier` only saves work: it may be of any prompt."""
+        scale, ends = self._scale, array("I")
         if scale == 1:
-            return prompt
-        ends = array("I", [int(end * scale + 0.5) for end in prompt.ends])
+            return Scaled(prompt, prompt, scale)
+        if earlier and earlier.scale == scale:  # its last end may have been raised, as below
+            ends = earlier.prompt.ends[
+                : min(common_length(earlier.source.ends, prompt.ends), len(earlier.source.ends) - 1)
+            ]
+        for start in range(len(ends), len(prompt.ends), _BLOCKS_PER_STEP):
+            ends.fromlist([int(end * scale + 0.5) for end in prompt.ends[start : start + _BLOCKS_PER_STEP]])
+            yield
         marks = (prompt.root, prompt.opening, prompt.settled, *prompt.boundaries)
-        root, opening, settled, *boundaries = (int(mark * scale + 0.5) for mark in marks)
+        root, opening, settled, *boundaries = [int(mark * scale + 0.5) for mark in marks]
         ends[-1] = max(ends[-1], settled + 1)
-        return Prompt(prompt.keys, ends, root, opening, settled, boundaries, prompt.raw)
+        return Scaled(Prompt(prompt.keys, ends, root, opening, settled, boundaries, prompt.raw), prompt, scale)

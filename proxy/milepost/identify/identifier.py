@@ -1,25 +1,27 @@
 """One model's way from requests to identities, with whichever tokenizer can be had."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, Literal, TypeVar, TypeVarTuple
 
 import structlog
 
 from milepost.dialects import Chat, Dialect, Raw, Uninterpretable
 from milepost.identify import loading
 from milepost.identify.accuracy import Accuracy
-from milepost.identify.calibration import Calibration
+from milepost.identify.bodies import Body
+from milepost.identify.calibration import Calibration, Scaled
 from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable, Identity
 from milepost.identify.lineage import Lineage
-from milepost.identify.outline import chat_outline, raw_bytes, raw_outline, scope
+from milepost.identify.outline import scope
+from milepost.identify.reading import Reading, read
 from milepost.identify.rendered import Rendered, Tokenised
-from milepost.identify.structural import Structural
+from milepost.identify.structural import Outlaid, Structural
 from milepost_tokenizers import counters
+from milepost_tokenizers.steps import Steps, finish, sliced
 from milepost_tokenizers.template import RenderError
-from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, inline
 
 log = structlog.get_logger()
 
@@ -28,7 +30,8 @@ _Result = TypeVar("_Result")
 
 LOAD_WAIT_SECONDS = 3.0  # counted from the start of the load, so a slow one delays only the first requests
 RETRY_SECONDS = 1.0
-_VALUE_CHARACTERS = 32  # what handling one JSON value costs, in characters of text
+_INLINE_IDS = 16_384
+_MESSAGE_BYTES = 1000  # what a message takes in the notes, besides the text that it shares with the body
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +43,22 @@ class _Counted(Identity):
     unchecked: Hashable | None = None
 
 
-class _Reading(NamedTuple):
-    scope: bytes
-    request: Chat | Raw
-    outline: Sequence[int]
+@dataclass(slots=True)
+class _Notes:
+    """Each stage's result for one request, from which the conversation's next turn starts."""
 
-    @property
-    def whole(self) -> bool:
-        """The backend will count just what we see."""
-        request = self.request
-        return not request.media and (request.verbatim if isinstance(request, Raw) else not request.continues)
+    reading: Reading
+    source: object  # what made the next two; it changes when a tokenizer loads
+    outlaid: Outlaid | None = None
+    tokenised: Tokenised | None = None
+    scaled: Scaled | None = None
+
+    def weight(self, body: Body) -> int:
+        """Reading may copy text, where it joins blocks or spells out a call's arguments; allow for half of it."""
+        request = self.reading.request
+        messages = len(request.messages) if isinstance(request, Chat) else 0
+        tokenised = self.tokenised.weight if self.tokenised else 0
+        return _MESSAGE_BYTES * messages + len(body.scan.data) // 2 + tokenised
 
 
 class Identifier:
@@ -75,20 +84,26 @@ class Identifier:
         await asyncio.shield(self._start_loading(retry=self._retry_at is not None))
 
     async def identify(self, dialect: Dialect, body: Mapping[str, Any], tenant: str = "") -> Identity:
-        run: Run = inline if _is_small(body) else self._offload
+        """A body that came from `Bodies` gives the same identity as any other, sooner."""
+        earlier = body.earlier if isinstance(body, Body) and isinstance(body.earlier, _Notes) else None
         try:
-            reading = await run(self._read, dialect, body, tenant)
-            await self._wait_for_load()
-            if self._rendered is None:
-                return await run(self._from_structure, reading)
-            try:
-                tokenised = await self._rendered.prompt(reading.scope, reading.request, run)
-            except Exception as error:
-                self._note_failure(error)
-                return await run(self._from_lineage, reading)
-            return await run(self._from_tokens, reading, tokenised)
+            steps = read(dialect, body, scope(self._model, tenant, body), earlier.reading if earlier else None)
+            reading = await (self._offload(finish, steps) if _has_many_ids(body) else sliced(steps))
+            if self._loading is None or not self._loading.done() or self._retry_at is not None:
+                await self._wait_for_load()
+            notes = _Notes(reading, self._rendered or self._structural)
+            if reading.kept is None or (earlier and earlier.source is not notes.source):
+                earlier = None
+            identity = await (
+                self._by_tokens(self._rendered, notes, earlier)
+                if self._rendered
+                else sliced(self._by_structure(notes, earlier))
+            )
         except RecursionError:
             raise Uninterpretable("the request is nested too deeply") from None
+        if isinstance(body, Body):
+            body.keep(notes, notes.weight(body))
+        return identity
 
     def observe(self, identity: Identity, prompt_tokens: int) -> None:
         """Take the backend's count of a prompt."""
@@ -106,37 +121,50 @@ class Identifier:
                 reported=prompt_tokens,
             )
 
-    def _read(self, dialect: Dialect, body: Mapping[str, Any], tenant: str) -> _Reading:
-        request, within = dialect.read(body), scope(self._model, tenant, body)
-        if isinstance(request, Raw):
-            return _Reading(within, request, raw_outline(within, raw_bytes(request)))
-        return _Reading(within, request, chat_outline(within, request))
-
-    def _from_tokens(self, reading: _Reading, tokenised: Tokenised) -> Identity:
-        prompt, outline = tokenised.prompt, reading.outline
-        if not self._accuracy.exact:
-            prompt = self._accuracy.calibration.apply(prompt)
-        self._lineage.remember(*reading, prompt)
+    async def _by_tokens(self, rendered: Rendered, notes: _Notes, earlier: _Notes | None) -> Identity:
+        reading = notes.reading
+        scope, request, outline = reading.scope, reading.request, reading.outline
+        try:
+            tokenised = notes.tokenised = await (
+                rendered.raw(scope, request)
+                if isinstance(request, Raw)
+                else rendered.chat(scope, request, earlier.tokenised if earlier else None, reading.kept or 0)
+            )
+        except Exception as error:
+            self._note_failure(error)
+            return await sliced(self._by_lineage(notes))
+        prompt, exact = tokenised.prompt, self._accuracy.exact
+        if not exact:
+            notes.scaled = await sliced(self._accuracy.calibration.apply(prompt, earlier.scaled if earlier else None))
+            prompt = notes.scaled.prompt
+        self._lineage.remember(scope, request, outline, prompt)
         if not reading.whole:
-            return Identity(prompt, outline, media=reading.request.media)
-        exact = self._accuracy.exact and prompt is tokenised.prompt
+            return Identity(prompt, outline, media=request.media)
         ids = tokenised.ids if exact else ()
         return _Counted(prompt, outline, exact, False, ids, "rendered", tokenised.prompt.tokens, tokenised.unchecked)
 
-    def _from_structure(self, reading: _Reading) -> Identity:
+    def _by_structure(self, notes: _Notes, earlier: _Notes | None) -> Steps[Identity]:
+        reading, calibration = notes.reading, self._calibration
         request = reading.request
-        prompt = self._structural.prompt(reading.scope, request)
-        if isinstance(request, Raw) and not any(isinstance(part, str) for part in request.parts):
-            return Identity(prompt, reading.outline)  # token ids need no scaling
-        scaled = self._calibration.apply(prompt)
-        return _Counted(scaled, reading.outline, media=request.media, unscaled=prompt.tokens if reading.whole else 0)
+        if isinstance(request, Raw):
+            prompt = yield from self._structural.raw(reading.scope, request)
+            if not any(isinstance(part, str) for part in request.parts):
+                return Identity(prompt, reading.outline)  # token ids need no scaling
+        else:
+            before = earlier.outlaid if earlier else None
+            notes.outlaid = yield from self._structural.chat(reading.scope, request, before, reading.kept or 0)
+            prompt = notes.outlaid.prompt
+        notes.scaled = yield from calibration.apply(prompt, earlier.scaled if earlier else None)
+        unscaled = prompt.tokens if reading.whole else 0
+        return _Counted(notes.scaled.prompt, reading.outline, media=request.media, unscaled=unscaled)
 
-    def _from_lineage(self, reading: _Reading) -> Identity:
-        prompt = self._lineage.continued(*reading, self._structural)
+    def _by_lineage(self, notes: _Notes) -> Steps[Identity]:
+        scope, request, outline = notes.reading.scope, notes.reading.request, notes.reading.outline
+        prompt = yield from self._lineage.continued(scope, request, outline, self._structural)
         if prompt is None:
-            return self._from_structure(reading)
-        self._lineage.remember(*reading, prompt)  # the cause may stay in the history for good
-        return Identity(prompt, reading.outline, media=reading.request.media)
+            return (yield from self._by_structure(notes, None))
+        self._lineage.remember(scope, request, outline, prompt)  # the cause may stay in the history for good
+        return Identity(prompt, outline, media=request.media)
 
     def _note_failure(self, error: Exception) -> None:
         self.failures += 1
@@ -196,15 +224,9 @@ class Identifier:
             )
 
 
-def _is_small(body: Mapping[str, Any]) -> bool:
-    """Gives up early, so that its own cost does not grow with the body."""
-    budget = INLINE_CHARACTERS
-    pending: list[Iterable[Any]] = [body.values()]
-    while pending:
-        for value in pending.pop():
-            budget -= _VALUE_CHARACTERS + (len(value) if isinstance(value, str) else 0)
-            if budget < 0:
-                return False
-            if isinstance(value, dict | list):
-                pending.append(value.values() if isinstance(value, dict) else value)
-    return True
+def _has_many_ids(body: Mapping[str, Any]) -> bool:
+    """Checking them cannot be done in steps."""
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1:
+        prompt = prompt[0]
+    return isinstance(prompt, list) and len(prompt) > _INLINE_IDS

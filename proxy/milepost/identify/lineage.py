@@ -1,6 +1,5 @@
 """Recent prompts by conversation, so that a request which cannot be tokenised still matches its earlier turns."""
 
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +8,9 @@ from xxhash import xxh3_64_intdigest
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
 from milepost.identify.memory import Memory
-from milepost.identify.outline import SYSTEM_ROLES, raw_bytes, raw_marks
+from milepost.identify.outline import SYSTEM_ROLES, fingerprint, raw_bytes, raw_marks
 from milepost.identify.structural import Structural
+from milepost_tokenizers.steps import Steps
 
 _MEMORY_BYTES = 16 << 20
 
@@ -37,22 +37,28 @@ class Lineage:
         if prompt.root and request.messages[systems]["role"] == "user":  # for conversations that are yet to start
             self._put(head, _Earlier(prompt.cut(prompt.root), systems))
 
-    def continued(self, scope: bytes, request: Chat | Raw, outline: Sequence[int], rest: Structural) -> Prompt | None:
+    def continued(
+        self, scope: bytes, request: Chat | Raw, outline: Sequence[int], rest: Structural
+    ) -> Steps[Prompt | None]:
         """The latest remembered turn of this conversation, with an estimate of what has been added since."""
         if isinstance(request, Raw):
-            return self._continued_raw(raw_bytes(request), outline, rest)
+            return (yield from self._continued_raw(raw_bytes(request), outline, rest))
         head, _ = _head(scope, request)
         earlier = self._memory.first([*((head, link) for link in reversed(outline)), head])
         if earlier is None or earlier.length > len(request.messages):
             return None
-        return rest.extend(earlier.prompt, request, earlier.length)
+        return (yield from rest.extend(earlier.prompt, request, earlier.length))
 
-    def _continued_raw(self, data: bytes, outline: Sequence[int], rest: Structural) -> Prompt | None:
+    def _continued_raw(self, data: bytes, outline: Sequence[int], rest: Structural) -> Steps[Prompt | None]:
         for mark, link in reversed(list(zip(raw_marks(len(data)), outline, strict=True))):
             if earlier := self._memory.get(link):
                 if xxh3_64_intdigest(data[: earlier.length]) == earlier.digest:
-                    return rest.extend_raw(earlier.prompt, data[earlier.length :])
-                return rest.extend_raw(earlier.prompt.cut(earlier.prompt.tokens * mark // earlier.length), data[mark:])
+                    return (yield from rest.extend_raw(earlier.prompt, data[earlier.length :]))
+                return (
+                    yield from rest.extend_raw(
+                        earlier.prompt.cut(earlier.prompt.tokens * mark // earlier.length), data[mark:]
+                    )
+                )
         return None
 
     def _put(self, key: int | tuple[int, int], earlier: _Earlier) -> None:
@@ -63,4 +69,4 @@ def _head(scope: bytes, chat: Chat) -> tuple[int, int]:
     """A hash of what an outline leaves out at the start, and how many messages that covers."""
     others = (index for index, message in enumerate(chat.messages) if message["role"] not in SYSTEM_ROLES)
     systems = next(others, len(chat.messages))
-    return xxh3_64_intdigest(scope + json.dumps([chat.tools, chat.options, chat.messages[:systems]]).encode()), systems
+    return fingerprint([scope.decode(), chat.tools, chat.options, chat.messages[:systems]]), systems

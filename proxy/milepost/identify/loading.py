@@ -8,13 +8,14 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from milepost.dialects import Chat
+from milepost.identify.encoder import Encoder
 from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable
 from milepost.identify.rendered import Rendered
 from milepost.identify.rendering import Renderer
 from milepost_tokenizers import hf
 from milepost_tokenizers.engine import EngineTokenizer, template_from_props
 from milepost_tokenizers.layout import SAMPLE, Layout
-from milepost_tokenizers.template import RenderError
+from milepost_tokenizers.template import Prepared, RenderError
 from milepost_tokenizers.tokenizer import Run, Tokenizer
 from milepost_tokenizers.vocabulary import Vocabulary
 
@@ -43,32 +44,32 @@ async def detached(function: Callable[[], _Result]) -> _Result:
 async def load_hf(name: str, offload: Run) -> Rendered:
     tokenizer, template = await detached(lambda: hf.load(name, offload))
     samples = f"{template.bos} {template.eos} {template.source}" if template else ""
-    return await _study(Renderer(template, None), tokenizer, samples, offload)
+    return await _study(Renderer(template, None), tokenizer, samples)
 
 
 async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered:
     post, props, template = _TimedRoutes(engine).post, engine.props, None
     with suppress(RenderError):  # Jinja that only the engine understands
         template = await offload(template_from_props, props)
-    tokenizer = EngineTokenizer(post, offload)
+    tokenizer = EngineTokenizer(post)
     try:
         await tokenizer.encode(["one", "two"])
     except (EngineRefused, ValueError):
-        tokenizer = EngineTokenizer(post, offload, batches=False)
+        tokenizer = EngineTokenizer(post, batched=False)
     samples = " ".join(str(props.get(field)) for field in ("bos_token", "eos_token", "chat_template"))
-    return await _study(Renderer(template, post), tokenizer, samples, offload)
+    return await _study(Renderer(template, post), tokenizer, samples)
 
 
-async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str, offload: Run) -> Rendered:
+async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str) -> Rendered:
     if renderer.template and (bos := renderer.template.bos):
         (bare, bos_ids), whole = await tokenizer.encode(["a", bos]), await tokenizer.encode_prompt("a")
         renderer.added_bos = bos if whole[: len(bos_ids) + len(bare)] == bos_ids + bare else ""
     rendered = ""
     for messages in (SAMPLE, SAMPLE[1:]):  # some templates refuse a system message
         with suppress(RenderError, EngineRefused):
-            rendered = rendered or (await renderer.render(Chat(messages, (), {}), offload)).text
+            rendered = rendered or (await renderer.render(Chat(messages, (), {}), Prepared())).text
     vocabulary = await Vocabulary.discover(tokenizer, f"{rendered} {samples}")
-    return Rendered(renderer, tokenizer, vocabulary, Layout.learn(rendered, vocabulary))
+    return Rendered(renderer, Encoder(tokenizer, vocabulary), vocabulary, Layout.learn(rendered, vocabulary))
 
 
 class _TimedRoutes:

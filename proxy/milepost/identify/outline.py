@@ -2,13 +2,16 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
+import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from milepost.dialects import Chat, Raw
+from milepost.dialects import Raw
 from milepost.dialects.request import Message
+from milepost_tokenizers.steps import Steps
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -24,7 +27,26 @@ def utf8(text: str) -> bytes:
 
 def scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
     """Everything that keeps equal prompts from sharing a cache."""
+    if body.keys().isdisjoint(_SCOPE_FIELDS) and not tenant:
+        return _plain_scope(model)
+    return _scope(model, tenant, body)
+
+
+def _scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
     return json.dumps([model, tenant, *(body.get(field) or None for field in _SCOPE_FIELDS)]).encode()
+
+
+@lru_cache(maxsize=256)
+def _plain_scope(model: str) -> bytes:
+    return _scope(model, "", {})
+
+
+def fingerprint(value: Any) -> int:
+    """Of JSON, key order included. It follows a library's spelling of numbers, so it must never reach a key."""
+    try:
+        return xxh3_64_intdigest(orjson.dumps(value))
+    except orjson.JSONEncodeError:  # half a character, or deep nesting
+        return xxh3_64_intdigest(json.dumps(value).encode())
 
 
 def texts(message: Message) -> list[str]:
@@ -32,15 +54,17 @@ def texts(message: Message) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
-def chat_outline(within: bytes, chat: Chat) -> list[int]:
-    outline, link = [], xxh3_64_intdigest(within)
-    for message in chat.messages:
+def chat_outline(within: bytes, messages: Sequence[Message], before: list[int]) -> Steps[list[int]]:
+    """`before` is the outline of whatever precedes these messages."""
+    outline, link = before.copy(), before[-1] if before else xxh3_64_intdigest(within)
+    for message in messages:
         if message["role"] not in SYSTEM_ROLES:
             words = [message["role"], *(texts(message) or [""])]
             for call in message.get("tool_calls", ()):
                 words += call["function"].values()
             link = xxh3_64_intdigest(utf8("\0".join(words)), seed=link)
             outline.append(link)
+        yield
     return outline
 
 

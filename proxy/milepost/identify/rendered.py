@@ -1,124 +1,115 @@
-"""Prompts from the tokens that the engine will read. Only pieces that have not been seen before are tokenised."""
+"""Prompts from the tokens that the engine will read. Only text that has not been seen before is tokenised."""
 
 import sys
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
-from milepost.dialects.media import MARKER, MEDIA_TOKENS
-from milepost.identify.memory import Memory
-from milepost.identify.pieces import Piece, join, raw_prompt
+from milepost.identify.common import common_length
+from milepost.identify.encoder import Encoder
+from milepost.identify.pieces import Piece, Row
 from milepost.identify.rendering import Renderer
 from milepost_tokenizers.layout import Layout
-from milepost_tokenizers.tokenizer import Run, Tokenizer
+from milepost_tokenizers.steps import Steps, sliced
+from milepost_tokenizers.template import Prepared
 from milepost_tokenizers.vocabulary import Vocabulary
 
-_PIECES_BYTES = 64 << 20  # about seven million tokens
-_SEGMENTS_BYTES = 16 << 20
-
-
-class Tokenised(NamedTuple):
-    prompt: Prompt
-    ids: "Sequence[array[int]]"
-    unchecked: Hashable | None  # see Rendering
+_MARKER_CHARACTERS = 32  # no media marker is longer
+_PIECE_BYTES = 400  # what a piece, and its share of the prepared messages, takes beside its text and ids
 
 
 @dataclass(slots=True)
-class _Draft:
-    """Holds on to what was found, which the memories may drop while the rest is being tokenised."""
+class _Places:
+    """Where the pieces of a rendered text lie."""
 
-    texts: list[str] = field(default_factory=list)  # one for each piece; empty for one that came as ids
-    pieces: list[Piece | None] = field(default_factory=list)
-    segments: dict[str, list[str]] = field(default_factory=dict)  # of each new piece
-    ids: "dict[str, array[int]]" = field(default_factory=dict)  # by segment
-    missing: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # of each, in characters
+    blocks: list[int] = field(default_factory=list)  # how many precede each
+    ids: "list[array[int]]" = field(default_factory=list)  # of each
+    openers: list[int] = field(default_factory=list)  # the pieces that start a message
 
-    def add(self, piece: Piece | None, text: str = "") -> None:
-        self.texts.append(text)
-        self.pieces.append(piece)
+    def cut(self, pieces: int) -> "_Places":
+        openers = self.openers[: bisect_left(self.openers, pieces)]
+        return _Places(self.offsets[:pieces], self.blocks[:pieces], self.ids[:pieces], openers)
+
+
+@dataclass(slots=True)
+class Tokenised:
+    prompt: Prompt
+    ids: "Sequence[array[int]]"
+    unchecked: Hashable | None = None  # see Rendering
+    text: str = ""
+    prepared: Prepared = field(default_factory=Prepared)
+    places: _Places = field(default_factory=_Places)
+
+    @property
+    def weight(self) -> int:
+        return sys.getsizeof(self.text) + 4 * self.prompt.tokens + _PIECE_BYTES * len(self.ids)
 
 
 class Rendered:
-    def __init__(self, renderer: Renderer, tokenizer: Tokenizer, vocabulary: Vocabulary, layout: Layout) -> None:
+    def __init__(self, renderer: Renderer, encoder: Encoder, vocabulary: Vocabulary, layout: Layout) -> None:
         self.renderer = renderer
-        self._tokenizer, self._vocabulary, self._layout = tokenizer, vocabulary, layout
-        self._pieces: Memory[Piece] = Memory(_PIECES_BYTES)
-        self._segments: Memory[array[int]] = Memory(_SEGMENTS_BYTES)
+        self._encoder, self._vocabulary, self._layout = encoder, vocabulary, layout
+        self._prefix, self._suffix = Piece.of_ids(vocabulary.prefix), Piece.of_ids(vocabulary.suffix)
 
-    async def prompt(self, scope: bytes, request: Chat | Raw, run: Run) -> Tokenised:
-        text, unchecked = await self.renderer.render(request, run) if isinstance(request, Chat) else ("", None)
-        draft = await run(self._draft, scope, request.parts if isinstance(request, Raw) else [text], request.media)
-        if draft.missing:
-            draft.ids.update(zip(draft.missing, await self._tokenizer.encode(draft.missing), strict=True))
-        pieces = await run(self._complete, draft)
-        prompt = await (run(raw_prompt, pieces) if isinstance(request, Raw) else run(self._chat, text, draft, pieces))
-        return Tokenised(prompt, [piece.ids for piece in pieces if piece.ids], unchecked)
-
-    def _draft(self, scope: bytes, parts: Sequence[str | list[int]], media: bool) -> _Draft:
-        draft, vocabulary = _Draft(), self._vocabulary
-        draft.add(Piece.opaque(scope))
-        wrapped = isinstance(parts[0], str)
-        for part in parts:
+    async def raw(self, scope: bytes, request: Raw) -> Tokenised:
+        pieces = [Piece.opaque(scope)]
+        for index, part in enumerate(request.parts):
             if isinstance(part, list):
-                for ids in vocabulary.split_ids(part):
-                    draft.add(Piece.of_ids(ids))
+                pieces += await sliced(self._encoder.of_ids(array("I", part)))
                 continue
-            if wrapped:
-                draft.add(Piece.of_ids(vocabulary.prefix))
-            self._draft_text(draft, part, media)
-            if wrapped:
-                draft.add(Piece.of_ids(vocabulary.suffix))
-            wrapped = False
-        for segment in dict.fromkeys(segment for segments in draft.segments.values() for segment in segments):
-            if (known := self._segments.get(segment)) is None:
-                draft.missing.append(segment)
-            else:
-                draft.ids[segment] = known
-        return draft
+            own = [piece for _, piece in await self._encoder.of_text(part, request.media)]
+            pieces += own if index else [self._prefix, *own, self._suffix]
+        row = await sliced(Row.of(pieces))
+        return Tokenised(row.raw_prompt(), [piece.ids for piece in pieces if piece.ids])
 
-    def _draft_text(self, draft: _Draft, whole: str, media: bool) -> None:
-        for index, part in enumerate(MARKER.split(whole) if media else [whole]):
-            if index % 2:
-                draft.add(Piece.opaque(part.encode(), MEDIA_TOKENS), part)
-                continue
-            for text in self._vocabulary.split(part):
-                piece = self._pieces.get(text)
-                if piece is None:
-                    draft.segments[text] = self._vocabulary.segments(text)
-                draft.add(piece, text)
+    async def chat(self, scope: bytes, chat: Chat, earlier: Tokenised | None = None, kept: int = 0) -> Tokenised:
+        """`earlier` has the same scope, tools and first `kept` messages."""
+        rendering = await self.renderer.render(chat, earlier.prepared.cut(kept) if earlier else Prepared())
+        text, start = rendering.text, 0
+        if earlier and (pieces := self._unchanged(earlier, text)) > 0:
+            row, places = Row.start_of(earlier.prompt, earlier.places.blocks[pieces]), earlier.places.cut(pieces)
+            start = earlier.places.offsets[pieces]
+        else:
+            row, places = Row(), _Places()
+            row.add(Piece.opaque(scope))
+            row.add(self._prefix)
+        await sliced(self._lay(row, places, start, await self._encoder.of_text(text[start:], chat.media)))
+        row.add(self._suffix)
+        ids = list(filter(None, [self._vocabulary.prefix, *places.ids, self._vocabulary.suffix]))
+        return Tokenised(self._prompt(row, places, text), ids, rendering.unchecked, text, rendering.prepared, places)
 
-    def _complete(self, draft: _Draft) -> list[Piece]:
-        made = {}
-        for text, segments in draft.segments.items():
-            ids = array("I")
-            for segment in segments:
-                ids.extend(draft.ids[segment])
-            for segment in segments[:-1]:  # a piece that grows keeps all but its last
-                self._segments.put(segment, draft.ids[segment], sys.getsizeof(segment) + 4 * len(draft.ids[segment]))
-            made[text] = Piece.of_ids(ids)
-            self._pieces.put(text, made[text], sys.getsizeof(text) + made[text].weight)
-        return [piece or made[text] for piece, text in zip(draft.pieces, draft.texts, strict=True)]
+    def _unchanged(self, earlier: Tokenised, text: str) -> int:
+        """A piece stands if its text does, and so does whatever could mark its end."""
+        safe = common_length(earlier.text, text) - self._vocabulary.longest - _MARKER_CHARACTERS
+        return bisect_right(earlier.places.offsets, safe) - 1
 
-    def _chat(self, whole: str, draft: _Draft, pieces: Sequence[Piece]) -> Prompt:
-        layout = self._layout
-        starts: list[tuple[int, int]] = []  # of each message, in tokens and in characters
-        position = offset = last_piece = 0
-        for text, piece in zip(draft.texts, pieces, strict=True):
-            if text.startswith(layout.openers):
-                starts.append((position, offset))
-            last_piece = position if text else last_piece
-            position += piece.tokens
+    def _lay(self, row: Row, places: _Places, offset: int, pieces: Sequence[tuple[str, Piece]]) -> Steps[None]:
+        for text, piece in pieces:
+            if text.startswith(self._layout.openers):
+                places.openers.append(len(places.offsets))
+            places.offsets.append(offset)
+            places.blocks.append(len(row.ends))
+            places.ids.append(piece.ids or array("I"))
+            row.add(piece)
             offset += len(text)
-        keys, ends = join(pieces)
+            yield
+
+    def _prompt(self, row: Row, places: _Places, text: str) -> Prompt:
+        keys, ends, blocks, layout = bytes(row.keys), row.ends, places.blocks, self._layout
+        starts = [ends[blocks[piece] - 1] for piece in places.openers]
         if not starts:  # the template has no special tokens between messages
-            settled = last_piece or ends[max(len(ends) - 2, 0)]
+            settled = (ends[blocks[-1] - 1] if blocks else 0) or ends[max(len(ends) - 2, 0)]
             return Prompt(keys, ends, 0, settled, settled)
-        settled = starts[-1][0]
-        root = next((at for at, offset in starts if whole.startswith(layout.user, offset)), settled)
-        opening = next(
-            (at for at, offset in starts if at > root and whole.startswith(layout.assistant, offset)), settled
-        )
-        return Prompt(keys, ends, root, opening, settled, [at for at, _ in starts if at])
+
+        def first(header: str, after: int) -> int:
+            found = zip(starts, places.openers, strict=True)
+            return next(
+                (at for at, piece in found if at > after and text.startswith(header, places.offsets[piece])), starts[-1]
+            )
+
+        root = first(layout.user, -1)
+        return Prompt(keys, ends, root, first(layout.assistant, root), starts[-1], starts if starts[0] else starts[1:])

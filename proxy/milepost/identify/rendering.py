@@ -1,21 +1,23 @@
 """Chooses between our own rendering of a template, which is fast, and the engine's, which is right by definition."""
 
-import json
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
 from milepost.dialects import Chat
 from milepost.identify.memory import Memory
+from milepost.identify.outline import fingerprint
 from milepost_tokenizers.engine import Post, apply_template
-from milepost_tokenizers.template import ChatTemplate, RenderError
-from milepost_tokenizers.tokenizer import Run
+from milepost_tokenizers.steps import Steps, sliced
+from milepost_tokenizers.template import ChatTemplate, Prepared, RenderError
 
 _SHAPES_BYTES = 1 << 20
+_MESSAGES_PER_STEP = 512
 
 
 class Rendering(NamedTuple):
     text: str
+    prepared: Prepared
     unchecked: Hashable | None = None  # the request's shape, if the engine could have been asked and was not
 
 
@@ -26,16 +28,19 @@ class Renderer:
         self._post = post
         self._agrees: Memory[bool] = Memory(_SHAPES_BYTES)
 
-    async def render(self, chat: Chat, run: Run) -> Rendering:
+    async def render(self, chat: Chat, known: Prepared) -> Rendering:
         if self._post is None:
-            return Rendering(await run(self._render, chat))
-        shape, local = await run(self._try, chat)
-        if local is not None and self._agrees.get(shape):
-            return Rendering(local, shape)
-        text = await apply_template(self._post, run, chat.messages, chat.tools, chat.options)
-        if local is not None and self._agrees.get(shape) is not False:
-            self._agrees.put(shape, local == text)
-        return Rendering(text)
+            return await sliced(self._render(chat, known))
+        shape, local = await sliced(_shape(chat)), None
+        if self._agrees.get(shape) is not False:
+            with suppress(RenderError):
+                local = await sliced(self._render(chat, known))
+        if local and self._agrees.get(shape):
+            return local._replace(unchecked=shape)
+        text = await apply_template(self._post, chat.messages, chat.tools, chat.options)
+        if local and self._agrees.get(shape) is not False:
+            self._agrees.put(shape, local.text == text)
+        return Rendering(text, local.prepared if local else Prepared())
 
     def distrust(self, shape: Hashable) -> bool:
         """Leave requests of this shape to the engine. True the first time."""
@@ -43,32 +48,34 @@ class Renderer:
         self._agrees.put(shape, False)
         return trusted
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, known: Prepared) -> Steps[Rendering]:
         if self.template is None:
             raise RenderError("NoTemplate")
-        return self.template.render(chat.messages, chat.tools, chat.options).removeprefix(self.added_bos)
-
-    def _try(self, chat: Chat) -> tuple[Hashable, str | None]:
-        shape = _shape(chat)
-        if self._agrees.get(shape) is not False:
-            with suppress(RenderError):
-                return shape, self._render(chat)
-        return shape, None
+        text, prepared = yield from self.template.render_in_steps(chat.messages, chat.tools, chat.options, known)
+        return Rendering(text.removeprefix(self.added_bos), prepared)
 
 
-def _shape(chat: Chat) -> int:
-    """Requests of one shape take the same branches in a template, and in the engine's code around it."""
-    kinds = {
-        (
-            *message,  # its field names
-            message["role"],
-            isinstance(message["content"], str) or min(len(message["content"]), 2) + 1,
-            not message["content"],
-            len(message.get("tool_calls", ())) > 1,
-        )
-        for message in chat.messages
-    }
+def _shape(chat: Chat) -> Steps[int]:
+    """Requests of one shape take the same branches in a template, and in the engine's code around it.
+
+    A shape never leaves this process, so Python's own hash will do.
+    """
+    kinds: set[tuple[object, ...]] = set()
+    late_system = False
+    for start in range(0, len(chat.messages), _MESSAGES_PER_STEP):
+        kinds |= {
+            (
+                *message,  # its field names
+                message["role"],
+                isinstance(message["content"], str) or min(len(message["content"]), 2) + 1,
+                not message["content"],
+                len(message.get("tool_calls", ())) > 1,
+            )
+            for message in chat.messages[start : start + _MESSAGES_PER_STEP]
+        }
+        later = chat.messages[start + 1 : start + 1 + _MESSAGES_PER_STEP]
+        late_system |= "system" in [message["role"] for message in later]
+        yield
     ends = (chat.messages[0]["role"], chat.messages[-1]["role"])
-    late_system = any(message["role"] == "system" for message in chat.messages[1:])
     # Schemas vary too much to classify, and a client sends the same ones every time.
-    return hash((frozenset(kinds), ends, late_system, json.dumps([chat.options, chat.tools])))
+    return hash((frozenset(kinds), ends, late_system, fingerprint([chat.options, chat.tools])))

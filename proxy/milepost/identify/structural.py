@@ -5,9 +5,10 @@ Keys hash the request's own bytes, so they are the same whatever counts the toke
 
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from xxhash import xxh32_digest
+from xxhash import xxh3_128_intdigest, xxh32_digest
 
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
@@ -15,12 +16,13 @@ from milepost.dialects.media import MARKER, MEDIA_TOKENS
 from milepost.dialects.request import Message
 from milepost.identify.memory import Memory
 from milepost.identify.outline import SYSTEM_ROLES, texts, utf8
-from milepost.identify.pieces import Piece, join, raw_prompt
+from milepost.identify.pieces import Piece, Row
 from milepost_tokenizers.counters import Counter
+from milepost_tokenizers.steps import Steps
 
 _BLOCK_BYTES = 256
 _PIECE_BYTES = 32 * _BLOCK_BYTES  # a long text is several pieces, so that only its end is new when it grows
-_MEMORY_BYTES = 32 << 20
+_MEMORY_BYTES = 8 << 20
 _HEADER_TOKENS = 5  # the role and the marks around a message
 _CALL_TOKENS = 16  # the wrapping of a tool call
 
@@ -29,7 +31,12 @@ def _header(role: str) -> Piece:
     return Piece.opaque(utf8(f"role {role}"), _HEADER_TOKENS)
 
 
-_REPLY = _header("assistant")
+_HEADERS = {role: _header(role) for role in (*SYSTEM_ROLES, "user", "assistant", "tool")}
+
+
+class Outlaid(NamedTuple):
+    prompt: Prompt
+    blocks: list[int]  # how many precede each message, and then how many precede the reply
 
 
 class Structural:
@@ -37,80 +44,114 @@ class Structural:
         self._count = count
         self._memory: Memory[Piece] = Memory(_MEMORY_BYTES)
 
-    def prompt(self, scope: bytes, request: Chat | Raw) -> Prompt:
-        pieces = [Piece.opaque(scope)]
-        if isinstance(request, Raw):
-            for part in request.parts:
-                pieces += self._text(part, request.media) if isinstance(part, str) else [Piece.of_ids(array("I", part))]
-            return raw_prompt(pieces)
-        for tool in request.tools:
-            pieces += self._text(json.dumps(tool, ensure_ascii=False), media=False)
-        if request.options:
-            pieces.append(Piece.opaque(json.dumps(request.options, sort_keys=True).encode()))
-        return self._conversation(pieces, request, 0)
+    def raw(self, scope: bytes, request: Raw) -> Steps[Prompt]:
+        row = Row()
+        row.add(Piece.opaque(scope))
+        for part in request.parts:
+            if isinstance(part, str):
+                yield from self._text(row, part, request.media)
+            else:
+                row.add(Piece.of_ids(array("I", part)))
+                yield
+        return row.raw_prompt()
 
-    def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Prompt:
-        """`earlier`, which holds the first `covered` messages, followed by the rest."""
+    def chat(self, scope: bytes, chat: Chat, earlier: Outlaid | None = None, kept: int = 0) -> Steps[Outlaid]:
+        """`earlier` has the same scope, tools, options and first `kept` messages."""
+        if earlier:
+            row, blocks = Row.start_of(earlier.prompt, earlier.blocks[kept]), earlier.blocks[:kept]
+        else:
+            row, blocks = Row(), []
+            row.add(Piece.opaque(scope))
+            for tool in chat.tools:
+                yield from self._text(row, json.dumps(tool, ensure_ascii=False), media=False)
+            if chat.options:
+                row.add(Piece.opaque(json.dumps(chat.options, sort_keys=True).encode()))
+        blocks += yield from self._messages(row, chat, len(blocks))
+        starts = _starts(row, chat, blocks)
+        marks = _landmarks(starts, chat.messages)
+        return Outlaid(Prompt(bytes(row.keys), row.ends, *marks, starts if starts[0] else starts[1:]), blocks)
+
+    def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Steps[Prompt]:
+        """`earlier`, which came from tokens and holds the first `covered` messages, followed by the rest."""
         if covered == len(chat.messages):
             return earlier
         replied = earlier.tokens > earlier.root  # it is a whole request, which ends by opening a reply
         opened = replied and chat.messages[covered]["role"] == "assistant"
-        prompt = self._conversation([Piece.of_prompt(earlier)], chat, covered, opened)
-        opening = earlier.opening if replied else prompt.opening
-        boundaries = [*earlier.boundaries, *prompt.boundaries]
+        row = Row.start_of(earlier, len(earlier.ends))
+        starts = _starts(row, chat, (yield from self._messages(row, chat, covered, opened)))
+        opening = earlier.opening if replied else _landmarks(starts, chat.messages[covered:])[1]
+        boundaries = [*earlier.boundaries, *filter(None, starts[opened:])]
         settled = boundaries[-1] if boundaries else 0
-        return Prompt(prompt.keys, prompt.ends, earlier.root, opening, settled, boundaries)
+        return Prompt(bytes(row.keys), row.ends, earlier.root, opening, settled, boundaries)
 
-    def extend_raw(self, earlier: Prompt, rest: bytes) -> Prompt:
-        return raw_prompt([Piece.of_prompt(earlier), *self._blocks(rest)])
+    def extend_raw(self, earlier: Prompt, rest: bytes) -> Steps[Prompt]:
+        row = Row.start_of(earlier, len(earlier.ends))
+        yield from self._blocks(row, rest)
+        return row.raw_prompt()
 
-    def _conversation(self, pieces: list[Piece], chat: Chat, start: int, opened: bool = False) -> Prompt:
-        messages = list(chat.messages[start:])
-        if messages[-1]["role"] != "assistant":  # the next turn's reply will start with this same header
-            messages.append({"role": "assistant", "content": ""})
-        position = sum(piece.tokens for piece in pieces)
-        starts: list[tuple[int, str]] = []
-        for message in messages:
-            added = list(self._message(message, chat.media))
+    def _messages(self, row: Row, chat: Chat, start: int, opened: bool = False) -> Steps[list[int]]:
+        blocks = []
+        for message in chat.messages[start:]:
+            blocks.append(len(row.ends))
             if not opened:
-                starts.append((position, message["role"]))
-                added.insert(0, _REPLY if message["role"] == "assistant" else _header(message["role"]))
+                row.add(_HEADERS.get(message["role"]) or _header(message["role"]))
             opened = False
-            pieces += added
-            position += sum(piece.tokens for piece in added)
-        return Prompt(*join(pieces), *_landmarks(starts), [at for at, _ in starts if at])
+            yield from self._message(row, message, chat.media)
+        blocks.append(len(row.ends))
+        if chat.messages[-1]["role"] != "assistant":  # the next turn's reply will start with this same header
+            row.add(_HEADERS["assistant"])
+        return blocks
 
-    def _message(self, message: Message, media: bool) -> Iterator[Piece]:
+    def _message(self, row: Row, message: Message, media: bool) -> Steps[None]:
         if "name" in message or "tool_call_id" in message:
-            yield Piece.opaque(utf8(f"from {message.get('name')} {message.get('tool_call_id')}"))
+            row.add(Piece.opaque(utf8(f"from {message.get('name')} {message.get('tool_call_id')}")))
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-            yield Piece.opaque(b"reasoning")
-            yield from self._text(reasoning, media=False)
+            row.add(Piece.opaque(b"reasoning"))
+            yield from self._blocks(row, utf8(reasoning))
         for text in texts(message):
-            yield from self._text(text, media)
+            yield from self._text(row, text, media)
         for call in message.get("tool_calls", ()):
-            yield Piece.opaque(utf8(f"call {call['function']['name']} {call.get('id')}"), _CALL_TOKENS)
-            yield from self._text(call["function"]["arguments"], media=False)
+            row.add(Piece.opaque(utf8(f"call {call['function']['name']} {call.get('id')}"), _CALL_TOKENS))
+            yield from self._blocks(row, utf8(call["function"]["arguments"]))
+        yield
 
-    def _text(self, text: str, media: bool) -> Iterator[Piece]:
+    def _text(self, row: Row, text: str, media: bool) -> Steps[None]:
         for index, part in enumerate(MARKER.split(text) if media else [text]):
-            yield from [Piece.opaque(utf8(part), MEDIA_TOKENS)] if index % 2 else self._blocks(utf8(part))
+            if index % 2:
+                row.add(Piece.opaque(utf8(part), MEDIA_TOKENS))
+            else:
+                yield from self._blocks(row, utf8(part))
 
-    def _blocks(self, data: bytes) -> Iterator[Piece]:
+    def _blocks(self, row: Row, data: bytes) -> Steps[None]:
         for start in range(0, len(data), _PIECE_BYTES):
             text = data[start : start + _PIECE_BYTES]
-            piece = self._memory.get(text)
+            if len(text) <= _BLOCK_BYTES:  # counted sooner than looked up
+                row.add_block(xxh32_digest(text), self._count(text))
+                continue
+            piece = self._memory.get(digest := xxh3_128_intdigest(text))
             if piece is None:
                 blocks = [text[at : at + _BLOCK_BYTES] for at in range(0, len(text), _BLOCK_BYTES)]
                 sizes = array("I", map(self._count, blocks))
                 piece = Piece(b"".join(map(xxh32_digest, blocks)), sizes, sum(sizes))
-                self._memory.put(text, piece, len(text) + piece.weight)
-            yield piece
+                self._memory.put(digest, piece, piece.weight)
+            row.add(piece)
+            yield
 
 
-def _landmarks(starts: Sequence[tuple[int, str]]) -> tuple[int, int, int]:
-    """The root, the opening and the settled position, from where each message starts."""
-    settled = starts[-1][0] if starts else 0
-    root = next((at for at, role in starts if role not in SYSTEM_ROLES), settled)
-    asked = next((at for at, role in starts if role == "user"), root)
-    return root, next((at for at, role in starts if role == "assistant" and at > asked), settled), settled
+def _starts(row: Row, chat: Chat, blocks: Sequence[int]) -> list[int]:
+    """Where each message starts, and the reply unless it continues the last message."""
+    ends = row.ends
+    return [ends[count - 1] for count in (blocks[:-1] if chat.messages[-1]["role"] == "assistant" else blocks)]
+
+
+def _landmarks(starts: Sequence[int], messages: Sequence[Message]) -> tuple[int, int, int]:
+    """The root, the opening and the settled position."""
+    root, asked = None, False
+    for at, message in zip(starts, messages, strict=False):
+        role = message["role"]
+        if role == "assistant" and asked and root is not None:
+            return root, at, starts[-1]
+        if root is None and role not in SYSTEM_ROLES:
+            root = at
+        asked = asked or role == "user"
+    return starts[-1] if root is None else root, starts[-1], starts[-1]
