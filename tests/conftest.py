@@ -4,6 +4,7 @@ import asyncio
 import os
 
 import pytest
+from structlog.testing import capture_logs
 
 from benchmarks.servers import LlamaServer, MilepostServer, Server
 from benchmarks.tools import Unavailable
@@ -21,6 +22,13 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture
+def log():
+    """The records that an in-process Milepost logs, as dictionaries."""
+    with capture_logs() as records:
+        yield records
 
 
 @pytest.fixture

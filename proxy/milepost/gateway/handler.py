@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import web
@@ -26,6 +26,7 @@ from milepost.gateway.reading import form_model, parse_json, read_body
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
 from milepost.gateway.traffic import Traffic
+from milepost.identify.bodies import Bodies
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Gateway:
     metrics: Metrics
     executor: Executor
     clock: Callable[[], float]
+    bodies: Bodies = field(default_factory=Bodies)  # recent long bodies, of which the next turns are extensions
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if (own := self.own.answer(request)) is not None:
@@ -94,11 +96,17 @@ class Gateway:
         if exchange.route is Route.INFERENCE and request.content_type == "multipart/form-data":
             exchange.fields = {"model": form_model(exchange.body)}
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
-            parsed = parse_json(exchange.body)
+            parsed = await self._parse_known(exchange) or parse_json(exchange.body)
             exchange.fields = parsed if isinstance(parsed, dict) else {}
         if exchange.route is Route.ROUTED and (dialect := ROUTED.get(request.path.rstrip("/"))):
             sdk = headers.is_official_sdk(request.headers)
             exchange.events = expected_stream(dialect.name, request.path, exchange.fields, sdk, self.clock())
+
+    async def _parse_known(self, exchange: Exchange) -> object:
+        if exchange.route is Route.ROUTED:
+            with survive("identify", self.metrics):
+                return await self.bodies.parse(exchange.body)
+        return None
 
     def _address(self, exchange: Exchange) -> None:
         """Which backends may serve it."""

@@ -1,0 +1,41 @@
+from milepost.gateway.line import Line, Place
+
+
+def join(line, clients, backend="X"):
+    """Gives those that had to leave."""
+    places = (Place(client, line.round_for(client, [backend]), backend) for client in clients)
+    return [ousted for place in places if (ousted := line.join(place))]
+
+
+def serve(line, backend="X"):
+    line.leave(first := next(place for place in line if place.backend == backend))
+    return first.client
+
+
+def test_clients_take_turns():
+    join(line := Line(100), "aaaaabbc")
+    assert "".join(place.client for place in line) == "aabcabaa"
+
+
+def test_a_stream_of_newcomers_does_not_starve_a_later_round():
+    line = Line(100)
+    join(line, "z", backend="stuck")
+    join(line, "aaaa")
+    served = []
+    for newcomer in range(20):
+        join(line, [newcomer])
+        served.append(serve(line))
+    assert served.count("a") == 4
+
+
+def test_in_a_full_line_the_greediest_client_gives_way_until_shares_are_even():
+    join(line := Line(4), "aaaa")
+    last = list(line)[-1]
+    ousted = join(line, "bbba")
+    assert ousted[0] is last
+    assert [place.client for place in ousted] == ["a", "a", "b", "a"]
+    assert sorted(place.client for place in line) == ["a", "a", "b", "b"]
+
+
+def test_a_line_with_no_room_refuses_everyone():
+    assert len(join(Line(0), "ab")) == 2
