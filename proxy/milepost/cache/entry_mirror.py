@@ -30,12 +30,12 @@ class EntryMirror(ShelfMirror):
         whole = self.habits.rewind == ATTENTION or not ask.prompt.settled
         return Entry(ask.prompt if whole else ask.prompt.cut(ask.prompt.settled), now, ask.tip)
 
-    def _losses(self, result: Entry) -> tuple[Loss, ...]:
+    def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         hit, _ = entries.best_match(self._entries, result.prompt, self.habits.rewind)
         _, evicted = self._saved(result, hit)
         return tuple(self._loss(entry, result) for entry in evicted)
 
-    def _store(self, result: Entry, hit: Entry | None) -> None:
+    def _store(self, ask: Ask, result: Entry, hit: Entry | None, reply: int) -> None:
         self._entries, _ = self._saved(result, hit)
 
     def _saved(self, result: Entry, hit: Entry | None) -> tuple[Entries, Entries]:

@@ -10,6 +10,9 @@ from typing import Protocol
 
 from milepost.cache.entry import Entry
 from milepost.cache.prompt import Prompt
+from milepost.cache.sighting import Sighting
+
+UNSEEN = Sighting()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +25,18 @@ class Ask:
     use_cache: bool = True
     route: str = ""  # the dialect's name
     primeable: bool = False  # its token ids are known
+    model: str = ""
+    media: bool = False
+    user_last: bool = False  # the last message is the user's
+    side: bool = False  # marked by the client as a title, a summary or the like
+    steers: bool = False  # Milepost may place checkpoints, and the client has not
+    pin: int | None = None  # where a checkpoint is to be pinned (Strata)
+    fleeting: bool = False  # it takes no checkpoints and is not kept (Strata)
+    requantised: bool = False  # it names its own KV precision (SwiftLM)
+    sightings: tuple[Sighting, ...] = ()
+
+    def sighting(self, backend: str) -> Sighting:
+        return next((each for each in self.sightings if each.backend == backend), UNSEEN)
 
     @property
     def tolerance(self) -> int:
@@ -42,7 +57,7 @@ class Offer:
     reuse: int = 0
     source: Entry | None = None
     losses: tuple[Loss, ...] = ()
-    hint: int | None = None  # what to tell the engine, in its own terms: for llama.cpp, a slot
+    hint: int | None = None  # what to tell the engine, in its own terms: for llama.cpp a slot, for Strata a position
     after: int | None = None  # the ticket of a running request that has to end first
     slot: int | None = None  # where it would run, on an engine whose slots can be saved
     leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
@@ -56,15 +71,20 @@ class Outcome:
     reply: int = 0
     cached: int | None = None
     slot: int | None = None  # where it ran, if the engine said
+    counted: int | None = None  # the whole prompt, in the engine's tokens
 
 
 class Verdict(StrEnum):
     UNKNOWN = "unknown"  # the backend gave no count
     HIT = "hit"
     MISS = "miss"
+    INFERRED_HIT = "inferred_hit"  # from the time to the first token
+    INFERRED_MISS = "inferred_miss"
 
     @classmethod
-    def of(cls, cached: int | None) -> "Verdict":
+    def of(cls, cached: int | None, inferred: bool = False) -> "Verdict":
+        if inferred and cached is not None:
+            return cls.INFERRED_HIT if cached else cls.INFERRED_MISS
         return cls.UNKNOWN if cached is None else cls.HIT if cached else cls.MISS
 
 

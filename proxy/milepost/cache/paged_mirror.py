@@ -1,11 +1,12 @@
 """Blocks that all requests share and that leave in least-recently-used order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.entry import Entry
 from milepost.cache.index import PrefixIndex
-from milepost.cache.mirror import Ask, Loss
+from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint
 from milepost.cache.shelf import ShelfMirror
@@ -18,8 +19,9 @@ MOST_LOSSES = 16
 class PagedMirror(ShelfMirror):
     """Keeps one entry for each conversation, and counts a block that several of them share once."""
 
-    def __init__(self, habits: Habits, block: int, capacity: int | None, most_entries: int) -> None:
+    def __init__(self, habits: Habits, block: int, capacity: int | None, most_entries: int, backend: str = "") -> None:
         super().__init__(habits)
+        self._backend = backend
         self._block = block
         self._capacity = capacity
         self._most_entries = most_entries
@@ -28,6 +30,13 @@ class PagedMirror(ShelfMirror):
 
     def entries(self) -> Iterable[Entry]:
         return self._index
+
+    def offers(self, ask: Ask) -> Sequence[Offer]:
+        """KV events outrank the mirror's own guess, except for what a running request has yet to store."""
+        (offer,) = super().offers(ask)
+        seen = ask.sighting(self._backend)
+        guess = self._best(self._pending(), ask)[1] if seen.whole else offer.reuse
+        return [replace(offer, reuse=max(seen.held, guess))]
 
     def _candidates(self, prompt: Prompt) -> list[Entry]:
         return sorted(self._index.near(prompt.keys, NEIGHBOURS), key=lambda entry: entry.used)
@@ -46,7 +55,7 @@ class PagedMirror(ShelfMirror):
         kept = positions if len(positions) <= MOST_STATES else positions[:1] + positions[1 - MOST_STATES :]
         return Entry(ask.prompt, now, ask.tip, checkpoints=tuple(Checkpoint(position, now) for position in kept))
 
-    def _losses(self, result: Entry) -> tuple[Loss, ...]:
+    def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         if self._capacity is None:
             return ()
         excess = self.tokens + self._own_tokens(result) - self._capacity
@@ -59,7 +68,7 @@ class PagedMirror(ShelfMirror):
             excess -= own
         return tuple(losses)
 
-    def _store(self, result: Entry, hit: Entry | None) -> None:
+    def _store(self, ask: Ask, result: Entry, hit: Entry | None, reply: int) -> None:
         for entry in self._index.near(result.prompt.keys):
             if entry.common(result.prompt) >= (entry.prompt.settled or entry.length):
                 self._drop(entry)

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
+from milepost.cache.alignment import aligned
 from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
@@ -39,10 +41,10 @@ class ShelfMirror(ABC):
         """The entry that reading this prompt leaves."""
 
     @abstractmethod
-    def _losses(self, result: Entry) -> tuple[Loss, ...]: ...
+    def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]: ...
 
     @abstractmethod
-    def _store(self, result: Entry, hit: Entry | None) -> None: ...
+    def _store(self, ask: Ask, result: Entry, hit: Entry | None, reply: int) -> None: ...
 
     @abstractmethod
     def _empty(self) -> None: ...
@@ -50,27 +52,46 @@ class ShelfMirror(ABC):
     def _reuse(self, entry: Entry, prompt: Prompt) -> int:
         return self.habits.reuse(entry, prompt)
 
+    def _vanished(self, entry: Entry) -> None:  # noqa: B027 - most engines have no rule for it
+        """The engine should have held `entry` and did not."""
+
     def offers(self, ask: Ask) -> Sequence[Offer]:
-        running = [visit.result for visit, _ in zip(reversed(self._visits.values()), range(MOST_PENDING), strict=False)]
-        source, reuse = self._best([*self._candidates(ask.prompt), *running], ask)
-        return [Offer(reuse, source, self._losses(self._result(ask, source, reuse, 0.0)))]
+        source, reuse = self._best([*self._candidates(ask.prompt), *self._pending()], ask)
+        return [Offer(reuse, source, self._losses(ask, source, self._expected(ask, source, 0.0)))]
 
     def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
-        source, reuse = self._best(self._candidates(ask.prompt), ask)
-        self._visits[ticket] = Visit(ask, source, self._result(ask, source, reuse, now))
+        source, _ = self._best(self._candidates(ask.prompt), ask)
+        self._visits[ticket] = Visit(ask, source, self._expected(ask, source, now))
 
     def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
         visit = self._visits.pop(ticket, None)
         if visit is None or not outcome.reached:
             return
         ask, source, reuse = visit.ask, visit.source, outcome.cached
+        reached, reply = outcome.reached, outcome.reply
+        if outcome.counted and not ask.exact and reached == ask.prompt.tokens:
+            ask = aligned(ask, outcome.counted, source.prompt if source else None)
+            scale, reached = ask.prompt.tokens / reached, ask.prompt.tokens
+            reuse, reply = reuse and round(reuse * scale), round(reply * scale)
         if source and reuse is not None and ask.use_cache:
-            self.habits.learn(source, ask, reuse)
-            self._credit.learn(source, ask, self._reuse(source, ask.prompt), reuse, now)
+            self._learn(source, ask, reuse, now)
         if reuse is None:
             reuse = self._reuse(source, ask.prompt) if source else 0
-        read = Ask(ask.prompt.cut(outcome.reached), ask.tip)
-        self._store(self._result(read, source, reuse, now), source if reuse else None)
+        read = replace(ask, prompt=ask.prompt.cut(reached))
+        self._store(read, self._result(read, source, reuse, now), source if reuse else None, reply)
+
+    def _learn(self, source: Entry, ask: Ask, cached: int, now: float) -> None:
+        self.habits.learn(source, ask, cached)
+        expected = self._reuse(source, ask.prompt)
+        self._credit.learn(source, ask, expected, cached, now)
+        if expected > 2 * ask.tolerance and cached < expected // 2:
+            self._vanished(source)
+
+    def _pending(self) -> list[Entry]:
+        return [visit.result for visit in islice(reversed(self._visits.values()), MOST_PENDING)]
+
+    def _expected(self, ask: Ask, source: Entry | None, now: float) -> Entry:
+        return self._result(ask, source, self._reuse(source, ask.prompt) if source else 0, now)
 
     def clear(self) -> None:
         self._visits.clear()

@@ -33,4 +33,13 @@ BACKEND_OPTIONS = (
     Option("prompt-cache-every", integer(0), "the spacing of a chain's periodic checkpoints"),
     Option("prompt-cache-policy", one_of(BackendSettings, "prompt_cache_policy"), "which checkpoints a chain keeps"),
     Option("prompt-cache-tail", BOOLEAN, "whether a chain takes an extra checkpoint near the prompt's end"),
+    Option("prompt-cache-root", integer(0), "the shortest system prompt that Strata takes a checkpoint after"),
+    Option("prefill", integer(1), "tokens that Strata reads at a time"),
+    Option("conversation-cache-mib", integer(0), "Strata's room for parked conversations; 0 is off"),
+    Option("conversation-cache-slots", integer(0, 1024), "conversations that Strata parks"),
+    Option("conversation-cache-min-tokens", integer(0), "the shortest conversation that Strata parks"),
+    Option("prompt-cache-size", integer(1, 1024), "entries in mlx-lm's cache"),
+    Option("kv-events", BOOLEAN, "whether to follow the KV events of vLLM or SGLang"),
+    Option("kv-events-port", integer(1, 65535), "where the backend's host publishes KV events"),
+    Option("kv-events-replay-port", integer(1, 65535), "where the backend's host replays KV events"),
 )

@@ -13,7 +13,7 @@ class BackendSettings:
 
     url: str  # with a scheme, without a trailing slash or /v1
     name: str  # host:port unless given
-    engine: Literal["auto", "llama.cpp", "openai"] = "auto"
+    engine: Literal["auto", "llama.cpp", "strata", "swiftlm", "vllm", "sglang", "ollama", "mlx-lm", "openai"] = "auto"
     key: str | None = field(default=None, repr=False)
     ca_file: Path | None = None
     models: tuple[str, ...] = ()  # names to serve besides those that the backend lists
@@ -32,12 +32,27 @@ class BackendSettings:
     ubatch_size: int = 512
     slot_prompt_similarity: float = 0.1
 
-    # other servers
-    cache: Literal["paged", "entries", "chain"] = "paged"
-    block_size: int = 16
-    cache_tokens: int | None = None
-    prompt_cache_entries: int = 1
+    # Strata, under its own flag names
     prompt_cache: int = 6
     prompt_cache_every: int = 16384
+    prompt_cache_root: int = 2048
     prompt_cache_policy: Policy = "lru"
     prompt_cache_tail: bool = False
+    prefill: int = 2048
+    conversation_cache_mib: int = 0
+    conversation_cache_slots: int = 4
+    conversation_cache_min_tokens: int = 0
+
+    # SwiftLM, and mlx-lm
+    prompt_cache_entries: int = 1
+    prompt_cache_size: int = 10
+
+    # vLLM and SGLang, where the server does not say
+    block_size: int = 16
+    cache_tokens: int | None = None
+    kv_events: bool = True
+    kv_events_port: int | None = None
+    kv_events_replay_port: int | None = None
+
+    # other servers
+    cache: Literal["paged", "entries", "chain"] = "paged"

@@ -22,3 +22,7 @@ def openai_error(status: int, message: str, code: str) -> bytes:
 def anthropic_error(status: int, message: str, code: str) -> bytes:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": code}}).encode()
+
+
+def ollama_error(status: int, message: str, code: str) -> bytes:
+    return json.dumps({"error": message}).encode()

@@ -9,8 +9,10 @@ class Reply:
 
     prompt_tokens: int | None = None  # the whole prompt, cached part included
     cached_tokens: int | None = None
+    inferred: bool = False  # cached_tokens comes from timing, not from the backend
     output_tokens: int | None = None
     prefill_seconds: float | None = None
+    first_token: float | None = None  # when a stream's first event came, comments and progress reports aside
     response_id: str | None = None  # Responses only
     finished: bool = False  # the dialect's own end of answer, or an error event, was seen
     failed: bool = False  # an error arrived inside a 200

@@ -32,6 +32,8 @@ class Tally:
         self._set("prompt_tokens", _count(document, "tokens_evaluated"))
         self._set("output_tokens", _count(document, "tokens_predicted"))
         self._timings(_object(document, "timings") or _object(subject, "timings"))
+        if document.get("done") is True and self._dialect.startswith("ollama"):
+            self._ollama_ending(document)
         usage = _object(subject, "usage")
         if self._dialect == "messages":
             self._additive_usage(usage)
@@ -45,6 +47,13 @@ class Tally:
         self._set("output_tokens", _count(timings, "predicted_n"))
         if isinstance(elapsed, int | float) and 0 <= elapsed < 1e12:
             self.reply.prefill_seconds = elapsed / 1000
+
+    def _ollama_ending(self, document: Mapping[str, Any]) -> None:
+        self.reply.finished = True
+        self._set("prompt_tokens", _count(document, "prompt_eval_count"))  # the whole prompt, on a hit too
+        self._set("output_tokens", _count(document, "eval_count"))
+        if type(nanoseconds := document.get("prompt_eval_duration")) is int and 0 <= nanoseconds < 1e18:
+            self.reply.prefill_seconds = nanoseconds / 1e9
 
     def _inclusive_usage(self, usage: Mapping[str, Any]) -> None:
         for prompt, output in (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")):

@@ -16,11 +16,13 @@ _KEPT = 256 * 1024
 
 # A quote inside generated text is escaped, so text cannot pass for one of these keys.
 _TELLING = re.compile(
-    rb'"(?:(?:usage|timings|error)"\s*:\s*[{"]|finish_reason"\s*:\s*"|stop"\s*:\s*true|(?:error|message_stop)"'
+    rb'"(?:(?:usage|timings|error)"\s*:\s*[{"]|finish_reason"\s*:\s*"|(?:stop|done)"\s*:\s*true|(?:error|message_stop)"'
     rb'|response\.(?:created|queued|completed|incomplete|failed)")'
 )
 _BARE = re.compile(rb"\n(?:data: ?\[DONE\]|(error:|event: ?error\b))")
-_FIELD = re.compile(r'"(usage|timings|finish_reason|stop|type|id)"\s*:\s*')
+_FIELD = re.compile(r'"(usage|timings|finish_reason|stop|type|id|done|(?:prompt_)?eval_(?:count|duration))"\s*:\s*')
+_EVENT = re.compile(rb'\n(?:data: ?)?(\{(?![^\n]*"(?:n_past|prompt_progress)")[^\n]*)')
+_TOOL_CALL = re.compile(rb'"tool_calls"\s*:\s*\[\s*\{')
 _MAX_FIELDS = 256
 
 
@@ -32,16 +34,22 @@ class ReplyWatcher:
         self._streamed = streamed
         self._pending = bytearray()  # the unfinished line, or the unstreamed body
         self._shortened = False
+        self._begun = False
 
     @property
     def reply(self) -> Reply:
         """What is known so far."""
         return self._tally.reply
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes, now: float | None = None) -> None:
         end = chunk.rfind(b"\n") + 1 if self._streamed else 0
         if end:
-            self._read_lines(b"".join((b"\n", self._pending, chunk[:end])))
+            lines = b"".join((b"\n", self._pending, chunk[:end]))
+            if not self._begun and (event := _EVENT.search(lines)):
+                self._begun = True
+                # SwiftLM and Ollama hold a tool call back until it is complete, which hides when it began.
+                self.reply.first_token = None if _TOOL_CALL.search(event[1]) else now
+            self._read_lines(lines)
             self._pending.clear()
             self._shortened = False
         self._pending += chunk[end:]

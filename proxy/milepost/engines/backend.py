@@ -1,11 +1,13 @@
 """A backend as this replica sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from milepost.config import BackendSettings
 from milepost.engines.engine import Description, Engine
+from milepost.engines.feed import Feed
 from milepost.engines.link import Link
+from milepost.engines.sessions import OpenSessions
 
 
 class Health(StrEnum):
@@ -23,6 +25,10 @@ class Backend:
     health: Health = Health.UNKNOWN
     engine: Engine | None = None
     description: Description | None = None  # the latest; it outlives the backend's health
+    others: int = 0  # requests that it reported beyond Milepost's own
+    unloaded: dict[str, float] = field(default_factory=dict)  # when each model was last seen out of memory
+    feed: Feed | None = None
+    sessions: OpenSessions = field(default_factory=OpenSessions)
 
     @property
     def name(self) -> str:

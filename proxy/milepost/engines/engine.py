@@ -5,13 +5,32 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from milepost.cache.beliefs import Habits
+from milepost.cache.entries import sliding_window
 from milepost.cache.entry import ATTENTION, HYBRID, Rewind
 from milepost.cache.mirror import Mirror, Offer
 from milepost.config import BackendSettings
 from milepost.engines.link import Link
+from milepost.engines.sessions import OpenSessions
 from milepost.routing.choice import Demand
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
+
+USUAL_WINDOW = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class EventSource:
+    """ZeroMQ ports on the backend's own host."""
+
+    port: int
+    replay_port: int | None = None
+    topic: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +44,16 @@ class Description:
     instance: str = ""  # changes when the process does, where the engine shows that
     asleep: bool = False
     props: Mapping[str, Any] = field(default_factory=dict)  # where the engine renders and tokenises
+    paths: frozenset[str] | None = None  # the routed paths that it has, if known
+    levers: frozenset[str] = frozenset()  # what its settings make safe to steer with
+    silent: bool = False  # it gives no count of reuse that means anything
+    served: int = 0  # requests since it started, where that is the only sign of a restart
+    block: int | None = None  # tokens
+    capacity: int | None = None  # tokens
+    load: Load | None = None
+    events: EventSource | None = None
+    absent: Mapping[str, float] = field(default_factory=dict)  # models not in memory, and seconds to load each
+    listings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # answers to merge, by path
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +65,7 @@ class Hinting:
     fields: Mapping[str, Any]  # the client's own, which win
     demand: Demand
     offer: Offer
+    sessions: OpenSessions | None = None
 
 
 class Engine(Protocol):
@@ -52,7 +82,23 @@ class Engine(Protocol):
 
 
 def habits_for(settings: BackendSettings, window: Rewind) -> Habits:
+    return Habits(kinds_for(settings, window))
+
+
+def kinds_for(settings: BackendSettings, window: Rewind | None = None) -> list[Rewind]:
     """Until a branch shows otherwise, a model is taken to rewind."""
+    window = window or sliding_window(settings.window or USUAL_WINDOW)
     kinds = [ATTENTION, HYBRID, window]
     named = "window" if settings.model_kind == "auto" and settings.window else settings.model_kind
-    return Habits([kind for kind in kinds if named in ("auto", kind.kind)])
+    return [kind for kind in kinds if named in ("auto", kind.kind)]
+
+
+def owned_by(cards: Sequence[Card], owner: str) -> bool:
+    return any(card.get("owned_by") == owner for card in cards)
+
+
+def whole_number(holder: Any, *path: str) -> int | None:
+    """A count from nested objects of an engine's answer, which may have any shape."""
+    for name in path:
+        holder = holder.get(name) if isinstance(holder, dict) else None
+    return holder if type(holder) is int and 0 <= holder < 2**63 else None

@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from milepost.cache.beliefs import Habits
 from milepost.cache.chain_mirror import ChainMirror
-from milepost.cache.entries import sliding_window
 from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Mirror
 from milepost.cache.paged_mirror import PagedMirror
 from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
-from milepost.engines.engine import Card, Description, Hinting, habits_for
+from milepost.engines.engine import Card, Description, Hinting, kinds_for
 from milepost.engines.link import Link
-
-USUAL_WINDOW = 1024
 
 
 class Generic:
@@ -26,7 +24,7 @@ class Generic:
         if settings.cache == "chain":
             retention = Retention(settings.prompt_cache_policy, settings.prompt_cache, settings.prompt_cache_every)
             return ChainMirror(retention, settings.prompt_cache_tail)
-        habits = habits_for(settings, sliding_window(settings.window or USUAL_WINDOW))
+        habits = Habits(kinds_for(settings))
         if settings.cache == "entries":
             return EntryMirror(habits, min(settings.prompt_cache_entries, most_entries))
         return PagedMirror(habits, settings.block_size, settings.cache_tokens, most_entries)

@@ -15,6 +15,7 @@ from milepost.config import BackendSettings
 LONGEST_HEADER = 64 * 1024
 KEEPALIVE = 2.0  # below the 5 s after which uvicorn and llama.cpp close an idle socket
 LARGEST_ANSWER = 256 * 1024**2
+LONGEST_TEXT = 4 * 1024**2
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -50,6 +51,8 @@ async def open_sessions(connect_timeout: float, idle_timeout: float) -> AsyncIte
 class Answer:
     status: int
     body: Any  # None unless it was JSON
+    text: str = ""  # if it was not
+    server: str = ""  # the header of that name
 
     @property
     def fields(self) -> Mapping[str, Any]:
@@ -63,6 +66,7 @@ class Link:
     def __init__(self, settings: BackendSettings, sessions: Sessions) -> None:
         self._base = str(URL(settings.url)).rstrip("/")
         self._sessions = sessions
+        self._settled: dict[str, tuple[str, Answer]] = {}
         self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
         self.credentials = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
 
@@ -87,7 +91,17 @@ class Link:
                 content += chunk
                 if len(content) > LARGEST_ANSWER:
                     raise aiohttp.ClientPayloadError("the answer is too large")
+        server = response.headers.get("Server", "")
         try:
-            return Answer(response.status, orjson.loads(content))
+            return Answer(response.status, orjson.loads(content), server=server)
         except orjson.JSONDecodeError:
-            return Answer(response.status, None)
+            return Answer(response.status, None, content[:LONGEST_TEXT].decode(errors="replace"), server)
+
+    async def call_once(self, path: str, instance: str) -> Answer:
+        """A GET whose answer holds for as long as the backend's process does. `instance` names that, if known."""
+        known, answer = self._settled.get(path, ("", None))
+        if answer is None or not instance or instance != known:
+            answer = await self.call(path)
+            if answer.status == 200:
+                self._settled[path] = instance, answer
+        return answer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from milepost.config import BackendSettings
 from milepost.engines import ENGINES
-from milepost.engines.engine import Card, Description, Engine
+from milepost.engines.engine import Card, Description, Engine, owned_by
 from milepost.engines.link import Link
 
 MOST_MODELS = 1024
@@ -23,9 +23,6 @@ class NotReady(Exception):
 
 async def probe(link: Link, settings: BackendSettings) -> Found:
     """Raises NotReady or one of the link's NETWORK_ERRORS."""
-    health = await link.call("/health")  # a server without this route is judged by the next
-    if health.status >= 500 and health.status != 501:
-        raise NotReady(f"/health gave {health.status}")
     models = await link.call("/v1/models")
     if models.status in (429, 502, 503, 504):
         raise NotReady(f"/v1/models gave {models.status}")
@@ -35,6 +32,11 @@ async def probe(link: Link, settings: BackendSettings) -> Found:
         for card in (listed[:MOST_MODELS] if isinstance(listed, list) else ())
         if isinstance(card, dict) and isinstance(card.get("id"), str)
     ]
+    # SGLang answers /health by generating a token, which takes a second. A server without it is judged by the above.
+    if settings.engine != "sglang" and not owned_by(cards, "sglang"):
+        health = await link.call("/health")
+        if health.status >= 500 and health.status != 501:
+            raise NotReady(f"/health gave {health.status}")
     for engine in ENGINES:
         if settings.engine in ("auto", engine.name) or engine is ENGINES[-1]:
             description = await engine.describe(link, settings, cards)

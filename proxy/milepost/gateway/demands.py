@@ -8,6 +8,9 @@ from xxhash import xxh3_64_intdigest, xxh32_digest
 
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
+from milepost.engines.sightings import sightings
+from milepost.engines.strata import client_pin
+from milepost.gateway.fleet import Pool
 from milepost.gateway.headers import conversation_id, is_side_request
 from milepost.identify import Identity
 from milepost.identify.outline import utf8
@@ -16,10 +19,16 @@ from milepost.routing.threads import Turn
 
 BYTES_PER_TOKEN = 4
 IGNORES_SLOT = ("messages",)  # llama.cpp drops extra fields on this route in some builds
+STRATA_HINTS = {"strata_prefix", "strata_checkpoint"}
 
 
 def demand_for(
-    identity: Identity, dialect: str, fields: Mapping[str, Any], headers: Mapping[str, str], hints: bool
+    identity: Identity,
+    dialect: str,
+    fields: Mapping[str, Any],
+    headers: Mapping[str, str],
+    hints: bool,
+    pool: Pool | None = None,
 ) -> Demand:
     prompt = identity.prompt
     label = conversation_id(headers)
@@ -38,8 +47,23 @@ def demand_for(
         use_cache=not obeyed or fields.get("cache_prompt") is not False,
         route=dialect,
         primeable=bool(identity.pieces) and single,
+        model=pool.model if pool else "",
+        media=identity.media,
+        user_last=_last_role(fields) == "user",
+        side=turn.side,
+        steers=hints and not fields.keys() & STRATA_HINTS,
+        pin=client_pin(fields, prompt) if "strata_prefix" in fields else None,
+        fleeting=fields.get("strata_checkpoint") is False,
+        requantised=fields.get("kv_bits") is not None,
+        sightings=sightings(pool.backends, pool.model, identity, fields) if pool else (),
     )
     return Demand(ask, turn)
+
+
+def _last_role(fields: Mapping[str, Any]) -> object:
+    messages = fields.get("messages")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return last.get("role") if isinstance(last, dict) else None
 
 
 def opaque_demand(body: bytes) -> Demand:

@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from milepost.dialects import ROUTED
 from milepost.engines.backend import Backend, Health
 from milepost.engines.engine import Card
 from milepost.engines.link import NETWORK_ERRORS
+from milepost.engines.ollama import models_in
 from milepost.gateway.refusal import Refusal, quoted, unavailable
 from milepost.identify import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
 
 UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
 LISTED_NAMES = 50
+DEFAULT_TAG = ":latest"  # Ollama lists it, and its clients leave it out
 
 IdentifierFactory = Callable[[str, EngineRoutes | None], Identifier]
 
@@ -79,7 +82,28 @@ class Fleet:
             if card["id"] in self._pools
         } | self._pools
 
-    def pool(self, model: object) -> Pool:
+    def pool(self, model: object, path: str = "") -> Pool:
+        """The backends of that model, less those whose engine is known to lack the route."""
+        native = path.startswith("/api/")
+        pool = (self._pools.get(f"{model}{DEFAULT_TAG}") if native else None) or self._named(model)
+        if not native and path not in ROUTED:
+            return pool
+        able = [backend for backend in pool.backends if _has_route(backend, path)]
+        return replace(pool, backends=able) if 0 < len(able) < len(pool.backends) else pool
+
+    def listing(self, path: str) -> Mapping[str, Any]:
+        """Ollama's answer on that path, for all the Ollama backends together."""
+        path = path.rstrip("/")
+        described = (each.description for each in self.backends.values() if each.description and each.usable)
+        answers = [description.listings[path] for description in described if path in description.listings]
+        if path != "/api/version":
+            merged = {model["name"]: model for answer in answers for model in models_in(answer)}
+            return {"models": list(merged.values())}
+        if not answers:
+            raise Refusal(404, "not_ollama", "No Ollama backend is available.")
+        return answers[0]
+
+    def _named(self, model: object) -> Pool:
         if not self._pools:
             raise unavailable("no_backend", "No backend has answered yet.")
         if isinstance(model, str) and model and (pool := self._names.get(model)):
@@ -128,12 +152,15 @@ class Fleet:
             task.add_done_callback(self._loading.discard)
         pool.backends = backends
         if pool.routes:
-            pool.routes.backends = tokenising
+            kind = pool.routes.props.get("tokenize")
+            pool.routes.backends = [
+                each for each in tokenising if each.description and each.description.props.get("tokenize") == kind
+            ]
         return pool
 
 
 def _alike(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:
-    return all(left.get(key) == right.get(key) for key in ("chat_template", "model_path"))
+    return all(left.get(key) == right.get(key) for key in ("chat_template", "model_path", "tokenize", "model"))
 
 
 def _cards(backend: Backend) -> Sequence[Card]:
@@ -147,4 +174,10 @@ def _models(backend: Backend) -> list[str]:
 
 def _aliases(card: Card) -> list[str]:
     aliases = card.get("aliases")
-    return [alias for alias in aliases if isinstance(alias, str)] if isinstance(aliases, list) else []
+    listed = [alias for alias in aliases if isinstance(alias, str)] if isinstance(aliases, list) else []
+    return [*listed, card["id"].removesuffix(DEFAULT_TAG)]
+
+
+def _has_route(backend: Backend, path: str) -> bool:
+    paths = backend.description.paths if backend.description else None
+    return not path.startswith("/api/") if paths is None else path in paths

@@ -1,7 +1,9 @@
 """Probe each backend, and keep the fleet and the state in step with what is found."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import aiohttp
 import structlog
@@ -9,8 +11,10 @@ import structlog
 from milepost.config import Settings
 from milepost.engines.backend import Backend, Health
 from milepost.engines.engine import Description
+from milepost.engines.feed import Feed
 from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED
 from milepost.engines.probe import Found, NotReady, probe
+from milepost.engines.sessions import IDLE_SECONDS
 from milepost.gateway.fleet import Fleet
 from milepost.routing.speed import Speed
 from milepost.routing.standing import Standing
@@ -32,17 +36,40 @@ class Monitor:
         self.probed = asyncio.Event()
 
     async def watch(self, backend: Backend) -> None:
-        while True:
-            await self.check(backend)
-            if self._fleet.probed:
-                self.probed.set()
-            interval = self._settings.probe_interval
-            await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
+        try:
+            while True:
+                await self.check(backend)
+                if self._fleet.probed:
+                    self.probed.set()
+                await self._follow_events(backend)
+                await self._close_sessions(backend, IDLE_SECONDS)
+                interval = self._settings.probe_interval
+                await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
+        finally:
+            if backend.feed:
+                await backend.feed.close()
+            await self._close_sessions(backend, idle=0)
+
+    async def _follow_events(self, backend: Backend) -> None:
+        source = backend.description.events if backend.description else None
+        if backend.feed and backend.feed.source != source:
+            await backend.feed.close()
+            backend.feed = None
+        if source and backend.feed is None:
+            backend.feed = Feed(backend.settings, source)
+
+    async def _close_sessions(self, backend: Backend, idle: float) -> None:
+        if backend.sessions and backend.usable:
+            with suppress(*NETWORK_ERRORS):
+                async with asyncio.timeout(self._settings.probe_timeout):
+                    await backend.sessions.close_idle(backend.link, time.time(), idle)
 
     async def check(self, backend: Backend) -> None:
+        asked, ours = time.time(), self._running(backend)
         try:
             async with asyncio.timeout(self._settings.probe_timeout):
                 found = await probe(backend.link, backend.settings)
+            _note_reports(backend, found.description, max(ours, self._running(backend)), asked)
             self._answered(backend, found)
         except NEVER_CONNECTED as error:
             self.unreachable(backend, error)
@@ -65,8 +92,11 @@ class Monitor:
         self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
 
     def _working(self, backend: Backend) -> bool:
+        return self._running(backend) > 0
+
+    def _running(self, backend: Backend) -> int:
         standing = self._state.ledger.standings.get(backend.name)
-        return standing is not None and bool(standing.running)
+        return len(standing.running) if standing else 0
 
     def _faltered(self, backend: Backend, health: Health, reason: str, patient: bool = True) -> None:
         """An engine in a long prefill may leave probes unanswered, so one with our work is busy and not dead."""
@@ -86,7 +116,7 @@ class Monitor:
             mirror = found.engine.mirror(backend.settings, new, self._settings.max_chains)
             self._state.enrol(Standing(backend.name, mirror, new.slots, Speed(backend.settings.prefill_rate)))
             self._announce(backend, found)
-        elif old and (old.instance != new.instance or (new.asleep and not old.asleep)):
+        elif old and (old.instance != new.instance or new.served < old.served or (new.asleep and not old.asleep)):
             log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
             self._state.clear(backend.name)
         if changed or old is None or _names(old) != _names(new) or old.instance != new.instance:
@@ -107,6 +137,14 @@ class Monitor:
         say = log.info if backend.usable else log.warning
         say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
         self._changed()
+
+
+def _note_reports(backend: Backend, description: Description, ours: int, asked: float) -> None:
+    load = description.load
+    backend.others = max(load.running + load.waiting - ours, 0) if load else 0
+    listed = set(_names(description))
+    earlier = {model: when for model, when in backend.unloaded.items() if model in listed}
+    backend.unloaded = earlier | dict.fromkeys(description.absent, asked)
 
 
 def _names(description: Description) -> list[str]:

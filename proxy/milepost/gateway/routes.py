@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from milepost.dialects import ROUTED
+from milepost.engines.ollama import LISTINGS
 from milepost.gateway.refusal import Refusal, quoted
 
 
@@ -20,6 +21,7 @@ INFERENCE = re.compile(
     r"/(v[12]/)?(embeddings?|rerank(ing)?|score|classify|pooling|moderations|tokenize|detokenize|apply-template"
     r"|audio/(speech|transcriptions|translations)|images/(generations|edits|variations)"
     r"|messages/count_tokens|responses/(input_tokens|compact)|chat/completions/input_tokens)"
+    r"|/api/(embed(dings)?|show)"
 )
 STORED_RESPONSE = re.compile(r"/v1/responses/(?P<id>[^/]+)(/cancel|/input_items)?")
 
@@ -28,7 +30,7 @@ PRIVATE = re.compile(
     r"/(v1/|api/)?(slots|metrics|admin|cors-proxy|tools|lora-adapters|models/(un)?load|(un)?load|sleep|wake_up"
     r"|flush_cache|reset_\w+|(get_)?server_(info|args)|\w+_(profile|record|session|weights\w*|occupation)"
     r"|configure_logging|set_internal_state|get_weights_by_name|health_generate|freeze_gc|clear_\w+"
-    r"|hicache|kv_event_sources|settings|config|logs?)(/.*)?"
+    r"|hicache|loads|kv_event_sources|settings|config|logs?)(/.*)?"
 )
 # A browser loads a page and its assets without a key, and a web UI then asks for one.
 PAGE = re.compile(r"/|/(?!v1/|api/)[\w./-]+\.(html|js|css|svg|png|ico|woff2?|webmanifest)")
@@ -53,7 +55,7 @@ def classify(method: str, path: str, passes: Sequence[str]) -> Route:
     if STORED_RESPONSE.fullmatch(plain):
         return Route.RESPONSE
     read = method in ("GET", "HEAD")
-    if read and (plain == "/models" or f"{plain}/".startswith("/v1/models/")):
+    if read and (plain in ("/models", *LISTINGS) or f"{plain}/".startswith("/v1/models/")):
         return Route.MODELS
     if any(f"{plain}/".startswith(f"{allowed.rstrip('/')}/") for allowed in passes):
         return Route.STABLE

@@ -1,0 +1,81 @@
+"""Strata."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from milepost.cache.chain_mirror import NO_CHECKPOINTS, ChainMirror, ChainRules, Parking
+from milepost.cache.mirror import Ask, Mirror
+from milepost.cache.prompt import Prompt
+from milepost.cache.retention import Retention
+from milepost.config import BackendSettings
+from milepost.engines.engine import Card, Description, Hinting, whole_number
+from milepost.engines.link import Link
+
+PATHS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses"})
+CHARACTERS_PER_TOKEN = 4
+MOST_SLOTS = 256
+
+
+class Strata:
+    name = "strata"
+
+    async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
+        if settings.engine == "auto" and not any("status" in card and "owned_by" not in card for card in cards):
+            return None
+        status = (await link.call("/v1/status")).fields
+        if settings.engine == "auto" and status.get("service") != "strata":
+            return None
+        context = whole_number(status, "cache_max_tokens") or None
+        return Description(
+            [card for card in cards if "alias_of" not in card],  # an alias shares its model's cache
+            min(settings.slots or whole_number(status, "concurrency", "serving") or 1, MOST_SLOTS),
+            context,
+            model=repr((status.get("model"), context)),
+            instance=str(status.get("started", "")),
+            asleep=status.get("loaded") is False,
+            paths=PATHS,
+        )
+
+    def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
+        # With --batch each slot keeps a conversation, much as parking does, and none can be saved.
+        more_slots = (description.slots or 1) - 1
+        parked = settings.conversation_cache_slots if settings.conversation_cache_mib else 0
+        parking = Parking(parked + more_slots, settings.conversation_cache_min_tokens)
+        rules = ChainRules(settings.prompt_cache_root, settings.prefill, parking, steerable=not more_slots)
+        retention = Retention(settings.prompt_cache_policy, settings.prompt_cache, settings.prompt_cache_every)
+        return ChainMirror(retention, settings.prompt_cache_tail, rules)
+
+    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
+        hint, ask = hinting.offer.hint, hinting.demand.ask
+        if hint is None or ask is None:
+            return {}
+        if hint == NO_CHECKPOINTS:
+            return {"strata_checkpoint": False}
+        index = _message_at(hint, ask, hinting.fields)
+        return {"strata_prefix": {"tokens": hint} if index is None else {"messages": index}}
+
+
+def client_pin(fields: Mapping[str, Any], prompt: Prompt) -> int | None:
+    """About where the client's own `strata_prefix` falls."""
+    spec, starts = fields.get("strata_prefix"), _message_starts(fields, prompt)
+    if (index := whole_number(spec, "messages")) is not None:
+        return starts[index] if index < len(starts) else None
+    if (index := whole_number(spec, "message")) is not None and index < len(starts):
+        return starts[index] + (whole_number(spec, "chars") or 0) // CHARACTERS_PER_TOKEN
+    return whole_number(spec, "tokens")
+
+
+def _message_at(position: int, ask: Ask, fields: Mapping[str, Any]) -> int | None:
+    """The engine counts messages after it has converted other dialects, and added one for a response format."""
+    starts = _message_starts(fields, ask.prompt)
+    if ask.route != "chat" or fields.get("response_format") or position not in starts:
+        return None
+    return starts.index(position)
+
+
+def _message_starts(fields: Mapping[str, Any], prompt: Prompt) -> list[int]:
+    """Empty unless each message is one turn of the prompt: a template may join several."""
+    messages = fields.get("messages")
+    count = len(messages) if isinstance(messages, list) else 0
+    starts = [0, *prompt.boundaries][:-1]  # the last is the reply's
+    return starts[-count:] if count and len(starts) in (count, count + 1) else []
