@@ -11,7 +11,29 @@ from milepost.sim.caches.chain import ChainCache
 from milepost.sim.caches.entries import EntryCache
 from milepost.sim.caches.paged import PagedCache
 from milepost.sim.caches.slots import SlotCache
+from milepost.sim.caches.turns import TurnCache
+from milepost.sim.caches.typed import TypedCache
 from milepost.sim.llama import LlamaEngine
+from milepost.sim.mlx_lm import MlxEngine
+from milepost.sim.ollama import OllamaEngine
+from milepost.sim.paged import SglangEngine, VllmEngine
 from milepost.sim.plain import PlainEngine
+from milepost.sim.strata import StrataEngine
+from milepost.sim.swiftlm import SwiftEngine
 
-__all__ = ["ChainCache", "EntryCache", "LlamaEngine", "PagedCache", "PlainEngine", "SlotCache"]
+__all__ = [
+    "ChainCache",
+    "EntryCache",
+    "LlamaEngine",
+    "MlxEngine",
+    "OllamaEngine",
+    "PagedCache",
+    "PlainEngine",
+    "SglangEngine",
+    "SlotCache",
+    "StrataEngine",
+    "SwiftEngine",
+    "TurnCache",
+    "TypedCache",
+    "VllmEngine",
+]

@@ -8,7 +8,7 @@ from milepost.sim.model import Run, Speed
 from milepost.sim.plain import INSTANT, PlainEngine, refusing_malformed
 from milepost.sim.template import CHAT_TEMPLATE, render
 from milepost.sim.tokens import pieces, tokenize
-from milepost.sim.wire import Json
+from milepost.sim.wire import Json, timings
 
 
 class LlamaEngine(PlainEngine):
@@ -33,14 +33,7 @@ class LlamaEngine(PlainEngine):
         return Task(super()._task(body, chat).tokens, slot if slot >= 0 else None, body.get("cache_prompt", True))
 
     def _extras(self, run: Run) -> Json:
-        timings = {
-            "cache_n": run.cached_tokens,
-            "prompt_n": run.read,
-            "prompt_ms": 1000 * run.prefill_seconds,
-            "predicted_n": run.completion_tokens,
-            "predicted_ms": 1000 * run.completion_tokens / self.model.speed.decode,
-        }
-        return {"timings": timings}
+        return {"timings": timings(run, self.model.speed)}
 
     async def _props(self, _: web.Request) -> web.Response:
         return web.json_response(

@@ -24,6 +24,9 @@ class PlainEngine:
     """Listens on a loopback port inside `async with`. Entering it again is a restart on the same port."""
 
     owner = "simulated"
+    greeting = b""  # starts a stream before the prompt is read
+    newline = b"\n"
+    usage_unasked = False  # a stream ends with usage even without include_usage
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class PlainEngine:
     ) -> None:
         self.model = Model(cache, speed, parallel)
         self.name, self.context, self.reports_cached = name, context, reports_cached
-        self.port = 0
+        self.port = self.starts = 0
         self.last_body = b""  # of the latest request to generate
 
     @property
@@ -57,6 +60,7 @@ class PlainEngine:
         self.model.cache.wipe()
 
     async def __aenter__(self) -> Self:
+        self.starts += 1
         app = web.Application(client_max_size=256 * 1024**2)
         app.add_routes(self._routes())
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
@@ -95,8 +99,13 @@ class PlainEngine:
         return web.json_response({"status": "ok"})
 
     async def _models(self, _: web.Request) -> web.Response:
-        model = {"id": self.name, "object": "model", "created": 0, "owned_by": self.owner}
-        return web.json_response({"object": "list", "data": [model]})
+        return web.json_response({"object": "list", "data": self._cards()})
+
+    def _cards(self) -> list[Json]:
+        return [{"id": self.name, "object": "model", "created": 0, "owned_by": self.owner}]
+
+    def _usage(self, run: Run) -> Json:
+        return wire.usage(run, self.reports_cached)
 
     async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
         self.last_body = raw = await request.read()
@@ -106,22 +115,36 @@ class PlainEngine:
             limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or -1)
             wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         replies = Replies(self.name, chat)
+        if body.get("stream"):
+            return await self._stream(request, replies, task, limit if limit > 0 else None, wants_usage)
         async with self.model.reading(task) as run:
-            pieces = self.model.generate(run, limit if limit > 0 else None)
-            if not body.get("stream"):
-                async for _ in pieces:
-                    pass
-                usage = wire.usage(run, self.reports_cached)
-                return web.json_response({**replies.whole(run), "usage": usage, **self._extras(run)})
-            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            async for _ in self.model.generate(run, limit if limit > 0 else None):
+                pass
+        return web.json_response({**replies.whole(run), "usage": self._usage(run), **self._extras(run)})
+
+    async def _stream(
+        self, request: web.Request, replies: Replies, task: Task, limit: int | None, wants_usage: bool
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+
+        async def send(events: bytes) -> None:
             await response.prepare(request)
-            async for piece in pieces:
-                await response.write(wire.event(replies.piece(piece, first=run.completion_tokens == 1)))
+            await response.write(events.replace(b"\n", self.newline))
+
+        if self.greeting:
+            await send(self.greeting + b"\n\n")
+        async with self.model.reading(task) as run:
+            await response.prepare(request)
+            async for piece in self.model.generate(run, limit):
+                await send(wire.event(replies.piece(piece, first=run.completion_tokens == 1)))
         closing = [replies.finish(run)]
-        if wants_usage:
-            closing.append({**replies.without_choices(), "usage": wire.usage(run, self.reports_cached)})
+        if self.usage_unasked:
+            closing[-1]["usage"] = self._usage(run)
+        elif wants_usage:
+            closing.append({**replies.without_choices(), "usage": self._usage(run)})
         closing[-1] |= self._extras(run)
-        await response.write_eof(b"".join(map(wire.event, closing)) + b"data: [DONE]\n\n")
+        await send(b"".join(map(wire.event, closing)) + b"data: [DONE]\n\n")
+        await response.write_eof()
         return response
 
 

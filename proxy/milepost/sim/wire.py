@@ -5,7 +5,7 @@ import secrets
 import time
 from typing import Any
 
-from milepost.sim.model import REPLY, Run
+from milepost.sim.model import REPLY, Run, Speed
 
 Json = dict[str, Any]
 
@@ -44,6 +44,17 @@ def usage(run: Run, with_cached: bool) -> Json:
         "completion_tokens": run.completion_tokens,
         "total_tokens": run.prompt_tokens + run.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": run.cached_tokens} if with_cached else None,
+    }
+
+
+def timings(run: Run, speed: Speed) -> Json:
+    """llama.cpp's, which Strata copies."""
+    return {
+        "cache_n": run.cached_tokens,
+        "prompt_n": run.read,
+        "prompt_ms": 1000 * run.prefill_seconds,
+        "predicted_n": run.completion_tokens,
+        "predicted_ms": 1000 * run.completion_tokens / speed.decode,
     }
 
 

@@ -12,6 +12,13 @@ class Task:
     tokens: Tokens
     slot: int | None = None  # llama.cpp's id_slot
     reuse: bool = True  # llama.cpp's cache_prompt
+    pin: int | None = None  # Strata's strata_prefix
+    keep: bool = True  # false for Strata's strata_checkpoint, and where SwiftLM bypasses its cache
+    salt: str = ""
+    priority: int = 0  # SGLang's
+    session: str | None = None  # SGLang's
+    user_last: bool = False
+    model: str = ""
 
     def turn_starts(self) -> list[int]:
         return [position for position, token in enumerate(self.tokens) if token == TURN_START]

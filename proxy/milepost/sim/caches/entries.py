@@ -1,4 +1,4 @@
-"""A few whole prompts, least recently used first out, as SwiftLM and mlx-lm keep them."""
+"""A few whole prompts, least recently used first out, with no states but their ends."""
 
 from milepost.sim.caches.base import Cache, Start, Task
 from milepost.sim.tokens import Tokens, common_prefix, starts_with

@@ -1,0 +1,107 @@
+"""A look-alike of Strata's chat, status and slot routes."""
+
+from aiohttp import web
+
+from milepost.sim.caches.base import Task
+from milepost.sim.caches.chain import ChainCache, Session
+from milepost.sim.model import Run, Speed
+from milepost.sim.plain import INSTANT, PlainEngine, refusing_malformed
+from milepost.sim.template import render
+from milepost.sim.tokens import Tokens, common_prefix, tokenize
+from milepost.sim.wire import Json, timings
+
+BYTES_PER_TOKEN = 19_000  # as published: 1.2 GB for 63K tokens
+
+
+class StrataEngine(PlainEngine):
+    greeting = b": keep-alive"
+    usage_unasked = True
+
+    def __init__(
+        self,
+        cache: ChainCache,
+        *,
+        files: dict[str, Session] | None = None,
+        speed: Speed = INSTANT,
+        name: str = "sim",
+        context: int = 262_144,
+    ) -> None:
+        """`files` stands for the folder of --slot-save-path."""
+        super().__init__(cache, speed=speed, name=name, context=context)
+        self.cache, self.files = cache, files
+        self.loaded = True
+        self.saves = self.restores = 0
+
+    def unload(self) -> None:
+        self.loaded = False
+        self.wipe()
+
+    def _routes(self) -> list[web.RouteDef]:
+        shared = [route for route in super()._routes() if route.path != "/v1/completions"]
+        return [*shared, web.get("/v1/status", self._status), web.post("/slots/{slot}", self._slot_action)]
+
+    def _cards(self) -> list[Json]:
+        status = {"value": "loaded" if self.loaded else "unloaded"}
+        return [{"id": self.name, "object": "model", "status": status, "meta": {"n_ctx": self.context}}]
+
+    def _task(self, body: Json, chat: bool) -> Task:
+        self.loaded = True
+        tokens = super()._task(body, chat).tokens
+        return Task(tokens, pin=_pin(body, tokens), keep=body.get("strata_checkpoint") is not False)
+
+    def _extras(self, run: Run) -> Json:
+        return {"timings": timings(run, self.model.speed)}
+
+    def _identity(self) -> Json:
+        return {"service": "strata", "model": self.name, "loaded": self.loaded}
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok", "max_context": self.context, **self._identity()})
+
+    async def _status(self, _: web.Request) -> web.Response:
+        status = {"started": self.starts, "cache_max_tokens": self.context, "concurrency": {"serving": 1}}
+        return web.json_response({**self._identity(), **status})
+
+    async def _slot_action(self, request: web.Request) -> web.Response:
+        with refusing_malformed():
+            action, name = request.query.get("action"), (await request.json()).get("filename")
+        if self.files is None:
+            return _error(501, "slot save/restore is disabled")
+        if request.match_info["slot"] != "0" or action not in ("save", "restore") or not name or "/" in name:
+            return _error(400, "bad slot, action or file name")
+        if action == "restore" and name not in self.files:
+            return _error(404, "no such session")
+        if not self.loaded:
+            return _error(503, "the model is not loaded")
+        if action == "save":
+            self.files[name], self.saves = self.cache.saved(), self.saves + 1
+        else:
+            self.cache.restore(self.files[name])
+            self.restores += 1
+        tokens = len(self.files[name].history)
+        names = ("n_saved", "n_written") if action == "save" else ("n_restored", "n_read")
+        sizes = dict(zip(names, (tokens, tokens * BYTES_PER_TOKEN), strict=True))
+        return web.json_response({"id_slot": 0, "filename": name, **sizes, "timings": {f"{action}_ms": 0.0}})
+
+
+def _pin(body: Json, tokens: Tokens) -> int | None:
+    match body.get("strata_prefix"):
+        case None:
+            return None
+        case {"tokens": int(position), **rest} if position > 0 and not rest:
+            return position
+        case {"messages": int(count), **rest} if count > 0 and not rest:
+            head = body["messages"][:count]
+            if count >= len(body["messages"]):
+                return None
+        case {"message": int(index), "chars": int(length), **rest} if 0 <= index < len(body["messages"]) and not rest:
+            cut = body["messages"][index]
+            head = [*body["messages"][:index], {**cut, "content": cut["content"][:length]}]
+        case _:
+            raise ValueError("strata_prefix")
+    return common_prefix(tokenize(render({**body, "messages": head, "add_generation_prompt": False})), tokens)
+
+
+def _error(status: int, message: str) -> web.Response:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return web.json_response({"error": {"code": status, "message": message, "type": kind}}, status=status)
