@@ -52,7 +52,7 @@ async def test_token_counting_passes_with_its_query_and_is_not_indexed():
 
 async def test_schema_keys_keep_their_order_when_a_hint_is_added():
     schema = {"type": "object", "properties": {"reasoning": {}, "label": {}}}
-    async with proxying(x := like_llama(Scripted(), slots=2), tokenizer="engine") as milepost:
+    async with proxying(x := like_llama(Scripted(cache_ram=0), slots=2), tokenizer="engine") as milepost:
         # The second chat would overwrite the first, unless it is sent to the empty slot.
         for topic, words in (("veteran", 8000), ("new", 10)):
             messages = [

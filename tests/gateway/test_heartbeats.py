@@ -221,7 +221,7 @@ async def test_ndjson_gets_no_heartbeat(path):
         await pause()(call)
         await call.reply(b'{"done": true}\n', headers={"Content-Type": "application/x-ndjson"})
 
-    async with proxying(x := Scripted(), heartbeat=SILENCE, passes=(path,)) as milepost:
+    async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost:
         x.then(lines)
         assert (await milepost.post(chat(stream=True, prompt="Hello"), path)).body == b'{"done": true}\n'
 

@@ -123,11 +123,10 @@ class Flood:
         await call.send(DONE)
 
     async def halted(self):
-        while True:
+        before = None
+        while before != self.sent:
             before = self.sent
             await asyncio.sleep(0.3)
-            if self.sent == before:
-                return
 
 
 async def test_a_slow_reader_holds_the_backend_back_and_loses_nothing():
@@ -151,7 +150,7 @@ async def test_a_reader_that_stops_for_good_gives_up_its_slot(log):
 async def terminate(process, milepost):
     process.process.send_signal(signal.SIGTERM)
     async with asyncio.timeout(20):
-        while (readiness := await milepost.get("/readyz")).status == 200:
+        while (readiness := await milepost.get("/readyz")).status == 200:  # noqa: ASYNC110 - it waits for nothing to happen
             await asyncio.sleep(0.01)
     assert (readiness.status, json.loads(readiness.body)["status"]) == (503, "draining")
 

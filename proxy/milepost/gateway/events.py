@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 COMMENT = b": waiting\n"
-# By dialect; None means a comment. A dialect that is not listed gets no event of Milepost's.
+# By dialect; None means a comment. Ollama's are not listed: nothing can be added to their NDJSON.
 BEATS: Mapping[str, bytes | None] = {
     "chat": None,
     "completions": None,
@@ -73,9 +73,9 @@ class EventStream:
         return f"data: {json.dumps({'error': error})}\n\n".encode()
 
 
-def expected_stream(dialect: str, path: str, fields: Mapping[str, Any], sdk: bool, now: float) -> EventStream | None:
-    """None unless the answer will be server-sent events. Ollama's routes stream NDJSON, which has no comments."""
-    if fields.get("stream") is True and dialect in BEATS and not path.startswith("/api/"):
+def expected_stream(dialect: str, fields: Mapping[str, Any], sdk: bool, now: float) -> EventStream | None:
+    """None unless the answer will be server-sent events."""
+    if fields.get("stream") is True and dialect in BEATS:
         return EventStream(dialect, now, sdk)
     return None
 

@@ -100,7 +100,7 @@ class Gateway:
             exchange.fields = parsed if isinstance(parsed, dict) else {}
         if exchange.route is Route.ROUTED and (dialect := ROUTED.get(request.path.rstrip("/"))):
             sdk = headers.is_official_sdk(request.headers)
-            exchange.events = expected_stream(dialect.name, request.path, exchange.fields, sdk, self.clock())
+            exchange.events = expected_stream(dialect.name, exchange.fields, sdk, self.clock())
 
     async def _parse_known(self, exchange: Exchange) -> object:
         if exchange.route is Route.ROUTED:
@@ -114,7 +114,7 @@ class Gateway:
         if exchange.route is Route.RESPONSE and (stored := STORED_RESPONSE.fullmatch(path)):
             exchange.response_id = stored["id"]
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
-            exchange.pool = self.fleet.pool(exchange.fields.get("model"))
+            exchange.pool = self.fleet.pool(exchange.fields.get("model"), path)
             exchange.dialect = ROUTED.get(path)
             if "responses" in path and isinstance(previous := exchange.fields.get("previous_response_id"), str):
                 exchange.response_id = previous
@@ -123,8 +123,8 @@ class Gateway:
         if not exchange.response_id:  # or most of the prompt is on the backend
             with survive("identify", self.metrics), suppress(Uninterpretable):
                 identity = await pool.identifier.identify(dialect, exchange.fields)
-                hints = self.settings.steer != "off"
-                exchange.demand = demand_for(identity, dialect.name, exchange.fields, exchange.request.headers, hints)
+                hints, sent = self.settings.steer != "off", exchange.request.headers
+                exchange.demand = demand_for(identity, dialect.name, exchange.fields, sent, hints, pool)
                 exchange.identity = identity
         if exchange.identity is None:
             exchange.demand = opaque_demand(exchange.body)

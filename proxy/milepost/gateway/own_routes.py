@@ -35,6 +35,8 @@ class OwnRoutes:
         return None
 
     def models(self, path: str) -> web.Response:
+        if path.startswith("/api/"):
+            return _json(self.fleet.listing(path))
         cards = self.fleet.cards()
         wanted = path.partition("/models/")[2].rstrip("/")
         if not wanted:

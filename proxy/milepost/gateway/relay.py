@@ -126,7 +126,7 @@ class Relay:
         if chunk and attempt.first_byte is None:
             attempt.first_byte = self._clock()
         if watcher := attempt.watcher:
-            watcher.feed(chunk)
+            watcher.feed(chunk, self._clock())
             attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
             if attempt.reply.response_id:
                 self._note_response(attempt.reply.response_id, attempt.claim.bid.backend)
