@@ -78,7 +78,8 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> Steps[str]:
         tokens = {"bos_token": self.bos, "eos_token": self.eos}
-        outputs, parts = self._template.generate({**tokens, **variables, "messages": messages}), []
+        context = self._template.new_context({**tokens, **variables, "messages": messages})
+        outputs, parts = self._template.root_render_func(context), []  # `generate`, without its wrapper
         while batch := list(islice(outputs, _OUTPUTS_PER_STEP)):
             parts += batch
             yield

@@ -1,5 +1,6 @@
 """Recent long bodies, so that a conversation's next turn is parsed only from where its bytes differ."""
 
+import re
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from milepost_tokenizers.steps import sliced
 
 CAPACITY_BYTES = 64 << 20
 SHORTEST_BYTES = 16 << 10  # a shorter body is parsed sooner than it could be looked up
+_HISTORY_NAME = re.compile(f'"(?:{"|".join(HISTORY_FIELDS)})"'.encode())
 _REWRITTEN_ITEMS = 3  # clients move `cache_control` along, which changes the last few messages of the turn before
 
 
@@ -50,7 +52,7 @@ class Bodies:
 
     async def parse(self, data: bytes) -> Body | None:
         """None for a body that is short, has no history or is faulty: that one is for a plain parser to judge."""
-        if len(data) < self._shortest or not any(f'"{name}"'.encode() in data for name in HISTORY_FIELDS):
+        if len(data) < self._shortest or not _HISTORY_NAME.search(data):
             return None
         earlier = self._nearest(data)
         notes = earlier.notes if earlier else None

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+_STRIDE = 1 << 15  # slices of this size stay in the processor's cache, and need no fresh pages
 
-def common_length(left: Sequence[Any], right: Sequence[Any]) -> int:
-    low, high = 0, min(len(left), len(right)) + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        if left[low:middle] == right[low:middle]:
-            low = middle
+
+def common_length(left: Sequence[Any], right: Sequence[Any], left_start: int = 0, right_start: int = 0) -> int:
+    most, length, stride = min(len(left) - left_start, len(right) - right_start), 0, _STRIDE
+    while stride and length < most:
+        stride = min(stride, most - length)
+        here, there = left_start + length, right_start + length
+        if left[here : here + stride] == right[there : there + stride]:
+            length += stride
         else:
-            high = middle
-    return low
+            stride //= 2
+    return length

@@ -6,6 +6,7 @@ A string, array or object ends with its own closing mark, so the same bytes give
 import json
 import re
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from sys import getsizeof
@@ -18,7 +19,8 @@ from milepost_tokenizers.steps import Steps
 
 HISTORY_FIELDS = ("messages", "input")
 
-_SPACE = re.compile(r"[ \t\r\n]*")
+_MARK = re.compile(rb"[ \t\r\n]*+(.)[ \t\r\n]*+")
+_SHORT_BYTES = 256
 _VALUES_PER_STEP = 1024
 _FIELD_BYTES = 400  # what a `Span` and its place in the table cost
 _decode = json.JSONDecoder(parse_int=orjson.loads).raw_decode  # huge integers become floats, as in a plain parse
@@ -46,76 +48,89 @@ class Scan:
 
 def scan(data: bytes, earlier: Scan) -> Steps[Scan]:
     """Raises ValueError or RecursionError for what is not a JSON object."""
-    text = data.decode("latin-1")  # one character for each byte, so that positions are the same in both
+    source = _Source(data)
     spans: dict[str, Span] = {}
-    at, mark = _past(text, 0, "{")
-    while mark != "}":
-        name, at = _value(text, at)
+    at, mark = source.past(0, b"{")
+    while mark != b"}":
+        name, at = source.value(at)
         if not isinstance(name, str):
             raise ValueError("a field's name is not a string")
-        at, _ = _past(text, at, ":")
+        at, _ = source.past(at, b":")
         before = earlier.spans.get(name)
-        old = memoryview(earlier.data)[before.start : before.end] if before else memoryview(b"")
-        if name in HISTORY_FIELDS and text.startswith("[", at):
-            span = yield from _history(data, text, at, before, bytes(old))
-        elif before and isinstance(before.value, str | list | dict) and data.startswith(old, at):
+        old = memoryview(earlier.data)[before.start : before.end] if before else b""
+        if name in HISTORY_FIELDS and data.startswith(b"[", at):
+            same = common_length(earlier.data, data, before.start, at) if before else 0
+            span = yield from _history(source, at, before, same)
+        elif before and _is_closed(before.value) and data.startswith(old, at):
             span = Span(at, at + len(old), before.value, before.weights)
         else:
-            value, end = _value(text, at)
+            value, end = source.value(at)
             span = Span(at, end, value, [(yield from _weigh(value))])
         spans[name] = span
-        at, mark = _past(text, span.end, ",}")
+        at, mark = source.past(span.end, b",}")
         yield
-    if at != len(text):
+    if at != len(data):
         raise ValueError("something follows the object")
     return Scan(data, spans)
 
 
-def _history(data: bytes, text: str, start: int, before: Span | None, old: bytes) -> Steps[Span]:
-    shared = bisect_right(before.ends, common_length(old, data[start : start + len(old)])) if before else 0
-    while before and shared and not isinstance(before.value[shared - 1], str | list | dict):
-        shared -= 1  # a number may have more digits this time
+class _Source:
+    """Bytes, read from the front. Python's parser says where a value ends, which orjson does not, but needs text."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._text, self._base = "", 0  # in Latin-1, so that a position is the same in both
+
+    def value(self, start: int) -> tuple[Any, int]:
+        if not self._text:
+            with suppress(ValueError):  # the fields before a history are short, and not worth a copy of it all
+                short = self.data[start : start + _SHORT_BYTES].decode("ascii")
+                value, length = _decode(short)
+                if length < _SHORT_BYTES // 2 or _is_closed(value):  # a number may have been cut
+                    return value, start + length
+            self._text, self._base = str(memoryview(self.data)[start:], "latin-1"), start
+        value, end = _decode(self._text, start - self._base)
+        end += self._base
+        if not self._text.isascii() and not (written := self.data[start:end]).isascii():  # that only found the end
+            try:
+                value = orjson.loads(written)
+            except orjson.JSONDecodeError:  # it refuses half a character, and the backend may not
+                value, _ = _decode(written.decode())
+        return value, end
+
+    def past(self, at: int, marks: bytes) -> tuple[int, bytes]:
+        """Where the next thing starts after one of the marks, and which it was."""
+        found = _MARK.match(self.data, at)
+        if not found or found[1] not in marks:
+            raise ValueError(f"unexpected text at byte {at}")
+        return found.end(), found[1]
+
+
+def _is_closed(value: Any) -> bool:
+    """Unlike a number, which may have more digits next time."""
+    return type(value) in (dict, list, str)
+
+
+def _history(source: _Source, start: int, before: Span | None, same: int) -> Steps[Span]:
+    shared = bisect_right(before.ends, same) if before else 0
+    if before and shared and not _is_closed(before.value[shared - 1]):
+        shared = 0
     if before and shared:
         span = Span(start, start + before.ends[shared - 1], before.value[:shared], before.weights[: shared + 1])
         span.ends, span.shared = before.ends[:shared], shared
-        at, mark = _past(text, span.end, ",]")
+        at, mark = source.past(span.end, b",]")
     else:
         span = Span(start, start + 1, [], [0])
-        at, mark = _past(text, start, "[")
-        mark = "]" if text.startswith("]", at) else mark
-    while mark != "]":
-        item, span.end = _value(text, at)
+        at, mark = source.past(start, b"[")
+        mark = b"]" if source.data.startswith(b"]", at) else mark
+    while mark != b"]":
+        item, span.end = source.value(at)
         span.value.append(item)
         span.ends.append(span.end - start)
         span.weights.append(span.weights[-1] + _FIELD_BYTES + (yield from _weigh(item)))
-        at, mark = _past(text, span.end, ",]")
-    span.end = text.index("]", span.end) + 1
+        at, mark = source.past(span.end, b",]")
+    span.end = source.data.index(b"]", span.end) + 1
     return span
-
-
-def _value(text: str, start: int) -> tuple[Any, int]:
-    value, end = _decode(text, start)
-    if not text.isascii() and not (written := text[start:end]).isascii():  # that only found the end
-        data = written.encode("latin-1")
-        try:
-            value = orjson.loads(data)
-        except orjson.JSONDecodeError:  # it refuses half a character, and the backend may not
-            value, _ = _decode(data.decode())
-    return value, end
-
-
-def _past(text: str, at: int, marks: str) -> tuple[int, str]:
-    """Where the next thing starts after one of the marks, and which it was."""
-    at = _skip(text, at)
-    mark = text[at : at + 1]
-    if not mark or mark not in marks:
-        raise ValueError(f"expected one of {marks} at byte {at}")
-    return _skip(text, at + 1), mark
-
-
-def _skip(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
 
 
 def _weigh(value: Any) -> Steps[int]:
