@@ -16,7 +16,7 @@ from aiohttp import web
 
 MODEL = "tiny"
 DONE = b"data: [DONE]\n\n"
-SLOTS, CONTEXT = 64, 2_000_000  # never the limit
+CONTEXT = 2_000_000  # never the limit
 
 _OWNER = web.AppKey("owner", str)
 _ORDERS = re.compile(rb'"user": ?"(\d+) (\d+) ([\d.]+)"')
@@ -69,7 +69,7 @@ def pass_for_llama(app: web.Application, llama: str) -> None:
     async def props(_: web.Request) -> web.Response:
         async with app[client].get("/props") as response:
             real = await response.json()
-        return web.json_response(real | {"total_slots": SLOTS, "default_generation_settings": {"n_ctx": CONTEXT}})
+        return web.json_response(real | {"default_generation_settings": {"n_ctx": CONTEXT}})
 
     async def relay(request: web.Request) -> web.Response:
         async with app[client].post(request.path, data=await request.read()) as response:

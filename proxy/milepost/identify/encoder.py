@@ -39,13 +39,6 @@ class Encoder:
             draft.ids.update(zip(draft.missing, await self._tokenizer.encode(list(draft.missing)), strict=True))
         return await sliced(self._complete(draft))
 
-    def of_ids(self, ids: "array[int]") -> Steps[list[Piece]]:
-        pieces = []
-        for part in (yield from self._vocabulary.split_ids(ids)):
-            pieces.append(Piece.of_ids(part))
-            yield
-        return pieces
-
     def _draft(self, whole: str, media: bool) -> Steps[_Draft]:
         draft = _Draft()
         for index, part in enumerate(MARKER.split(whole) if media else [whole]):
@@ -78,6 +71,15 @@ class Encoder:
             self._pieces.put(_digest(text), made[text], made[text].weight)
             yield
         return [(text, piece or made[text]) for text, piece in draft.found]
+
+
+def id_pieces(ids: "array[int]", vocabulary: Vocabulary) -> Steps[list[Piece]]:
+    """The same pieces, of a prompt that is already tokens."""
+    pieces = []
+    for part in (yield from vocabulary.split_ids(ids)):
+        pieces.append(Piece.of_ids(part))
+        yield
+    return pieces
 
 
 def _digest(text: str) -> int:

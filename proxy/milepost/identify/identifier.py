@@ -13,6 +13,7 @@ from milepost.identify import loading
 from milepost.identify.accuracy import Accuracy
 from milepost.identify.bodies import Body
 from milepost.identify.calibration import Calibration, Scaled
+from milepost.identify.delegated import Delegated
 from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable, Identity
 from milepost.identify.lineage import Lineage
 from milepost.identify.outline import scope
@@ -66,7 +67,7 @@ class Identifier:
         self._spec, self._model, self._engine, self._executor = spec, model, engine, executor
         self._mode = "estimate"
         self._structural, self._calibration = Structural(counters.estimate), Calibration()
-        self._rendered: Rendered | None = None
+        self._rendered: Rendered | Delegated | None = None
         self._accuracy, self._lineage = Accuracy(model), Lineage()
         self._loading: asyncio.Task[None] | None = None
         self._wait_until = 0.0
@@ -111,7 +112,9 @@ class Identifier:
             return
         if identity.source == "structural":
             self._calibration.observe(identity.unscaled, prompt_tokens)
-        elif identity.unchecked is None or identity.unscaled == prompt_tokens or self._rendered is None:
+        elif (
+            identity.unchecked is None or identity.unscaled == prompt_tokens or not isinstance(self._rendered, Rendered)
+        ):
             self._accuracy.observe(identity.unscaled, prompt_tokens)
         elif self._rendered.renderer.distrust(identity.unchecked):
             log.warning(
@@ -121,7 +124,7 @@ class Identifier:
                 reported=prompt_tokens,
             )
 
-    async def _by_tokens(self, rendered: Rendered, notes: _Notes, earlier: _Notes | None) -> Identity:
+    async def _by_tokens(self, rendered: Rendered | Delegated, notes: _Notes, earlier: _Notes | None) -> Identity:
         reading = notes.reading
         scope, request, outline = reading.scope, reading.request, reading.outline
         try:

@@ -34,11 +34,11 @@ class EngineRefused(Exception):
 
 
 class EngineRoutes(Protocol):
-    """llama.cpp's template and tokenize routes, on any healthy backend of one model."""
+    """An engine's template and tokenize routes, on any healthy backend of one model."""
 
     @property
     def props(self) -> Mapping[str, Any]:
-        """The answer to `GET /props`."""
+        """llama.cpp's answer to `GET /props`, or `{"tokenize": "vllm" or "sglang", "model": ID}`."""
 
     async def post(self, path: str, body: bytes) -> Any:
         """Send JSON and return the parsed answer, or raise one of the two errors above."""

@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from milepost.dialects import Chat
+from milepost.identify.delegated import Delegated, Headers
 from milepost.identify.encoder import Encoder
 from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable
 from milepost.identify.rendered import Rendered
@@ -18,6 +20,7 @@ from milepost_tokenizers.layout import SAMPLE, Layout
 from milepost_tokenizers.template import Prepared, RenderError
 from milepost_tokenizers.tokenizer import Run, Tokenizer
 from milepost_tokenizers.vocabulary import Vocabulary
+from milepost_tokenizers.whole import WholeTokenizer
 
 _Result = TypeVar("_Result")
 
@@ -47,8 +50,10 @@ async def load_hf(name: str, offload: Run) -> Rendered:
     return await _study(Renderer(template, None), tokenizer, samples)
 
 
-async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered:
+async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered | Delegated:
     post, props, template = _TimedRoutes(engine).post, engine.props, None
+    if "tokenize" in props:
+        return await _study_whole(WholeTokenizer(post, props["tokenize"], props["model"]))
     with suppress(RenderError):  # Jinja that only the engine understands
         template = await offload(template_from_props, props)
     tokenizer = EngineTokenizer(post)
@@ -70,6 +75,18 @@ async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str) -> Rend
             rendered = rendered or (await renderer.render(Chat(messages, (), {}), Prepared())).text
     vocabulary = await Vocabulary.discover(tokenizer, f"{rendered} {samples}")
     return Rendered(renderer, Encoder(tokenizer, vocabulary), vocabulary, Layout.learn(rendered, vocabulary))
+
+
+async def _study_whole(tokenizer: WholeTokenizer) -> Delegated:
+    rendered = ""
+    for messages in (SAMPLE, SAMPLE[1:]):
+        with suppress(EngineRefused):
+            rendered = rendered or await tokenizer.decode(await tokenizer.encode_chat(messages, (), {}))
+    vocabulary = await Vocabulary.discover(tokenizer, rendered)
+    layout = Layout.learn(rendered, vocabulary)
+    user, assistant = await tokenizer.encode([layout.user, layout.assistant]) if layout.user else [array("I")] * 2
+    openers = frozenset(vocabulary.specials[opener] for opener in layout.openers)
+    return Delegated(tokenizer, vocabulary, Headers(openers, user, assistant))
 
 
 class _TimedRoutes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
 from milepost.identify.common import common_length
-from milepost.identify.encoder import Encoder
+from milepost.identify.encoder import Encoder, id_pieces
 from milepost.identify.pieces import Piece, Row
 from milepost.identify.rendering import Renderer
 from milepost_tokenizers.layout import Layout
@@ -59,7 +59,7 @@ class Rendered:
         pieces = [Piece.opaque(scope)]
         for index, part in enumerate(request.parts):
             if isinstance(part, list):
-                pieces += await sliced(self._encoder.of_ids(array("I", part)))
+                pieces += await sliced(id_pieces(array("I", part), self._vocabulary))
                 continue
             own = [piece for _, piece in await self._encoder.of_text(part, request.media)]
             pieces += own if index else [self._prefix, *own, self._suffix]
