@@ -150,7 +150,7 @@ async def test_a_reader_that_stops_for_good_gives_up_its_slot(log):
 async def terminate(process, milepost):
     process.process.send_signal(signal.SIGTERM)
     async with asyncio.timeout(20):
-        while (readiness := await milepost.get("/readyz")).status == 200:  # noqa: ASYNC110 - it waits for nothing to happen
+        while (readiness := await milepost.get("/readyz")).status == 200:  # noqa: ASYNC110 - another process
             await asyncio.sleep(0.01)
     assert (readiness.status, json.loads(readiness.body)["status"]) == (503, "draining")
 
