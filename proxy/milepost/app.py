@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import structlog
 
@@ -18,12 +17,18 @@ from milepost.gateway.fleet import Fleet
 from milepost.gateway.forwarding import Forwarder
 from milepost.gateway.listening import listening
 from milepost.gateway.monitor import Monitor
+from milepost.gateway.preparing import Preparer
 from milepost.gateway.relay import Relay
+from milepost.gateway.steward import Steward
+from milepost.gateway.suggesting import suggest_store
 from milepost.gateway.waiting import WaitingRoom
 from milepost.identify import Identifier
 from milepost.state.interface import State
+from milepost.state.keeping import kept
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
+from milepost.steering.rules import Rules
+from milepost.steering.store import Store
 
 log = structlog.get_logger()
 
@@ -36,6 +41,7 @@ class Proxy:
     fleet: Fleet
     state: State
     monitor: Monitor
+    steward: Steward | None  # with --steer store
 
     async def ready(self) -> None:
         """Wait until every backend has been probed once."""
@@ -55,32 +61,66 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         stack.callback(fleet.close)
 
         metrics = Metrics()
-        state = LocalState(Ledger(settings.max_chains * len(backends)), clock)
+        store = Store(_rules(settings)) if settings.steer == "store" else None
+        if store and settings.state_dir:
+            await stack.enter_async_context(kept(store, settings.state_dir, fleet.backends))
+        state = LocalState(Ledger(settings.max_chains * len(backends), store), clock)
         room = WaitingRoom(settings, state, clock)
         state.watch(room.stir)
-        monitor = Monitor(settings, fleet, state, changed=lambda: room.stir(everyone=True))
-        forwarder = Forwarder(settings, fleet, state, room, monitor, Relay(clock, state.note_response), metrics, clock)
+        preparer = Preparer(settings.checkpoint_dir, executor, metrics)
+        steward = Steward(fleet, state, store, preparer, clock) if store else None
 
+        def health_changed() -> None:
+            room.stir(everyone=True)
+            if steward:
+                steward.stir()
+
+        monitor = Monitor(settings, fleet, state, changed=health_changed)
+        relay = Relay(clock, state.note_response)
+        forwarder = Forwarder(settings, fleet, state, room, monitor, preparer, relay, metrics, clock)
+        tasks = await stack.enter_async_context(_background())
+        if steward:
+            state.watch(steward.stir)
+            stack.push_async_callback(steward.retire)
+
+        # Last in, so that everything else keeps running while it drains.
         door = listening(settings, fleet, state, room, monitor.probed, forwarder, metrics, executor, clock)
         url = await stack.enter_async_context(door)
-        log.info(
-            "serving",
-            url=url,
-            backends=list(fleet.backends),
-            strategy=settings.strategy,
-            steer=settings.steer,
-            tokenizer=settings.tokenizer,
-        )
-        for backend in backends:
-            await stack.enter_async_context(_background(monitor.watch(backend)))
-        yield Proxy(url, fleet, state, monitor)
+        _announce(url, settings)
+        work = [monitor.watch(backend) for backend in backends]
+        work += [steward.try_backends(), steward.keep_house()] if steward else []
+        work += [suggest_store(fleet, monitor.probed)] if settings.steer == "hints" else []
+        tasks += map(asyncio.create_task, work)
+        yield Proxy(url, fleet, state, monitor, steward)
+
+
+def _rules(settings: Settings) -> Rules:
+    return Rules(
+        settings.prompt_cache_policy,
+        settings.prompt_cache,
+        settings.prompt_cache_every,
+        settings.prompt_cache_tail,
+        settings.prompt_cache_entries,
+        settings.prompt_cache_budget,
+        settings.prompt_cache_writes,
+        mounted=settings.checkpoint_dir is not None,
+    )
+
+
+def _announce(url: str, settings: Settings) -> None:
+    shown = ["strategy", "steer", "tokenizer"]
+    if settings.steer == "store":
+        shown += ["prompt_cache_policy", "prompt_cache", "prompt_cache_entries", "prompt_cache_budget"]
+    names = [backend.name for backend in settings.backends]
+    log.info("serving", url=url, backends=names, **{name: getattr(settings, name) for name in shown})
 
 
 @asynccontextmanager
-async def _background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
+async def _background() -> AsyncIterator[list[asyncio.Task[None]]]:
+    tasks: list[asyncio.Task[None]] = []
     try:
-        yield
+        yield tasks
     finally:
-        task.cancel()
-        await asyncio.wait([task])
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

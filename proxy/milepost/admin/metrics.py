@@ -16,6 +16,8 @@ class Metrics:
         self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
         self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")
         self.failures = self._counter("failures", "Faults in Milepost that a request survived", "phase")
+        self.steps = self._counter("steps", "Steering steps that were begun", "backend", "step")
+        self.saved_bytes = self._counter("saved_bytes", "Bytes of checkpoints that were written", "backend")
         self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
         self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)

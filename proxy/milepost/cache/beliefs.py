@@ -25,6 +25,9 @@ class Habits:
         """A setting or a count has told the believed kind apart from a model that rewinds differently."""
         return len(self._votes) == 1 or any(self._votes.values())
 
+    def settle(self, kind: Rewind) -> None:
+        self._votes, self.rewind = {kind: 0}, kind
+
     def common(self, entry: Entry, prompt: Prompt) -> int:
         return entry.common(prompt, self.replies_return)
 
@@ -66,6 +69,6 @@ class Credit:
             return
         if cached < expected // 2:
             self.level = self.level * DOUBT if doubted else DOUBT
-            self.since = now
+            self.since = self.since if doubted else now
         elif doubted and expected > ask.prompt.root + ask.tolerance:  # anyone may have read the root since
             self.since = entry.used

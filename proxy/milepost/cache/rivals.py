@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from milepost.cache.beliefs import Habits
-from milepost.cache.entry import Entry
+from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask, Offer, Outcome
+from milepost.cache.prompt import Prompt
 from milepost.cache.slot_mirror import SlotMirror
 from milepost.cache.slot_rules import SlotRules
 
@@ -40,6 +41,28 @@ class RivalMirrors:
     def clear(self) -> None:
         for mirror in self._errors:
             mirror.clear()
+
+    @property
+    def replies_return(self) -> bool:
+        return self.habits.replies_return
+
+    @property
+    def keeps_idle(self) -> bool:
+        return not self.leader.rules.empties_idle
+
+    def idle(self) -> Sequence[tuple[int, Entry | None]]:
+        return [(index, slot.entry) for index, slot in enumerate(self.leader.slots) if slot.ticket is None]
+
+    def load(self, slot: int, entry: Entry | None) -> None:
+        for mirror in self._errors:
+            mirror.load(slot, entry)
+
+    def holding(self, prompt: Prompt) -> Sequence[Entry]:
+        held = (entry for mirror in self._errors for entry in mirror.possessions() if entry.length >= prompt.tokens)
+        return [entry for entry in held if prompt.common(entry.prompt) >= min(prompt.tokens, entry.prompt.tokens)]
+
+    def rewinds_like(self, rewind: Rewind) -> None:
+        self.habits.settle(rewind)
 
     def _score(self, ticket: int, cached: int) -> None:
         wrong = {mirror: mirror.error(ticket, cached) for mirror in self._errors}

@@ -43,7 +43,7 @@ class SlotMirror:
         offers = []
         if own in idle or (own is None and idle):
             offers.append(self._offer(ask, self.slots, common, own))
-        if own is None and ask.may_hint and len(self.slots) > 1:
+        if own is None and ask.may_hint:
             offers += [replace(self._offer(ask, self.slots, common, index), hint=index) for index in idle]
         for index, slot in enumerate(self.slots):
             if slot.ticket is not None and own in (None, index):
@@ -75,7 +75,19 @@ class SlotMirror:
         if outcome.cached is not None and visit.ask.use_cache:
             source = self._correct(visit, outcome.cached, now, teach)
         result = self._result(visit, source, outcome, now) if outcome.reached else source
-        self.slots = self._with(visit.arrangement.slot, Slot(result, now))
+        slot, actual = visit.arrangement.slot, outcome.slot
+        if actual is not None and actual < len(self.slots) and self.slots[actual].ticket is None:
+            self.slots, slot = self._with(slot, Slot(visit.overwritten, self.slots[actual].released)), actual
+        self.slots = self._with(slot, Slot(result, now))
+
+    def load(self, slot: int, entry: Entry | None) -> None:
+        self.slots = self._with(slot, replace(self.slots[slot], entry=entry))
+
+    def possessions(self) -> Iterator[Entry]:
+        """All that it may hold, however small the host cache is thought to be."""
+        yield from (slot.entry for slot in self.slots if slot.entry)
+        yield from (parked.entry for parked in self._host)
+        yield from (Entry(visit.ask.prompt, 0.0) for visit in self._visits.values())
 
     def clear(self) -> None:
         self.slots = (Slot(),) * len(self.slots)
@@ -105,7 +117,13 @@ class SlotMirror:
             for entry in before
             if entry not in after
         )
-        return Offer(self._credit.scale(source, reuse) if source else 0, source, losses)
+        leaving = tuple(
+            (index, slot.entry)
+            for index, slot in enumerate(slots)
+            if slot.entry and slot.ticket is None and (index == arranged.slot or not arranged.slots[index].entry)
+        )
+        reuse = self._credit.scale(source, reuse) if source else 0
+        return Offer(reuse, source, losses, slot=arranged.slot, leaving=leaving)
 
     def _kept(self, entry: Entry, source: Entry | None, common: Common) -> int:
         """How much of a lost entry its conversation could still resume from in the slot."""

@@ -11,13 +11,14 @@ from milepost.cache.slot_rules import SlotRules
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, habits_for
 from milepost.engines.link import Link
+from milepost.engines.llamacpp_slots import LlamaSlots, instance_of
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV cache
 MOST_SLOTS = 256
 USUAL_WINDOW = 512
 
 
-class LlamaCpp:
+class LlamaCpp(LlamaSlots):
     name = "llama.cpp"
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
@@ -35,7 +36,7 @@ class LlamaCpp:
             slots,
             context if isinstance(context, int) else None,
             model=repr((props.get("model_path"), shape, props.get("build_info"), slots, context)),
-            instance=str(props.get("media_marker")),  # drawn at random by each process
+            instance=instance_of(props),
             asleep=props.get("is_sleeping") is True,
             props=props,
         )
@@ -47,7 +48,8 @@ class LlamaCpp:
         return RivalMirrors(slots, guesses(settings, slots), habits_for(settings, window))
 
     def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
-        return {} if hinting.offer.hint is None else {"id_slot": hinting.offer.hint}
+        ask, slot = hinting.demand.ask, hinting.offer.hint
+        return {"id_slot": slot} if ask and ask.may_hint and slot is not None else {}
 
 
 def guesses(settings: BackendSettings, slots: int) -> list[SlotRules]:

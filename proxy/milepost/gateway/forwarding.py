@@ -1,7 +1,8 @@
 """The one forwarding path: choose, prepare, relay and learn, until a backend has served the request."""
 
+import asyncio
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 
@@ -10,19 +11,23 @@ from milepost.config import Settings
 from milepost.dialects.editing import add_fields
 from milepost.engines.backend import Backend
 from milepost.engines.engine import Hinting
+from milepost.engines.evidence import interpret
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
 from milepost.gateway.headers import upstream_headers
-from milepost.gateway.learning import report
+from milepost.gateway.learning import report, without_priming
 from milepost.gateway.monitor import Monitor
+from milepost.gateway.preparing import Preparer
 from milepost.gateway.refusal import Refusal, unavailable
 from milepost.gateway.relay import NotServed, Relay
 from milepost.gateway.routes import Route
 from milepost.gateway.waiting import Eligible, WaitingRoom
 from milepost.routing.choice import Demand
+from milepost.state.changes import Prepared, Started
 from milepost.state.interface import State
 from milepost.state.ledger import Claim, Report
+from milepost.steering.steps import Fork, Prime, Progress
 
 BUSY = (429, 503)
 NOT_STORED_HERE = (400, 404)
@@ -36,6 +41,7 @@ class Forwarder:
     state: State
     room: WaitingRoom
     monitor: Monitor
+    preparer: Preparer
     relay: Relay
     metrics: Metrics
     clock: Callable[[], float]
@@ -59,8 +65,12 @@ class Forwarder:
                 break
             backend = self.fleet.backends[claim.bid.backend]
             attempt = exchange.attempt = Attempt(claim)
+            progress = Progress()
             try:
-                return await self._attempt(exchange, attempt, backend, pass_over if len(eligible()) > 1 else ())
+                if await self._prepare(exchange, claim, backend, progress):
+                    passed = pass_over if len(eligible()) > 1 else ()
+                    return await self._send(exchange, attempt, backend, progress, passed)
+                self.state.clear(backend.name)
             except NotServed as error:
                 failure, lost = error, lost + error.lost
                 exchange.tried.append(backend.name)
@@ -68,7 +78,7 @@ class Forwarder:
                 if error.unreachable:
                     self.monitor.unreachable(backend, error.unreachable)
             finally:
-                self._learn(exchange, attempt)
+                self._learn(exchange, attempt, backend, progress)
         raise _unserved(exchange, home, failure)
 
     async def _home(self, exchange: Exchange) -> Backend | None:
@@ -77,16 +87,33 @@ class Forwarder:
 
     async def _choose(self, exchange: Exchange, eligible: Eligible) -> Claim | None:
         with survive("choose", self.metrics):
-            return await self.room.admit(exchange.demand, eligible)
-        return await self.room.admit(Demand(), eligible)
+            return await self.room.admit(exchange.demand, eligible, exchange.client)
+        return await self.room.admit(Demand(), eligible, exchange.client)
 
-    async def _attempt(
-        self, exchange: Exchange, attempt: Attempt, backend: Backend, pass_over: Collection[int]
+    async def _prepare(self, exchange: Exchange, claim: Claim, backend: Backend, progress: Progress) -> bool:
+        """False if the engine has restarted, so that the choice must be made again."""
+        plan, store = claim.bid.plan, self.state.ledger.store
+        if plan is None or store is None:
+            return True
+        reads = exchange.identity is not None and any(isinstance(step, Prime | Fork) for step in plan.steps)
+        try:
+            with survive("prepare", self.metrics):
+                ids = exchange.identity.token_ids() if exchange.identity and reads else ()
+                instance = store.stances[backend.name].finding.instance
+                return await self.preparer.run(backend, instance, plan, ids, progress)
+        finally:
+            self.state.record(Prepared(backend.name, claim.ticket, progress))
+        return True
+
+    async def _send(
+        self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress, pass_over: Collection[int]
     ) -> web.StreamResponse:
         body, claim = exchange.body, attempt.claim
+        offer = claim.bid.offer if progress.slot is None else replace(claim.bid.offer, hint=progress.slot)
         if exchange.identity and backend.engine and backend.description and self.settings.steer != "off":
             with survive("prepare", self.metrics):
-                hinting = Hinting(backend.settings, backend.description, exchange.fields, claim.demand, claim.bid.offer)
+                settings, description, fields = backend.settings, backend.description, exchange.fields
+                hinting = Hinting(settings, description, fields, claim.demand, offer, backend.sessions)
                 body = add_fields(body, backend.engine.hint_fields(hinting))
         headers = upstream_headers(
             exchange.request.headers,
@@ -95,17 +122,36 @@ class Forwarder:
             own_key=self.settings.api_key is not None,
             watched=exchange.dialect is not None,
         )
-        return await self.relay.run(exchange, attempt, backend.link, headers, body, pass_over)
+        usher = asyncio.create_task(self._usher(attempt, backend, progress)) if claim.bid.plan is not None else None
+        try:
+            return await self.relay.run(exchange, attempt, backend.link, headers, body, pass_over)
+        finally:
+            if usher:
+                usher.cancel()
 
-    def _learn(self, exchange: Exchange, attempt: Attempt) -> None:
+    async def _usher(self, attempt: Attempt, backend: Backend, progress: Progress) -> None:
+        """Let the next request start once the engine has taken up this one."""
+        claim, standing = attempt.claim, self.state.ledger.standings[backend.name]
+        if claim.bid.plan and (standing.seats or 1) > 1:
+            slot = claim.bid.plan.slot if progress.slot is None else progress.slot
+            with survive("prepare", self.metrics):
+                await self.preparer.until_taken(backend, slot, len(standing.seated) - 1, lambda: attempt.first_byte)
+        self.state.record(Started(claim.ticket))
+
+    def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress) -> None:
         """The one exit. It never waits, so a cancellation cannot cut it short."""
-        learnt = Report()
+        learnt, claim = Report(), attempt.claim
         with survive("learn", self.metrics):
-            learnt = report(attempt, self.clock())
+            if claim.demand.ask and attempt.sent is not None:
+                rate = self.state.ledger.standings[backend.name].speed.prefill_rate
+                ask, bid = claim.demand.ask, claim.bid
+                attempt.reply = interpret(attempt.reply, backend.description, ask, bid, rate, attempt.sent)
+            learnt = report(attempt, progress, self.clock())
+            attempt.reply = without_priming(attempt.reply, progress)
             if exchange.pool and exchange.identity and attempt.reply.prompt_tokens:
                 exchange.pool.identifier.observe(exchange.identity, attempt.reply.prompt_tokens)
         with survive("learn", self.metrics):
-            self.state.release(attempt.claim, learnt)
+            self.state.release(claim, learnt)
 
 
 def _unserved(exchange: Exchange, home: Backend | None, failure: NotServed | None) -> Refusal:

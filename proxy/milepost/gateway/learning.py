@@ -1,13 +1,16 @@
 """The learn phase: what an attempt says about the backend, and the record of the request."""
 
+from dataclasses import replace
 from typing import Any
 
 import structlog
 
 from milepost.admin.metrics import Metrics
 from milepost.cache.mirror import Ask, Outcome, Verdict
+from milepost.dialects import Reply
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.state.ledger import Report
+from milepost.steering.steps import Progress
 
 log = structlog.get_logger()
 
@@ -15,21 +18,41 @@ SHORT_REPLY = 8  # tokens; an unstreamed answer this short took about as long as
 LOGGED_PATH = 200
 
 
-def report(attempt: Attempt, now: float) -> Report:
-    ask, reply = attempt.claim.demand.ask, attempt.reply
-    if ask is None or attempt.sent is None or attempt.broken or reply.failed or attempt.status not in (None, 200):
+def report(attempt: Attempt, progress: Progress, now: float) -> Report:
+    """The sum of the plan's steps and the request itself."""
+    ask, bid = attempt.claim.demand.ask, attempt.claim.bid
+    if ask is None:
         return Report()
+    if attempt.sent is None or attempt.broken or attempt.reply.failed or attempt.status not in (None, 200):
+        cancelled = attempt.sent is None and bid.plan is not None and not progress.complete
+        reached = _reached_when_cancelled(attempt, ask, now - attempt.claim.started) if cancelled else progress.primed
+        return Report(Outcome(reached, slot=progress.slot))
     if attempt.first_byte is None:
-        return Report(Outcome(_reached_when_cancelled(attempt, ask, now - attempt.sent)))
+        reached = max(_reached_when_cancelled(attempt, ask, now - attempt.sent), progress.primed)
+        return Report(Outcome(reached, slot=progress.slot))
+    reply = without_priming(attempt.reply, progress)
     tokens, cached = ask.prompt.tokens, reply.cached_tokens
     scale = tokens / reply.prompt_tokens if reply.prompt_tokens else 1.0
-    outcome = Outcome(tokens, round((reply.output_tokens or 0) * scale), cached and round(cached * scale))
-    reused = attempt.claim.bid.offer.reuse if outcome.cached is None else outcome.cached
+    cached = cached and round(cached * scale)
+    # The mirror was told of a restore that did not happen, and must not blame its own rules.
+    as_planned = not (bid.plan and bid.plan.restore) or progress.restored
+    output = round((reply.output_tokens or 0) * scale)
+    outcome = Outcome(tokens, output, cached if as_planned else None, progress.slot, reply.prompt_tokens)
     prefill = reply.prefill_seconds
-    if prefill is None and (attempt.streamed or (reply.output_tokens or SHORT_REPLY + 1) <= SHORT_REPLY):
+    if prefill is None and not attempt.streamed and (reply.output_tokens or SHORT_REPLY + 1) <= SHORT_REPLY:
         prefill = attempt.first_byte - attempt.sent
-    rest = now - attempt.sent - (attempt.claim.bid.cost.read if prefill is None else prefill)
-    return Report(outcome, tokens - reused, prefill, max(rest, 1e-3))
+    rest = now - attempt.sent - (max(bid.cost.read - progress.read_seconds, 0.0) if prefill is None else prefill)
+    reading = None if prefill is None and not progress.primed else (prefill or 0.0) + progress.read_seconds
+    own = attempt.reply.cached_tokens
+    read = tokens - (bid.offer.reuse if cached is None else cached)
+    return Report(outcome, read, reading, max(rest, 1e-3), own and round(own * scale), reply.finished)
+
+
+def without_priming(reply: Reply, progress: Progress) -> Reply:
+    """The engine counts primed tokens as cached, but it had to read them."""
+    if progress.cached is None or reply.cached_tokens is None:
+        return reply
+    return replace(reply, cached_tokens=min(progress.cached, reply.cached_tokens))
 
 
 def _reached_when_cancelled(attempt: Attempt, ask: Ask, seconds: float) -> int:
@@ -63,14 +86,15 @@ def record(exchange: Exchange, metrics: Metrics, now: float) -> None:
 
 
 def _routing(exchange: Exchange, attempt: Attempt) -> dict[str, Any]:
-    bid, identity = attempt.claim.bid, exchange.identity
+    bid, identity, reply = attempt.claim.bid, exchange.identity, attempt.reply
     return {
         "prompt_tokens": identity.prompt.tokens if identity else None,
         "count": ("exact" if identity.exact else "approximate") if identity else None,
         "predicted_reuse": bid.offer.reuse if identity else None,
-        "cached_tokens": attempt.reply.cached_tokens,
-        "cache": str(Verdict.of(attempt.reply.cached_tokens)),
-        "slot": bid.offer.hint,
+        "cached_tokens": None if reply.inferred else reply.cached_tokens,
+        "cache": str(Verdict.of(reply.cached_tokens, reply.inferred)),
+        "hint": bid.offer.hint,
+        "steps": [type(step).__name__.lower() for step in bid.plan.steps] or None if bid.plan else None,
         "waited": round(attempt.claim.started - exchange.arrived, 4),
     }
 
@@ -80,7 +104,7 @@ def _count(exchange: Exchange, attempt: Attempt, metrics: Metrics) -> None:
         return
     backend, reply = attempt.claim.bid.backend, attempt.reply
     metrics.first_byte.labels(backend).observe(attempt.first_byte - exchange.arrived)
-    metrics.lookups.labels(backend, Verdict.of(reply.cached_tokens)).inc()
+    metrics.lookups.labels(backend, Verdict.of(reply.cached_tokens, reply.inferred)).inc()
     metrics.predicted_tokens.labels(backend).inc(attempt.claim.bid.offer.reuse)
     metrics.prompt_tokens.labels(backend).inc(reply.prompt_tokens or 0)
-    metrics.cached_tokens.labels(backend).inc(reply.cached_tokens or 0)
+    metrics.cached_tokens.labels(backend).inc(0 if reply.inferred else reply.cached_tokens or 0)

@@ -1,14 +1,20 @@
 """Price every offer of every eligible backend, and pick one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from milepost.cache.mirror import Ask, Offer
 from milepost.routing.cost import Cost, crowd, crowding_tokens, displaced_tokens, has_seat, is_kin, wait_seconds
+from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads, Turn
+from milepost.steering.planning import plan_request
+from milepost.steering.pricing import Sketch, sketches
+from milepost.steering.scene import Scene
+from milepost.steering.steps import Plan
+from milepost.steering.store import Store
 
 NO_QUEUE = Queue()
 
@@ -28,6 +34,8 @@ class Bid:
     ready: bool  # it can be sent now
     residents: int = 0
     away: bool = False  # the conversation's last turn went elsewhere
+    sketch: Sketch | None = None  # on a backend that the store steers
+    plan: Plan | None = None  # worked out for the winner alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,38 +65,60 @@ def choose(
     threads: Threads,
     strategy: Strategy,
     now: float,
+    store: Store | None = None,
 ) -> Decision:
     """Changes nothing. Of equal bids the first wins."""
-    if demand.ask is None:
+    ask = demand.ask
+    if ask is None:
         bids = [Bid(each.name, Offer(), Cost(), len(each.running), ready=True) for each in standings]
-    else:
-        bids = _bids(demand.ask, demand.turn, standings, queues, threads, now)
-    return Decision(min(bids, key=strategy), bids)
+        return Decision(min(bids, key=strategy), bids)
+    usual_rate = fmean([rate for each in standings if (rate := each.speed.prefill_rate)] or [DEFAULT_PREFILL_RATE])
+    rates = {each.name: each.speed.prefill_rate or usual_rate for each in standings}
+    scenes: dict[str, Scene] = {}
+    if store is not None:
+        outlook = outlook_for(store, threads, demand.turn, now)
+        scenes = {each.name: s for each in standings if (s := scene_for(store, each, outlook, rates[each.name]))}
+    bids = _bids(ask, demand.turn, standings, queues, threads, rates, scenes, now)
+    bid = min(bids, key=strategy)
+    if bid.sketch and bid.ready:
+        bid = replace(bid, plan=plan_request(scenes[bid.backend], ask, bid.sketch))
+    return Decision(bid, bids)
 
 
 def _bids(
-    ask: Ask, turn: Turn, standings: Sequence[Standing], queues: Mapping[str, Queue], threads: Threads, now: float
+    ask: Ask,
+    turn: Turn,
+    standings: Sequence[Standing],
+    queues: Mapping[str, Queue],
+    threads: Threads,
+    rates: Mapping[str, float],
+    scenes: Mapping[str, Scene],
+    now: float,
 ) -> list[Bid]:
     prompt, parent = ask.prompt, threads.parent(turn)
     home = threads.home(parent)
-    usual_rate = fmean([rate for each in standings if (rate := each.speed.prefill_rate)] or [DEFAULT_PREFILL_RATE])
-    offers = {each.name: each.mirror.offers(ask) for each in standings}
+    ways = {
+        each.name: sketches(scenes[each.name], ask) if each.name in scenes else [*map(Sketch, each.mirror.offers(ask))]
+        for each in standings
+    }
+    least_unread = {name: prompt.tokens - max(way.offer.reuse for way in found) for name, found in ways.items()}
     crowds = {each.name: crowd(each, threads) for each in standings}
     quietest = min(crowds, key=crowds.__getitem__)
-    unread_at_quietest = prompt.tokens - max(offer.reuse for offer in offers[quietest])
     bids = []
     for standing in standings:
-        name, rate = standing.name, standing.speed.prefill_rate or usual_rate
-        queue = queues.get(name, NO_QUEUE)
-        for offer in offers[name]:
-            unread = prompt.tokens - offer.reuse
-            crowding = 0.0
-            if name != home and not turn.side and not is_kin(offer.source, prompt):
-                least_unread = prompt.tokens - max(each.reuse for each in offers[name])
-                crowding = crowding_tokens(least_unread, unread_at_quietest, crowds[name], crowds[quietest])
+        name = standing.name
+        rate, scene, seen, queue = rates[name], scenes.get(name), ask.sighting(name), queues.get(name, NO_QUEUE)
+        free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
+        load = len(standing.running) + queue.count + seen.others
+        for way in ways[name]:
+            offer, crowding = way.offer, 0.0
+            if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
+                crowding = crowding_tokens(least_unread[name], least_unread[quietest], crowds[name], crowds[quietest])
+            wait = wait_seconds(standing, offer, queue, now)
+            wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)
-            cost = Cost(wait_seconds(standing, offer, queue, now), unread / rate, displaced / rate, crowding / rate)
-            ready = offer.after is None and has_seat(standing, queue)
-            load = len(standing.running) + queue.count
-            bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home))
+            cost = Cost(wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds)
+            ready = free and offer.after is None
+            sketch = way if scene else None
+            bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))
     return bids

@@ -19,10 +19,11 @@ class Cost:
     read: float = 0.0
     displaced: float = 0.0
     crowding: float = 0.0
+    files: float = 0.0  # saving and restoring
 
     @property
     def total(self) -> float:
-        return self.wait + self.read + self.displaced + self.crowding
+        return self.wait + self.read + self.displaced + self.crowding + self.files
 
 
 def is_kin(entry: Entry | None, prompt: Prompt) -> bool:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
+from milepost.state.changes import Change
 from milepost.state.ledger import Claim, Ledger, Report
 
 
@@ -27,6 +28,9 @@ class State(Protocol):
         """None if someone else took the place first; decide again."""
 
     def release(self, claim: Claim, report: Report) -> None: ...
+
+    def record(self, change: Change) -> int:
+        """Returns how many conversations it dropped."""
 
     def note_response(self, response_id: str, backend: str) -> None: ...
 

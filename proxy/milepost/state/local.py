@@ -5,6 +5,7 @@ from itertools import count
 
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
+from milepost.state.changes import Change
 from milepost.state.ledger import Claim, Ledger, Report
 
 
@@ -34,6 +35,12 @@ class LocalState:
     def release(self, claim: Claim, report: Report) -> None:
         try:
             self.ledger.finish(claim, report, self._clock())
+        finally:
+            self._changed()
+
+    def record(self, change: Change) -> int:
+        try:
+            return self.ledger.apply(change, self._clock())
         finally:
             self._changed()
 

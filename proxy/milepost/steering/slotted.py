@@ -1,0 +1,32 @@
+"""What the store needs of a mirror."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from milepost.cache.entry import Entry, Rewind
+from milepost.cache.mirror import Mirror
+from milepost.cache.prompt import Prompt
+
+
+@runtime_checkable
+class Slotted(Mirror, Protocol):
+    """The mirror of an engine whose slots can be saved. Its offers give `slot` and `leaving`."""
+
+    @property
+    def replies_return(self) -> bool: ...
+
+    @property
+    def keeps_idle(self) -> bool:
+        """An idle slot is known to stay as it was left."""
+
+    def idle(self) -> Sequence[tuple[int, Entry | None]]:
+        """The slots that run nothing, and their contents."""
+
+    def load(self, slot: int, entry: Entry | None) -> None:
+        """An idle slot has been restored or scrubbed."""
+
+    def holding(self, prompt: Prompt) -> Sequence[Entry]:
+        """Whatever the engine may still have, in or out of its slots, that starts with the whole prompt."""
+
+    def rewinds_like(self, rewind: Rewind) -> None:
+        """The files have shown what kind of model it is."""
