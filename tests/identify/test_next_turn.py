@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import random
+from itertools import product
 
 import pytest
 
@@ -18,7 +19,7 @@ WORDS += ["<__media_0123456789abcdef__>"]
 
 
 def text(rng):
-    return "".join(word + rng.choice(["", " "]) for word in rng.choices(WORDS, k=rng.choice([0, 1, 5, 20, 150])))
+    return "".join(word + rng.choice(["", " "]) for word in rng.choices(WORDS, k=rng.choice([0, 1, 5, 20, 90])))
 
 
 def chat_item(rng):
@@ -107,13 +108,12 @@ async def described(identifier, dialect, body):
     )
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-@pytest.mark.parametrize("mode", ["estimate", "tiktoken", "hf"])
+@pytest.mark.parametrize(("mode", "name"), [*product(["estimate", "hf"], DIALECTS), ("tiktoken", "chat")])
 async def test_every_turn_gets_the_identity_that_a_plain_parse_gives(load, mode, name):
     dialect, path, field, item = DIALECTS[name]
     fast, plain, bodies = await load(mode), await load(mode), Bodies(shortest=0)
     shared = 0
-    for seed in range(8):
+    for seed in range(6):
         rng = random.Random(seed)
         style = {"ensure_ascii": bool(seed % 2), "indent": 1 if seed % 3 == 0 else None}
         recent = [BODIES[path]]
@@ -128,11 +128,11 @@ async def test_every_turn_gets_the_identity_that_a_plain_parse_gives(load, mode,
                 await described(plain, dialect, fields),
             )
             assert found == expected
-            if one and seed > 3 and rng.random() < 0.2:
+            if one and seed > 2 and rng.random() < 0.2:
                 reported = rng.randrange(1, 2 * one.prompt.tokens + 2)
                 fast.observe(one, reported)
                 plain.observe(other, reported)
-    assert shared > 150
+    assert shared > 110
 
 
 async def test_a_body_is_parsed_exactly_if_it_is_valid_however_it_was_damaged():

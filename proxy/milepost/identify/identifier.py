@@ -141,7 +141,8 @@ class Identifier:
             notes.scaled = await sliced(self._accuracy.calibration.apply(prompt, earlier.scaled if earlier else None))
             prompt = notes.scaled.prompt
         self._lineage.remember(scope, request, outline, prompt)
-        if not reading.whole:
+        sure = isinstance(request, Raw) or isinstance(rendered, Delegated) or rendered.renderer.is_sure_of(request)
+        if not (reading.whole and sure):
             return Identity(prompt, outline, media=request.media)
         ids = tokenised.ids if exact else ()
         return _Counted(prompt, outline, exact, False, ids, "rendered", tokenised.prompt.tokens, tokenised.unchecked)

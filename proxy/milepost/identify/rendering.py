@@ -42,6 +42,12 @@ class Renderer:
             self._agrees.put(shape, local.text == text)
         return Rendering(text, local.prepared if local else Prepared())
 
+    def is_sure_of(self, chat: Chat) -> bool:
+        """Before a reply that is to be continued, llama.cpp writes reasoning tags that it infers by its own rules."""
+        if self._post or chat.messages[-1]["role"] != "assistant":
+            return True
+        return self.template is None or not any(word in self.template.source for word in ("reasoning", "think"))
+
     def distrust(self, shape: Hashable) -> bool:
         """Leave requests of this shape to the engine. True the first time."""
         trusted = self._agrees.get(shape) is not False
