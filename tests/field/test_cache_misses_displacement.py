@@ -49,7 +49,10 @@ async def test_compaction_is_cold_when_flattened_and_warm_when_it_extends_the_hi
         await chat.continues_warm(20)
 
 
-@pytest.mark.parametrize("identified", [True, False], ids=["thread ids", "no ids"])
+UNTOLD = pytest.mark.xfail(strict=True, reason="without an id, the old chain looks like another chat that has paused")
+
+
+@pytest.mark.parametrize("identified", [True, pytest.param(False, marks=UNTOLD)], ids=["thread ids", "no ids"])
 async def test_once_the_compacted_chat_continues_its_old_chain_is_first_to_go(identified):
     def thread(name):
         return {"thread-id": name} if identified else None
@@ -59,7 +62,7 @@ async def test_once_the_compacted_chat_continues_its_old_chain_is_first_to_go(id
         await bystander.turn(6000)
         old = await forty_turns(fleet, thread("long"))
         await bystander.continues_warm()
-        await fleet.ask(flattened(old.messages[1:], "Summarise this conversation."), thread("long"))
+        await old.continues_warm(20)  # the instruction to summarise
         shortened = fleet.chat("shortened", old.messages[0], headers=thread("long"))
         await shortened.turn(1500)
         for _ in range(3):

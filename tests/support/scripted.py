@@ -346,6 +346,7 @@ def like_llama(backend, template=TEMPLATE, slots=1, preamble=""):
     backend.routes |= {
         "/v1/models": replying({"data": [{"id": "mock", "owned_by": "llamacpp"}]}),
         "/props": replying({"total_slots": slots, "chat_template": template, "model_path": "mock.gguf"}),
+        "/slots/0": replying({"error": {"message": "no --slot-save-path"}}, 501),
         "/tokenize": tokenize,
         "/apply-template": apply_template,
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.chain import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stops
-from milepost.cache.entry import HYBRID, Entry
+from milepost.cache.entry import HYBRID, Entry, Rewind
 from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint, Retention
@@ -50,7 +50,7 @@ class ChainMirror(ShelfMirror):
         (offer,) = super().offers(ask)
         if not self._rules.steerable:
             return [offer]
-        leaving = tuple((0, loss.entry) for loss in offer.losses if loss.entry is self._live)
+        leaving = ((0, self._live),) if self._live and not self._live_is_fleeting else ()
         return [replace(offer, hint=self._hint(ask, offer.source), slot=0, leaving=leaving)]
 
     def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
@@ -61,10 +61,28 @@ class ChainMirror(ShelfMirror):
             ask = replace(ask, pin=hint or ask.pin)
         super().begin(ticket, ask, hint, now)
 
-    def load(self, slot: int, entry: Entry) -> None:
+    @property
+    def replies_return(self) -> bool:
+        return self.habits.replies_return
+
+    @property
+    def keeps_idle(self) -> bool:
+        return not self._rules.parking.slots
+
+    def idle(self) -> Sequence[tuple[int, Entry | None]]:
+        return [] if self._visits else [(0, self._live)]
+
+    def load(self, slot: int, entry: Entry | None) -> None:
         """A file was restored. It holds only the deepest checkpoint, and what it replaces is not parked."""
-        deepest = tuple(replace(checkpoint, pinned=False) for checkpoint in entry.checkpoints[-1:])
-        self._live, self._live_is_fleeting = replace(entry, checkpoints=deepest), False
+        if entry is not None:
+            entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.settled or entry.length, entry.used),))
+        self._live, self._live_is_fleeting = entry, False
+
+    def holding(self, prompt: Prompt) -> Sequence[Entry]:
+        return [entry for entry in self.entries() if entry.prompt.keys.startswith(prompt.keys)]
+
+    def rewinds_like(self, rewind: Rewind) -> None:
+        """Strata never rewinds, whatever its model."""
 
     def _hint(self, ask: Ask, source: Entry | None) -> int | None:
         if not ask.steers:
@@ -84,7 +102,9 @@ class ChainMirror(ShelfMirror):
         kept = source.checkpoints_to(start) if source else ()
         if self._client_pinned and any(checkpoint.pinned for checkpoint in kept):
             return None
-        return best_pin(ask.prompt, start, kept)
+        # `start` is in the source's tokens. The prompt's own are an estimate, and too early a pin would be lost.
+        read_from = min(start + ask.tolerance, ask.prompt.common(source.prompt)) if source and start else 0
+        return best_pin(ask.prompt, read_from, kept)
 
     def _reuse(self, entry: Entry, prompt: Prompt) -> int:
         return super()._reuse(entry, prompt) if self._retention.capacity else 0
@@ -99,7 +119,9 @@ class ChainMirror(ShelfMirror):
             start = reuse  # the engine had a checkpoint where the mirror had none
             chain = (*(c for c in chain if c.position < start - SLACK), Checkpoint(start, now))
         pin = None if ask.media or ask.fleeting or self._retention.capacity < FEWEST_FOR_A_PIN else ask.pin
-        if pin is not None:
+        if pin is not None and source and pin > source.common(prompt):
+            pin = max(pin, start + 1)  # it follows the reply, whose length is not known to the token
+        elif pin is not None:
             pin = next((c.position for c in chain if abs(c.position - pin) <= SLACK), pin)
         chain = grow(chain, start, stops(prompt, start, self._spacing, pin, ask.fleeting), self._retention, now, pin)
         if ask.fleeting:

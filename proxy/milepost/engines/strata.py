@@ -1,6 +1,7 @@
 """Strata."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from milepost.cache.chain_mirror import NO_CHECKPOINTS, ChainMirror, ChainRules, Parking
@@ -10,10 +11,15 @@ from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, whole_number
 from milepost.engines.link import Link
+from milepost.engines.slot_files import can_save
+from milepost.steering.stance import Finding
+from milepost.steering.vault import Sizes, Vault, Weights, vault_id
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses"})
 CHARACTERS_PER_TOKEN = 4
 MOST_SLOTS = 256
+LARGEST_FILES = Sizes(base=256 * 1024**2, per_token=32 * 1024)  # until measured; about twice the published size
+NO_SAVE_PATH = "it does not save its slot; start it with --slot-save-path and without --batch"
 
 
 class Strata:
@@ -30,7 +36,7 @@ class Strata:
             [card for card in cards if "alias_of" not in card],  # an alias shares its model's cache
             min(settings.slots or whole_number(status, "concurrency", "serving") or 1, MOST_SLOTS),
             context,
-            model=repr((status.get("model"), context)),
+            model=repr((status.get("model"), status.get("engine"), context)),
             instance=str(status.get("started", "")),
             asleep=status.get("loaded") is False,
             paths=PATHS,
@@ -53,6 +59,24 @@ class Strata:
             return {"strata_checkpoint": False}
         index = _message_at(hint, ask, hinting.fields)
         return {"strata_prefix": {"tokens": hint} if index is None else {"messages": index}}
+
+    async def instance(self, link: Link) -> str:
+        return str((await link.call("/v1/status")).fields.get("started", ""))
+
+    async def try_out(
+        self, link: Link, name: str, description: Description, vaults: Sequence[Vault]
+    ) -> tuple[Finding, Vault | None]:
+        """A trial save would need a trial prompt, which would destroy the live conversation. So none shares files.
+
+        The engine itself refuses a file from other weights or settings.
+        """
+        finding = Finding(description.instance, description.model, description.context)
+        if not await can_save(link):
+            return replace(finding, reason=NO_SAVE_PATH), None
+        weights = Weights(description.model)
+        own = next((vault for vault in vaults if name in vault.members and vault.weights.match(weights)), None)
+        vault = own or Vault(vault_id(weights, name, {each.id for each in vaults}), weights, LARGEST_FILES)
+        return replace(finding, vault=vault.id), vault
 
 
 def client_pin(fields: Mapping[str, Any], prompt: Prompt) -> int | None:

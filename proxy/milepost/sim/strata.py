@@ -10,7 +10,9 @@ from milepost.sim.template import render
 from milepost.sim.tokens import Tokens, common_prefix, tokenize
 from milepost.sim.wire import Json, timings
 
-BYTES_PER_TOKEN = 19_000  # as published: 1.2 GB for 63K tokens
+STATE_BYTES = 2 * 118_000_000  # the running state and one checkpoint
+BYTES_PER_TOKEN = 15_300  # as published: 1.2 GB in all for 63K tokens
+BYTES_PER_SECOND = 1.4e9  # as published; reported, but not waited for
 
 
 class StrataEngine(PlainEngine):
@@ -79,9 +81,11 @@ class StrataEngine(PlainEngine):
             self.cache.restore(self.files[name])
             self.restores += 1
         tokens = len(self.files[name].history)
+        size = STATE_BYTES + tokens * BYTES_PER_TOKEN
         names = ("n_saved", "n_written") if action == "save" else ("n_restored", "n_read")
-        sizes = dict(zip(names, (tokens, tokens * BYTES_PER_TOKEN), strict=True))
-        return web.json_response({"id_slot": 0, "filename": name, **sizes, "timings": {f"{action}_ms": 0.0}})
+        sizes = dict(zip(names, (tokens, size), strict=True))
+        took = {f"{action}_ms": 1000 * size / BYTES_PER_SECOND}
+        return web.json_response({"id_slot": 0, "filename": name, **sizes, "timings": took})
 
 
 def _pin(body: Json, tokens: Tokens) -> int | None:

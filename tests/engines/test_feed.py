@@ -1,0 +1,107 @@
+"""KV events over real ZeroMQ sockets."""
+
+import random
+
+import pytest
+
+from benchmarks.simulated import conversation, rigged
+from milepost.engines import subscriber
+from milepost.sim import PagedCache, SglangEngine, VllmEngine
+from milepost.sim.caches.base import Task
+from milepost.sim.publisher import Publisher
+from tests.support.scripted import until
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(subscriber, "QUIET_MS", 50)
+
+
+def churn(engine, rng, requests=30):
+    """Work that Milepost does not see, enough to evict."""
+    for _ in range(requests):
+        task = Task((rng.randrange(3),) * 64 + (rng.randrange(20),) * rng.randrange(200))
+        engine.cache.end(task, engine.cache.begin(task), ())
+
+
+async def log_of(rig, name="A"):
+    backend = rig.proxy.fleet.backends[name]
+    await until(lambda: backend.feed)
+    await rig.engines[name].publisher.subscribed()
+    return backend.feed.log
+
+
+async def agreed(log, engine):
+    def blocks(group):
+        return {name % 2**64 for name in log.index.shelves.get(("GPU", group), ())}
+
+    await until(lambda: log.next == engine.publisher.sent)
+    assert engine.cache.blocks
+    assert (blocks(0), blocks(1), log.whole) == (set(engine.cache.blocks), engine.cache.states, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arrays", "hybrid"),
+    [(VllmEngine, False, False), (VllmEngine, True, True), (SglangEngine, False, False), (SglangEngine, True, False)],
+)
+async def test_the_index_matches_the_engine_after_drops_replay_and_a_restart(kind, arrays, hybrid):
+    publisher, rng = Publisher(arrays=arrays), random.Random(1)
+    engine = kind(PagedCache(1_000, hybrid=hybrid), publisher=publisher)
+    async with rigged(engine) as rig:
+        churn(engine, rng)  # before the subscription takes hold
+        log = await log_of(rig)
+        await agreed(log, engine)
+
+        for publisher.muted in (True, False):  # a gap, which the next batch shows
+            churn(engine, rng)
+        await agreed(log, engine)
+
+        publisher.muted = True  # the last batches, which nothing shows
+        churn(engine, rng)
+        await agreed(log, engine)
+
+        await engine.__aexit__()
+        await until(lambda: not log.index.shelves)
+        await engine.__aenter__()
+        churn(engine, rng, 200)  # past the old sequence number
+        await agreed(log, engine)
+        assert log.losses == 0
+
+
+@pytest.mark.parametrize("options", [{"replays": False}, {"buffer": 2}])
+async def test_a_gap_that_cannot_be_replayed_leaves_no_stale_block(options):
+    publisher, rng = Publisher(**options), random.Random(2)
+    engine = VllmEngine(PagedCache(1_000), publisher=publisher)
+    async with rigged(engine) as rig:
+        log = await log_of(rig)
+        for publisher.muted in (False, True, False):
+            churn(engine, rng)
+        await until(lambda: log.next == publisher.sent)
+        assert not log.whole
+        assert set() < log.index.shelves["GPU", 0] <= set(engine.cache.blocks)
+
+
+@pytest.mark.parametrize("kind", [VllmEngine, SglangEngine])
+async def test_events_show_what_other_clients_cached_and_evicted(kind):
+    engines = [kind(PagedCache(4_000), publisher=Publisher()) for _ in "AB"]
+    first, second, third = conversation(1_000, [500] * 3, "direct")
+    async with rigged(*engines) as rig:
+        logs = [await log_of(rig, name) for name in "AB"]
+        body = {"messages": first, "cache_salt": "tenant"}
+        await rig.http.post(f"{engines[1].url}/v1/chat/completions", json=body)
+        await agreed(logs[1], engines[1])
+        hit = await rig.chat(second, cache_salt="tenant")
+        assert (hit.backend, hit.predicted, hit.reused) == ("B", 1_504, 1_504)
+
+        await agreed(logs[1], engines[1])
+        other_tenant = await rig.chat(second, cache_salt="other")
+        assert (other_tenant.predicted, other_tenant.reused) == (0, 0)
+
+        engines[1].wipe()
+        await until(lambda: logs[1].next == engines[1].publisher.sent)
+        assert (await rig.chat(third, cache_salt="tenant")).predicted == 0
+
+
+async def test_events_can_be_turned_off():
+    async with rigged((VllmEngine(PagedCache(), publisher=Publisher()), {"kv_events": False})) as rig:
+        assert rig.proxy.fleet.backends["A"].description.events is None
