@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import structlog
 
-from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.engines.backend import Backend
 from milepost.engines.link import Link, open_sessions
@@ -23,6 +22,7 @@ from milepost.gateway.steward import Steward
 from milepost.gateway.suggesting import suggest_store
 from milepost.gateway.waiting import WaitingRoom
 from milepost.identify import Identifier
+from milepost.metrics import Metrics
 from milepost.state.interface import State
 from milepost.state.keeping import kept
 from milepost.state.ledger import Ledger

@@ -13,7 +13,7 @@ import aiohttp
 import pytest
 
 from milepost.cli import main
-from milepost.cli.options import OPTIONS
+from milepost.config.options import OPTIONS
 from milepost.sim import EntryCache, PlainEngine
 
 

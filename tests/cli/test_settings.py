@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import trustme
 
-from milepost.cli.backend_options import BACKEND_OPTIONS
-from milepost.cli.kinds import BOOLEAN, SECONDS, SIZE
-from milepost.cli.options import CONFIG, OPTIONS
 from milepost.cli.serve import parse
 from milepost.config import BackendSettings, Settings
+from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config.kinds import BOOLEAN, SECONDS, SIZE
+from milepost.config.options import CONFIG, OPTIONS
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "settings.md").read_text() + (DOCS / "backends.md").read_text()

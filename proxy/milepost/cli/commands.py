@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from milepost.cli.mistakes import Mistake, nearest, quoted
+from milepost.config.mistakes import Mistake, nearest, quoted
 from milepost.logs import escape
 
 # Each is a module of this package with a `run(arguments) -> int`, imported only when called.

@@ -4,10 +4,10 @@ import codecs
 import tomllib
 from pathlib import Path
 
-from milepost.cli.backend_options import BACKEND_OPTIONS
-from milepost.cli.mistakes import Mistake, nearest, quoted
-from milepost.cli.option import Source
-from milepost.cli.options import OPTIONS
+from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.option import Source
+from milepost.config.options import OPTIONS
 
 LARGEST_FILE = 1024**2
 

@@ -15,12 +15,12 @@ from rich.table import Column, Table
 
 from milepost import logs
 from milepost.app import serving
-from milepost.cli.backend_url import default_name
 from milepost.cli.flags import read_flags
-from milepost.cli.kinds import BOOLEAN, integer
-from milepost.cli.option import Option, Source
 from milepost.cli.running import binding, stop_signal
 from milepost.config import BackendSettings, Settings
+from milepost.config.backend_url import default_name
+from milepost.config.kinds import BOOLEAN, integer
+from milepost.config.option import Option, Source
 from milepost.sim import LlamaEngine, PagedCache, PlainEngine, SlotCache
 from milepost.sim.model import Speed
 from milepost.sim.workload import Workload

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from milepost.cli.backend_options import BACKEND_OPTIONS
-from milepost.cli.kinds import BOOLEAN
-from milepost.cli.mistakes import Mistake, nearest, quoted
-from milepost.cli.option import Option
-from milepost.cli.options import BACKEND
+from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config.kinds import BOOLEAN
+from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.option import Option
+from milepost.config.options import BACKEND
 
 
 class Parser(argparse.ArgumentParser):

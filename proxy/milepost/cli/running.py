@@ -8,8 +8,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from milepost.cli.mistakes import Mistake, quoted
 from milepost.config import Settings
+from milepost.config.mistakes import Mistake, quoted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -10,10 +10,10 @@ import uvloop
 
 from milepost import logs
 from milepost.cli.flags import read_flags
-from milepost.cli.options import CONFIG, OPTIONS
 from milepost.cli.running import binding, stop_signal
 from milepost.cli.settings import read_settings
 from milepost.config import Settings
+from milepost.config.options import CONFIG, OPTIONS
 
 EPILOG = """\
 Each flag is also a variable (--max-body is MILEPOST_MAX_BODY; lists are

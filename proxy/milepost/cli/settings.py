@@ -5,12 +5,12 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from milepost.cli.backends import read_backends
 from milepost.cli.config_file import read_config
-from milepost.cli.mistakes import Mistake, nearest
-from milepost.cli.option import Source
-from milepost.cli.options import BACKEND, CONFIG, OPTIONS
 from milepost.config import Settings
+from milepost.config.backends import read_backends
+from milepost.config.mistakes import Mistake, nearest
+from milepost.config.option import Source
+from milepost.config.options import BACKEND, CONFIG, OPTIONS
 
 
 def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from aiohttp import web
 
-from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.dialects.editing import add_fields
 from milepost.engines.backend import Backend
@@ -23,6 +22,7 @@ from milepost.gateway.refusal import Refusal, unavailable
 from milepost.gateway.relay import NotServed, Relay
 from milepost.gateway.routes import Route
 from milepost.gateway.waiting import Eligible, WaitingRoom
+from milepost.metrics import Metrics
 from milepost.routing.choice import Demand
 from milepost.state.changes import Prepared, Started
 from milepost.state.interface import State

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import structlog
 
-from milepost.admin.metrics import Metrics
 from milepost.gateway.refusal import Refusal
+from milepost.metrics import Metrics
 
 log = structlog.get_logger()
 

@@ -9,7 +9,6 @@ from functools import partial
 
 from aiohttp import web
 
-from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.dialects import ROUTED, Dialect, Uninterpretable
 from milepost.gateway import headers
@@ -27,6 +26,7 @@ from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
 from milepost.gateway.traffic import Traffic
 from milepost.identify.bodies import Bodies
+from milepost.metrics import Metrics
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import structlog
 
-from milepost.admin.metrics import Metrics
 from milepost.cache.mirror import Ask, Outcome, Verdict
 from milepost.dialects import Reply
 from milepost.gateway.exchange import Attempt, Exchange
+from milepost.metrics import Metrics
 from milepost.state.ledger import Report
 from milepost.steering.steps import Progress
 

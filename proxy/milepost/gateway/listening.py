@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from yarl import URL
 
-from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.engines.link import LONGEST_HEADER
 from milepost.gateway.fleet import Fleet
@@ -17,6 +16,7 @@ from milepost.gateway.handler import Gateway
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
+from milepost.metrics import Metrics
 from milepost.state.interface import State
 
 BACKLOG = 2048

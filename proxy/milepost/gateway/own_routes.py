@@ -7,9 +7,9 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from milepost.admin.metrics import CONTENT_TYPE, Metrics
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.traffic import Traffic
+from milepost.metrics import CONTENT_TYPE, Metrics
 from milepost.state.interface import State
 
 

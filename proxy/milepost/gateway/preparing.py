@@ -11,11 +11,11 @@ from typing import Any
 
 import structlog
 
-from milepost.admin.metrics import Metrics
 from milepost.engines import slot_files
 from milepost.engines.backend import Backend
 from milepost.engines.link import NETWORK_ERRORS
 from milepost.engines.slot_files import Priming, Saving, StepRefused
+from milepost.metrics import Metrics
 from milepost.steering.saved import Saved
 from milepost.steering.scene import SHORTEST_GAIN
 from milepost.steering.steps import Discard, Fork, Plan, Prime, Progress, Restore, Save, Scrub, Step

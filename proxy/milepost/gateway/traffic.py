@@ -11,12 +11,12 @@ from typing import Any
 
 import structlog
 
-from milepost.admin.metrics import Metrics
 from milepost.config import Settings
 from milepost.gateway.answering import beat
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.guard import survive
 from milepost.gateway.refusal import Refusal, unavailable
+from milepost.metrics import Metrics
 
 log = structlog.get_logger()
 

@@ -1,10 +1,9 @@
 """The keys of a [[backend]] table. To add one: a field in `BackendSettings`, a row here and one in docs/backends.md."""
 
-from milepost.cli import kinds
-from milepost.cli.backend_url import URL
-from milepost.cli.kinds import BOOLEAN, FILE, FRACTION, RATE, SECRET, Kind, integer, one_of, text
-from milepost.cli.option import Option
-from milepost.config import BackendSettings
+from milepost.config import BackendSettings, kinds
+from milepost.config.backend_url import URL
+from milepost.config.kinds import BOOLEAN, FILE, FRACTION, RATE, SECRET, Kind, integer, one_of, text
+from milepost.config.option import Option
 
 BACKEND_OPTIONS = (
     Option("url", URL, "where the server listens"),

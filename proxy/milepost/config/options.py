@@ -3,9 +3,9 @@
 Defaults and the lists of choices live in `milepost.config` alone.
 """
 
-from milepost.cli import kinds
-from milepost.cli.backend_url import URL
-from milepost.cli.kinds import (
+from milepost.config import Settings, kinds
+from milepost.config.backend_url import URL
+from milepost.config.kinds import (
     BOOLEAN,
     DIRECTORY,
     FILE,
@@ -19,8 +19,7 @@ from milepost.cli.kinds import (
     one_of,
     text,
 )
-from milepost.cli.option import Option
-from milepost.config import Settings
+from milepost.config.option import Option
 
 
 def read_tokenizer(raw: object) -> str:

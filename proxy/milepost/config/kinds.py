@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from milepost.cli.mistakes import nearest, quoted
+from milepost.config.mistakes import nearest, quoted
 
 BYTES = {"": 1} | {
     prefix + suffix: base**power

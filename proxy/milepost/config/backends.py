@@ -3,12 +3,12 @@
 import ssl
 from pathlib import Path
 
-from milepost.cli.backend_options import BACKEND_OPTIONS
-from milepost.cli.backend_url import default_name
-from milepost.cli.mistakes import Mistake, nearest, quoted
-from milepost.cli.option import Source
-from milepost.cli.options import BACKEND, OPTIONS
 from milepost.config import BackendSettings
+from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config.backend_url import default_name
+from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.option import Source
+from milepost.config.options import BACKEND, OPTIONS
 
 
 def read_backends(source: Source) -> tuple[BackendSettings, ...]:

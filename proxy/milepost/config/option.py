@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from milepost.cli.kinds import Kind
-from milepost.cli.mistakes import Mistake
+from milepost.config.kinds import Kind
+from milepost.config.mistakes import Mistake
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ import ipaddress
 import re
 from urllib.parse import SplitResult, quote, urlsplit
 
-from milepost.cli.kinds import Kind, expected
-from milepost.cli.mistakes import nearest, quoted
+from milepost.config.kinds import Kind, expected
+from milepost.config.mistakes import nearest, quoted
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 EXAMPLE = "a URL such as http://127.0.0.1:8080"

@@ -1,0 +1,1 @@
+"""Why a request missed the cache, and what would fix it. Works from hashes and labels, never from text."""
