@@ -16,6 +16,7 @@ class OllamaServer(Server):
         super().__init__([], folder, label="ollama", ready_path="/api/version")
         home = folder / f"ollama-{self.port}"
         home.mkdir()
+        self._blobs: dict[str, str] = {}  # Ollama hangs up on the upload of one that it has
         self.command = [find_program("ollama"), "serve"]  # it takes its address from the environment
         self.env = {name: value for name, value in self.env.items() if not name.startswith("OLLAMA_")} | {
             "HOME": str(home),
@@ -27,5 +28,7 @@ class OllamaServer(Server):
     async def add(self, name: str, kind: str) -> None:
         """Uploads the file; nothing is pulled."""
         async with AsyncClient(self.url) as client:
-            files = {"model.gguf": await client.create_blob(model_path(kind))}
+            if kind not in self._blobs:
+                self._blobs[kind] = await client.create_blob(model_path(kind))
+            files = {"model.gguf": self._blobs[kind]}
             await client.create(name, files=files, template=CHATML, parameters={"num_thread": 1, "num_predict": 4})

@@ -54,7 +54,10 @@ def folded(messages: list[Message], abilities: Abilities) -> list[Message]:
     if len(messages) == 1:
         return []
     system, first, *rest = messages
-    return [{**first, "content": system["content"] + "\n" + first["content"]}, *rest]
+    lead = joined(system["content"], "\n") + "\n"
+    content = first["content"]
+    content = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
+    return [{**first, "content": content}, *rest]
 
 
 def joined(content: Any, separator: str) -> str:

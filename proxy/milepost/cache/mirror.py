@@ -61,6 +61,7 @@ class Offer:
     after: int | None = None  # the ticket of a running request that has to end first
     slot: int | None = None  # where it would run, on an engine whose slots can be saved
     leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
+    root_gain: int = 0  # tokens of a system prompt that the slot can resume from afterwards, less those it could before
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,16 +35,6 @@ class Prompt:
             return self.tokens  # a partial last block cannot match its own extension
         return self.ends[blocks - 1] if blocks else 0
 
-    def scaled(self, tokens: int) -> "Prompt":
-        """The same blocks, for an estimate that has turned out to be this many tokens."""
-        ratio = tokens / max(self.tokens, 1)
-        root, opening, settled = (round(at * ratio) for at in (self.root, self.opening, self.settled))
-        ends, boundaries = (
-            array("I", [round(at * ratio) for at in self.ends]),
-            [round(at * ratio) for at in self.boundaries],
-        )
-        return Prompt(self.keys, ends, root, opening, settled, boundaries, self.raw)
-
     def cut(self, position: int) -> "Prompt":
         """The blocks that cover the first `position` tokens, the last of them shortened to fit."""
         if position >= self.tokens:

@@ -1,11 +1,12 @@
 """Several guesses at how a llama.cpp server was started, of which the one that has predicted best speaks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask, Offer, Outcome
-from milepost.cache.prompt import Prompt
+from milepost.cache.prompt import KEY_BYTES, Prompt
 from milepost.cache.slot_mirror import SlotMirror
 from milepost.cache.slot_rules import SlotRules
 
@@ -59,7 +60,10 @@ class RivalMirrors:
 
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         held = (entry for mirror in self._errors for entry in mirror.possessions() if entry.length >= prompt.tokens)
-        return [entry for entry in held if prompt.common(entry.prompt) >= min(prompt.tokens, entry.prompt.tokens)]
+        # The engine sees tokens alone, so the same text under another salt or tenant is the same prompt to it.
+        scope = prompt.keys[:KEY_BYTES]
+        rescoped = ((entry, replace(entry.prompt, keys=scope + entry.prompt.keys[KEY_BYTES:])) for entry in held)
+        return [entry for entry, same in rescoped if prompt.common(same) >= min(prompt.tokens, same.tokens)]
 
     def rewinds_like(self, rewind: Rewind) -> None:
         self.habits.settle(rewind)

@@ -7,7 +7,19 @@ from functools import cache
 from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
-from milepost.cache.slot_rules import UNLIMITED, Arrangement, Common, Host, Slot, SlotRules, arrange, take_checkpoints
+from milepost.cache.slot_rules import (
+    UNLIMITED,
+    Arrangement,
+    Common,
+    Host,
+    Slot,
+    SlotRules,
+    arrange,
+    pick_slot,
+    take_checkpoints,
+)
+
+WATCHED_PARKED = 8  # the newest; older ones seldom come back
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,13 +129,39 @@ class SlotMirror:
             for entry in before
             if entry not in after
         )
+        result = self._result(Visit(ask, arranged, None), source, Outcome(ask.prompt.tokens), 0.0)
+        losses += self._stranded(slots, arranged, result)
+        shared = any(slot.entry and common(slot.entry) >= ask.prompt.root for slot in slots)
+        gain = self._root(result) * shared - self._root(slots[arranged.slot].entry)
         leaving = tuple(
             (index, slot.entry)
             for index, slot in enumerate(slots)
             if slot.entry and slot.ticket is None and (index == arranged.slot or not arranged.slots[index].entry)
         )
         reuse = self._credit.scale(source, reuse) if source else 0
-        return Offer(reuse, source, losses, slot=arranged.slot, leaving=leaving)
+        return Offer(
+            reuse, source, losses, slot=arranged.slot, leaving=leaving, root_gain=0 if self.rules.empties_idle else gain
+        )
+
+    def _root(self, entry: Entry | None) -> int:
+        return entry.resume(entry.prompt.root, self.habits.rewind) if entry else 0
+
+    def _stranded(self, before: Sequence[Slot], arranged: Arrangement, result: Entry) -> tuple[Loss, ...]:
+        """A short conversation in a slot draws every prompt with its root, and keeps the engine from its host cache."""
+        if self.rules.empties_idle or 2 * result.prompt.root < result.length:
+            return ()
+        after = [Slot(result) if at == arranged.slot else Slot(slot.entry) for at, slot in enumerate(arranged.slots)]
+        before = [Slot(slot.entry) for slot in before]
+        return tuple(
+            Loss(parked.entry, parked.entry.length - self._root(result))
+            for parked in arranged.host[-WATCHED_PARKED:]
+            if parked.survives(self.capacity)
+            and not self._reaches(after, parked.entry)
+            and self._reaches(before, parked.entry)
+        )
+
+    def _reaches(self, slots: Sequence[Slot], parked: Entry) -> bool:
+        return pick_slot(slots, self.rules, parked.length, lambda held: held.common(parked.prompt), None)[1]
 
     def _kept(self, entry: Entry, source: Entry | None, common: Common) -> int:
         """How much of a lost entry its conversation could still resume from in the slot."""

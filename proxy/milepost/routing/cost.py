@@ -9,6 +9,8 @@ from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads
 
 BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, than a fork
+ROOT_LOST = 0.7  # the chance that a slot's copy of a system prompt would have served another conversation
+ROOT_GAINED = 0.9  # below 1, so that a copy is made only to spare something else
 SHARED_DECODE = 0.02  # each running request slows a reply by about this much
 BATCH_SEATS = 4  # conversations that a batching server takes before it counts as crowded
 
@@ -47,7 +49,8 @@ def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> 
 
 def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
     """Tokens that other conversations are expected to read again."""
-    return sum(
+    roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else ROOT_LOST)
+    return roots + sum(
         loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
         for loss in offer.losses
         if loss.entry.tip != parent

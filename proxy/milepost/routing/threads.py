@@ -10,7 +10,7 @@ UNPROVEN = 0.5  # a first turn, or a branch
 SIDE = 0.02  # marked by the client as a title, a summary or the like
 LEFT_BEHIND = 0.01  # the client's conversation has gone on in another chain
 
-OVERDUE = 4  # the chance halves after this many of a conversation's usual gaps, counted in requests
+OVERDUE = 20  # the chance halves after this many of a conversation's usual gaps, counted in requests
 HALF_LIFE = 1800.0  # and after this many seconds
 RESIDENT_SECONDS = 600.0
 

@@ -74,7 +74,7 @@ class _Pricer:
         losses = tuple(
             Loss(held, min(tokens, self._to_recover(held, rescued.get(held)))) for held, tokens in lost.items()
         )
-        return Sketch(replace(offer, losses=losses), restore, tuple(rescues), seconds)
+        return Sketch(replace(offer, losses=losses, root_gain=0), restore, tuple(rescues), seconds)
 
     def _rescue(self, held: Entry, offer: Offer, risk: float) -> Saved | None:
         scene = self._scene
