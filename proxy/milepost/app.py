@@ -2,31 +2,41 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import structlog
+from aiohttp import web
 
+from milepost.admin.desk import Desk
+from milepost.admin.server import Admin, is_admin
 from milepost.config import Settings
-from milepost.engines.backend import Backend
-from milepost.engines.link import Link, open_sessions
+from milepost.engines.link import open_sessions
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.forwarding import Forwarder
+from milepost.gateway.handler import Gateway
 from milepost.gateway.listening import listening
+from milepost.gateway.membership import Membership
 from milepost.gateway.monitor import Monitor
+from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.preparing import Preparer
+from milepost.gateway.recording import recording
 from milepost.gateway.relay import Relay
 from milepost.gateway.steward import Steward
 from milepost.gateway.suggesting import suggest_store
+from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
 from milepost.identify import Identifier
 from milepost.metrics import Metrics
+from milepost.state.changes import Noted
 from milepost.state.interface import State
 from milepost.state.keeping import kept
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
+from milepost.state.orders_file import orders_kept
+from milepost.state.shared import shared
 from milepost.steering.rules import Rules
 from milepost.steering.store import Store
 
@@ -42,33 +52,29 @@ class Proxy:
     state: State
     monitor: Monitor
     steward: Steward | None  # with --steer store
+    warm: asyncio.Event
 
     async def ready(self) -> None:
-        """Wait until every backend has been probed once."""
-        await self.monitor.probed.wait()
+        """Wait until every backend has been probed once, and the other replicas have been heard."""
+        await self.warm.wait()
 
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Proxy]:
     """Raises OSError if the port cannot be bound."""
-    clock = time.time
+    clock, metrics, warm = time.time, Metrics(), asyncio.Event()
     async with AsyncExitStack() as stack:
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
         stack.callback(executor.shutdown, wait=False, cancel_futures=True)
         sessions = await stack.enter_async_context(open_sessions(settings.connect_timeout, settings.idle_timeout))
-        backends = [Backend(each, Link(each, sessions)) for each in settings.backends]
-        fleet = Fleet(backends, lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
+        fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         stack.callback(fleet.close)
+        state = await stack.enter_async_context(_state(settings, fleet, clock))
 
-        metrics = Metrics()
-        store = Store(_rules(settings)) if settings.steer == "store" else None
-        if store and settings.state_dir:
-            await stack.enter_async_context(kept(store, settings.state_dir, fleet.backends))
-        state = LocalState(Ledger(settings.max_chains * len(backends), store), clock)
         room = WaitingRoom(settings, state, clock)
         state.watch(room.stir)
         preparer = Preparer(settings.checkpoint_dir, executor, metrics)
-        steward = Steward(fleet, state, store, preparer, clock) if store else None
+        steward = Steward(fleet, state, store, preparer, clock) if (store := state.ledger.store) else None
 
         def health_changed() -> None:
             room.stir(everyone=True)
@@ -76,25 +82,58 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
                 steward.stir()
 
         monitor = Monitor(settings, fleet, state, changed=health_changed)
-        relay = Relay(clock, state.note_response)
+        membership = Membership(settings, fleet, state, monitor, sessions)
+        stack.push_async_callback(membership.close)
+        recorder = await stack.enter_async_context(recording(settings.record))
+        relay = Relay(clock, lambda response_id, backend: state.record(Noted(response_id, backend)))
         forwarder = Forwarder(settings, fleet, state, room, monitor, preparer, relay, metrics, clock)
+        traffic = Traffic(settings, metrics, clock)
+        own = OwnRoutes(fleet, state, room, traffic, metrics, warm)
+        gateway = Gateway(settings, fleet, warm, own, traffic, forwarder, metrics, executor, clock, recorder)
+        admin = Admin(Desk(settings, fleet, state, room, steward, warm, clock), executor)
         tasks = await stack.enter_async_context(_background())
         if steward:
             state.watch(steward.stir)
             stack.push_async_callback(steward.retire)
 
+        def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+            return admin.handle(request) if is_admin(request.path) else gateway.handle(request)
+
         # Last in, so that everything else keeps running while it drains.
-        door = listening(settings, fleet, state, room, monitor.probed, forwarder, metrics, executor, clock)
-        url = await stack.enter_async_context(door)
+        url = await stack.enter_async_context(listening(settings, handle, traffic))
         _announce(url, settings)
-        work = [monitor.watch(backend) for backend in backends]
+        work = [_warm_up(state, membership, monitor, warm)]
         work += [steward.try_backends(), steward.keep_house()] if steward else []
-        work += [suggest_store(fleet, monitor.probed)] if settings.steer == "hints" else []
+        work += [suggest_store(fleet, warm)] if settings.steer == "hints" else []
         tasks += map(asyncio.create_task, work)
-        yield Proxy(url, fleet, state, monitor, steward)
+        yield Proxy(url, fleet, state, monitor, steward, warm)
 
 
-def _rules(settings: Settings) -> Rules:
+@asynccontextmanager
+async def _state(settings: Settings, fleet: Fleet, clock: Callable[[], float]) -> AsyncIterator[State]:
+    async with AsyncExitStack() as stack:
+        store = Store(rules_of(settings)) if settings.steer == "store" else None
+        if store and settings.state_dir:
+            await stack.enter_async_context(kept(store, settings.state_dir, lambda: fleet.backends))
+        ledger = Ledger(settings.max_chains * len(settings.backends), store)
+        state: State = LocalState(ledger, clock)
+        if settings.redis:
+            state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
+        if settings.state_dir:
+            await stack.enter_async_context(orders_kept(state, settings.state_dir, settings.port))
+        yield state
+
+
+async def _warm_up(state: State, membership: Membership, monitor: Monitor, warm: asyncio.Event) -> None:
+    await state.sync()  # for the backends that were added at run time
+    state.watch(membership.follow)
+    membership.follow()
+    await monitor.probed.wait()
+    await state.sync()  # for what their new mirrors hold
+    warm.set()
+
+
+def rules_of(settings: Settings) -> Rules:
     return Rules(
         settings.prompt_cache_policy,
         settings.prompt_cache,

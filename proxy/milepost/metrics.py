@@ -14,6 +14,7 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
         self.predicted_tokens = self._counter("predicted_tokens", "Reuse that Milepost predicted", "backend")
         self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
+        self.misses = self._counter("cache_misses", "Served prompts that missed, by cause", "backend", "cause")
         self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")
         self.failures = self._counter("failures", "Faults in Milepost that a request survived", "phase")
         self.steps = self._counter("steps", "Steering steps that were begun", "backend", "step")
@@ -21,6 +22,8 @@ class Metrics:
         self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
         self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
+        self.shared = Gauge("milepost_state_shared", "1 while state is shared through Redis", registry=self._registry)
+        self.store_bytes = Gauge("milepost_store_bytes", "What saved checkpoints take up", registry=self._registry)
         self.first_byte = Histogram(
             "milepost_first_byte_seconds",
             "From a routed request's arrival to the first byte of its answer",

@@ -9,7 +9,9 @@ from milepost.routing.choice import Demand, choose, longest_prefix, soonest
 from milepost.routing.speed import Speed
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Turn
-from milepost.state.ledger import Claim, Ledger, Report
+from milepost.state.changes import Begun, Ended
+from milepost.state.claims import Claim, Report
+from milepost.state.ledger import Ledger
 from tests.support.prompts import prompt, text
 
 SYSTEM = text("system", 20_000)
@@ -43,13 +45,13 @@ class Fleet:
     def start(self, wanted, among=None):
         self.tickets += 1
         claim = Claim(self.tickets, wanted, self.bid(wanted, among=among), self.now)
-        self.ledger.begin(claim)
+        self.ledger.apply(Begun(claim), self.now)
         return claim
 
     def serve(self, wanted, among=None):
         claim = self.start(wanted, among)
         self.now += 1
-        self.ledger.finish(claim, Report(Outcome(wanted.ask.prompt.tokens)), self.now)
+        self.ledger.apply(Ended(claim.ticket, Report(Outcome(wanted.ask.prompt.tokens))), self.now)
         return claim.bid.backend
 
 

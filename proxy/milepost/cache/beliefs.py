@@ -1,9 +1,10 @@
 """What engines do not say and Milepost works out from their counts of cached tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
@@ -27,6 +28,15 @@ class Habits:
 
     def settle(self, kind: Rewind) -> None:
         self._votes, self.rewind = {kind: 0}, kind
+
+    def describe(self, held: Iterable[Held]) -> Contents:
+        return Contents(tuple(held), self.rewind if self.proven else None, self.replies_return)
+
+    def adopt(self, contents: Contents) -> None:
+        self.replies_return = contents.replies_return
+        if contents.rewind is not None and contents.rewind != self.rewind:
+            self._votes = dict.fromkeys(self._votes, -1) | {contents.rewind: 2}
+            self.rewind = contents.rewind
 
     def common(self, entry: Entry, prompt: Prompt) -> int:
         return entry.common(prompt, self.replies_return)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.chain import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stops
+from milepost.cache.contents import PARKED, Held
 from milepost.cache.entry import HYBRID, Entry, Rewind
 from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.cache.prompt import Prompt
@@ -162,6 +163,15 @@ class ChainMirror(ShelfMirror):
                 return parked
             others.remove(oldest)
         return (*others, live)
+
+    def _holdings(self) -> list[Held]:
+        return [Held(entry, 0 if entry is self._live else PARKED) for entry in self.entries()]
+
+    def _adopt(self, held: Held) -> None:
+        if held.place == PARKED:
+            self._parked += (held.entry,)
+        else:
+            self._live, self._live_is_fleeting = held.entry, False
 
     def _empty(self) -> None:
         self._live, self._parked = None, ()

@@ -2,6 +2,7 @@
 
 from milepost.cache import entries
 from milepost.cache.beliefs import Habits
+from milepost.cache.contents import Held
 from milepost.cache.entries import Entries, Pressure
 from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.mirror import Ask, Loss
@@ -41,6 +42,9 @@ class EntryMirror(ShelfMirror):
     def _saved(self, result: Entry, hit: Entry | None) -> tuple[Entries, Entries]:
         held = entries.refresh(self._entries, hit, result.used) if hit else self._entries
         return entries.save(held, result, self.habits.rewind, self._capacity)
+
+    def _adopt(self, held: Held) -> None:
+        self._entries = (*self._entries, held.entry)[-self._capacity :]
 
     def _empty(self) -> None:
         self._entries = ()

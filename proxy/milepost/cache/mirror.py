@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
+from milepost.cache.contents import Contents
 from milepost.cache.entry import Entry
 from milepost.cache.prompt import Prompt
 from milepost.cache.sighting import Sighting
@@ -101,3 +102,7 @@ class Mirror(Protocol):
     def clear(self) -> None: ...
 
     def entries(self) -> Iterable[Entry]: ...
+
+    def contents(self) -> Contents: ...
+
+    def adopt(self, contents: Contents) -> None: ...

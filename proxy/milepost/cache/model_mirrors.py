@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from milepost.cache.beliefs import Habits
+from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Ask, Offer, Outcome
@@ -40,6 +41,17 @@ class ModelMirrors:
     def clear(self) -> None:
         for mirror in self._mirrors.values():
             mirror.clear()
+
+    def contents(self) -> Contents:
+        mirrors = self._mirrors.items()
+        return Contents(tuple(Held(entry, model=model) for model, mirror in mirrors for entry in mirror.entries()))
+
+    def adopt(self, contents: Contents) -> None:
+        for held in contents.held:
+            if held.model not in self._mirrors and len(self._mirrors) < MOST_MODELS:
+                self._mirrors[held.model] = EntryMirror(Habits(self._kinds), self._slots)
+            if mirror := self._mirrors.get(held.model):
+                mirror.adopt(Contents((held,)))
 
     def _unloaded(self, mirror: EntryMirror, ask: Ask) -> bool:
         return any(entry.used < ask.sighting(self._backend).unloaded for entry in mirror.entries()[-1:])

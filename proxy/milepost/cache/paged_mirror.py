@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from milepost.cache.beliefs import Habits
+from milepost.cache.contents import Held
 from milepost.cache.entry import Entry
 from milepost.cache.index import PrefixIndex
 from milepost.cache.mirror import Ask, Loss, Offer
@@ -72,8 +73,14 @@ class PagedMirror(ShelfMirror):
         for entry in self._index.near(result.prompt.keys):
             if entry.common(result.prompt) >= (entry.prompt.settled or entry.length):
                 self._drop(entry)
-        self.tokens += self._own_tokens(result)
-        self._index.put(result.prompt.keys, result)
+        self._add(result)
+
+    def _adopt(self, held: Held) -> None:
+        self._add(held.entry)
+
+    def _add(self, entry: Entry) -> None:
+        self.tokens += self._own_tokens(entry)
+        self._index.put(entry.prompt.keys, entry)
         while len(self._index) > self._most_entries or (len(self._index) > 1 and self._overfull()):
             self._drop(next(iter(self._index)))
 

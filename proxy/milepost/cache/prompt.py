@@ -5,7 +5,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xxhash import xxh3_64_intdigest
+
 KEY_BYTES = 4
+RAW_OPENING = 256  # tokens that stand for the opening of a prompt without messages
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +30,12 @@ class Prompt:
     @property
     def tokens(self) -> int:
         return self.ends[-1]
+
+    @property
+    def chain(self) -> int:
+        """Names the conversation: the same for all its turns and branches, while its opening stays."""
+        blocks = bisect_left(self.ends, self.opening or RAW_OPENING) + 1
+        return xxh3_64_intdigest(self.keys[: blocks * KEY_BYTES])
 
     def common(self, other: "Prompt") -> int:
         """How many of this prompt's tokens `other` starts with, to the block."""

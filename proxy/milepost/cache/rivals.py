@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from milepost.cache.beliefs import Habits
+from milepost.cache.contents import Contents
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask, Offer, Outcome
 from milepost.cache.prompt import KEY_BYTES, Prompt
@@ -42,6 +43,16 @@ class RivalMirrors:
     def clear(self) -> None:
         for mirror in self._errors:
             mirror.clear()
+
+    def contents(self) -> Contents:
+        return self.leader.contents()
+
+    def adopt(self, contents: Contents) -> None:
+        for mirror in self._errors:
+            mirror.adopt(contents)
+        leader = next((mirror for mirror in self._errors if mirror.rules.guess == contents.guess), self.leader)
+        if leader is not self.leader:
+            self._errors[leader], self.leader = self._errors[self.leader] - HEAD_START, leader
 
     @property
     def replies_return(self) -> bool:

@@ -7,6 +7,7 @@ from itertools import islice
 
 from milepost.cache.alignment import aligned
 from milepost.cache.beliefs import Credit, Habits
+from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
 from milepost.cache.prompt import Prompt
@@ -48,6 +49,20 @@ class ShelfMirror(ABC):
 
     @abstractmethod
     def _empty(self) -> None: ...
+
+    @abstractmethod
+    def _adopt(self, held: Held) -> None: ...
+
+    def _holdings(self) -> Iterable[Held]:
+        return map(Held, self.entries())
+
+    def contents(self) -> Contents:
+        return self.habits.describe(self._holdings())
+
+    def adopt(self, contents: Contents) -> None:
+        self.habits.adopt(contents)
+        for held in contents.held:
+            self._adopt(held)
 
     def _reuse(self, entry: Entry, prompt: Prompt) -> int:
         return self.habits.reuse(entry, prompt)

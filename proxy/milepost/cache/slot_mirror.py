@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from milepost.cache.beliefs import Credit, Habits
+from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
 from milepost.cache.slot_rules import (
@@ -12,6 +13,7 @@ from milepost.cache.slot_rules import (
     Arrangement,
     Common,
     Host,
+    Parked,
     Slot,
     SlotRules,
     arrange,
@@ -106,6 +108,20 @@ class SlotMirror:
         self._host = ()
         self._credit = Credit()
         self._visits.clear()
+
+    def contents(self) -> Contents:
+        held = [Held(parked.entry, PARKED, peak=parked.peak) for parked in self._host]
+        held += [Held(slot.entry, index) for index, slot in enumerate(self.slots) if slot.entry]
+        return replace(self.habits.describe(held), guess=self.rules.guess, capacity=self.capacity)
+
+    def adopt(self, contents: Contents) -> None:
+        self.habits.adopt(contents)
+        self.capacity = UNLIMITED if contents.capacity is None else contents.capacity
+        for held in contents.held:
+            if held.place == PARKED and self.rules.host_cache:
+                self._host += (Parked(held.entry, held.peak),)
+            elif 0 <= held.place < len(self.slots):
+                self.slots = self._with(held.place, Slot(held.entry, held.entry.used))
 
     def _common(self, ask: Ask) -> Common:
         return cache(lambda entry: self.habits.common(entry, ask.prompt))

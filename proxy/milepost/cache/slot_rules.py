@@ -32,6 +32,13 @@ class SlotRules:
     batch: int = 2048
     ubatch: int = 512
 
+    @property
+    def guess(self) -> str:
+        """Names the behaviour that no route tells."""
+        return ",".join(
+            name for name in ("host_cache", "parks_idle", "empties_idle", "by_message") if getattr(self, name)
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Slot:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from milepost.cache.beliefs import Habits
+from milepost.cache.contents import Held
 from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.mirror import Ask, Loss
 from milepost.cache.prompt import Prompt
@@ -69,6 +70,12 @@ class TypedMirror(ShelfMirror):
             return held
         leaving = victim(held)
         return held[:leaving] + held[leaving + 1 :]
+
+    def _holdings(self) -> list[Held]:
+        return [Held(entry, kind) for kind, entry in self._held]
+
+    def _adopt(self, held: Held) -> None:
+        self._held = (*self._held, (held.place, held.entry))[-self._capacity :]
 
     def _empty(self) -> None:
         self._held = ()

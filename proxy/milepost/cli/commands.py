@@ -12,6 +12,9 @@ from milepost.logs import escape
 COMMANDS = {
     "serve": "run the proxy in front of your inference servers",
     "demo": "compare Milepost with round robin on simulated engines; needs no GPU",
+    "doctor": "check the settings and backends, and name the engine flags that would help",
+    "status": "show a running proxy's backends, chains, misses and findings",
+    "simulate": "replay a trace on simulated fleets, to choose a size, a policy and a budget",
 }
 
 HELP = """\

@@ -103,6 +103,7 @@ def _report(console: Console, rotated: Result, routed: Result, floor: int) -> No
 def _invitation(url: str) -> str:
     body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]})
     return (
-        f"\nServing on {url} until Ctrl-C. Send this twice and watch the x-milepost-* headers:\n\n"
+        f"\nServing on {url} until Ctrl-C. The dashboard is at {url}/admin/\n"
+        "Send this twice and watch the x-milepost-* headers:\n\n"
         f"  curl -i {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
     )

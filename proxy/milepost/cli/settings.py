@@ -28,6 +28,10 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
             fields[option.field] = read_backends(giving[0]) if option is BACKEND else giving[0].read(option)
     if not fields.get(BACKEND.field):
         raise Mistake("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
+    tenants = fields.get("tenants", ())
+    keys = [*(tenant.key for tenant in tenants), *filter(None, [fields.get("api_key")])]
+    if len({*keys}) < len(keys):
+        raise Mistake("--tenant: each tenant needs a key of its own, which is not --api-key either")
     return Settings(**{"state_dir": _state_home(environ) / "milepost", **fields}), warnings
 
 

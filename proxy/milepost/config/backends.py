@@ -24,10 +24,15 @@ def read_backends(source: Source) -> tuple[BackendSettings, ...]:
     return backends
 
 
+def backend_from(table: dict[str, object]) -> BackendSettings:
+    """One table that came from somewhere other than the config file."""
+    return _read_backend(table, 0, Source({}, lambda _: "backend", []))
+
+
 def _read_backend(item: object, number: int, source: Source) -> BackendSettings:
     where = source.where(BACKEND)
     if isinstance(item, dict):
-        where = f"{where} {number}"
+        where = f"{where} {number}" if number else where
         _check_keys(item, where)
         table = Source(item, lambda option: f"{where}: {option.key}", source.warnings, source.folder)
     else:

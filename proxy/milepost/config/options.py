@@ -3,7 +3,9 @@
 Defaults and the lists of choices live in `milepost.config` alone.
 """
 
-from milepost.config import Settings, kinds
+import re
+
+from milepost.config import Settings, Tenant, kinds
 from milepost.config.backend_url import URL
 from milepost.config.kinds import (
     BOOLEAN,
@@ -20,6 +22,7 @@ from milepost.config.kinds import (
     text,
 )
 from milepost.config.option import Option
+from milepost.config.redis_url import read_redis_url
 
 
 def read_tokenizer(raw: object) -> str:
@@ -29,6 +32,21 @@ def read_tokenizer(raw: object) -> str:
     check_tokenizer(spec)
     return spec
 
+
+def read_prefix(raw: object) -> str:
+    if not set(prefix := kinds.read_text(raw)).isdisjoint("{}"):  # it becomes the keys' hash tag
+        raise kinds.expected("a name without braces", raw)
+    return prefix
+
+
+def read_tenant(raw: object) -> Tenant:
+    name, _, key = raw.strip().partition("=") if isinstance(raw, str) else ("", "", "")
+    if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key:
+        raise ValueError("expected NAME=KEY, with a name of letters, digits and . _ @ -")
+    return Tenant(name, kinds.read_secret(key))
+
+
+REPAIRS = ("attribution-line", "tool-order")
 
 CONFIG = Option("config", FILE, "a TOML file of settings; per-backend settings go here")
 BACKEND = Option("backend", URL, "an inference server; repeat for each", many=True, stored_as="backends")
@@ -45,6 +63,10 @@ OPTIONS = (
     Option("strategy", one_of(Settings, "strategy"), "how a backend is chosen"),
     Option("steer", one_of(Settings, "steer"), "how far Milepost may direct an engine's cache"),
     Option("state-dir", DIRECTORY, "where Milepost keeps what outlives it (default: $XDG_STATE_HOME/milepost)"),
+    Option("redis", Kind("URL", read_redis_url), "share state with other replicas through this Redis or Valkey"),
+    Option("redis-prefix", Kind("NAME", read_prefix), "keeps deployments on one Redis apart"),
+    Option("redis-timeout", SECONDS, "the longest wait for Redis before going on without it"),
+    Option("claim-period", SECONDS, "how long a dead replica's slots stay claimed"),
     Option("checkpoint-dir", DIRECTORY, "the engines' --slot-save-path, where it is mounted here too"),
     Option("prompt-cache-policy", one_of(Settings, "prompt_cache_policy"), "which saved checkpoints a chain keeps"),
     Option("prompt-cache", integer(0), "saved checkpoints in a chain"),
@@ -54,6 +76,12 @@ OPTIONS = (
     Option("prompt-cache-budget", SIZE, "the most that saved checkpoints may take up"),
     Option("prompt-cache-writes", SIZE, "the most that one backend may save in an hour"),
     Option("api-key", SECRET, "the key that clients must send"),
+    Option("admin-key", SECRET, "the key to the admin API, which otherwise answers only on loopback"),
+    Option("tenant", Kind("NAME=KEY", read_tenant), "a client key with its own cache; repeatable", True, "tenants"),
+    Option(
+        "repair", kinds.choice(*REPAIRS), "steady a part of prompts that keeps changing; repeatable", True, "repairs"
+    ),
+    Option("record", FILE, "append a trace for `milepost simulate`; it holds no prompts"),
     Option("max-body", SIZE, "the largest request body, after decoding"),
     Option("pass", ROUTE, "forward a route that is otherwise refused; repeatable", many=True, stored_as="passes"),
     Option("max-chains", integer(1), "conversations remembered for each backend"),

@@ -5,9 +5,16 @@ from pathlib import Path
 from typing import Literal
 
 from milepost.config.backend import BackendSettings, Policy
+from milepost.config.redis_url import RedisAddress
 
 MIB = 1024**2
 GIB = 1024**3
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    key: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +26,10 @@ class Settings:
     strategy: Literal["soonest", "longest-prefix"] = "soonest"
     steer: Literal["off", "hints", "store"] = "hints"
     state_dir: Path | None = None  # None keeps nothing; the command line gives $XDG_STATE_HOME/milepost
+    redis: RedisAddress | None = None
+    redis_prefix: str = "milepost"
+    redis_timeout: float = 0.5
+    claim_period: float = 10.0  # how long a dead replica's claims last
     checkpoint_dir: Path | None = None
     prompt_cache_policy: Policy = "log"
     prompt_cache: int = 6
@@ -28,6 +39,10 @@ class Settings:
     prompt_cache_budget: int = 20 * GIB
     prompt_cache_writes: int = 256 * GIB  # an hour, for each backend
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    tenants: tuple[Tenant, ...] = ()
+    repairs: tuple[str, ...] = ()
+    record: Path | None = None
     max_body: int = 64 * MIB
     passes: tuple[str, ...] = ()  # --pass PATH
     max_chains: int = 10_000  # conversations remembered for each backend
@@ -43,3 +58,8 @@ class Settings:
     probe_timeout: float = 3.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "console", "json"] = "auto"
+
+    @property
+    def guarded(self) -> bool:
+        """Clients need a key, which is then Milepost's own and no backend's."""
+        return self.api_key is not None or bool(self.tenants)

@@ -7,6 +7,8 @@ from typing import Any
 
 Message = dict[str, Any]
 
+SYSTEM_ROLES = ("system", "developer")
+
 # Fields besides the messages and tools that can reach a chat template.
 _TEMPLATE_OPTIONS = (
     "chat_template",

@@ -25,6 +25,7 @@ class Backend:
     health: Health = Health.UNKNOWN
     engine: Engine | None = None
     description: Description | None = None  # the latest; it outlives the backend's health
+    draining: bool = False  # it takes no new conversations or turns
     others: int = 0  # requests that it reported beyond Milepost's own
     unloaded: dict[str, float] = field(default_factory=dict)  # when each model was last seen out of memory
     feed: Feed | None = None
@@ -37,3 +38,8 @@ class Backend:
     @property
     def usable(self) -> bool:
         return self.health in (Health.UP, Health.BUSY)
+
+    @property
+    def salts(self) -> bool:
+        """It keeps apart the caches of requests with different `cache_salt`s."""
+        return self.engine is not None and self.engine.name in ("vllm", "sglang")

@@ -8,8 +8,11 @@ from xxhash import xxh3_64_intdigest, xxh32_digest
 
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
+from milepost.config import Settings, Tenant
+from milepost.dialects import Dialect
 from milepost.engines.sightings import sightings
 from milepost.engines.strata import client_pin
+from milepost.gateway.access import salt_for
 from milepost.gateway.fleet import Pool
 from milepost.gateway.headers import conversation_id, is_side_request
 from milepost.identify import Identity
@@ -22,18 +25,36 @@ IGNORES_SLOT = ("messages",)  # llama.cpp drops extra fields on this route in so
 STRATA_HINTS = {"strata_prefix", "strata_checkpoint"}
 
 
-def demand_for(
+async def identify(
+    pool: Pool,
+    dialect: Dialect,
+    fields: Mapping[str, Any],
+    headers: Mapping[str, str],
+    tenant: Tenant | None,
+    settings: Settings,
+    request: str = "",
+) -> tuple[Identity, Demand]:
+    """Raises Uninterpretable."""
+    name = tenant.name if tenant else ""
+    identity = await pool.identifier.identify(dialect, fields, name)
+    if tenant:  # as the engine will see it, so that its events match
+        fields = {**fields, "cache_salt": salt_for(tenant, fields)}
+    ask, turn = _ask_for(identity, dialect.name, fields, headers, settings.steer != "off", pool)
+    return identity, Demand(ask, turn, request, name, identity.traits)
+
+
+def _ask_for(
     identity: Identity,
     dialect: str,
     fields: Mapping[str, Any],
     headers: Mapping[str, str],
     hints: bool,
-    pool: Pool | None = None,
-) -> Demand:
+    pool: Pool,
+) -> tuple[Ask, Turn]:
     prompt = identity.prompt
     label = conversation_id(headers)
-    root = prompt.cut(prompt.root).keys
-    turn = Turn(identity.outline, xxh3_64_intdigest(utf8(label) + root) if label else None, is_side_request(headers))
+    key = xxh3_64_intdigest(utf8(label) + prompt.cut(prompt.root).keys) if label else None
+    turn = Turn(identity.outline, key, is_side_request(headers), prompt.chain)
     obeyed = dialect not in IGNORES_SLOT
     slot = fields.get("id_slot")
     # Several completions at once take several slots, which one hint cannot name.
@@ -47,7 +68,7 @@ def demand_for(
         use_cache=not obeyed or fields.get("cache_prompt") is not False,
         route=dialect,
         primeable=bool(identity.pieces) and single,
-        model=pool.model if pool else "",
+        model=pool.model,
         media=identity.media,
         user_last=_last_role(fields) == "user",
         side=turn.side,
@@ -55,9 +76,9 @@ def demand_for(
         pin=client_pin(fields, prompt) if "strata_prefix" in fields else None,
         fleeting=fields.get("strata_checkpoint") is False,
         requantised=fields.get("kv_bits") is not None,
-        sightings=sightings(pool.backends, pool.model, identity, fields) if pool else (),
+        sightings=sightings(pool.backends, pool.model, identity, fields),
     )
-    return Demand(ask, turn)
+    return ask, turn
 
 
 def _last_role(fields: Mapping[str, Any]) -> object:

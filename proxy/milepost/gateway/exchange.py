@@ -6,13 +6,15 @@ from typing import Any
 
 from aiohttp import web
 
+from milepost.config import Tenant
 from milepost.dialects import Dialect, Reply, ReplyWatcher
 from milepost.gateway.events import EventStream
 from milepost.gateway.fleet import Pool
 from milepost.gateway.routes import Route
 from milepost.identify import Identity
+from milepost.insight.causes import Diagnosis
 from milepost.routing.choice import Demand
-from milepost.state.ledger import Claim
+from milepost.state.claims import Claim
 
 CLIENT_LEFT = 499
 
@@ -29,6 +31,7 @@ class Attempt:
     watcher: ReplyWatcher | None = None
     reply: Reply = field(default_factory=Reply)
     broken: bool = False  # the backend did not see it through
+    diagnosis: Diagnosis | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +40,7 @@ class Exchange:
     id: str
     arrived: float
     route: Route | None = None
+    tenant: Tenant | None = None
     dialect: Dialect | None = None  # for routed requests
     body: bytes = b""
     fields: Mapping[str, Any] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """The backends, grouped into one pool for each model."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,8 +51,8 @@ class Pool:
 
 
 class Fleet:
-    def __init__(self, backends: Sequence[Backend], make_identifier: IdentifierFactory) -> None:
-        self.backends = {backend.name: backend for backend in backends}
+    def __init__(self, make_identifier: IdentifierFactory) -> None:
+        self.backends: dict[str, Backend] = {}
         self._make_identifier = make_identifier
         self._pools: dict[str, Pool] = {}
         self._names: dict[str, Pool] = {}
@@ -65,7 +65,11 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return self.probed and any(backend.usable for backend in self.backends.values())
+        return any(backend.usable and not backend.draining for backend in self.backends.values())
+
+    @property
+    def pools(self) -> list[Pool]:
+        return list(self._pools.values())
 
     def regroup(self) -> None:
         """Call when a backend's description changes. A backend that is down keeps its models."""
@@ -118,6 +122,18 @@ class Fleet:
     def unknown(self, model: str) -> Refusal:
         known = ", ".join(sorted(self._pools.keys() - {UNNAMED})[:LISTED_NAMES])
         return Refusal(404, "model_not_found", f"The model {quoted(model)} is not served here. Known models: {known}.")
+
+    def serving(self, pool: Pool | None, home: Backend | None = None, tried: Container[str] = ()) -> list[Backend]:
+        """Those that may take a request now. A draining backend still serves the responses that only it stores."""
+        members = [home] if home else pool.backends if pool else self.backends.values()
+        return [
+            each
+            for each in members
+            if each.usable
+            and (home or not each.draining)
+            and each.name not in tried
+            and self.backends.get(each.name) is each
+        ]
 
     def stable(self, among: Iterable[Backend]) -> list[Backend]:
         """One backend, the same for as long as it stays healthy."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from aiohttp import web
 
@@ -11,11 +12,12 @@ from milepost.dialects.editing import add_fields
 from milepost.engines.backend import Backend
 from milepost.engines.engine import Hinting
 from milepost.engines.evidence import interpret
+from milepost.gateway.access import salt_for
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
 from milepost.gateway.headers import upstream_headers
-from milepost.gateway.learning import report, without_priming
+from milepost.gateway.learning import note_finding, report, without_priming
 from milepost.gateway.monitor import Monitor
 from milepost.gateway.preparing import Preparer
 from milepost.gateway.refusal import Refusal, unavailable
@@ -24,9 +26,9 @@ from milepost.gateway.routes import Route
 from milepost.gateway.waiting import Eligible, WaitingRoom
 from milepost.metrics import Metrics
 from milepost.routing.choice import Demand
-from milepost.state.changes import Prepared, Started
+from milepost.state.changes import Cleared, Prepared, Started
+from milepost.state.claims import Claim, Report
 from milepost.state.interface import State
-from milepost.state.ledger import Claim, Report
 from milepost.steering.steps import Fork, Prime, Progress
 
 BUSY = (429, 503)
@@ -53,8 +55,7 @@ class Forwarder:
         failure, lost = None, 0
 
         def eligible() -> list[Backend]:
-            members = exchange.pool.backends if exchange.pool else self.fleet.backends.values()
-            return [each for each in ([home] if home else members) if each.usable and each.name not in exchange.tried]
+            return self.fleet.serving(exchange.pool, home, exchange.tried)
 
         def stable() -> list[Backend]:
             return eligible()[:1] if exchange.tried else self.fleet.stable(eligible())
@@ -63,14 +64,16 @@ class Forwarder:
             claim = await self._choose(exchange, stable if exchange.route is Route.STABLE else eligible)
             if claim is None:
                 break
-            backend = self.fleet.backends[claim.bid.backend]
+            if (backend := self.fleet.backends.get(claim.bid.backend)) is None:  # removed while Redis answered
+                self.state.release(claim, Report())
+                continue
             attempt = exchange.attempt = Attempt(claim)
             progress = Progress()
             try:
                 if await self._prepare(exchange, claim, backend, progress):
                     passed = pass_over if len(eligible()) > 1 else ()
                     return await self._send(exchange, attempt, backend, progress, passed)
-                self.state.clear(backend.name)
+                self.state.record(Cleared(backend.name))
             except NotServed as error:
                 failure, lost = error, lost + error.lost
                 exchange.tried.append(backend.name)
@@ -82,8 +85,11 @@ class Forwarder:
         raise _unserved(exchange, home, failure)
 
     async def _home(self, exchange: Exchange) -> Backend | None:
-        name = await self.state.response_home(exchange.response_id) if exchange.response_id else None
-        return self.fleet.backends.get(name) if name else None
+        if not exchange.response_id:
+            return None
+        if exchange.response_id not in self.state.ledger.responses:
+            await self.state.sync()
+        return self.fleet.backends.get(self.state.ledger.responses.get(exchange.response_id, ""))
 
     async def _choose(self, exchange: Exchange, eligible: Eligible) -> Claim | None:
         with survive("choose", self.metrics):
@@ -99,8 +105,8 @@ class Forwarder:
         try:
             with survive("prepare", self.metrics):
                 ids = exchange.identity.token_ids() if exchange.identity and reads else ()
-                instance = store.stances[backend.name].finding.instance
-                return await self.preparer.run(backend, instance, plan, ids, progress)
+                holds = partial(self.state.holds, claim)
+                return await self.preparer.run(backend, store.instance(backend.name), plan, ids, progress, holds)
         finally:
             self.state.record(Prepared(backend.name, claim.ticket, progress))
         return True
@@ -115,11 +121,13 @@ class Forwarder:
                 settings, description, fields = backend.settings, backend.description, exchange.fields
                 hinting = Hinting(settings, description, fields, claim.demand, offer, backend.sessions)
                 body = add_fields(body, backend.engine.hint_fields(hinting))
+        if exchange.tenant and exchange.dialect and exchange.fields and backend.salts:
+            body = add_fields(body, {"cache_salt": salt_for(exchange.tenant, exchange.fields)})
         headers = upstream_headers(
             exchange.request.headers,
             exchange.id,
             backend.link.credentials,
-            own_key=self.settings.api_key is not None,
+            own_key=self.settings.guarded,
             watched=exchange.dialect is not None,
         )
         usher = asyncio.create_task(self._usher(attempt, backend, progress)) if claim.bid.plan is not None else None
@@ -146,12 +154,14 @@ class Forwarder:
                 rate = self.state.ledger.standings[backend.name].speed.prefill_rate
                 ask, bid = claim.demand.ask, claim.bid
                 attempt.reply = interpret(attempt.reply, backend.description, ask, bid, rate, attempt.sent)
-            learnt = report(attempt, progress, self.clock())
+            learnt = report(attempt, progress, exchange.arrived, self.clock())
             attempt.reply = without_priming(attempt.reply, progress)
             if exchange.pool and exchange.identity and attempt.reply.prompt_tokens:
                 exchange.pool.identifier.observe(exchange.identity, attempt.reply.prompt_tokens)
         with survive("learn", self.metrics):
             self.state.release(claim, learnt)
+            if learnt.first_token is not None and claim.demand.ask:
+                attempt.diagnosis = note_finding(self.state.ledger.history, exchange.id)
 
 
 def _unserved(exchange: Exchange, home: Backend | None, failure: NotServed | None) -> Refusal:

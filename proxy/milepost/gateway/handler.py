@@ -11,9 +11,11 @@ from aiohttp import web
 
 from milepost.config import Settings
 from milepost.dialects import ROUTED, Dialect, Uninterpretable
+from milepost.dialects.repairs import repaired
 from milepost.gateway import headers
+from milepost.gateway.access import authorise
 from milepost.gateway.answering import refuse
-from milepost.gateway.demands import demand_for, opaque_demand
+from milepost.gateway.demands import identify, opaque_demand
 from milepost.gateway.events import expected_stream
 from milepost.gateway.exchange import CLIENT_LEFT, Exchange
 from milepost.gateway.fleet import Fleet, Pool
@@ -22,6 +24,7 @@ from milepost.gateway.guard import log_fault, survive
 from milepost.gateway.learning import record
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.reading import form_model, parse_json, read_body
+from milepost.gateway.recording import Recorder
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
 from milepost.gateway.traffic import Traffic
@@ -33,13 +36,14 @@ from milepost.metrics import Metrics
 class Gateway:
     settings: Settings
     fleet: Fleet
-    probed: asyncio.Event
+    warm: asyncio.Event
     own: OwnRoutes
     traffic: Traffic
     forwarder: Forwarder
     metrics: Metrics
     executor: Executor
     clock: Callable[[], float]
+    recorder: Recorder | None = None
     bodies: Bodies = field(default_factory=Bodies)  # recent long bodies, of which the next turns are extensions
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -62,16 +66,19 @@ class Gateway:
         finally:
             with survive("record", self.metrics):
                 record(exchange, self.metrics, self.clock())
+                if self.recorder:
+                    self.recorder.note(exchange, self.clock())
         if not response.prepared:
             response.headers["x-request-id"] = exchange.id
         return response
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
-        self._authorise(request)
+        if self.settings.guarded and not is_public(request.method, request.path):
+            exchange.tenant = authorise(request.headers, self.settings)
         exchange.route = classify(request.method, request.path, self.settings.passes)
         await self._read(exchange)
-        await self.probed.wait()
+        await self.warm.wait()
         if exchange.route is Route.MODELS:
             return self.own.models(request.path)
         self._address(exchange)
@@ -79,20 +86,13 @@ class Gateway:
             await self._identify(exchange, exchange.dialect, exchange.pool)
         return await self.forwarder.forward(exchange)
 
-    def _authorise(self, request: web.BaseRequest) -> None:
-        key = self.settings.api_key
-        if (
-            key is not None
-            and not is_public(request.method, request.path)
-            and not headers.has_key(request.headers, key)
-        ):
-            message = "Milepost needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-
     async def _read(self, exchange: Exchange) -> None:
         request = exchange.request
         hold = partial(self.traffic.hold, exchange)
         exchange.body = await read_body(request, self.settings.max_body, self.executor, hold)
+        if self.settings.repairs and exchange.route is Route.ROUTED:
+            with survive("repair", self.metrics):
+                exchange.body = repaired(exchange.body, self.settings.repairs)
         if exchange.route is Route.INFERENCE and request.content_type == "multipart/form-data":
             exchange.fields = {"model": form_model(exchange.body)}
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
@@ -122,10 +122,9 @@ class Gateway:
     async def _identify(self, exchange: Exchange, dialect: Dialect, pool: Pool) -> None:
         if not exchange.response_id:  # or most of the prompt is on the backend
             with survive("identify", self.metrics), suppress(Uninterpretable):
-                identity = await pool.identifier.identify(dialect, exchange.fields)
-                hints, sent = self.settings.steer != "off", exchange.request.headers
-                exchange.demand = demand_for(identity, dialect.name, exchange.fields, sent, hints, pool)
-                exchange.identity = identity
+                fields, sent = exchange.fields, exchange.request.headers
+                found = await identify(pool, dialect, fields, sent, exchange.tenant, self.settings, exchange.id)
+                exchange.identity, exchange.demand = found
         if exchange.identity is None:
             exchange.demand = opaque_demand(exchange.body)
 

@@ -8,8 +8,12 @@ import structlog
 from milepost.cache.mirror import Ask, Outcome, Verdict
 from milepost.dialects import Reply
 from milepost.gateway.exchange import Attempt, Exchange
+from milepost.insight.causes import Diagnosis
+from milepost.insight.history import History
+from milepost.insight.tally import RECURRING
+from milepost.insight.wording import ADVICE
 from milepost.metrics import Metrics
-from milepost.state.ledger import Report
+from milepost.state.claims import Report
 from milepost.steering.steps import Progress
 
 log = structlog.get_logger()
@@ -18,7 +22,7 @@ SHORT_REPLY = 8  # tokens; an unstreamed answer this short took about as long as
 LOGGED_PATH = 200
 
 
-def report(attempt: Attempt, progress: Progress, now: float) -> Report:
+def report(attempt: Attempt, progress: Progress, arrived: float, now: float) -> Report:
     """The sum of the plan's steps and the request itself."""
     ask, bid = attempt.claim.demand.ask, attempt.claim.bid
     if ask is None:
@@ -45,7 +49,19 @@ def report(attempt: Attempt, progress: Progress, now: float) -> Report:
     reading = None if prefill is None and not progress.primed else (prefill or 0.0) + progress.read_seconds
     own = attempt.reply.cached_tokens
     read = tokens - (bid.offer.reuse if cached is None else cached)
-    return Report(outcome, read, reading, max(rest, 1e-3), own and round(own * scale), reply.finished)
+    own = own and round(own * scale)
+    first = attempt.first_byte - arrived if attempt.streamed or prefill is None else attempt.sent - arrived + prefill
+    return Report(outcome, read, reading, max(rest, 1e-3), own, reply.finished, first, reply.inferred)
+
+
+def note_finding(history: History, request: str) -> Diagnosis | None:
+    """The diagnosis of a request that has just ended. Warns if it makes a pattern a finding."""
+    if not history.records or (latest := history.records[-1]).id != request:
+        return None
+    pattern = latest.diagnosis.pattern
+    if pattern and history.tally.recurrences[pattern].count == RECURRING:
+        log.warning(ADVICE[pattern].title, fix=ADVICE[pattern].fix, id=request)
+    return latest.diagnosis
 
 
 def without_priming(reply: Reply, progress: Progress) -> Reply:
@@ -74,6 +90,7 @@ def record(exchange: Exchange, metrics: Metrics, now: float) -> None:
         "seconds": round(now - exchange.arrived, 4),
         "backend": backend or None,
         "model": exchange.pool.model if exchange.pool else None,
+        "tenant": exchange.tenant.name if exchange.tenant else None,
         "error": exchange.error,
         "retried": exchange.tried or None,
     }
@@ -93,6 +110,7 @@ def _routing(exchange: Exchange, attempt: Attempt) -> dict[str, Any]:
         "predicted_reuse": bid.offer.reuse if identity else None,
         "cached_tokens": None if reply.inferred else reply.cached_tokens,
         "cache": str(Verdict.of(reply.cached_tokens, reply.inferred)),
+        "cause": attempt.diagnosis.cause if attempt.diagnosis else None,
         "hint": bid.offer.hint,
         "steps": [type(step).__name__.lower() for step in bid.plan.steps] or None if bid.plan else None,
         "waited": round(attempt.claim.started - exchange.arrived, 4),
@@ -108,3 +126,5 @@ def _count(exchange: Exchange, attempt: Attempt, metrics: Metrics) -> None:
     metrics.predicted_tokens.labels(backend).inc(attempt.claim.bid.offer.reuse)
     metrics.prompt_tokens.labels(backend).inc(reply.prompt_tokens or 0)
     metrics.cached_tokens.labels(backend).inc(0 if reply.inferred else reply.cached_tokens or 0)
+    if attempt.diagnosis and attempt.diagnosis.cause:
+        metrics.misses.labels(backend, attempt.diagnosis.cause).inc()

@@ -1,8 +1,7 @@
 """Open the port, and close it again."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -10,38 +9,20 @@ from yarl import URL
 
 from milepost.config import Settings
 from milepost.engines.link import LONGEST_HEADER
-from milepost.gateway.fleet import Fleet
-from milepost.gateway.forwarding import Forwarder
-from milepost.gateway.handler import Gateway
-from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.traffic import Traffic
-from milepost.gateway.waiting import WaitingRoom
-from milepost.metrics import Metrics
-from milepost.state.interface import State
 
 BACKLOG = 2048
 KEEPALIVE = 3630.0  # above the idle time of any balancer in front
 SHUTDOWN_GRACE = 1.0  # for last writes, after the drain; aiohttp may wait this long twice
 
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
 
 @asynccontextmanager
-async def listening(
-    settings: Settings,
-    fleet: Fleet,
-    state: State,
-    room: WaitingRoom,
-    probed: asyncio.Event,
-    forwarder: Forwarder,
-    metrics: Metrics,
-    executor: Executor,
-    clock: Callable[[], float],
-) -> AsyncIterator[str]:
+async def listening(settings: Settings, handle: Handler, traffic: Traffic) -> AsyncIterator[str]:
     """Gives the URL. Raises OSError if the port cannot be bound. Leaving drains the requests in progress."""
-    traffic = Traffic(settings, metrics, clock)
-    own = OwnRoutes(fleet, state, room, traffic, metrics)
-    gateway = Gateway(settings, fleet, probed, own, traffic, forwarder, metrics, executor, clock)
     server = web.Server(
-        gateway.handle,
+        handle,
         handler_cancellation=True,  # a client that leaves takes its upstream request with it
         access_log=None,
         auto_decompress=False,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,7 +19,9 @@ from milepost.engines.sessions import IDLE_SECONDS
 from milepost.gateway.fleet import Fleet
 from milepost.routing.speed import Speed
 from milepost.routing.standing import Standing
+from milepost.state.changes import Cleared, Sighted
 from milepost.state.interface import State
+from milepost.steering.slotted import Slotted
 
 log = structlog.get_logger()
 
@@ -32,7 +35,8 @@ class Monitor:
         self._fleet = fleet
         self._state = state
         self._changed = changed
-        self._failures = dict.fromkeys(fleet.backends, 0)
+        self._failures: Counter[str] = Counter()
+        self._sighted: dict[str, Sighted] = {}
         self.probed = asyncio.Event()
 
     async def watch(self, backend: Backend) -> None:
@@ -46,9 +50,16 @@ class Monitor:
                 interval = self._settings.probe_interval
                 await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
         finally:
+            self._failures.pop(backend.name, None)
+            self._sighted.pop(backend.name, None)
             if backend.feed:
                 await backend.feed.close()
             await self._close_sessions(backend, idle=0)
+
+    def fleet_changed(self) -> None:
+        if self._fleet.probed:
+            self.probed.set()
+        self._changed()
 
     async def _follow_events(self, backend: Backend) -> None:
         source = backend.description.events if backend.description else None
@@ -83,9 +94,11 @@ class Monitor:
 
     def unreachable(self, backend: Backend, error: BaseException) -> None:
         """A refused connection means that the process is gone, and its cache with it. A broken network does not."""
+        if self._fleet.backends.get(backend.name) is not backend:
+            return
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
         if isinstance(cause, ConnectionRefusedError):
-            self._state.clear(backend.name)
+            self._sight(Sighted(backend.name, ""))
         elif isinstance(error, aiohttp.ConnectionTimeoutError) and self._working(backend):
             self._faltered(backend, Health.DOWN, "slow to accept", patient=False)
             return
@@ -118,14 +131,27 @@ class Monitor:
             self._announce(backend, found)
         elif old and (old.instance != new.instance or new.served < old.served or (new.asleep and not old.asleep)):
             log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
-            self._state.clear(backend.name)
+            if old.instance == new.instance:
+                self._state.record(Cleared(backend.name))
+        slotted = isinstance(self._state.ledger.standings[backend.name].mirror, Slotted)
+        self._sight(Sighted(backend.name, f"{found.engine.name} {new.model} {new.slots} {new.instance}", slotted))
         if changed or old is None or _names(old) != _names(new) or old.instance != new.instance:
             self._fleet.regroup()
         self._set(backend, Health.UP)
 
+    def _sight(self, sighted: Sighted) -> None:
+        """Only what is news to this replica, or two that see a backend differently would clear it in turn."""
+        if self._sighted.get(sighted.backend) != sighted:
+            self._sighted[sighted.backend] = sighted
+            self._state.record(sighted)
+
     def _announce(self, backend: Backend, found: Found) -> None:
         new = found.description
         log.info("backend found", backend=backend.name, engine=found.engine.name, slots=new.slots, models=_names(new))
+        if self._settings.tenants and not backend.salts:
+            log.warning(
+                "backend cannot keep tenants' caches apart; its timing may reveal a shared prefix", backend=backend.name
+            )
         hidden = found.engine.name == "openai" and any(card.get("owned_by") == "llamacpp" for card in new.cards)
         if found.wants_key or (hidden and backend.settings.engine != "openai"):
             log.warning("backend does not show its settings; if it needs a key, set `key`", backend=backend.name)

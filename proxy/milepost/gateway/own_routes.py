@@ -1,5 +1,6 @@
 """The routes that Milepost answers from what it already knows."""
 
+import asyncio
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class OwnRoutes:
     waiting: Sized
     traffic: Traffic
     metrics: Metrics
+    warm: asyncio.Event
 
     def answer(self, request: web.BaseRequest) -> web.Response | None:
         """Health and metrics need no key and are not logged."""
@@ -47,16 +49,21 @@ class OwnRoutes:
         raise self.fleet.unknown(wanted)
 
     def _readiness(self) -> web.Response:
-        status = "draining" if self.traffic.draining else "ok" if self.fleet.ready else "unavailable"
+        ready = self.warm.is_set() and self.fleet.ready
+        status = "draining" if self.traffic.draining else "ok" if ready else "unavailable"
         health = {name: str(backend.health) for name, backend in self.fleet.backends.items()}
-        return _json({"status": status, "backends": health}, 200 if status == "ok" else 503)
+        return _json({"status": status, "state": self.state.status, "backends": health}, 200 if status == "ok" else 503)
 
     def _metrics(self) -> web.Response:
+        self.metrics.up.clear()
+        self.metrics.in_flight.clear()
         for name, backend in self.fleet.backends.items():
             standing = self.state.ledger.standings.get(name)
             self.metrics.up.labels(name).set(backend.usable)
             self.metrics.in_flight.labels(name).set(len(standing.running) if standing else 0)
         self.metrics.waiting.set(len(self.waiting))
+        self.metrics.shared.set(self.state.status == "shared")
+        self.metrics.store_bytes.set(store.catalogue.size if (store := self.state.ledger.store) else 0)
         return web.Response(body=self.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
 
 

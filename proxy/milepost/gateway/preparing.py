@@ -33,7 +33,15 @@ class Preparer:
     executor: Executor
     metrics: Metrics
 
-    async def run(self, backend: Backend, instance: str, plan: Plan, ids: Sequence[int], progress: Progress) -> bool:
+    async def run(
+        self,
+        backend: Backend,
+        instance: str,
+        plan: Plan,
+        ids: Sequence[int],
+        progress: Progress,
+        holds: Callable[[], bool],
+    ) -> bool:
         """False, with nothing done, if the engine is not the one planned for. `progress` is right however this ends."""
         engine = backend.engine
         if not isinstance(engine, Saving):
@@ -44,6 +52,9 @@ class Preparer:
             if instance and await engine.instance(backend.link) not in (instance, ""):
                 return False
             for step in plan.steps:
+                if not isinstance(step, Fork) and not holds():
+                    await errand.abandon(plan)
+                    return True
                 await errand.take(step)
             progress.complete = True
         except (StepRefused, *NETWORK_ERRORS) as error:
@@ -93,6 +104,12 @@ class _Errand:
                 await _unbroken(self._restore(step))
             case Save():
                 await _unbroken(self._save(step))
+
+    async def abandon(self, plan: Plan) -> None:
+        """The claim is lost. Only what keeps the request from aborting the engine is still done."""
+        self.failed("plan", StepRefused("the claim was lost"))
+        if plan.slot is not None and isinstance(self.engine, Priming):
+            await self.take(Fork(plan.slot, len(self.ids)) if len(self.ids) > 1 else Scrub(plan.slot))
 
     def failed(self, step: str, error: BaseException) -> None:
         self.preparer.metrics.failures.labels("prepare").inc()

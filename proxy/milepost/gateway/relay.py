@@ -31,7 +31,7 @@ class NotServed(Exception):
 
 
 class Relay:
-    def __init__(self, clock: Callable[[], float], note_response: Callable[[str, str], None]) -> None:
+    def __init__(self, clock: Callable[[], float], note_response: Callable[[str, str], object]) -> None:
         self._clock = clock
         self._note_response = note_response
 

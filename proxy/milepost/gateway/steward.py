@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import structlog
 
@@ -16,9 +17,9 @@ from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
 from milepost.gateway.preparing import Preparer, size_of
 from milepost.gateway.pressure import read_gauges
-from milepost.state.changes import Prepared, Relieved, Tried
+from milepost.state.changes import Cleared, Prepared, Relieved, Tried
+from milepost.state.claims import Claim, Report
 from milepost.state.interface import State
-from milepost.state.ledger import Claim, Report
 from milepost.steering.chores import Occasion
 from milepost.steering.stance import Finding
 from milepost.steering.steps import Plan, Progress
@@ -47,11 +48,12 @@ class Steward:
         self._wake = asyncio.Event()
         self._active: dict[str, float] = {}  # when each backend last had a request; absent once it has been tidied
         self._retry: dict[str, float] = {}
+        self._chores: dict[tuple[str, Occasion], asyncio.Task[None]] = {}
 
     def stir(self) -> None:
-        now, stances = self._clock(), self._store.stances
+        now = self._clock()
         self._active |= {visit.backend: now for visit in self._store.visits.values() if visit.ask}
-        if self._store.notices or any(stance.pending for stance in stances.values()):
+        if self._store.notices or any(self._store.stances[each.name].pending for each in self._steered()):
             self._wake.set()
 
     async def try_backends(self) -> None:
@@ -76,6 +78,8 @@ class Steward:
                     if self._clock() - self._active.get(backend.name, float("inf")) >= IDLE_SECONDS:
                         del self._active[backend.name]
                         await self.chore(backend, Occasion.IDLE)
+                    elif backend.draining:  # requests that were running at the order have ended since
+                        await self.chore(backend, Occasion.LEAVING)
 
     async def relieve(self, pressure: Pressure, backend: str | None = None) -> int:
         """Drop saved conversations, free their bytes, and return how many they were."""
@@ -90,9 +94,23 @@ class Steward:
         with survive("steer", self._preparer.metrics), suppress(TimeoutError):
             async with asyncio.timeout(LEAVING_SECONDS):
                 await self.everywhere(Occasion.LEAVING)
+        for chore in self._chores.values():
+            chore.cancel()
 
     async def everywhere(self, occasion: Occasion) -> None:
         for backend in self._steered():
+            await self.chore(backend, occasion)
+
+    def soon(self, backend: Backend, occasion: Occasion) -> "asyncio.Task[None]":
+        """A chore that goes on when whoever asked for it stops waiting."""
+        key = (backend.name, occasion)
+        if key not in self._chores:
+            self._chores[key] = asyncio.create_task(self._chore_safely(backend, occasion))
+            self._chores[key].add_done_callback(lambda _: self._chores.pop(key))
+        return self._chores[key]
+
+    async def _chore_safely(self, backend: Backend, occasion: Occasion) -> None:
+        with survive("steer", self._preparer.metrics):
             await self.chore(backend, occasion)
 
     async def chore(self, backend: Backend, occasion: Occasion) -> None:
@@ -110,25 +128,27 @@ class Steward:
         return self._store.stances[backend.name].pending or self._clock() >= self._retry.get(backend.name, float("inf"))
 
     async def _claim(self, backend: Backend, plan: Plan) -> Claim | None:
-        if self._store.stances[backend.name].starting is not None:
+        stance = self._store.stances.get(backend.name)
+        if stance is None or stance.starting is not None or self._store.adrift:
             return None
         return await self._state.claim(*self._state.ledger.errand(backend.name, plan))
 
     async def _carry_out(self, backend: Backend, claim: Claim, plan: Plan) -> None:
         progress = Progress()
         try:
-            instance = self._store.stances[backend.name].finding.instance
-            if not await self._preparer.run(backend, instance, plan, (), progress):
-                self._state.clear(backend.name)
+            instance, holds = self._store.instance(backend.name), partial(self._state.holds, claim)
+            if not await self._preparer.run(backend, instance, plan, (), progress, holds):
+                self._state.record(Cleared(backend.name))
         finally:
             self._state.record(Prepared(backend.name, claim.ticket, progress))
             self._state.release(claim, Report())
 
     async def _try(self, backend: Backend) -> None:
         engine, description = backend.engine, backend.description
-        if (claim := await self._claim(backend, Plan())) is None:
-            return
         before = self._store.stances[backend.name].finding
+        trying = any(visit.ask is None and not visit.plan.steps for visit in self._store.visits.values())
+        if trying or (claim := await self._claim(backend, Plan())) is None:
+            return
         finding, vault = Finding(aborts=True, reason="it could not be tried"), None
         retrying = self._retry.pop(backend.name, None) is not None
         try:

@@ -9,10 +9,10 @@ from milepost.config import Settings
 from milepost.engines.backend import Backend
 from milepost.gateway.line import Line, Place
 from milepost.gateway.refusal import RETRY_AFTER, Refusal, unavailable
-from milepost.routing.choice import STRATEGIES, Bid, Demand
+from milepost.routing.choice import STRATEGIES, Bid, Decision, Demand
 from milepost.routing.standing import Queue
+from milepost.state.claims import Claim
 from milepost.state.interface import State
-from milepost.state.ledger import Claim
 
 FRONT = 8  # of those that wait for one backend, how many think again when something changes
 RETHINK = 0.5  # seconds; a wait that drags on makes other backends look better
@@ -52,8 +52,11 @@ class WaitingRoom:
                 bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
                 waiter.bid, waiter.backend = bid, bid.backend
                 waiter.wake.clear()
-                if bid.ready and (claim := await self._state.claim(demand, bid)):
-                    return claim
+                if bid.ready:
+                    if claim := await self._state.claim(demand, bid):
+                        return claim
+                    if self._clock() < deadline:
+                        continue
                 self._keep_place(waiter)
                 await self._pause(waiter, deadline, front=queues.get(bid.backend, Queue()).count < FRONT)
             return None
@@ -61,6 +64,12 @@ class WaitingRoom:
             if waiter.queued:
                 self._line.leave(waiter)
                 self.stir()
+
+    def weigh(self, demand: Demand, backends: Sequence[Backend]) -> Decision:
+        """What `admit` would decide now. Changes nothing."""
+        names, waiter = [backend.name for backend in backends], Waiter(None)
+        waiter.round = self._line.round_for(None, names)
+        return self._state.ledger.decide(demand, names, self._ahead_of(waiter), self._strategy, self._clock())
 
     def stir(self, everyone: bool = False) -> None:
         woken: dict[str, int] = {}
@@ -90,9 +99,8 @@ class WaitingRoom:
         counts: dict[str, int] = {}
         seconds: dict[str, float] = {}
         for waiter in self._line.ahead_of(newcomer):
-            if (bid := waiter.bid) is None:
+            if (bid := waiter.bid) is None or (standing := self._state.ledger.standings.get(bid.backend)) is None:
                 continue
-            standing = self._state.ledger.standings[bid.backend]
             seats = standing.seats or 1
             if bid.offer.after in standing.running and len(standing.running) < seats:
                 continue  # it passes over the free seats for one busy slot

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
 import structlog
 
 from milepost.dialects import Chat, Dialect, Raw, Uninterpretable
+from milepost.dialects.traits import Traits, traits_of
 from milepost.identify import loading
 from milepost.identify.accuracy import Accuracy
 from milepost.identify.bodies import Body
@@ -35,10 +36,11 @@ _INLINE_IDS = 16_384
 _MESSAGE_BYTES = 1000  # what a message takes in the notes, besides the text that it shares with the body
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Counted(Identity):
     """An identity whose count can be compared with the backend's."""
 
+    _: KW_ONLY
     source: Literal["rendered", "structural"] = "structural"
     unscaled: int = 0
     unchecked: Hashable | None = None
@@ -53,6 +55,7 @@ class _Notes:
     outlaid: Outlaid | None = None
     tokenised: Tokenised | None = None
     scaled: Scaled | None = None
+    traits: Traits | None = None
 
     def weight(self, body: Body) -> int:
         """Reading may copy text, where it joins blocks or spells out a call's arguments; allow for half of it."""
@@ -73,6 +76,7 @@ class Identifier:
         self._wait_until = 0.0
         self._retry_at: float | None = None  # set while the engine is yet to answer
         self._warned = False
+        self._traits: Traits | None = None  # the latest, whose system prompt the next request often shares
         self.failures = 0  # requests that fell back to an estimate
 
     @property
@@ -93,6 +97,11 @@ class Identifier:
             if self._loading is None or not self._loading.done() or self._retry_at is not None:
                 await self._wait_for_load()
             notes = _Notes(reading, self._rendered or self._structural)
+            if isinstance(reading.request, Chat):
+                known = earlier.traits if earlier else self._traits
+                notes.traits = self._traits = traits_of(
+                    reading.request, known, bool(earlier) and reading.kept is not None
+                )
             if reading.kept is None or (earlier and earlier.source is not notes.source):
                 earlier = None
             identity = await (
@@ -104,6 +113,7 @@ class Identifier:
             raise Uninterpretable("the request is nested too deeply") from None
         if isinstance(body, Body):
             body.keep(notes, notes.weight(body))
+        identity.traits = notes.traits
         return identity
 
     def observe(self, identity: Identity, prompt_tokens: int) -> None:
@@ -145,7 +155,16 @@ class Identifier:
         if not (reading.whole and sure):
             return Identity(prompt, outline, media=request.media)
         ids = tokenised.ids if exact else ()
-        return _Counted(prompt, outline, exact, False, ids, "rendered", tokenised.prompt.tokens, tokenised.unchecked)
+        return _Counted(
+            prompt,
+            outline,
+            exact,
+            False,
+            ids,
+            source="rendered",
+            unscaled=tokenised.prompt.tokens,
+            unchecked=tokenised.unchecked,
+        )
 
     def _by_structure(self, notes: _Notes, earlier: _Notes | None) -> Steps[Identity]:
         reading, calibration = notes.reading, self._calibration

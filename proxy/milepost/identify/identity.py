@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from milepost.cache.prompt import Prompt
+from milepost.dialects.traits import Traits
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Identity:
     prompt: Prompt
     # One chained 64-bit hash for each message, over scope, roles, text and tool calls. System messages, tools
@@ -17,6 +18,7 @@ class Identity:
     exact: bool = False  # the count is the engine's own
     media: bool = False
     pieces: "Sequence[array[int]]" = ()  # token ids, piece by piece; only when exact and without media
+    traits: Traits | None = None
 
     def token_ids(self) -> "array[int]":
         ids = array("I")

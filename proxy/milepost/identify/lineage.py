@@ -7,8 +7,9 @@ from xxhash import xxh3_64_intdigest
 
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
+from milepost.dialects.request import SYSTEM_ROLES
 from milepost.identify.memory import Memory
-from milepost.identify.outline import SYSTEM_ROLES, fingerprint, raw_bytes, raw_marks
+from milepost.identify.outline import fingerprint, raw_bytes, raw_marks
 from milepost.identify.structural import Structural
 from milepost_tokenizers.steps import Steps
 

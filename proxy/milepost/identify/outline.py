@@ -10,10 +10,8 @@ import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from milepost.dialects import Raw
-from milepost.dialects.request import Message
+from milepost.dialects.request import SYSTEM_ROLES, Message
 from milepost_tokenizers.steps import Steps
-
-SYSTEM_ROLES = ("system", "developer")
 
 _SCOPE_FIELDS = ("cache_salt", "extra_key", "lora", "lora_path", "chat_template", "previous_response_id")
 _RAW_STEP = 256

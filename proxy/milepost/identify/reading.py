@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from milepost.dialects import Chat, Dialect, Raw, Uninterpretable, responses
-from milepost.dialects.request import Message
+from milepost.dialects.request import SYSTEM_ROLES, Message
 from milepost.identify.bodies import Body
-from milepost.identify.outline import SYSTEM_ROLES, chat_outline, fingerprint, raw_bytes, raw_outline
+from milepost.identify.outline import chat_outline, fingerprint, raw_bytes, raw_outline
 from milepost_tokenizers.steps import Steps
 
 _ITEMS_PER_RUN = 32

@@ -13,9 +13,9 @@ from xxhash import xxh3_128_intdigest, xxh32_digest
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
 from milepost.dialects.media import MARKER, MEDIA_TOKENS
-from milepost.dialects.request import Message
+from milepost.dialects.request import SYSTEM_ROLES, Message
 from milepost.identify.memory import Memory
-from milepost.identify.outline import SYSTEM_ROLES, texts, utf8
+from milepost.identify.outline import texts, utf8
 from milepost.identify.pieces import Piece, Row
 from milepost_tokenizers.counters import Counter
 from milepost_tokenizers.steps import Steps

@@ -1,1 +1,1 @@
-"""Why a request missed the cache, and what would fix it. Works from hashes and labels, never from text."""
+"""Why each request missed, and what would help. Pure, and made from hashes alone."""

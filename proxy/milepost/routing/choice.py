@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from milepost.cache.mirror import Ask, Offer
+from milepost.dialects.traits import Traits
 from milepost.routing.cost import Cost, crowd, crowding_tokens, displaced_tokens, has_seat, is_kin, wait_seconds
 from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.speed import DEFAULT_PREFILL_RATE
@@ -23,6 +24,10 @@ NO_QUEUE = Queue()
 class Demand:
     ask: Ask | None = None  # None for work that takes no slot and leaves nothing cached
     turn: Turn = Turn()  # noqa: RUF009 - frozen
+    # No decision reads the rest. They explain it afterwards.
+    request: str = ""
+    tenant: str = ""
+    traits: Traits | None = None
 
 
 @dataclass(frozen=True, slots=True)

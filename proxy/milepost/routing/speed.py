@@ -9,22 +9,22 @@ FEWEST_TOKENS = 64  # shorter reads are mostly overhead
 class Speed:
     def __init__(self, prefill_rate: float | None = None) -> None:
         self._given = prefill_rate
-        self._prefill = Rate()
-        self._replies = Rate()
+        self.prefill = Rate()
+        self.replies = Rate()
 
     @property
     def prefill_rate(self) -> float | None:
         """Tokens a second."""
-        return self._prefill.value or self._given
+        return self.prefill.value or self._given
 
     @property
     def reply_seconds(self) -> float:
         """How long a request stays after its prompt is read."""
-        return 1 / rate if (rate := self._replies.value) else 0.0
+        return 1 / rate if (rate := self.replies.value) else 0.0
 
     def learn_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= FEWEST_TOKENS:
-            self._prefill.add(tokens, seconds)
+            self.prefill.add(tokens, seconds)
 
     def learn_reply(self, seconds: float) -> None:
-        self._replies.add(1, seconds)
+        self.replies.add(1, seconds)

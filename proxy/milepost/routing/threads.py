@@ -1,7 +1,7 @@
 """Which conversations are likely to send another turn. Losing an entry costs nothing if nobody returns to it."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 # The chance of another turn, straight after a request.
@@ -9,6 +9,7 @@ ONGOING = 0.9
 UNPROVEN = 0.5  # a first turn, or a branch
 SIDE = 0.02  # marked by the client as a title, a summary or the like
 LEFT_BEHIND = 0.01  # the client's conversation has gone on in another chain
+PINNED = 50.0  # no chance but a weight: losing it is this much worse than losing any other
 
 OVERDUE = 20  # the chance halves after this many of a conversation's usual gaps, counted in requests
 HALF_LIFE = 1800.0  # and after this many seconds
@@ -22,6 +23,7 @@ class Turn:
     outline: Sequence[int] = ()
     label: int | None = None  # the client's id for the conversation, with its root: a hint, never a key
     side: bool = False
+    chain: int = 0
 
     @property
     def tip(self) -> int:
@@ -35,6 +37,7 @@ class Thread:
     number: int  # of its last request, among all
     gap: float  # requests between its turns
     chance: float
+    chain: int = 0
 
 
 class Threads:
@@ -46,6 +49,7 @@ class Threads:
         self._labels: OrderedDict[int, int] = OrderedDict()
         self._residents: dict[str, OrderedDict[int, float]] = {}
         self._requests = 0
+        self.pins: dict[int, float] = {}  # when each pinned chain's pin ends
 
     def __len__(self) -> int:
         return len(self._threads)
@@ -59,12 +63,16 @@ class Threads:
 
     def returns(self, turn: Turn) -> float:
         """The chance of another turn after this one."""
+        if turn.chain in self.pins:
+            return PINNED
         return SIDE if turn.side else UNPROVEN if self.parent(turn) is None else ONGOING
 
     def chance(self, tip: int, now: float) -> float:
         thread = self._threads.get(tip)
         if thread is None:
             return 0.0
+        if self.pins and self.pins.get(thread.chain, 0.0) > now:
+            return PINNED
         overdue = (self._requests - thread.number) / (OVERDUE * thread.gap)
         return thread.chance / (1 + overdue**2) / (1 + max(now - thread.seen, 0) / HALF_LIFE)
 
@@ -79,17 +87,41 @@ class Threads:
         parent = self.parent(turn)
         crowd = float(max(sum(map(len, self._residents.values())), 2))
         if parent is None:
-            thread = Thread(backend, now, self._requests, crowd, SIDE if turn.side else UNPROVEN)
+            thread = Thread(backend, now, self._requests, crowd, SIDE if turn.side else UNPROVEN, turn.chain)
         else:
             before = self._forget(parent)
             gap = max((before.gap + self._requests - before.number) / 2, crowd / 2)
             chance = SIDE if turn.side else before.chance if parent == turn.tip else ONGOING
-            thread = Thread(backend, now, self._requests, gap, chance)
+            thread = Thread(backend, now, self._requests, gap, chance, turn.chain)
             self._relabel(turn)
         self._threads[turn.tip] = thread
         if not turn.side:
             self._residents.setdefault(backend, OrderedDict())[turn.tip] = now
         self._expire(now)
+
+    def contents(self) -> tuple[list[tuple[int, Thread]], list[tuple[int, int]]]:
+        """The conversations and the labels, oldest first."""
+        return list(self._threads.items()), list(self._labels.items())
+
+    def adopt(self, threads: Iterable[tuple[int, Thread]], labels: Iterable[tuple[int, int]]) -> None:
+        self._labels.update(labels)
+        for tip, thread in threads:
+            self._threads[tip], self._requests = thread, max(self._requests, thread.number)
+            if thread.chance > SIDE:
+                self._residents.setdefault(thread.backend, OrderedDict())[tip] = thread.seen
+            self._expire(thread.seen)
+
+    def newest(self) -> Iterator[tuple[int, Thread]]:
+        return reversed(self._threads.items())
+
+    def forget_chain(self, chain: int) -> None:
+        for tip in [tip for tip, thread in self._threads.items() if thread.chain == chain]:
+            self._forget(tip)
+
+    def clear(self) -> None:
+        for collection in (self._threads, self._labels, self._residents):
+            collection.clear()
+        self._requests = 0
 
     def _relabel(self, turn: Turn) -> None:
         """Only a chain that has been continued takes over a label, so a side request with the same id does not."""
@@ -110,7 +142,10 @@ class Threads:
 
     def _expire(self, now: float) -> None:
         if len(self._threads) > self._capacity:
-            self._forget(next(iter(self._threads)))
+            unpinned = (tip for tip, thread in self._threads.items() if thread.chain not in self.pins)
+            self._forget(next(unpinned, next(iter(self._threads))))
+        if self.pins and min(self.pins.values()) <= now:
+            self.pins = {chain: until for chain, until in self.pins.items() if until > now}
         for tips in self._residents.values():
             while tips and next(iter(tips.values())) < now - RESIDENT_SECONDS:
                 tips.popitem(last=False)

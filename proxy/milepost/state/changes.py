@@ -1,11 +1,25 @@
-"""Changes to the ledger other than a claim and its release. They are plain values, so that replicas can share them."""
+"""Every change to the ledger, as a plain value that replicas can share."""
 
 from dataclasses import dataclass
 
+from milepost.cache.contents import Contents
 from milepost.cache.entries import Pressure
-from milepost.steering.stance import Finding
-from milepost.steering.steps import Progress
+from milepost.insight.causes import Served
+from milepost.insight.tally import Record, Tally
+from milepost.rate import Rate
+from milepost.routing.threads import Thread
+from milepost.state.claims import Claim, Report
+from milepost.state.orders import Order
+from milepost.steering.saved import Junk, Saved
+from milepost.steering.stance import Finding, Stance
+from milepost.steering.steps import Plan, Progress
+from milepost.steering.store import Visit
 from milepost.steering.vault import Vault
+
+
+@dataclass(frozen=True, slots=True)
+class Begun:
+    claim: Claim
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +39,36 @@ class Started:
 
 
 @dataclass(frozen=True, slots=True)
+class Ended:
+    ticket: int
+    report: Report
+
+
+@dataclass(frozen=True, slots=True)
+class Noted:
+    """A backend has stored a response."""
+
+    response_id: str
+    backend: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sighted:
+    """A backend that is not the one last sighted has lost its cache. So many replicas may report one restart."""
+
+    backend: str
+    identity: str  # its engine, model and process; empty while nothing listens
+    slotted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    """A backend has lost its cache."""
+
+    backend: str
+
+
+@dataclass(frozen=True, slots=True)
 class Tried:
     backend: str
     finding: Finding
@@ -39,4 +83,96 @@ class Relieved:
     backend: str | None = None
 
 
-Change = Prepared | Started | Tried | Relieved
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    chain: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gone:
+    """A replica's lease has run out, and its claims with it."""
+
+    replica: int
+
+
+@dataclass(frozen=True, slots=True)
+class Doubted:
+    """Requests were sent while replicas could not hear each other, so slots may hold more than the mirrors say."""
+
+    quiet_until: float = 0.0  # no file is touched before this, when plans that nobody recorded may be running
+
+
+@dataclass(frozen=True, slots=True)
+class Salvaged:
+    """Files that a replica knows of from before Redis lost its state. Those whose names are free are taken in."""
+
+    vaults: tuple[Vault, ...]
+    files: tuple[Saved, ...]
+    junk: tuple[Junk, ...]
+
+
+# The rest make up a snapshot, with `Sighted`, `Noted` and `Order`.
+
+
+@dataclass(frozen=True, slots=True)
+class Adopted:
+    backend: str
+    contents: Contents
+    prefill: Rate
+    replies: Rate
+
+
+@dataclass(frozen=True, slots=True)
+class Remembered:
+    threads: tuple[tuple[int, Thread], ...]
+    labels: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Catalogued:
+    holdings: Salvaged
+    plans: dict[int, Plan]
+    stances: dict[str, Stance]
+    visits: dict[int, Visit]
+    need: float
+    quiet_until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """Part of the history."""
+
+    turns: tuple[Served, ...] = ()
+    records: tuple[Record, ...] = ()
+    tally: Tally | None = None
+    cleared: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """A claim that is already under way. Its plan is not begun again."""
+
+    claim: Claim
+
+
+Change = (
+    Begun
+    | Prepared
+    | Started
+    | Ended
+    | Noted
+    | Sighted
+    | Cleared
+    | Tried
+    | Relieved
+    | Forgotten
+    | Gone
+    | Doubted
+    | Salvaged
+    | Order
+    | Adopted
+    | Remembered
+    | Catalogued
+    | Recalled
+    | Resumed
+)

@@ -6,32 +6,39 @@ from typing import Protocol
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
 from milepost.state.changes import Change
-from milepost.state.ledger import Claim, Ledger, Report
+from milepost.state.claims import Claim, Report
+from milepost.state.ledger import Ledger
 
 
 class State(Protocol):
-    """Only `claim` and `response_home` may wait. The rest take effect in `ledger` at once and are shared later."""
+    """What does not wait takes effect in `ledger` at once, and is shared later."""
 
     @property
     def ledger(self) -> Ledger:
         """To read, never to change."""
 
+    @property
+    def status(self) -> str:
+        """local, shared or offline."""
+
+    @property
+    def replicas(self) -> int: ...
+
     def watch(self, changed: Callable[[], None]) -> None:
-        """Call back whenever a place may have come free."""
+        """Call back after every change, this replica's or another's."""
 
     def enrol(self, standing: Standing) -> None: ...
 
-    def clear(self, backend: str) -> None:
-        """The backend has lost its cache."""
-
     async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
         """None if someone else took the place first; decide again."""
+
+    def holds(self, claim: Claim) -> bool:
+        """False once others may believe that the claim has ended. Its plan must then stop."""
 
     def release(self, claim: Claim, report: Report) -> None: ...
 
     def record(self, change: Change) -> int:
         """Returns how many conversations it dropped."""
 
-    def note_response(self, response_id: str, backend: str) -> None: ...
-
-    async def response_home(self, response_id: str) -> str | None: ...
+    async def sync(self) -> None:
+        """Share what has been recorded and hear what others have, if that can be done promptly."""

@@ -1,7 +1,7 @@
 """Keep the catalogue's file in step with the store."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,19 +15,19 @@ INTERVAL = 0.25  # seconds of saves that a crash can lose
 
 
 @asynccontextmanager
-async def kept(store: Store, folder: Path, backends: Collection[str]) -> AsyncIterator[None]:
+async def kept(store: Store, folder: Path, in_use: Callable[[], Container[str]]) -> AsyncIterator[None]:
     """Fills an empty store from the folder, and writes it back as it changes and at the end."""
     file, loop = CatalogueFile(folder), asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, thread_name_prefix="catalogue")  # one, so that writes keep their order
     store.catalogue, findings = await loop.run_in_executor(thread, file.open)
-    store.stances |= {name: Stance(finding) for name, finding in findings.items() if name in backends}
+    store.stances |= {name: Stance(finding) for name, finding in findings.items()}
     written = store.catalogue.revision
 
     async def write() -> None:
         nonlocal written
         if store.catalogue.revision != written:
             written = store.catalogue.revision
-            found = {name: stance.finding for name, stance in store.stances.items()}
+            found = {name: stance.finding for name, stance in store.stances.items() if name in in_use()}
             await loop.run_in_executor(thread, file.write, settled_copy(store.catalogue), found)
 
     async def follow() -> None:

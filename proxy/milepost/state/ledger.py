@@ -2,15 +2,23 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy, deepcopy
 
-from milepost.cache.mirror import Offer, Outcome
+from milepost.cache.mirror import Offer
+from milepost.cache.unseen import Unseen
+from milepost.insight.history import History
 from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
 from milepost.routing.cost import Cost
 from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.standing import Queue, Running, Standing
 from milepost.routing.threads import Threads, Turn
-from milepost.state.changes import Change, Prepared, Relieved, Started, Tried
+from milepost.state import changes
+from milepost.state.changes import Change, Sighted
+from milepost.state.claims import Claim, Report
+from milepost.state.observing import observe
+from milepost.state.orders import Order, Orders
+from milepost.state.storing import apply_to_store
+from milepost.steering import pins
 from milepost.steering.chores import Occasion, plan_chore
 from milepost.steering.slotted import Slotted
 from milepost.steering.steps import Plan
@@ -19,34 +27,18 @@ from milepost.steering.store import Store, Visit
 MOST_RESPONSES = 100_000
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """A request's place on a backend, from the decision to the end of the response."""
-
-    ticket: int
-    demand: Demand
-    bid: Bid
-    started: float
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    outcome: Outcome = Outcome(reached=0)  # noqa: RUF009 - frozen
-    read_tokens: int = 0
-    prefill_seconds: float | None = None
-    reply_seconds: float | None = None
-    own_cached: int | None = None  # the engine's count for the request itself, which includes what was primed
-    finished: bool = False  # the answer was seen to its end, so what the slot holds is known
-
-
 class Ledger:
-    """Changes only through these methods, so replaying the same calls on another replica gives the same ledger."""
+    """Changes only through `apply`, so the same changes give the same ledger on another replica."""
 
     def __init__(self, most_threads: int, store: Store | None = None) -> None:
         self.store = store
         self.standings: dict[str, Standing] = {}
+        self.sightings: dict[str, Sighted] = {}
+        self.claims: dict[int, Claim] = {}  # by ticket
         self.threads = Threads(most_threads)
         self.responses: OrderedDict[str, str] = OrderedDict()
+        self.orders = Orders()
+        self.history = History()
 
     def decide(
         self, demand: Demand, backends: Sequence[str], queues: Mapping[str, Queue], strategy: Strategy, now: float
@@ -57,7 +49,7 @@ class Ledger:
 
     def chore(self, backend: str, occasion: Occasion, now: float) -> Plan:
         """What the store would do now on a backend, with no request to serve. Changes nothing."""
-        if self.store is None:
+        if self.store is None or backend not in self.standings:
             return Plan()
         scene = scene_for(self.store, self.standings[backend], outlook_for(self.store, self.threads, Turn(), now))
         return plan_chore(scene, occasion) if scene else Plan()
@@ -67,67 +59,138 @@ class Ledger:
         return Demand(), Bid(backend, Offer(), Cost(), len(self.standings[backend].running), ready=True, plan=plan)
 
     def enrol(self, standing: Standing) -> None:
-        """Start afresh with a backend. Its requests in progress stay counted until they end."""
+        """Take a new mirror for a backend. Its requests in progress stay counted until they end."""
         if old := self.standings.get(standing.name):
             standing.running = old.running
         self.standings[standing.name] = standing
-        self._reset_store(standing)
 
-    def clear(self, backend: str) -> None:
-        if standing := self.standings.get(backend):
+    def empty(self) -> None:
+        """Make way for a snapshot. Orders stay, since hearing them again in any order does no harm."""
+        for standing in self.standings.values():
             standing.mirror.clear()
-            self._reset_store(standing)
+            standing.running.clear()
+        for collection in (self.sightings, self.claims, self.threads, self.responses):
+            collection.clear()
+        self.history = History()
+        if self.store:
+            self.store.empty()
 
-    def begin(self, claim: Claim) -> None:
-        standing, ask, bid = self.standings[claim.bid.backend], claim.demand.ask, claim.bid
-        if bid.plan is not None and self.store and isinstance(standing.mirror, Slotted):
-            visit = Visit(standing.name, bid.plan, ask, bid.offer)
+    def apply(self, change: Change, now: float) -> int:  # noqa: C901 - one flat table
+        """Returns how many conversations it dropped."""
+        match change:
+            case changes.Begun(claim) if claim.ticket not in self.claims:
+                self.history.displace(claim.demand.request, claim.bid.backend, claim.evicts, claim.unseats)
+                self._steer(claim)
+                self._begin(claim)
+            case changes.Resumed(claim) if claim.ticket not in self.claims:
+                self._begin(claim)
+            case changes.Ended(ticket, report) if ticket in self.claims:
+                self._finish(self.claims.pop(ticket), report, now)
+            case changes.Gone(replica):
+                for claim in [claim for claim in self.claims.values() if claim.replica == replica]:
+                    self._finish(self.claims.pop(claim.ticket), Report(), now)
+            case changes.Noted(response_id, backend):
+                self._note(response_id, backend)
+            case Sighted() if self.sightings.get(change.backend) != change:
+                self._sight(change, now)
+            case changes.Cleared(backend):
+                self._clear(backend, now)
+            case Order() if self.orders.give(change):
+                self._obey(change, now)
+            case changes.Forgotten(chain):
+                self.threads.forget_chain(chain)
+                return pins.forget(self.store.catalogue, chain) if self.store else 0
+            case changes.Recalled():
+                self._recall(change)
+            case changes.Adopted(backend, contents, prefill, replies):
+                standing = self._standing(backend)
+                standing.mirror.adopt(contents)
+                standing.speed.prefill, standing.speed.replies = copy(prefill), copy(replies)
+            case changes.Remembered(threads, labels):
+                self.threads.adopt(threads, labels)
+            case _ if self.store:
+                return apply_to_store(self.store, change, self._slotted, now)
+        return 0
+
+    def _standing(self, backend: str) -> Standing:
+        if backend not in self.standings:
+            self.standings[backend] = Standing(backend, Unseen())
+        return self.standings[backend]
+
+    def _slotted(self, backend: str) -> Slotted:
+        mirror = self._standing(backend).mirror
+        return mirror if isinstance(mirror, Slotted) else Unseen()
+
+    def _steer(self, claim: Claim) -> None:
+        bid = claim.bid
+        if bid.plan is not None and self.store:
+            visit = Visit(bid.backend, bid.plan, claim.demand.ask, bid.offer)
             continues = self.threads.parent(claim.demand.turn) is not None
-            self.store.begin(claim.ticket, visit, standing.mirror, continues, claim.started)
+            self.store.begin(claim.ticket, visit, self._slotted(bid.backend), continues, claim.started)
+
+    def _begin(self, claim: Claim) -> None:
+        standing, ask, bid = self._standing(claim.bid.backend), claim.demand.ask, claim.bid
         if ask is not None:
             standing.mirror.begin(claim.ticket, ask, bid.offer.hint, claim.started)
         standing.running[claim.ticket] = Running(claim.started, bid.cost.read + bid.cost.files, seated=ask is not None)
+        self.claims[claim.ticket] = claim
 
-    def finish(self, claim: Claim, report: Report, now: float) -> None:
+    def _finish(self, claim: Claim, report: Report, now: float) -> None:
         standing, ask, turn = self.standings[claim.bid.backend], claim.demand.ask, claim.demand.turn
         del standing.running[claim.ticket]
         if ask is not None:
             standing.mirror.finish(claim.ticket, report.outcome, now)
-        if self.store and isinstance(standing.mirror, Slotted):
-            self.store.finish(claim.ticket, standing.mirror, report.finished, report.own_cached, now)
+        if self.store and claim.bid.plan is not None:
+            self.store.finish(claim.ticket, self._slotted(standing.name), report.finished, report.own_cached, now)
         if ask is not None and report.outcome.reached:
             self.threads.advance(turn, standing.name, now)
             if self.store:
                 self.store.follow(ask, turn.outline, now)
+        if self.store and claim.bid.plan is not None:
+            pins.repin(self.store.catalogue, self.threads.pins)
         if report.prefill_seconds is not None:
             standing.speed.learn_prefill(report.read_tokens, report.prefill_seconds)
         if report.reply_seconds is not None:
             standing.speed.learn_reply(report.reply_seconds)
+        if ask is not None and report.first_token is not None:
+            observe(self.history, claim, ask, report, standing.speed.prefill_rate, now)
 
-    def apply(self, change: Change, now: float) -> int:
-        """Returns how many conversations it dropped."""
-        if (store := self.store) is None:
-            return 0
-        match change:
-            case Started(ticket):
-                store.started(ticket)
-            case Prepared(backend, ticket, progress) if isinstance(mirror := self.standings[backend].mirror, Slotted):
-                store.prepared(ticket, progress, mirror, now)
-            case Tried(backend, finding, vault) if isinstance(mirror := self.standings[backend].mirror, Slotted):
-                store.found(backend, finding, vault, mirror)
-            case Relieved(pressure, None):
-                return store.catalogue.relieve(pressure, now)
-            case Relieved(pressure, str(backend)) if (stance := store.stances.get(backend)) and stance.finding.vault:
-                return store.catalogue.relieve(pressure, now, stance.finding.vault)
-        return 0
+    def _obey(self, order: Order, now: float) -> None:
+        if order.kind == "pin":
+            given = self.orders.of("pin").values()
+            ends = {int(each.subject, 16): each.value for each in given if isinstance(each.value, float)}
+            self.threads.pins = {chain: until for chain, until in ends.items() if until > now}
+            if self.store:
+                pins.repin(self.store.catalogue, self.threads.pins)
+        elif order.kind == "member" and order.value is None:
+            self._sight(Sighted(order.subject, "removed"), now)
+            del self.sightings[order.subject], self.history.cleared[order.subject]
+            if (standing := self.standings.get(order.subject)) and not standing.running:
+                del self.standings[order.subject]
 
-    def _reset_store(self, standing: Standing) -> None:
-        if self.store and isinstance(standing.mirror, Slotted):
-            self.store.reset(standing.name)
-        elif self.store:
-            self.store.stances.pop(standing.name, None)
+    def _recall(self, recalled: changes.Recalled) -> None:
+        for turn in recalled.turns:
+            self.history.remember(copy(turn))
+        self.history.records.extend(recalled.records)
+        self.history.cleared.update(recalled.cleared)
+        self.history.tally = deepcopy(recalled.tally) or self.history.tally
 
-    def note_response(self, response_id: str, backend: str) -> None:
+    def _sight(self, sighted: Sighted, now: float) -> None:
+        self.sightings[sighted.backend] = sighted
+        if self.store and sighted.slotted:
+            self.store.reset(sighted.backend)
+        elif self.store and sighted.identity:
+            self.store.dismiss(sighted.backend)
+        self._clear(sighted.backend, now)
+
+    def _clear(self, backend: str, now: float) -> None:
+        self.history.cleared[backend] = now
+        if standing := self.standings.get(backend):
+            standing.mirror.clear()
+        if self.store and backend in self.store.stances:
+            self.store.reset(backend)
+
+    def _note(self, response_id: str, backend: str) -> None:
         self.responses[response_id] = backend
         self.responses.move_to_end(response_id)
         if len(self.responses) > MOST_RESPONSES:

@@ -5,11 +5,15 @@ from itertools import count
 
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
-from milepost.state.changes import Change
-from milepost.state.ledger import Claim, Ledger, Report
+from milepost.state.changes import Begun, Change, Ended
+from milepost.state.claims import Claim, Report
+from milepost.state.ledger import Ledger
 
 
 class LocalState:
+    status = "local"
+    replicas = 1
+
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
         self.ledger = ledger
         self._clock = clock
@@ -21,35 +25,24 @@ class LocalState:
 
     def enrol(self, standing: Standing) -> None:
         self.ledger.enrol(standing)
-        self._changed()
-
-    def clear(self, backend: str) -> None:
-        self.ledger.clear(backend)
-        self._changed()
 
     async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
-        claim = Claim(next(self._tickets), demand, bid, self._clock())
-        self.ledger.begin(claim)
+        claim = Claim.of(next(self._tickets), demand, bid, self._clock())
+        self.ledger.apply(Begun(claim), claim.started)
         return claim
 
+    def holds(self, claim: Claim) -> bool:
+        return claim.ticket in self.ledger.claims
+
     def release(self, claim: Claim, report: Report) -> None:
-        try:
-            self.ledger.finish(claim, report, self._clock())
-        finally:
-            self._changed()
+        self.record(Ended(claim.ticket, report))
 
     def record(self, change: Change) -> int:
         try:
             return self.ledger.apply(change, self._clock())
         finally:
-            self._changed()
+            for changed in self._watchers:
+                changed()
 
-    def note_response(self, response_id: str, backend: str) -> None:
-        self.ledger.note_response(response_id, backend)
-
-    async def response_home(self, response_id: str) -> str | None:
-        return self.ledger.responses.get(response_id)
-
-    def _changed(self) -> None:
-        for changed in self._watchers:
-            changed()
+    async def sync(self) -> None:
+        """There is nobody to hear from."""

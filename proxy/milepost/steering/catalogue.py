@@ -71,6 +71,14 @@ class Catalogue:
                 self.junk[name] = Junk(name, file.vault, file.size)
                 self.revision += 1
 
+    def take_in(self, vaults: Iterable[Vault], files: Iterable[Saved], junk: Iterable[Junk]) -> None:
+        """What is already known under the same name stands."""
+        names = self.names
+        self.vaults = {vault.id: vault for vault in vaults} | self.vaults
+        self.files |= {file.name: file for file in files if file.name not in names}
+        self.junk |= {each.name: each for each in junk if each.name not in names}
+        self.revision += 1
+
     def relieve(self, pressure: Pressure, now: float, vault: str | None = None) -> int:
         """Returns how many conversations were dropped. A warning spares the latest, and those that are pinned."""
         tree = Tree(file for file in self.files.values() if vault in (None, file.vault))
@@ -84,7 +92,7 @@ class Catalogue:
 
     def lease(self, ticket: int, plan: Plan) -> None:
         if plan.touches_files:
-            self.drop(plan.drops)
+            self.drop([*plan.drops, *(save.file.name for save in plan.saves)])
             for junk in _taken(plan):
                 self.junk.pop(junk.name, None)
             self.plans[ticket] = plan

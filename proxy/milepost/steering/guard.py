@@ -13,7 +13,7 @@ def guard(scene: Scene, ask: Ask, offer: Offer, slot: int | None, position: int)
     unknown = bool(stance.unknown) if slot is None else slot in stance.unknown
     holding = scene.mirror.holding(ask.prompt.cut(position))
     if ask.primeable:
-        return [Fork(slot, position)] if (unknown or holding) and position > 1 else []
+        return [Fork(slot, position)] if (unknown or holding or scene.adrift) and position > 1 else []
     # Without token ids there is only the scrub, so a plain retry, which resumes safely before its reply, is let be.
     risky = [entry for entry in holding if not entry.reply or entry.prompt.keys != ask.prompt.keys]
     idle = scene.mirror.idle()

@@ -1,6 +1,7 @@
 """What the store knows of one backend, and what it may do there."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from milepost.rate import Rate
 
@@ -51,6 +52,11 @@ class Stance:
 
     def vault(self, now: float) -> str | None:
         return None if self.pending or now < self.off_until else self.finding.vault
+
+    def without_files(self, tried: bool) -> "Stance":
+        """A copy to plan with. If it must pass for `tried` and has not been, the worst is assumed."""
+        finding = replace(self.finding, aborts=self.finding.aborts or self.pending)
+        return replace(self, finding=finding, pending=self.pending and not tried, off_until=math.inf)
 
     def primes(self, route: str) -> bool:
         return self.finding.primes and self.rereads.get(route, 0) < REREADS

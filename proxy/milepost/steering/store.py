@@ -1,7 +1,7 @@
 """The store's state, and how each event changes it."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from milepost.cache.entry import ATTENTION, HYBRID
@@ -40,11 +40,36 @@ class Store:
     visits: dict[int, Visit] = field(default_factory=dict)  # by ticket
     need: float = 1.0
     paused: bool = False  # by this replica's own reading of the host's memory
+    adrift: bool = False  # this replica cannot hear the others
+    quiet_until: float = 0.0
     notices: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=MOST_NOTICES))  # backend, warning
 
     def reset(self, backend: str) -> None:
         """The backend is new, or has lost its cache."""
         self.stances.setdefault(backend, Stance()).pending = True
+
+    def instance(self, backend: str) -> str:
+        """The engine's process that plans are made for. Empty if they are safe on any."""
+        stance = self.stances.get(backend)
+        return stance.finding.instance if stance and not (self.adrift and stance.pending) else ""
+
+    def empty(self) -> None:
+        self.catalogue = Catalogue(revision=self.catalogue.revision + 1)
+        self.stances.clear()
+        self.visits.clear()
+
+    def dismiss(self, backend: str) -> None:
+        """It is no longer a backend that the store steers."""
+        for ticket in [ticket for ticket, visit in self.visits.items() if visit.backend == backend]:
+            self.catalogue.settle(
+                ticket, Progress(begun=[save.file.name for save in self.visits.pop(ticket).plan.saves])
+            )
+        self.stances.pop(backend, None)
+
+    def doubt(self, mirror_of: Callable[[str], Slotted], quiet_until: float) -> None:
+        self.quiet_until = max(self.quiet_until, quiet_until)
+        for backend, stance in self.stances.items():
+            stance.unknown |= {slot for slot, _ in mirror_of(backend).idle()}
 
     def found(self, backend: str, finding: Finding, vault: Vault | None, mirror: Slotted) -> None:
         before = self.stances.get(backend, Stance())
@@ -59,7 +84,7 @@ class Store:
         self._tell_kind(stance, mirror)
 
     def begin(self, ticket: int, visit: Visit, mirror: Slotted, continues: bool, now: float) -> None:
-        stance, plan = self.stances[visit.backend], visit.plan
+        stance, plan = self.stances.setdefault(visit.backend, Stance()), visit.plan
         self.visits[ticket], stance.starting = visit, ticket
         if (restore := plan.restore) and (file := self.catalogue.files.get(restore.file.name)):
             self.catalogue.put(replace(file, entry=replace(file.entry, used=now)))

@@ -1,0 +1,101 @@
+"""/admin/requests and /admin/stats."""
+
+from collections.abc import Iterator
+
+from milepost.admin.advice import advice
+from milepost.admin.chains import chain_id
+from milepost.admin.desk import Call, Desk, page
+from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats
+from milepost.gateway.refusal import Refusal, quoted
+from milepost.insight.tally import Record
+from milepost.insight.wording import ADVICE, advice_for, sentence
+
+ENOUGH_UNCOUNTED = 3
+
+
+async def list_requests(desk: Desk, call: Call) -> Page[RequestView]:
+    """List recent requests, the newest first."""
+    records = reversed(desk.state.ledger.history.records)
+    wanted = [record for record in records if record.diagnosis.cause or not call.query.misses]
+    return page(wanted, call.query, lambda shown: [*map(_view, shown)])
+
+
+async def show_request(desk: Desk, call: Call) -> RequestView:
+    """Show one request, by its `x-request-id`."""
+    for record in reversed(desk.state.ledger.history.records):
+        if record.id == call.subject:
+            return _view(record)
+    raise Refusal(404, "request_not_found", f"No recent request has the id {quoted(call.subject)}.")
+
+
+async def show_stats(desk: Desk, call: Call) -> Stats:
+    """Give reuse, savings, prediction error, misses by cause, and findings."""
+    state, store, tally = desk.state, desk.state.ledger.store, desk.state.ledger.history.tally
+    total = tally.total
+    return Stats(
+        state.status,
+        state.replicas,
+        desk.settings.steer,
+        desk.clock(),
+        total.requests,
+        len(desk.room),
+        total.counted,
+        total.cached,
+        total.seconds_saved,
+        _share(total.cached, total.counted),
+        _share(total.mispredicted, total.counted),
+        store.catalogue.size if store else None,
+        store.rules.budget if store else None,
+        dict(tally.misses),
+        [*_findings(desk)],
+        [
+            Period(at, sums.requests, _share(sums.cached, sums.counted), _share(sums.first_tokens, sums.timed))
+            for at, sums in sorted(tally.periods.items())
+        ],
+    )
+
+
+def _findings(desk: Desk) -> Iterator[FindingView]:
+    ledger = desk.state.ledger
+    for kind, seen in ledger.history.tally.findings.items():
+        yield FindingView(kind, *ADVICE[kind], count=seen.count, tokens_lost=seen.lost, request=seen.request)
+    counted: dict[str, list[bool]] = {}
+    for record in ledger.history.records:
+        if record.predicted:
+            counted.setdefault(record.backend, []).append(record.cached is not None)
+    for name, backend in desk.fleet.backends.items():
+        stance, counts = ledger.store.stances.get(name) if ledger.store else None, counted.get(name, [])
+        unable = (
+            None if stance is None else stance.off_reason if desk.clock() < stance.off_until else stance.finding.reason
+        )
+        yield from advice(backend, desk.settings, unable, len(counts) >= ENOUGH_UNCOUNTED and not any(counts))
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _view(record: Record) -> RequestView:
+    diagnosis, advised = record.diagnosis, advice_for(record.diagnosis)
+    return RequestView(
+        record.id,
+        record.at,
+        record.backend,
+        record.model,
+        record.route,
+        record.tenant or None,
+        chain_id(record.chain),
+        record.tokens,
+        record.predicted,
+        record.cached,
+        record.inferred,
+        record.first_token,
+        list(record.steps),
+        diagnosis.cause,
+        diagnosis.part,
+        diagnosis.pattern,
+        diagnosis.culprit if diagnosis.cause == "evicted" else None,
+        diagnosis.lost,
+        sentence(diagnosis),
+        advised.fix if advised else None,
+    )

@@ -1,0 +1,41 @@
+"""The one table of admin routes, from which both the server and the OpenAPI document are made."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from milepost.admin import backends, chains, prompts, reports, schemas
+from milepost.admin.desk import Call, Desk
+
+InferenceBody = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str  # with at most one {parameter}
+    handler: Callable[[Desk, Call], Awaitable[Any]]  # its docstring and return type are published
+    query: type | None = None
+    body: Any = None
+    status: int = 200
+
+
+ROUTES = (
+    Route("GET", "/admin/backends", backends.list_backends, schemas.Paging),
+    Route("POST", "/admin/backends", backends.add_backend, body=schemas.NewBackend, status=201),
+    Route("GET", "/admin/backends/{name}", backends.show_backend),
+    Route("DELETE", "/admin/backends/{name}", backends.remove_backend),
+    Route("POST", "/admin/backends/{name}/drain", backends.drain),
+    Route("POST", "/admin/backends/{name}/resume", backends.resume),
+    Route("POST", "/admin/backends/{name}/pressure", backends.press, body=schemas.PressureLevel),
+    Route("GET", "/admin/chains", chains.list_chains, schemas.Paging),
+    Route("GET", "/admin/chains/{id}", chains.show_chain),
+    Route("DELETE", "/admin/chains/{id}", chains.forget_chain),
+    Route("PUT", "/admin/chains/{id}/pin", chains.pin_chain, body=schemas.PinRequest),
+    Route("DELETE", "/admin/chains/{id}/pin", chains.unpin_chain),
+    Route("POST", "/admin/warm", prompts.warm, schemas.WarmQuery, InferenceBody),
+    Route("POST", "/admin/explain", prompts.explain, schemas.PromptQuery, InferenceBody),
+    Route("GET", "/admin/requests", reports.list_requests, schemas.RequestFilter),
+    Route("GET", "/admin/requests/{id}", reports.show_request),
+    Route("GET", "/admin/stats", reports.show_stats),
+)

@@ -1,0 +1,220 @@
+"""What the admin API takes and gives. Docstrings here become the OpenAPI document's descriptions."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from milepost.cache.entries import Pressure
+from milepost.insight.causes import Cause, Pattern
+
+T = TypeVar("T")
+
+LONGEST_PIN = 100 * 365 * 86_400
+Lifetime = Annotated[float, Meta(gt=0, le=LONGEST_PIN, description="Seconds; without it the pin does not end.")]
+
+
+class Paging(Struct):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
+
+
+class RequestFilter(Paging):
+    misses: Annotated[bool, Meta(description="Leave out the hits.")] = False
+
+
+class PromptQuery(Struct):
+    path: Annotated[str, Meta(description="The route that the body is meant for.")] = "/v1/chat/completions"
+    tenant: str = ""
+
+
+class WarmQuery(PromptQuery):
+    pin: bool = False
+    ttl: Lifetime | None = None
+
+
+class Page(Struct, Generic[T]):
+    """`next` is the offset of the following page."""
+
+    items: list[T]
+    total: int
+    next: int | None
+
+
+class Problem(Struct):
+    message: str
+    code: str
+
+
+class Failure(Struct):
+    error: Problem
+
+
+class NewBackend(Struct):
+    """A `[[backend]]` table of the config file. Its other keys may be given too."""
+
+    url: str
+    name: str = ""
+    engine: str = "auto"
+    key: str = ""
+
+
+class PressureLevel(Struct, forbid_unknown_fields=True):
+    level: Pressure
+
+
+class PinRequest(Struct, forbid_unknown_fields=True):
+    ttl: Lifetime | None = None
+
+
+class Dropped(Struct):
+    dropped: int
+
+
+class BackendView(Struct):
+    """`others` are requests that did not come through Milepost. Rates are tokens a second."""
+
+    name: str
+    url: str
+    state: Literal["unknown", "up", "busy", "loading", "down", "draining", "drained"]
+    engine: str | None
+    models: list[str]
+    abilities: list[str]
+    slots: int | None
+    context: int | None
+    in_flight: int
+    others: int
+    conversations: int
+    prefill_rate: float | None
+    reply_seconds: float | None
+
+
+class Holder(Struct):
+    """An engine's own copy of a chain."""
+
+    backend: str
+    tokens: int
+    checkpoints: list[int]
+
+
+class SavedCheckpoint(Struct):
+    """A file, and the backends that can restore it. A shared one serves other chains too."""
+
+    position: int
+    bytes: int
+    backends: list[str]
+    shared: bool
+
+
+class Chain(Struct):
+    """A conversation. Positions count tokens, and times are Unix seconds."""
+
+    id: str
+    tokens: int
+    root: int
+    checkpoints: list[int]
+    holders: list[Holder]
+    saved: list[SavedCheckpoint]
+    bytes: int
+    last_used: float
+    pinned: bool
+    pinned_until: float | None
+
+
+class RequestView(Struct):
+    """A null `cause` is a hit. With no count from the engine, `actual_reuse` is null and the prediction is judged."""
+
+    id: str
+    at: float
+    backend: str
+    model: str
+    route: str
+    tenant: str | None
+    chain: str
+    prompt_tokens: int
+    predicted_reuse: int
+    actual_reuse: int | None
+    inferred: bool
+    first_token_seconds: float | None
+    steps: list[str]
+    cause: Cause | None
+    part: str | None
+    pattern: Pattern | None
+    evicted_by: str | None
+    tokens_lost: int
+    explanation: str | None
+    fix: str | None
+
+
+class FindingView(Struct):
+    kind: str
+    title: str
+    fix: str
+    backend: str | None = None
+    count: int = 0
+    tokens_lost: int = 0
+    request: str | None = None
+
+
+class Period(Struct):
+    at: int
+    requests: int
+    reuse: float | None
+    first_token_seconds: float | None
+
+
+class Stats(Struct):
+    """`reuse` and `prediction_error` are shares of the prompt tokens for which an engine gave a count."""
+
+    state: str
+    replicas: int
+    steer: str
+    now: float
+    requests: int
+    waiting: int
+    prompt_tokens: int
+    tokens_saved: int
+    seconds_saved: float
+    reuse: float | None
+    prediction_error: float | None
+    store_bytes: int | None
+    store_budget: int | None
+    misses: dict[str, int]
+    findings: list[FindingView]
+    timeline: list[Period]
+
+
+class Price(Struct):
+    """In seconds."""
+
+    total: float
+    wait: float
+    read: float
+    displaced: float
+    crowding: float
+    files: float
+
+
+class Candidate(Struct):
+    backend: str
+    reuse: int
+    ready: bool
+    load: int
+    cost: Price
+
+
+class Explanation(Struct):
+    model: str
+    chain: str
+    prompt_tokens: int
+    exact: bool
+    choice: str
+    steps: list[str]
+    backends: list[Candidate]
+
+
+class Warmed(Struct):
+    request: str
+    chain: str
+    backend: str
+    prompt_tokens: int
+    pinned: bool

@@ -1,0 +1,116 @@
+"""Answer requests under /admin/."""
+
+import json
+import re
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+import orjson
+import structlog
+from aiohttp import web
+
+from milepost.admin.access import check_access
+from milepost.admin.desk import Call, Desk
+from milepost.admin.openapi import document
+from milepost.admin.page import dashboard
+from milepost.admin.routes import ROUTES, Route
+from milepost.gateway.guard import log_fault
+from milepost.gateway.reading import BOM, read_body
+from milepost.gateway.refusal import Refusal, quoted
+
+log = structlog.get_logger()
+
+ALWAYS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+PAGE, OPENAPI = "/admin", "/admin/openapi.json"
+
+
+def is_admin(path: str) -> bool:
+    return path.startswith("/admin/") or path == PAGE
+
+
+class Admin:
+    def __init__(self, desk: Desk, executor: Executor) -> None:
+        self._desk = desk
+        self._executor = executor
+        self._dashboard = dashboard()
+        self._openapi = orjson.dumps(document(ROUTES))
+        self._routes = [(re.compile(re.sub(r"{\w+}", "([^/]+)", route.path)), route) for route in ROUTES]
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.rel_url.raw_path.rstrip("/")
+        try:
+            check_access(request.headers, self._desk.settings)
+            return await self._answer(request, path)
+        except Refusal as refusal:
+            if refusal.status == 401 and path == PAGE and request.method == "GET":
+                return self._page(401)  # it asks for the key
+            return _failure(refusal)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            log_fault("admin", error)
+            return _failure(Refusal(500, "internal_error", "Milepost failed on this request. Its log says where."))
+
+    async def _answer(self, request: web.BaseRequest, path: str) -> web.Response:
+        method = "GET" if request.method == "HEAD" else request.method
+        if method == "GET" and path in (PAGE, OPENAPI):
+            return self._page(200) if path == PAGE else _json(self._openapi)
+        matches = {
+            route.method: (route, found) for pattern, route in self._routes if (found := pattern.fullmatch(path))
+        }
+        if method not in matches:
+            if allowed := ", ".join(["GET"] if path in (PAGE, OPENAPI) else matches):
+                raise Refusal(405, "method_not_allowed", f"This route takes {allowed}.", {"Allow": allowed})
+            raise Refusal(404, "not_found", f"There is no admin route {quoted(path)}. See {OPENAPI}.")
+        route, found = matches[method]
+        call = await self._read(request, route, unquote(found[1]) if found.groups() else "")
+        await self._desk.warm.wait()
+        await self._desk.state.sync()  # so that it does not matter which replica a balancer picks
+        answer = await route.handler(self._desk, call)
+        if method != "GET" and route.path != "/admin/explain":
+            log.info("admin", action=route.handler.__name__, subject=call.subject or None)
+        return _json(msgspec.json.encode(answer), route.status)
+
+    async def _read(self, request: web.BaseRequest, route: Route, subject: str) -> Call:
+        fields: Any = {}
+        if route.body:
+            data = await read_body(request, self._desk.settings.max_body, self._executor, lambda _: None)
+            try:
+                fields = orjson.loads(data.removeprefix(BOM) or b"{}")
+                orjson.dumps(fields)  # which allows less depth
+            except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
+                raise Refusal(400, "invalid_json", f"The body is not usable JSON: {error}.") from None
+        query = dict(request.query)
+        if route.path == "/admin/warm" and isinstance(fields, dict):  # no inference request has these fields
+            query |= {name: fields.pop(name) for name in ("pin", "ttl") if name in fields}
+        checked = _convert(query, route.query, "query", strict=False), _convert(fields, route.body, "body")
+        return Call(request, subject, *checked, fields)
+
+    def _page(self, status: int) -> web.Response:
+        headers = ALWAYS | {"Content-Security-Policy": self._dashboard.policy}
+        headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        return web.Response(status=status, body=self._dashboard.html, content_type="text/html", headers=headers)
+
+
+def _convert(given: object, kind: Any, what: str, strict: bool = True) -> Any:
+    try:
+        return msgspec.convert(given, kind, strict=strict) if kind else None
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refusal(400, f"invalid_{what}", f"The {what} is wrong: {error}.") from None
+
+
+def _failure(refusal: Refusal) -> web.Response:
+    body = json.dumps({"error": {"message": str(refusal), "code": refusal.code}}).encode()
+    response = _json(body, refusal.status, refusal.headers)
+    if refusal.close:
+        response.force_close()
+    return response
+
+
+def _json(body: bytes, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(
+        status=status, body=body, content_type="application/json", headers={**ALWAYS, **(headers or {})}
+    )

@@ -1,0 +1,53 @@
+"""`milepost doctor`."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.text import Text
+
+from milepost import logs
+from milepost.admin.checkup import Check, checkup
+from milepost.cli.flags import read_flags
+from milepost.cli.settings import read_settings
+from milepost.config import Settings
+from milepost.config.kinds import BOOLEAN
+from milepost.config.option import Option
+from milepost.config.options import CONFIG, OPTIONS
+
+TRIAL = Option("trial", BOOLEAN, "also save and restore a short prompt, which overwrites one slot on each backend")
+STYLES = {"ok": "green", "advice": "yellow", "problem": "bold red"}
+
+
+def run(arguments: Sequence[str]) -> int:
+    flags = read_flags(
+        arguments,
+        (TRIAL, CONFIG, *OPTIONS),
+        asdict(Settings(backends=())),
+        prog="milepost doctor",
+        usage="%(prog)s [--trial] [the flags of `milepost serve`]",
+        description="Check the settings, Redis, the tokenizer and each backend. The status is 1 if there is a problem.",
+    )
+    settings, warnings = read_settings(flags, os.environ)
+    logs.configure("warning", "console")
+    return asyncio.run(_report(settings, warnings, flags.get(TRIAL.key) is True))
+
+
+async def _report(settings: Settings, warnings: Sequence[str], trial: bool) -> int:
+    console, status = Console(highlight=False, soft_wrap=True), 0
+    for warning in warnings:
+        _show(console, Check("advice", "config", warning))
+    async for check in checkup(settings, trial):
+        _show(console, check)
+        status |= check.level == "problem"
+    return status
+
+
+def _show(console: Console, check: Check) -> None:
+    console.print(
+        Text.assemble((f"{check.level:<8}", STYLES[check.level]), logs.escape(f"{check.subject}: {check.message}"))
+    )
+    if check.fix:
+        console.print(Text(" " * 8 + logs.escape(check.fix)))

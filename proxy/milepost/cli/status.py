@@ -1,0 +1,128 @@
+"""`milepost status`: what the dashboard shows, in a terminal."""
+
+import asyncio
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from milepost.cli.flags import read_flags
+from milepost.config.backend_url import URL
+from milepost.config.kinds import BOOLEAN, SECRET
+from milepost.config.mistakes import Mistake
+from milepost.config.option import Option, Source
+from milepost.logs import escape
+
+WHERE = Option("url", URL, "where Milepost listens")
+KEY = Option("admin-key", SECRET, "its admin key (default: $MILEPOST_ADMIN_KEY)")
+JSON = Option("json", BOOLEAN, "print the admin API's own answers")
+
+DEFAULTS = {"url": "http://127.0.0.1:8800"}
+PARTS = {
+    "stats": "stats",
+    "backends": "backends?limit=1000",
+    "chains": "chains?limit=10",
+    "misses": "requests?misses=true&limit=10",
+}
+PATIENCE = 15
+TRACK = 32  # characters
+
+
+def run(arguments: Sequence[str]) -> int:
+    description = "Show a running Milepost's backends, chains, misses and findings."
+    given = read_flags(arguments, (WHERE, KEY, JSON), DEFAULTS, prog="milepost status", description=description)
+    inherited = {"admin-key": key} if (key := os.environ.get(KEY.variable, "").strip()) else {}
+    flags = Source({**DEFAULTS, "json": False, **inherited, **given}, lambda option: option.flag, [])
+    found = asyncio.run(_fetch(flags.read(WHERE), flags.read(KEY) if KEY.key in flags.values else None))
+    if flags.read(JSON):
+        print(json.dumps(found, indent=2))
+    else:
+        _show(Console(highlight=False, markup=False, emoji=False), found)
+    return 0
+
+
+async def _fetch(url: str, key: str | None) -> dict[str, Any]:
+    found, headers = {}, {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(PATIENCE)) as http:
+            for name, path in PARTS.items():
+                async with http.get(f"{url}/admin/{path}", allow_redirects=False) as response:
+                    body = found[name] = await response.json()
+                if response.status == 401:
+                    raise Mistake(f"{url} needs its admin key; give it with --admin-key")
+                if response.status == 403:
+                    raise Mistake(str(body["error"]["message"]))
+                if ("timeline" if name == "stats" else "items") not in body:
+                    raise LookupError(name)
+    except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
+        raise Mistake(f"{url} does not answer like Milepost; check --url") from None
+    except (aiohttp.ClientError, TimeoutError):
+        raise Mistake(f"nothing answers at {url}; start `milepost serve`, or give --url") from None
+    return found
+
+
+def _show(console: Console, found: dict[str, Any]) -> None:
+    stats = found["stats"]
+    console.print(
+        f"{stats['requests']:,} requests, {_percent(stats['reuse'])} of prompt tokens reused, "
+        f"{stats['tokens_saved']:,} tokens and {stats['seconds_saved']:,.0f} s saved, "
+        f"prediction error {_percent(stats['prediction_error'])}.\n"
+        f"Steering: {stats['steer']}. State: {stats['state']}. Replicas: {stats['replicas']}. "
+        f"Waiting: {stats['waiting']}."
+    )
+    backends = [
+        (
+            b["name"],
+            b["state"],
+            b["engine"] or "",
+            ", ".join(b["models"]),
+            b["in_flight"],
+            f"{b['prefill_rate'] or 0:,.0f}",
+        )
+        for b in found["backends"]["items"]
+    ]
+    _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
+    longest = max((chain["tokens"] for chain in found["chains"]["items"]), default=0) or 1
+    chains = [
+        (
+            c["id"] + "*" * c["pinned"],
+            _track(c, longest),
+            f"{c['tokens']:,}",
+            " ".join(h["backend"] for h in c["holders"]),
+        )
+        for c in found["chains"]["items"]
+    ]
+    _table(console, ("Chain (* pinned)", "| checkpoint, o saved", "Tokens", "Held by"), chains)
+    _table(console, ("Recent miss", "Why"), [(miss["id"], miss["explanation"]) for miss in found["misses"]["items"]])
+    findings = [
+        (f"{each['backend'] or str(each['count']) + ' times'}: {each['title']}", each["fix"])
+        for each in stats["findings"]
+    ]
+    _table(console, ("Finding", "Fix"), findings)
+
+
+def _track(chain: dict[str, Any], longest: int) -> str:
+    cells = ["-"] * (chain["tokens"] * (TRACK - 1) // longest + 1)
+    for mark, positions in (("|", chain["checkpoints"]), ("o", [file["position"] for file in chain["saved"]])):
+        for position in positions:
+            cells[min(position * (TRACK - 1) // longest, len(cells) - 1)] = mark
+    return "".join(cells)
+
+
+def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        table = Table(*headings, box=box.SIMPLE_HEAD)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in rows:
+            table.add_row(*(escape(str(cell)) for cell in row))
+        console.print(table)
+
+
+def _percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"

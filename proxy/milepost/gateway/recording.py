@@ -1,0 +1,84 @@
+"""Append each served prompt's hashes to the file of `--record`, off the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from milepost.gateway.exchange import Exchange
+from milepost.insight.recorded import VERSION, Recorded, packed
+
+log = structlog.get_logger()
+
+MOST_PENDING = 4096  # a stalled disk loses the oldest
+INTERVAL = 0.5
+
+
+class Recorder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._pending: deque[Recorded] = deque(maxlen=MOST_PENDING)
+        self._failing = False
+
+    def note(self, exchange: Exchange, now: float) -> None:
+        attempt, ask, turn = exchange.attempt, exchange.demand.ask, exchange.demand.turn
+        if ask is None or attempt is None or attempt.status != 200:
+            return
+        prompt = ask.prompt
+        line = Recorded(
+            VERSION,
+            round(exchange.arrived, 3),
+            round(now - exchange.arrived, 3),
+            ask.model,
+            attempt.reply.output_tokens or 0,
+            prompt.keys,
+            packed(prompt.ends),
+            prompt.root,
+            prompt.opening,
+            prompt.settled,
+            list(prompt.boundaries),
+            list(turn.outline),
+            turn.label,
+            turn.side,
+        )
+        self._pending.append(line)
+
+    async def flush(self) -> None:
+        if self._pending:
+            lines = list(self._pending)
+            self._pending.clear()
+            await asyncio.to_thread(self._write, lines)
+
+    def _write(self, lines: list[Recorded]) -> None:
+        try:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(lines))
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning("cannot write the trace of --record", cause=str(error))
+            self._failing = True
+
+
+@asynccontextmanager
+async def recording(path: Path | None) -> AsyncIterator[Recorder | None]:
+    if path is None:
+        yield None
+        return
+    recorder = Recorder(path)
+
+    async def follow() -> None:
+        while True:
+            await asyncio.sleep(INTERVAL)
+            await asyncio.shield(recorder.flush())
+
+    following = asyncio.create_task(follow())
+    try:
+        yield recorder
+    finally:
+        following.cancel()
+        await recorder.flush()

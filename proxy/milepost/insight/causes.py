@@ -1,0 +1,115 @@
+"""The cause of one miss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from milepost.cache.prompt import Prompt
+from milepost.dialects.traits import Traits
+
+Cause = Literal[
+    "new_conversation", "prompt_changed", "no_checkpoint", "evicted", "backend_restarted", "moved_for_load", "unknown"
+]
+Pattern = Literal[
+    "attribution_line",
+    "date_line",
+    "unstable_system_prompt",
+    "tools_reordered",
+    "tools_removed",
+    "tools_changed",
+    "options_changed",
+    "system_hoisted",
+    "reasoning_dropped",
+]
+
+NEW_HIT = 0.9  # of a new conversation's prompt
+
+
+@dataclass(slots=True)
+class Served:
+    """A conversation's turn, and what has befallen it since."""
+
+    request: str
+    backend: str
+    at: float
+    prompt: Prompt
+    outline: Sequence[int]
+    traits: Traits | None = None
+    route: str = "chat"
+    evicted_by: str | None = None
+    unseated_by: str | None = None  # took its slot, though the engine was expected to keep a copy
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    cause: Cause | None = None  # None for a hit
+    lost: int = 0  # tokens that had been read before
+    part: str | None = None  # the first that differs
+    pattern: Pattern | None = None
+    culprit: str | None = None  # the request that evicted it, or the backend that it left
+
+
+def diagnose(turn: Served, last: Served | None, cached: int, predicted: int, slack: int, restarted: bool) -> Diagnosis:
+    """`restarted` says that the last turn's backend has lost its cache since. Counts within `slack` are equal."""
+    prompt = turn.prompt
+    if last is None:
+        return Diagnosis() if cached >= NEW_HIT * prompt.tokens else Diagnosis("new_conversation")
+    had = min(last.prompt.settled or last.prompt.tokens, prompt.settled or prompt.tokens)
+    if (lost := had - cached) <= slack:
+        return Diagnosis()
+    common = min(prompt.common(last.prompt), had)
+    part, pattern = _difference(turn, last, common, slack) if common < had - slack else (None, None)
+    if part and (pattern or had - common >= common - cached):
+        return Diagnosis("prompt_changed", lost, part, pattern)
+    if restarted:
+        return Diagnosis("backend_restarted", lost, part, culprit=last.backend)
+    if last.evicted_by:
+        return Diagnosis("evicted", lost, part, culprit=last.evicted_by)
+    if turn.backend != last.backend:
+        return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
+    if common < (last.prompt.settled or last.prompt.tokens) - slack:
+        return Diagnosis("no_checkpoint", lost, part)
+    if last.unseated_by:
+        return Diagnosis("evicted", lost, culprit=last.unseated_by)
+    return Diagnosis("no_checkpoint" if cached and predicted <= cached + slack else "unknown", lost)
+
+
+def _difference(turn: Served, last: Served, common: int, slack: int) -> tuple[str, Pattern | None]:
+    new, old = turn.traits, last.traits
+    if new is None or old is None:
+        return "prompt", None
+    if new.system.whole != old.system.whole:
+        return _part(turn, 0, system=True), _system_pattern(new, old)
+    if new.tools != old.tools:
+        return "tools", _tools_pattern(new, old)
+    if new.options != old.options:
+        return "chat_template_kwargs", "options_changed"
+    shared = next((n for n, pair in enumerate(zip(turn.outline, last.outline, strict=False)) if len({*pair}) > 1), None)
+    added = [index for index in new.systems if index not in old.systems]
+    if shared is None and added and common <= max(turn.prompt.root, last.prompt.opening) + slack:
+        return _part(turn, added[0]), "system_hoisted"
+    reasoning = [index for index in (old.reasoning, new.reasoning) if index is not None]
+    if shared is None:
+        return (_part(turn, max(reasoning)), "reasoning_dropped") if reasoning else ("messages", None)
+    for index in new.systems:  # the outline leaves them out
+        shared += index <= shared
+    return _part(turn, shared), None
+
+
+def _part(turn: Served, index: int, system: bool = False) -> str:
+    """Other dialects do not number their items as the template sees them."""
+    if turn.route in ("chat", "ollama-chat"):
+        return f"messages[{index}]"
+    return ("instructions" if turn.route == "responses" else "system") if system else f"message {index}"
+
+
+def _system_pattern(new: Traits, old: Traits) -> Pattern:
+    if new.system.unattributed == old.system.unattributed:
+        return "attribution_line"
+    return "date_line" if new.system.undated == old.system.undated else "unstable_system_prompt"
+
+
+def _tools_pattern(new: Traits, old: Traits) -> Pattern:
+    if sorted(new.tools) == sorted(old.tools):
+        return "tools_reordered"
+    return "tools_removed" if {name for name, _ in new.tools} < {name for name, _ in old.tools} else "tools_changed"

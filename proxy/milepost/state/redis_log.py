@@ -1,0 +1,111 @@
+"""The shared log in Redis: a snapshot, and the changes since. Each call is one script, and so one atomic step."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+
+from redis.exceptions import NoScriptError
+
+from milepost.state.codec import VERSION
+from milepost.state.connection import Client
+from milepost.steering.format import Corrupt, NewerFormat
+
+SCRIPT = files(__package__).joinpath("log.lua").read_bytes()
+DIGEST = sha1(SCRIPT, usedforsecurity=False).hexdigest()
+KEYS = ("meta", "log", "replicas", "snapshot", "scopes", "bell")
+KEEP_SECONDS = 30 * 86_400  # after the last replica stops
+BULK_SECONDS = 30.0  # for a call that carries a snapshot
+
+Line = tuple[bytes, bytes]  # an entry's kind and value
+
+
+class Unjoined(Exception):
+    """Redis answers, but this replica must join again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    data: bytes
+    scopes: Sequence[str] = ()  # what it changes that another's claim may have relied on
+    seen: int | None = None  # it is refused if one of its scopes has changed since this position
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    head: int
+    lines: Sequence[Line]  # what others wrote first
+    refused: Sequence[int]  # indexes of parcels
+    log_bytes: int
+    snapshot_bytes: int
+    replicas: int
+
+
+class RedisLog:
+    """Every call raises Unjoined, NewerFormat or one of REDIS_ERRORS."""
+
+    def __init__(self, client: Client, prefix: str, replica: int, timeout: float, lease: float) -> None:
+        self._client = client
+        self._keys = [f"{{{prefix}}}:{name}" for name in KEYS]  # one hash tag, so one node of a cluster
+        self._timeout = timeout
+        self._session = ""
+        self.replica = replica
+        self.lease = lease
+        self.epoch = ""  # changes whenever the log is started afresh
+
+    async def join(self) -> int | None:
+        """Gives the head, or None if there is no sound log."""
+        self._session = secrets.token_hex(8)
+        verdict, epoch, *head = await self._call("join", self.replica, self._session, round(self.lease * 1000))
+        self.epoch = epoch.decode(errors="replace")
+        return int(head[0]) if verdict == b"ok" else None
+
+    async def seed(self, snapshot: bytes) -> None:
+        """Start a new log in place of whatever `join` found."""
+        await self._call("seed", secrets.token_hex(8), snapshot, bulk=True)
+
+    async def load(self) -> tuple[int, bytes, Sequence[Line]]:
+        """The head, the snapshot and the lines after it. Raises Corrupt if some are missing."""
+        _, head, snapshot, flat = await self._call("load", bulk=True)
+        return head, snapshot, _lines(flat)
+
+    async def compact(self, position: int, snapshot: bytes) -> None:
+        await self._call("compact", position, snapshot, bulk=True)
+
+    async def exchange(self, position: int, parcels: Sequence[Parcel], leaving: bool = False) -> Receipt:
+        """Renew the lease, hear what follows `position`, and append the parcels."""
+        arguments: list[str | int | bytes] = [self.replica, self._session, 0 if leaving else round(self.lease * 1000)]
+        arguments.append(position)
+        for parcel in parcels:
+            arguments += ["\n".join(parcel.scopes), "" if parcel.seen is None else parcel.seen, parcel.data]
+        _, head, flat, *rest = await self._call("exchange", *arguments)
+        return Receipt(head, _lines(flat), *rest)
+
+    async def rung(self, position: int, seconds: float) -> int | None:
+        """Wait for the log to grow past `position`, and give its head; None if it has not in that time."""
+        async with asyncio.timeout(seconds + self._timeout):
+            found: Any = await self._client.xread({self._keys[-1]: f"{position}-0"}, block=round(seconds * 1000))
+        return int(found[0][1][-1][0].partition(b"-")[0]) if found else None
+
+    async def _call(self, operation: str, *arguments: str | int | bytes, bulk: bool = False) -> list[Any]:
+        client: Any = self._client
+        tail = (len(KEYS), *self._keys, operation, VERSION, KEEP_SECONDS, self.epoch, *arguments)
+        async with asyncio.timeout(BULK_SECONDS if bulk else self._timeout):
+            try:
+                reply: list[Any] = await client.evalsha(DIGEST, *tail)
+            except NoScriptError:
+                reply = await client.eval(SCRIPT, *tail)
+        if reply[0] == b"newer":
+            raise NewerFormat("a later release keeps its state under this prefix")
+        if reply[0] == b"damaged":
+            raise Corrupt("entries are missing from the log")
+        if reply[0] not in (b"ok", b"empty"):
+            raise Unjoined(reply[0].decode())
+        return reply
+
+
+def _lines(flat: Sequence[bytes]) -> list[Line]:
+    return list(zip(flat[::2], flat[1::2], strict=True))
