@@ -10,15 +10,17 @@ A router is a name, optionally followed by its own flags, in which {slots} stand
 import argparse
 import asyncio
 import shlex
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import product
 from pathlib import Path
 
 from benchmarks.agents import play
 from benchmarks.make_models import ARCHITECTURES
+from benchmarks.redis_servers import RedisServer
 from benchmarks.reference import add_fleet_options, fresh_fleet
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.routers import ROUTERS, router_server
+from benchmarks.servers import counter
 
 SAMPLE_SECONDS = 0.02
 COLUMNS = {
@@ -57,11 +59,14 @@ def folder_size(folder: Path) -> int:
 async def contest(router: str, kind: str, seed: int, options: argparse.Namespace) -> Row:
     name, *flags = shlex.split(router)
     gauge = FolderGauge()
-    async with fresh_fleet(kind, options) as fleet, router_server(name, flags, fleet) as server:
+    async with fresh_fleet(kind, options) as fleet, AsyncExitStack() as stack:
+        if options.replicas > 1 and name == "milepost":
+            flags += ["--redis", (await stack.enter_async_context(RedisServer(folder=fleet.folder))).url]
+        servers = [await stack.enter_async_context(router_server(name, flags, fleet)) for _ in range(options.replicas)]
         watching = asyncio.create_task(gauge.watch(fleet.slot_folder))
         try:
             result = await play(
-                [server.url],
+                [server.url for server in servers],
                 fleet.urls,
                 agents=options.agents,
                 turns=options.turns,
@@ -71,7 +76,9 @@ async def contest(router: str, kind: str, seed: int, options: argparse.Namespace
             )
         finally:
             watching.cancel()
-    peak = {"peak_folder_bytes": gauge.peak} if options.save_path else {}
+        stored = name == "milepost" and options.save_path
+        written = sum([await counter(server.url, "milepost_saved_bytes_total") for server in servers]) if stored else 0
+    peak = {"peak_folder_bytes": gauge.peak, "written_bytes": round(written)} if options.save_path else {}
     return {"router": router, "model": kind, "seed": seed, **result, **peak}
 
 
@@ -84,6 +91,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--agents", type=int, default=8, metavar="N")
     parser.add_argument("--turns", type=int, default=16, metavar="N")
     parser.add_argument("--parallel", type=int, default=2, metavar="N", help="requests in flight (default: 2)")
+    parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of each router; Milepost's share a Redis")
     add_fleet_options(parser)
     options = parser.parse_args()
     for router in options.routers:

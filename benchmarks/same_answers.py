@@ -11,6 +11,7 @@ import asyncio
 import random
 import signal
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ import aiohttp
 
 from benchmarks.agents import Message, say
 from benchmarks.make_models import ARCHITECTURES
+from benchmarks.redis_servers import RedisServer
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.servers import Argument, LlamaServer, MilepostServer, Server
 
@@ -63,6 +65,7 @@ class Run:
     restart: Callable[[random.Random], Awaitable[None]] | None = None  # called while nothing is in flight
     verdict: Verdict = field(default_factory=Verdict)
     answers: list[tuple[list[Message], Logprobs]] = field(default_factory=list)
+    failures: list[tuple[str, float, float]] = field(default_factory=list)  # where, from and until when
 
     async def play(self, steps: int, stop: asyncio.Event | None = None) -> None:
         """Two conversations move at each step."""
@@ -113,11 +116,13 @@ class Run:
         await self._ask(http, history, rng)
 
     async def _ask(self, http: aiohttp.ClientSession, messages: list[Message], rng: random.Random) -> None:
+        url, started = rng.choice(self.urls), time.monotonic()
         try:
             # After one token the slot holds exactly the prompt, and a retry would abort a hybrid model.
-            answer = await first_token(http, rng.choice(self.urls), messages, max_tokens=rng.choice((1, 1, 3)))
+            answer = await first_token(http, url, messages, max_tokens=rng.choice((1, 1, 3)))
         except aiohttp.ClientError:
             self.verdict.errors += 1
+            self.failures.append((url, started, time.monotonic()))
         else:
             self.verdict.replies += 1
             self.answers.append(([*messages], answer))
@@ -140,18 +145,19 @@ def difference(left: Logprobs, right: Logprobs) -> float:
 
 
 async def trial(
-    kind: str, seed: int, steps: int, folder: Path, engine_flags: Sequence[Argument] = ("-np", 2)
+    kind: str, seed: int, steps: int, folder: Path, engine_flags: Sequence[Argument] = ("-np", 2), replicas: int = 1
 ) -> Verdict:
     """Raises if an engine aborts."""
     slots = folder / "slots"
     slots.mkdir()
     async with AsyncExitStack() as stack:
         engines = [LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder) for _ in range(2)]
-        proxy = MilepostServer(
-            [each.url for each in engines], "--steer", "store", "--prompt-cache-every", 512, folder=folder
-        )
+        flags: list[Argument] = ["--steer", "store", "--prompt-cache-every", 512]
+        if replicas > 1:
+            flags += ["--redis", (await stack.enter_async_context(RedisServer(folder=folder))).url]
+        proxies = [MilepostServer([each.url for each in engines], *flags, folder=folder) for _ in range(replicas)]
         reference = LlamaServer(kind, "-np", 1, "--cache-ram", 0, folder=folder)
-        for server in (*engines, proxy, reference):
+        for server in (*engines, *proxies, reference):
             await stack.enter_async_context(server)
 
         def check_engines() -> None:
@@ -160,11 +166,11 @@ async def trial(
 
         async def restart(rng: random.Random) -> None:
             check_engines()
-            server: Server = rng.choice([*engines, proxy])
+            server: Server = rng.choice([*engines, *proxies])
             await server.stop(rng.choice((signal.SIGTERM, signal.SIGKILL)))
             await server.start()
 
-        run = Run([proxy.url], seed, restart)
+        run = Run([proxy.url for proxy in proxies], seed, restart)
         await run.play(steps)
         check_engines()
         return await run.judge(reference.url)
@@ -176,12 +182,13 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N")
     parser.add_argument("--steps", type=int, default=120, metavar="N")
     parser.add_argument("--default-flags", action="store_true", help="start the engines without -np 2")
+    parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of Milepost; several share a Redis")
     options = parser.parse_args()
     rows: list[Row] = []
     for kind, seed in product(options.models, options.seeds):
         with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
             flags: Sequence[Argument] = () if options.default_flags else ("-np", 2)
-            verdict = asyncio.run(trial(kind, seed, options.steps, Path(folder), flags))
+            verdict = asyncio.run(trial(kind, seed, options.steps, Path(folder), flags, options.replicas))
         rows.append({"model": kind, "seed": seed, **vars(verdict), "same": verdict.same})
         print_json(rows[-1])
     print_table(rows, COLUMNS)

@@ -33,13 +33,14 @@ def free_port() -> int:
 
 async def tokens_read(*engines: str) -> int:
     """Prompt tokens that these llama-servers have computed since they started, by their own counters."""
-    total = 0.0
-    async with aiohttp.ClientSession() as http:
-        for engine in engines:
-            async with http.get(f"{engine}/metrics", raise_for_status=True) as response:
-                lines = (await response.text()).splitlines()
-            total += next(float(line.split()[1]) for line in lines if line.startswith("llamacpp:prompt_tokens_total"))
-    return round(total)
+    return round(sum([await counter(engine, "llamacpp:prompt_tokens_total") for engine in engines]))
+
+
+async def counter(url: str, name: str) -> float:
+    """The sum of a Prometheus metric over its labels."""
+    async with aiohttp.ClientSession() as http, http.get(f"{url}/metrics", raise_for_status=True) as response:
+        lines = (await response.text()).splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
 
 
 class Server:

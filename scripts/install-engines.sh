@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts llama-server, redis-server and ollama in .tools/engines/bin, unless they are there or on PATH.
+# Puts the servers that tests run, and docker-compose, in .tools/engines/bin, unless they are there or on PATH.
 # Most tests need none of them, so what cannot be had is reported and is no failure.
 set -u
 cd "$(dirname "$0")/.." || exit 1
@@ -31,6 +31,11 @@ if ! have ollama && fetch .tools/ollama "ollama=${OLLAMA_VERSION:-0.24}=cpu*"; t
     mkdir -p "$prefix/bin" && ln -sf ../../ollama/bin/ollama "$prefix/bin/ollama"
 fi
 
-for program in llama-server redis-server ollama; do
+# Valkey's package has a redis-server of its own.
+if ! { have valkey-server && have docker-compose; } && fetch .tools/valkey valkey-server docker-compose; then
+    mkdir -p "$prefix/bin" && ln -sf ../../valkey/bin/valkey-server ../../valkey/bin/docker-compose "$prefix/bin/"
+fi
+
+for program in llama-server redis-server ollama valkey-server docker-compose; do
     have "$program" || echo "Tests that need $program will be skipped: it is not on PATH, and $reason."
 done

@@ -51,7 +51,7 @@ async def test_predictions_follow_the_engine_through_turns_retries_edits_and_swi
     assert [each for each in served if each.error > 0.02] == []
 
 
-@pytest.mark.parametrize(("steer", "reused"), [("off", 3_000), ("hints", 12_011)])
+@pytest.mark.parametrize(("steer", "reused"), [("off", 3_000), ("hints", 13_011)])
 async def test_a_pin_holds_the_middle_of_a_growing_conversation(steer, reused):
     async with rigged(strata(), steer=steer) as rig:
         for messages in TURNS:

@@ -84,11 +84,14 @@ class RedisLog:
         _, head, flat, *rest = await self._call("exchange", *arguments)
         return Receipt(head, _lines(flat), *rest)
 
-    async def rung(self, position: int, seconds: float) -> int | None:
-        """Wait for the log to grow past `position`, and give its head; None if it has not in that time."""
+    async def rung(self, position: int, seconds: float) -> tuple[int, bool]:
+        """Wait that long for the log to grow past `position`. Gives its head, and whether another wrote last."""
         async with asyncio.timeout(seconds + self._timeout):
             found: Any = await self._client.xread({self._keys[-1]: f"{position}-0"}, block=round(seconds * 1000))
-        return int(found[0][1][-1][0].partition(b"-")[0]) if found else None
+        if not found:
+            return 0, False
+        head, fields = found[0][1][-1]
+        return int(head.partition(b"-")[0]), fields.get(b"by") != b"%d" % self.replica
 
     async def _call(self, operation: str, *arguments: str | int | bytes, bulk: bool = False) -> list[Any]:
         client: Any = self._client

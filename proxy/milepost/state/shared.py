@@ -152,18 +152,17 @@ class SharedState:
 
     async def listen(self) -> None:
         """Wake `follow` when another replica has written."""
-        rung = 0
+        head, epoch = 0, self._epoch
         while True:
             await self._joined.wait()
-            epoch = self._epoch
+            after, epoch = max(head if epoch == self._epoch else 0, self._position), self._epoch
             try:
-                head = await self._redis.rung(max(rung, self._position), RETRY_SECONDS)
+                head, foreign = await self._redis.rung(after, RETRY_SECONDS)
             except (*REDIS_ERRORS, ValueError):
                 self._wake.set()
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            rung = (head or 0) if epoch == self._epoch else 0
-            if rung > self._position:
+            if foreign and head > self._position:
                 self._wake.set()
 
     async def leave(self) -> None:
