@@ -4,10 +4,11 @@ import asyncio
 import os
 
 import pytest
+from playwright.async_api import async_playwright
 from structlog.testing import capture_logs
 
 from benchmarks.servers import LlamaServer, MilepostServer, Server
-from benchmarks.tools import Unavailable
+from benchmarks.tools import Unavailable, find_program
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,3 +70,23 @@ def milepost_process(launch, tmp_path):
         return launch(MilepostServer(backends, *flags, folder=tmp_path, **options))
 
     return start
+
+
+# Without these, Chromium calls home at every start.
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture
+async def page():
+    chromium = find_program("chromium", "chromium-browser", "google-chrome")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield await browser.new_page()
+        await browser.close()

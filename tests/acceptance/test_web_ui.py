@@ -2,29 +2,7 @@
 
 import json
 
-import pytest
-from playwright.async_api import async_playwright, expect
-
-from benchmarks.tools import find_program
-
-# Without these, Chromium calls home at every start.
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture
-async def page():
-    chromium = find_program("chromium", "chromium-browser", "google-chrome")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        yield await browser.new_page()
-        await browser.close()
+from playwright.async_api import expect
 
 
 async def test_the_engines_web_ui_completes_a_chat(page, llama, milepost_process):

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import uvloop
@@ -15,11 +16,11 @@ from rich.table import Column, Table
 
 from milepost import logs
 from milepost.app import serving
-from milepost.cli.flags import read_flags
+from milepost.cli.flags import ADMIN_KEY, admin_key, read_flags
 from milepost.cli.running import binding, stop_signal
 from milepost.config import BackendSettings, Settings
 from milepost.config.backend_url import default_name
-from milepost.config.kinds import BOOLEAN, integer
+from milepost.config.kinds import BOOLEAN, integer, text
 from milepost.config.option import Option, Source
 from milepost.sim import LlamaEngine, PagedCache, PlainEngine, SlotCache
 from milepost.sim.model import Speed
@@ -27,6 +28,7 @@ from milepost.sim.workload import Workload
 
 KEEP = Option("keep", BOOLEAN, "leave the proxy serving afterwards, until Ctrl-C")
 PORT = Option("port", integer(0, 65535), "the proxy's port (default: a free one)")
+HOST = Option("host", text("ADDRESS"), "the address to listen on (default: 127.0.0.1)")
 
 WORKLOAD = Workload()
 MODEL = "sim"
@@ -41,20 +43,21 @@ class Result(NamedTuple):
 
 def run(arguments: Sequence[str]) -> int:
     description = "Play a short agent workload on simulated engines, through Milepost and by round robin."
-    given = read_flags(arguments, (KEEP, PORT), {}, prog="milepost demo", description=description)
-    flags = Source({"keep": False, "port": 0} | given, lambda option: option.flag, [])
+    given = read_flags(arguments, (KEEP, HOST, PORT, ADMIN_KEY), {}, prog="milepost demo", description=description)
+    flags = Source({"keep": False, "host": "127.0.0.1", "port": 0} | given, lambda option: option.flag, [])
     logs.configure("warning", "console")
-    uvloop.run(_demo(flags.read(KEEP), flags.read(PORT)))
+    settings = Settings((), flags.read(HOST), flags.read(PORT), admin_key=admin_key(flags))
+    uvloop.run(_demo(flags.read(KEEP), settings))
     return 0
 
 
-async def _demo(keep: bool, port: int) -> None:
+async def _demo(keep: bool, settings: Settings) -> None:
     console = Console(highlight=False)
     async with AsyncExitStack() as stack:
         ours, theirs = await _fleet(stack), await _fleet(stack)
         ideal = await stack.enter_async_context(PlainEngine(PagedCache(block_size=1), name=MODEL))
         backends = tuple(BackendSettings(engine.url, default_name(engine.url), cache_ram=0) for engine in ours)
-        settings = Settings(backends, port=port)
+        settings = replace(settings, backends=backends)
         with binding(settings):
             proxy = await stack.enter_async_context(serving(settings))
         await proxy.ready()

@@ -1,14 +1,17 @@
 """argparse, fed from a table of options and made to complain in one line."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from milepost.config.backend_options import BACKEND_OPTIONS
-from milepost.config.kinds import BOOLEAN
+from milepost.config.kinds import BOOLEAN, SECRET
 from milepost.config.mistakes import Mistake, nearest, quoted
-from milepost.config.option import Option
+from milepost.config.option import Option, Source
 from milepost.config.options import BACKEND
+
+ADMIN_KEY = Option("admin-key", SECRET, "the key to the admin API (default: $MILEPOST_ADMIN_KEY)")
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,6 +38,13 @@ def read_flags(
     if unknown:
         raise _unknown(unknown[0], options)
     return vars(given)
+
+
+def admin_key(flags: Source) -> str | None:
+    """For the commands that read no other variable."""
+    if ADMIN_KEY.key not in flags.values:
+        flags = Source({ADMIN_KEY.key: os.environ.get(ADMIN_KEY.variable, "").strip()}, lambda key: key.variable, [])
+    return flags.read(ADMIN_KEY) if flags.values[ADMIN_KEY.key] else None
 
 
 def _help(option: Option, default: object) -> str:

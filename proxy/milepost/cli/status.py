@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from milepost.cli.flags import read_flags
+from milepost.cli.flags import ADMIN_KEY, admin_key, read_flags
 from milepost.config.backend_url import URL
-from milepost.config.kinds import BOOLEAN, SECRET
+from milepost.config.kinds import BOOLEAN
 from milepost.config.mistakes import Mistake
 from milepost.config.option import Option, Source
 from milepost.logs import escape
 
 WHERE = Option("url", URL, "where Milepost listens")
-KEY = Option("admin-key", SECRET, "its admin key (default: $MILEPOST_ADMIN_KEY)")
 JSON = Option("json", BOOLEAN, "print the admin API's own answers")
 
 DEFAULTS = {"url": "http://127.0.0.1:8800"}
@@ -35,10 +33,9 @@ TRACK = 32  # characters
 
 def run(arguments: Sequence[str]) -> int:
     description = "Show a running Milepost's backends, chains, misses and findings."
-    given = read_flags(arguments, (WHERE, KEY, JSON), DEFAULTS, prog="milepost status", description=description)
-    inherited = {"admin-key": key} if (key := os.environ.get(KEY.variable, "").strip()) else {}
-    flags = Source({**DEFAULTS, "json": False, **inherited, **given}, lambda option: option.flag, [])
-    found = asyncio.run(_fetch(flags.read(WHERE), flags.read(KEY) if KEY.key in flags.values else None))
+    given = read_flags(arguments, (WHERE, ADMIN_KEY, JSON), DEFAULTS, prog="milepost status", description=description)
+    flags = Source({**DEFAULTS, "json": False, **given}, lambda option: option.flag, [])
+    found = asyncio.run(_fetch(flags.read(WHERE), admin_key(flags)))
     if flags.read(JSON):
         print(json.dumps(found, indent=2))
     else:

@@ -49,7 +49,8 @@ def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> 
 
 def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
     """Tokens that other conversations are expected to read again."""
-    roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else ROOT_LOST)
+    outdated = offer.source is not None and offer.source.tip == parent  # its own system prompt has changed
+    roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else 0.0 if outdated else ROOT_LOST)
     return roots + sum(
         loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
         for loss in offer.losses

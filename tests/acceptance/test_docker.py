@@ -1,0 +1,92 @@
+"""The Compose files, as Compose itself reads them, with each service as a process on loopback."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from benchmarks.make_models import model_path
+from benchmarks.redis_servers import RedisServer, until
+from benchmarks.servers import MILEPOST, Server
+from benchmarks.tools import ROOT, find_program
+
+FILES = sorted(path.name for path in (ROOT / "docker").glob("compose*.yaml"))
+USER = {
+    "MILEPOST_ADMIN_KEY": "sesame",
+    "MILEPOST_BACKEND": "http://own:8080",
+    "MODEL_FILE": "/m.gguf",
+    "CONTEXT": "4096",
+}
+
+
+def compose_config(name, env):
+    command = [find_program("docker-compose"), "-f", ROOT / "docker" / name, "config", "--format", "json"]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def services(name):
+    return json.loads(compose_config(name, USER).stdout)["services"]
+
+
+def test_hadolint_passes():
+    linted = subprocess.run([Path(sys.executable).with_name("hadolint"), ROOT / "Dockerfile"], capture_output=True)
+    assert linted.returncode == 0, linted.stdout
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_only_milepost_is_published_on_loopback_and_it_needs_an_admin_key(name):
+    published = {
+        service: [port["host_ip"] for port in each["ports"]]
+        for service, each in services(name).items()
+        if "ports" in each
+    }
+    assert published == {"milepost": ["127.0.0.1"]}
+    assert "MILEPOST_ADMIN_KEY" in compose_config(name, USER | {"MILEPOST_ADMIN_KEY": ""}).stderr
+
+
+@pytest.mark.parametrize("name", FILES)
+async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(name, launch, llama, tmp_path):
+    described = services(name)
+    (tmp_path / "checkpoints").mkdir()
+    places = {"/checkpoints": tmp_path / "checkpoints", "/state": tmp_path / "state", "0.0.0.0": "127.0.0.1"}
+    places["/model.gguf"] = model_path("hybrid").absolute()
+
+    def here(word):
+        return re.sub("|".join(map(re.escape, places)), lambda found: str(places[found[0]]), word)
+
+    if "redis" in described:
+        places["redis:6379"] = (await launch(RedisServer(*described["redis"]["command"][1:], folder=tmp_path))).name
+    if name == "compose.yaml":
+        places["own:8080"] = (await llama("hybrid")).name
+    for engine in (service for service in described if service.startswith("llama")):
+        command = [find_program("llama-server"), *map(here, described[engine]["command"]), "-t", 1]
+        places[f"{engine}:8080"] = (await launch(Server(command, tmp_path, label=engine))).name
+    from_image = dict(re.findall(r"(MILEPOST_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
+    env = {key: here(value) for key, value in (from_image | described["milepost"]["environment"]).items()}
+    command = [MILEPOST, *map(here, described["milepost"]["command"])]
+    proxy = await launch(Server(command, tmp_path, label="milepost", ready_path="/readyz", env=env))
+
+    async with aiohttp.ClientSession(proxy.url) as http:
+
+        async def admin(path):
+            return await (await http.get(f"/admin/{path}", headers={"x-api-key": "sesame", "Host": "nas:8800"})).json()
+
+        body = {"messages": [{"role": "user", "content": "How far is the next milepost?"}], "max_tokens": 4}
+        assert (await http.post("/v1/chat/completions", json=body)).status == 200
+        assert (await http.get("/admin/chains")).status == 401
+
+        async def listed():
+            return (await admin("chains"))["items"]
+
+        await until(listed)
+        assert (await admin("stats"))["state"] == ("shared" if "redis" in described else "local")
+        if name == "compose.gpu.yaml":
+
+            async def saving():
+                return all("save_restore" in backend["abilities"] for backend in (await admin("backends"))["items"])
+
+            await until(saving)

@@ -1,0 +1,59 @@
+"""The dashboard in a real browser, with traffic going through."""
+
+import pytest
+from playwright.async_api import expect
+
+from benchmarks.simulated import conversation, rigged, say
+from milepost.sim import LlamaEngine, SlotCache
+from tests.support.admin import admin
+
+MODEL = """<img src=x onerror="document.title='run'"><b>big</b>"""
+TURNS = conversation(1000, [800] * 3, "agent")
+
+
+def engine():
+    return LlamaEngine(SlotCache(hybrid=True), name=MODEL), {"cache_ram": 0}
+
+
+async def test_it_follows_traffic_and_pins_and_drains(page):
+    problems, fetched = [], []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+    page.on("request", lambda request: fetched.append(request.url))
+    async with rigged(engine()) as rig:
+        await page.goto(f"{rig.proxy.url}/admin/")
+        await expect(page.get_by_text("Nothing is cached here yet.")).to_be_visible()
+
+        for messages in TURNS:
+            await rig.chat([say("user", 300, len(messages))], {"x-request-id": f"title-{len(messages)}"})
+            await rig.chat(messages)
+        await expect(page.locator("#misses")).to_contain_text("Request title-6 pushed this conversation out")
+        await expect(page.locator("#findings")).to_contain_text("--steer store")
+        await expect(page.locator(".chain line.tick")).to_have_count(2)
+        await expect(page.locator("#reuse circle").first).to_be_visible()
+        await expect(page.locator(".backend")).to_contain_text(MODEL)
+        assert (await page.title(), await page.locator("img, b").count()) == ("Milepost", 0)
+
+        await page.get_by_role("button", name="Pin", exact=True).click()
+        await expect(page.get_by_role("button", name="Unpin")).to_be_visible()
+        await page.get_by_role("button", name="Drain").click()
+        await expect(page.get_by_role("button", name="Resume")).to_be_visible()
+        assert (await admin(rig.proxy, "GET", "chains"))["items"][0]["pinned"]
+        assert (await admin(rig.proxy, "GET", "backends/A"))["state"] == "drained"
+        assert problems == []
+        assert all(url.startswith(f"{rig.proxy.url}/admin/") for url in fetched)
+
+
+@pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 244)"), ("dark", "rgb(17, 22, 21)")])
+async def test_on_a_phone_it_asks_for_the_key_and_fits(page, scheme, background):
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.emulate_media(color_scheme=scheme)
+    async with rigged(engine(), admin_key="sesame") as rig:
+        await rig.chat(TURNS[0])
+        await page.goto(f"{rig.proxy.url}/admin")
+        for key, shown in (("wrong", "That is not the admin key."), ("sesame", "Recent misses")):
+            await page.get_by_label("Admin key").fill(key)
+            await page.get_by_role("button", name="Open").click()
+            await expect(page.get_by_text(shown)).to_be_visible()
+        await expect(page.locator("body")).to_have_css("background-color", background)
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360

@@ -1,0 +1,43 @@
+import pytest
+
+from milepost.dialects.repairs import repaired
+
+BOTH = ("attribution-line", "tool-order")
+LINE = b"x-anthropic-billing-header: cc_version=2.1.9.a1b; cc_entrypoint=cli; cch=12345;"
+STEADY = b"x-anthropic-billing-header: cc_version=0; cc_entrypoint=cli; cch=fffff;"
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        b'{"messages":[{"role":"user","content":"LINE"}] , "system" : "@Keep cch=1; \\u00e9","t":1.0e0}',
+        b'{"system":[{"cache_control":{"text":"LINE"},"text":"@"},{"text":"LINE"}],"messages":[]}',
+        b'{"messages":[ {"content":[{"type":"text","text":"@\\nRules"}],"role":"system"},{"role":"tool","content":"LINE"}]}',
+        b'{"input":[{"role":"developer","content":"@"}]}',
+    ],
+)
+def test_only_the_line_that_opens_the_system_prompt_is_steadied(shape):
+    shape = shape.replace(b"LINE", LINE)
+    assert repaired(shape.replace(b"@", LINE), BOTH) == shape.replace(b"@", STEADY)
+
+
+def test_tools_change_places_whole_in_any_dialect():
+    tools = [b'{"name":"a","input_schema":{"z":1.50,"a":2}}', b'{"function":{"name":"b"}}', b'{ "type":"web_search" }']
+    shape = b'{"x":{"tools":[2,1]}, "tools": [ %s,%s ,\n%s], "n":1e0}'
+    assert repaired(shape % (tools[2], tools[0], tools[1]), BOTH) == shape % tuple(tools)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"messages":[{"role":"user","content":"%s"}]}' % LINE,
+        b'{"tools":[{"name":"b"},{"name":"a"}],"tools":[{"name":"d"},{"name":"c"}]}',
+        b'{"tools":[{"name":2},1]}',
+        b'{"tools":null,"system":[],"x":"%s"}' % LINE,
+        b'{"tools":' + b"[" * 100_000,
+        b'"tools"\xff',
+    ],
+    ids=range(6),
+)
+def test_anything_else_is_left_alone(body):
+    assert repaired(body, BOTH) == body

@@ -1,0 +1,21 @@
+"""The admin API as an operator calls it."""
+
+import aiohttp
+
+
+async def admin(proxy, method, path, body=None, status=None, **headers):
+    """`proxy` is anything with a `url`."""
+    async with (
+        aiohttp.ClientSession() as http,
+        http.request(method, f"{proxy.url}/admin/{path}", json=body, headers=headers) as response,
+    ):
+        assert response.status == status if status else response.ok, await response.text()
+        return await response.json()
+
+
+async def latest(proxy):
+    return (await admin(proxy, "GET", "requests?limit=1"))["items"][0]
+
+
+async def findings(proxy):
+    return {finding["kind"]: finding for finding in (await admin(proxy, "GET", "stats"))["findings"]}
