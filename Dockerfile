@@ -4,7 +4,9 @@ ARG BASE_IMAGE=python:3.13-slim
 # hadolint ignore=DL3006
 FROM ${BASE_IMAGE} AS build
 # With "false", counts are estimated for backends that offer no tokenizer.
+# hadolint ignore=DL3064
 ARG FETCH_TIKTOKEN=true
+# hadolint ignore=DL3064
 ENV TIKTOKEN_CACHE_DIR=/opt/milepost/tiktoken
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
@@ -24,6 +26,7 @@ COPY --from=build /opt/milepost /opt/milepost
 # A new volume takes its owner from the folder that it is mounted on.
 COPY --from=build --chown=10001:10001 /empty /state
 COPY --from=build --chown=10001:10001 /empty /checkpoints
+# hadolint ignore=DL3064
 ENV PATH=/opt/milepost/bin:$PATH \
     TIKTOKEN_CACHE_DIR=/opt/milepost/tiktoken \
     HF_HOME=/state/huggingface \

@@ -50,6 +50,7 @@ class Stage:
         await asyncio.sleep(self.seconds)
         for server in running:
             await server.start()
+        await primary.call("REPLICAOF", "NO", "ONE")  # it may have been started as a replica
 
     async def freeze_redis(self) -> None:
         running = [server for server in (self.group.sentinel, *self.group.servers) if server.alive]

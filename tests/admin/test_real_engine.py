@@ -30,9 +30,9 @@ async def test_each_repair_turns_its_miss_into_a_hit(tmp_path, repaired):
     flags = ("--repair", "attribution-line", "--repair", "tool-order") if repaired else ()
     async with rig("attention", tmp_path, flags=flags) as made:
         for route in ("chat", "messages"):
-            made.route = route
-            await made.send(attributed(CHAT, "a1b"))
-            assert ((await made.send(attributed(extended(CHAT, 100), "c2d"))).reused > 1700) == repaired
+            made.route, chat = route, dialogue(600, 1800, 3, seed=len(route))
+            await made.send(attributed(chat, "a1b"))
+            assert ((await made.send(attributed(extended(chat, 100), "c2d"))).reused > 1700) == repaired
             assert (await latest(made.proxy))["pattern"] == (None if repaired else "attribution_line")
         made.route = "chat"
         await made.send(CHAT, tools=tools("abc"))

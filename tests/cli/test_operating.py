@@ -55,7 +55,7 @@ async def test_doctor_fails_on_what_would_not_work(tmp_path):
     async with LlamaEngine(SlotCache()) as engine:
         status, text = await milepost(
             *("doctor", "--backend", engine.url, "--backend", f"127.0.0.1:{free_port()}"),
-            *("--redis", f"redis://:hush@127.0.0.1:{free_port()}", "--tokenizer", f"hf:{tmp_path}"),
+            *("--redis", f"redis://:hush@127.0.0.1:{free_port()}", "--tokenizer", f"tiktoken:{__file__}"),
             *("--checkpoint-dir", tmp_path / "none"),
         )
     assert (status, text.count("\nproblem")) == (1, 4)

@@ -12,7 +12,7 @@ STEADY = b"x-anthropic-billing-header: cc_version=0; cc_entrypoint=cli; cch=ffff
     [
         b'{"messages":[{"role":"user","content":"LINE"}] , "system" : "@Keep cch=1; \\u00e9","t":1.0e0}',
         b'{"system":[{"cache_control":{"text":"LINE"},"text":"@"},{"text":"LINE"}],"messages":[]}',
-        b'{"messages":[ {"content":[{"type":"text","text":"@\\nRules"}],"role":"system"},{"role":"tool","content":"LINE"}]}',
+        b'{"messages":[ {"content":[{"text":"@\\nRules"}],"role":"system"},{"role":"tool","content":"LINE"}]}',
         b'{"input":[{"role":"developer","content":"@"}]}',
     ],
 )

@@ -77,7 +77,7 @@ async def unpin(desk: Desk, chain: int) -> None:
 
 async def save_now(desk: Desk) -> None:
     """A pinned conversation that is only in a slot would not survive a restart."""
-    if desk.steward and (saving := [desk.steward.soon(each, Occasion.IDLE) for each in desk.fleet.serving(None)]):
+    if desk.steward and (saving := [desk.steward.soon(each, Occasion.LEAVING) for each in desk.fleet.serving(None)]):
         await asyncio.wait(saving, timeout=SAVE_SECONDS)
 
 

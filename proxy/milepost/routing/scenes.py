@@ -18,7 +18,7 @@ def outlook_for(store: Store, threads: Threads, turn: Turn, now: float) -> Outlo
             return 0.0
         return returns if tip == turn.tip else ONGOING if tip in running else threads.chance(tip, now)
 
-    return Outlook(chance, now, threads.parent(turn), returns)
+    return Outlook(chance, now, threads.parent(turn), returns, turn.chain in threads.pins)
 
 
 def scene_for(store: Store, standing: Standing, outlook: Outlook, rate: float | None = None) -> Scene | None:

@@ -30,11 +30,12 @@ def worth_saving(scene: Scene, vault: Vault, ask: Ask, start: int) -> list[Saved
     drafts = []
     for position, chance in wanted.items():
         gain = position - max(at for at in taken if at <= max(position, 0))
-        if not start <= position < prompt.tokens or gain < SHORTEST_GAIN:
+        pinned = outlook.pinned and position in (prompt.root, prompt.settled)
+        if not start <= position < prompt.tokens or gain < (1 if pinned else SHORTEST_GAIN):
             continue
         entry = Entry(prompt.cut(position), outlook.now, ask.tip if position == prompt.settled else 0)
         draft = scene.draft(vault, entry, position, tail=position in tails)
-        if scene.pays(gain * chance, draft):
+        if pinned or scene.pays(gain * chance, draft):
             drafts.append(draft)
             taken.append(position)
     drafts.sort(key=lambda draft: draft.position)

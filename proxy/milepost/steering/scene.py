@@ -25,6 +25,7 @@ class Outlook:
     now: float
     parent: int | None = None  # the tip that this request continues
     returns: float = 0.0  # the chance of a turn after this one
+    pinned: bool = False
 
 
 @dataclass(frozen=True)
