@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from milepost.config import Settings
-from milepost.engines.backend import Backend
 from milepost.gateway.line import Line, Place
 from milepost.gateway.refusal import RETRY_AFTER, Refusal, unavailable
 from milepost.routing.choice import STRATEGIES, Bid, Decision, Demand
@@ -17,7 +17,13 @@ from milepost.state.interface import State
 FRONT = 8  # of those that wait for one backend, how many think again when something changes
 RETHINK = 0.5  # seconds; a wait that drags on makes other backends look better
 
-Eligible = Callable[[], Sequence[Backend]]
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Eligible = Callable[[], Sequence[Named]]
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +71,7 @@ class WaitingRoom:
                 self._line.leave(waiter)
                 self.stir()
 
-    def weigh(self, demand: Demand, backends: Sequence[Backend]) -> Decision:
+    def weigh(self, demand: Demand, backends: Sequence[Named]) -> Decision:
         """What `admit` would decide now. Changes nothing."""
         names, waiter = [backend.name for backend in backends], Waiter(None)
         waiter.round = self._line.round_for(None, names)

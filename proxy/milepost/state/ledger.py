@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 
 from milepost.cache.mirror import Offer
+from milepost.cache.prompt import Prompt
 from milepost.cache.unseen import Unseen
 from milepost.insight.history import History
 from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
 from milepost.routing.cost import Cost
 from milepost.routing.scenes import outlook_for, scene_for
+from milepost.routing.shortlist import SMALL_FLEET, Prefixes, shortlist
 from milepost.routing.standing import Queue, Running, Standing
 from milepost.routing.threads import Threads, Turn
 from milepost.state import changes
@@ -37,6 +39,7 @@ class Ledger:
         self.claims: dict[int, Claim] = {}  # by ticket
         self.threads = Threads(most_threads)
         self.responses: OrderedDict[str, str] = OrderedDict()
+        self.prefixes = Prefixes()
         self.orders = Orders()
         self.history = History()
 
@@ -45,6 +48,9 @@ class Ledger:
     ) -> Decision:
         """Changes nothing."""
         standings = [self.standings[name] for name in backends]
+        if len(standings) > SMALL_FLEET and demand.ask:
+            home = self.threads.home(self.threads.parent(demand.turn))
+            standings = shortlist(demand.ask, home, standings, queues, self.threads, self.prefixes)
         return choose(demand, standings, queues, self.threads, strategy, now, self.store)
 
     def chore(self, backend: str, occasion: Occasion, now: float) -> Plan:
@@ -69,7 +75,7 @@ class Ledger:
         for standing in self.standings.values():
             standing.mirror.clear()
             standing.running.clear()
-        for collection in (self.sightings, self.claims, self.threads, self.responses):
+        for collection in (self.sightings, self.claims, self.threads, self.responses, self.prefixes):
             collection.clear()
         self.history = History()
         if self.store:
@@ -105,12 +111,18 @@ class Ledger:
             case changes.Adopted(backend, contents, prefill, replies):
                 standing = self._standing(backend)
                 standing.mirror.adopt(contents)
+                for held in contents.held:
+                    self._note_prefixes(held.entry.prompt, backend)
                 standing.speed.prefill, standing.speed.replies = copy(prefill), copy(replies)
             case changes.Remembered(threads, labels):
                 self.threads.adopt(threads, labels)
             case _ if self.store:
                 return apply_to_store(self.store, change, self._slotted, now)
         return 0
+
+    def _note_prefixes(self, prompt: Prompt, backend: str) -> None:
+        if len(self.standings) > SMALL_FLEET:
+            self.prefixes.note(prompt, backend)
 
     def _standing(self, backend: str) -> Standing:
         if backend not in self.standings:
@@ -132,6 +144,7 @@ class Ledger:
         standing, ask, bid = self._standing(claim.bid.backend), claim.demand.ask, claim.bid
         if ask is not None:
             standing.mirror.begin(claim.ticket, ask, bid.offer.hint, claim.started)
+            self._note_prefixes(ask.prompt, standing.name)
         standing.running[claim.ticket] = Running(claim.started, bid.cost.read + bid.cost.files, seated=ask is not None)
         self.claims[claim.ticket] = claim
 

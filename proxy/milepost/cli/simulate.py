@@ -1,0 +1,205 @@
+"""`milepost simulate`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from itertools import product, takewhile
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+from milepost.cli.flags import read_flags
+from milepost.config import Settings
+from milepost.config.kinds import (
+    BOOLEAN,
+    FILE,
+    RATE,
+    SECONDS_OR_ZERO,
+    SIZE,
+    Kind,
+    choice,
+    integer,
+    one_of,
+    read_size,
+    show_size,
+)
+from milepost.config.mistakes import Mistake
+from milepost.config.option import Option, Source
+from milepost.replay.engines import Machine
+from milepost.replay.plot import Bar, bar_charts
+from milepost.replay.run import ROUTERS, STEERING, Contender, Result, least_read, simulate
+from milepost.replay.trace import Request, half, read_trace, staggered
+from milepost.steering.rules import Rules
+
+OPTIONS = (
+    Option("backends", integer(1, 1024), "fleet sizes to compare (default: 4)", many=True),
+    Option("routers", choice(*ROUTERS), "baselines, and levels of --steer (default: all but off)", many=True),
+    Option("prompt-cache-policy", one_of(Settings, "prompt_cache_policy"), "policies to compare", many=True),
+    Option("prompt-cache-budget", SIZE, "budgets to compare, for the whole fleet", many=True),
+    Option("prompt-cache", integer(0), "saved checkpoints in a chain"),
+    Option("prompt-cache-every", integer(0), "tokens between them (default: a sixteenth of the context)"),
+    Option("prompt-cache-entries", integer(1), "conversations with saved checkpoints"),
+    Option("prompt-cache-writes", SIZE, "the most that one backend may save in an hour"),
+    Option("engine", one_of(Machine, "engine"), "llama.cpp with either kind of model, or a paged server"),
+    Option("slots", integer(1, 256), "of each llama.cpp server"),
+    Option("context", integer(16), "tokens in a slot; longer requests are left out"),
+    Option("prefill", RATE, "tokens read a second"),
+    Option("decode", RATE, "tokens generated a second, for each request"),
+    Option("token-bytes", SIZE, "of cache for each token"),
+    Option(
+        "cache-ram",
+        Kind("SIZE", lambda raw: 0 if raw == "0" else read_size(raw), show_size),
+        "llama.cpp's host cache, or a paged server's whole cache",
+    ),
+    Option("disk", SIZE, "saved or restored in a second"),
+    Option("copies", integer(1, 1000), "play the trace this many times at once"),
+    Option("spread", SECONDS_OR_ZERO, "the time over which recordings and copies start"),
+    Option("in-flight", integer(0), "ignore the trace's times, and keep this many requests running"),
+    Option("half", choice("first", "second"), "use one half of the trace"),
+    Option("json", BOOLEAN, "print JSON instead of a table"),
+    Option("plot", FILE, "also draw the results in this SVG file"),
+)
+RULES = Rules()
+DEFAULTS: dict[str, Any] = asdict(Machine()) | {
+    "copies": 1,
+    "spread": 1800,
+    "prompt_cache": RULES.capacity,
+    "prompt_cache_entries": RULES.entries,
+    "prompt_cache_writes": RULES.writes,
+}
+LISTS = {
+    "backends": (4,),
+    "routers": tuple(name for name in ROUTERS if name != "off"),
+    "prompt_cache_policy": (RULES.policy,),
+    "prompt_cache_budget": (RULES.budget,),
+}
+COLUMNS = {
+    "Backends": "{backends}",
+    "Router": "{label}",
+    "Reuse": "{reuse:.1%}",
+    "Read beyond the ceiling": "{beyond_ceiling:,}",
+    "First token, mean": "{mean_first_token:.2f} s",
+    "p95": "{p95_first_token:.2f} s",
+    "Output token": "{output_ms:.1f} ms",
+    "Written an hour": "{written_gb:,.0f} GB",
+}
+
+
+def run(arguments: Sequence[str]) -> int:
+    paths = [Path(word) for word in takewhile(lambda word: not word.startswith("-"), arguments)]
+    chosen = _read(arguments[len(paths) :])
+    if not paths:
+        raise Mistake("name a trace first, as in: milepost simulate trace.jsonl --backends 2,4")
+    machine = Machine(**{each.name: chosen[each.name] for each in fields(Machine)})
+    requests = read_trace(paths)
+    requests = half(requests, chosen["half"]) if "half" in chosen else requests
+    fitting = [request for request in requests if request.prompt.tokens < machine.context]
+    if not fitting:
+        raise Mistake("no request of the trace fits in --context")
+    played = staggered(fitting, chosen["copies"], chosen["spread"])
+    tokens, least = sum(request.prompt.tokens for request in played), least_read(played)
+    contenders = _contenders(chosen, machine)
+    results = _simulate_all(played, machine, contenders, chosen.get("in_flight", 0))
+    rows = [_row(contender, result, tokens, least) for contender, result in zip(contenders, results, strict=True)]
+    found = {"simulated": True, "requests": len(played), "too_long": len(requests) - len(fitting)}
+    report = found | {
+        "prompt_tokens": tokens,
+        "ceiling": 1 - least / tokens,
+        "machine": asdict(machine),
+        "results": rows,
+    }
+    if chosen.get("json"):
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
+    if path := chosen.get("plot"):
+        try:
+            path.write_text(plot(rows))
+        except OSError as error:
+            raise Mistake(f"--plot: cannot write {path}: {error.strerror}") from None
+    return 0
+
+
+def plot(rows: Sequence[dict[str, Any]]) -> str:
+    beyond = [Bar(row["beyond_ceiling"], f"{row['beyond_ceiling'] / 1e6:.2f} M") for row in rows]
+    waits = [Bar(row["p95_first_token"], f"{row['p95_first_token']:.2f} s") for row in rows]
+    panels = {"Tokens read beyond the ceiling (simulated)": beyond, "p95 time to first token (simulated)": waits}
+    return bar_charts([f"{row['backends']}: {row['label']}" for row in rows], panels)
+
+
+def _read(arguments: Sequence[str]) -> dict[str, Any]:
+    given = read_flags(
+        arguments,
+        OPTIONS,
+        DEFAULTS,
+        prog="milepost simulate",
+        usage="%(prog)s TRACE [TRACE ...] [FLAG ...]",
+        description="Replay a trace on simulated fleets. Flags that compare take lists, such as --backends 2,4,8.",
+    )
+    lists = {key: ",".join(value).split(",") for key, value in given.items() if isinstance(value, list)}
+    flags = Source(given | lists, lambda option: option.flag, [])
+    return DEFAULTS | LISTS | {option.field: flags.read(option) for option in OPTIONS if option.key in given}
+
+
+def _contenders(chosen: dict[str, Any], machine: Machine) -> list[Contender]:
+    count, every = chosen["prompt_cache"], chosen.get("prompt_cache_every")
+    entries, writes = chosen["prompt_cache_entries"], chosen["prompt_cache_writes"]
+    variants = product(chosen["prompt_cache_policy"], chosen["prompt_cache_budget"])
+    stores = [Rules(policy, count, every, False, entries, budget, writes) for policy, budget in variants]
+    routers = chosen["routers"]
+    if machine.engine == "paged":  # it has nothing to steer
+        routers = dict.fromkeys("hints" if name in STEERING else name for name in routers)
+    return [
+        Contender(router, backends, rules)
+        for backends, router in product(chosen["backends"], routers)
+        for rules in (stores if router == "store" else [RULES])
+    ]
+
+
+def _simulate_all(
+    requests: list[Request], machine: Machine, contenders: list[Contender], in_flight: int
+) -> list[Result]:
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    shown = track(contenders, "Simulating", console=console, transient=True, disable=quiet)
+    return [simulate(requests, machine, contender, in_flight) for contender in shown]
+
+
+def _row(contender: Contender, result: Result, tokens: int, least: int) -> dict[str, Any]:
+    rules, label = contender.rules, f"Milepost {contender.router}" if contender.router in STEERING else contender.router
+    store = {"policy": rules.policy, "budget": rules.budget} if contender.router == "store" else {}
+    return {
+        "backends": contender.backends,
+        "router": contender.router,
+        "label": label + (f", {rules.policy}, {show_size(rules.budget)}" if store else ""),
+        **store,
+        **asdict(result),
+        "reuse": 1 - result.read / tokens,
+        "beyond_ceiling": result.read - least,
+        "written_per_hour": round(result.written * 3600 / max(result.duration, 1e-9)),
+    }
+
+
+def cells(row: dict[str, Any]) -> dict[str, Any]:
+    """A row, with the figures that COLUMNS shows in other units."""
+    return row | {"output_ms": 1000 * row["per_output_token"], "written_gb": row["written_per_hour"] / 1e9}
+
+
+def _show(report: dict[str, Any]) -> None:
+    console = Console(highlight=False)
+    left_out = f" {report['too_long']:,} that exceed --context are left out." if report["too_long"] else ""
+    console.print(
+        f"Simulated: {report['requests']:,} requests, {report['prompt_tokens']:,} prompt tokens.{left_out}\n"
+        f"The ceiling, with one cache that never evicts, is {report['ceiling']:.1%} reuse."
+    )
+    table = Table(
+        *(Column(name, justify="left" if name == "Router" else "right") for name in COLUMNS), box=box.SIMPLE_HEAD
+    )
+    for row in report["results"]:
+        style = "bold" if row["router"] in STEERING else ""
+        table.add_row(*(shape.format(**cells(row)) for shape in COLUMNS.values()), style=style)
+    console.print(table)
