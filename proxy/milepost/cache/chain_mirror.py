@@ -85,6 +85,9 @@ class ChainMirror(ShelfMirror):
     def rewinds_like(self, rewind: Rewind) -> None:
         """Strata never rewinds, whatever its model."""
 
+    def weighs(self, token_bytes: float) -> None:
+        """Its parking is counted in conversations."""
+
     def _hint(self, ask: Ask, source: Entry | None) -> int | None:
         if not ask.steers:
             return None

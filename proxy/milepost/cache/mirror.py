@@ -63,6 +63,7 @@ class Offer:
     slot: int | None = None  # where it would run, on an engine whose slots can be saved
     leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
     root_gain: int = 0  # tokens of a system prompt that the slot can resume from afterwards, less those it could before
+    toll: int = 0  # tokens' worth of harm that no loss shows
 
 
 @dataclass(frozen=True, slots=True)

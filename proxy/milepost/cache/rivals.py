@@ -9,7 +9,7 @@ from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask, Offer, Outcome
 from milepost.cache.prompt import KEY_BYTES, Prompt
 from milepost.cache.slot_mirror import SlotMirror
-from milepost.cache.slot_rules import SlotRules
+from milepost.cache.slot_rules import UNLIMITED, SlotRules
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
 MEMORY = 0.97
@@ -78,6 +78,11 @@ class RivalMirrors:
 
     def rewinds_like(self, rewind: Rewind) -> None:
         self.habits.settle(rewind)
+
+    def weighs(self, token_bytes: float) -> None:
+        for mirror in self._errors:
+            if mirror.capacity == UNLIMITED:  # no count has shown it yet
+                mirror.capacity = int(mirror.rules.cache_bytes / max(token_bytes, 1))
 
     def _score(self, ticket: int, cached: int) -> None:
         wrong = {mirror: mirror.error(ticket, cached) for mirror in self._errors}

@@ -22,6 +22,7 @@ from milepost.cache.slot_rules import (
 )
 
 WATCHED_PARKED = 8  # the newest; older ones seldom come back
+NAMING_TOLL = 0.5  # of the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,9 @@ class SlotMirror:
         if own in idle or (own is None and idle):
             offers.append(self._offer(ask, self.slots, common, own))
         if own is None and ask.may_hint:
-            offers += [replace(self._offer(ask, self.slots, common, index), hint=index) for index in idle]
+            # A named slot skips the host cache, and what that costs shows only some turns later.
+            toll = int(NAMING_TOLL * ask.prompt.tokens) if self.rules.host_cache and not self.rules.by_message else 0
+            offers += [replace(self._offer(ask, self.slots, common, index), hint=index, toll=toll) for index in idle]
         for index, slot in enumerate(self.slots):
             if slot.ticket is not None and own in (None, index):
                 visit = self._visits[slot.ticket]

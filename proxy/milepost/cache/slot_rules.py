@@ -31,6 +31,7 @@ class SlotRules:
     every: int = 8192
     batch: int = 2048
     ubatch: int = 512
+    cache_bytes: int = 8 * 1024**3  # the host cache's limit
 
     @property
     def guess(self) -> str:

@@ -41,7 +41,7 @@ OPTIONS = (
     Option("prompt-cache-policy", one_of(Settings, "prompt_cache_policy"), "policies to compare", many=True),
     Option("prompt-cache-budget", SIZE, "budgets to compare, for the whole fleet", many=True),
     Option("prompt-cache", integer(0), "saved checkpoints in a chain"),
-    Option("prompt-cache-every", integer(0), "tokens between them (default: a sixteenth of the context)"),
+    Option("prompt-cache-every", integer(0), "tokens between them (default: 1/16 of the context, up to 8192)"),
     Option("prompt-cache-entries", integer(1), "conversations with saved checkpoints"),
     Option("prompt-cache-writes", SIZE, "the most that one backend may save in an hour"),
     Option("engine", one_of(Machine, "engine"), "llama.cpp with either kind of model, or a paged server"),
@@ -85,7 +85,7 @@ COLUMNS = {
     "First token, mean": "{mean_first_token:.2f} s",
     "p95": "{p95_first_token:.2f} s",
     "Output token": "{output_ms:.1f} ms",
-    "Written an hour": "{written_gb:,.0f} GB",
+    "Written, busiest hour": "{written_gb:,.0f} GB",
 }
 
 
@@ -180,7 +180,6 @@ def _row(contender: Contender, result: Result, tokens: int, least: int) -> dict[
         **asdict(result),
         "reuse": 1 - result.read / tokens,
         "beyond_ceiling": result.read - least,
-        "written_per_hour": round(result.written * 3600 / max(result.duration, 1e-9)),
     }
 
 

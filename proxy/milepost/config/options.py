@@ -70,7 +70,7 @@ OPTIONS = (
     Option("checkpoint-dir", DIRECTORY, "the engines' --slot-save-path, where it is mounted here too"),
     Option("prompt-cache-policy", one_of(Settings, "prompt_cache_policy"), "which saved checkpoints a chain keeps"),
     Option("prompt-cache", integer(0), "saved checkpoints in a chain"),
-    Option("prompt-cache-every", integer(0), "tokens between checkpoints (default: a sixteenth of a slot's context)"),
+    Option("prompt-cache-every", integer(0), "tokens between checkpoints (default: 1/16 of a slot, up to 8192)"),
     Option("prompt-cache-tail", BOOLEAN, "save an extra checkpoint near the prompt's end"),
     Option("prompt-cache-entries", integer(), "conversations with saved checkpoints", raised_to=1),
     Option("prompt-cache-budget", SIZE, "the most that saved checkpoints may take up"),

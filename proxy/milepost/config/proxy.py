@@ -33,7 +33,7 @@ class Settings:
     checkpoint_dir: Path | None = None
     prompt_cache_policy: Policy = "log"
     prompt_cache: int = 6
-    prompt_cache_every: int | None = None  # a sixteenth of the slot's context
+    prompt_cache_every: int | None = None  # a sixteenth of the slot's context, up to 8,192
     prompt_cache_tail: bool = False
     prompt_cache_entries: int = 64
     prompt_cache_budget: int = 20 * GIB

@@ -7,8 +7,8 @@ from typing import Any
 from milepost.cache.entry import Rewind
 from milepost.cache.mirror import Mirror
 from milepost.cache.rivals import RivalMirrors
-from milepost.cache.slot_rules import SlotRules
-from milepost.config import BackendSettings
+from milepost.cache.slot_rules import UNLIMITED, SlotRules
+from milepost.config import MIB, BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, habits_for
 from milepost.engines.link import Link
 from milepost.engines.llamacpp_slots import LlamaSlots, instance_of
@@ -61,6 +61,8 @@ def guesses(settings: BackendSettings, slots: int) -> list[SlotRules]:
         batch=settings.batch_size,
         ubatch=settings.ubatch_size,
     )
+    if settings.cache_ram:
+        plain = replace(plain, cache_bytes=UNLIMITED if settings.cache_ram < 0 else settings.cache_ram * MIB)
     unified = [slots == AUTO_SLOTS, slots != AUTO_SLOTS] if settings.kv_unified is None else [settings.kv_unified]
     host_cache = [True, False] if settings.cache_ram is None else [settings.cache_ram != 0]
     found = []

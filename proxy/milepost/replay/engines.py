@@ -1,7 +1,7 @@
 """Engines that work on blocks instead of text. They share no rule with the mirrors that have to predict them."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -44,7 +44,8 @@ class Engine:
     def __init__(self, name: str, machine: Machine) -> None:
         self.name, self.machine = name, machine
         self.processor = Processor()
-        self.tokens_read = self.bytes_written = self.in_flight = 0
+        self.tokens_read = self.in_flight = 0
+        self.written = Counter[int]()  # bytes, by the hour
         self.queued = 0  # tokens that wait for a slot
 
     def peek(self, prompt: Prompt) -> int:
@@ -150,7 +151,7 @@ class SlotEngine(Engine):
         """The tokens, and the seconds that the caller waited."""
         held, started = self._slots[slot], now()
         self._folder[name] = History(held.prompt, held.reply)
-        self.bytes_written += held.length * self.machine.token_bytes
+        self.written[int(started // 3600)] += held.length * self.machine.token_bytes
         await self.processor.occupy(self._disk_seconds(held))
         return held.length, now() - started
 
@@ -192,8 +193,7 @@ class SlotEngine(Engine):
         if best is not held:
             self._parked.remove(best)
             self._slots[slot] = best
-        room = min(self.machine.cache_tokens, self.machine.context * self.machine.slots)
-        while len(self._parked) > 1 and sum(other.length for other in self._parked) > room:
+        while len(self._parked) > 1 and sum(other.length for other in self._parked) > self.machine.cache_tokens:
             del self._parked[0]
 
 

@@ -1,6 +1,7 @@
 """One trace through one router in front of one fleet."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -34,7 +35,7 @@ class Result:
     p95_first_token: float
     per_output_token: float
     written: int  # bytes
-    duration: float
+    written_per_hour: int  # in the busiest
 
 
 def least_read(requests: Sequence[Request]) -> int:
@@ -77,13 +78,14 @@ async def _play(requests: Sequence[Request], machine: Machine, contender: Conten
         ended[request].set()
 
     await asyncio.gather(*map(send, requests))
+    written = sum((engine.written for engine in engines), Counter[int]())
     return Result(
         sum(engine.tokens_read for engine in engines),
         fmean(waits),
         sorted(waits)[int(0.95 * (len(waits) - 1))],
         sum(replying) / max(sum(request.out for request in requests), 1),
-        sum(engine.bytes_written for engine in engines),
-        now(),
+        written.total(),
+        max(written.values(), default=0),
     )
 
 

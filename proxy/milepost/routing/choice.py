@@ -6,7 +6,7 @@ from statistics import fmean
 
 from milepost.cache.mirror import Ask, Offer
 from milepost.dialects.traits import Traits
-from milepost.routing.cost import Cost, crowd, crowding_tokens, displaced_tokens, has_seat, is_kin, wait_seconds
+from milepost.routing.cost import SEATED_HASTE, Cost, crowd, crowding_tokens, displaced_tokens, has_seat, is_kin, wait_seconds
 from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Queue, Standing
@@ -115,6 +115,7 @@ def _bids(
         rate, scene, seen, queue = rates[name], scenes.get(name), ask.sighting(name), queues.get(name, NO_QUEUE)
         free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
         load = len(standing.running) + queue.count + seen.others
+        haste = 1.0 if standing.seats is None else max(SEATED_HASTE, scene.cover if scene else 0.0)
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
@@ -122,7 +123,7 @@ def _bids(
             wait = wait_seconds(standing, offer, queue, now)
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)
-            cost = Cost(wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds)
+            cost = Cost(wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds, haste)
             ready = free and offer.after is None
             sketch = way if scene else None
             bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))

@@ -12,6 +12,7 @@ BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, th
 ROOT_LOST = 0.7  # the chance that a slot's copy of a system prompt would have served another conversation
 ROOT_GAINED = 0.9  # below 1, so that a copy is made only to spare something else
 SHARED_DECODE = 0.02  # each running request slows a reply by about this much
+SEATED_HASTE = 0.3  # waiting for a slot delays one request; reading again stalls all, and pushes others out
 BATCH_SEATS = 4  # conversations that a batching server takes before it counts as crowded
 
 
@@ -22,10 +23,11 @@ class Cost:
     displaced: float = 0.0
     crowding: float = 0.0
     files: float = 0.0  # saving and restoring
+    haste: float = 1.0  # what a second of waiting counts for
 
     @property
     def total(self) -> float:
-        return self.wait + self.read + self.displaced + self.crowding + self.files
+        return self.wait * self.haste + self.read + self.displaced + self.crowding + self.files
 
 
 def is_kin(entry: Entry | None, prompt: Prompt) -> bool:
@@ -51,7 +53,7 @@ def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: 
     """Tokens that other conversations are expected to read again."""
     outdated = offer.source is not None and offer.source.tip == parent  # its own system prompt has changed
     roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else 0.0 if outdated else ROOT_LOST)
-    return roots + sum(
+    return offer.toll + roots + sum(
         loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
         for loss in offer.losses
         if loss.entry.tip != parent

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 # The chance of another turn, straight after a request.
 ONGOING = 0.9
-UNPROVEN = 0.5  # a first turn, or a branch
+UNPROVEN = 0.8  # a first turn, or a branch
 SIDE = 0.02  # marked by the client as a title, a summary or the like
 LEFT_BEHIND = 0.01  # the client's conversation has gone on in another chain
 PINNED = 50.0  # no chance but a weight: losing it is this much worse than losing any other

@@ -35,6 +35,9 @@ def worth_saving(scene: Scene, vault: Vault, ask: Ask, start: int) -> list[Saved
             continue
         entry = Entry(prompt.cut(position), outlook.now, ask.tip if position == prompt.settled else 0)
         draft = scene.draft(vault, entry, position, tail=position in tails)
+        if position == prompt.settled:
+            # Unsaved tokens are at risk on every turn until they are saved, and pile up at this turn's pace.
+            chance *= max(gain / max(position - start, 1) / 2, 1.0)
         if pinned or scene.pays(gain * chance, draft):
             drafts.append(draft)
             taken.append(position)

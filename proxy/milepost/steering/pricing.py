@@ -14,6 +14,7 @@ from milepost.steering.vault import Vault
 SURE_CHECKPOINTS = 2  # of an engine's own, counted from the end; no route says how many it keeps
 PARKED_LOST = 0.5  # the chance that the host cache lets an entry go before it is wanted
 PARKED_GONE = 0.25  # and that it has done so while the mirror says otherwise
+NEARLY = 512  # tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,17 +52,20 @@ class _Pricer:
         file, named = self._file if self._ask.use_cache else None, is_named(self._scene, self._ask, offer)
         doubted = file is not None and self._doubted(offer)
         if not doubted:
-            yield self._sketch(offer, None, (0.0 if named else STEP_SECONDS) + (self._risk(offer) if file else 0.0))
+            yield self._sketch(offer, None, (0.0 if named else STEP_SECONDS) + (self._risk(offer, file) if file else 0.0))
         if file and named and (doubted or self._reuse > offer.reuse + SHORTEST_GAIN):
             restored = replace(offer, reuse=self._reuse, source=file.entry)
             yield self._sketch(restored, file, self._scene.stance.restore_seconds(file.size))
         elif doubted:
             yield self._sketch(replace(offer, reuse=0), None, STEP_SECONDS)
 
-    def _risk(self, offer: Offer) -> float:
-        """Seconds expected to be lost by trusting the host cache, whose size is a guess, when a file would do."""
-        parked = offer.after is None and all(held is not offer.source for _, held in self._scene.mirror.idle())
-        return PARKED_GONE * min(offer.reuse, self._reuse) / self._scene.rate if parked else 0.0
+    def _risk(self, offer: Offer, file: Saved) -> float:
+        """What trusting the host cache, whose size is a guess, may cost: enough to prefer a file nearly as good."""
+        scene = self._scene
+        if offer.after is not None or any(held is offer.source for _, held in scene.mirror.idle()):
+            return 0.0
+        nearly = scene.stance.restore_seconds(file.size) + NEARLY / scene.rate
+        return min(PARKED_GONE * min(offer.reuse, self._reuse) / scene.rate, nearly)
 
     def _doubted(self, offer: Offer) -> bool:
         """A file that is nearly as good beats an old checkpoint of the engine's, which may be gone."""
@@ -80,7 +84,9 @@ class _Pricer:
         losses = tuple(
             Loss(held, min(tokens, self._to_recover(held, rescued.get(held)))) for held, tokens in lost.items()
         )
-        return Sketch(replace(offer, losses=losses, root_gain=0), restore, tuple(rescues), seconds)
+        bare = 1 - scene.cover
+        softened = replace(offer, losses=losses, root_gain=int(offer.root_gain * bare), toll=int(offer.toll * bare))
+        return Sketch(softened, restore, tuple(rescues), seconds)
 
     def _rescue(self, held: Entry, offer: Offer, risk: float) -> Saved | None:
         scene = self._scene

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from milepost.cache.retention import Retention
 
 SPANS = 16  # periodic checkpoints in a full context, unless their spacing is given
-USUAL_EVERY = 8192
+WIDEST = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,5 +20,5 @@ class Rules:
     mounted: bool = False  # Milepost can reach the folder itself
 
     def retention(self, context: int | None) -> Retention:
-        usual = context // SPANS if context else USUAL_EVERY
+        usual = min(context // SPANS, WIDEST) if context else WIDEST
         return Retention(self.policy, self.capacity, usual if self.every is None else self.every)

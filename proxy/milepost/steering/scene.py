@@ -15,6 +15,7 @@ from milepost.steering.tree import Chance
 from milepost.steering.vault import Vault
 
 SHORTEST_GAIN = 32  # tokens; counts are no finer than this
+USUAL_TOKENS = 8192  # in a file
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ class Scene:
     def retention(self) -> Retention:
         return self.rules.retention(self.stance.finding.context)
 
+    @cached_property
+    def cover(self) -> float:
+        """The share of a second reading that saving and restoring spare, from 0 to 1."""
+        if self.vault is None:
+            return 0.0
+        size = self.vault.sizes.at_most(USUAL_TOKENS)
+        return max(1 - (self.stance.save_seconds(size) + self.stance.restore_seconds(size)) * self.rate / USUAL_TOKENS, 0.0)
+
     @property
     def may_save(self) -> bool:
         return not self.paused and self.rules.capacity > 0
@@ -61,8 +70,12 @@ class Scene:
         return ask.primeable and ask.use_cache and self.fits(ask) and self.stance.primes(ask.route)
 
     def pays(self, tokens: float, file: Saved) -> bool:
-        """Whether sparing this many tokens, in expectation, is worth the save, for which every other slot stops."""
-        return tokens / self.rate > self.stance.save_seconds(file.size) * (1 + self.others)
+        """Whether sparing this many tokens, in expectation, is worth the save. Either stops every other slot.
+
+        A token that is restored is spared only for as much as restoring is faster than reading.
+        """
+        restoring = self.stance.restore_seconds(file.size) / max(file.position, 1)
+        return tokens * (1 / self.rate - restoring) > self.stance.save_seconds(file.size)
 
     def draft(self, vault: Vault, entry: Entry, tokens: int, trimmable: bool = False, tail: bool = False) -> Saved:
         margin = 0 if self.stance.finding.primes and not trimmable else SHORTEST_GAIN

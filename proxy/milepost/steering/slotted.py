@@ -30,3 +30,6 @@ class Slotted(Mirror, Protocol):
 
     def rewinds_like(self, rewind: Rewind) -> None:
         """The files have shown what kind of model it is."""
+
+    def weighs(self, token_bytes: float) -> None:
+        """And how large its state is."""

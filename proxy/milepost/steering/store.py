@@ -183,6 +183,8 @@ class Store:
 
     def _tell_kind(self, stance: Stance, mirror: Slotted) -> None:
         vault = self.catalogue.vaults.get(stance.finding.vault or "")
+        if vault:
+            mirror.weighs(vault.sizes.per_token)
         if vault and vault.trimmable:
             mirror.rewinds_like(ATTENTION)
         elif stance.finding.aborts or (vault and vault.sizes.partial):
