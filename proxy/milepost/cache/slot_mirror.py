@@ -148,10 +148,13 @@ class SlotMirror:
             for entry in before
             if entry not in after
         )
-        result = self._result(Visit(ask, arranged, None), source, Outcome(ask.prompt.tokens), 0.0)
-        losses += self._stranded(slots, arranged, result)
-        shared = any(slot.entry and common(slot.entry) >= ask.prompt.root for slot in slots)
-        gain = self._root(result) * shared - self._root(slots[arranged.slot].entry)
+        root = ask.prompt.root
+        shared = root > 0 and any(slot.entry and common(slot.entry) >= root for slot in slots)
+        gain = -self._root(slots[arranged.slot].entry)
+        if shared or 2 * root >= ask.prompt.tokens:
+            result = self._result(Visit(ask, arranged, None), source, Outcome(ask.prompt.tokens), 0.0)
+            losses += self._stranded(slots, arranged, result)
+            gain += self._root(result) * shared
         leaving = tuple(
             (index, slot.entry)
             for index, slot in enumerate(slots)

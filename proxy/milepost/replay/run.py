@@ -1,6 +1,7 @@
 """One trace through one router in front of one fleet."""
 
 import asyncio
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ def least_read(requests: Sequence[Request]) -> int:
     read = 0
     for request in requests:
         names, prompt = block_names(request.prompt), request.prompt
-        held = max((end for name, end in zip(names, prompt.ends, strict=True) if name in seen), default=0)
+        known = bisect_left(names, True, key=lambda name: name not in seen)
+        held = prompt.ends[known - 1] if known else 0
         read += prompt.tokens - held
         seen.update(names)
     return read

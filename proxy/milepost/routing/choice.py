@@ -6,7 +6,16 @@ from statistics import fmean
 
 from milepost.cache.mirror import Ask, Offer
 from milepost.dialects.traits import Traits
-from milepost.routing.cost import SEATED_HASTE, Cost, crowd, crowding_tokens, displaced_tokens, has_seat, is_kin, wait_seconds
+from milepost.routing.cost import (
+    SEATED_HASTE,
+    Cost,
+    crowd,
+    crowding_tokens,
+    displaced_tokens,
+    has_seat,
+    is_kin,
+    wait_seconds,
+)
 from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Queue, Standing
@@ -123,7 +132,9 @@ def _bids(
             wait = wait_seconds(standing, offer, queue, now)
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)
-            cost = Cost(wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds, haste)
+            cost = Cost(
+                wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds, haste
+            )
             ready = free and offer.after is None
             sketch = way if scene else None
             bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))

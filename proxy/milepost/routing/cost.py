@@ -53,10 +53,14 @@ def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: 
     """Tokens that other conversations are expected to read again."""
     outdated = offer.source is not None and offer.source.tip == parent  # its own system prompt has changed
     roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else 0.0 if outdated else ROOT_LOST)
-    return offer.toll + roots + sum(
-        loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
-        for loss in offer.losses
-        if loss.entry.tip != parent
+    return (
+        offer.toll
+        + roots
+        + sum(
+            loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
+            for loss in offer.losses
+            if loss.entry.tip != parent
+        )
     )
 
 

@@ -4,7 +4,7 @@ from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Standing
 from milepost.routing.threads import ONGOING, Threads, Turn
 from milepost.steering.scene import Outlook, Scene
-from milepost.steering.slotted import Slotted
+from milepost.steering.slotted import is_slotted
 from milepost.steering.store import Store
 
 
@@ -23,7 +23,7 @@ def outlook_for(store: Store, threads: Threads, turn: Turn, now: float) -> Outlo
 
 def scene_for(store: Store, standing: Standing, outlook: Outlook, rate: float | None = None) -> Scene | None:
     stance, mirror = store.stances.get(standing.name), standing.mirror
-    if stance is None or not isinstance(mirror, Slotted):
+    if stance is None or not is_slotted(mirror):
         return None
     rate = rate or standing.speed.prefill_rate or DEFAULT_PREFILL_RATE
     others = len(standing.seated)

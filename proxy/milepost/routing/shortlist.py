@@ -11,7 +11,7 @@ from milepost.cache.prompt import KEY_BYTES, Prompt
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads
 
-SMALL_FLEET = 16  # every backend of one is priced
+SMALL_FLEET = 8  # every backend of one is priced
 WARM, IDLE = 3, 3  # places on the list
 GROWTH = 4  # between the lengths, in blocks, of the prefixes that are remembered
 MOST_PREFIXES = 400_000

@@ -22,7 +22,7 @@ from milepost.state.orders import Order, Orders
 from milepost.state.storing import apply_to_store
 from milepost.steering import pins
 from milepost.steering.chores import Occasion, plan_chore
-from milepost.steering.slotted import Slotted
+from milepost.steering.slotted import Slotted, is_slotted
 from milepost.steering.steps import Plan
 from milepost.steering.store import Store, Visit
 
@@ -131,7 +131,7 @@ class Ledger:
 
     def _slotted(self, backend: str) -> Slotted:
         mirror = self._standing(backend).mirror
-        return mirror if isinstance(mirror, Slotted) else Unseen()
+        return mirror if is_slotted(mirror) else Unseen()
 
     def _steer(self, claim: Claim) -> None:
         bid = claim.bid

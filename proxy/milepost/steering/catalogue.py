@@ -9,10 +9,12 @@ A name is in one of three places:
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from milepost.cache.entries import Pressure
 from milepost.cache.prompt import Prompt
 from milepost.steering.saved import BLANK_BYTES, Junk, Saved
+from milepost.steering.stems import Stems
 from milepost.steering.steps import Discard, Plan, Progress, Save, Written
 from milepost.steering.tree import Tree
 from milepost.steering.vault import Vault
@@ -25,6 +27,7 @@ class Catalogue:
     junk: dict[str, Junk] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
     revision: int = 0  # rises with every change
+    _stems: dict[str, Stems] = field(default_factory=dict, compare=False)  # by vault; made on demand
 
     @property
     def size(self) -> int:
@@ -50,25 +53,32 @@ class Catalogue:
     def best(self, vault: str, prompt: Prompt, replies_return: bool = False) -> tuple[Saved | None, int]:
         """The file that spares the most of a prompt, the smaller on a tie, and how many tokens that is."""
         best, most = None, 0
-        for file in self.files.values():
-            reuse = file.reuse(prompt, replies_return) if file.vault == vault else 0
+        stems = self._stems_of(vault)
+        for file in (*islice(stems.along(prompt.keys), 2), *stems.near(prompt.keys)):  # the first may equal the prompt
+            reuse = file.reuse(prompt, replies_return)
             if reuse > most or (best and reuse == most and file.size < best.size):
                 best, most = file, reuse
         return best, most
 
     def chain(self, vault: str, prompt: Prompt) -> list[Saved]:
         """The files that lie along a prompt, from the root."""
-        along = [file for file in self.files.values() if file.vault == vault and prompt.keys.startswith(file.stem)]
-        return sorted(along, key=lambda file: file.position)
+        return sorted(self._stems_of(vault).along(prompt.keys), key=lambda file: file.position)
+
+    def _stems_of(self, vault: str) -> Stems:
+        if vault not in self._stems:
+            self._stems[vault] = Stems(file for file in self.files.values() if file.vault == vault)
+        return self._stems[vault]
 
     def put(self, file: Saved) -> None:
         self.files[file.name] = file
+        self._stems.clear()
         self.revision += 1
 
     def drop(self, names: Iterable[str]) -> None:
         for name in names:
             if file := self.files.pop(name, None):
                 self.junk[name] = Junk(name, file.vault, file.size)
+                self._stems.clear()
                 self.revision += 1
 
     def take_in(self, vaults: Iterable[Vault], files: Iterable[Saved], junk: Iterable[Junk]) -> None:
@@ -77,6 +87,7 @@ class Catalogue:
         self.vaults = {vault.id: vault for vault in vaults} | self.vaults
         self.files |= {file.name: file for file in files if file.name not in names}
         self.junk |= {each.name: each for each in junk if each.name not in names}
+        self._stems.clear()
         self.revision += 1
 
     def relieve(self, pressure: Pressure, now: float, vault: str | None = None) -> int:

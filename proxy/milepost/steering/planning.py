@@ -19,10 +19,10 @@ def plan_request(scene: Scene, ask: Ask, sketch: Sketch) -> Plan:
     slot = offer.slot if is_named(scene, ask, offer) else None
     if not scene.fits(ask):
         return Plan(slot=slot)  # the engine will refuse it
-    if vault is None:
+    if vault is None or not sketch.files:
         return Plan(tuple(guard(scene, ask, offer, slot, ask.prompt.tokens)), slot=slot)
 
-    eager = scene.primes(ask) and scene.may_save and not vault.trimmable
+    eager = scene.primes(ask) and scene.may_save and not vault.trimmable and (scene.cover or scene.outlook.pinned)
     checkpoints = worth_saving(scene, vault, ask, offer.reuse) if eager else []
     scrubs = scene.stance.finding.primes and slot is not None and (sketch.restore is not None or not offer.reuse)
     drafts = [[file] for _, file in sketch.rescues] + [checkpoints]

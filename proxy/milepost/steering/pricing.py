@@ -23,16 +23,26 @@ class Sketch:
     restore: Saved | None = None
     rescues: tuple[tuple[int, Saved], ...] = ()  # slots to save first
     seconds: float = 0.0
+    files: bool = False  # it was priced with the store's help, and may use it
 
 
 def sketches(scene: Scene, ask: Ask) -> list[Sketch]:
     vault = scene.vault
-    if vault is None or not scene.fits(ask):
+    if vault is None or not scene.fits(ask) or not _helps(scene, vault, ask):
         return [Sketch(offer) for offer in scene.mirror.offers(ask)]
     # Priming steers a route that ignores the slot's name: the engine then picks the slot that matches best.
     offers = scene.mirror.offers(replace(ask, may_hint=True) if scene.primes(ask) else ask)
     pricer = _Pricer(scene, vault, ask)
     return [sketch for offer in offers for sketch in pricer.variants(offer)]
+
+
+def _helps(scene: Scene, vault: Vault, ask: Ask) -> bool:
+    """Where the disk is little faster than reading, only pins and files that exist anyway are served."""
+    return (
+        bool(scene.cover)
+        or scene.outlook.pinned
+        or scene.catalogue.best(vault.id, ask.prompt)[1] > ask.prompt.tokens // 2
+    )
 
 
 def is_named(scene: Scene, ask: Ask, offer: Offer) -> bool:
@@ -52,7 +62,9 @@ class _Pricer:
         file, named = self._file if self._ask.use_cache else None, is_named(self._scene, self._ask, offer)
         doubted = file is not None and self._doubted(offer)
         if not doubted:
-            yield self._sketch(offer, None, (0.0 if named else STEP_SECONDS) + (self._risk(offer, file) if file else 0.0))
+            yield self._sketch(
+                offer, None, (0.0 if named else STEP_SECONDS) + (self._risk(offer, file) if file else 0.0)
+            )
         if file and named and (doubted or self._reuse > offer.reuse + SHORTEST_GAIN):
             restored = replace(offer, reuse=self._reuse, source=file.entry)
             yield self._sketch(restored, file, self._scene.stance.restore_seconds(file.size))
@@ -86,7 +98,7 @@ class _Pricer:
         )
         bare = 1 - scene.cover
         softened = replace(offer, losses=losses, root_gain=int(offer.root_gain * bare), toll=int(offer.toll * bare))
-        return Sketch(softened, restore, tuple(rescues), seconds)
+        return Sketch(softened, restore, tuple(rescues), seconds, files=True)
 
     def _rescue(self, held: Entry, offer: Offer, risk: float) -> Saved | None:
         scene = self._scene

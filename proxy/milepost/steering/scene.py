@@ -16,6 +16,7 @@ from milepost.steering.vault import Vault
 
 SHORTEST_GAIN = 32  # tokens; counts are no finer than this
 USUAL_TOKENS = 8192  # in a file
+LEAST_COVER = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,12 @@ class Scene:
 
     @cached_property
     def cover(self) -> float:
-        """The share of a second reading that saving and restoring spare, from 0 to 1."""
+        """The share of a second reading that saving and restoring spare. 0 if too little to be worth the stalls."""
         if self.vault is None:
             return 0.0
         size = self.vault.sizes.at_most(USUAL_TOKENS)
-        return max(1 - (self.stance.save_seconds(size) + self.stance.restore_seconds(size)) * self.rate / USUAL_TOKENS, 0.0)
+        cover = 1 - (self.stance.save_seconds(size) + self.stance.restore_seconds(size)) * self.rate / USUAL_TOKENS
+        return cover if cover >= LEAST_COVER else 0.0
 
     @property
     def may_save(self) -> bool:

@@ -1,14 +1,13 @@
 """What the store needs of a mirror."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard
 
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Mirror
 from milepost.cache.prompt import Prompt
 
 
-@runtime_checkable
 class Slotted(Mirror, Protocol):
     """The mirror of an engine whose slots can be saved. Its offers give `slot` and `leaving`."""
 
@@ -33,3 +32,7 @@ class Slotted(Mirror, Protocol):
 
     def weighs(self, token_bytes: float) -> None:
         """And how large its state is."""
+
+
+def is_slotted(mirror: Mirror) -> TypeGuard[Slotted]:
+    return hasattr(mirror, "idle")  # checking the whole protocol costs as much as a decision

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from milepost.rate import Rate
 
-USUAL_DISK = 1e9  # bytes a second, until measured
+USUAL_DISK = 3e9  # bytes a second, until measured; hopeful, or it never would be
 STEP_SECONDS = 0.002  # a round trip
 HOUR = 3600.0
+DAY = 24 * HOUR
 STRIKES = 3  # restores in a row that bring nothing, on a backend where they have worked before
 BACK_OFF = 600.0  # seconds, doubled each time
 LONGEST_BACK_OFF = 86_400.0
@@ -36,6 +37,7 @@ class Stance:
     shallow: bool = False  # it keeps fewer checkpoints of its own than the mirror thinks
     saving: Rate = field(default_factory=Rate)
     restoring: Rate = field(default_factory=Rate)
+    measured_at: float = 0.0
     spent: float = 0.0  # bytes of the hourly allowance, as of `spent_at`
     spent_at: float = 0.0
     strikes: int = STRIKES - 1  # so that a first restore which fails is enough
@@ -66,6 +68,15 @@ class Stance:
 
     def restore_seconds(self, size: int) -> float:
         return 2 * STEP_SECONDS + size / (self.restoring.value or self.saving.value or USUAL_DISK)
+
+    def measure(self, size: int, seconds: float, now: float) -> None:
+        self.saving.add(size, seconds)
+        self.measured_at = now
+
+    def age(self, now: float) -> None:
+        """A disk that was once too slow to save on gets another chance."""
+        if self.saving.value and now - self.measured_at > DAY:
+            self.saving, self.restoring = Rate(), Rate()
 
     def allowance(self, hourly: int, now: float) -> float:
         return hourly - max(self.spent - hourly * max(now - self.spent_at, 0.0) / HOUR, 0.0)

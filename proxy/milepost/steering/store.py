@@ -89,6 +89,7 @@ class Store:
         if (restore := plan.restore) and (file := self.catalogue.files.get(restore.file.name)):
             self.catalogue.put(replace(file, entry=replace(file.entry, used=now)))
         self.catalogue.lease(ticket, plan)
+        stance.age(now)
         stance.spend(sum(save.file.size for save in plan.saves), self.rules.writes, now)
         for step in plan.steps:
             if isinstance(step, Scrub):
@@ -106,7 +107,7 @@ class Store:
         self.visits[ticket], stance, plan = replace(visit, progress=progress), self.stances[visit.backend], visit.plan
         self.catalogue.settle(ticket, progress)
         for written in progress.written.values():
-            stance.saving.add(written.size, written.seconds)
+            stance.measure(written.size, written.seconds, now)
         if progress.begun:
             stance.failed_saves = 0 if progress.written else stance.failed_saves + 1
             if stance.failed_saves >= STRIKES:
