@@ -1,0 +1,98 @@
+"""What a release stored must open whole in every later one. The files in fixtures/ are never made again."""
+
+import shutil
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from benchmarks.simulated import conversation, rigged
+from milepost.config.redis_url import read_redis_url
+from milepost.replay.trace import read_trace
+from milepost.sim import LlamaEngine, SlotCache
+from milepost.state import codec
+from milepost.state.catalogue_file import CatalogueFile
+from milepost.state.orders import Order
+from milepost.state.orders_file import read_orders
+from tests.state.scenes import FINDING, bid, files, load, turn
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
+    stored = msgpack.unpackb((FIXTURES / "redis-1.msgpack").read_bytes())
+    await redis.call("HSET", "{old}:meta", *stored["meta"])
+    await redis.call("SET", "{old}:snapshot", stored["snapshot"])
+    for position, line in stored["log"]:
+        await redis.call("XADD", "{old}:log", position, *line)
+
+    state = await join(redis.url, redis_prefix="old")
+
+    assert log == []
+    assert sorted(position for position, _ in files(state).values()) == [512, 612, 612, 712]
+    assert bid(state, turn("p", 2, 100), "paged").offer.reuse == 608
+    assert bid(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
+    assert load(state) == {"slots": 0, "paged": 0}
+    assert state.ledger.responses == {"resp_1": "paged", "resp_2": "paged"}
+    assert turn("a", 1, 100).turn.chain in state.ledger.threads.pins
+    assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
+
+
+def test_every_shared_field_keeps_its_name_and_its_default():
+    """Defaults are not stored, so changing one would change what old values mean."""
+    now = {
+        f"{kind.__name__}.{name}={default!r}" if default is not codec.MISSING else f"{kind.__name__}.{name}"
+        for kind, fields in codec._DEFAULTS.items()
+        for name, default in fields
+    }
+    then = {line for line in (FIXTURES / "redis-1-fields.txt").read_text().splitlines()}
+    assert then - now == set()
+    assert [
+        added
+        for added in now - then
+        if "=" not in added and any(old.startswith(added.partition(".")[0] + ".") for old in then)
+    ] == []
+
+
+def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):
+    shutil.copy(FIXTURES / "catalogue-1.msgpack", tmp_path / "catalogue.msgpack")
+    catalogue, findings = (file := CatalogueFile(tmp_path)).open()
+    file.close()
+    assert catalogue.best("abc123", turn("a", 3, 100).ask.prompt)[1] == 712
+    assert (len(catalogue.files), findings, log) == (4, {"slots": FINDING}, [])
+    assert read_orders(FIXTURES / "orders-1.json")[-1] == Order("drain", "slots", 1.0, 2.0)
+
+
+def test_version_1_of_the_recorded_trace_opens_whole():
+    first, second = read_trace([FIXTURES / "trace-1.jsonl"])
+    assert (second.after, second.prompt.common(first.prompt), second.prompt.root) == (first, first.prompt.tokens, 100)
+
+
+@pytest.mark.parametrize(("content", "kept"), [(msgpack.packb({"version": 2}), True), (b"\xc1 junk", False)])
+def test_a_newer_catalogue_is_left_alone_and_a_damaged_one_replaced(tmp_path, log, content, kept):
+    (path := tmp_path / "catalogue.msgpack").write_bytes(content)
+    file = CatalogueFile(tmp_path)
+    file.write(*file.open())
+    file.close()
+    assert (path.read_bytes() == content, len(log)) == (kept, 1)
+
+
+async def test_neither_redis_nor_the_state_folder_nor_a_trace_holds_prompt_text(redis, tmp_path):
+    turns = conversation(300, [300, 300], "private")
+    tools = [{"type": "function", "function": {"name": "confidential_tool"}}]
+    where = {"redis": read_redis_url(redis.url), "state_dir": tmp_path / "state", "record": tmp_path / "trace"}
+    async with rigged(LlamaEngine(SlotCache()), **where) as rig:
+        for messages in turns:
+            await rig.chat(
+                messages, {"x-session-id": "confidential-id", "Authorization": "Bearer confidential"}, tools=tools
+            )
+    await redis.call("CONFIG", "SET", "rdbcompression", "no")
+    await redis.call("SAVE")
+    stored = b"".join(
+        path.read_bytes()
+        for path in (tmp_path / f"{redis.port}.rdb", tmp_path / "trace", *(tmp_path / "state").glob("*"))
+    )
+    assert b"Begun" in stored
+    assert b"confidential" not in stored
+    for words in (message["content"].split() for message in turns[-1]):
+        assert not any(" ".join(pair).encode() in stored for pair in zip(words, words[1:], strict=False))

@@ -1,0 +1,141 @@
+"""The checkpoint store on real llama-servers: small versions of `benchmarks.store`, and its faults."""
+
+import asyncio
+import random
+import signal
+
+import aiohttp
+import pytest
+
+from benchmarks.agents import say
+from benchmarks.make_models import model_path
+from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
+from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
+
+KINDS = ["hybrid", "window", "attention"]
+MOUNTED = (*STORE, "--checkpoint-dir", "{slots}")
+CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("route", "restart"), [("chat", False), ("messages", True), ("responses", False)])
+async def test_a_side_request_costs_the_conversation_nothing(tmp_path, kind, route, restart):
+    async with rig(kind, tmp_path) as made:
+        made.route, made.stream = route, route != "chat"
+        first, last = await side_request(made, scale=0.2, restart=restart)
+    assert last.reused >= 0.99 * first.prompt
+
+
+async def test_without_steering_the_side_request_costs_all_of_it(tmp_path):
+    async with rig("hybrid", tmp_path, flags=("--steer", "off")) as made:
+        _, last = await side_request(made, scale=0.2)
+    assert last.reused < 10
+
+
+@pytest.mark.parametrize(("policy", "least", "most"), [("log", 0.6, 1), ("lru", 0.1, 0.25)])
+async def test_a_branch_resumes_from_what_its_policy_kept_and_spares_the_chain_that_it_left(
+    tmp_path, policy, least, most
+):
+    flags = (*STORE, "--prompt-cache-policy", policy, "--prompt-cache-every", 512)
+    async with rig("hybrid", tmp_path, FEW_CHECKPOINTS, flags) as made:
+        branched, returned = await branch(made, scale=0.5)
+    assert least <= branched.reused / branched.prompt <= most
+    assert returned.reused >= 0.98 * returned.prompt
+
+
+async def test_spread_keeps_a_checkpoint_near_a_compaction(tmp_path):
+    flags = (*STORE, "--prompt-cache-policy", "spread", "--prompt-cache", 14, "--prompt-cache-every", 384)
+    async with rig("hybrid", tmp_path, FEW_CHECKPOINTS, flags) as made:
+        compacted, turn = await compaction(made, scale=0.375)
+    assert compacted.read <= 384 + 2 * turn
+
+
+@pytest.mark.parametrize("flags", [STORE, MOUNTED], ids=["blanked", "deleted"])
+async def test_one_root_serves_all_and_the_folder_keeps_within_its_budget(tmp_path, flags):
+    budget, reads = 1_500_000, []
+    async with rig("hybrid", tmp_path, flags=(*flags, "--prompt-cache-budget", budget)) as made:
+        for seed in range(10):
+            reads.append((await made.send([CHAT[0], say("user", 800, random.Random(seed))])).read)
+            await made.send(dialogue(60, 400, 1, seed=100 + seed))
+            assert sum(path.stat().st_size for path in made.slots.iterdir()) <= budget
+    assert max(reads[1:]) < 830
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+async def test_a_damaged_file_costs_a_miss(tmp_path, damage):
+    async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
+        await made.send(CHAT)
+        largest = max(made.files(), key=lambda path: path.stat().st_size)
+        await made.send(OTHER)
+        largest.unlink() if damage == "missing" else largest.write_bytes(largest.read_bytes()[:-3])
+        longer = extended(CHAT, 100)
+        assert (await made.send(longer)).read > 1000
+        await made.send(OTHER)
+        assert (await made.send(extended(longer, 100))).read < 150
+
+
+async def test_saves_that_fail_cost_nothing_and_are_given_up_with_a_reason(tmp_path):
+    async with rig("hybrid", tmp_path) as made:
+        made.slots.rename(tmp_path / "gone")
+        for seed in range(4):
+            await made.send(chat := dialogue(300, 900, 2, seed=seed))
+        assert (await made.send(extended(chat, 100))).read < 150
+        assert "saves keep failing" in made.proxy.log()
+
+
+async def test_a_cancel_in_the_middle_of_a_plan_leaves_the_engine_and_the_store_usable(tmp_path):
+    long = dialogue(600, 6000, 12)
+    async with rig("hybrid", tmp_path, flags=(*STORE, "--prompt-cache-every", 512)) as made:
+        for patience in (0.03, 0.1, 0.2):
+            sending = asyncio.create_task(made.send(long))
+            await asyncio.sleep(patience)
+            sending.cancel()
+        await made.send(long)
+        await made.send(OTHER)
+        assert (await made.send(extended(long, 100))).read < 150
+
+
+@pytest.mark.parametrize("save_path", [True, False])
+async def test_a_repeated_prompt_that_would_abort_the_engine_does_not(llama, milepost_process, tmp_path, save_path):
+    engine = await llama("hybrid", *ONE_SLOT, *(("--slot-save-path", tmp_path) if save_path else ()))
+    client = Rig(engine, await milepost_process(engine, *STORE), tmp_path)
+    for _ in range(3):
+        await client.send(CHAT, max_tokens=1)
+    assert engine.alive
+
+
+async def test_a_changed_model_is_never_given_an_old_file(tmp_path):
+    async with rig("attention", tmp_path) as made:
+        await made.send(CHAT)
+        await made.send(OTHER)
+        await made.engine.stop(signal.SIGKILL)
+        made.engine.command[2] = str(model_path("hybrid").absolute())
+        await made.engine.start()
+        await made.settled()
+        assert (await made.send(extended(CHAT, 100))).reused <= 0
+        assert '"restore"' not in made.proxy.log()
+
+
+async def test_a_client_that_bypasses_milepost_is_reported(tmp_path):
+    async with rig("hybrid", tmp_path) as made:
+        await made.send(CHAT)
+        await made.send(OTHER, direct=True)
+        await made.send(extended(CHAT, 100))
+        await made.settled()
+        assert "no other client may use the engine" in made.proxy.log()
+
+
+@pytest.mark.parametrize("steer", ["hints", "store"])
+async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(tmp_path, steer):
+    chats, reused = [dialogue(100, 900, 2, seed=seed) for seed in range(4)], {}
+    for direct in (True, False):
+        async with rig(
+            "attention", tmp_path / str(direct), ("-np", 2, "--cache-ram", 4096), ("--steer", steer)
+        ) as made:
+            for chat in chats:
+                await made.send(chat, direct=direct)
+            reused[direct] = (await made.send(extended(chats[0], 100), direct=direct)).reused
+            await made.send(OTHER, id_slot=1, max_tokens=7)
+            async with aiohttp.ClientSession() as http, http.get(f"{made.engine.url}/slots") as slots:
+                assert (await slots.json())[1]["params"]["n_predict"] == 7
+    assert reused[False] >= reused[True] > 800

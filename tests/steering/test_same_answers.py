@@ -1,0 +1,54 @@
+"""Steering must change no answer."""
+
+import random
+
+import aiohttp
+import pytest
+
+from benchmarks.agents import say
+from benchmarks.faults import FAULTS, fault_run
+from benchmarks.rig import ONE_SLOT
+from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
+from milepost.app import serving
+from milepost.config import BackendSettings, Settings
+from milepost.engines.llamacpp_slots import LlamaSlots
+
+
+@pytest.mark.parametrize(("kind", "replicas"), [("hybrid", 3), ("window", 1), ("attention", 1)])
+async def test_random_traffic_gets_a_cold_engine_s_answers(tmp_path, kind, replicas):
+    verdict = await trial(kind, seed=2, steps=24, folder=tmp_path, replicas=replicas)
+    assert (verdict.errors, verdict.same) == (0, True)
+    assert verdict.replies >= 24
+
+
+@pytest.mark.timeout(300)
+async def test_no_fault_fails_a_request_or_changes_an_answer(tmp_path):
+    found = await fault_run("hybrid", [*FAULTS], seconds=1, turns=4, folder=tmp_path)
+    assert (found["unexcused"], found["aborted"], found["claims"], found["same"]) == (0, 0, 0, True)
+    assert found["after"] >= 0.9 * found["before"]
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+async def test_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_restored_slot(llama, tmp_path, monkeypatch, guarded):
+    async def unguarded(*_):
+        return True
+
+    if not guarded:
+        monkeypatch.setattr(LlamaSlots, "scrub", unguarded)
+        monkeypatch.setattr(LlamaSlots, "is_marked", unguarded)
+    rng = random.Random(1)
+    system, question = say("system", 1500, rng), say("user", 40, rng)
+    edited = {"role": "system", "content": " ".join(system["content"].split(" ")[:-30]) + " anew"}
+    engine, cold = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path), await llama("hybrid", *ONE_SLOT)
+    settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")
+    async with serving(settings) as proxy, aiohttp.ClientSession() as http:
+        # The stranger leaves a checkpoint just before the edit, and the restore does not remove it.
+        for messages in (
+            [system, question],
+            [say("system", 1400, rng), say("user", 60, rng)],
+            [system, say("user", 40, rng)],
+        ):
+            await first_token(http, proxy.url, messages, max_tokens=2)
+        answer = await first_token(http, proxy.url, [edited, question], max_tokens=2)
+        wanted = await first_token(http, cold.url, [edited, question], max_tokens=2)
+    assert (difference(answer, wanted) <= MARGIN * LEAST_NOISE) == guarded

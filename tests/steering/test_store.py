@@ -1,0 +1,95 @@
+"""The store's decisions, with no engine."""
+
+import time
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings, strategies
+
+from milepost.cache.entry import Entry
+from milepost.cache.mirror import Outcome
+from milepost.gateway.pressure import Gauges, level
+from milepost.state.changes import Prepared
+from milepost.state.claims import Report
+from milepost.state.ledger import Ledger
+from milepost.state.local import LocalState
+from milepost.steering.catalogue import Catalogue
+from milepost.steering.saved import Saved
+from milepost.steering.steps import Progress
+from milepost.steering.store import Store
+from tests.state.scenes import RULES, bid, claim, enrol, files, serve, turn
+from tests.support.prompts import prompt
+
+GIB = 1024**3
+
+
+def fleet(**rules):
+    enrol(state := LocalState(Ledger(100, Store(replace(RULES, **rules))), time.time))
+    return state
+
+
+async def test_a_restore_that_brings_no_reuse_counts_as_no_hit_and_switches_the_store_off_with_one_warning():
+    state = fleet()
+    for name in "ab":
+        await serve(state, turn(name), "slots")
+    granted = await claim(state, turn("a", 2), "slots")
+    state.record(Prepared("slots", granted.ticket, Progress(restored=True, cached=0, complete=True)))
+    state.release(granted, Report(Outcome(2514, 4, cached=0), own_cached=0, finished=True, first_token=1.0))
+
+    assert state.ledger.history.records[-1].cached == 0
+    assert ["read again all the same" in warning for _, warning in state.ledger.store.notices] == [True]
+    assert not bid(state, turn("b", 2), "slots").plan.touches_files
+
+
+async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():
+    state = fleet()
+    state.ledger.store.stances["slots"].measure(10_000, 1.0, time.time())
+    assert not (await serve(state, turn("a"), "slots")).bid.plan.touches_files
+
+
+async def test_the_hourly_allowance_stops_saves():
+    state = fleet(writes=40_000)
+    for name in "abcd":
+        await serve(state, turn(name), "slots")
+    assert 25_000 < sum(size for _, size in files(state).values()) <= 40_000
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(
+    strategies.lists(strategies.tuples(strategies.sampled_from("abcde"), strategies.integers(1, 4)), max_size=15),
+    strategies.booleans(),
+)
+async def test_the_budget_holds_during_and_after_every_plan(turns, mounted):
+    state = fleet(budget=60_000, mounted=mounted)
+    for name, number in turns:
+        plan = bid(state, turn(name, number), "slots").plan
+        assert state.ledger.store.catalogue.size + plan.reserved <= 60_000
+        await serve(state, turn(name, number), "slots")
+        assert state.ledger.store.catalogue.size <= 60_000
+
+
+words = strategies.lists(strategies.integers(1, 3), min_size=1, max_size=6)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(strategies.lists(words, unique_by=tuple, max_size=12), words, strategies.booleans())
+def test_the_index_finds_what_looking_at_every_file_would(saved, tokens, trimmable):
+    catalogue, asked = Catalogue(), prompt(tokens)
+    for number, each in enumerate(saved):
+        catalogue.put(Saved(str(number), "v", Entry(prompt(each, settled=len(each)), 0.0), 1, len(each), trimmable))
+    assert catalogue.best("v", asked)[1] == max((file.reuse(asked) for file in catalogue.files.values()), default=0)
+    assert [file.position for file in catalogue.chain("v", asked)] == sorted(
+        len(e) for e in saved if tokens[: len(e)] == e
+    )
+
+
+@pytest.mark.parametrize(
+    ("free", "total", "found"), [(100, 4000, None), (1, 20, "warning"), (0.1, 20, "critical"), (1, 2, None)]
+)
+def test_space_is_short_only_as_both_a_share_and_a_size(free, total, found):
+    assert level(free * GIB, total * GIB) == found
+
+
+def test_low_memory_drops_files_only_if_they_are_in_it():
+    assert (Gauges(memory="warning").pressure, Gauges(memory="warning").pause) == (None, True)
+    assert Gauges(memory="warning", in_ram=True).pressure == "warning"
