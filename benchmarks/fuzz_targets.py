@@ -70,7 +70,7 @@ def stored(data: bytes) -> None:
 
 
 def kv_events(data: bytes) -> None:
-    with suppress(events.Malformed, Overflow):
+    with suppress(events.BadEvents, Overflow):
         BlockIndex().apply(events.decode(data))
 
 
@@ -82,11 +82,9 @@ def _parsed(data: bytes) -> Any:
 
 
 def seeds() -> Mapping[str, Sequence[bytes]]:
-    usage = b'"usage":{"prompt_tokens":9,"input_tokens":9,"completion_tokens":2,"prompt_tokens_details":{"cached_tokens":4}}'
-    chunk = (
-        b'data: {"id":"resp_1","choices":[{"finish_reason":"stop"}],%s,"timings":{"cache_n":4,"prompt_n":5,"prompt_ms":1.5}}'
-        % usage
-    )
+    usage = b'"usage":{"prompt_tokens":9,"input_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}'
+    timings = b'"timings":{"cache_n":4,"prompt_n":5,"prompt_ms":1.5}'
+    chunk = b'data: {"id":"resp_1","choices":[{"finish_reason":"stop"}],%s,%s}' % (usage, timings)
     line = b'"x-anthropic-billing-header: cc_version=1; cch=2;"'
     body = (
         b'{"system":[{"text":%s}],"messages":[{"role":"user","content":"a"}%%s],"tools":[{"name":"b"},{"name":"a"}]}'

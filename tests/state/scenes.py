@@ -17,7 +17,7 @@ from milepost.state.claims import Report
 from milepost.state.ledger import Ledger
 from milepost.steering.rules import Rules
 from milepost.steering.stance import Finding
-from milepost.steering.steps import Progress, Written
+from milepost.steering.steps import Discard, Progress, Written
 from milepost.steering.store import Store
 from milepost.steering.vault import Sizes, Vault, Weights
 from tests.support.prompts import prompt, text
@@ -64,7 +64,8 @@ def finish(state, granted):
     """As an engine would on which every step works."""
     if (plan := granted.bid.plan) is not None:
         written = {save.file.name: Written(save.file.tokens, save.file.size, 0.001) for save in plan.saves}
-        progress = Progress([*written], written, restored=bool(plan.restore) or None, complete=True)
+        discarded = [step.junk.name for step in plan.steps if isinstance(step, Discard)]
+        progress = Progress([*written], written, discarded, restored=bool(plan.restore) or None, complete=True)
         state.record(Prepared(granted.bid.backend, granted.ticket, progress))
     outcome = Outcome(granted.demand.ask.prompt.tokens, 4, granted.bid.offer.reuse or None)
     state.release(granted, Report(outcome, finished=True, first_token=0.1))

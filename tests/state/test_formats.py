@@ -1,6 +1,7 @@
 """What a release stored must open whole in every later one. The files in fixtures/ are never made again."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import msgpack
@@ -45,7 +46,7 @@ def test_every_shared_field_keeps_its_name_and_its_default():
         for kind, fields in codec._DEFAULTS.items()
         for name, default in fields
     }
-    then = {line for line in (FIXTURES / "redis-1-fields.txt").read_text().splitlines()}
+    then = set((FIXTURES / "redis-1-fields.txt").read_text().splitlines())
     assert then - now == set()
     assert [
         added
@@ -95,4 +96,4 @@ async def test_neither_redis_nor_the_state_folder_nor_a_trace_holds_prompt_text(
     assert b"Begun" in stored
     assert b"confidential" not in stored
     for words in (message["content"].split() for message in turns[-1]):
-        assert not any(" ".join(pair).encode() in stored for pair in zip(words, words[1:], strict=False))
+        assert not any(" ".join(pair).encode() in stored for pair in pairwise(words))

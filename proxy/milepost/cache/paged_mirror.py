@@ -15,6 +15,7 @@ from milepost.cache.shelf import ShelfMirror
 NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
 MOST_STATES = 8
 MOST_LOSSES = 16
+DOOMED = 0.25  # what the oldest blocks are still worth, since the next request would push them out anyway
 
 
 class PagedMirror(ShelfMirror):
@@ -65,7 +66,7 @@ class PagedMirror(ShelfMirror):
             if excess <= 0 or len(losses) == MOST_LOSSES:
                 break
             own = min(self._own_tokens(entry), entry.length - entry.common(result.prompt))
-            losses.append(Loss(entry, self._credit.scale(entry, min(own, excess))))
+            losses.append(Loss(entry, self._credit.scale(entry, int(min(own, excess) * DOOMED))))
             excess -= own
         return tuple(losses)
 

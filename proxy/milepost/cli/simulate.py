@@ -58,6 +58,7 @@ OPTIONS = (
     Option("disk", SIZE, "saved or restored in a second"),
     Option("copies", integer(1, 1000), "play the trace this many times at once"),
     Option("spread", SECONDS_OR_ZERO, "the time over which recordings and copies start"),
+    Option("seed", integer(0), "of those starts"),
     Option("in-flight", integer(0), "ignore the trace's times, and keep this many requests running"),
     Option("half", choice("first", "second"), "use one half of the trace"),
     Option("json", BOOLEAN, "print JSON instead of a table"),
@@ -67,6 +68,7 @@ RULES = Rules()
 DEFAULTS: dict[str, Any] = asdict(Machine()) | {
     "copies": 1,
     "spread": 1800,
+    "seed": 1,
     "prompt_cache": RULES.capacity,
     "prompt_cache_entries": RULES.entries,
     "prompt_cache_writes": RULES.writes,
@@ -100,7 +102,7 @@ def run(arguments: Sequence[str]) -> int:
     fitting = [request for request in requests if request.prompt.tokens < machine.context]
     if not fitting:
         raise Mistake("no request of the trace fits in --context")
-    played = staggered(fitting, chosen["copies"], chosen["spread"])
+    played = staggered(fitting, chosen["copies"], chosen["spread"], chosen["seed"])
     tokens, least = sum(request.prompt.tokens for request in played), least_read(played)
     contenders = _contenders(chosen, machine)
     results = _simulate_all(played, machine, contenders, chosen.get("in_flight", 0))

@@ -143,7 +143,7 @@ class Forwarder:
         if claim.bid.plan and (standing.seats or 1) > 1:
             slot = claim.bid.plan.slot if progress.slot is None else progress.slot
             with survive("prepare", self.metrics):
-                await self.preparer.until_taken(backend, slot, len(standing.seated) - 1, lambda: attempt.first_byte)
+                await self.preparer.until_taken(backend, slot, standing.seated - 1, lambda: attempt.first_byte)
         self.state.record(Started(claim.ticket))
 
     def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress) -> None:

@@ -119,9 +119,9 @@ def half(requests: Sequence[Request], which: str) -> list[Request]:
     return _moved(kept, [-kept[0].at] * len(kept)) if kept else []
 
 
-def staggered(requests: Sequence[Request], copies: int, spread: float) -> list[Request]:
+def staggered(requests: Sequence[Request], copies: int, spread: float, seed: int = 1) -> list[Request]:
     """Recordings all begin at 0, so each is given a seeded start. Copies share no cache with each other."""
-    rng, sessions = random.Random(1), sorted({request.session for request in requests})
+    rng, sessions = random.Random(seed), sorted({request.session for request in requests})
     every: list[Request] = []
     for copy in range(copies):
         starts = {session: rng.uniform(0, spread) if session or copy else 0.0 for session in sessions}

@@ -128,7 +128,8 @@ def _bids(
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
-                crowding = crowding_tokens(least_unread[name], least_unread[quietest], crowds[name], crowds[quietest])
+                unread, batches = (least_unread[name], least_unread[quietest]), standing.seats is None
+                crowding = crowding_tokens(*unread, crowds[name], crowds[quietest], batches)
             wait = wait_seconds(standing, offer, queue, now)
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)

@@ -13,7 +13,9 @@ ROOT_LOST = 0.7  # the chance that a slot's copy of a system prompt would have s
 ROOT_GAINED = 0.9  # below 1, so that a copy is made only to spare something else
 SHARED_DECODE = 0.02  # each running request slows a reply by about this much
 SEATED_HASTE = 0.3  # waiting for a slot delays one request; reading again stalls all, and pushes others out
+LONGEST_SHARE = 0.005  # seconds; long replies must not outweigh the wait for a first token
 BATCH_SEATS = 4  # conversations that a batching server takes before it counts as crowded
+MOST_CROWDING = 2.0  # an overloaded backend ends few requests, and must not look empty for that
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +38,17 @@ def is_kin(entry: Entry | None, prompt: Prompt) -> bool:
 
 
 def has_seat(standing: Standing, queue: Queue) -> bool:
-    return standing.seats is None or len(standing.seated) + queue.count < standing.seats
+    return standing.seats is None or standing.seated + queue.count < standing.seats
 
 
 def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> float:
     seated, reply = standing.seated, standing.speed.reply_seconds
-    behind = sum(running.prefill_left(now) for running in seated)
+    behind = standing.backlog(now)
     if offer.after is not None and offer.after in standing.running:
         behind = max(behind, standing.running[offer.after].seconds_left(reply, now))
-    elif seated and len(seated) >= (standing.seats or len(seated) + 1):
-        behind = max(behind, min(running.seconds_left(reply, now) for running in seated))
-    return behind + queue.seconds + len(seated) * reply * SHARED_DECODE
+    elif standing.seats and seated >= standing.seats:
+        behind = max(behind, min(each.seconds_left(reply, now) for each in standing.running.values() if each.seated))
+    return behind + queue.seconds + seated * min(reply * SHARED_DECODE, LONGEST_SHARE)
 
 
 def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
@@ -66,10 +68,10 @@ def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: 
 
 def crowd(standing: Standing, threads: Threads) -> float:
     """Conversations for each seat, with one more added."""
-    return (threads.residents(standing.name) + 1) / (standing.seats or BATCH_SEATS)
+    return (max(threads.residents(standing.name), standing.seated) + 1) / (standing.seats or BATCH_SEATS)
 
 
-def crowding_tokens(unread: int, unread_at_quietest: int, here: float, quietest: float) -> float:
+def crowding_tokens(unread: int, unread_at_quietest: int, here: float, quietest: float, batches: bool) -> float:
     """What a new conversation pays for joining a backend that is full while another is quieter.
 
     Agents pause between turns, so load is often nil at each decision, and a shared system prompt would draw
@@ -77,4 +79,6 @@ def crowding_tokens(unread: int, unread_at_quietest: int, here: float, quietest:
     """
     if here <= max(quietest, 1.0):
         return 0.0
-    return max(unread_at_quietest * here / quietest - unread, 0.0)
+    ratio = min(here / quietest, MOST_CROWDING)
+    # With room for everyone, only the pull of the shared prompt has to be undone.
+    return max((unread_at_quietest - unread) * ratio if batches else unread_at_quietest * ratio - unread, 0.0)

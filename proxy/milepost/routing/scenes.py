@@ -26,7 +26,7 @@ def scene_for(store: Store, standing: Standing, outlook: Outlook, rate: float | 
     if stance is None or not is_slotted(mirror):
         return None
     rate = rate or standing.speed.prefill_rate or DEFAULT_PREFILL_RATE
-    others = len(standing.seated)
+    others = standing.seated
     if store.adrift or outlook.now < store.quiet_until:
         stance = stance.without_files(tried=store.adrift)
     rules, catalogue = store.rules, store.catalogue

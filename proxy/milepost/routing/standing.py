@@ -11,7 +11,7 @@ OVERRUN = 0.5  # a request that has outlasted its estimate is expected to need t
 @dataclass(frozen=True, slots=True)
 class Running:
     started: float
-    prefill_seconds: float  # expected
+    prefill_seconds: float  # expected, with the wait behind earlier prompts
     seated: bool  # it holds a slot; counting tokens or fetching a page does not
 
     def prefill_left(self, now: float) -> float:
@@ -29,10 +29,26 @@ class Standing:
     seats: int | None = None  # requests that it runs at once; None if it batches whatever arrives
     speed: Speed = field(default_factory=Speed)
     running: dict[int, Running] = field(default_factory=dict)  # by ticket
+    seated: int = 0  # of those
+    reading_until: float = 0.0  # an engine reads one prompt after another
 
-    @property
-    def seated(self) -> list[Running]:
-        return [running for running in self.running.values() if running.seated]
+    def backlog(self, now: float) -> float:
+        return max(self.reading_until - now, 0.0)
+
+    def start(self, ticket: int, prefill_seconds: float, seated: bool, now: float) -> None:
+        self.running[ticket] = Running(now, self.backlog(now) + prefill_seconds, seated)
+        if seated:
+            self.seated += 1
+            self.reading_until = now + self.backlog(now) + prefill_seconds
+
+    def end(self, ticket: int, now: float) -> None:
+        ended = self.running.pop(ticket)
+        self.seated -= ended.seated
+        if ended.seated and (early := ended.prefill_left(now)):
+            self.reading_until = self.reading_until - early if self.seated else 0.0
+
+    def vacate(self) -> None:
+        self.running, self.seated, self.reading_until = {}, 0, 0.0
 
 
 @dataclass(frozen=True, slots=True)

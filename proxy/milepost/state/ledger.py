@@ -12,7 +12,7 @@ from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
 from milepost.routing.cost import Cost
 from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.shortlist import SMALL_FLEET, Prefixes, shortlist
-from milepost.routing.standing import Queue, Running, Standing
+from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads, Turn
 from milepost.state import changes
 from milepost.state.changes import Change, Sighted
@@ -67,14 +67,14 @@ class Ledger:
     def enrol(self, standing: Standing) -> None:
         """Take a new mirror for a backend. Its requests in progress stay counted until they end."""
         if old := self.standings.get(standing.name):
-            standing.running = old.running
+            standing.running, standing.seated = old.running, old.seated
         self.standings[standing.name] = standing
 
     def empty(self) -> None:
         """Make way for a snapshot. Orders stay, since hearing them again in any order does no harm."""
         for standing in self.standings.values():
             standing.mirror.clear()
-            standing.running.clear()
+            standing.vacate()
         for collection in (self.sightings, self.claims, self.threads, self.responses, self.prefixes):
             collection.clear()
         self.history = History()
@@ -145,12 +145,12 @@ class Ledger:
         if ask is not None:
             standing.mirror.begin(claim.ticket, ask, bid.offer.hint, claim.started)
             self._note_prefixes(ask.prompt, standing.name)
-        standing.running[claim.ticket] = Running(claim.started, bid.cost.read + bid.cost.files, seated=ask is not None)
+        standing.start(claim.ticket, bid.cost.read + bid.cost.files, ask is not None, claim.started)
         self.claims[claim.ticket] = claim
 
     def _finish(self, claim: Claim, report: Report, now: float) -> None:
         standing, ask, turn = self.standings[claim.bid.backend], claim.demand.ask, claim.demand.turn
-        del standing.running[claim.ticket]
+        standing.end(claim.ticket, now)
         if ask is not None:
             standing.mirror.finish(claim.ticket, report.outcome, now)
         if self.store and claim.bid.plan is not None:

@@ -15,6 +15,7 @@ SURE_CHECKPOINTS = 2  # of an engine's own, counted from the end; no route says 
 PARKED_LOST = 0.5  # the chance that the host cache lets an entry go before it is wanted
 PARKED_GONE = 0.25  # and that it has done so while the mirror says otherwise
 NEARLY = 512  # tokens
+TRUSTED = 1024  # tokens that are left to the host cache, since finding out that it is gone costs little
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,8 @@ class _Pricer:
         """What trusting the host cache, whose size is a guess, may cost: enough to prefer a file nearly as good."""
         scene = self._scene
         if offer.after is not None or any(held is offer.source for _, held in scene.mirror.idle()):
+            return 0.0
+        if self._reuse < TRUSTED and file.pinned_until <= scene.outlook.now:
             return 0.0
         nearly = scene.stance.restore_seconds(file.size) + NEARLY / scene.rate
         return min(PARKED_GONE * min(offer.reuse, self._reuse) / scene.rate, nearly)
