@@ -4,14 +4,15 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint format engines wheel clean
+.PHONY: help demo test bench lint format engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
 	@echo "make test     run the tests                          (ARGS='-k retention' picks some)"
+	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
-	@echo "make engines  get llama-server and redis-server, unless they are on PATH"
+	@echo "make engines  get the servers that tests run, unless they are on PATH"
 	@echo "make wheel    build dist/milepost-*.whl"
 	@echo "make clean    remove the environment, the tools and the builds"
 
@@ -20,6 +21,9 @@ demo: $(VENV)/.runtime
 
 test: $(VENV)/.dev engines
 	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.dev engines
+	$(BIN)/python -m benchmarks.everything $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -23,13 +23,22 @@ import aiohttp
 from benchmarks.agents import play
 from benchmarks.make_models import ARCHITECTURES
 from benchmarks.redis_servers import Group, sentinel_group, until
-from benchmarks.report import Row, print_json
+from benchmarks.report import Row, print_json, print_table
 from benchmarks.same_answers import Run
 from benchmarks.servers import Argument, LlamaServer, MilepostServer, Server
 
 REPLICAS = 3
 CLAIM_PERIOD = 2
 NOTICE_SECONDS = 1.0  # within which a request on a killed process fails
+COLUMNS = {
+    "Replies": "{replies}",
+    "Failed": "{errors}",
+    "Of those, not on a killed process": "{unexcused}",
+    "Same answers": "{same}",
+    "Claims left": "{claims}",
+    "Reuse before": "{before:.1%}",
+    "After": "{after:.1%}",
+}
 
 
 @dataclass
@@ -168,7 +177,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="that each outage lasts (default: 6)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
-        print_json(asyncio.run(fault_run(options.model, options.faults, options.seconds, 16, Path(folder))))
+        row = asyncio.run(fault_run(options.model, options.faults, options.seconds, 16, Path(folder)))
+    print_json(row)
+    print_table([row], COLUMNS)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ async def contest(router: str, kind: str, seed: int, options: argparse.Namespace
     return {"router": router, "model": kind, "seed": seed, **result, **peak}
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("routers", nargs="*", metavar="ROUTER", default=ROUTERS, help=f"default: {' '.join(ROUTERS)}")
     parser.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=["hybrid"])
@@ -93,7 +93,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--parallel", type=int, default=2, metavar="N", help="requests in flight (default: 2)")
     parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of each router; Milepost's share a Redis")
     add_fleet_options(parser)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     for router in options.routers:
         if router.partition(" ")[0] not in ROUTERS:
             parser.error(f"unknown router {router!r}: choose from {', '.join(ROUTERS)}")
@@ -108,7 +108,8 @@ def main() -> None:
     for kind, seed, router in product(options.models, options.seeds, options.routers):
         rows.append(asyncio.run(contest(router, kind, seed, options)))
         print_json(rows[-1])
-    print_table(rows, COLUMNS | ({"Peak folder (bytes)": "{peak_folder_bytes:,}"} if options.save_path else {}))
+    disk = {"Peak folder (bytes)": "{peak_folder_bytes:,}", "Written (bytes)": "{written_bytes:,}"}
+    print_table(rows, COLUMNS | (disk if options.save_path else {}))
 
 
 if __name__ == "__main__":

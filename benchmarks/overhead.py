@@ -27,6 +27,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -36,13 +37,17 @@ import uvloop
 from benchmarks import traffic
 from benchmarks.instant import DONE
 from benchmarks.make_models import write_hf_tokenizer
+from benchmarks.redis_servers import RedisServer
 from benchmarks.reference import Fleet
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.routers import router_server
 from benchmarks.servers import LlamaServer, Server
 from benchmarks.tools import ROOT
 
-ROUTERS = ("milepost", "milepost-hf", "milepost-engine", "smg", "vllm-router")
+ROUTERS = ("milepost", "milepost-hf", "milepost-engine", "milepost-redis", "smg", "vllm-router")
+COSTS = ("agent", "short", "stream")
+ROUNDS = 3  # of those, the median is given
+FRESH = count()  # so that no round repeats another's prompts
 SENT_AT = re.compile(rb'"@(\d+\.\d{6})"')
 
 
@@ -92,7 +97,7 @@ class Bench:
 
 
 async def agent(bench: Bench) -> Row:
-    agents = [traffic.agent(f"agent {number}", 180) for number in range(8)]
+    agents = [traffic.agent(f"agent {next(FRESH)}", 180) for _ in range(8)]
     await bench.send(each.body() for each in agents)  # what a first request costs is in `huge`
     first = agents[0].tokens
     cost = await bench.cost(list(traffic.agent_turns(agents, 20)))
@@ -100,16 +105,16 @@ async def agent(bench: Bench) -> Row:
 
 
 async def short(bench: Bench) -> Row:
-    return await bench.cost([traffic.short_chat(f"short {number}") for number in range(1000)])
+    return await bench.cost([traffic.short_chat(f"short {next(FRESH)}") for _ in range(1000)])
 
 
 async def stream(bench: Bench) -> Row:
-    return await bench.cost([traffic.short_chat(f"stream {number}", events=100) for number in range(500)], 50)
+    return await bench.cost([traffic.short_chat(f"stream {next(FRESH)}", events=100) for _ in range(500)], 50)
 
 
 async def huge(bench: Bench) -> Row:
-    def new(name: str, messages: int, count: int) -> list[bytes]:
-        return [traffic.agent(f"{name} {number}", messages).body() for number in range(count)]
+    def new(name: str, messages: int, many: int) -> list[bytes]:
+        return [traffic.agent(f"{name} {number}", messages).body() for number in range(many)]
 
     tenth, whole = await bench.cost(new("tenth", 200, 30)), await bench.cost(new("whole", 2000, 3))
     one_message = traffic.Conversation("one message").add("user", 930_000).body()
@@ -192,6 +197,8 @@ async def running(name: str, milepost_flags: list[str]) -> AsyncIterator[Bench]:
             flags = ["--tokenizer", "engine"]
         elif name == "milepost-hf":
             flags = ["--tokenizer", f"hf:{write_hf_tokenizer(folder / 'tokenizer')}"]
+        elif name == "milepost-redis":
+            flags = ["--redis", (await stack.enter_async_context(RedisServer(folder=folder))).url]
         if name.startswith("milepost"):
             name, flags = "milepost", flags + milepost_flags
         backends = [await stack.enter_async_context(Server(command, folder, label="instant")) for _ in range(2)]
@@ -201,17 +208,29 @@ async def running(name: str, milepost_flags: list[str]) -> AsyncIterator[Bench]:
         bench = Bench(http, router, backends[0])
         await bench.send(traffic.short_chat(f"warming {number}") for number in range(100))
         yield bench
-        # A tokenizer that gave up would be measured as a fast one.
-        if trouble := re.search(r".*(could not (load the tokenizer|tokenise)|token counts disagree).*", router.log()):
+        # A part that gave up would be measured as a fast one.
+        if trouble := re.search(
+            r".*(could not (load the tokenizer|tokenise)|token counts disagree|phase failed|Redis cannot).*",
+            router.log(),
+        ):
             raise RuntimeError(f"the router logged: {trouble[0]}")
 
 
 async def measure(options: argparse.Namespace) -> list[Row]:
+    """The routers take turns at each round, so that a noisy minute falls on all of them."""
     rows = []
-    for name in options.routers:
-        async with running(name, options.milepost_flags) as bench:
-            for workload in options.workloads:
-                rows.append({"router": name, "workload": workload, **await WORKLOADS[workload](bench)})
+    async with AsyncExitStack() as stack:
+        benches = {
+            name: await stack.enter_async_context(running(name, options.milepost_flags)) for name in options.routers
+        }
+        for workload in options.workloads:
+            rounds = [
+                {name: await WORKLOADS[workload](bench) for name, bench in benches.items()}
+                for _ in range(ROUNDS if workload in COSTS else 1)
+            ]
+            for name in benches:
+                middle = sorted((each[name] for each in rounds), key=lambda row: row.get("cpu_ms", 0))[len(rounds) // 2]
+                rows.append({"router": name, "workload": workload, **middle})
                 print_json(rows[-1])
     return rows
 
@@ -219,17 +238,22 @@ async def measure(options: argparse.Namespace) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["agent", "short", "stream"])
-    parser.add_argument("--milepost-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="such as --redis")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=COSTS)
+    parser.add_argument("--milepost-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="for each Milepost")
     options = parser.parse_args()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 16_384), hard))  # the servers inherit it
-    costs = [row for row in uvloop.run(measure(options)) if "cpu_ms" in row]
+    rows = uvloop.run(measure(options))
+    costs = [row for row in rows if "cpu_ms" in row]
     smg = {row["workload"]: row["cpu_ms"] for row in costs if row["router"] == "smg"}
     for row in costs:
         row["against_smg"] = f"{row['cpu_ms'] / smg[row['workload']]:.2f}x" if smg else ""
     if costs:
         print_table(sorted(costs, key=lambda row: row["workload"]), COST_COLUMNS)
+    others = [(row, key) for row in rows if "cpu_ms" not in row for key in row if key not in ("router", "workload")]
+    if others:
+        columns = {"Workload": "{workload}", "Router": "{router}", "Measure": "`{key}`", "Value": "{value}"}
+        print_table([row | {"key": key, "value": row[key]} for row, key in others], columns)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,10 @@ terminal would otherwise stall every stream on the event loop.
 import atexit
 import logging
 import os
-import queue
 import select
 import threading
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -19,6 +18,7 @@ from structlog.typing import EventDict, Processor
 
 BACKLOG_LINES = 10_000
 FLUSH_SECONDS = 2.0
+GATHER_SECONDS = 0.05  # between writes; waking the thread for each line costs more than rendering it
 STDERR = 2
 
 
@@ -28,34 +28,43 @@ class Writer:
     def __init__(self, write: Callable[[str], None], notice: Callable[[int], str], backlog: int = BACKLOG_LINES):
         self.dropped = 0
         self._write, self._notice = write, notice
-        self._lines: queue.Queue[str | None] = queue.Queue(backlog)
+        self._lines: deque[str] = deque()
+        self._backlog = backlog
+        self._due, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._drain, name="milepost-log", daemon=True)
         self._thread.start()
 
     def msg(self, line: str) -> None:
-        try:
-            self._lines.put_nowait(line)
-        except queue.Full:
+        if len(self._lines) >= self._backlog:
             self.dropped += 1
+            return
+        self._lines.append(line)
+        if not self._due.is_set():
+            self._due.set()
 
     debug = info = warning = error = critical = msg
 
     def close(self) -> None:
         """Writes the backlog, but gives up on a reader that has stopped, so that the process can exit."""
-        with suppress(queue.Full):
-            self._lines.put(None, timeout=FLUSH_SECONDS)
-            self._thread.join(FLUSH_SECONDS)
+        self._closed.set()
+        self._due.set()
+        self._thread.join(FLUSH_SECONDS)
 
     def _drain(self) -> None:
         reported = 0
-        while (line := self._lines.get()) is not None:
+        while self._lines or not self._closed.is_set():
+            self._due.wait()
+            self._due.clear()
+            lines = [self._lines.popleft() for _ in range(len(self._lines))]
             try:
-                self._write(line)
+                if lines:
+                    self._write("\n".join(lines))
                 if unreported := self.dropped - reported:
                     reported += unreported
                     self._write(self._notice(unreported))
             except OSError:
-                self.dropped += 1
+                self.dropped += len(lines)
+            self._closed.wait(GATHER_SECONDS)
 
 
 class _StandardLibrary(logging.Handler):
@@ -92,7 +101,7 @@ def configure(level: str = "info", format: str = "auto") -> None:  # noqa: A002
     writer = _writer = Writer(_write_stderr, notice)
     threshold = logging.getLevelNamesMapping()[level.upper()]
     structlog.configure(
-        processors=[structlog.contextvars.merge_contextvars, *processors],
+        processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(threshold),
         logger_factory=lambda *_: writer,
     )
@@ -136,7 +145,10 @@ def _processors(console: bool, terminal: bool) -> list[Processor]:
 
 def _escape_event(_logger: object, _method: str, event: EventDict) -> EventDict:
     traceback = event.pop("exception", None)
-    escaped: EventDict = _escape_value(event)
+    escaped: EventDict = {
+        key: item if type(item) in (int, float) or (type(item) is str and item.isprintable()) else _escape_value(item)
+        for key, item in event.items()
+    }
     if traceback:
         # Indented, so that no line of an exception's message can pass for a record.
         escaped["exception"] = "\n".join(f"  {escape(line)}" for line in str(traceback).split("\n"))

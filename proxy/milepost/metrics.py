@@ -1,9 +1,22 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
+from functools import lru_cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+SERIES = 16_384
+
+
+class _Counter(Counter):
+    """Finding a series by its labels costs more than counting, and none is ever removed."""
+
+    labels = lru_cache(SERIES)(Counter.labels)
+
+
+class _Histogram(Histogram):
+    labels = lru_cache(SERIES)(Histogram.labels)
 
 
 class Metrics:
@@ -24,7 +37,7 @@ class Metrics:
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
         self.shared = Gauge("milepost_state_shared", "1 while state is shared through Redis", registry=self._registry)
         self.store_bytes = Gauge("milepost_store_bytes", "What saved checkpoints take up", registry=self._registry)
-        self.first_byte = Histogram(
+        self.first_byte = _Histogram(
             "milepost_first_byte_seconds",
             "From a routed request's arrival to the first byte of its answer",
             ["backend"],
@@ -33,7 +46,7 @@ class Metrics:
         )
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"milepost_{name}", meaning, labels, registry=self._registry)
+        return _Counter(f"milepost_{name}", meaning, labels, registry=self._registry)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

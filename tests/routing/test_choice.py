@@ -88,8 +88,8 @@ def test_a_turn_waits_for_its_backend_until_reading_again_would_be_quicker():
     fleet.start(demand([], text("other", 2_000)), "x")
     turn = demand([], chat, text("more", 10))
     assert (fleet.bid(turn).backend, fleet.bid(turn).ready) == ("x", False)
-    assert fleet.bid(turn, queues={"x": Queue(3, 9.0)}).backend == "y"
-    fleet.now += 60
+    assert fleet.bid(turn, queues={"x": Queue(3, 32.0)}).backend == "y"
+    fleet.now += 90
     assert (fleet.bid(turn).backend, fleet.bid(turn, longest_prefix).backend) == ("y", "x")
 
 

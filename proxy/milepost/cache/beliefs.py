@@ -53,6 +53,8 @@ class Habits:
     def learn(self, entry: Entry, ask: Ask, cached: int) -> None:
         if cached and entry.reply and entry.common(ask.prompt, replies_return=True) == entry.length:
             self.replies_return = cached > entry.prompt.tokens + entry.reply // 2
+        if cached <= ask.tolerance >= entry.common(ask.prompt, replies_return=True):
+            return  # too short to tell the kinds apart
         errors = {kind: abs(self.reuse(entry, ask.prompt, kind) - cached) for kind in self._votes}
         fits = {kind: error <= ask.tolerance for kind, error in errors.items()}
         if all(fits.values()) or not any(fits.values()):

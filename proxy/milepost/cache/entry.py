@@ -1,13 +1,13 @@
 """One cached history, and how much of it a new prompt can resume from."""
 
 import sys
-from dataclasses import dataclass
 
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint
+from milepost.value import value
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Rewind:
     """How far back a kept state can be taken."""
 
@@ -23,7 +23,7 @@ ATTENTION = Rewind("attention", sys.maxsize)
 HYBRID = Rewind("hybrid", 0)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@value(eq=False)
 class Entry:
     prompt: Prompt
     used: float

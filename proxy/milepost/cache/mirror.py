@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
@@ -12,11 +11,12 @@ from milepost.cache.contents import Contents
 from milepost.cache.entry import Entry
 from milepost.cache.prompt import Prompt
 from milepost.cache.sighting import Sighting
+from milepost.value import value
 
 UNSEEN = Sighting()
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Ask:
     prompt: Prompt
     tip: int = 0
@@ -37,7 +37,10 @@ class Ask:
     sightings: tuple[Sighting, ...] = ()
 
     def sighting(self, backend: str) -> Sighting:
-        return next((each for each in self.sightings if each.backend == backend), UNSEEN)
+        for each in self.sightings:
+            if each.backend == backend:
+                return each
+        return UNSEEN
 
     @property
     def tolerance(self) -> int:
@@ -45,13 +48,13 @@ class Ask:
         return 64 if self.exact else 64 + self.prompt.tokens // 16
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Loss:
     entry: Entry
     tokens: int  # what its conversation would have to read again
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Offer:
     """One way that a backend could take a request."""
 
@@ -66,7 +69,7 @@ class Offer:
     toll: int = 0  # tokens' worth of harm that no loss shows
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Outcome:
     """What the engine did with a request. Positions are in the prompt's own tokens."""
 

@@ -1,11 +1,11 @@
 """Blocks that all requests share and that leave in least-recently-used order."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from operator import attrgetter
 
 from milepost.cache.beliefs import Habits
 from milepost.cache.contents import Held
-from milepost.cache.entry import Entry
+from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.index import PrefixIndex
 from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.cache.prompt import Prompt
@@ -14,6 +14,7 @@ from milepost.cache.shelf import ShelfMirror
 
 NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
 MOST_STATES = 8
+CLOSE_ENOUGH = 0.02  # an estimate's error that is not worth moving every block for
 MOST_LOSSES = 16
 DOOMED = 0.25  # what the oldest blocks are still worth, since the next request would push them out anyway
 
@@ -35,13 +36,19 @@ class PagedMirror(ShelfMirror):
 
     def offers(self, ask: Ask) -> Sequence[Offer]:
         """KV events outrank the mirror's own guess, except for what a running request has yet to store."""
-        (offer,) = super().offers(ask)
+        source, reuse = self._best([*self._candidates(ask.prompt), *self._pending()], ask)
+        fits = self._capacity is None or self.tokens + ask.prompt.tokens <= self._capacity
+        losses = () if fits else self._losses(ask, source, Entry(ask.prompt, 0.0))
         seen = ask.sighting(self._backend)
-        guess = self._best(self._pending(), ask)[1] if seen.whole else offer.reuse
-        return [replace(offer, reuse=max(seen.held, guess))]
+        guess = self._best(self._pending(), ask)[1] if seen.whole else reuse
+        return [Offer(max(seen.held, guess), source, losses)]
 
     def _candidates(self, prompt: Prompt) -> list[Entry]:
-        return sorted(self._index.near(prompt.keys, NEIGHBOURS), key=lambda entry: entry.used)
+        plain = self.habits.rewind is ATTENTION and self._credit.level == 1
+        return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
+
+    def _needs_aligning(self, tokens: int, counted: int) -> bool:
+        return abs(counted - tokens) > CLOSE_ENOUGH * tokens
 
     def _reuse(self, entry: Entry, prompt: Prompt) -> int:
         return self._whole_blocks(super()._reuse(entry, prompt))

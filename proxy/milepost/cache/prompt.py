@@ -3,15 +3,17 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
+from milepost.value import value
+
 KEY_BYTES = 4
+SHORT_KEYS = 512  # bytes
 RAW_OPENING = 256  # tokens that stand for the opening of a prompt without messages
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@value(eq=False)
 class Prompt:
     """Positions count tokens from the start.
 
@@ -66,6 +68,9 @@ def common_blocks(left: bytes, right: bytes) -> int:
         left, right = right, left
     if right.startswith(left):
         return len(left) // KEY_BYTES
+    if len(left) <= SHORT_KEYS:  # the first byte that differs is the highest that is set
+        differing = int.from_bytes(left) ^ int.from_bytes(right[: len(left)])
+        return (len(left) - (differing.bit_length() + 7) // 8) // KEY_BYTES
     low, high = 0, len(left) // KEY_BYTES
     while high - low > 1:
         middle = (low + high) // 2

@@ -8,15 +8,16 @@ Milepost saves itself.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from math import lcm
+
+from milepost.value import value
 
 LOG_MAX_CHECKPOINTS = 64  # the search is quadratic
 SPREAD_MIN_CAPACITY = 4  # the root, the two most recently used, and one milestone
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Checkpoint:
     position: int  # tokens from the start of the prompt
     used: float  # when it was last created or resumed from, on any clock
@@ -24,7 +25,7 @@ class Checkpoint:
     tail: bool = False  # an extra one near a prompt's end, which only a retry needs
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Retention:
     policy: str = "lru"
     capacity: int = 6

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 from milepost.cache.alignment import aligned
@@ -11,11 +11,12 @@ from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
 from milepost.cache.prompt import Prompt
+from milepost.value import value
 
 MOST_PENDING = 16  # running requests that a new one is compared with
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Visit:
     ask: Ask
     source: Entry | None
@@ -67,6 +68,9 @@ class ShelfMirror(ABC):
     def _reuse(self, entry: Entry, prompt: Prompt) -> int:
         return self.habits.reuse(entry, prompt)
 
+    def _needs_aligning(self, tokens: int, counted: int) -> bool:
+        return True
+
     def _vanished(self, entry: Entry) -> None:  # noqa: B027 - most engines have no rule for it
         """The engine should have held `entry` and did not."""
 
@@ -84,7 +88,8 @@ class ShelfMirror(ABC):
             return
         ask, source, reuse = visit.ask, visit.source, outcome.cached
         reached, reply = outcome.reached, outcome.reply
-        if outcome.counted and not ask.exact and reached == ask.prompt.tokens:
+        whole = not ask.exact and reached == ask.prompt.tokens
+        if outcome.counted and whole and self._needs_aligning(reached, outcome.counted):
             ask = aligned(ask, outcome.counted, source.prompt if source else None)
             scale, reached = ask.prompt.tokens / reached, ask.prompt.tokens
             reuse, reply = reuse and round(reuse * scale), round(reply * scale)
@@ -92,7 +97,7 @@ class ShelfMirror(ABC):
             self._learn(source, ask, reuse, now)
         if reuse is None:
             reuse = self._reuse(source, ask.prompt) if source else 0
-        read = replace(ask, prompt=ask.prompt.cut(reached))
+        read = ask if reached >= ask.prompt.tokens else replace(ask, prompt=ask.prompt.cut(reached))
         self._store(read, self._result(read, source, reuse, now), source if reuse else None, reply)
 
     def _learn(self, source: Entry, ask: Ask, cached: int, now: float) -> None:
@@ -117,8 +122,9 @@ class ShelfMirror(ABC):
         """With nothing usable, the nearest entry is still the source: its count may show that the model rewinds."""
         best, most = None, (0, 0)
         for entry in entries if ask.use_cache else ():
-            worth = self._credit.scale(entry, self._reuse(entry, ask.prompt)), entry.common(ask.prompt)
-            if worth >= most and worth[1]:
+            if not (common := entry.common(ask.prompt)) or common + entry.reply < most[0]:
+                continue
+            if (worth := (self._credit.scale(entry, self._reuse(entry, ask.prompt)), common)) >= most:
                 best, most = entry, worth
         return best, most[0]
 

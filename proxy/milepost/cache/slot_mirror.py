@@ -1,7 +1,7 @@
 """llama.cpp's slots, host cache and checkpoints, under one set of `SlotRules`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from milepost.cache.beliefs import Credit, Habits
@@ -20,12 +20,13 @@ from milepost.cache.slot_rules import (
     pick_slot,
     take_checkpoints,
 )
+from milepost.value import value
 
 WATCHED_PARKED = 8  # the newest; older ones seldom come back
 NAMING_TOLL = 0.5  # of the prompt
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Visit:
     ask: Ask
     arrangement: Arrangement

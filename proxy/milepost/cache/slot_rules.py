@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from milepost.cache.entry import Entry
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint
+from milepost.value import value
 
 Common = Callable[[Entry], int]
 
@@ -18,7 +19,7 @@ MOST_PARKED = 256
 UNLIMITED = sys.maxsize
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class SlotRules:
     """The flags and the behaviour that differ between servers."""
 
@@ -41,14 +42,14 @@ class SlotRules:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Slot:
     entry: Entry | None = None
     released: float = -1.0
     ticket: int | None = None  # the request that is running in it
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Parked:
     """The cache drops its oldest first, so an entry is gone once it and all newer ones have outgrown the cache.
 
@@ -65,7 +66,7 @@ class Parked:
 Host = tuple[Parked, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Arrangement:
     """The engine at the moment when it starts to read: the slot holds whatever the prompt will resume from."""
 

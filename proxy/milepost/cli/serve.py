@@ -1,5 +1,6 @@
 """`milepost serve`."""
 
+import gc
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -14,6 +15,8 @@ from milepost.cli.running import binding, stop_signal
 from milepost.cli.settings import read_settings
 from milepost.config import Settings
 from milepost.config.options import CONFIG, OPTIONS
+
+YOUNG_OBJECTS = 5000  # between collections
 
 EPILOG = """\
 Each flag is also a variable (--max-body is MILEPOST_MAX_BODY; lists are
@@ -54,5 +57,8 @@ async def _serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         with binding(settings):
             await stack.enter_async_context(serving(settings))
+        # What start-up made lives for good, and a request's objects are freed by their counts.
+        gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         await stop.wait()
         structlog.get_logger().info("stopping")

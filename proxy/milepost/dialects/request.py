@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from milepost.value import value
 
 Message = dict[str, Any]
 
@@ -24,7 +25,7 @@ class Uninterpretable(Exception):
     """Valid JSON that is not one prompt. The message never quotes the request."""
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Chat:
     """OpenAI's chat form, holding only what a template can see.
 
@@ -38,7 +39,7 @@ class Chat:
     continues: str | None = None  # the id of a response whose history only the backend has
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Raw:
     """A prompt that passes through no chat template."""
 

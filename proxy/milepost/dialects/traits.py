@@ -1,26 +1,28 @@
 """Hashes of the parts of a chat that most often change under a conversation, from which a miss is explained."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
 from xxhash import xxh32_intdigest
 
 from milepost.dialects.request import SYSTEM_ROLES, Chat, Message
+from milepost.value import value
 
 MOST_TOOLS = 256
 MOST_SYSTEMS = 256
 
 _ATTRIBUTION = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*")
 _NAMES = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun"
-_DATED_LINE = re.compile(r"date|today|time|\d{4}[-/]\d\d[-/]\d\d|\d\d:\d\d", re.IGNORECASE)
-_DATE_WORD = re.compile(rf"\d+|\b(?:{_NAMES})[a-z]*|\b[ap]m\b", re.IGNORECASE)
+_DATE_HINTS = ("date", "today", "time", " 20")
+_MOST_MENTIONS = 64
+_LONGEST_DATED = 200  # characters in a line
+_DATE_WORD = re.compile(rf"\d+|\b(?:{_NAMES})[a-z]*|\b[ap]m\b")
 _LONGEST_STUDIED = 128 * 1024  # characters of a system prompt
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class System:
     """The leading system messages, whole and with each usual source of change taken out."""
 
@@ -29,7 +31,7 @@ class System:
     undated: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Traits:
     system: System = System()
     tools: tuple[tuple[int, int], ...] = ()  # each one's name, and all of it
@@ -58,9 +60,23 @@ def _system(text: str, whole: int) -> System:
         return System()
     head, rest = text[:_LONGEST_STUDIED], text[_LONGEST_STUDIED:]
     plain = _ATTRIBUTION.sub("", head, count=1) if "x-anthropic-billing" in head else head
-    lines = plain.split("\n")
-    undated = (_DATE_WORD.sub("", line) if len(line) < 200 and _DATED_LINE.search(line) else line for line in lines)
-    return System(whole, _hash(plain + rest), _hash("\n".join(undated) + rest))
+    lowered, undated, at = plain.lower(), [], 0
+    for line in sorted({lowered.rfind("\n", 0, found) + 1 for found in _mentions(lowered)}):
+        end = lowered.find("\n", line) % (len(lowered) + 1)
+        if end - line < _LONGEST_DATED:
+            undated += [lowered[at:line], _DATE_WORD.sub("", lowered[line:end])]
+            at = end
+    return System(whole, _hash(plain + rest), _hash("".join([*undated, lowered[at:], rest])))
+
+
+def _mentions(text: str) -> Iterator[int]:
+    """Where a date may be. Plain searches, since a pattern would cost more than the rest of a short request."""
+    for word in _DATE_HINTS:
+        at = -1
+        for _ in range(_MOST_MENTIONS):
+            if (at := text.find(word, at + 1)) < 0:
+                break
+            yield at
 
 
 def _recent_reasoning(chat: Chat) -> int | None:

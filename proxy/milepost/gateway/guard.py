@@ -1,8 +1,6 @@
 """Milepost is never worse than a direct connection: a fault in its own cleverness must not fail a request."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import structlog
 
@@ -12,15 +10,21 @@ from milepost.metrics import Metrics
 log = structlog.get_logger()
 
 
-@contextmanager
-def survive(phase: str, metrics: Metrics) -> Iterator[None]:
-    try:
-        yield
-    except Refusal:
-        raise
-    except Exception as error:
-        metrics.failures.labels(phase).inc()
-        log_fault(phase, error)
+class survive:  # noqa: N801 - it reads as a function, and a generator would cost several times as much
+    __slots__ = ("_metrics", "_phase")
+
+    def __init__(self, phase: str, metrics: Metrics) -> None:
+        self._phase, self._metrics = phase, metrics
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, Refusal):
+            return False
+        self._metrics.failures.labels(self._phase).inc()
+        log_fault(self._phase, error)
+        return True
 
 
 def log_fault(phase: str, error: Exception) -> None:

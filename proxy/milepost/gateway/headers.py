@@ -12,8 +12,8 @@ HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-e
     "proxy-authorization",
     "proxy-connection",
 }
-REMADE = frozenset({"host", "content-length", "content-encoding", "expect"})
-CREDENTIALS = frozenset({"authorization", "x-api-key"})
+REMADE = HOP_BY_HOP | frozenset({"host", "content-length", "content-encoding", "expect"})
+REMADE_OR_OWN = REMADE | {"authorization", "x-api-key"}
 REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 # Headers that tell one conversation from another, and one from its sub-agents.
@@ -22,17 +22,22 @@ AGENT_ID = "x-claude-code-agent-id"
 SIDE_CLASSES = ("auxiliary", "compaction")
 
 
-def end_to_end(headers: MultiMapping[str], dropped: frozenset[str] = frozenset()) -> CIMultiDict[str]:
-    named = {name.strip().lower() for value in headers.getall("Connection", ()) for name in value.split(",")}
-    skipped = HOP_BY_HOP | dropped | named
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in skipped)
+def end_to_end(headers: MultiMapping[str], dropped: frozenset[str] = HOP_BY_HOP) -> CIMultiDict[str]:
+    kept = CIMultiDict(headers)
+    for value in headers.getall("Connection", ()):
+        for name in value.split(","):
+            kept.popall(name.strip(), None)
+    for name in headers:
+        if name.lower() in dropped:
+            kept.popall(name, None)
+    return kept
 
 
 def upstream_headers(
     headers: MultiMapping[str], request_id: str, credentials: Mapping[str, str], *, own_key: bool, watched: bool
 ) -> CIMultiDict[str]:
     """A key that was meant for Milepost never reaches a backend."""
-    forwarded = end_to_end(headers, REMADE | CREDENTIALS if own_key or credentials else REMADE)
+    forwarded = end_to_end(headers, REMADE_OR_OWN if own_key or credentials else REMADE)
     forwarded.update(credentials)
     forwarded["x-request-id"] = request_id
     if watched:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from milepost.cache.prompt import Prompt
 from milepost.dialects.traits import Traits
+from milepost.value import value
 
 Cause = Literal[
     "new_conversation", "prompt_changed", "no_checkpoint", "evicted", "backend_restarted", "moved_for_load", "unknown"
@@ -40,7 +41,7 @@ class Served:
     unseated_by: str | None = None  # took its slot, though the engine was expected to keep a copy
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Diagnosis:
     cause: Cause | None = None  # None for a hit
     lost: int = 0  # tokens that had been read before

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 from milepost.insight.causes import Diagnosis
 from milepost.insight.wording import ADVICE
+from milepost.value import value
 
 PERIOD = 10  # seconds
 MOST_PERIODS = 360
 RECURRING = 2
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Record:
     id: str
     at: float
@@ -50,7 +51,7 @@ class Sums:
             self.timed += 1
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Recurrence:
     count: int
     lost: int

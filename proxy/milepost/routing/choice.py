@@ -1,8 +1,7 @@
 """Price every offer of every eligible backend, and pick one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import replace
 
 from milepost.cache.mirror import Ask, Offer
 from milepost.dialects.traits import Traits
@@ -25,21 +24,22 @@ from milepost.steering.pricing import Sketch, sketches
 from milepost.steering.scene import Scene
 from milepost.steering.steps import Plan
 from milepost.steering.store import Store
+from milepost.value import value
 
 NO_QUEUE = Queue()
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Demand:
     ask: Ask | None = None  # None for work that takes no slot and leaves nothing cached
-    turn: Turn = Turn()  # noqa: RUF009 - frozen
+    turn: Turn = Turn()
     # No decision reads the rest. They explain it afterwards.
     request: str = ""
     tenant: str = ""
     traits: Traits | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Bid:
     backend: str
     offer: Offer
@@ -52,7 +52,7 @@ class Bid:
     plan: Plan | None = None  # worked out for the winner alone
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Decision:
     bid: Bid
     bids: Sequence[Bid]  # the reasons: all that were weighed
@@ -86,7 +86,8 @@ def choose(
     if ask is None:
         bids = [Bid(each.name, Offer(), Cost(), len(each.running), ready=True) for each in standings]
         return Decision(min(bids, key=strategy), bids)
-    usual_rate = fmean([rate for each in standings if (rate := each.speed.prefill_rate)] or [DEFAULT_PREFILL_RATE])
+    known = [rate for each in standings if (rate := each.speed.prefill_rate)]
+    usual_rate = sum(known) / len(known) if known else DEFAULT_PREFILL_RATE
     rates = {each.name: each.speed.prefill_rate or usual_rate for each in standings}
     scenes: dict[str, Scene] = {}
     if store is not None:
@@ -124,7 +125,7 @@ def _bids(
         rate, scene, seen, queue = rates[name], scenes.get(name), ask.sighting(name), queues.get(name, NO_QUEUE)
         free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
         load = len(standing.running) + queue.count + seen.others
-        haste = 1.0 if standing.seats is None else max(SEATED_HASTE, scene.cover if scene else 0.0)
+        haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.cover if scene else 0.0)
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:

@@ -1,24 +1,23 @@
 """The price of an offer, in seconds."""
 
-from dataclasses import dataclass
-
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Offer
 from milepost.cache.prompt import Prompt
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads
+from milepost.value import value
 
 BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, than a fork
 ROOT_LOST = 0.7  # the chance that a slot's copy of a system prompt would have served another conversation
 ROOT_GAINED = 0.9  # below 1, so that a copy is made only to spare something else
 SHARED_DECODE = 0.02  # each running request slows a reply by about this much
-SEATED_HASTE = 0.3  # waiting for a slot delays one request; reading again stalls all, and pushes others out
+SEATED_HASTE = 0.3  # waiting at home delays one request; reading again stalls all, and pushes others out
 LONGEST_SHARE = 0.005  # seconds; long replies must not outweigh the wait for a first token
 BATCH_SEATS = 4  # conversations that a batching server takes before it counts as crowded
 MOST_CROWDING = 2.0  # an overloaded backend ends few requests, and must not look empty for that
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Cost:
     wait: float = 0.0
     read: float = 0.0

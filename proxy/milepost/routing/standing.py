@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from milepost.cache.mirror import Mirror
 from milepost.routing.speed import Speed
+from milepost.value import value
 
 OVERRUN = 0.5  # a request that has outlasted its estimate is expected to need this much of its age again
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Running:
     started: float
     prefill_seconds: float  # expected, with the wait behind earlier prompts
@@ -51,7 +52,7 @@ class Standing:
         self.running, self.seated, self.reading_until = {}, 0, 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Queue:
     """The earlier requests that wait in Milepost for one backend."""
 

@@ -2,7 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from milepost.value import value
 
 # The chance of another turn, straight after a request.
 ONGOING = 0.9
@@ -16,7 +18,7 @@ HALF_LIFE = 1800.0  # and after this many seconds
 RESIDENT_SECONDS = 600.0
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Turn:
     """A request's place in its conversation."""
 
@@ -30,7 +32,7 @@ class Turn:
         return self.outline[-1] if self.outline else 0
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Thread:
     backend: str
     seen: float

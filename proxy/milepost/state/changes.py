@@ -1,7 +1,5 @@
 """Every change to the ledger, as a plain value that replicas can share."""
 
-from dataclasses import dataclass
-
 from milepost.cache.contents import Contents
 from milepost.cache.entries import Pressure
 from milepost.insight.causes import Served
@@ -15,14 +13,15 @@ from milepost.steering.stance import Finding, Stance
 from milepost.steering.steps import Plan, Progress
 from milepost.steering.store import Visit
 from milepost.steering.vault import Vault
+from milepost.value import value
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Begun:
     claim: Claim
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Prepared:
     """A claim's plan has ended."""
 
@@ -31,20 +30,20 @@ class Prepared:
     progress: Progress
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Started:
     """The engine has taken up a claim's request, so the next may start."""
 
     ticket: int
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Ended:
     ticket: int
     report: Report
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Noted:
     """A backend has stored a response."""
 
@@ -52,7 +51,7 @@ class Noted:
     backend: str
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Sighted:
     """A backend that is not the one last sighted has lost its cache. So many replicas may report one restart."""
 
@@ -61,21 +60,21 @@ class Sighted:
     slotted: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Cleared:
     """A backend has lost its cache."""
 
     backend: str
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Tried:
     backend: str
     finding: Finding
     vault: Vault | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Relieved:
     """Memory pressure: on what one backend can restore, or on every saved file."""
 
@@ -83,26 +82,26 @@ class Relieved:
     backend: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Forgotten:
     chain: int
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Gone:
     """A replica's lease has run out, and its claims with it."""
 
     replica: int
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Doubted:
     """Requests were sent while replicas could not hear each other, so slots may hold more than the mirrors say."""
 
     quiet_until: float = 0.0  # no file is touched before this, when plans that nobody recorded may be running
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Salvaged:
     """Files that a replica knows of from before Redis lost its state. Those whose names are free are taken in."""
 
@@ -114,7 +113,7 @@ class Salvaged:
 # The rest make up a snapshot, with `Sighted`, `Noted` and `Order`.
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Adopted:
     backend: str
     contents: Contents
@@ -122,13 +121,13 @@ class Adopted:
     replies: Rate
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Remembered:
     threads: tuple[tuple[int, Thread], ...]
     labels: tuple[tuple[int, int], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Catalogued:
     holdings: Salvaged
     plans: dict[int, Plan]
@@ -138,7 +137,7 @@ class Catalogued:
     quiet_until: float
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Recalled:
     """Part of the history."""
 
@@ -148,7 +147,7 @@ class Recalled:
     cleared: tuple[tuple[str, float], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Resumed:
     """A claim that is already under way. Its plan is not begun again."""
 

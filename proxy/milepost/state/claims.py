@@ -1,15 +1,16 @@
 """A request's place on a backend, and what came of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from milepost.cache.mirror import Offer, Outcome
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.cost import is_kin
+from milepost.value import value
 
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Claim:
     """Lasts from the decision to the end of the response."""
 
@@ -42,9 +43,9 @@ class Claim:
         return replace(self, demand=demand, bid=replace(bid, offer=offer, sketch=None))
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Report:
-    outcome: Outcome = Outcome(reached=0)  # noqa: RUF009 - frozen
+    outcome: Outcome = Outcome(reached=0)
     read_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None

@@ -1,7 +1,7 @@
 """What the store adds to a mirror's offers: files to resume from, and files that soften a loss."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from milepost.cache.entry import Entry
@@ -10,6 +10,7 @@ from milepost.steering.saved import Saved
 from milepost.steering.scene import SHORTEST_GAIN, Scene
 from milepost.steering.stance import STEP_SECONDS
 from milepost.steering.vault import Vault
+from milepost.value import value
 
 SURE_CHECKPOINTS = 2  # of an engine's own, counted from the end; no route says how many it keeps
 PARKED_LOST = 0.5  # the chance that the host cache lets an entry go before it is wanted
@@ -18,7 +19,7 @@ NEARLY = 512  # tokens
 TRUSTED = 1024  # tokens that are left to the host cache, since finding out that it is gone costs little
 
 
-@dataclass(frozen=True, slots=True)
+@value()
 class Sketch:
     offer: Offer
     restore: Saved | None = None
@@ -61,7 +62,7 @@ class _Pricer:
 
     def variants(self, offer: Offer) -> Iterator[Sketch]:
         file, named = self._file if self._ask.use_cache else None, is_named(self._scene, self._ask, offer)
-        doubted = file is not None and self._doubted(offer)
+        doubted = file is not None and (self._doubted(offer) or self._forsakes_pin(offer, file))
         if not doubted:
             yield self._sketch(
                 offer, None, (0.0 if named else STEP_SECONDS) + (self._risk(offer, file) if file else 0.0)
@@ -75,12 +76,18 @@ class _Pricer:
     def _risk(self, offer: Offer, file: Saved) -> float:
         """What trusting the host cache, whose size is a guess, may cost: enough to prefer a file nearly as good."""
         scene = self._scene
-        if offer.after is not None or any(held is offer.source for _, held in scene.mirror.idle()):
-            return 0.0
-        if self._reuse < TRUSTED and file.pinned_until <= scene.outlook.now:
+        if self._reuse < TRUSTED or not self._is_parked(offer):
             return 0.0
         nearly = scene.stance.restore_seconds(file.size) + NEARLY / scene.rate
         return min(PARKED_GONE * min(offer.reuse, self._reuse) / scene.rate, nearly)
+
+    def _forsakes_pin(self, offer: Offer, file: Saved) -> bool:
+        pinned = file.pinned_until > self._scene.outlook.now
+        return pinned and offer.reuse <= self._reuse + NEARLY and self._is_parked(offer)
+
+    def _is_parked(self, offer: Offer) -> bool:
+        idle = self._scene.mirror.idle()
+        return offer.reuse > 0 and offer.after is None and all(held is not offer.source for _, held in idle)
 
     def _doubted(self, offer: Offer) -> bool:
         """A file that is nearly as good beats an old checkpoint of the engine's, which may be gone."""

@@ -30,6 +30,7 @@ class Visit:
     ask: Ask | None = None  # None for the store's own chores
     offer: Offer = Offer()  # noqa: RUF009 - frozen
     progress: Progress | None = None
+    in_slot: bool = False  # what it resumes from was in a slot, and not in the host cache
 
 
 @dataclass(slots=True)
@@ -85,6 +86,8 @@ class Store:
 
     def begin(self, ticket: int, visit: Visit, mirror: Slotted, continues: bool, now: float) -> None:
         stance, plan = self.stances.setdefault(visit.backend, Stance()), visit.plan
+        if source := visit.offer.source:
+            visit = replace(visit, in_slot=any(held and held.used == source.used for _, held in mirror.idle()))
         self.visits[ticket], stance.starting = visit, ticket
         if (restore := plan.restore) and (file := self.catalogue.files.get(restore.file.name)):
             self.catalogue.put(replace(file, entry=replace(file.entry, used=now)))
@@ -169,7 +172,7 @@ class Store:
                 self._back_off(visit.backend, "its restores succeed but the prompt is read again all the same", now)
         elif missed and is_deep(offer):
             stance.shallow = True
-        elif missed and visit.plan.slot is not None and not visit.plan.restore and mirror.keeps_idle:
+        elif missed and visit.in_slot and not visit.plan.restore and mirror.keeps_idle:
             extends = offer.source is not None and offer.reuse >= offer.source.prompt.settled
             if extends and not stance.pending:
                 self._intruded(visit.backend, mirror)

@@ -1,0 +1,43 @@
+"""Check the simulator against the real reference fleet: the tokens read, summed over seeds of the agent workload.
+
+    python -m benchmarks.validation [--seeds 1 2 3]
+
+The simulator replays what `milepost serve --record` wrote during the real run. For round robin, which records
+nothing, it replays Milepost's recording of the same seed.
+"""
+
+import argparse
+import asyncio
+import tempfile
+from pathlib import Path
+
+from benchmarks.fleet import contest, parse_options
+from benchmarks.report import print_json, print_table
+from benchmarks.servers import Argument
+from benchmarks.traces import simulated
+
+# The hybrid test model on one core, as Milepost's trial and the engine's timings show it.
+MACHINE: list[Argument] = ["--backends", 2, "--context", 16_384, "--prefill", 9000, "--token-bytes", 272]
+MACHINE += ["--cache-ram", "4MiB", "--in-flight", 2]
+COLUMNS = {"Router": "{router}", "Real": "{real:,}", "Simulated": "{simulated:,}", "Difference": "{difference:+.1%}"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N")
+    seeds, fleet, rows = parser.parse_args().seeds, parse_options(["--save-path"]), []
+    with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
+        for router in ("store", "hints", "round-robin"):
+            real = replayed = 0
+            for seed in seeds:
+                trace = Path(folder, f"{'store' if router == 'store' else 'hints'}-{seed}.jsonl")
+                command = router if router == "round-robin" else f"milepost --steer {router} --record {trace}"
+                real += asyncio.run(contest(command, "hybrid", seed, fleet))["read"]
+                replayed += simulated([trace], [*MACHINE, "--routers", router])[0]["read"]
+            rows.append({"router": router, "real": real, "simulated": replayed, "difference": replayed / real - 1})
+            print_json(rows[-1])
+    print_table(rows, COLUMNS)
+
+
+if __name__ == "__main__":
+    main()
