@@ -2,7 +2,7 @@
 
     python -m benchmarks.everything [SECTION ...] [--data FOLDER]
 
-FOLDER holds the public workloads: tau-bench/, claude-code/ and mooncake/. Without it their sections are left as they are.
+FOLDER holds the public workloads: tau-bench/, claude-code/ and mooncake/. Without it their sections are skipped.
 """
 
 import argparse

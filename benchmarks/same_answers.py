@@ -104,8 +104,14 @@ class Run:
             history[1 + 2 * rng.randrange(len(history) // 2) :] = [say("user", rng.randint(20, 300), rng)]
         elif move == "system":
             await self._ask(http, history, rng)  # so that the edit lands inside what a slot has just been given
-            kept = history[0]["content"].split(" ")[: -rng.randint(5, 60)]
-            history[:] = [{"role": "system", "content": " ".join(kept) + say("", 40, rng)["content"]}, history[1]]
+            kept = history[0]["content"].split(" ")[: -rng.choice((rng.randint(5, 60), rng.randint(520, 600)))]
+            history[:] = [
+                {
+                    "role": "system",
+                    "content": " ".join(kept) + say("", max(SYSTEM_TOKENS - len(kept), 40), rng)["content"],
+                },
+                history[1],
+            ]
         elif move == "retry":
             await self._ask(http, history, rng)
         else:

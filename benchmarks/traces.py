@@ -3,7 +3,7 @@
     python -m benchmarks.traces FOLDER agents|disks|chat
 
 FOLDER holds claude-code/*.jsonl (Callan Fox's kv-cache-tester recordings) and mooncake/*.jsonl (Mooncake's
-conversation trace, by Moonshot AI and Tsinghua University). Each figure is a mean over seeds for the recordings' starts.
+conversation trace, by Moonshot AI and Tsinghua University). Figures are means over seeded starting times.
 """
 
 import argparse

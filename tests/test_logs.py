@@ -78,7 +78,7 @@ def test_a_stalled_reader_costs_lines_and_the_log_says_how_many():
         writer.info(line)
     resumed.set()
     writer.close()
-    assert written == ["a", "lost 3", "b", "c"]
+    assert written == ["a", "lost 3", "b\nc"]
 
 
 def test_a_process_exits_although_nobody_reads_its_log():

@@ -24,7 +24,7 @@ async def other(topology, join, one):
 @pytest.mark.parametrize(("backend", "reuse"), [("slots", 1510), ("paged", 1504)])
 async def test_what_one_replica_served_another_expects_to_reuse(one, other, backend, reuse):
     await serve(one, turn("a"), backend)
-    await eventually(lambda: bid(other, turn("a", 2), backend).offer.reuse >= reuse)
+    await eventually(lambda: bid(other, turn("a", 2), backend).offer.reuse >= reuse and not load(other)[backend])
     assert bid(other, turn("b"), backend).offer.reuse == 512
 
 

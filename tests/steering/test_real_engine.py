@@ -11,6 +11,7 @@ from benchmarks.agents import say
 from benchmarks.make_models import model_path
 from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
 from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
+from tests.state.scenes import eventually
 
 KINDS = ["hybrid", "window", "attention"]
 MOUNTED = (*STORE, "--checkpoint-dir", "{slots}")
@@ -80,7 +81,7 @@ async def test_saves_that_fail_cost_nothing_and_are_given_up_with_a_reason(tmp_p
         for seed in range(4):
             await made.send(chat := dialogue(300, 900, 2, seed=seed))
         assert (await made.send(extended(chat, 100))).read < 150
-        assert "saves keep failing" in made.proxy.log()
+        await eventually(lambda: "saves keep failing" in made.proxy.log())
 
 
 async def test_a_cancel_in_the_middle_of_a_plan_leaves_the_engine_and_the_store_usable(tmp_path):
@@ -113,6 +114,7 @@ async def test_a_changed_model_is_never_given_an_old_file(tmp_path):
         await made.engine.start()
         await made.settled()
         assert (await made.send(extended(CHAT, 100))).reused <= 0
+        await made.proxy.stop()
         assert '"restore"' not in made.proxy.log()
 
 
@@ -121,8 +123,7 @@ async def test_a_client_that_bypasses_milepost_is_reported(tmp_path):
         await made.send(CHAT)
         await made.send(OTHER, direct=True)
         await made.send(extended(CHAT, 100))
-        await made.settled()
-        assert "no other client may use the engine" in made.proxy.log()
+        await eventually(lambda: "no other client may use the engine" in made.proxy.log())
 
 
 @pytest.mark.parametrize("steer", ["hints", "store"])

@@ -37,15 +37,15 @@ async def test_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_restored_slot(ll
         monkeypatch.setattr(LlamaSlots, "scrub", unguarded)
         monkeypatch.setattr(LlamaSlots, "is_marked", unguarded)
     rng = random.Random(1)
-    system, question = say("system", 1500, rng), say("user", 40, rng)
-    edited = {"role": "system", "content": " ".join(system["content"].split(" ")[:-300]) + " anew"}
+    system, question = say("system", 2000, rng), say("user", 4, rng)
+    edited = {"role": "system", "content": " ".join(system["content"].split(" ")[:-600]) + " anew"}
     engine, cold = await llama("window", *ONE_SLOT, "--slot-save-path", tmp_path), await llama("window", *ONE_SLOT)
     settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")
     async with serving(settings) as proxy, aiohttp.ClientSession() as http:
         # The stranger leaves a checkpoint just before the edit, and the restore does not remove it.
         for messages in (
-            [system, question],
-            [say("system", 1110, rng), say("user", 60, rng)],
+            [system, say("user", 40, rng)],
+            [say("system", 1325, rng), say("user", 60, rng)],
             [system, say("user", 40, rng)],
         ):
             await first_token(http, proxy.url, messages, max_tokens=2)

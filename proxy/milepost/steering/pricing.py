@@ -103,11 +103,13 @@ class _Pricer:
                 rescues.append((slot, file))
                 seconds += scene.stance.save_seconds(file.size) * (1 + scene.others)
         rescued = {held: file for slot, held in offer.leaving for at, file in rescues if at == slot}
-        losses = tuple(
-            Loss(held, min(tokens, self._to_recover(held, rescued.get(held)))) for held, tokens in lost.items()
-        )
+        losses = [Loss(held, min(tokens, self._to_recover(held, rescued.get(held)))) for held, tokens in lost.items()]
+        parked = (held for _, held in offer.leaving if held not in lost and held is not offer.source)
+        losses += [Loss(held, int(PARKED_LOST * self._to_recover(held, rescued.get(held)))) for held in parked]
         bare = 1 - scene.cover
-        softened = replace(offer, losses=losses, root_gain=int(offer.root_gain * bare), toll=int(offer.toll * bare))
+        softened = replace(
+            offer, losses=tuple(losses), root_gain=int(offer.root_gain * bare), toll=int(offer.toll * bare)
+        )
         return Sketch(softened, restore, tuple(rescues), seconds, files=True)
 
     def _rescue(self, held: Entry, offer: Offer, risk: float) -> Saved | None:
@@ -127,7 +129,9 @@ class _Pricer:
         """What getting an entry back would cost, in tokens' worth of time."""
         file, reuse = (rescue, rescue.position) if rescue else self._backing(held)
         restoring = self._scene.stance.restore_seconds(file.size) * self._scene.rate if file else 0
-        return held.length - reuse + int(restoring)
+        # A pin weighs against losing a conversation, and one that has a file is not lost.
+        weight = max(self._scene.outlook.chance(held.tip), 1.0) if reuse >= held.length - NEARLY else 1.0
+        return int((held.length - reuse + restoring) / weight)
 
 
 def is_deep(offer: Offer) -> bool:
