@@ -25,7 +25,7 @@ async def test_status_shows_the_fleet_as_text_and_as_json():
         where = ("status", "--url", rig.proxy.url)
         status, text = await milepost(*where, MILEPOST_ADMIN_KEY="sesame")
         assert status == 0
-        assert all(part in text for part in ("2 requests", "llama.cpp", "[bold]x", "--|", "had not been seen"))
+        assert all(part in text for part in ("2 requests", "llama.cpp", "[bold]x", "--|", "new conversation"))
         assert "\x1b" not in text
         _, printed = await milepost(*where, "--json", "--admin-key", "sesame")
         assert json.loads(printed)["stats"]["misses"] == {"new_conversation": 1}

@@ -17,6 +17,7 @@ async def list_requests(desk: Desk, call: Call) -> Page[RequestView]:
     """List recent requests, the newest first."""
     records = reversed(desk.state.ledger.history.records)
     wanted = [record for record in records if record.diagnosis.cause or not call.query.misses]
+    wanted = [record for record in wanted if record.diagnosis.lost or not call.query.reread]
     return page(wanted, call.query, lambda shown: [*map(_view, shown)])
 
 

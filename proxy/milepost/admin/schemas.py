@@ -20,6 +20,7 @@ class Paging(Struct):
 
 class RequestFilter(Paging):
     misses: Annotated[bool, Meta(description="Leave out the hits.")] = False
+    reread: Annotated[bool, Meta(description="Leave out the new conversations too.")] = False
 
 
 class PromptQuery(Struct):

@@ -25,7 +25,7 @@ PARTS = {
     "stats": "stats",
     "backends": "backends?limit=1000",
     "chains": "chains?limit=10",
-    "misses": "requests?misses=true&limit=10",
+    "misses": "requests?reread=true&limit=10",
 }
 PATIENCE = 15
 TRACK = 32  # characters
@@ -95,6 +95,7 @@ def _show(console: Console, found: dict[str, Any]) -> None:
         for c in found["chains"]["items"]
     ]
     _table(console, ("Chain (* pinned)", "| checkpoint, o saved", "Tokens", "Held by"), chains)
+    _table(console, ("Cause", "Misses"), [(cause.replace("_", " "), count) for cause, count in stats["misses"].items()])
     _table(console, ("Recent miss", "Why"), [(miss["id"], miss["explanation"]) for miss in found["misses"]["items"]])
     findings = [
         (f"{each['backend'] or str(each['count']) + ' times'}: {each['title']}", each["fix"])

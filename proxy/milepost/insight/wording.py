@@ -59,7 +59,7 @@ ADVICE: Mapping[str, Advice] = {
     "backend_restarted": Advice("Restarts lose the cache", STORE),
     "moved_for_load": Advice(
         "Conversations leave a busy backend and are read again",
-        "Give the engines one shared --slot-save-path with --steer store, or use --strategy longest-prefix to wait.",
+        "Use --strategy longest-prefix to wait instead, or share one --slot-save-path under --steer store.",
     ),
 }
 

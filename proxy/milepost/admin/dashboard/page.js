@@ -1,7 +1,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
-const CHAINS_SHOWN = 8; // for each backend
+const CHAINS_SHOWN = 7; // for each backend
 const PERIOD = 10; // seconds between points of the timeline
 const SVG_TAGS = new Set(["svg", "line", "circle", "polyline", "text", "title"]);
 const BASE = location.pathname.replace(/\/*$/, "/");
@@ -103,7 +103,8 @@ function backendCard(backend, chains) {
   const longest = Math.max(...chains.map((chain) => chain.tokens), 1);
   const held = chains.filter((chain) => chain.holders.some((holder) => holder.backend === backend.name));
   const saved = chains.filter((chain) => !chain.holders.length && chain.saved.some((file) => file.backends.includes(backend.name)));
-  const own = chains.filter((chain) => held.includes(chain) || saved.includes(chain));
+  // Side requests are many and short, and would crowd out the conversations.
+  const own = [...held, ...saved].sort((a, b) => b.pinned - a.pinned || b.tokens - a.tokens);
   const drained = backend.state.startsWith("drain");
   const action = { "data-path": `backends/${encodeURIComponent(backend.name)}/${drained ? "resume" : "drain"}`, "data-method": "POST" };
   const facts = [
@@ -130,13 +131,13 @@ function draw(stats, backends, chains, misses) {
   const sharing = { local: "one process", shared: `${plural(stats.replicas, "replica")} on Redis`, offline: "Redis is unreachable" };
   byId("summary").textContent = `${plural(backends.total, "backend")} · ${plural(chains.total, "chain")} · steering: ${stats.steer} · ${sharing[stats.state]}`;
   fill("figures", figures(stats));
-  chart("reuse", stats, "reuse", percent, 1);
+  chart("reuse", stats, "reuse", (share) => `${Math.round(share * 100)}%`, 1);
   chart("first-token", stats, "first_token_seconds", duration);
   byId("findings-section").hidden = !stats.findings.length;
   fill("findings", stats.findings.map(finding));
   fill("backends", backends.items.map((backend) => backendCard(backend, chains.items)));
   fill("causes", Object.entries(stats.misses).map(([cause, times]) => make("span", {}, `${words(cause)} ${count(times)}`)));
-  fill("misses", misses.items.length ? misses.items.map(miss) : make("li", { class: "quiet empty" }, "No request has missed."));
+  fill("misses", misses.items.length ? misses.items.map(miss) : make("li", { class: "quiet empty" }, "Nothing has been read twice."));
 }
 
 function say(message) {
@@ -146,7 +147,7 @@ function say(message) {
 
 async function refresh() {
   try {
-    const answers = await Promise.all(["stats", "backends?limit=1000", "chains?limit=200", "requests?misses=true&limit=8"].map((path) => call(path)));
+    const answers = await Promise.all(["stats", "backends?limit=1000", "chains?limit=200", "requests?reread=true&limit=8"].map((path) => call(path)));
     [byId("login").hidden, byId("board").hidden] = [true, false];
     say("");
     draw(...answers);
