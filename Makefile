@@ -20,7 +20,7 @@ demo: $(VENV)/.runtime
 	@$(BIN)/milepost demo $(ARGS)
 
 test: $(VENV)/.dev engines
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 bench: $(VENV)/.dev engines
 	$(BIN)/python -m benchmarks.everything $(ARGS)

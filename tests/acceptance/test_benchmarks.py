@@ -1,9 +1,11 @@
 """The benchmarks' commands, at a size that only shows that they run and count what they say."""
 
 import json
+import re
 import subprocess
 import sys
 
+from benchmarks.everything import PAGE, SECTIONS
 from benchmarks.make_models import model_path
 from benchmarks.tau import summarise
 from benchmarks.tools import ROOT, find_program, smollm2_file
@@ -66,3 +68,8 @@ def test_errors_and_missing_headers_count_against_the_accuracy_figures():
         "reuse_predicted": 0.25,
         "prompt": 3000,
     }
+
+
+def test_the_performance_page_has_figures_in_every_section_that_make_bench_writes():
+    filled = re.findall(r"<!-- (\S+) -->\n`python -m benchmarks", PAGE.read_text())
+    assert sorted(filled) == sorted(SECTIONS)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import stat
+from dataclasses import replace
 
 import pytest
 
@@ -87,6 +88,18 @@ async def test_replicas_show_and_obey_the_same(launch, milepost_process, tmp_pat
         assert (await admin(other, "GET", f"requests/{warmed['request']}"))["backend"] == "new"
         assert (await admin(other, "GET", f"chains/{warmed['chain']}"))["pinned"]
         assert (await admin(late, "GET", "stats"))["replicas"] == 3
+
+
+async def test_a_replica_that_hears_of_a_removal_and_a_return_at_once_still_uses_the_backend():
+    async with rigged(engine()) as rig, VllmEngine(PagedCache()) as extra:
+        rig.engines["B"] = extra
+        await admin(rig.proxy, "POST", "backends", {"url": extra.url, "name": "B"})
+        await admin(rig.proxy, "POST", "backends/A/drain")
+        ledger = rig.proxy.state.ledger
+        added = ledger.orders.of("member")["B"]
+        ledger.apply(replace(added, value=None, at=added.at + 1), added.at)
+        rig.proxy.state.record(replace(added, at=added.at + 2))
+        assert (await rig.chat(TURNS[0])).backend == "B"
 
 
 async def test_explain_gives_the_choice_that_is_then_made_and_changes_nothing():

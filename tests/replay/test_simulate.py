@@ -43,8 +43,9 @@ def simulate(capsys, *arguments):
         lambda text: gzip.compress(text.encode()),
         lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n") + "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("2000,", "2000.0,").replace("6000,", '"6000",').encode(),
     ],
-    ids=["gzip", "BOM, CRLF and blank lines", "UTF-16"],
+    ids=["gzip", "BOM, CRLF and blank lines", "UTF-16", "numbers from a spreadsheet"],
 )
 def test_a_trace_is_read_as_people_save_it(tmp_path, saved):
     path = trace(tmp_path, MOONCAKE)

@@ -116,3 +116,24 @@ def test_work_that_takes_no_slot_goes_by_load_and_never_waits():
     fleet.start(demand([], text("a", 10)), "x")
     assert fleet.bid(Demand()).backend == "y"
     assert fleet.bid(Demand(), among="x").ready
+
+
+def test_a_backend_with_a_queue_of_prompts_does_not_look_idle_because_it_has_finished_none():
+    fleet = Fleet(seats=None, x=pages(), y=pages())
+    for number in range(40):
+        fleet.serve(demand([], text(f"done{number}", 30)), "y")
+    for number in range(6):
+        fleet.start(demand([], text(f"long{number}", 10_000)), "x")  # ten seconds each
+    fleet.now += 15
+    assert fleet.bid(demand([], text("new", 5000)), among="x").cost.wait > 30
+    assert fleet.bid(demand([], text("new", 5000))).backend == "y"
+
+
+def test_a_large_fleet_prices_a_few_backends_and_still_finds_the_warm_one():
+    fleet = Fleet(seats=None, **{f"b{number}": pages() for number in range(40)})
+    chat = text("chat", 3000)
+    fleet.serve(demand(SYSTEM, chat), "b27")
+    names = [*fleet.ledger.standings]
+    for wanted in (demand(SYSTEM, chat, text("more", 30)), demand(SYSTEM, chat[:2000] + text("edit", 30))):
+        decision = fleet.ledger.decide(wanted, names, {}, soonest, fleet.now)
+        assert (decision.bid.backend, len(decision.bids)) == ("b27", 4)

@@ -11,6 +11,8 @@ from benchmarks.agents import say
 from benchmarks.make_models import model_path
 from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
 from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
+from milepost.app import serving
+from milepost.config import BackendSettings, Settings
 from tests.state.scenes import eventually
 
 KINDS = ["hybrid", "window", "attention"]
@@ -140,3 +142,15 @@ async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(
             async with aiohttp.ClientSession() as http, http.get(f"{made.engine.url}/slots") as slots:
                 assert (await slots.json())[1]["params"]["n_predict"] == 7
     assert reused[False] >= reused[True] > 800
+
+
+async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):
+    engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
+    async with serving(Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")) as proxy:
+        client = Rig(engine, proxy, tmp_path)
+        for messages in (CHAT, OTHER):
+            await client.send(messages)
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.bin")}
+        monkeypatch.setattr(proxy.state, "holds", lambda _: False)
+        assert (await client.send(extended(CHAT, 500))).read > 2000
+        assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.bin")} == before

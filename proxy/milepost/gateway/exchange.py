@@ -31,6 +31,7 @@ class Attempt:
     watcher: ReplyWatcher | None = None
     reply: Reply = field(default_factory=Reply)
     broken: bool = False  # the backend did not see it through
+    noted: bool = False  # its response's id has been recorded
     diagnosis: Diagnosis | None = None
 
 

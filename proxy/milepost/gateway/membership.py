@@ -37,6 +37,7 @@ class Membership:
         for name in [name for name, backend in self._fleet.backends.items() if wanted.get(name) != backend.settings]:
             del self._fleet.backends[name]
             self._watching.pop(name).cancel()
+            self._state.dismiss(name)
             log.info("backend removed", backend=name)
         for name, settings in wanted.items():
             if name not in self._fleet.backends:

@@ -141,7 +141,7 @@ class Monitor:
 
     def _sight(self, sighted: Sighted) -> None:
         """Only what is news to this replica, or two that see a backend differently would clear it in turn."""
-        if self._sighted.get(sighted.backend) != sighted:
+        if self._sighted.get(sighted.backend) != sighted or sighted.backend not in self._state.ledger.sightings:
             self._sighted[sighted.backend] = sighted
             self._state.record(sighted)
 

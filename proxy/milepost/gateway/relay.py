@@ -128,7 +128,8 @@ class Relay:
         if watcher := attempt.watcher:
             watcher.feed(chunk, self._clock())
             attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
-            if attempt.reply.response_id:
+            if attempt.reply.response_id and not attempt.noted:
+                attempt.noted = True
                 self._note_response(attempt.reply.response_id, attempt.claim.bid.backend)
         return chunk
 

@@ -96,11 +96,11 @@ def read_trace(paths: Sequence[Path]) -> list[Request]:
             try:
                 fields = msgspec.json.decode(line, type=dict[str, Any])
                 if "requests" in fields:
-                    requests += _recording(msgspec.convert(fields, _Recording), sessions := sessions + 1)
+                    requests += _recording(msgspec.convert(fields, _Recording, strict=False), sessions := sessions + 1)
                 elif "milepost" in fields:
                     requests.append(_recorded(fields, line, tips))
                 else:
-                    requests.append(_mooncake(msgspec.convert(fields, _Mooncake), messages))
+                    requests.append(_mooncake(msgspec.convert(fields, _Mooncake, strict=False), messages))
             except (ValueError, OverflowError, RecursionError) as error:
                 raise Mistake(f"{path}, line {number}: {error}") from None
     if not requests:

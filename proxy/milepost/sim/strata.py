@@ -32,7 +32,7 @@ class StrataEngine(PlainEngine):
         super().__init__(cache, speed=speed, name=name, context=context)
         self.cache, self.files = cache, files
         self.loaded = True
-        self.saves = self.restores = 0
+        self.saves = 0
 
     def unload(self) -> None:
         self.loaded = False
@@ -79,7 +79,6 @@ class StrataEngine(PlainEngine):
             self.files[name], self.saves = self.cache.saved(), self.saves + 1
         else:
             self.cache.restore(self.files[name])
-            self.restores += 1
         tokens = len(self.files[name].history)
         size = STATE_BYTES + tokens * BYTES_PER_TOKEN
         names = ("n_saved", "n_written") if action == "save" else ("n_restored", "n_read")

@@ -29,6 +29,8 @@ class State(Protocol):
 
     def enrol(self, standing: Standing) -> None: ...
 
+    def dismiss(self, backend: str) -> None: ...
+
     async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
         """None if someone else took the place first; decide again."""
 

@@ -70,6 +70,11 @@ class Ledger:
             standing.running, standing.seated = old.running, old.seated
         self.standings[standing.name] = standing
 
+    def dismiss(self, backend: str) -> None:
+        """Drop its mirror, unless a request there has yet to end."""
+        if (standing := self.standings.get(backend)) and not standing.running:
+            del self.standings[backend]
+
     def empty(self) -> None:
         """Make way for a snapshot. Orders stay, since hearing them again in any order does no harm."""
         for standing in self.standings.values():
@@ -178,8 +183,6 @@ class Ledger:
         elif order.kind == "member" and order.value is None:
             self._sight(Sighted(order.subject, "removed"), now)
             del self.sightings[order.subject], self.history.cleared[order.subject]
-            if (standing := self.standings.get(order.subject)) and not standing.running:
-                del self.standings[order.subject]
 
     def _recall(self, recalled: changes.Recalled) -> None:
         for turn in recalled.turns:

@@ -26,6 +26,9 @@ class LocalState:
     def enrol(self, standing: Standing) -> None:
         self.ledger.enrol(standing)
 
+    def dismiss(self, backend: str) -> None:
+        self.ledger.dismiss(backend)
+
     async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
         claim = Claim.of(next(self._tickets), demand, bid, self._clock())
         self.ledger.apply(Begun(claim), claim.started)

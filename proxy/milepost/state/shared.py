@@ -29,6 +29,7 @@ log = structlog.get_logger()
 RENEWALS = 4  # in each lease
 LINGER = 0.01  # seconds for which changes that nobody waits on gather into one call
 RETRY_SECONDS = 0.5
+MOST_SEEDINGS = 2  # in a row
 LEAST_LOG_BYTES = 1024**2  # before the log is folded into a snapshot
 
 
@@ -91,6 +92,9 @@ class SharedState:
         self.ledger.enrol(standing)
         self._stale = True
         self._wake.set()
+
+    def dismiss(self, backend: str) -> None:
+        self.ledger.dismiss(backend)
 
     async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
         claim = Claim.of(next(self._tickets), demand, bid, self._clock())
@@ -208,8 +212,11 @@ class SharedState:
             self._wake.set()
 
     async def _step(self) -> None:
+        seedings = 0
         while self._stale or not self._joined.is_set():
             await self._join()
+            if (seedings := seedings + (not self._joined.is_set())) > MOST_SEEDINGS:
+                raise Corrupt("what is written there cannot be read back")
         await self._exchange()
         if self._outage:
             log.info("Redis is back; state is shared again")

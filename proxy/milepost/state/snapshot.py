@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from milepost.cache.contents import Held
 from milepost.cache.prompt import KEY_BYTES
+from milepost.cache.unseen import Unseen
 from milepost.state.changes import Adopted, Catalogued, Change, Noted, Recalled, Remembered, Resumed, Salvaged
 from milepost.state.claims import Claim
 from milepost.state.ledger import Ledger
@@ -27,6 +28,8 @@ def as_changes(ledger: Ledger) -> list[Change]:
         plans, stances, visits = dict(store.catalogue.plans), deepcopy(store.stances), dict(store.visits)
         changes.append(Catalogued(holdings(store.catalogue), plans, stances, visits, store.need, store.quiet_until))
     for name, standing in ledger.standings.items():
+        if isinstance(standing.mirror, Unseen):
+            continue
         contents, speed = standing.mirror.contents(), standing.speed
         for part in _parts(_newest(contents.held, MOST_BYTES // len(ledger.standings))):
             changes.append(Adopted(name, replace(contents, held=part), copy(speed.prefill), copy(speed.replies)))  # noqa: PERF401

@@ -38,9 +38,6 @@ class TurnCache(Cache):
     def wipe(self) -> None:
         self.entries.clear()
 
-    def memory_warning(self) -> None:
-        del self.entries[1:]
-
     def _rewinds(self, tokens: Tokens) -> bool:
         return self._kind == "attention" or (self._kind == "window" and len(tokens) <= self._window)
 
