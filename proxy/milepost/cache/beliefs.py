@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from milepost.cache.contents import Contents, Held
-from milepost.cache.entry import Entry, Rewind
+from milepost.cache.entry import ATTENTION, Entry, Rewind
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
 
 MOST_VOTES = 8  # a belief can be overturned in this many requests, however old it is
+PROOF = 6  # votes for resuming just where a checkpoint was expected, well short of what matched
 DOUBT = 0.25
 
 
@@ -59,7 +60,8 @@ class Habits:
         fits = {kind: error <= ask.tolerance for kind, error in errors.items()}
         if all(fits.values()) or not any(fits.values()):
             return
-        weight = 2 if cached else 1  # a zero may also mean that the entry was gone
+        # A zero may mean that the entry was gone, and a full match that a checkpoint happened to be near.
+        weight = PROOF if cached and not fits.get(ATTENTION) else 2 if cached else 1
         for kind, fit in fits.items():
             self._votes[kind] = max(-MOST_VOTES, min(MOST_VOTES, self._votes[kind] + (weight if fit else -weight)))
         self.rewind = max(self._votes, key=self._votes.__getitem__)

@@ -12,6 +12,7 @@ from milepost.cache.slot_mirror import SlotMirror
 from milepost.cache.slot_rules import UNLIMITED, SlotRules
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
+UNUSUAL = 1.5  # more, for a unified cache that was asked for beside -np
 MEMORY = 0.97
 HOPELESS = 8.0
 
@@ -21,7 +22,11 @@ class RivalMirrors:
 
     def __init__(self, slots: int, guesses: Sequence[SlotRules], habits: Habits) -> None:
         self.habits = habits
-        self._errors = {SlotMirror(slots, rules, habits): rank * HEAD_START for rank, rules in enumerate(guesses)}
+        self._errors = {
+            SlotMirror(slots, rules, habits): rank * HEAD_START
+            + UNUSUAL * (rules.empties_idle > guesses[0].empties_idle)
+            for rank, rules in enumerate(guesses)
+        }
         self.leader = next(iter(self._errors))
 
     def entries(self) -> Iterable[Entry]:

@@ -23,6 +23,8 @@ from milepost.cache.slot_rules import (
 from milepost.value import value
 
 WATCHED_PARKED = 8  # the newest; older ones seldom come back
+LARGEST_CUT = 0.8  # of the host cache's size by one miss, which may have had another cause
+FAR_OFF = 8  # unless that size was this many times too large
 NAMING_TOLL = 0.5  # of the prompt
 
 
@@ -207,7 +209,8 @@ class SlotMirror:
                 self._credit.learn(source, ask, self._reuse(source, ask), cached, now)
             return source
         if cached < expected and arranged.loaded and arranged.loaded.peak:
-            self.capacity = min(self.capacity, arranged.loaded.peak - 1)
+            least = 0 if self.capacity > FAR_OFF * arranged.loaded.peak else int(self.capacity * LARGEST_CUT)
+            self.capacity = max(min(self.capacity, arranged.loaded.peak - 1), least)
             return visit.overwritten
         if cached > expected:
             return self._find(ask, cached, arranged.consulted) or source
