@@ -6,10 +6,13 @@ import signal
 
 import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from benchmarks.agents import say
 from benchmarks.make_models import model_path
 from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
+from benchmarks.servers import MilepostServer
 from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
@@ -154,3 +157,31 @@ async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answe
         monkeypatch.setattr(proxy.state, "holds", lambda _: False)
         assert (await client.send(extended(CHAT, 500))).read > 2000
         assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.bin")} == before
+
+
+async def test_a_request_that_reaches_the_engine_after_its_client_left_does_not_make_the_retry_abort_it(
+    llama, milepost_process, tmp_path
+):
+    engine, arrived = await llama("hybrid", *ONE_SLOT), asyncio.Event()
+
+    async def deliver(request, body):
+        if request.path == "/v1/chat/completions":
+            arrived.set()
+            await asyncio.sleep(0.1)  # as the engine takes to parse it, and cannot be stopped
+        async with aiohttp.request(request.method, engine.url + request.path_qs, data=body) as reply:
+            return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
+
+    async def slowly(request):
+        return await asyncio.shield(deliver(request, await request.read()))
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", slowly)
+    async with TestServer(app) as way, MilepostServer([str(way.make_url(""))], *STORE, folder=tmp_path) as proxy:
+        client = Rig(engine, proxy, tmp_path)
+        await client.send(CHAT)
+        arrived.clear()
+        leaving = asyncio.create_task(client.send(CHAT, max_tokens=1))
+        await arrived.wait()
+        leaving.cancel()
+        await client.send(CHAT, max_tokens=1)
+    assert engine.alive

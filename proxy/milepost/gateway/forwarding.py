@@ -29,6 +29,7 @@ from milepost.routing.choice import Demand
 from milepost.state.changes import Cleared, Prepared, Started
 from milepost.state.claims import Claim, Report
 from milepost.state.interface import State
+from milepost.steering.guard import stray_seconds
 from milepost.steering.steps import Fork, Prime, Progress
 
 BUSY = (429, 503)
@@ -68,7 +69,7 @@ class Forwarder:
                 self.state.release(claim, Report())
                 continue
             attempt = exchange.attempt = Attempt(claim)
-            progress = Progress()
+            progress, linger = Progress(), 0.0
             try:
                 if await self._prepare(exchange, claim, backend, progress):
                     passed = pass_over if len(eligible()) > 1 else ()
@@ -80,8 +81,11 @@ class Forwarder:
                 self.metrics.retries.labels(backend.name).inc()
                 if error.unreachable:
                     self.monitor.unreachable(backend, error.unreachable)
+            except asyncio.CancelledError:
+                linger = self._linger(attempt, backend)
+                raise
             finally:
-                self._learn(exchange, attempt, backend, progress)
+                self._learn(exchange, attempt, backend, progress, linger)
         raise _unserved(exchange, home, failure)
 
     async def _home(self, exchange: Exchange) -> Backend | None:
@@ -146,7 +150,15 @@ class Forwarder:
                 await self.preparer.until_taken(backend, slot, standing.seated - 1, lambda: attempt.first_byte)
         self.state.record(Started(claim.ticket))
 
-    def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress) -> None:
+    def _linger(self, attempt: Attempt, backend: Backend) -> float:
+        """How long the slot stays claimed after its client has left."""
+        store, ask = self.state.ledger.store, attempt.claim.demand.ask
+        stance = store.stances.get(backend.name) if store else None
+        if not (ask and stance and (stance.finding.aborts or stance.pending)) or attempt.first_byte is not None:
+            return 0.0
+        return stray_seconds(ask, 0.0 if attempt.sent is None else self.clock() - attempt.sent)
+
+    def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress, linger: float) -> None:
         """The one exit. It never waits, so a cancellation cannot cut it short."""
         learnt, claim = Report(), attempt.claim
         with survive("learn", self.metrics):
@@ -158,9 +170,15 @@ class Forwarder:
             attempt.reply = without_priming(attempt.reply, progress)
             if exchange.pool and exchange.identity and attempt.reply.prompt_tokens:
                 exchange.pool.identifier.observe(exchange.identity, attempt.reply.prompt_tokens)
+        if linger:
+            asyncio.get_running_loop().call_later(linger, self._release, exchange, attempt, learnt)
+        else:
+            self._release(exchange, attempt, learnt)
+
+    def _release(self, exchange: Exchange, attempt: Attempt, learnt: Report) -> None:
         with survive("learn", self.metrics):
-            self.state.release(claim, learnt)
-            if learnt.first_token is not None and claim.demand.ask:
+            self.state.release(attempt.claim, learnt)
+            if learnt.first_token is not None and attempt.claim.demand.ask:
                 attempt.diagnosis = note_finding(self.state.ledger.history, exchange.id)
 
 

@@ -4,6 +4,9 @@ from milepost.cache.mirror import Ask, Offer
 from milepost.steering.scene import Scene
 from milepost.steering.steps import Fork, Scrub
 
+PARSE_SECONDS = 0.25  # generous, for an engine to turn a request into a task
+TOKENISE_RATE = 100_000  # tokens a second, on top of that
+
 
 def guard(scene: Scene, ask: Ask, offer: Offer, slot: int | None, position: int) -> list[Fork | Scrub]:
     """What must come before the prompt's first `position` tokens are sent to a slot as it stands."""
@@ -26,3 +29,8 @@ def rivals(scene: Scene, ask: Ask, slot: int, ready: int) -> list[Scrub]:
         return []
     idle = scene.mirror.idle()
     return [Scrub(at) for at, held in idle if at != slot and held and held.common(ask.prompt) >= max(ready, 1)]
+
+
+def stray_seconds(ask: Ask, since_sent: float) -> float:
+    """For how long a cancelled call may yet become a task, and so land between the steps of the next plan."""
+    return max(PARSE_SECONDS + ask.prompt.tokens / TOKENISE_RATE - since_sent, 0.0)
