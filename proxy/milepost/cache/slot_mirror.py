@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from itertools import filterfalse
 
 from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
+from milepost.cache.host_cache import Common, HostCache, Parked
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
 from milepost.cache.slot_rules import (
     UNLIMITED,
     Arrangement,
-    Common,
-    Host,
-    Parked,
     Slot,
     SlotRules,
     arrange,
@@ -45,13 +43,13 @@ class SlotMirror:
         self.habits = habits
         self.slots = (Slot(),) * slots
         self.capacity = UNLIMITED  # of the host cache, in tokens; no route tells it
-        self._host: Host = ()
+        self._host = HostCache()
         self._credit = Credit()
         self._visits: dict[int, Visit] = {}
 
     def entries(self) -> Iterator[Entry]:
         yield from (slot.entry for slot in self.slots if slot.entry)
-        yield from (parked.entry for parked in self._host if parked.survives(self.capacity))
+        yield from self._host.surviving(self.capacity)
 
     def offers(self, ask: Ask) -> Sequence[Offer]:
         """The engine's own pick comes first, so that a slot is named only where that is better."""
@@ -106,50 +104,51 @@ class SlotMirror:
     def possessions(self) -> Iterator[Entry]:
         """All that it may hold, however small the host cache is thought to be."""
         yield from (slot.entry for slot in self.slots if slot.entry)
-        yield from (parked.entry for parked in self._host)
+        yield from self._host.entries
         yield from (Entry(visit.ask.prompt, 0.0) for visit in self._visits.values())
 
     def clear(self) -> None:
         self.slots = (Slot(),) * len(self.slots)
-        self._host = ()
+        self._host = HostCache()
         self._credit = Credit()
         self._visits.clear()
 
     def contents(self) -> Contents:
-        held = [Held(parked.entry, PARKED, peak=parked.peak) for parked in self._host]
+        held = [Held(parked.entry, PARKED, peak=parked.peak) for parked in self._host.parked()]
         held += [Held(slot.entry, index) for index, slot in enumerate(self.slots) if slot.entry]
         return replace(self.habits.describe(held), guess=self.rules.guess, capacity=self.capacity)
 
     def adopt(self, contents: Contents) -> None:
         self.habits.adopt(contents)
         self.capacity = UNLIMITED if contents.capacity is None else contents.capacity
+        if self.rules.host_cache:
+            parked = (Parked(held.entry, held.peak) for held in contents.held if held.place == PARKED)
+            self._host = HostCache.of([*self._host.parked(), *parked])
         for held in contents.held:
-            if held.place == PARKED and self.rules.host_cache:
-                self._host += (Parked(held.entry, held.peak),)
-            elif 0 <= held.place < len(self.slots):
+            if 0 <= held.place < len(self.slots):
                 self.slots = self._with(held.place, Slot(held.entry, held.entry.used))
 
     def _common(self, ask: Ask) -> Common:
-        return cache(lambda entry: self.habits.common(entry, ask.prompt))
+        return lambda entry: self.habits.common(entry, ask.prompt)
 
     def _with(self, index: int, slot: Slot) -> tuple[Slot, ...]:
         return (*self.slots[:index], slot, *self.slots[index + 1 :])
 
     def _arrange(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Arrangement:
-        return arrange(slots, self._host, self.capacity, self.rules, ask.prompt.tokens, common, named)
+        return arrange(slots, self._host, self.capacity, self.rules, ask.prompt, common, named)
 
     def _offer(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Offer:
         arranged = self._arrange(ask, slots, common, named)
         source = arranged.slots[arranged.slot].entry
         before = {slot.entry: None for slot in slots if slot.entry and slot.ticket is None}
-        before |= {parked.entry: None for parked in self._host if parked.survives(self.capacity)}
         after = {slot.entry for index, slot in enumerate(arranged.slots) if index != arranged.slot}
-        after |= {parked.entry for parked in arranged.host if parked.survives(self.capacity)}
+        if arranged.host is not self._host:
+            before |= dict.fromkeys(self._host.surviving(self.capacity))
+        after.update(arranged.host.surviving(self.capacity))
         reuse = self._reuse(source, ask)
         losses = tuple(
             Loss(entry, self._credit.scale(entry, entry.length - self._kept(entry, source, common)))
-            for entry in before
-            if entry not in after
+            for entry in filterfalse(after.__contains__, before)
         )
         root = ask.prompt.root
         shared = root > 0 and any(slot.entry and common(slot.entry) >= root for slot in slots)
@@ -178,11 +177,9 @@ class SlotMirror:
         after = [Slot(result) if at == arranged.slot else Slot(slot.entry) for at, slot in enumerate(arranged.slots)]
         before = [Slot(slot.entry) for slot in before]
         return tuple(
-            Loss(parked.entry, parked.entry.length - self._root(result))
-            for parked in arranged.host[-WATCHED_PARKED:]
-            if parked.survives(self.capacity)
-            and not self._reaches(after, parked.entry)
-            and self._reaches(before, parked.entry)
+            Loss(parked, parked.length - self._root(result))
+            for parked in arranged.host.surviving(self.capacity)[-WATCHED_PARKED:]
+            if not self._reaches(after, parked) and self._reaches(before, parked)
         )
 
     def _reaches(self, slots: Sequence[Slot], parked: Entry) -> bool:
@@ -220,10 +217,10 @@ class SlotMirror:
 
     def _find(self, ask: Ask, cached: int, consulted: bool) -> Entry | None:
         """The engine had more than expected: the host cache is larger than was thought, or it used another entry."""
-        for parked in reversed(self._host):
+        for parked in reversed(self._host.parked()):
             if abs(self._reuse(parked.entry, ask) - cached) <= ask.tolerance:
                 self.capacity = max(self.capacity, parked.peak) if consulted else self.capacity
-                self._host = tuple(other for other in self._host if other is not parked)
+                self._host = self._host.without([parked.entry])
                 return parked.entry
         return None
 

@@ -1,21 +1,18 @@
 """How llama.cpp picks a slot, uses its host cache and takes checkpoints, as functions over values."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from milepost.cache.entry import Entry
+from milepost.cache.host_cache import Common, HostCache, Parked
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint
 from milepost.value import value
 
-Common = Callable[[Entry], int]
-
 SAVE_BELOW = 0.5  # a slot that would keep less than this goes to the host cache first
-LOAD_FROM = 0.25  # a parked entry is loaded only if this much of it matches
 LAST_TOKENS = 4
 SPACING = 64
-MOST_PARKED = 256
 UNLIMITED = sys.maxsize
 
 
@@ -50,50 +47,38 @@ class Slot:
 
 
 @value()
-class Parked:
-    """The cache drops its oldest first, so an entry is gone once it and all newer ones have outgrown the cache.
-
-    The size of the cache in tokens is a guess, so entries stay listed past it, in case the guess rises.
-    """
-
-    entry: Entry
-    peak: int = 0  # the most tokens that it and newer entries came to
-
-    def survives(self, capacity: int) -> bool:
-        return self.peak <= capacity
-
-
-Host = tuple[Parked, ...]
-
-
-@value()
 class Arrangement:
     """The engine at the moment when it starts to read: the slot holds whatever the prompt will resume from."""
 
     slot: int
     slots: tuple[Slot, ...]
-    host: Host
+    host: HostCache
     loaded: Parked | None = None
     consulted: bool = False  # the host cache was searched
 
 
 def arrange(
-    slots: tuple[Slot, ...], host: Host, capacity: int, rules: SlotRules, tokens: int, common: Common, named: int | None
+    slots: tuple[Slot, ...],
+    host: HostCache,
+    capacity: int,
+    rules: SlotRules,
+    prompt: Prompt,
+    common: Common,
+    named: int | None,
 ) -> Arrangement:
     """Needs an idle slot."""
-    chosen, consult = pick_slot(slots, rules, tokens, common, named)
+    chosen, consult = pick_slot(slots, rules, prompt.tokens, common, named)
     held, loaded = slots[chosen].entry, None
     consult = consult and rules.host_cache
     if consult:
-        host = _park(host, held, capacity)
-        if loaded := _better_parked(host, capacity, held, common):
-            held, host = loaded.entry, tuple(parked for parked in host if parked is not loaded)
-        host = _settle(host)
+        loaded = host.better(held, prompt, common, capacity)
+        host = host.swap(held, loaded.entry if loaded else None, capacity)
+        held = loaded.entry if loaded else held
     arranged = list(slots)
     arranged[chosen] = replace(slots[chosen], entry=held)
     for index, slot in enumerate(slots):
         if rules.parks_idle and index != chosen and slot.entry and slot.ticket is None:
-            host = _settle(_park(host, slot.entry, capacity))
+            host = host.swap(slot.entry, None, capacity)
             arranged[index] = replace(slot, entry=None) if rules.empties_idle else slot
     return Arrangement(chosen, tuple(arranged), host, loaded, consult)
 
@@ -113,38 +98,6 @@ def pick_slot(
             return best, common(held[best]) < SAVE_BELOW * held[best].length
     empty = [index for index in idle if index not in held] if rules.by_message else []
     return min(empty or idle, key=lambda index: (idle[index].released, -index)), True
-
-
-def _park(host: Host, entry: Entry | None, capacity: int) -> Host:
-    if entry is None or any(parked.survives(capacity) and _contains(parked.entry, entry) for parked in host):
-        return host
-    return (*(parked for parked in host[1 - MOST_PARKED :] if not _contains(entry, parked.entry)), Parked(entry))
-
-
-def _contains(longer: Entry, shorter: Entry) -> bool:
-    return longer is shorter or (longer.length >= shorter.length and longer.prompt.keys.startswith(shorter.prompt.keys))
-
-
-def _better_parked(host: Host, capacity: int, held: Entry | None, common: Common) -> Parked | None:
-    best = None
-    most, share = (common(held), common(held) / max(held.length, 1)) if held else (0, -1.0)
-    for parked in host:
-        if parked.survives(capacity):
-            match = common(parked.entry)
-            kept = match / max(parked.entry.length, 1)
-            if kept >= LOAD_FROM and kept > share and match > most:
-                best, most, share = parked, match, kept
-    return best
-
-
-def _settle(host: Host) -> Host:
-    """The newest entry stays whatever its size."""
-    settled: list[Parked] = []
-    total = 0
-    for parked in reversed(host):
-        total += parked.entry.length
-        settled.append(Parked(parked.entry, total) if settled and total > parked.peak else parked)
-    return tuple(reversed(settled))
 
 
 def take_checkpoints(
