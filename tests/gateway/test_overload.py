@@ -7,6 +7,7 @@ import signal
 import aiohttp
 import pytest
 
+from milepost.state.ledger import Ledger
 from tests.support.scripted import (
     DONE,
     Scripted,
@@ -64,6 +65,19 @@ async def test_one_clients_burst_neither_shuts_another_out_nor_keeps_it_waiting(
         finish.set()
         await asyncio.gather(*burst, modest)
     assert order(x) == ["a1", "a2", "b1", "a3", "a4"]
+
+
+async def test_a_freed_slot_has_only_the_request_that_can_take_it_think_again(monkeypatch):
+    decide, decisions = Ledger.decide, []
+    monkeypatch.setattr(Ledger, "decide", lambda *arguments: decisions.append(arguments) or decide(*arguments))
+    monkeypatch.setattr("milepost.gateway.waiting.RETHINK", 600)
+    async with proxying(x := Scripted(slots=1)) as milepost:
+        finish = await occupy(milepost, x)
+        waiting = await queue_up(milepost, *(f"a{number}" for number in range(8)))
+        decisions.clear()
+        finish.set()
+        await asyncio.gather(*waiting)
+    assert len(decisions) == len(waiting)
 
 
 async def test_a_wait_ends_with_503_and_retry_after():

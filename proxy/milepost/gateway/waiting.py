@@ -1,7 +1,7 @@
 """The choose phase. Requests wait here, so that the choice is made late and a cancelled one is never sent."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,7 +9,8 @@ from typing import Protocol
 from milepost.config import Settings
 from milepost.gateway.line import Line, Place
 from milepost.gateway.refusal import RETRY_AFTER, Refusal, unavailable
-from milepost.routing.choice import STRATEGIES, Bid, Decision, Demand
+from milepost.routing.choice import NO_QUEUE, STRATEGIES, Bid, Decision, Demand
+from milepost.routing.cost import has_seat
 from milepost.routing.standing import Queue
 from milepost.state.claims import Claim
 from milepost.state.interface import State
@@ -49,13 +50,16 @@ class WaitingRoom:
     async def admit(self, demand: Demand, eligible: Eligible, client: Hashable = None) -> Claim | None:
         """None once no backend is eligible."""
         waiter = Waiter(client)
-        deadline = self._clock() + self._patience
+        deadline, rethink = self._clock() + self._patience, 0.0
         try:
             while names := [backend.name for backend in eligible()]:
                 if not waiter.queued:
                     waiter.round = self._line.round_for(client, names)
                 queues = self._ahead_of(waiter)
-                bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
+                bid = waiter.bid
+                if bid is None or bid.ready or self._clock() >= rethink or self._has_news(bid, names, queues):
+                    bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
+                    rethink = self._clock() + RETHINK
                 waiter.bid, waiter.backend = bid, bid.backend
                 waiter.wake.clear()
                 if bid.ready:
@@ -64,7 +68,7 @@ class WaitingRoom:
                     if self._clock() < deadline:
                         continue
                 self._keep_place(waiter)
-                await self._pause(waiter, deadline, front=queues.get(bid.backend, Queue()).count < FRONT)
+                await self._pause(waiter, deadline, front=queues.get(bid.backend, NO_QUEUE).count < FRONT)
             return None
         finally:
             if waiter.queued:
@@ -83,6 +87,11 @@ class WaitingRoom:
             woken[waiter.backend] = woken.get(waiter.backend, 0) + 1
             if everyone or woken[waiter.backend] <= FRONT:
                 waiter.wake.set()
+
+    def _has_news(self, bid: Bid, names: Sequence[str], queues: Mapping[str, Queue]) -> bool:
+        """A freed seat wakes many, and deciding is dear. Those who cannot have it keep their bids."""
+        standings = self._state.ledger.standings
+        return bid.backend not in names or any(has_seat(standings[name], queues.get(name, NO_QUEUE)) for name in names)
 
     def _keep_place(self, waiter: Waiter) -> None:
         if not (waiter.queued or waiter.ousted) and (ousted := self._line.join(waiter)):
