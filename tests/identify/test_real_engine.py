@@ -141,6 +141,21 @@ async def test_an_outage_orphans_nothing(load, engine, failure):
     assert during.prompt.common(before.prompt) == after.prompt.common(before.prompt) == before.prompt.tokens
 
 
+async def test_a_burst_keeps_within_the_engines_spare_threads(load, engine):
+    identifier, post, under_way = await load("engine", engine), engine.post, [0]
+
+    async def counted(path, body):
+        under_way.append(under_way[-1] + 1)
+        answer = await post(path, body)
+        under_way.append(under_way[-1] - 1)
+        return answer
+
+    engine.post = counted
+    identities = await asyncio.gather(*(identifier.identify(CHAT, talk(f"Question {n}")) for n in range(30)))
+    assert all(identity.exact for identity in identities)
+    assert max(under_way) == 3
+
+
 async def test_an_engine_that_was_down_at_the_start_is_asked_again(load, engine):
     engine.failure = EngineUnavailable("down")
     identifier = await load("auto", engine)

@@ -5,7 +5,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 from milepost.dialects import Chat
@@ -27,6 +27,9 @@ _Result = TypeVar("_Result")
 CALL_SECONDS = 5.0
 _BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
 _REST_SECONDS = 5.0
+# llama-server has four threads besides its slots', and each open connection keeps one, idle or not. Past that, a new
+# connection may go unread until another closes. The fourth is for probes.
+LLAMA_CALLS = 3
 
 
 async def detached(function: Callable[[], _Result]) -> _Result:
@@ -51,9 +54,10 @@ async def load_hf(name: str, offload: Run) -> Rendered:
 
 
 async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered | Delegated:
-    post, props, template = _TimedRoutes(engine).post, engine.props, None
+    props, template = engine.props, None
     if "tokenize" in props:
-        return await _study_whole(WholeTokenizer(post, props["tokenize"], props["model"]))
+        return await _study_whole(WholeTokenizer(_TimedRoutes(engine).post, props["tokenize"], props["model"]))
+    post = _TimedRoutes(engine, LLAMA_CALLS).post
     with suppress(RenderError):  # Jinja that only the engine understands
         template = await offload(template_from_props, props)
     tokenizer = EngineTokenizer(post)
@@ -92,8 +96,9 @@ async def _study_whole(tokenizer: WholeTokenizer) -> Delegated:
 class _TimedRoutes:
     """After one call times out the next are not tried for a while, or every request would wait as long."""
 
-    def __init__(self, engine: EngineRoutes) -> None:
+    def __init__(self, engine: EngineRoutes, at_once: int | None = None) -> None:
         self._engine = engine
+        self._turn = nullcontext() if at_once is None else asyncio.Semaphore(at_once)
         self._resting_until = 0.0
 
     async def post(self, path: str, body: bytes) -> Any:
@@ -101,7 +106,7 @@ class _TimedRoutes:
         if loop.time() < self._resting_until:
             raise EngineUnavailable("an earlier call timed out")
         try:
-            async with asyncio.timeout(CALL_SECONDS + len(body) / _BYTES_PER_SECOND):
+            async with asyncio.timeout(CALL_SECONDS + len(body) / _BYTES_PER_SECOND), self._turn:
                 return await self._engine.post(path, body)
         except TimeoutError:
             self._resting_until = loop.time() + _REST_SECONDS
