@@ -92,8 +92,9 @@ class Run:
                 verdict.worst = max(verdict.worst, difference(answer, cold))
                 if number % max(len(self.answers) // NOISE_SAMPLES, 1) == 0:
                     await first_token(http, reference, messages[:-1], cache_prompt=False, max_tokens=2)
-                    warm = await first_token(http, reference, messages, max_tokens=2)
-                    verdict.noise = max(verdict.noise, difference(warm, cold))
+                    for _ in ("next turn", "retry"):  # a retry reads a few tokens only, and those round differently
+                        warm = await first_token(http, reference, messages, max_tokens=2)
+                        verdict.noise = max(verdict.noise, difference(warm, cold))
         return verdict
 
     async def _move(self, http: aiohttp.ClientSession, history: list[Message], move: str, rng: random.Random) -> None:
