@@ -62,6 +62,33 @@ def test_the_size_of_the_host_cache_is_learnt_from_a_miss_and_corrected_by_a_hit
     assert mirror.capacity >= 6_000
 
 
+def test_a_miss_that_would_leave_hardly_any_host_cache_is_believed_the_second_time():
+    mirror = mirror_of(1)
+    for tokens in (A, B, C):
+        read(mirror, ask(tokens[:2_000]))
+    read(mirror, ask(A[:2_100]), cached=0)
+    assert reuse(mirror, B) == 2_000
+    read(mirror, ask(B[:2_100]), cached=0)
+    assert (mirror.capacity, reuse(mirror, C)) == (3_999, 0)
+
+
+@pytest.mark.parametrize(("arrives", "lengths"), [(9, [2_100, 2_500]), (11, [None, 2_100])])
+def test_a_request_that_is_still_on_its_way_finds_the_slot_that_has_just_come_free(arrives, lengths):
+    mirror = mirror_of(2)
+    mirror.begin(1, ask(ROOT + A[:500]), None, 0)
+    mirror.begin(2, ask(ROOT + B[:100]), None, arrives)
+    mirror.finish(1, Outcome(2_500), 10)
+    mirror.finish(2, Outcome(2_100), 20)
+    assert [slot.entry and slot.entry.length for slot in mirror.slots] == lengths
+
+
+def test_a_checkpoint_just_short_of_the_match_is_no_sign_that_the_model_can_rewind():
+    mirror = SlotMirror(1, SlotRules(), Habits([ATTENTION, HYBRID]))
+    read(mirror, ask(A[:2_000]), cached=0)
+    read(mirror, ask(A[:1_490] + B[:500]), cached=1_484)
+    assert mirror.habits.rewind == HYBRID
+
+
 def test_a_request_that_outlives_a_restart_leaves_nothing():
     mirror = mirror_of(1)
     mirror.begin(1, ask(A), None, 0)

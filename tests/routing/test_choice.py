@@ -1,3 +1,5 @@
+import pytest
+
 from milepost.cache.beliefs import Habits
 from milepost.cache.chain_mirror import ChainMirror
 from milepost.cache.entry import ATTENTION
@@ -5,6 +7,9 @@ from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Ask, Outcome
 from milepost.cache.paged_mirror import PagedMirror
 from milepost.cache.retention import Retention
+from milepost.cache.slot_mirror import SlotMirror
+from milepost.cache.slot_rules import SlotRules
+from milepost.routing.arrival import GAP_SECONDS
 from milepost.routing.choice import Demand, choose, longest_prefix, soonest
 from milepost.routing.speed import Speed
 from milepost.routing.standing import Queue, Standing
@@ -64,6 +69,16 @@ def test_a_shorter_match_with_a_checkpoint_beats_a_longer_one_without():
     for strategy in (soonest, longest_prefix):
         bid = fleet.bid(demand([], story[:100], story[100:]), strategy)
         assert (bid.backend, bid.offer.reuse) == ("y", 5_900)
+
+
+def test_only_requests_that_race_for_a_slot_are_sent_apart():
+    def holds(mirror, seats):
+        fleet = Fleet(seats, x=mirror)
+        return [fleet.ledger.hold(fleet.start(demand([], text(name, 100)))) for name in "abc"]
+
+    slots = SlotMirror(3, SlotRules(), Habits([ATTENTION]))
+    assert holds(slots, 3) == pytest.approx([0, GAP_SECONDS, 2 * GAP_SECONDS])
+    assert holds(pages(), None) == [0, 0, 0]
 
 
 def test_saving_a_system_prompt_does_not_destroy_a_long_chat():

@@ -58,6 +58,8 @@ class Habits:
             return  # too short to tell the kinds apart
         errors = {kind: abs(self.reuse(entry, ask.prompt, kind) - cached) for kind in self._votes}
         fits = {kind: error <= ask.tolerance for kind, error in errors.items()}
+        if ATTENTION in fits and ask.exact and cached < min(entry.common(ask.prompt), ask.prompt.tokens - 1):
+            fits[ATTENTION] = False  # exact keys never match more than the tokens do
         if all(fits.values()) or not any(fits.values()):
             return
         # A zero may mean that the entry was gone, and a full match that a checkpoint happened to be near.

@@ -23,14 +23,24 @@ from milepost.value import value
 WATCHED_PARKED = 8  # the newest; older ones seldom come back
 LARGEST_CUT = 0.8  # of the host cache's size by one miss, which may have had another cause
 FAR_OFF = 8  # unless that size was this many times too large
-NAMING_TOLL = 0.5  # of the prompt
+FEW_ENTRIES = 3
+# Shares of the prompt. A named slot skips the host cache, and what that costs shows only some turns later.
+NAMING_TOLL = 0.5
+LESSER_TOLL = 0.15  # where the engine's own pick would skip it too
 
 
 @value()
 class Visit:
     ask: Ask
     arrangement: Arrangement
-    overwritten: Entry | None  # what the slot held before any load from the host cache
+    before: tuple[tuple[Slot, ...], HostCache]
+    hint: int | None = None
+    arrives: float = 0.0
+
+    @property
+    def overwritten(self) -> Entry | None:
+        """What the slot held before any load from the host cache."""
+        return self.before[0][self.arrangement.slot].entry
 
     @property
     def source(self) -> Entry | None:
@@ -44,6 +54,7 @@ class SlotMirror:
         self.slots = (Slot(),) * slots
         self.capacity = UNLIMITED  # of the host cache, in tokens; no route tells it
         self._host = HostCache()
+        self._warned = False  # by a miss that was not believed
         self._credit = Credit()
         self._visits: dict[int, Visit] = {}
 
@@ -60,23 +71,23 @@ class SlotMirror:
         if own in idle or (own is None and idle):
             offers.append(self._offer(ask, self.slots, common, own))
         if own is None and ask.may_hint:
-            # A named slot skips the host cache, and what that costs shows only some turns later.
-            toll = int(NAMING_TOLL * ask.prompt.tokens) if self.rules.host_cache and not self.rules.by_message else 0
+            toll = self._toll(ask, common) if idle else 0
             offers += [replace(self._offer(ask, self.slots, common, index), hint=index, toll=toll) for index in idle]
         for index, slot in enumerate(self.slots):
             if slot.ticket is not None and own in (None, index):
                 visit = self._visits[slot.ticket]
-                result = self._result(visit, visit.source, Outcome(visit.ask.prompt.tokens), slot.released)
+                result = self._result(visit.ask, visit.source, Outcome(visit.ask.prompt.tokens), slot.released)
                 freed = self._with(index, Slot(result, slot.released))
                 offers.append(replace(self._offer(ask, freed, common, own), after=slot.ticket))
         return offers
 
     def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
+        """`now` may lie a little ahead: it is when the engine will have the request."""
         named = hint if ask.slot is None else ask.slot % len(self.slots)
         if all(slot.ticket is not None for slot in (self.slots if named is None else [self.slots[named]])):
             return  # the engine will queue it, and where it lands cannot be known
         arranged = self._arrange(ask, self.slots, self._common(ask), named)
-        self._visits[ticket] = Visit(ask, arranged, self.slots[arranged.slot].entry)
+        self._visits[ticket] = Visit(ask, arranged, (self.slots, self._host), hint, now)
         self.slots, self._host = arranged.slots, arranged.host
         self.slots = self._with(arranged.slot, Slot(self.slots[arranged.slot].entry, now, ticket))
 
@@ -86,17 +97,20 @@ class SlotMirror:
         return None if visit is None else not self._explains(visit.source, visit.ask, cached)
 
     def finish(self, ticket: int, outcome: Outcome, now: float, *, teach: bool = True) -> None:
-        visit = self._visits.pop(ticket, None)
-        if visit is None:
+        if ticket not in self._visits:
             return
+        on_the_way = self._recall(ticket, now)
+        visit = self._visits.pop(ticket)
         source = visit.source
         if outcome.cached is not None and visit.ask.use_cache:
             source = self._correct(visit, outcome.cached, now, teach)
-        result = self._result(visit, source, outcome, now) if outcome.reached else source
+        result = self._result(visit.ask, source, outcome, now) if outcome.reached else source
         slot, actual = visit.arrangement.slot, outcome.slot
         if actual is not None and actual < len(self.slots) and self.slots[actual].ticket is None:
             self.slots, slot = self._with(slot, Slot(visit.overwritten, self.slots[actual].released)), actual
         self.slots = self._with(slot, Slot(result, now))
+        for other, later in on_the_way.items():
+            self.begin(other, later.ask, later.hint, later.arrives)
 
     def load(self, slot: int, entry: Entry | None) -> None:
         self.slots = self._with(slot, replace(self.slots[slot], entry=entry))
@@ -128,6 +142,22 @@ class SlotMirror:
             if 0 <= held.place < len(self.slots):
                 self.slots = self._with(held.place, Slot(held.entry, held.entry.used))
 
+    def _recall(self, ticket: int, now: float) -> dict[int, Visit]:
+        """Take back the requests that have not reached the engine, since they will find this one's slot idle."""
+        later = {other: visit for other, visit in self._visits.items() if visit.arrives > now}
+        if not later or ticket in later:
+            return {}
+        self.slots, self._host = next(iter(later.values())).before
+        for other in later:
+            del self._visits[other]
+        return later
+
+    def _toll(self, ask: Ask, common: Common) -> int:
+        if not self.rules.host_cache or self.rules.by_message:
+            return 0
+        _, consults = pick_slot(self.slots, self.rules, ask.prompt.tokens, common, None)
+        return int((NAMING_TOLL if consults else LESSER_TOLL) * ask.prompt.tokens)
+
     def _common(self, ask: Ask) -> Common:
         return lambda entry: self.habits.common(entry, ask.prompt)
 
@@ -154,7 +184,7 @@ class SlotMirror:
         shared = root > 0 and any(slot.entry and common(slot.entry) >= root for slot in slots)
         gain = -self._root(slots[arranged.slot].entry)
         if shared or 2 * root >= ask.prompt.tokens:
-            result = self._result(Visit(ask, arranged, None), source, Outcome(ask.prompt.tokens), 0.0)
+            result = self._result(ask, source, Outcome(ask.prompt.tokens), 0.0)
             losses += self._stranded(slots, arranged, result)
             gain += self._root(result) * shared
         leaving = tuple(
@@ -200,14 +230,15 @@ class SlotMirror:
         ask, source, arranged = visit.ask, visit.source, visit.arrangement
         expected = self._reuse(source, ask)
         if self._explains(source, ask, cached):
+            if arranged.loaded and arranged.loaded.peak and cached > ask.prompt.root + ask.tolerance:
+                self._warned = False
             if source and teach:
                 self.habits.learn(source, ask, cached)
             if source:
                 self._credit.learn(source, ask, self._reuse(source, ask), cached, now)
             return source
         if cached < expected and arranged.loaded and arranged.loaded.peak:
-            least = 0 if self.capacity > FAR_OFF * arranged.loaded.peak else int(self.capacity * LARGEST_CUT)
-            self.capacity = max(min(self.capacity, arranged.loaded.peak - 1), least)
+            self._shrink(arranged.loaded)
             return visit.overwritten
         if cached > expected:
             return self._find(ask, cached, arranged.consulted) or source
@@ -215,17 +246,25 @@ class SlotMirror:
             self._credit.learn(source, ask, expected, cached, now)
         return source
 
+    def _shrink(self, lost: Parked) -> None:
+        """A miss may have had another cause, so one that leaves hardly any cache is believed only the second time."""
+        if lost.peak < FEW_ENTRIES * lost.entry.length and not self._warned:
+            self._warned = True
+            return
+        least = 0 if self.capacity > FAR_OFF * lost.peak else int(self.capacity * LARGEST_CUT)
+        self.capacity = max(min(self.capacity, lost.peak - 1), least)
+
     def _find(self, ask: Ask, cached: int, consulted: bool) -> Entry | None:
         """The engine had more than expected: the host cache is larger than was thought, or it used another entry."""
         for parked in reversed(self._host.parked()):
             if abs(self._reuse(parked.entry, ask) - cached) <= ask.tolerance:
-                self.capacity = max(self.capacity, parked.peak) if consulted else self.capacity
+                if consulted and parked.peak > self.capacity:  # past it, since only a miss can show too large a size
+                    self.capacity = 2 * parked.peak - self.capacity
                 self._host = self._host.without([parked.entry])
                 return parked.entry
         return None
 
-    def _result(self, visit: Visit, source: Entry | None, outcome: Outcome, now: float) -> Entry:
-        ask = visit.ask
+    def _result(self, ask: Ask, source: Entry | None, outcome: Outcome, now: float) -> Entry:
         start = outcome.cached if ask.exact and outcome.cached is not None else self._reuse(source, ask)
         kept = source.checkpoints_to(start) if source else ()
         chain = take_checkpoints(kept, ask.prompt, start, self.rules, now)

@@ -104,6 +104,8 @@ class Forwarder:
         """False if the engine has restarted, so that the choice must be made again."""
         plan, store = claim.bid.plan, self.state.ledger.store
         if plan is None or store is None:
+            if hold := self.state.ledger.hold(claim):
+                await asyncio.sleep(hold)
             return True
         reads = exchange.identity is not None and any(isinstance(step, Prime | Fork) for step in plan.steps)
         try:

@@ -13,6 +13,7 @@ from milepost.replay.timing import Processor, now
 # llama.cpp's own numbers
 CHECKPOINTS, EVERY, LAST_BATCHES, SPACING = 32, 8192, (516, 4), 64
 SIMILAR, KEPT, WORTH_LOADING = 0.1, 0.5, 0.25
+PARSE_SECONDS, TOKENISE_RATE = 0.003, 600_000  # as measured, before a request joins its queue
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +126,13 @@ class SlotEngine(Engine):
 
     async def serve(self, prompt: Prompt, out: int, slot: int | None = None) -> Read:
         self.in_flight += 1
+        await asyncio.sleep(PARSE_SECONDS + prompt.tokens / TOKENISE_RATE)
+        read = await self.read(prompt, out, slot)
+        self.in_flight -= 1
+        return read
+
+    async def read(self, prompt: Prompt, out: int, slot: int | None) -> Read:
+        """A prompt that is already tokens."""
         while not (self._idle if slot is None else slot in self._idle):
             self.queued += prompt.tokens - (expected := self.peek(prompt))
             self._waiting.append(turn := asyncio.get_running_loop().create_future())
@@ -138,7 +146,6 @@ class SlotEngine(Engine):
         read = await self._compute(prompt.tokens, cached, slot)
         await self.processor.share(out / self.machine.decode)
         self._idle.append(slot)
-        self.in_flight -= 1
         while self._waiting:
             with suppress(asyncio.InvalidStateError):
                 self._waiting.pop(0).set_result(None)

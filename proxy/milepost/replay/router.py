@@ -1,5 +1,6 @@
 """Milepost's own waiting room, ledger, mirrors and store, with simulated engines in place of HTTP."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -56,6 +57,8 @@ class Router:
             await _prepare(engine, bid.plan, request, progress)
             self._state.record(Prepared(engine.name, claim.ticket, progress))
             self._state.record(Started(claim.ticket))
+        if hold := self._state.ledger.hold(claim):
+            await asyncio.sleep(hold)
         sent = now()
         read = await engine.serve(prompt, request.out, bid.offer.hint if progress.slot is None else progress.slot)
         cached = read.cached if progress.cached is None else min(read.cached, progress.cached)
@@ -76,7 +79,7 @@ async def _prepare(engine: SlotEngine, plan: Plan, request: Request, progress: P
                 progress.restored, progress.restore_seconds = True, await engine.restore(slot, file.name)
             case Prime(named, position) | Fork(named, position):
                 prompt = request.prompt.cut(position - isinstance(step, Fork))
-                read = await engine.serve(prompt, isinstance(step, Fork) * 2, progress.slot if named is None else named)
+                read = await engine.read(prompt, isinstance(step, Fork) * 2, progress.slot if named is None else named)
                 progress.slot, progress.cached = read.slot, read.cached if progress.cached is None else progress.cached
                 progress.read_seconds += read.seconds
                 progress.primed = position if isinstance(step, Prime) else progress.primed

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from milepost.cache.mirror import Mirror
+from milepost.routing.arrival import Arrival
 from milepost.routing.speed import Speed
 from milepost.value import value
 
@@ -14,6 +15,7 @@ class Running:
     started: float
     prefill_seconds: float  # expected, with the wait behind earlier prompts
     seated: bool  # it holds a slot; counting tokens or fetching a page does not
+    arrival: Arrival | None = None  # where the order of arrival decides the slot
 
     def prefill_left(self, now: float) -> float:
         return max(self.started + self.prefill_seconds - now, 0.0)
@@ -36,8 +38,8 @@ class Standing:
     def backlog(self, now: float) -> float:
         return max(self.reading_until - now, 0.0)
 
-    def start(self, ticket: int, prefill_seconds: float, seated: bool, now: float) -> None:
-        self.running[ticket] = Running(now, self.backlog(now) + prefill_seconds, seated)
+    def start(self, ticket: int, prefill_seconds: float, seated: bool, now: float, arrival: Arrival | None) -> None:
+        self.running[ticket] = Running(now, self.backlog(now) + prefill_seconds, seated, arrival)
         if seated:
             self.seated += 1
             self.reading_until = now + self.backlog(now) + prefill_seconds

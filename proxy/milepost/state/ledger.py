@@ -8,6 +8,7 @@ from milepost.cache.mirror import Offer
 from milepost.cache.prompt import Prompt
 from milepost.cache.unseen import Unseen
 from milepost.insight.history import History
+from milepost.routing.arrival import arrival
 from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
 from milepost.routing.cost import Cost
 from milepost.routing.scenes import outlook_for, scene_for
@@ -52,6 +53,11 @@ class Ledger:
             home = self.threads.home(self.threads.parent(demand.turn))
             standings = shortlist(demand.ask, home, standings, queues, self.threads, self.prefixes)
         return choose(demand, standings, queues, self.threads, strategy, now, self.store)
+
+    def hold(self, claim: Claim) -> float:
+        """Seconds to wait before sending, so that the request overtakes no earlier one."""
+        running = self._standing(claim.bid.backend).running.get(claim.ticket)
+        return running.arrival.hold if running and running.arrival else 0.0
 
     def chore(self, backend: str, occasion: Occasion, now: float) -> Plan:
         """What the store would do now on a backend, with no request to serve. Changes nothing."""
@@ -147,10 +153,15 @@ class Ledger:
 
     def _begin(self, claim: Claim) -> None:
         standing, ask, bid = self._standing(claim.bid.backend), claim.demand.ask, claim.bid
+        due = None
         if ask is not None:
-            standing.mirror.begin(claim.ticket, ask, bid.offer.hint, claim.started)
+            # The store's requests take turns by another means: each waits until the engine has taken up the last.
+            if bid.offer.slot is not None and bid.plan is None and standing.seats != 1:
+                earlier = (each.arrival for each in standing.running.values() if each.arrival)
+                due = arrival(ask.prompt.tokens, earlier, claim.started)
+            standing.mirror.begin(claim.ticket, ask, bid.offer.hint, due.at if due else claim.started)
             self._note_prefixes(ask.prompt, standing.name)
-        standing.start(claim.ticket, bid.cost.read + bid.cost.files, ask is not None, claim.started)
+        standing.start(claim.ticket, bid.cost.read + bid.cost.files, ask is not None, claim.started, due)
         self.claims[claim.ticket] = claim
 
     def _finish(self, claim: Claim, report: Report, now: float) -> None:
