@@ -82,6 +82,30 @@ def test_a_request_that_is_still_on_its_way_finds_the_slot_that_has_just_come_fr
     assert [slot.entry and slot.entry.length for slot in mirror.slots] == lengths
 
 
+def test_a_count_reveals_a_checkpoint_in_the_system_prompt_that_the_mirror_had_missed():
+    mirror = mirror_of(1, HYBRID, host_cache=False)
+    read(mirror, ask(ROOT + A[:100], root=2_000), cached=0)
+    assert reuse(mirror, ROOT + C[:900]) == 1_584
+    read(mirror, ask(ROOT + B[:900], root=2_000), cached=1_990)
+    assert reuse(mirror, ROOT + C[:900]) == 1_990
+
+
+def test_a_miss_that_still_found_the_system_prompt_casts_no_doubt_on_other_chats():
+    mirror = mirror_of(2)
+    read(mirror, ask(ROOT + A[:5_000]), hint=0)
+    read(mirror, ask(ROOT + B[:5_000]), hint=1)
+    read(mirror, ask(ROOT + A[:5_100]), cached=2_000)
+    assert reuse(mirror, ROOT + B) == 7_000
+
+
+def test_a_count_that_fits_the_other_slot_puts_swapped_slots_right():
+    mirror = mirror_of(2, HYBRID)
+    read(mirror, ask(ROOT + A[:100]), hint=0)
+    read(mirror, ask(ROOT + B[:400]), hint=1)
+    read(mirror, ask(ROOT + C[:100]), hint=0, cached=1_884)
+    assert (reuse(mirror, ROOT + A), reuse(mirror, ROOT + B)) == (2_100, 1_884)
+
+
 def test_a_checkpoint_just_short_of_the_match_is_no_sign_that_the_model_can_rewind():
     mirror = SlotMirror(1, SlotRules(), Habits([ATTENTION, HYBRID]))
     read(mirror, ask(A[:2_000]), cached=0)

@@ -9,6 +9,7 @@ from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.host_cache import Common, HostCache, Parked
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
+from milepost.cache.retention import Checkpoint
 from milepost.cache.slot_rules import (
     UNLIMITED,
     Arrangement,
@@ -229,6 +230,8 @@ class SlotMirror:
         """Learn from the engine's count, and return the entry that it really resumed from."""
         ask, source, arranged = visit.ask, visit.source, visit.arrangement
         expected = self._reuse(source, ask)
+        if abs(expected - cached) > ask.tolerance and (other := self._unswap(visit, cached)):
+            return other
         if self._explains(source, ask, cached):
             if arranged.loaded and arranged.loaded.peak and cached > ask.prompt.root + ask.tolerance:
                 self._warned = False
@@ -242,9 +245,24 @@ class SlotMirror:
             return visit.overwritten
         if cached > expected:
             return self._find(ask, cached, arranged.consulted) or source
-        if source:
+        if source and cached <= ask.tolerance:  # any more shows that the engine has not been emptied
             self._credit.learn(source, ask, expected, cached, now)
         return source
+
+    def _unswap(self, visit: Visit, cached: int) -> Entry | None:
+        """A count that fits only another slot's contents shows that two requests once took each other's slots."""
+        if not cached or cached == self._reuse(visit.overwritten, visit.ask):
+            return None
+        ask, held = visit.ask, visit.overwritten
+        picked, match = visit.hint is None and ask.slot is None, held.common(ask.prompt) if held else 0
+        for index, slot in enumerate(visit.before[0]):
+            if slot.entry and cached == self._reuse(slot.entry, ask):
+                if picked and slot.ticket is None and slot.entry.common(ask.prompt) < match:
+                    continue  # the engine would have found the better one in either slot
+                if self.slots[index] == Slot(slot.entry, slot.released):
+                    self.load(index, held)
+                return slot.entry
+        return None
 
     def _shrink(self, lost: Parked) -> None:
         """A miss may have had another cause, so one that leaves hardly any cache is believed only the second time."""
@@ -267,6 +285,8 @@ class SlotMirror:
     def _result(self, ask: Ask, source: Entry | None, outcome: Outcome, now: float) -> Entry:
         start = outcome.cached if ask.exact and outcome.cached is not None else self._reuse(source, ask)
         kept = source.checkpoints_to(start) if source else ()
+        if source and start > self._reuse(source, ask) + ask.tolerance and start <= ask.prompt.root:
+            kept += (Checkpoint(start, now),)  # the count shows one that was missed, and other chats will use it
         chain = take_checkpoints(kept, ask.prompt, start, self.rules, now)
         reached = max(outcome.reached, start)
         # The last sampled token is never fed back, so the slot holds one fewer than was generated.
