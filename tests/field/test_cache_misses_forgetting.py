@@ -61,7 +61,10 @@ async def test_a_restart_that_the_probes_see_clears_the_credit_at_once(backend):
         assert first.predicted == first.cached == 0
 
 
-async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_a_regular_chat_warm():
+async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_a_regular_chat_warm(monkeypatch):
+    for bound in ("MOST_RECORDS", "MOST_TURNS"):  # so that the first flood fills the history too
+        monkeypatch.setattr(f"milepost.insight.history.{bound}", 50)
+
     async def flood(numbers):
         for number in numbers:
             ids = {"session-id": f"session {number}", "thread-id": f"thread {number}"}
@@ -69,16 +72,17 @@ async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_
             topics = [f"digit {digit}" for digit in reversed(f"{number:04}")]
             await fleet.ask([say("user", 30, topic) for topic in topics], ids, max_tokens=1)
             if number % 25 == 0:
-                await regular.continues_warm(5)
+                assert (await fleet.ask(regular.messages)).reuses(regular.last)  # a retry, so that it does not grow
         fleet.engines["X"].served.clear()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps attributes' names alive
         gc.collect()
         return sys.getallocatedblocks()
 
     async with milepost(paged(20_000), max_chains=50) as fleet:
         regular = fleet.chat("regular")
         await regular.turn(5000)
-        filled = await flood(range(200))
-        later = await flood(range(200, 700))
+        filled = await flood(range(400))
+        later = await flood(range(400, 1200))
 
-    # Anything kept for each request costs a block or more. The regular chat's own growth is well under that.
-    assert later - filled < 500
+    # Anything kept for each request costs a block or more.
+    assert later - filled < 400
