@@ -185,6 +185,19 @@ COST_COLUMNS = {
     "Against SMG": "{against_smg}",
     "Added latency": "{added_ms:.2f} ms",
 }
+MEASURES = {
+    "cpu_ms_100k": "CPU for 100,000 new tokens (ms)",
+    "cpu_ms_1m": "CPU for 1,000,000 (ms)",
+    "ratio": "Their ratio",
+    "idle_delay_ms": "Worst delay, with nothing else (ms)",
+    "delay_ms": "Beside 1,000,000 tokens (ms)",
+    "one_message_delay_ms": "Beside as many in one message (ms)",
+    "streams": "Streams",
+    "most_open": "Most open at once",
+    "errors": "Errors",
+    "prompts": "Prompts",
+    "resident_mb": "Resident memory (MB)",
+}
 
 
 @asynccontextmanager
@@ -252,8 +265,8 @@ def main() -> None:
         print_table(sorted(costs, key=lambda row: row["workload"]), COST_COLUMNS)
     others = [(row, key) for row in rows if "cpu_ms" not in row for key in row if key not in ("router", "workload")]
     if others:
-        columns = {"Workload": "{workload}", "Router": "{router}", "Measure": "`{key}`", "Value": "{value}"}
-        print_table([row | {"key": key, "value": row[key]} for row, key in others], columns)
+        columns = {"Workload": "{workload}", "Router": "{router}", "Measure": "{measure}", "Value": "{value}"}
+        print_table([row | {"measure": MEASURES[key], "value": row[key]} for row, key in others], columns)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ COLUMNS = {
     "Tokenizer": "{tokenizer}",
     "Requests": "{requests}",
     "Errors": "{errors}",
-    "Backends' shares": "{shares}",
+    "First backend's share": "{shares[0]:.0%}",
     "Exact count": "{exact_count:.1%}",
     "Median count error": "{median_count_error:.2%}",
     "Reuse within 2%": "{reuse_predicted:.1%}",
