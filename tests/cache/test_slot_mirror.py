@@ -82,6 +82,18 @@ def test_a_request_that_is_still_on_its_way_finds_the_slot_that_has_just_come_fr
     assert [slot.entry and slot.entry.length for slot in mirror.slots] == lengths
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_slots(seed):
+    rng, mirror, running = random.Random(seed), mirror_of(4), []
+    for now in range(200):
+        if running and (len(running) == 4 or rng.random() < 0.5):
+            mirror.finish(running.pop(rng.randrange(len(running))), Outcome(60, cached=rng.choice((0, 50))), now)
+        else:
+            mirror.begin(now, ask(ROOT[:50] + text(rng.choice("abcdef"), 10)), None, now + rng.randint(-3, 8))
+            running.append(now)
+        assert sorted(slot.ticket for slot in mirror.slots if slot.ticket is not None) == running
+
+
 def test_a_count_reveals_a_checkpoint_in_the_system_prompt_that_the_mirror_had_missed():
     mirror = mirror_of(1, HYBRID, host_cache=False)
     read(mirror, ask(ROOT + A[:100], root=2_000), cached=0)

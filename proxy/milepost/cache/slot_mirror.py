@@ -58,6 +58,7 @@ class SlotMirror:
         self._warned = False  # by a miss that was not believed
         self._credit = Credit()
         self._visits: dict[int, Visit] = {}
+        self._undoable: dict[int, None] = {}  # the tickets that have begun since any other change
 
     def entries(self) -> Iterator[Entry]:
         yield from (slot.entry for slot in self.slots if slot.entry)
@@ -89,6 +90,7 @@ class SlotMirror:
             return  # the engine will queue it, and where it lands cannot be known
         arranged = self._arrange(ask, self.slots, self._common(ask), named)
         self._visits[ticket] = Visit(ask, arranged, (self.slots, self._host), hint, now)
+        self._undoable[ticket] = None
         self.slots, self._host = arranged.slots, arranged.host
         self.slots = self._with(arranged.slot, Slot(self.slots[arranged.slot].entry, now, ticket))
 
@@ -114,7 +116,7 @@ class SlotMirror:
             self.begin(other, later.ask, later.hint, later.arrives)
 
     def load(self, slot: int, entry: Entry | None) -> None:
-        self.slots = self._with(slot, replace(self.slots[slot], entry=entry))
+        self.slots, self._undoable = self._with(slot, replace(self.slots[slot], entry=entry)), {}
 
     def possessions(self) -> Iterator[Entry]:
         """All that it may hold, however small the host cache is thought to be."""
@@ -126,7 +128,7 @@ class SlotMirror:
         self.slots = (Slot(),) * len(self.slots)
         self._host = HostCache()
         self._credit = Credit()
-        self._visits.clear()
+        self._visits, self._undoable = {}, {}
 
     def contents(self) -> Contents:
         held = [Held(parked.entry, PARKED, peak=parked.peak) for parked in self._host.parked()]
@@ -135,6 +137,7 @@ class SlotMirror:
 
     def adopt(self, contents: Contents) -> None:
         self.habits.adopt(contents)
+        self._undoable = {}
         self.capacity = UNLIMITED if contents.capacity is None else contents.capacity
         if self.rules.host_cache:
             parked = (Parked(held.entry, held.peak) for held in contents.held if held.place == PARKED)
@@ -145,12 +148,13 @@ class SlotMirror:
 
     def _recall(self, ticket: int, now: float) -> dict[int, Visit]:
         """Take back the requests that have not reached the engine, since they will find this one's slot idle."""
-        later = {other: visit for other, visit in self._visits.items() if visit.arrives > now}
-        if not later or ticket in later:
-            return {}
-        self.slots, self._host = next(iter(later.values())).before
-        for other in later:
-            del self._visits[other]
+        later: dict[int, Visit] = {}
+        for other in reversed(self._undoable):
+            if other == ticket or self._visits[other].arrives <= now:
+                break
+            later = {other: self._visits.pop(other), **later}
+            self.slots, self._host = later[other].before
+        self._undoable = {}
         return later
 
     def _toll(self, ask: Ask, common: Common) -> int:
