@@ -24,7 +24,7 @@ from benchmarks.agents import play
 from benchmarks.make_models import ARCHITECTURES
 from benchmarks.redis_servers import Group, sentinel_group, until
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.same_answers import Run
+from benchmarks.same_answers import REFERENCE_FLAGS, Run
 from benchmarks.servers import Argument, LlamaServer, MilepostServer, Server
 
 REPLICAS = 3
@@ -130,7 +130,7 @@ async def fault_run(kind: str, faults: Sequence[str], seconds: float, turns: int
         ]
         flags: list[Argument] = ["--steer", "store", "--redis", group.url, "--claim-period", CLAIM_PERIOD]
         replicas = [MilepostServer([each.url for each in engines], *flags, folder=folder) for _ in range(REPLICAS)]
-        reference = LlamaServer(kind, "-np", 1, "--cache-ram", 0, folder=folder)
+        reference = LlamaServer(kind, *REFERENCE_FLAGS, folder=folder)
         for server in (*engines, *replicas, reference):
             await stack.enter_async_context(server)
         stage = Stage(group, engines, replicas, [each.url for each in replicas], seconds)

@@ -31,9 +31,10 @@ Logprobs = dict[int, float]
 CONVERSATIONS = 4
 SYSTEM_TOKENS = 1100  # past the sliding window and the engine's margin, so that every state has wrapped
 LONGEST = 16  # messages
-NOISE_SAMPLES = 8
 LEAST_NOISE = 0.01
-MARGIN = 3  # over the noise, of which only a few samples are taken
+MARGIN = 3  # over the noise, since the run splits and batches its prompts in other ways
+ASIDE = [{"role": "user", "content": "Hello"}]
+REFERENCE_FLAGS = ("-np", "1", "--cache-ram", "2")
 MOVES = {"turn": 10, "retry": 2, "branch": 3, "system": 2, "side": 2, "cancel": 2, "restart": 1}
 COLUMNS = {"Model": "{model}", "Seed": "{seed}", "Replies": "{replies}", "Restarts": "{restarts}"} | {
     "Worst difference": "{worst:.4f}",
@@ -84,17 +85,20 @@ class Run:
                 await asyncio.gather(*(self._move(http, *each, random.Random(rng.random())) for each in chosen))
 
     async def judge(self, reference: str) -> Verdict:
-        """`reference` is an engine of its own, with the same model."""
+        """`reference` is an engine of its own, with the same model and REFERENCE_FLAGS."""
         verdict = self.verdict
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
-            for number, (messages, answer) in enumerate(self.answers):
+            judged = []
+            for messages, answer in self.answers:
                 cold = await first_token(http, reference, messages, cache_prompt=False, max_tokens=2)
                 verdict.worst = max(verdict.worst, difference(answer, cold))
-                if number % max(len(self.answers) // NOISE_SAMPLES, 1) == 0:
-                    await first_token(http, reference, messages[:-1], cache_prompt=False, max_tokens=2)
-                    for _ in ("next turn", "retry"):  # a retry reads a few tokens only, and those round differently
-                        warm = await first_token(http, reference, messages, max_tokens=2)
-                        verdict.noise = max(verdict.noise, difference(warm, cold))
+                judged.append((messages, cold))
+            # In this order each prompt builds on the cache of its conversation's earlier turns, as it did in the run.
+            for messages, cold in sorted(judged, key=lambda each: [message["content"] for message in each[0]]):
+                turn = await first_token(http, reference, messages, max_tokens=2)
+                await first_token(http, reference, ASIDE, max_tokens=2)  # sends it through the host cache
+                retry = await first_token(http, reference, messages, max_tokens=2)
+                verdict.noise = max(verdict.noise, difference(turn, cold), difference(retry, cold))
         return verdict
 
     async def _move(self, http: aiohttp.ClientSession, history: list[Message], move: str, rng: random.Random) -> None:
@@ -163,7 +167,7 @@ async def trial(
         if replicas > 1:
             flags += ["--redis", (await stack.enter_async_context(RedisServer(folder=folder))).url]
         proxies = [MilepostServer([each.url for each in engines], *flags, folder=folder) for _ in range(replicas)]
-        reference = LlamaServer(kind, "-np", 1, "--cache-ram", 0, folder=folder)
+        reference = LlamaServer(kind, *REFERENCE_FLAGS, folder=folder)
         for server in (*engines, *proxies, reference):
             await stack.enter_async_context(server)
 
