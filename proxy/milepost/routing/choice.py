@@ -125,7 +125,7 @@ def _bids(
         rate, scene, seen, queue = rates[name], scenes.get(name), ask.sighting(name), queues.get(name, NO_QUEUE)
         free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
         load = len(standing.running) + queue.count + seen.others
-        haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.cover if scene else 0.0)
+        haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.mobility if scene else 0.0)
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:

@@ -61,6 +61,11 @@ class Scene:
         return cover if cover >= LEAST_COVER else 0.0
 
     @property
+    def mobility(self) -> float:
+        """The cover of a conversation that is still in its slot. An attention model's is saved only as it leaves."""
+        return 0.0 if self.vault is None or self.vault.trimmable else self.cover
+
+    @property
     def may_save(self) -> bool:
         return not self.paused and self.rules.capacity > 0
 
