@@ -6,6 +6,7 @@ from contextlib import suppress
 import aiohttp
 import orjson
 from aiohttp import web
+from multidict import CIMultiDict
 
 from milepost.dialects import ReplyWatcher
 from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, Link
@@ -110,7 +111,8 @@ class Relay:
             exchange.events = events
         if attempt.broken:
             raise NotServed("no body", lost=True)
-        response = exchange.response = _response(exchange, attempt, upstream)
+        kind = _Joined if chunk else web.StreamResponse
+        response = exchange.response = kind(status=upstream.status, headers=_headers(exchange, attempt, upstream))
         await response.prepare(exchange.request)
         if chunk:
             await response.write(chunk)
@@ -132,6 +134,12 @@ class Relay:
                 attempt.noted = True
                 self._note_response(attempt.reply.response_id, attempt.claim.bid.backend)
         return chunk
+
+
+class _Joined(web.StreamResponse):
+    """Its headers leave in one write with its first bytes, as those of `web.Response` do."""
+
+    _send_headers_immediately = False
 
 
 def _plain(upstream: aiohttp.ClientResponse) -> bool:
@@ -159,7 +167,7 @@ async def _require_events(upstream: aiohttp.ClientResponse) -> None:
     raise Refusal(upstream.status, "backend_error", message, error=error if isinstance(error, dict) else None)
 
 
-def _response(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+def _headers(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
     headers = end_to_end(upstream.headers)
     headers["x-request-id"] = exchange.id
     headers["x-milepost-backend"] = attempt.claim.bid.backend
@@ -170,4 +178,4 @@ def _response(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResp
         headers["X-Accel-Buffering"] = "no"
     if headers.get("Access-Control-Allow-Origin"):
         headers.add("Access-Control-Expose-Headers", OWN_HEADERS)
-    return web.StreamResponse(status=upstream.status, headers=headers)
+    return headers
