@@ -43,7 +43,8 @@ async def test_a_restore_that_brings_no_reuse_counts_as_no_hit_and_switches_the_
 
 async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():
     state = fleet()
-    state.ledger.store.stances["slots"].measure(10_000, 1.0, time.time())
+    for _ in range(10):
+        state.ledger.store.stances["slots"].measure(10_000, 1.0, time.time())
     assert not (await serve(state, turn("a"), "slots")).bid.plan.touches_files
 
 

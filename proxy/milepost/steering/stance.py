@@ -7,6 +7,7 @@ from milepost.rate import Rate
 
 USUAL_DISK = 3e9  # bytes a second, until measured; hopeful, or it never would be
 STEP_SECONDS = 0.002  # a round trip
+STALL = 4  # times the expected time, at most: one stall must not end the saves that would correct it
 HOUR = 3600.0
 DAY = 24 * HOUR
 STRIKES = 3  # restores in a row that bring nothing, on a backend where they have worked before
@@ -70,8 +71,11 @@ class Stance:
         return 2 * STEP_SECONDS + size / (self.restoring.value or self.saving.value or USUAL_DISK)
 
     def measure(self, size: int, seconds: float, now: float) -> None:
-        self.saving.add(size, seconds)
+        self.saving.add(size, min(seconds, STALL * self.save_seconds(size)))
         self.measured_at = now
+
+    def measure_restore(self, size: int, seconds: float) -> None:
+        self.restoring.add(size, min(seconds, STALL * self.restore_seconds(size)))
 
     def age(self, now: float) -> None:
         """A disk that was once too slow to save on gets another chance."""

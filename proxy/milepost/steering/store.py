@@ -116,7 +116,7 @@ class Store:
             if stance.failed_saves >= STRIKES:
                 self._back_off(visit.backend, "its saves keep failing; is the folder full or read-only?", now)
         if plan.restore and progress.restored:
-            stance.restoring.add(plan.restore.file.size, progress.restore_seconds)
+            stance.measure_restore(plan.restore.file.size, progress.restore_seconds)
         elif plan.restore and progress.restored is False:
             self.catalogue.drop([plan.restore.file.name])
         if progress.intruded:
