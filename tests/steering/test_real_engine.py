@@ -67,6 +67,15 @@ async def test_one_root_serves_all_and_the_folder_keeps_within_its_budget(tmp_pa
     assert max(reads[1:]) < 830
 
 
+async def test_with_default_flags_a_chat_that_ends_while_another_is_being_primed_stays_warm(tmp_path):
+    async with rig("hybrid", tmp_path, (), (*STORE, "--prompt-cache-every", 512)) as made:
+        ending = asyncio.create_task(made.send(CHAT))
+        await eventually(made.files)
+        await made.send(dialogue(60, 5000, 10, seed=3))
+        await ending
+        assert (await made.send(extended(CHAT, 100))).read < 150
+
+
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 async def test_a_damaged_file_costs_a_miss(tmp_path, damage):
     async with rig("hybrid", tmp_path, flags=MOUNTED) as made:

@@ -6,18 +6,22 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings, strategies
 
-from milepost.cache.entry import Entry
+from milepost.cache.beliefs import Habits
+from milepost.cache.entry import HYBRID, Entry
 from milepost.cache.mirror import Outcome
+from milepost.cache.rivals import RivalMirrors
+from milepost.cache.slot_rules import SlotRules
 from milepost.gateway.pressure import Gauges, level
-from milepost.state.changes import Prepared
+from milepost.routing.standing import Standing
+from milepost.state.changes import Prepared, Started
 from milepost.state.claims import Report
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
 from milepost.steering.catalogue import Catalogue
 from milepost.steering.saved import Saved
-from milepost.steering.steps import Progress
+from milepost.steering.steps import Plan, Progress, Scrub
 from milepost.steering.store import Store
-from tests.state.scenes import RULES, bid, claim, enrol, files, serve, turn
+from tests.state.scenes import RULES, bid, claim, enrol, files, finish, serve, turn
 from tests.support.prompts import prompt
 
 GIB = 1024**3
@@ -39,6 +43,47 @@ async def test_a_restore_that_brings_no_reuse_counts_as_no_hit_and_switches_the_
     assert state.ledger.history.records[-1].cached == 0
     assert ["read again all the same" in warning for _, warning in state.ledger.store.notices] == [True]
     assert not bid(state, turn("b", 2), "slots").plan.touches_files
+
+
+def default_flags(**rules):
+    state, engine = fleet(**rules), SlotRules(parks_idle=True, empties_idle=True)
+    state.enrol(Standing("slots", RivalMirrors(4, [engine], Habits([HYBRID])), 4))
+    return state
+
+
+def in_slots(state):
+    return {held.tip for _, held in state.ledger.standings["slots"].mirror.idle() if held}
+
+
+@pytest.mark.parametrize("seen_starting", [True, False])
+async def test_with_default_flags_a_slot_that_falls_idle_during_a_plan_is_emptied_by_its_later_steps(seen_starting):
+    state = default_flags()
+    first = await claim(state, turn("a"), "slots")
+    state.record(Started(first.ticket))
+    second = await claim(state, turn("b"), "slots")
+    finish(state, first)
+    if seen_starting:
+        state.record(Started(second.ticket))
+    finish(state, second)
+    assert in_slots(state) == {turn("b").ask.tip}
+
+
+async def test_with_default_flags_a_slot_that_falls_idle_after_the_last_request_started_keeps_its_chat():
+    state, claims = default_flags(), []
+    for name in "ab":
+        claims.append(await claim(state, turn(name), "slots"))
+        state.record(Started(claims[-1].ticket))
+    for granted in claims:
+        finish(state, granted)
+    assert in_slots(state) == {turn("a").ask.tip, turn("b").ask.tip}
+
+
+@pytest.mark.parametrize(("steps", "kept"), [((Scrub(3),), 0), ((), 1)], ids=["scrub", "no task"])
+async def test_with_default_flags_a_chore_that_runs_a_task_empties_the_other_slots(steps, kept):
+    state = default_flags()
+    await serve(state, turn("a"), "slots")
+    state.release(await state.claim(*state.ledger.errand("slots", Plan(steps))), Report())
+    assert len(in_slots(state)) == kept
 
 
 async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():

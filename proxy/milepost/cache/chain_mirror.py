@@ -79,6 +79,9 @@ class ChainMirror(ShelfMirror):
             entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.settled or entry.length, entry.used),))
         self._live, self._live_is_fleeting = entry, False
 
+    def task_started(self) -> None:
+        """It has no other slot to disturb."""
+
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         return [entry for entry in self.entries() if entry.prompt.keys.startswith(prompt.keys)]
 

@@ -74,6 +74,10 @@ class RivalMirrors:
         for mirror in self._errors:
             mirror.load(slot, entry)
 
+    def task_started(self) -> None:
+        for mirror in self._errors:
+            mirror.task_started()
+
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         held = (entry for mirror in self._errors for entry in mirror.possessions() if entry.length >= prompt.tokens)
         # The engine sees tokens alone, so the same text under another salt or tenant is the same prompt to it.

@@ -16,6 +16,7 @@ from milepost.cache.slot_rules import (
     Slot,
     SlotRules,
     arrange,
+    park_idle,
     pick_slot,
     take_checkpoints,
 )
@@ -117,6 +118,10 @@ class SlotMirror:
 
     def load(self, slot: int, entry: Entry | None) -> None:
         self.slots, self._undoable = self._with(slot, replace(self.slots[slot], entry=entry)), {}
+
+    def task_started(self) -> None:
+        self.slots, self._host = park_idle(self.slots, self._host, self.capacity, self.rules)
+        self._undoable = {}
 
     def possessions(self) -> Iterator[Entry]:
         """All that it may hold, however small the host cache is thought to be."""

@@ -74,13 +74,23 @@ def arrange(
         loaded = host.better(held, prompt, common, capacity)
         host = host.swap(held, loaded.entry if loaded else None, capacity)
         held = loaded.entry if loaded else held
-    arranged = list(slots)
-    arranged[chosen] = replace(slots[chosen], entry=held)
-    for index, slot in enumerate(slots):
-        if rules.parks_idle and index != chosen and slot.entry and slot.ticket is None:
+    slots, host = park_idle(slots, host, capacity, rules, sparing=chosen)
+    return Arrangement(chosen, with_slot(slots, chosen, replace(slots[chosen], entry=held)), host, loaded, consult)
+
+
+def park_idle(
+    slots: tuple[Slot, ...], host: HostCache, capacity: int, rules: SlotRules, sparing: int | None = None
+) -> tuple[tuple[Slot, ...], HostCache]:
+    """What the start of any task does to the other slots."""
+    for index, slot in enumerate(slots if rules.parks_idle else ()):
+        if index != sparing and slot.entry and slot.ticket is None:
             host = host.swap(slot.entry, None, capacity)
-            arranged[index] = replace(slot, entry=None) if rules.empties_idle else slot
-    return Arrangement(chosen, tuple(arranged), host, loaded, consult)
+            slots = with_slot(slots, index, replace(slot, entry=None)) if rules.empties_idle else slots
+    return slots, host
+
+
+def with_slot(slots: tuple[Slot, ...], index: int, slot: Slot) -> tuple[Slot, ...]:
+    return (*slots[:index], slot, *slots[index + 1 :])
 
 
 def pick_slot(

@@ -167,6 +167,8 @@ class Ledger:
     def _finish(self, claim: Claim, report: Report, now: float) -> None:
         standing, ask, turn = self.standings[claim.bid.backend], claim.demand.ask, claim.demand.turn
         standing.end(claim.ticket, now)
+        if self.store:  # an answer may come before the request is seen to start
+            self.store.started(claim.ticket, self._slotted)
         if ask is not None:
             standing.mirror.finish(claim.ticket, report.outcome, now)
         if self.store and claim.bid.plan is not None:

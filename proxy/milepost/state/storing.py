@@ -12,7 +12,7 @@ def apply_to_store(store: Store, change: Change, mirror_of: Callable[[str], Slot
     """Returns how many conversations it dropped."""
     match change:
         case Started(ticket):
-            store.started(ticket)
+            store.started(ticket, mirror_of)
         case Prepared(backend, ticket, progress):
             store.prepared(ticket, progress, mirror_of(backend), now)
         case Tried(backend, finding, vault):

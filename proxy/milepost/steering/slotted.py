@@ -24,6 +24,9 @@ class Slotted(Mirror, Protocol):
     def load(self, slot: int, entry: Entry | None) -> None:
         """An idle slot has been restored or scrubbed."""
 
+    def task_started(self) -> None:
+        """The engine has started a task since `begin`, and treated the slots that are now idle as it always does."""
+
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         """Whatever the engine may still have, in or out of its slots, that starts with the whole prompt."""
 

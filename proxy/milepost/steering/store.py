@@ -123,16 +123,18 @@ class Store:
             self._intruded(visit.backend, mirror)
         self._tell_kind(stance, mirror)
 
-    def started(self, ticket: int) -> None:
+    def started(self, ticket: int, mirror_of: Callable[[str], Slotted]) -> None:
+        """A plan is several tasks, and the last also finds the slots that have fallen idle since the first."""
         if (visit := self.visits.get(ticket)) and self.stances[visit.backend].starting == ticket:
             self.stances[visit.backend].starting = None
+            if visit.ask or any(isinstance(step, Scrub) for step in visit.plan.steps):
+                mirror_of(visit.backend).task_started()
 
     def finish(self, ticket: int, mirror: Slotted, served: bool, cached: int | None, now: float) -> None:
-        """`cached` is the engine's count for the request itself, after any priming."""
+        """Follows `started`. `cached` is the engine's count for the request itself, after any priming."""
         if (visit := self.visits.get(ticket)) and visit.progress is None:
             # Nobody knows how far the plan got, so every file that it might have written is spoilt.
             self.prepared(ticket, Progress(begun=[save.file.name for save in visit.plan.saves]), mirror, now)
-        self.started(ticket)
         visit = self.visits.pop(ticket, None)
         if visit is None or visit.progress is None:
             return
