@@ -9,7 +9,7 @@ from milepost.engines import subscriber
 from milepost.sim import PagedCache, SglangEngine, VllmEngine
 from milepost.sim.caches.base import Task
 from milepost.sim.publisher import Publisher
-from tests.support.scripted import until
+from tests.support.client import until
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from benchmarks.ollama_server import OllamaServer
 from benchmarks.simulated import conversation, rigged
 from milepost.dialects import ROUTED, ReplyWatcher, Uninterpretable
 from milepost.sim import OllamaEngine
-from tests.support.scripted import client_of
+from tests.support.client import client_of
 
 TURNS = conversation(500, [200] * 3, "agent")
 

@@ -9,8 +9,8 @@ from milepost.cache.turn_mirror import TurnMirror
 from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.sim import SwiftEngine, TurnCache
 from milepost.sim.model import Speed
+from tests.support.client import Client
 from tests.support.prompts import ask, read, reuse, text
-from tests.support.scripted import Client
 
 TURNS = conversation(3_000, [1_000] * 14, "agent")
 

@@ -9,7 +9,8 @@ import pytest
 
 from milepost.gateway.reading import zstd
 from tests.field import cache_misses
-from tests.support.scripted import Scripted, chat, like_llama, prose, proxying, replying
+from tests.support.scripted import Scripted, like_llama, proxying, replying
+from tests.support.wire import chat, prose
 
 
 def tool_turn(result):

@@ -5,21 +5,9 @@ import random
 
 import pytest
 
-from tests.support.scripted import (
-    Scripted,
-    answer,
-    chat,
-    delta,
-    die,
-    hang,
-    headers_only,
-    like_llama,
-    prose,
-    proxying,
-    replying,
-    sending,
-    until,
-)
+from tests.support.client import until
+from tests.support.scripted import Scripted, answer, die, hang, headers_only, like_llama, proxying, replying, sending
+from tests.support.wire import chat, delta, prose
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from tests.support.scripted import Scripted, answer, chat, hang, proxying, replying, until
+from tests.support.client import until
+from tests.support.scripted import Scripted, answer, hang, proxying, replying
+from tests.support.wire import chat
 
 RESPONSES = "/v1/responses"
 

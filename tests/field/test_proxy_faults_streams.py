@@ -5,22 +5,9 @@ import asyncio
 import aiohttp
 import pytest
 
-from tests.support.scripted import (
-    DONE,
-    Scripted,
-    answer,
-    chat,
-    chat_events,
-    delta,
-    die,
-    hang,
-    prose,
-    proxying,
-    replying,
-    sending,
-    until,
-    usage,
-)
+from tests.support.client import until
+from tests.support.scripted import Scripted, answer, die, hang, proxying, replying, sending
+from tests.support.wire import DONE, chat, chat_events, delta, prose, usage
 
 
 def requests(log):

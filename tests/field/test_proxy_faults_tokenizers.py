@@ -8,21 +8,9 @@ from datetime import datetime
 import pytest
 
 from milepost_tokenizers import counters, hf
-from tests.support.scripted import (
-    DONE,
-    TEMPLATE,
-    Scripted,
-    chat,
-    client_of,
-    delta,
-    like_llama,
-    prose,
-    proxying,
-    replying,
-    sending,
-    until,
-    usage,
-)
+from tests.support.client import client_of, until
+from tests.support.scripted import TEMPLATE, Scripted, like_llama, proxying, replying, sending
+from tests.support.wire import DONE, chat, delta, prose, usage
 
 HUGE = prose("w", 120_000)  # about 200,000 tokens
 

@@ -6,7 +6,8 @@ import ssl
 import pytest
 import trustme
 
-from tests.support.scripted import Scripted, chat, proxying
+from tests.support.scripted import Scripted, proxying
+from tests.support.wire import chat
 
 
 async def test_each_model_has_its_own_pool_and_the_list_is_merged():

@@ -7,7 +7,9 @@ from yarl import URL
 
 from milepost.gateway.forwarding import Forwarder
 from milepost.identify import Identifier
-from tests.support.scripted import CHAT, Scripted, chat, proxying, replying, usage
+from tests.support.client import CHAT
+from tests.support.scripted import Scripted, proxying, replying
+from tests.support.wire import chat, usage
 
 ORIGIN = {"Origin": "http://app.test"}
 

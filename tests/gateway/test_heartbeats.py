@@ -11,23 +11,9 @@ import openai
 import pytest
 
 from milepost.gateway.relay import Relay
-from tests.support.scripted import (
-    DONE,
-    Scripted,
-    answer,
-    chat,
-    chat_events,
-    delta,
-    die,
-    hang,
-    headers_only,
-    prose,
-    proxying,
-    replying,
-    response_events,
-    sending,
-    until,
-)
+from tests.support.client import until
+from tests.support.scripted import Scripted, answer, die, hang, headers_only, proxying, replying, sending
+from tests.support.wire import DONE, chat, chat_events, delta, prose, response_events
 
 SILENCE = 0.05
 IDLE_LIMIT = 1.0  # of the clients

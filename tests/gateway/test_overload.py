@@ -8,19 +8,9 @@ import aiohttp
 import pytest
 
 from milepost.state.ledger import Ledger
-from tests.support.scripted import (
-    DONE,
-    Scripted,
-    answer,
-    chat,
-    client_of,
-    delta,
-    hang,
-    prose,
-    proxying,
-    sending,
-    until,
-)
+from tests.support.client import client_of, until
+from tests.support.scripted import Scripted, answer, hang, proxying, sending
+from tests.support.wire import DONE, chat, delta, prose
 
 
 async def queue_up(milepost, *labels):

@@ -8,97 +8,16 @@ import asyncio
 import json
 from collections import deque
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import aiohttp
 from aiohttp import web
 
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
+from tests.support.client import client_of
+from tests.support.wire import chat_events, completion_events, message_events, response_events, stored_response
 
-PATIENCE = 20  # seconds; only a failing test waits this long
-CHAT = "/v1/chat/completions"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
-DONE = b"data: [DONE]\n\n"
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():  # noqa: ASYNC110 - the conditions are other objects' state
-            await asyncio.sleep(0.005)
-
-
-def chat(content="Hello", **fields):
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    return {"model": "mock", "messages": messages, **fields}
-
-
-def prose(topic, words=2000):
-    return " ".join(f"{topic}{number}" for number in range(words))
-
-
-def event(document, name=None):
-    return (
-        f"event: {name}\n" if name else ""
-    ).encode() + f"data: {json.dumps(document, ensure_ascii=False)}\n\n".encode()
-
-
-def delta(text, finish=None):
-    choice = {"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": finish}
-    return event({"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "choices": [choice]})
-
-
-def usage(prompt, cached):
-    details = None if cached is None else {"cached_tokens": cached}
-    return {"prompt_tokens": prompt, "completion_tokens": 1, "prompt_tokens_details": details}
-
-
-def chat_events(text, counts=None):
-    closing = [event({"object": "chat.completion.chunk", "choices": [], "usage": counts})] if counts else []
-    return [delta(text), delta("", "stop"), *closing, DONE]
-
-
-def completion_events(text):
-    return [
-        event({"object": "text_completion", "choices": [{"index": 0, "text": text, "finish_reason": "stop"}]}),
-        DONE,
-    ]
-
-
-def _named(*documents):
-    return [event(document, document["type"]) for document in documents]
-
-
-def message_events(text):
-    counts = {"input_tokens": 5, "output_tokens": 1}
-    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": counts}
-    return _named(
-        {"type": "message_start", "message": message},
-        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
-        {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 1}},
-        {"type": "message_stop"},
-    )
-
-
-def stored_response(text, name):
-    part = {"type": "output_text", "text": text, "annotations": []}
-    item = {"id": "msg_1", "type": "message", "role": "assistant", "status": "completed", "content": [part]}
-    return {"id": name, "object": "response", "status": "completed", "output": [item]}
-
-
-def response_events(text, name="resp_1"):
-    response = stored_response(text, name)
-    (item,), where = response["output"], {"item_id": "msg_1", "output_index": 0, "content_index": 0}
-    return _named(
-        {"type": "response.created", "response": {**response, "status": "in_progress", "output": []}},
-        {"type": "response.output_item.added", "output_index": 0, "item": {**item, "content": []}},
-        {"type": "response.content_part.added", **where, "part": {**item["content"][0], "text": ""}},
-        {"type": "response.output_text.delta", **where, "delta": text, "logprobs": [], "sequence_number": 3},
-        {"type": "response.output_item.done", "output_index": 0, "item": item},
-        {"type": "response.completed", "response": response, "sequence_number": 5},
-    )
 
 
 @dataclass
@@ -226,88 +145,6 @@ class Scripted:
             call.abandoned = True
             raise
         return web.Response() if call.response is None else call.response
-
-
-@dataclass
-class Result:
-    status: int
-    headers: object
-    body: bytes
-
-    @property
-    def backend(self):
-        return self.headers["x-milepost-backend"]
-
-    @property
-    def tokens(self):
-        return int(self.headers["x-milepost-prompt-tokens"])
-
-    @property
-    def predicted(self):
-        return int(self.headers["x-milepost-predicted-reuse"])
-
-    @property
-    def error(self):
-        return json.loads(self.body)["error"]
-
-
-@dataclass
-class Client:
-    """Milepost as a client sees it."""
-
-    url: str
-    http: aiohttp.ClientSession
-    tasks: list = field(default_factory=list)
-
-    def open(self, body=None, path=CHAT, method="POST", **options):
-        """The response, unread."""
-        payload = {"json": body} if isinstance(body, dict | list) else {"data": body}
-        return self.http.request(method, self.url + path, **payload, **options)
-
-    async def post(self, body=None, path=CHAT, method="POST", **options):
-        async with self.open(body, path, method, **options) as response:
-            return Result(response.status, response.headers, await response.read())
-
-    async def get(self, path, **options):
-        return await self.post(None, path, "GET", **options)
-
-    def start(self, body, path=CHAT, **options):
-        """A request in the background. Cancelling it closes its connection."""
-        self.tasks.append(asyncio.create_task(self.post(body, path, **options)))
-        return self.tasks[-1]
-
-    async def metric(self, name, **labels):
-        lines = (await self.get("/metrics")).body.decode().splitlines()
-        found = [line for line in lines if line.startswith((f"milepost_{name} ", f"milepost_{name}{{"))]
-        wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        return sum(float(line.split()[-1]) for line in found if all(each in line for each in wanted))
-
-    async def metric_reaches(self, name, value, **labels):
-        async with asyncio.timeout(PATIENCE):
-            while await self.metric(name, **labels) != value:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-
-    async def health(self):
-        return json.loads((await self.get("/readyz")).body)["backends"]
-
-    async def health_reaches(self, **expected):
-        async with asyncio.timeout(PATIENCE):
-            while not expected.items() <= (await self.health()).items():  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-
-
-@asynccontextmanager
-async def client_of(url):
-    connector = aiohttp.TCPConnector(limit=0)
-    timeout = aiohttp.ClientTimeout(sock_read=PATIENCE)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout, auto_decompress=False) as http:
-        client = Client(url, http)
-        try:
-            yield client
-        finally:
-            for task in client.tasks:
-                task.cancel()
-            await asyncio.gather(*client.tasks, return_exceptions=True)
 
 
 @asynccontextmanager
