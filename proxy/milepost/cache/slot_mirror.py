@@ -2,47 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import filterfalse
 
 from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
-from milepost.cache.host_cache import Common, HostCache, Parked
-from milepost.cache.mirror import Ask, Loss, Offer, Outcome
-from milepost.cache.retention import Checkpoint
-from milepost.cache.slot_rules import (
-    UNLIMITED,
-    Arrangement,
-    Slot,
-    SlotRules,
-    arrange,
-    park_idle,
-    pick_slot,
-    take_checkpoints,
-)
+from milepost.cache.host_cache import HostCache, Parked
+from milepost.cache.mirror import Ask, Offer, Outcome
+from milepost.cache.slot_offers import Forecast, entry_after, expected_reuse
+from milepost.cache.slot_rules import UNLIMITED, Arrangement, Slot, SlotRules, park_idle, with_slot
 from milepost.value import value
 
-WATCHED_PARKED = 8  # the newest; older ones seldom come back
 LARGEST_CUT = 0.8  # of the host cache's size by one miss, which may have had another cause
 FAR_OFF = 8  # unless that size was this many times too large
 FEW_ENTRIES = 3
-# Shares of the prompt. A named slot skips the host cache, and what that costs shows only some turns later.
-NAMING_TOLL = 0.5
-LESSER_TOLL = 0.15  # where the engine's own pick would skip it too
 
 
 @value()
 class Visit:
     ask: Ask
     arrangement: Arrangement
-    before: tuple[tuple[Slot, ...], HostCache]
+    slots_before: tuple[Slot, ...]
+    host_before: HostCache
     hint: int | None = None
     arrives: float = 0.0
 
     @property
     def overwritten(self) -> Entry | None:
         """What the slot held before any load from the host cache."""
-        return self.before[0][self.arrangement.slot].entry
+        return self.slots_before[self.arrangement.slot].entry
 
     @property
     def source(self) -> Entry | None:
@@ -67,21 +54,22 @@ class SlotMirror:
 
     def offers(self, ask: Ask) -> Sequence[Offer]:
         """The engine's own pick comes first, so that a slot is named only where that is better."""
-        common = self._common(ask)
+        forecast = self._forecast(ask)
         own = None if ask.slot is None else ask.slot % len(self.slots)
         idle = [index for index, slot in enumerate(self.slots) if slot.ticket is None]
         offers = []
         if own in idle or (own is None and idle):
-            offers.append(self._offer(ask, self.slots, common, own))
+            offers.append(forecast.offer(self.slots, own))
         if own is None and ask.may_hint:
-            toll = self._toll(ask, common) if idle else 0
-            offers += [replace(self._offer(ask, self.slots, common, index), hint=index, toll=toll) for index in idle]
+            toll = forecast.toll(self.slots) if idle else 0
+            offers += [replace(forecast.offer(self.slots, index), hint=index, toll=toll) for index in idle]
         for index, slot in enumerate(self.slots):
             if slot.ticket is not None and own in (None, index):
                 visit = self._visits[slot.ticket]
-                result = self._result(visit.ask, visit.source, Outcome(visit.ask.prompt.tokens), slot.released)
-                freed = self._with(index, Slot(result, slot.released))
-                offers.append(replace(self._offer(ask, freed, common, own), after=slot.ticket))
+                whole = Outcome(visit.ask.prompt.tokens)
+                result = entry_after(visit.ask, visit.source, whole, self.rules, self.habits, slot.released)
+                freed = with_slot(self.slots, index, Slot(result, slot.released))
+                offers.append(replace(forecast.offer(freed, own), after=slot.ticket))
         return offers
 
     def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
@@ -89,11 +77,11 @@ class SlotMirror:
         named = hint if ask.slot is None else ask.slot % len(self.slots)
         if all(slot.ticket is not None for slot in (self.slots if named is None else [self.slots[named]])):
             return  # the engine will queue it, and where it lands cannot be known
-        arranged = self._arrange(ask, self.slots, self._common(ask), named)
-        self._visits[ticket] = Visit(ask, arranged, (self.slots, self._host), hint, now)
+        arranged = self._forecast(ask).arrange(self.slots, named)
+        self._visits[ticket] = Visit(ask, arranged, self.slots, self._host, hint, now)
         self._undoable[ticket] = None
         self.slots, self._host = arranged.slots, arranged.host
-        self.slots = self._with(arranged.slot, Slot(self.slots[arranged.slot].entry, now, ticket))
+        self.slots = with_slot(self.slots, arranged.slot, Slot(self.slots[arranged.slot].entry, now, ticket))
 
     def error(self, ticket: int, cached: int) -> bool | None:
         """Whether these rules mispredicted a running request; None if they lost track of it."""
@@ -108,16 +96,17 @@ class SlotMirror:
         source = visit.source
         if outcome.cached is not None and visit.ask.use_cache:
             source = self._correct(visit, outcome.cached, now, teach)
-        result = self._result(visit.ask, source, outcome, now) if outcome.reached else source
+        result = entry_after(visit.ask, source, outcome, self.rules, self.habits, now) if outcome.reached else source
         slot, actual = visit.arrangement.slot, outcome.slot
         if actual is not None and actual < len(self.slots) and self.slots[actual].ticket is None:
-            self.slots, slot = self._with(slot, Slot(visit.overwritten, self.slots[actual].released)), actual
-        self.slots = self._with(slot, Slot(result, now))
+            self.slots = with_slot(self.slots, slot, Slot(visit.overwritten, self.slots[actual].released))
+            slot = actual
+        self.slots = with_slot(self.slots, slot, Slot(result, now))
         for other, later in on_the_way.items():
             self.begin(other, later.ask, later.hint, later.arrives)
 
     def load(self, slot: int, entry: Entry | None) -> None:
-        self.slots, self._undoable = self._with(slot, replace(self.slots[slot], entry=entry)), {}
+        self.slots, self._undoable = with_slot(self.slots, slot, replace(self.slots[slot], entry=entry)), {}
 
     def task_started(self) -> None:
         self.slots, self._host = park_idle(self.slots, self._host, self.capacity, self.rules)
@@ -149,7 +138,7 @@ class SlotMirror:
             self._host = HostCache.of([*self._host.parked(), *parked])
         for held in contents.held:
             if 0 <= held.place < len(self.slots):
-                self.slots = self._with(held.place, Slot(held.entry, held.entry.used))
+                self.slots = with_slot(self.slots, held.place, Slot(held.entry, held.entry.used))
 
     def _recall(self, ticket: int, now: float) -> dict[int, Visit]:
         """Take back the requests that have not reached the engine, since they will find this one's slot idle."""
@@ -158,79 +147,15 @@ class SlotMirror:
             if other == ticket or self._visits[other].arrives <= now:
                 break
             later = {other: self._visits.pop(other), **later}
-            self.slots, self._host = later[other].before
+            self.slots, self._host = later[other].slots_before, later[other].host_before
         self._undoable = {}
         return later
 
-    def _toll(self, ask: Ask, common: Common) -> int:
-        if not self.rules.host_cache or self.rules.by_message:
-            return 0
-        _, consults = pick_slot(self.slots, self.rules, ask.prompt.tokens, common, None)
-        return int((NAMING_TOLL if consults else LESSER_TOLL) * ask.prompt.tokens)
-
-    def _common(self, ask: Ask) -> Common:
-        return lambda entry: self.habits.common(entry, ask.prompt)
-
-    def _with(self, index: int, slot: Slot) -> tuple[Slot, ...]:
-        return (*self.slots[:index], slot, *self.slots[index + 1 :])
-
-    def _arrange(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Arrangement:
-        return arrange(slots, self._host, self.capacity, self.rules, ask.prompt, common, named)
-
-    def _offer(self, ask: Ask, slots: tuple[Slot, ...], common: Common, named: int | None) -> Offer:
-        arranged = self._arrange(ask, slots, common, named)
-        source = arranged.slots[arranged.slot].entry
-        before = {slot.entry: None for slot in slots if slot.entry and slot.ticket is None}
-        after = {slot.entry for index, slot in enumerate(arranged.slots) if index != arranged.slot}
-        if arranged.host is not self._host:
-            before |= dict.fromkeys(self._host.surviving(self.capacity))
-        after.update(arranged.host.surviving(self.capacity))
-        reuse = self._reuse(source, ask)
-        losses = tuple(
-            Loss(entry, self._credit.scale(entry, entry.length - self._kept(entry, source, common)))
-            for entry in filterfalse(after.__contains__, before)
-        )
-        root = ask.prompt.root
-        shared = root > 0 and any(slot.entry and common(slot.entry) >= root for slot in slots)
-        gain = -self._root(slots[arranged.slot].entry)
-        if shared or 2 * root >= ask.prompt.tokens:
-            result = self._result(ask, source, Outcome(ask.prompt.tokens), 0.0)
-            losses += self._stranded(slots, arranged, result)
-            gain += self._root(result) * shared
-        leaving = tuple(
-            (index, slot.entry)
-            for index, slot in enumerate(slots)
-            if slot.entry and slot.ticket is None and (index == arranged.slot or not arranged.slots[index].entry)
-        )
-        reuse = self._credit.scale(source, reuse) if source else 0
-        return Offer(
-            reuse, source, losses, slot=arranged.slot, leaving=leaving, root_gain=0 if self.rules.empties_idle else gain
-        )
-
-    def _root(self, entry: Entry | None) -> int:
-        return entry.resume(entry.prompt.root, self.habits.rewind) if entry else 0
-
-    def _stranded(self, before: Sequence[Slot], arranged: Arrangement, result: Entry) -> tuple[Loss, ...]:
-        """A short conversation in a slot draws every prompt with its root, and keeps the engine from its host cache."""
-        if self.rules.empties_idle or 2 * result.prompt.root < result.length:
-            return ()
-        after = [Slot(result) if at == arranged.slot else Slot(slot.entry) for at, slot in enumerate(arranged.slots)]
-        before = [Slot(slot.entry) for slot in before]
-        return tuple(
-            Loss(parked, parked.length - self._root(result))
-            for parked in arranged.host.surviving(self.capacity)[-WATCHED_PARKED:]
-            if not self._reaches(after, parked) and self._reaches(before, parked)
-        )
-
-    def _reaches(self, slots: Sequence[Slot], parked: Entry) -> bool:
-        return pick_slot(slots, self.rules, parked.length, lambda held: held.common(parked.prompt), None)[1]
-
-    def _kept(self, entry: Entry, source: Entry | None, common: Common) -> int:
-        """How much of a lost entry its conversation could still resume from in the slot."""
-        return source.resume(min(common(entry), common(source)), self.habits.rewind) if source else 0
+    def _forecast(self, ask: Ask) -> Forecast:
+        return Forecast(ask, self.rules, self.habits, self._credit, self._host, self.capacity)
 
     def _reuse(self, source: Entry | None, ask: Ask) -> int:
-        return self.habits.reuse(source, ask.prompt) if source and ask.use_cache else 0
+        return expected_reuse(ask, source, self.habits)
 
     def _explains(self, source: Entry | None, ask: Ask, cached: int) -> bool:
         return self.habits.explains(source, ask, cached) if source else cached <= ask.tolerance
@@ -264,7 +189,7 @@ class SlotMirror:
             return None
         ask, held = visit.ask, visit.overwritten
         picked, match = visit.hint is None and ask.slot is None, held.common(ask.prompt) if held else 0
-        for index, slot in enumerate(visit.before[0]):
+        for index, slot in enumerate(visit.slots_before):
             if slot.entry and cached == self._reuse(slot.entry, ask):
                 if picked and slot.ticket is None and slot.entry.common(ask.prompt) < match:
                     continue  # the engine would have found the better one in either slot
@@ -290,14 +215,3 @@ class SlotMirror:
                 self._host = self._host.without([parked.entry])
                 return parked.entry
         return None
-
-    def _result(self, ask: Ask, source: Entry | None, outcome: Outcome, now: float) -> Entry:
-        start = outcome.cached if ask.exact and outcome.cached is not None else self._reuse(source, ask)
-        kept = source.checkpoints_to(start) if source else ()
-        if source and start > self._reuse(source, ask) + ask.tolerance and start <= ask.prompt.root:
-            kept += (Checkpoint(start, now),)  # the count shows one that was missed, and other chats will use it
-        chain = take_checkpoints(kept, ask.prompt, start, self.rules, now)
-        reached = max(outcome.reached, start)
-        # The last sampled token is never fed back, so the slot holds one fewer than was generated.
-        reply = max(outcome.reply - 1, 0)
-        return Entry(ask.prompt.cut(reached), now, ask.tip, reply, tuple(c for c in chain if c.position < reached))

@@ -111,8 +111,8 @@ class Relay:
             exchange.events = events
         if attempt.broken:
             raise NotServed("no body", lost=True)
-        kind = _Joined if chunk else web.StreamResponse
-        response = exchange.response = kind(status=upstream.status, headers=_headers(exchange, attempt, upstream))
+        headers = _headers(exchange, attempt, upstream)
+        response = exchange.response = web.StreamResponse(status=upstream.status, headers=headers)
         await response.prepare(exchange.request)
         if chunk:
             await response.write(chunk)
@@ -134,12 +134,6 @@ class Relay:
                 attempt.noted = True
                 self._note_response(attempt.reply.response_id, attempt.claim.bid.backend)
         return chunk
-
-
-class _Joined(web.StreamResponse):
-    """Its headers leave in one write with its first bytes, as those of `web.Response` do."""
-
-    _send_headers_immediately = False
 
 
 def _plain(upstream: aiohttp.ClientResponse) -> bool:
