@@ -10,7 +10,7 @@ def test_a_request_is_not_held_behind_one_that_arrived_long_ago():
 
 
 def test_a_short_request_waits_until_the_long_one_before_it_is_parsed():
-    long = arrival(50_500, [], 5.0)
+    long = arrival(10_500, [], 5.0)
     short = arrival(500, [long], 5.0)
     assert (short.at, short.hold) == pytest.approx((long.at + GAP_SECONDS, 0.1 + GAP_SECONDS))
 

@@ -13,7 +13,7 @@ from milepost.replay.timing import Processor, now
 # llama.cpp's own numbers
 CHECKPOINTS, EVERY, LAST_BATCHES, SPACING = 32, 8192, (516, 4), 64
 SIMILAR, KEPT, WORTH_LOADING = 0.1, 0.5, 0.25
-PARSE_SECONDS, TOKENISE_RATE = 0.003, 600_000  # as measured, before a request joins its queue
+PARSE_SECONDS, TOKENISE_RATE = 0.008, 100_000  # before a request joins its queue; measured as docs/simulate.md says
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,9 @@ sent together may swap slots, and no answer tells. They are sent far enough apar
 
 from collections.abc import Iterable
 
+from milepost.cache.slot_rules import parse_seconds
 from milepost.value import value
 
-TRIP_SECONDS = 0.01  # with the way back, on which an answer says that a slot is free
-TOKENISE_RATE = 500_000  # tokens a second
 LONGEST_TRIP = 0.25  # nobody is held back longer than this for a giant
 GAP_SECONDS = 0.02
 
@@ -21,6 +20,6 @@ class Arrival:
 
 
 def arrival(tokens: int, earlier: Iterable[Arrival], now: float) -> Arrival:
-    unheld = now + min(TRIP_SECONDS + tokens / TOKENISE_RATE, LONGEST_TRIP)
+    unheld = now + min(parse_seconds(tokens), LONGEST_TRIP)
     at = max([unheld, *(other.at + GAP_SECONDS for other in earlier)])
     return Arrival(at, at - unheld)

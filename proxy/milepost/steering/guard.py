@@ -1,11 +1,12 @@
 """Steps that keep a request from aborting the engine, or from straying to another slot."""
 
 from milepost.cache.mirror import Ask, Offer
+from milepost.cache.slot_rules import parse_seconds
 from milepost.steering.scene import Scene
 from milepost.steering.steps import Fork, Scrub
 
-PARSE_SECONDS = 0.25  # generous, for an engine to turn a request into a task
-TOKENISE_RATE = 100_000  # tokens a second, on top of that
+STRAY_SECONDS = 0.25
+SLOW_PARSE = 3  # times the usual, on top of that: guessing too short may abort the engine
 
 
 def guard(scene: Scene, ask: Ask, offer: Offer, slot: int | None, position: int) -> list[Fork | Scrub]:
@@ -33,4 +34,4 @@ def rivals(scene: Scene, ask: Ask, slot: int, ready: int) -> list[Scrub]:
 
 def stray_seconds(ask: Ask, since_sent: float) -> float:
     """For how long a cancelled call may yet become a task, and so land between the steps of the next plan."""
-    return max(PARSE_SECONDS + ask.prompt.tokens / TOKENISE_RATE - since_sent, 0.0)
+    return max(STRAY_SECONDS + SLOW_PARSE * parse_seconds(ask.prompt.tokens) - since_sent, 0.0)
