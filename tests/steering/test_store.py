@@ -12,8 +12,9 @@ from milepost.cache.mirror import Outcome
 from milepost.cache.rivals import RivalMirrors
 from milepost.cache.slot_rules import SlotRules
 from milepost.gateway.pressure import Gauges, level
+from milepost.routing.choice import soonest
 from milepost.routing.standing import Standing
-from milepost.state.changes import Prepared, Started
+from milepost.state.changes import Prepared, Sighted, Started, Tried
 from milepost.state.claims import Report
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
@@ -21,7 +22,7 @@ from milepost.steering.catalogue import Catalogue
 from milepost.steering.saved import Saved
 from milepost.steering.steps import Plan, Progress, Scrub
 from milepost.steering.store import Store
-from tests.state.scenes import RULES, bid, claim, enrol, files, finish, serve, turn
+from tests.state.scenes import FINDING, RULES, VAULT, bid, claim, enrol, files, finish, serve, turn
 from tests.support.prompts import prompt
 
 GIB = 1024**3
@@ -84,6 +85,23 @@ async def test_with_default_flags_a_chore_that_runs_a_task_empties_the_other_slo
     await serve(state, turn("a"), "slots")
     state.release(await state.claim(*state.ledger.errand("slots", Plan(steps))), Report())
     assert len(in_slots(state)) == kept
+
+
+async def test_a_saved_chat_moves_to_an_idle_backend_rather_than_stall_a_reply_at_home():
+    state = fleet()
+    for name in ("home", "other"):
+        state.enrol(Standing(name, RivalMirrors(2, [SlotRules(host_cache=False)], Habits([HYBRID])), 2))
+        state.record(Sighted(name, name, slotted=True))
+        state.record(Tried(name, FINDING, VAULT))
+
+    def choice():
+        # Late enough for every prompt to have been read, so that nothing but replies is running.
+        return state.ledger.decide(turn("a", 2), ["home", "other"], {}, soonest, time.time() + 10).bid
+
+    await serve(state, turn("a"), "home")
+    assert (choice().backend, choice().plan.restore) == ("home", None)
+    state.record(Started((await claim(state, turn("b"), "home")).ticket))
+    assert (choice().backend, choice().plan.restore.file.position) == ("other", 1512)
 
 
 async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():

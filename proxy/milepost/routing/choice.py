@@ -126,6 +126,8 @@ def _bids(
         free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
         load = len(standing.running) + queue.count + seen.others
         haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.mobility if scene else 0.0)
+        # One price for all of a backend's slots, or waiting for a busy one would beat taking a free one.
+        stall = scene.stall(least_unread[name]) if scene else 0.0
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
@@ -134,9 +136,8 @@ def _bids(
             wait = wait_seconds(standing, offer, queue, now)
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)
-            cost = Cost(
-                wait, (prompt.tokens - offer.reuse) / rate, displaced / rate, crowding / rate, way.seconds, haste
-            )
+            read = (prompt.tokens - offer.reuse) / rate
+            cost = Cost(wait, read, displaced / rate, (crowding + stall) / rate, way.seconds, haste)
             ready = free and offer.after is None
             sketch = way if scene else None
             bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))
