@@ -20,7 +20,7 @@ from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads, Turn
 from milepost.steering.planning import plan_request
-from milepost.steering.pricing import Sketch, sketches
+from milepost.steering.pricing import Sketch, sketches, stall_seconds
 from milepost.steering.scene import Scene
 from milepost.steering.steps import Plan
 from milepost.steering.store import Store
@@ -127,7 +127,7 @@ def _bids(
         load = len(standing.running) + queue.count + seen.others
         haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.mobility if scene else 0.0)
         # One price for all of a backend's slots, or waiting for a busy one would beat taking a free one.
-        stall = scene.stall(least_unread[name]) if scene else 0.0
+        stall = stall_seconds(scene, ask, ways[name]) if scene else 0.0
         for way in ways[name]:
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
@@ -137,7 +137,7 @@ def _bids(
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
             displaced = displaced_tokens(offer, prompt, parent, threads, now)
             read = (prompt.tokens - offer.reuse) / rate
-            cost = Cost(wait, read, displaced / rate, (crowding + stall) / rate, way.seconds, haste)
+            cost = Cost(wait, read, displaced / rate, crowding / rate + stall, way.seconds, haste)
             ready = free and offer.after is None
             sketch = way if scene else None
             bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))

@@ -1,6 +1,6 @@
 """What the store adds to a mirror's offers: files to resume from, and files that soften a loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -138,3 +138,10 @@ def is_deep(offer: Offer) -> bool:
     """Whether it counts on more than the engine's latest checkpoints."""
     later = [mark for mark in offer.source.checkpoints if mark.position > offer.reuse] if offer.source else []
     return offer.reuse > 0 and len(later) >= SURE_CHECKPOINTS
+
+
+def stall_seconds(scene: Scene, ask: Ask, ways: Sequence[Sketch]) -> float:
+    """The least that running replies would wait for a request, as far as it could as well go elsewhere."""
+    if not scene.others:
+        return 0.0
+    return scene.mobility * min((ask.prompt.tokens - way.offer.reuse) / scene.rate + way.seconds for way in ways)

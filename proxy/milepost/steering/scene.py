@@ -69,10 +69,6 @@ class Scene:
     def may_save(self) -> bool:
         return not self.paused and self.rules.capacity > 0
 
-    def stall(self, unread: int) -> float:
-        """The tokens of a request that running replies would wait for, if it could as well go elsewhere."""
-        return unread * self.mobility if self.others else 0.0
-
     def fits(self, ask: Ask) -> bool:
         context = self.stance.finding.context
         return context is None or ask.prompt.tokens < context
