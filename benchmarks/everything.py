@@ -66,7 +66,7 @@ SECTIONS = {
     "tau": Section("tau {data}/tau-bench"),
     "published": Section("published"),
     "branches": Section("branches"),
-    "validation": Section("validation --seeds 1 2 3 4 5 6"),
+    "validation": Section("validation"),
     "agents": Section("traces {data} agents", trace_plot),
     "disks": Section("traces {data} disks"),
     "chat": Section("traces {data} chat"),

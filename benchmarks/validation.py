@@ -19,12 +19,13 @@ from benchmarks.traces import simulated
 # The hybrid test model on one core, as Milepost's trial and the engine's timings show it.
 MACHINE: list[Argument] = ["--backends", 2, "--context", 16_384, "--prefill", 9000, "--token-bytes", 272]
 MACHINE += ["--cache-ram", "4MiB", "--in-flight", 2]
+SEEDS = range(1, 19)  # a sum over six moves by more than a tenth from run to run
 COLUMNS = {"Router": "{router}", "Real": "{real:,}", "Simulated": "{simulated:,}", "Difference": "{difference:+.1%}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N")
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, metavar="N", help="default: 1 to 18")
     seeds, fleet, rows = parser.parse_args().seeds, parse_options(["--save-path"]), []
     with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
         for router in ("store", "hints", "round-robin"):
