@@ -156,6 +156,18 @@ async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(
     assert reused[False] >= reused[True] > 800
 
 
+@pytest.mark.parametrize(("kind", "length"), [("hybrid", 250), ("window", 1500), ("attention", 1500)])
+async def test_against_a_roomy_host_cache_the_store_loses_at_most_the_opening_of_a_reply(tmp_path, kind, length):
+    chats, read = [dialogue(100, length, 2, seed=seed) for seed in range(4)], {}
+    for direct in (True, False):
+        async with rig(kind, tmp_path / str(direct), ("-np", 2, "--cache-ram", 4096)) as made:
+            for chat in chats:
+                await made.send(chat, direct=direct)
+            read[direct] = (await made.send(extended(chats[0], 100), direct=direct)).read
+    assert read[True] < 110
+    assert read[False] <= read[True] + 5
+
+
 async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
     async with serving(Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")) as proxy:
