@@ -20,6 +20,7 @@ from tests.state.scenes import eventually
 
 KINDS = ["hybrid", "window", "attention"]
 MOUNTED = (*STORE, "--checkpoint-dir", "{slots}")
+ROOMY = ("-np", 2, "--cache-ram", 4096)
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
 
 
@@ -140,16 +141,19 @@ async def test_a_client_that_bypasses_milepost_is_reported(tmp_path):
         await eventually(lambda: "no other client may use the engine" in made.proxy.log())
 
 
+async def return_to_a_parked_chat(made, length, direct):
+    chats = [dialogue(100, length, 2, seed=seed) for seed in range(4)]
+    for chat in chats:
+        await made.send(chat, direct=direct)
+    return await made.send(extended(chats[0], 100), direct=direct)
+
+
 @pytest.mark.parametrize("steer", ["hints", "store"])
 async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(tmp_path, steer):
-    chats, reused = [dialogue(100, 900, 2, seed=seed) for seed in range(4)], {}
+    reused = {}
     for direct in (True, False):
-        async with rig(
-            "attention", tmp_path / str(direct), ("-np", 2, "--cache-ram", 4096), ("--steer", steer)
-        ) as made:
-            for chat in chats:
-                await made.send(chat, direct=direct)
-            reused[direct] = (await made.send(extended(chats[0], 100), direct=direct)).reused
+        async with rig("attention", tmp_path / str(direct), ROOMY, ("--steer", steer)) as made:
+            reused[direct] = (await return_to_a_parked_chat(made, 900, direct)).reused
             await made.send(OTHER, id_slot=1, max_tokens=7)
             async with aiohttp.ClientSession() as http, http.get(f"{made.engine.url}/slots") as slots:
                 assert (await slots.json())[1]["params"]["n_predict"] == 7
@@ -158,12 +162,10 @@ async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(
 
 @pytest.mark.parametrize(("kind", "length"), [("hybrid", 250), ("window", 1500), ("attention", 1500)])
 async def test_against_a_roomy_host_cache_the_store_loses_at_most_the_opening_of_a_reply(tmp_path, kind, length):
-    chats, read = [dialogue(100, length, 2, seed=seed) for seed in range(4)], {}
+    read = {}
     for direct in (True, False):
-        async with rig(kind, tmp_path / str(direct), ("-np", 2, "--cache-ram", 4096)) as made:
-            for chat in chats:
-                await made.send(chat, direct=direct)
-            read[direct] = (await made.send(extended(chats[0], 100), direct=direct)).read
+        async with rig(kind, tmp_path / str(direct), ROOMY) as made:
+            read[direct] = (await return_to_a_parked_chat(made, length, direct)).read
     assert read[True] < 110
     assert read[False] <= read[True] + 5
 
