@@ -22,6 +22,7 @@ KINDS = ["hybrid", "window", "attention"]
 MOUNTED = (*STORE, "--checkpoint-dir", "{slots}")
 ROOMY = ("-np", 2, "--cache-ram", 4096)
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
+PING = [say("user", 300, random.Random(5))]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -78,14 +79,14 @@ async def test_with_default_flags_a_chat_that_ends_while_another_is_being_primed
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
-async def test_a_damaged_file_costs_a_miss(tmp_path, damage):
+async def test_a_damaged_file_gives_way_to_the_one_before_it_and_is_saved_again(tmp_path, damage):
     async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
         await made.send(CHAT)
         largest = max(made.files(), key=lambda path: path.stat().st_size)
         await made.send(OTHER)
         largest.unlink() if damage == "missing" else largest.write_bytes(largest.read_bytes()[:-3])
         longer = extended(CHAT, 100)
-        assert (await made.send(longer)).read > 1000
+        assert 590 < (await made.send(longer)).reused < 610  # the system prompt
         await made.send(OTHER)
         assert (await made.send(extended(longer, 100))).read < 150
 
@@ -118,6 +119,26 @@ async def test_a_repeated_prompt_that_would_abort_the_engine_does_not(llama, mil
     for _ in range(3):
         await client.send(CHAT, max_tokens=1)
     assert engine.alive
+
+
+@pytest.mark.parametrize("route", ["chat", "messages"])
+async def test_nor_does_one_that_went_to_the_host_cache_before_milepost_started(tmp_path, route):
+    async with rig("hybrid", tmp_path, ("-np", 1)) as made:
+        made.route = route
+        await made.proxy.stop()
+        for messages in (PING, OTHER):
+            await made.send(messages, direct=True, max_tokens=1)
+        await made.proxy.start()
+        await made.send(CHAT)
+        await made.send(PING, max_tokens=1)
+        assert made.engine.alive
+
+
+async def test_nor_does_one_in_the_host_cache_whose_token_ids_are_unknown(tmp_path):
+    async with rig("hybrid", tmp_path, ("-np", 1), (*STORE, "--tokenizer", "estimate")) as made:
+        for messages in (PING, OTHER, PING):
+            await made.send(messages, max_tokens=1)
+        assert made.engine.alive
 
 
 async def test_a_changed_model_is_never_given_an_old_file(tmp_path):

@@ -79,11 +79,10 @@ class RivalMirrors:
             mirror.task_started()
 
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
-        held = (entry for mirror in self._errors for entry in mirror.possessions() if entry.length >= prompt.tokens)
-        # The engine sees tokens alone, so the same text under another salt or tenant is the same prompt to it.
-        scope = prompt.keys[:KEY_BYTES]
-        rescoped = ((entry, replace(entry.prompt, keys=scope + entry.prompt.keys[KEY_BYTES:])) for entry in held)
-        return [entry for entry, same in rescoped if prompt.common(same) >= min(prompt.tokens, same.tokens)]
+        return [entry for mirror in self._errors for entry in mirror.possessions() if _covers(entry, prompt)]
+
+    def may_load(self, prompt: Prompt, slot: int | None) -> bool:
+        return any(mirror.may_load(prompt, slot) for mirror in self._errors)
 
     def rewinds_like(self, rewind: Rewind) -> None:
         self.habits.settle(rewind)
@@ -100,3 +99,15 @@ class RivalMirrors:
         errors = {mirror: error * MEMORY + bool(wrong[mirror]) for mirror, error in self._errors.items()}
         self.leader = min(errors, key=errors.__getitem__)
         self._errors = {mirror: error for mirror, error in errors.items() if error < errors[self.leader] + HOPELESS}
+
+
+def _covers(entry: Entry, prompt: Prompt) -> bool:
+    """The engine sees tokens alone, so the same text under another salt or tenant is the same prompt to it."""
+    scope, text, held = prompt.keys[:KEY_BYTES], prompt.keys[KEY_BYTES:], entry.prompt.keys[KEY_BYTES:]
+    if not text:  # it could not be read, and matches only itself
+        return entry.prompt.keys == scope
+    if held.startswith(text):  # whatever their lengths: two estimates of one prompt differ
+        return True
+    if entry.length < prompt.tokens:
+        return False
+    return prompt.common(replace(entry.prompt, keys=scope + held)) >= min(prompt.tokens, entry.prompt.tokens)

@@ -8,8 +8,9 @@ from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.host_cache import HostCache, Parked
 from milepost.cache.mirror import Ask, Offer, Outcome
+from milepost.cache.prompt import Prompt
 from milepost.cache.slot_offers import Forecast, entry_after, expected_reuse
-from milepost.cache.slot_rules import UNLIMITED, Arrangement, Slot, SlotRules, park_idle, with_slot
+from milepost.cache.slot_rules import UNLIMITED, Arrangement, Slot, SlotRules, park_idle, pick_slot, with_slot
 from milepost.value import value
 
 LARGEST_CUT = 0.8  # of the host cache's size by one miss, which may have had another cause
@@ -117,6 +118,11 @@ class SlotMirror:
         yield from (slot.entry for slot in self.slots if slot.entry)
         yield from self._host.entries
         yield from (Entry(visit.ask.prompt, 0.0) for visit in self._visits.values())
+
+    def may_load(self, prompt: Prompt, named: int | None) -> bool:
+        if not self.rules.host_cache or all(slot.ticket is not None for slot in self.slots):
+            return self.rules.host_cache
+        return pick_slot(self.slots, self.rules, prompt.tokens, lambda held: held.common(prompt), named)[1]
 
     def clear(self) -> None:
         self.slots = (Slot(),) * len(self.slots)

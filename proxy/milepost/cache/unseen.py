@@ -29,6 +29,9 @@ class Unseen:
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         return ()
 
+    def may_load(self, prompt: Prompt, slot: int | None) -> bool:
+        return False
+
     def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None: ...
 
     def finish(self, ticket: int, outcome: Outcome, now: float) -> None: ...

@@ -108,8 +108,10 @@ class _Errand:
     async def abandon(self, plan: Plan) -> None:
         """The claim is lost. Only what keeps the request from aborting the engine is still done."""
         self.failed("plan", StepRefused("the claim was lost"))
-        if plan.slot is not None and isinstance(self.engine, Priming):
-            await self.take(Fork(plan.slot, len(self.ids)) if len(self.ids) > 1 else Scrub(plan.slot))
+        if isinstance(self.engine, Priming) and len(self.ids) > 1:
+            await self.take(Fork(plan.slot, len(self.ids)))
+        elif isinstance(self.engine, Priming) and plan.slot is not None:
+            await self.take(Scrub(plan.slot))
 
     def failed(self, step: str, error: BaseException) -> None:
         self.preparer.metrics.failures.labels("prepare").inc()

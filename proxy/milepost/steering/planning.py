@@ -20,7 +20,7 @@ def plan_request(scene: Scene, ask: Ask, sketch: Sketch) -> Plan:
     if not scene.fits(ask):
         return Plan(slot=slot)  # the engine will refuse it
     if vault is None or not sketch.files:
-        return Plan(tuple(guard(scene, ask, offer, slot, ask.prompt.tokens)), slot=slot)
+        return Plan(tuple(guard(scene, ask, slot, ask.prompt.tokens)), slot=slot)
 
     eager = scene.primes(ask) and scene.may_save and not vault.trimmable and (scene.cover or scene.outlook.pinned)
     checkpoints = worth_saving(scene, vault, ask, offer.reuse) if eager else []
@@ -41,7 +41,7 @@ def plan_request(scene: Scene, ask: Ask, sketch: Sketch) -> Plan:
         steps.append(Restore(slot, sketch.restore))
     folder.let_go()
     saves = [save for draft in checkpoints if (save := folder.save(slot, draft, vault))]
-    steps += _reading(scene, ask, sketch, slot, saves, fresh=Scrub(slot or 0) in steps)
+    steps += _reading(scene, ask, sketch, slot, saves)
     if len(saves) < len(checkpoints):  # a chain's last file does not give way to a save that found no room
         dropped = _spare_chain(scene, vault, ask, dropped, steps)
     return Plan(tuple(steps), tuple(file.name for file in dropped), folder.reserved, slot, vault.id)
@@ -84,15 +84,13 @@ def _admit(
     return [draft for draft in kept if draft not in gone], dropped
 
 
-def _reading(
-    scene: Scene, ask: Ask, sketch: Sketch, slot: int | None, saves: Sequence[Save], fresh: bool
-) -> list[Step]:
+def _reading(scene: Scene, ask: Ask, sketch: Sketch, slot: int | None, saves: Sequence[Save]) -> list[Step]:
     prompt, offer = ask.prompt, sketch.offer
     stops: dict[int, Save | None] = {save.file.position: save for save in saves}
     # Only priming can put such a request in a chosen slot, or find out which one the engine chose.
     if scene.primes(ask) and not (slot is not None and (ask.may_hint or ask.slot is not None)):
         stops |= {} if prompt.settled in stops or prompt.settled <= offer.reuse else {prompt.settled: None}
-    steps: list[Step] = [] if fresh else [*guard(scene, ask, offer, slot, min(stops, default=prompt.tokens))]
+    steps: list[Step] = [] if sketch.restore else [*guard(scene, ask, slot, min(stops, default=prompt.tokens))]
     for position, save in stops.items():
         steps += [Prime(slot, position), *([save] if save else [])]
     if slot is not None and not ask.may_hint and ask.slot is None:

@@ -6,6 +6,7 @@ from functools import cache
 
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer
+from milepost.steering.guard import safe_offers
 from milepost.steering.saved import Saved
 from milepost.steering.scene import SHORTEST_GAIN, Scene
 from milepost.steering.stance import STEP_SECONDS
@@ -31,11 +32,11 @@ class Sketch:
 def sketches(scene: Scene, ask: Ask) -> list[Sketch]:
     vault = scene.vault
     if vault is None or not scene.fits(ask) or not _helps(scene, vault, ask):
-        return [Sketch(offer) for offer in scene.mirror.offers(ask)]
+        return [Sketch(offer) for offer in safe_offers(scene, ask, scene.mirror.offers(ask))]
     # Priming steers a route that ignores the slot's name: the engine then picks the slot that matches best.
     offers = scene.mirror.offers(replace(ask, may_hint=True) if scene.primes(ask) else ask)
     pricer = _Pricer(scene, vault, ask)
-    return [sketch for offer in offers for sketch in pricer.variants(offer)]
+    return [sketch for offer in safe_offers(scene, ask, offers) for sketch in pricer.variants(offer)]
 
 
 def _helps(scene: Scene, vault: Vault, ask: Ask) -> bool:
