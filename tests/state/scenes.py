@@ -60,14 +60,14 @@ async def claim(state, demand, backend):
             return granted
 
 
-def finish(state, granted):
+def finish(state, granted, reply=4):
     """As an engine would on which every step works."""
     if (plan := granted.bid.plan) is not None:
         written = {save.file.name: Written(save.file.tokens, save.file.size, 0.001) for save in plan.saves}
         discarded = [step.junk.name for step in plan.steps if isinstance(step, Discard)]
         progress = Progress([*written], written, discarded, restored=bool(plan.restore) or None, complete=True)
         state.record(Prepared(granted.bid.backend, granted.ticket, progress))
-    outcome = Outcome(granted.demand.ask.prompt.tokens, 4, granted.bid.offer.reuse or None)
+    outcome = Outcome(granted.demand.ask.prompt.tokens, reply, granted.bid.offer.reuse or None)
     state.release(granted, Report(outcome, finished=True, first_token=0.1))
 
 

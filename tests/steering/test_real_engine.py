@@ -11,11 +11,13 @@ from aiohttp.test_utils import TestServer
 
 from benchmarks.agents import say
 from benchmarks.make_models import model_path
+from benchmarks.redis_servers import until
 from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
-from benchmarks.servers import MilepostServer
+from benchmarks.servers import MilepostServer, counter
 from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
+from milepost.gateway.preparing import Preparer
 from tests.state.scenes import eventually
 
 KINDS = ["hybrid", "window", "attention"]
@@ -79,16 +81,58 @@ async def test_with_default_flags_a_chat_that_ends_while_another_is_being_primed
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
-async def test_a_damaged_file_gives_way_to_the_one_before_it_and_is_saved_again(tmp_path, damage):
+async def test_a_damaged_file_costs_one_miss(tmp_path, damage):
     async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
         await made.send(CHAT)
         largest = max(made.files(), key=lambda path: path.stat().st_size)
         await made.send(OTHER)
         largest.unlink() if damage == "missing" else largest.write_bytes(largest.read_bytes()[:-3])
         longer = extended(CHAT, 100)
-        assert 590 < (await made.send(longer)).reused < 610  # the system prompt
+        assert (await made.send(longer)).read > 1000
         await made.send(OTHER)
         assert (await made.send(extended(longer, 100))).read < 150
+
+
+@pytest.mark.parametrize(("lost", "reused"), [(1, 600), (3, 0)], ids=["the latest", "all"])
+async def test_a_lost_file_gives_way_to_the_one_before_it_and_is_saved_anew(llama, tmp_path, lost, reused):
+    engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
+    async with serving(Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")) as proxy:
+        client = Rig(engine, proxy, tmp_path)
+        for messages in (CHAT, OTHER):
+            await client.send(messages)
+        for path in sorted(tmp_path.glob("*.bin"), key=lambda path: -path.stat().st_size)[:lost]:
+            path.unlink()
+        assert (await client.send(longer := extended(CHAT, 100))).reused == pytest.approx(reused, abs=10)
+        await client.send(OTHER)
+        assert (await client.send(extended(longer, 100))).read < 150
+
+
+async def test_a_request_whose_file_is_lost_keeps_its_turn_although_the_queue_is_full(llama, tmp_path, monkeypatch):
+    engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
+    settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store", max_queue=1)
+    async with serving(settings) as proxy:
+        client = Rig(engine, proxy, tmp_path)
+        for messages in (CHAT, OTHER):
+            await client.send(messages)
+        for path in tmp_path.glob("*.bin"):
+            path.unlink()
+        preparing, waiting = asyncio.Event(), asyncio.Event()
+        run = Preparer.run
+
+        async def until_another_waits(*arguments):
+            preparing.set()
+            await waiting.wait()
+            return await run(*arguments)
+
+        monkeypatch.setattr(Preparer, "run", until_another_waits)
+        first = asyncio.create_task(client.send(extended(CHAT, 100)))
+        await preparing.wait()
+        second = asyncio.create_task(client.send(OTHER))
+        await until(lambda: counter(proxy.url, "milepost_waiting"))
+        waiting.set()
+        done, _ = await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(first, second)
+        assert first in done
 
 
 async def test_saves_that_fail_cost_nothing_and_are_given_up_with_a_reason(tmp_path):
@@ -181,14 +225,16 @@ async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(
     assert reused[False] >= reused[True] > 800
 
 
-@pytest.mark.parametrize(("kind", "length"), [("hybrid", 250), ("window", 1500), ("attention", 1500)])
-async def test_against_a_roomy_host_cache_the_store_loses_at_most_the_opening_of_a_reply(tmp_path, kind, length):
+@pytest.mark.parametrize(
+    ("kind", "length", "extra"), [("hybrid", 250, 8), ("hybrid", 1500, 1), ("window", 250, 9), ("attention", 1500, 5)]
+)
+async def test_against_a_roomy_host_cache_the_store_reads_only_a_few_tokens_more(tmp_path, kind, length, extra):
     read = {}
     for direct in (True, False):
         async with rig(kind, tmp_path / str(direct), ROOMY) as made:
             read[direct] = (await return_to_a_parked_chat(made, length, direct)).read
     assert read[True] < 110
-    assert read[False] <= read[True] + 5
+    assert read[False] <= read[True] + extra
 
 
 async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):

@@ -20,10 +20,10 @@ from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
 from milepost.steering.catalogue import Catalogue
 from milepost.steering.saved import Saved
-from milepost.steering.steps import Plan, Progress, Scrub
+from milepost.steering.steps import Fork, Plan, Progress, Scrub
 from milepost.steering.store import Store
 from tests.state.scenes import FINDING, RULES, VAULT, bid, claim, enrol, files, finish, serve, turn
-from tests.support.prompts import prompt
+from tests.support.prompts import prompt, text
 
 GIB = 1024**3
 
@@ -102,6 +102,31 @@ async def test_a_saved_chat_moves_to_an_idle_backend_rather_than_stall_a_reply_a
     assert (choice().backend, choice().plan.restore) == ("home", None)
     state.record(Started((await claim(state, turn("b"), "home")).ticket))
     assert (choice().backend, choice().plan.restore.file.position) == ("other", 1512)
+
+
+def asking(demand, other_prompt):
+    return replace(demand, ask=replace(demand.ask, prompt=other_prompt))
+
+
+@pytest.mark.parametrize(("reply", "restores"), [(300, True), (700, False)])
+async def test_a_file_is_preferred_to_the_host_cache_unless_a_long_reply_would_be_read_again(reply, restores):
+    state = fleet()
+    state.enrol(Standing("slots", RivalMirrors(1, [SlotRules()], Habits([HYBRID])), 1))
+    finish(state, await claim(state, turn("a", length=8000), "slots"), reply)
+    await serve(state, turn("b"), "slots")
+    tokens = [*text("system", 512), *text("a0", 8000), 1, 2, *text("a1", 1000)]
+    echoed = asking(turn("a", 2), prompt([*tokens, 1, 2], root=512, settled=len(tokens)))
+    assert (bid(state, echoed, "slots").plan.restore is not None) == restores
+
+
+@pytest.mark.parametrize(("host_cache", "forks"), [(True, True), (False, False)])
+async def test_a_hybrid_is_given_a_wrong_ending_first_wherever_it_will_search_its_host_cache(host_cache, forks):
+    state = fleet()
+    state.enrol(Standing("slots", RivalMirrors(1, [SlotRules(host_cache=host_cache)], Habits([HYBRID])), 1))
+    await serve(state, turn("a", length=3000), "slots")
+    next_turn, stranger = turn("a", 2, length=3000), asking(turn("b"), prompt(text("ping", 20)))
+    assert Fork not in map(type, bid(state, next_turn, "slots").plan.steps)
+    assert (Fork in map(type, bid(state, stranger, "slots").plan.steps)) == forks
 
 
 async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():

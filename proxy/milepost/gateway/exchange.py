@@ -51,6 +51,7 @@ class Exchange:
     response_id: str | None = None  # of a stored response that it needs
     attempt: Attempt | None = None  # the latest
     tried: list[str] = field(default_factory=list)
+    spoilt: tuple[str, ...] = ()  # saved files that could not be restored for it
     response: web.StreamResponse | None = None  # set once its headers have gone out
     events: EventStream | None = None  # set while Milepost may add events of its own to the answer
     early: bool = False  # Milepost sent the headers itself, with a heartbeat

@@ -53,7 +53,7 @@ class Forwarder:
         home = await self._home(exchange)
         # A response id that Milepost has not seen, as after its own restart, is offered to each backend in turn.
         pass_over = (*BUSY, *NOT_STORED_HERE) if exchange.response_id and not home else BUSY
-        failure, lost = None, 0
+        failure, lost, again = None, 0, False
 
         def eligible() -> list[Backend]:
             return self.fleet.serving(exchange.pool, home, exchange.tried)
@@ -62,19 +62,18 @@ class Forwarder:
             return eligible()[:1] if exchange.tried else self.fleet.stable(eligible())
 
         while lost < MOST_LOST:
-            claim = await self._choose(exchange, stable if exchange.route is Route.STABLE else eligible)
+            claim = await self._choose(exchange, stable if exchange.route is Route.STABLE else eligible, again)
             if claim is None:
                 break
             if (backend := self.fleet.backends.get(claim.bid.backend)) is None:  # removed while Redis answered
                 self.state.release(claim, Report())
                 continue
             attempt = exchange.attempt = Attempt(claim)
-            progress, linger = Progress(), 0.0
+            progress, linger, again = Progress(), 0.0, True
             try:
                 if await self._prepare(exchange, claim, backend, progress):
                     passed = pass_over if len(eligible()) > 1 else ()
                     return await self._send(exchange, attempt, backend, progress, passed)
-                self.state.record(Cleared(backend.name))
             except NotServed as error:
                 failure, lost = error, lost + error.lost
                 exchange.tried.append(backend.name)
@@ -95,27 +94,34 @@ class Forwarder:
             await self.state.sync()
         return self.fleet.backends.get(self.state.ledger.responses.get(exchange.response_id, ""))
 
-    async def _choose(self, exchange: Exchange, eligible: Eligible) -> Claim | None:
+    async def _choose(self, exchange: Exchange, eligible: Eligible, again: bool) -> Claim | None:
         with survive("choose", self.metrics):
-            return await self.room.admit(exchange.demand, eligible, exchange.client)
-        return await self.room.admit(Demand(), eligible, exchange.client)
+            return await self.room.admit(exchange.demand, eligible, exchange.client, again)
+        return await self.room.admit(Demand(), eligible, exchange.client, again)
 
     async def _prepare(self, exchange: Exchange, claim: Claim, backend: Backend, progress: Progress) -> bool:
-        """False if the engine has restarted, so that the choice must be made again."""
+        """False if the choice must be made again, because the engine has restarted or a file has failed."""
         plan, store = claim.bid.plan, self.state.ledger.store
         if plan is None or store is None:
             if hold := self.state.ledger.hold(claim):
                 await asyncio.sleep(hold)
             return True
         reads = exchange.identity is not None and any(isinstance(step, Prime | Fork) for step in plan.steps)
+        same_engine = True
         try:
             with survive("prepare", self.metrics):
                 ids = exchange.identity.token_ids() if exchange.identity and reads else ()
                 holds = partial(self.state.holds, claim)
-                return await self.preparer.run(backend, store.instance(backend.name), plan, ids, progress, holds)
+                same_engine = await self.preparer.run(backend, store.instance(backend.name), plan, ids, progress, holds)
         finally:
             self.state.record(Prepared(backend.name, claim.ticket, progress))
-        return True
+        if not same_engine:
+            self.state.record(Cleared(backend.name))
+        elif plan.restore and progress.restored is False and plan.restore.file.name not in exchange.spoilt:
+            # It has left the catalogue, so the next plan starts from an earlier file, and saves this one anew.
+            exchange.spoilt += (plan.restore.file.name,)
+            return False
+        return same_engine
 
     async def _send(
         self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress, pass_over: Collection[int]

@@ -29,6 +29,7 @@ def report(attempt: Attempt, progress: Progress, arrived: float, now: float) -> 
         return Report()
     if attempt.sent is None or attempt.broken or attempt.reply.failed or attempt.status not in (None, 200):
         cancelled = attempt.sent is None and bid.plan is not None and not progress.complete
+        cancelled &= progress.restored is not False
         reached = _reached_when_cancelled(attempt, ask, now - attempt.claim.started) if cancelled else progress.primed
         return Report(Outcome(reached, slot=progress.slot))
     if attempt.first_byte is None:
@@ -40,7 +41,8 @@ def report(attempt: Attempt, progress: Progress, arrived: float, now: float) -> 
     cached = cached and round(cached * scale)
     # The mirror was told of a restore that did not happen, and must not blame its own rules.
     as_planned = not (bid.plan and bid.plan.restore) or progress.restored
-    output = round((reply.output_tokens or 0) * scale)
+    # Scaling must not blur one token with two: after one, a slot holds just the prompt, which can abort a hybrid.
+    output = max(round(generated * scale), 2) if (generated := reply.output_tokens or 0) > 1 else generated
     outcome = Outcome(tokens, output, cached if as_planned else None, progress.slot, reply.prompt_tokens)
     prefill = reply.prefill_seconds
     if prefill is None and not attempt.streamed and (reply.output_tokens or SHORT_REPLY + 1) <= SHORT_REPLY:

@@ -10,6 +10,8 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+FIRST_ROUND = -1  # before any that `round_for` gives
+
 
 @dataclass(slots=True, eq=False)
 class Place:

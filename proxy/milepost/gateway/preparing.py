@@ -56,6 +56,8 @@ class Preparer:
                     await errand.abandon(plan)
                     return True
                 await errand.take(step)
+                if progress.restored is False:  # the rest was worked out from that file
+                    return True
             progress.complete = True
         except (StepRefused, *NETWORK_ERRORS) as error:
             errand.failed("plan", error)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from milepost.config import Settings
-from milepost.gateway.line import Line, Place
+from milepost.gateway.line import FIRST_ROUND, Line, Place
 from milepost.gateway.refusal import RETRY_AFTER, Refusal, unavailable
 from milepost.routing.choice import NO_QUEUE, STRATEGIES, Bid, Decision, Demand
 from milepost.routing.cost import has_seat
@@ -47,14 +47,16 @@ class WaitingRoom:
     def __len__(self) -> int:
         return len(self._line)
 
-    async def admit(self, demand: Demand, eligible: Eligible, client: Hashable = None) -> Claim | None:
-        """None once no backend is eligible."""
+    async def admit(
+        self, demand: Demand, eligible: Eligible, client: Hashable = None, again: bool = False
+    ) -> Claim | None:
+        """None once no backend is eligible. A request that comes `again` has had its wait, and goes first."""
         waiter = Waiter(client)
         deadline, rethink = self._clock() + self._patience, 0.0
         try:
             while names := [backend.name for backend in eligible()]:
                 if not waiter.queued:
-                    waiter.round = self._line.round_for(client, names)
+                    waiter.round = FIRST_ROUND if again else self._line.round_for(client, names)
                 queues = self._ahead_of(waiter)
                 bid = waiter.bid
                 if bid is None or bid.ready or self._clock() >= rethink or self._has_news(bid, names, queues):

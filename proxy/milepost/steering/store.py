@@ -145,6 +145,8 @@ class Store:
             stance.unknown -= scrubbed | used
         else:
             stance.unknown |= scrubbed | used
+        if (restore := visit.plan.restore) and progress.restored is False and not served:
+            mirror.load(restore.slot, None)
         if visit.ask and visit.ask.use_cache:
             self._judge(visit, visit.ask, progress, mirror, cached, now)
 
