@@ -31,11 +31,12 @@ Logprobs = dict[int, float]
 CONVERSATIONS = 4
 SYSTEM_TOKENS = 1100  # past the sliding window and the engine's margin, so that every state has wrapped
 LONGEST = 16  # messages
+RECENT = 12  # prompts
 LEAST_NOISE = 0.01
 MARGIN = 3  # over the noise, since the run splits and batches its prompts in other ways
 ASIDE = [{"role": "user", "content": "Hello"}]
 REFERENCE_FLAGS = ("-np", "1", "--cache-ram", "2")
-MOVES = {"turn": 10, "retry": 2, "branch": 3, "system": 2, "side": 2, "cancel": 2, "restart": 1}
+MOVES = {"turn": 10, "retry": 2, "repeat": 3, "branch": 3, "system": 2, "side": 2, "cancel": 2, "restart": 1}
 COLUMNS = {"Model": "{model}", "Seed": "{seed}", "Replies": "{replies}", "Restarts": "{restarts}"} | {
     "Worst difference": "{worst:.4f}",
     "Noise": "{noise:.4f}",
@@ -104,6 +105,9 @@ class Run:
     async def _move(self, http: aiohttp.ClientSession, history: list[Message], move: str, rng: random.Random) -> None:
         if move == "side":
             await self._ask(http, [say("system", 40, rng), say("user", rng.randint(50, 700), rng)], rng)
+            return
+        if move == "repeat" and self.answers:  # of a prompt that has probably left its slot for the host cache
+            await self._ask(http, rng.choice(self.answers[-RECENT:])[0], rng)
             return
         if move == "branch" or len(history) >= LONGEST:
             history[1 + 2 * rng.randrange(len(history) // 2) :] = [say("user", rng.randint(20, 300), rng)]
