@@ -165,9 +165,9 @@ async def test_a_repeated_prompt_that_would_abort_the_engine_does_not(llama, mil
     assert engine.alive
 
 
-@pytest.mark.parametrize("route", ["chat", "messages"])
-async def test_nor_does_one_that_went_to_the_host_cache_before_milepost_started(tmp_path, route):
-    async with rig("hybrid", tmp_path, ("-np", 1)) as made:
+@pytest.mark.parametrize(("route", "tokenizer"), [("chat", "engine"), ("messages", "engine"), ("chat", "estimate")])
+async def test_nor_does_one_that_went_to_the_host_cache_before_milepost_started(tmp_path, route, tokenizer):
+    async with rig("hybrid", tmp_path, ("-np", 1), (*STORE, "--tokenizer", tokenizer)) as made:
         made.route = route
         await made.proxy.stop()
         for messages in (PING, OTHER):
@@ -180,8 +180,21 @@ async def test_nor_does_one_that_went_to_the_host_cache_before_milepost_started(
 
 async def test_nor_does_one_in_the_host_cache_whose_token_ids_are_unknown(tmp_path):
     async with rig("hybrid", tmp_path, ("-np", 1), (*STORE, "--tokenizer", "estimate")) as made:
-        for messages in (PING, OTHER, PING):
+        for messages in (PING, OTHER):
             await made.send(messages, max_tokens=1)
+        await made.send(PING)
+        assert made.engine.alive
+
+
+@pytest.mark.parametrize("slot", [0, 1, 2])
+async def test_nor_does_one_on_messages_that_an_unknown_slot_holds(tmp_path, slot):
+    async with rig("hybrid", tmp_path, ("-np", 3, "--cache-ram", 0)) as made:
+        await made.send(CHAT)
+        await made.proxy.stop()
+        await made.send(longer := extended(CHAT, 100), direct=True, id_slot=slot, max_tokens=1)
+        await made.proxy.start()
+        made.route = "messages"
+        await made.send(longer, max_tokens=1)
         assert made.engine.alive
 
 

@@ -129,6 +129,15 @@ async def test_a_hybrid_is_given_a_wrong_ending_first_wherever_it_will_search_it
     assert (Fork in map(type, bid(state, stranger, "slots").plan.steps)) == forks
 
 
+@pytest.mark.parametrize("terse", [True, False])
+async def test_a_request_that_cannot_name_its_slot_waits_only_for_a_twin_that_asks_for_one_token(terse):
+    state, twin = fleet(), turn("a")
+    state.enrol(Standing("slots", RivalMirrors(2, [SlotRules(host_cache=False)], Habits([HYBRID])), 2))
+    twin = replace(twin, ask=replace(twin.ask, may_hint=False, terse=terse))
+    state.record(Started((await claim(state, twin, "slots")).ticket))
+    assert bid(state, twin, "slots").ready != terse
+
+
 async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():
     state = fleet()
     for _ in range(10):

@@ -85,6 +85,9 @@ class ChainMirror(ShelfMirror):
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         return [entry for entry in self.entries() if entry.prompt.keys.startswith(prompt.keys)]
 
+    def will_hold(self, prompt: Prompt) -> bool:
+        return False
+
     def may_load(self, prompt: Prompt, slot: int | None) -> bool:
         return True
 

@@ -35,12 +35,18 @@ class Ask:
     fleeting: bool = False  # it takes no checkpoints and is not kept (Strata)
     requantised: bool = False  # it names its own KV precision (SwiftLM)
     sightings: tuple[Sighting, ...] = ()
+    terse: bool = False  # it asks for at most one token, which leaves its slot holding just the prompt
 
     def sighting(self, backend: str) -> Sighting:
         for each in self.sightings:
             if each.backend == backend:
                 return each
         return UNSEEN
+
+    @property
+    def strays(self) -> bool:
+        """No slot can be named for it, so the engine takes the one that matches best."""
+        return not self.may_hint and self.slot is None
 
     @property
     def tolerance(self) -> int:

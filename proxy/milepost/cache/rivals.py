@@ -81,6 +81,9 @@ class RivalMirrors:
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         return [entry for mirror in self._errors for entry in mirror.possessions() if _covers(entry, prompt)]
 
+    def will_hold(self, prompt: Prompt) -> bool:
+        return any(ask.terse and _covers(Entry(ask.prompt, 0.0), prompt) for ask in self.leader.running())
+
     def may_load(self, prompt: Prompt, slot: int | None) -> bool:
         return any(mirror.may_load(prompt, slot) for mirror in self._errors)
 

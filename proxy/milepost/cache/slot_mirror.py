@@ -117,7 +117,10 @@ class SlotMirror:
         """All that it may hold, however small the host cache is thought to be."""
         yield from (slot.entry for slot in self.slots if slot.entry)
         yield from self._host.entries
-        yield from (Entry(visit.ask.prompt, 0.0) for visit in self._visits.values())
+        yield from (Entry(ask.prompt, 0.0) for ask in self.running())
+
+    def running(self) -> Iterator[Ask]:
+        return (visit.ask for visit in self._visits.values())
 
     def may_load(self, prompt: Prompt, named: int | None) -> bool:
         if not self.rules.host_cache or all(slot.ticket is not None for slot in self.slots):

@@ -29,6 +29,9 @@ class Unseen:
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         return ()
 
+    def will_hold(self, prompt: Prompt) -> bool:
+        return False
+
     def may_load(self, prompt: Prompt, slot: int | None) -> bool:
         return False
 

@@ -22,6 +22,7 @@ from milepost.routing.threads import Turn
 
 BYTES_PER_TOKEN = 4
 IGNORES_SLOT = ("messages",)  # llama.cpp drops extra fields on this route in some builds
+REPLY_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
 STRATA_HINTS = {"strata_prefix", "strata_checkpoint"}
 
 
@@ -77,6 +78,7 @@ def _ask_for(
         fleeting=fields.get("strata_checkpoint") is False,
         requantised=fields.get("kv_bits") is not None,
         sightings=sightings(pool.backends, pool.model, identity, fields),
+        terse=any(fields.get(limit) in (0, 1) for limit in fields.keys() & REPLY_LIMITS),
     )
     return ask, turn
 

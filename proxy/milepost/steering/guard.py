@@ -25,15 +25,24 @@ def guard(scene: Scene, ask: Ask, slot: int | None, position: int) -> list[Fork 
     prompt = ask.prompt.cut(position)
     unknown = scene.adrift or (bool(stance.unknown) if slot is None else slot in stance.unknown)
     # The host cache outlasts Milepost's restarts and Redis's outages, so it may hold what no mirror has heard of.
-    loads = mirror.may_load(prompt, slot if ask.may_hint or ask.slot is not None else None)
+    loads = mirror.may_load(prompt, None if ask.strays else slot)
     return [Fork(slot, position)] if position > 1 and (unknown or loads or mirror.holding(prompt)) else []
 
 
 def safe_offers(scene: Scene, ask: Ask, offers: Sequence[Offer]) -> Sequence[Offer]:
-    """No scrub reaches the host cache, but a request that names its slot keeps the engine away from it."""
-    if scene.stance.finding.aborts and ask.use_cache and not ask.primeable and _repeats(scene, ask):
-        return [offer for offer in offers if offer.hint is not None] or offers
-    return offers
+    """The offers that the guard can protect."""
+    if not scene.stance.finding.aborts or not ask.use_cache:
+        return offers
+    if ask.strays and scene.mirror.will_hold(ask.prompt):  # that slot may come free at any moment, and be picked
+        return [offer for offer in offers if offer.after is not None] or offers
+    named = [offer for offer in offers if offer.hint is not None]
+    return named if named and _needs_name(scene, ask) else offers
+
+
+def _needs_name(scene: Scene, ask: Ask) -> bool:
+    if ask.primeable:  # only once its slot is known can the rivals be scrubbed
+        return ask.strays and bool(scene.stance.unknown or scene.mirror.holding(ask.prompt))
+    return ask.terse or bool(_repeats(scene, ask))  # a name keeps the engine from its host cache, where no scrub goes
 
 
 def _repeats(scene: Scene, ask: Ask) -> list[Entry]:
@@ -46,8 +55,13 @@ def rivals(scene: Scene, ask: Ask, slot: int, ready: int) -> list[Scrub]:
     """An engine that is not told the slot takes the best match, so no other may match as well as the one prepared."""
     if not scene.stance.finding.primes:
         return []
-    idle = scene.mirror.idle()
-    return [Scrub(at) for at, held in idle if at != slot and held and held.common(ask.prompt) >= max(ready, 1)]
+    aborts = scene.stance.finding.aborts
+    unknown, holding = (scene.stance.unknown, scene.mirror.holding(ask.prompt)) if aborts else (set(), ())
+    return [
+        Scrub(at)
+        for at, held in scene.mirror.idle()
+        if at != slot and (at in unknown or held in holding or (held and held.common(ask.prompt) >= max(ready, 1)))
+    ]
 
 
 def stray_seconds(ask: Ask, since_sent: float) -> float:

@@ -34,6 +34,8 @@ def plan_request(scene: Scene, ask: Ask, sketch: Sketch) -> Plan:
         folder.keep(sketch.restore.name)
     steps: list[Step] = [*folder.unlink()] if scene.rules.mounted else []
     steps += [save for at, file in sketch.rescues if file in kept and (save := folder.save(at, file, vault))]
+    if slot is not None and ask.strays:  # before the restore: starting a task may empty every idle slot
+        steps += rivals(scene, ask, slot, max(offer.reuse, ask.prompt.settled if scene.primes(ask) else 0))
     if slot is not None and scrubs:
         blanks = folder.blank(slot, _reachable(scene, vault), sparing=len(checkpoints))
         steps += [Scrub(slot), *blanks] if blanks or sketch.restore else []
@@ -88,13 +90,11 @@ def _reading(scene: Scene, ask: Ask, sketch: Sketch, slot: int | None, saves: Se
     prompt, offer = ask.prompt, sketch.offer
     stops: dict[int, Save | None] = {save.file.position: save for save in saves}
     # Only priming can put such a request in a chosen slot, or find out which one the engine chose.
-    if scene.primes(ask) and not (slot is not None and (ask.may_hint or ask.slot is not None)):
+    if scene.primes(ask) and (slot is None or ask.strays):
         stops |= {} if prompt.settled in stops or prompt.settled <= offer.reuse else {prompt.settled: None}
     steps: list[Step] = [] if sketch.restore else [*guard(scene, ask, slot, min(stops, default=prompt.tokens))]
     for position, save in stops.items():
         steps += [Prime(slot, position), *([save] if save else [])]
-    if slot is not None and not ask.may_hint and ask.slot is None:
-        return [*rivals(scene, ask, slot, max([offer.reuse, *stops])), *steps]
     return steps
 
 

@@ -30,6 +30,9 @@ class Slotted(Mirror, Protocol):
     def holding(self, prompt: Prompt) -> Sequence[Entry]:
         """Whatever the engine may still have, in or out of its slots, that starts with the whole prompt."""
 
+    def will_hold(self, prompt: Prompt) -> bool:
+        """Whether a request in progress will leave its slot holding just this prompt."""
+
     def may_load(self, prompt: Prompt, slot: int | None) -> bool:
         """Whether the engine may take an entry out of its host cache for this prompt, sent to that slot."""
 
