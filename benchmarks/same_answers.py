@@ -65,6 +65,7 @@ class Run:
     urls: Sequence[str]
     seed: int = 1
     restart: Callable[[random.Random], Awaitable[None]] | None = None  # called while nothing is in flight
+    true_twins: bool = False  # a prompt that is sent again asks for as many tokens as before
     verdict: Verdict = field(default_factory=Verdict)
     answers: list[tuple[list[Message], Logprobs]] = field(default_factory=list)
     failures: list[tuple[str, float, float]] = field(default_factory=list)  # where, from and until when
@@ -132,9 +133,10 @@ class Run:
 
     async def _ask(self, http: aiohttp.ClientSession, messages: list[Message], rng: random.Random) -> None:
         url, started = rng.choice(self.urls), time.monotonic()
+        # After one token the slot holds exactly the prompt, and a retry would abort a hybrid model.
+        limit = (random.Random(repr(messages)) if self.true_twins else rng).choice((1, 1, 3))
         try:
-            # After one token the slot holds exactly the prompt, and a retry would abort a hybrid model.
-            answer = await first_token(http, url, messages, max_tokens=rng.choice((1, 1, 3)))
+            answer = await first_token(http, url, messages, max_tokens=limit)
         except aiohttp.ClientError:
             self.verdict.errors += 1
             self.failures.append((url, started, time.monotonic()))

@@ -13,7 +13,7 @@ from benchmarks.agents import say
 from benchmarks.make_models import model_path
 from benchmarks.redis_servers import until
 from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
-from benchmarks.servers import MilepostServer, counter
+from benchmarks.servers import MilepostServer, counter, free_port
 from benchmarks.store import FEW_CHECKPOINTS, branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
@@ -196,6 +196,18 @@ async def test_nor_does_one_on_messages_that_an_unknown_slot_holds(tmp_path, slo
         made.route = "messages"
         await made.send(longer, max_tokens=1)
         assert made.engine.alive
+
+
+async def test_nor_do_twins_through_two_replicas_that_have_no_redis(llama, tmp_path):
+    engine = await llama("hybrid", *ONE_SLOT)
+    flags = (*STORE, "--redis", f"redis://127.0.0.1:{free_port()}")
+    async with (
+        MilepostServer([engine.url], *flags, folder=tmp_path) as one,
+        MilepostServer([engine.url], *flags, folder=tmp_path) as other,
+    ):
+        for _ in range(10):
+            await asyncio.gather(*(Rig(engine, each, tmp_path).send(PING, max_tokens=1) for each in (one, other)))
+    assert engine.alive
 
 
 async def test_a_changed_model_is_never_given_an_old_file(tmp_path):

@@ -49,7 +49,9 @@ class LlamaCpp(LlamaSlots):
 
     def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
         ask, slot = hinting.demand.ask, hinting.offer.hint
-        return {"id_slot": slot} if ask and ask.may_hint and slot is not None else {}
+        cold = ask and not ask.use_cache and "cache_prompt" not in hinting.fields
+        named = ask and ask.may_hint and slot is not None
+        return ({"id_slot": slot} if named else {}) | ({"cache_prompt": False} if cold else {})
 
 
 def guesses(settings: BackendSettings, slots: int) -> list[SlotRules]:

@@ -96,7 +96,10 @@ class Forwarder:
 
     async def _choose(self, exchange: Exchange, eligible: Eligible, again: bool) -> Claim | None:
         with survive("choose", self.metrics):
-            return await self.room.admit(exchange.demand, eligible, exchange.client, again)
+            demand, store = exchange.demand, self.state.ledger.store
+            if store and demand.ask and "cache_prompt" not in exchange.fields and store.reads_cold(demand.ask):
+                demand = replace(demand, ask=replace(demand.ask, use_cache=False))
+            return await self.room.admit(demand, eligible, exchange.client, again)
         return await self.room.admit(Demand(), eligible, exchange.client, again)
 
     async def _prepare(self, exchange: Exchange, claim: Claim, backend: Backend, progress: Progress) -> bool:

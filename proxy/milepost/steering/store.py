@@ -54,6 +54,11 @@ class Store:
         stance = self.stances.get(backend)
         return stance.finding.instance if stance and not (self.adrift and stance.pending) else ""
 
+    def reads_cold(self, ask: Ask) -> bool:
+        """A replica that cannot be heard may send this request's twin between any two steps, so no guard would hold."""
+        risky = self.adrift and ask.terse and ask.may_hint
+        return risky and any(stance.pending or stance.finding.aborts for stance in self.stances.values())
+
     def empty(self) -> None:
         self.catalogue = Catalogue(revision=self.catalogue.revision + 1)
         self.stances.clear()
