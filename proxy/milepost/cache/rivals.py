@@ -85,7 +85,7 @@ class RivalMirrors:
         return any(ask.terse and _covers(Entry(ask.prompt, 0.0), prompt) for ask in self.leader.running())
 
     def may_load(self, prompt: Prompt, slot: int | None) -> bool:
-        return any(mirror.may_load(prompt, slot) for mirror in self._errors)
+        return any(mirror.rules.host_cache for mirror in self._errors) and self.leader.consults(prompt, slot)
 
     def rewinds_like(self, rewind: Rewind) -> None:
         self.habits.settle(rewind)

@@ -122,9 +122,10 @@ class SlotMirror:
     def running(self) -> Iterator[Ask]:
         return (visit.ask for visit in self._visits.values())
 
-    def may_load(self, prompt: Prompt, named: int | None) -> bool:
-        if not self.rules.host_cache or all(slot.ticket is not None for slot in self.slots):
-            return self.rules.host_cache
+    def consults(self, prompt: Prompt, named: int | None) -> bool:
+        """Whether the engine would search its host cache, if it has one."""
+        if all(slot.ticket is not None for slot in self.slots):
+            return True
         return pick_slot(self.slots, self.rules, prompt.tokens, lambda held: held.common(prompt), named)[1]
 
     def clear(self) -> None:
