@@ -71,6 +71,12 @@ async def test_one_root_serves_all_and_the_folder_keeps_within_its_budget(tmp_pa
     assert max(reads[1:]) < 830
 
 
+async def test_an_attention_model_s_first_long_prompt_stops_only_at_its_root_and_its_end(tmp_path):
+    async with rig("attention", tmp_path, flags=(*STORE, "--prompt-cache-every", 512)) as made:
+        await made.send(dialogue(600, 3000, 6))
+        assert len(made.files()) == 2
+
+
 async def test_with_default_flags_a_chat_that_ends_while_another_is_being_primed_stays_warm(tmp_path):
     async with rig("hybrid", tmp_path, (), (*STORE, "--prompt-cache-every", 512)) as made:
         ending = asyncio.create_task(made.send(CHAT))

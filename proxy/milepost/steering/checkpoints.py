@@ -25,7 +25,9 @@ def worth_saving(scene: Scene, vault: Vault, ask: Ask, start: int) -> list[Saved
     taken = [0, *(file.position for file in chain)]
     wanted = {prompt.root: NEWCOMER} | {prompt.settled: outlook.returns * scene.need}
     tails = [_boundary(prompt, prompt.settled - TAIL_DISTANCE, TAIL_DISTANCE)] if scene.rules.tail else []
-    for position in (*periodic(prompt, start, scene.retention.every), *tails):
+    # The last file will probably show that one is enough, and each stop on the way slows the reading.
+    every = 0 if vault.seems_trimmable else scene.retention.every
+    for position in (*periodic(prompt, start, every), *tails):
         wanted.setdefault(position, min(SPAN_WANTED, outlook.returns))
     drafts = []
     for position, chance in wanted.items():

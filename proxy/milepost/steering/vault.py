@@ -80,9 +80,13 @@ class Vault:
         return marker_name(self.id)
 
     @property
+    def seems_trimmable(self) -> bool:
+        return self.rewinds and not self.sizes.partial
+
+    @property
     def trimmable(self) -> bool:
         """One file serves every prefix of its conversation."""
-        return self.rewinds and not self.sizes.partial and self.sizes.whole_to >= PROVEN_WHOLE
+        return self.seems_trimmable and self.sizes.whole_to >= PROVEN_WHOLE
 
     def fresh_name(self, taken: Collection[str]) -> str:
         """The lowest free one, so that names stay within a pool as large as the most files ever held."""
