@@ -97,6 +97,16 @@ async def test_with_no_redis_at_the_start_requests_go_on_and_are_shared_when_it_
     assert warnings(log) == ["Redis cannot be used; routing from local knowledge"] * 2
 
 
+async def test_the_first_replica_back_stays_on_its_guard_while_the_others_return(launch, tmp_path, join):
+    redis = RedisServer(folder=tmp_path)
+    first = await join(redis.url, **QUICK)
+    await launch(redis)
+    await eventually(lambda: first.status == "shared")
+    await serve(first, turn("a"), "slots")
+    assert [type(step) for step in bid(first, turn("a", 2), "slots").plan.steps] == [Fork]
+    await eventually(lambda: bid(first, turn("a", 2), "slots").plan.saves)
+
+
 async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
     one, other = await join(redis.url, redis_timeout=0.3), await join(redis.url, redis_timeout=0.3)
     await serve(one, turn("a"), "slots")
@@ -110,7 +120,7 @@ async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
     await eventually(lambda: one.status == other.status == "shared" and other.ledger.history.tally.total.requests == 2)
     await eventually(lambda: load(one) == load(other) == {"slots": 0, "paged": 0})
     assert other.ledger.store.stances["slots"].unknown == {0}
-    assert bid(other, turn("a", 2), "slots").plan.restore
+    await eventually(lambda: bid(other, turn("a", 2), "slots").plan.restore)
 
 
 @pytest.mark.parametrize("loss", ["flush", "restart", "log deleted", "wrong type", "snapshot damaged"])

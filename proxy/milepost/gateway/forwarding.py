@@ -97,7 +97,12 @@ class Forwarder:
     async def _choose(self, exchange: Exchange, eligible: Eligible, again: bool) -> Claim | None:
         with survive("choose", self.metrics):
             demand, store = exchange.demand, self.state.ledger.store
-            if store and demand.ask and "cache_prompt" not in exchange.fields and store.reads_cold(demand.ask):
+            if (
+                store
+                and demand.ask
+                and "cache_prompt" not in exchange.fields
+                and store.reads_cold(demand.ask, self.clock())
+            ):
                 demand = replace(demand, ask=replace(demand.ask, use_cache=False))
             return await self.room.admit(demand, eligible, exchange.client, again)
         return await self.room.admit(Demand(), eligible, exchange.client, again)

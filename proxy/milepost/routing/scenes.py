@@ -27,7 +27,7 @@ def scene_for(store: Store, standing: Standing, outlook: Outlook, rate: float | 
         return None
     rate = rate or standing.speed.prefill_rate or DEFAULT_PREFILL_RATE
     others = standing.seated
-    if store.adrift or outlook.now < store.quiet_until:
+    if unheard := store.unheard(outlook.now):
         stance = stance.without_files(tried=store.adrift)
     rules, catalogue = store.rules, store.catalogue
-    return Scene(rules, catalogue, stance, mirror, outlook, rate, others, store.need, store.paused, store.adrift)
+    return Scene(rules, catalogue, stance, mirror, outlook, rate, others, store.need, store.paused, unheard)

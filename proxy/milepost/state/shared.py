@@ -275,8 +275,12 @@ class SharedState:
         self._reconcile()
         if known and (known.files or known.junk):
             self.record(known)
-        if self._unheard or (anew and self._epoch):
-            self.record(Doubted(self._clock() + self._redis.lease if anew and self._epoch else 0.0))
+        if anew and self._epoch:
+            self.record(Doubted(self._clock() + self._redis.lease))
+        elif self._outage:  # the others return one by one, each at its next try
+            self.record(Doubted(self._clock() + 2 * (RETRY_SECONDS + self._patience)))
+        elif self._unheard:
+            self.record(Doubted(0.0))
         self._epoch, self._unheard = self._redis.epoch, False
         self._drift(False)
         self._joined.set()

@@ -54,9 +54,13 @@ class Store:
         stance = self.stances.get(backend)
         return stance.finding.instance if stance and not (self.adrift and stance.pending) else ""
 
-    def reads_cold(self, ask: Ask) -> bool:
+    def unheard(self, now: float) -> bool:
+        """Whether other replicas may be using the slots without this one's knowledge."""
+        return self.adrift or now < self.quiet_until
+
+    def reads_cold(self, ask: Ask, now: float) -> bool:
         """A replica that cannot be heard may send this request's twin between any two steps, so no guard would hold."""
-        risky = self.adrift and ask.terse and ask.may_hint
+        risky = ask.terse and ask.may_hint and self.unheard(now)
         return risky and any(stance.pending or stance.finding.aborts for stance in self.stances.values())
 
     def empty(self) -> None:
