@@ -257,7 +257,8 @@ async def test_a_chat_parked_in_the_host_cache_is_reused_no_worse_than_directly(
 
 
 @pytest.mark.parametrize(
-    ("kind", "length", "extra"), [("hybrid", 250, 8), ("hybrid", 1500, 1), ("window", 250, 9), ("attention", 1500, 5)]
+    ("kind", "length", "extra"),
+    [("hybrid", 250, 8), ("hybrid", 1500, 1), ("window", 250, 9), ("window", 1500, 5), ("attention", 1500, 5)],
 )
 async def test_against_a_roomy_host_cache_the_store_reads_only_a_few_tokens_more(tmp_path, kind, length, extra):
     read = {}

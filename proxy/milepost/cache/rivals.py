@@ -106,11 +106,12 @@ class RivalMirrors:
 
 def _covers(entry: Entry, prompt: Prompt) -> bool:
     """The engine sees tokens alone, so the same text under another salt or tenant is the same prompt to it."""
-    scope, text, held = prompt.keys[:KEY_BYTES], prompt.keys[KEY_BYTES:], entry.prompt.keys[KEY_BYTES:]
+    scope, text, held = prompt.keys[:KEY_BYTES], memoryview(prompt.keys)[KEY_BYTES:], entry.prompt.keys
     if not text:  # it could not be read, and matches only itself
-        return entry.prompt.keys == scope
-    if held.startswith(text):  # whatever their lengths: two estimates of one prompt differ
+        return held == scope
+    if held.startswith(text, KEY_BYTES):  # whatever their lengths: two estimates of one prompt differ
         return True
     if entry.length < prompt.tokens:
         return False
-    return prompt.common(replace(entry.prompt, keys=scope + held)) >= min(prompt.tokens, entry.prompt.tokens)
+    rescoped = replace(entry.prompt, keys=scope + held[KEY_BYTES:])
+    return prompt.common(rescoped) >= min(prompt.tokens, rescoped.tokens)

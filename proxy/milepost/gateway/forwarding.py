@@ -53,7 +53,7 @@ class Forwarder:
         home = await self._home(exchange)
         # A response id that Milepost has not seen, as after its own restart, is offered to each backend in turn.
         pass_over = (*BUSY, *NOT_STORED_HERE) if exchange.response_id and not home else BUSY
-        failure, lost, again = None, 0, False
+        failure, lost = None, 0
 
         def eligible() -> list[Backend]:
             return self.fleet.serving(exchange.pool, home, exchange.tried)
@@ -62,14 +62,14 @@ class Forwarder:
             return eligible()[:1] if exchange.tried else self.fleet.stable(eligible())
 
         while lost < MOST_LOST:
-            claim = await self._choose(exchange, stable if exchange.route is Route.STABLE else eligible, again)
+            claim = await self._choose(exchange, stable if exchange.route is Route.STABLE else eligible)
             if claim is None:
                 break
             if (backend := self.fleet.backends.get(claim.bid.backend)) is None:  # removed while Redis answered
                 self.state.release(claim, Report())
                 continue
             attempt = exchange.attempt = Attempt(claim)
-            progress, linger, again = Progress(), 0.0, True
+            progress, linger = Progress(), 0.0
             try:
                 if await self._prepare(exchange, claim, backend, progress):
                     passed = pass_over if len(eligible()) > 1 else ()
@@ -94,18 +94,17 @@ class Forwarder:
             await self.state.sync()
         return self.fleet.backends.get(self.state.ledger.responses.get(exchange.response_id, ""))
 
-    async def _choose(self, exchange: Exchange, eligible: Eligible, again: bool) -> Claim | None:
+    async def _choose(self, exchange: Exchange, eligible: Eligible) -> Claim | None:
+        again = exchange.attempt is not None
         with survive("choose", self.metrics):
-            demand, store = exchange.demand, self.state.ledger.store
-            if (
-                store
-                and demand.ask
-                and "cache_prompt" not in exchange.fields
-                and store.reads_cold(demand.ask, self.clock())
-            ):
-                demand = replace(demand, ask=replace(demand.ask, use_cache=False))
-            return await self.room.admit(demand, eligible, exchange.client, again)
+            return await self.room.admit(self._demand(exchange), eligible, exchange.client, again)
         return await self.room.admit(Demand(), eligible, exchange.client, again)
+
+    def _demand(self, exchange: Exchange) -> Demand:
+        ask, store = exchange.demand.ask, self.state.ledger.store
+        if ask and store and "cache_prompt" not in exchange.fields and store.reads_cold(ask, self.clock()):
+            return replace(exchange.demand, ask=replace(ask, use_cache=False))
+        return exchange.demand
 
     async def _prepare(self, exchange: Exchange, claim: Claim, backend: Backend, progress: Progress) -> bool:
         """False if the choice must be made again, because the engine has restarted or a file has failed."""

@@ -23,7 +23,7 @@ def guard(scene: Scene, ask: Ask, slot: int | None, position: int) -> list[Fork 
             Scrub(at) for at, held in mirror.idle() if held in risky or (at in stance.unknown and slot in (None, at))
         ]
     prompt = ask.prompt.cut(position)
-    unknown = scene.adrift or (bool(stance.unknown) if slot is None else slot in stance.unknown)
+    unknown = scene.unheard or (bool(stance.unknown) if slot is None else slot in stance.unknown)
     # The host cache outlasts Milepost's restarts and Redis's outages, so it may hold what no mirror has heard of.
     loads = mirror.may_load(prompt, None if ask.strays else slot)
     return [Fork(slot, position)] if position > 1 and (unknown or loads or mirror.holding(prompt)) else []

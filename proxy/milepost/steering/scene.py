@@ -41,7 +41,7 @@ class Scene:
     others: int  # requests that a save would stall
     need: float  # how often a conversation is no longer in the engine at its next turn
     paused: bool  # nothing may be written
-    adrift: bool = False  # other replicas may be using the slots unheard
+    unheard: bool = False  # other replicas may be using the slots
 
     @cached_property
     def vault(self) -> Vault | None:
