@@ -12,7 +12,7 @@ help:
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
-	@echo "make engines  get the servers that tests run, unless they are on PATH"
+	@echo "make engines  build and install the servers that tests run"
 	@echo "make wheel    build dist/milepost-*.whl"
 	@echo "make clean    remove the environment, the tools and the builds"
 
@@ -35,7 +35,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-engines:
+engines: | $(BIN)/pip
 	@sh scripts/install-engines.sh
 
 wheel: $(VENV)/.dev

@@ -15,7 +15,7 @@ from typing import Self
 import aiohttp
 
 from benchmarks.make_models import model_path
-from benchmarks.tools import find_program
+from benchmarks.tools import llama_server
 
 LOOPBACK = "127.0.0.1"
 MILEPOST = Path(sys.executable).with_name("milepost")
@@ -127,14 +127,18 @@ class Server:
 
 
 class LlamaServer(Server):
-    """llama-server on one of the models of `make_models`, serving it as "tiny". `flags` override the defaults."""
+    """llama-server on one of the models of `make_models`, serving it as "tiny".
 
-    def __init__(self, kind: str, *flags: Argument, folder: Path) -> None:
-        command: list[Argument] = [find_program("llama-server"), "-m", model_path(kind).absolute(), "--metrics"]
+    `flags` override the defaults. `old` runs build 9222 in place of today's.
+    """
+
+    def __init__(self, kind: str, *flags: Argument, folder: Path, old: bool = False) -> None:
+        program, env = llama_server(old)
+        command: list[Argument] = [program, "-m", model_path(kind).absolute(), "--metrics"]
         for short, long, value in (("-a", "--alias", "tiny"), ("-t", "--threads", "1"), ("-c", "--ctx-size", "32768")):
             if short not in flags and long not in flags:
                 command += [long, value]
-        super().__init__([*command, *flags], folder, label="llama-server")
+        super().__init__([*command, *flags], folder, label="llama-server", env=env)
 
     async def tokens_read(self) -> int:
         return await tokens_read(self.url)

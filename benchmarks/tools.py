@@ -1,5 +1,6 @@
 """Finds what the tests and benchmarks need from outside Python: programs, and SmolLM2's files."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milepost"
+LLAMA_CPP = CACHE / "llama-cpp-python-0.3.38"  # made by scripts/build-llama-server.sh
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -21,6 +24,28 @@ def find_program(*names: str) -> str:
             if found := shutil.which(name, path=folders):
                 return found
     raise Unavailable(f"{names[0]} is not on PATH")
+
+
+def llama_server(old: bool = False) -> tuple[str, dict[str, str]]:
+    """The path of today's llama-server, or with `old` of build 9222, and the environment that it needs.
+
+    $MILEPOST_TEST_LLAMA_SERVER names another build in place of today's, such as one for a GPU.
+    """
+    if not old and (own := os.environ.get("MILEPOST_TEST_LLAMA_SERVER")):
+        return own, {}
+    program = (TOOLS / "engines" if old else LLAMA_CPP) / "bin" / "llama-server"
+    if not program.exists():
+        raise Unavailable(f"{'build 9222 of ' * old}llama-server is not installed; run `make engines`")
+    libraries = dict.fromkeys(("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"), str(LLAMA_CPP / "lib"))
+    return str(program), {} if old else libraries
+
+
+def chat_template(name: str) -> Path:
+    """One of the chat templates that come with llama.cpp's source, by its file name without `.jinja`."""
+    path = LLAMA_CPP / "templates" / f"{name}.jinja"
+    if not path.exists():
+        raise Unavailable(f"llama.cpp's template {name} is not installed; run `make engines`")
+    return path
 
 
 def smollm2_file(name: str) -> Path:

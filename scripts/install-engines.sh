@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the servers that tests run, and docker-compose, in .tools/engines/bin, unless they are there or on PATH.
+# Builds llama-server, and puts the other servers that tests run in .tools/engines/bin unless they are on PATH.
 # Most tests need none of them, so what cannot be had is reported and is no failure.
 set -u
 cd "$(dirname "$0")/.." || exit 1
@@ -21,8 +21,11 @@ fetch() {
     micromamba "$verb" --yes --quiet --prefix "$PWD/$folder" --override-channels --channel conda-forge "$@"
 }
 
-# llama.cpp's caching changes from build to build. This is the one that the documented figures come from.
-have llama-server || set -- "$@" "llama.cpp=${LLAMA_CPP_BUILD:-9222}"
+sh scripts/build-llama-server.sh .venv/bin/python ||
+    echo "Tests that need llama-server will be skipped: it could not be built. That takes a C++ compiler."
+
+# Build 9222, whose slot files hold no checkpoints, is for the tests of older engines.
+[ -x "$prefix/bin/llama-server" ] || set -- "$@" llama.cpp=9222
 have redis-server || set -- "$@" redis-server
 [ $# -eq 0 ] || fetch .tools/engines "$@"
 
@@ -36,6 +39,7 @@ if ! { have valkey-server && have docker-compose; } && fetch .tools/valkey valke
     mkdir -p "$prefix/bin" && ln -sf ../../valkey/bin/valkey-server ../../valkey/bin/docker-compose "$prefix/bin/"
 fi
 
-for program in llama-server redis-server ollama valkey-server docker-compose; do
+[ -x "$prefix/bin/llama-server" ] || echo "Tests of llama.cpp build 9222 will be skipped: $reason."
+for program in redis-server ollama valkey-server docker-compose; do
     have "$program" || echo "Tests that need $program will be skipped: it is not on PATH, and $reason."
 done

@@ -8,13 +8,13 @@ import sys
 from benchmarks.everything import PAGE, SECTIONS
 from benchmarks.make_models import model_path
 from benchmarks.tau import summarise
-from benchmarks.tools import ROOT, find_program, smollm2_file
+from benchmarks.tools import ROOT, llama_server, smollm2_file
 
 
 def benchmark(name, *arguments):
     """The JSON lines that it prints."""
     # Asked for here, so that a lack skips the test instead of failing the command.
-    find_program("llama-server")
+    llama_server()
     smollm2_file("tokenizer.json")
     model_path("hybrid")
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.make_models import model_path
 from benchmarks.redis_servers import RedisServer, until
 from benchmarks.servers import MILEPOST, Server
-from benchmarks.tools import ROOT, find_program
+from benchmarks.tools import ROOT, find_program, llama_server
 
 FILES = sorted(path.name for path in (ROOT / "docker").glob("compose*.yaml"))
 USER = {
@@ -63,8 +63,9 @@ async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(
     if name == "compose.yaml":
         places["own:8080"] = (await llama("hybrid")).name
     for engine in (service for service in described if service.startswith("llama")):
-        command = [find_program("llama-server"), *map(here, described[engine]["command"]), "-t", 1]
-        places[f"{engine}:8080"] = (await launch(Server(command, tmp_path, label=engine))).name
+        program, libraries = llama_server()
+        command = [program, *map(here, described[engine]["command"]), "-t", 1]
+        places[f"{engine}:8080"] = (await launch(Server(command, tmp_path, label=engine, env=libraries))).name
     from_image = dict(re.findall(r"(MILEPOST_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
     env = {key: here(value) for key, value in (from_image | described["milepost"]["environment"]).items()}
     command = [MILEPOST, *map(here, described["milepost"]["command"])]

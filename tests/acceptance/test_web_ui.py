@@ -6,8 +6,8 @@ from playwright.async_api import expect
 
 
 async def test_the_engines_web_ui_completes_a_chat(page, llama, milepost_process):
-    # The UI sets no limit of its own, and a random model never stops.
-    engines = [await llama("attention", "--n-predict", "8") for _ in range(2)]
+    # The UI sets no limit of its own, and a random model never stops. Today's engine is built without its UI.
+    engines = [await llama("attention", "--n-predict", "8", old=True) for _ in range(2)]
     milepost = await milepost_process(*engines)
     await page.goto(milepost.url)
 
