@@ -19,6 +19,9 @@ class Identity:
     media: bool = False
     pieces: "Sequence[array[int]]" = ()  # token ids, piece by piece; only when exact and without media
     traits: Traits | None = None
+    # The ascending positions at which llama.cpp sees a user's message start, and so may take a checkpoint. A tool's
+    # result counts only where the engine takes it for a user's turn. Estimated unless a template was rendered.
+    user_starts: Sequence[int] = ()
 
     def token_ids(self) -> "array[int]":
         ids = array("I")
