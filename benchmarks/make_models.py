@@ -1,183 +1,74 @@
-"""Write small GGUF models that make a real llama-server usable on two cores.
+"""Write GGUF models that make a real llama-server usable without downloading a large one.
 
-    python -m benchmarks.make_models [attention hybrid window smollm2]
+    python -m benchmarks.make_models [KIND ...]
 
-attention, hybrid and window have random weights and SmolLM2's tokenizer. They
-talk nonsense, but llama-server caches them exactly as it caches a large model
-of the same kind: trimmable, recurrent + attention, and sliding-window.
+attention, hybrid and window are tiny and have random weights. They talk
+nonsense, but llama-server caches them exactly as it caches a large model of the
+same kind: trimmable, recurrent + attention, and sliding-window.
+hybrid-scale has a real hybrid model's proportions at an eighth of the length.
+hybrid-27b, hybrid-9b and attention-8b are full-size (4 to 15 GB), for a GPU.
 smollm2 is the real SmolLM2-135M-Instruct, for readable answers.
 Each is made once, in $MILEPOST_TEST_MODELS or .tools/models.
 """
 
 import argparse
-import json
 import os
-import shutil
-import struct
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import gguf
-import numpy as np
+from benchmarks.models.adapter import write_adapter
+from benchmarks.models.projector import write_projector
+from benchmarks.models.sized import SHAPES, write_sized
+from benchmarks.models.smollm2 import write_smollm2
+from benchmarks.models.tiny import ARCHITECTURES, write_tiny
+from benchmarks.models.tokenizer import TOOL_TEMPLATE, write_hf_tokenizer
+from benchmarks.tools import TOOLS
 
-from benchmarks.tools import TOOLS, smollm2_file
+__all__ = [
+    "ARCHITECTURES",
+    "KINDS",
+    "TOOL_TEMPLATE",
+    "adapter_path",
+    "model_path",
+    "projector_path",
+    "write_hf_tokenizer",
+]
 
-ARCHITECTURES = {"attention": "llama", "hybrid": "lfm2", "window": "gemma3"}
-KINDS = (*ARCHITECTURES, "smollm2")
-WIDTH, HEADS, FEED_FORWARD, LAYERS, CONTEXT = 64, 2, 128, 2, 262_144
-HEAD = WIDTH // HEADS
-
-# ChatML that also renders tools and tool calls, as agent models' templates do.
-TOOL_TEMPLATE = (
-    "{%- if tools %}<|im_start|>system\n# Tools\n"
-    "{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}<|im_end|>\n{% endif %}"
-    "{%- for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
-    "{%- for call in m.tool_calls or [] %}<tool_call>\n"
-    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
-    "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{%- if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-
-def hub_json(name: str) -> Any:
-    return json.loads(smollm2_file(name).read_bytes())
-
-
-def add_tokenizer(writer: gguf.GGUFWriter, template: str) -> list[str]:
-    spec = hub_json("tokenizer.json")
-    vocabulary = sorted(spec["model"]["vocab"], key=spec["model"]["vocab"].get)
-    control = {token["content"] for token in spec["added_tokens"]}
-    kinds = [gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in vocabulary]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(vocabulary)
-    writer.add_token_types(kinds)
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]])
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(template)
-    return vocabulary
-
-
-def finish(writer: gguf.GGUFWriter) -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_random(path: Path, kind: str) -> None:
-    writer = gguf.GGUFWriter(path, ARCHITECTURES[kind])
-    random = np.random.default_rng(0)
-
-    def matrix(name: str, *shape: int, dtype: type = np.float16) -> None:
-        writer.add_tensor(f"{name}.weight", random.normal(0, 0.2, shape).astype(dtype))
-
-    def norm(name: str, size: int = WIDTH) -> None:
-        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
-
-    writer.add_name(f"tiny-{kind}")
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
-    writer.add_block_count(LAYERS)
-    writer.add_feed_forward_length(FEED_FORWARD)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv([0, HEADS] if kind == "hybrid" else HEADS)
-    writer.add_layer_norm_rms_eps(1e-5)
-    if kind == "hybrid":
-        writer.add_shortconv_l_cache(3)
-    if kind == "window":
-        writer.add_sliding_window(512)
-        writer.add_sliding_window_pattern(2)
-    vocabulary = add_tokenizer(writer, TOOL_TEMPLATE)
-
-    # Only whole lower-case words can win, so every reply is valid text that re-tokenises alike.
-    is_word = [t[0] == "Ġ" and t[1:].isascii() and t[1:].isalpha() and t[1:].islower() for t in vocabulary]
-    output = random.normal(0, 0.5, (len(vocabulary), WIDTH)) * np.array(is_word)[:, None]
-    matrix("token_embd", len(vocabulary), WIDTH)
-    writer.add_tensor("output.weight", output.astype(np.float16))
-    norm("token_embd_norm" if kind == "hybrid" else "output_norm")
-
-    for layer in range(LAYERS):
-        block = f"blk.{layer}"
-        norm(f"{block}.attn_norm")
-        norm(f"{block}.ffn_norm")
-        matrix(f"{block}.ffn_gate", FEED_FORWARD, WIDTH)
-        matrix(f"{block}.ffn_up", FEED_FORWARD, WIDTH)
-        matrix(f"{block}.ffn_down", WIDTH, FEED_FORWARD)
-        if kind == "hybrid" and layer == 0:
-            matrix(f"{block}.shortconv.conv", WIDTH, 3, dtype=np.float32)
-            matrix(f"{block}.shortconv.in_proj", 3 * WIDTH, WIDTH)
-            matrix(f"{block}.shortconv.out_proj", WIDTH, WIDTH)
-            continue
-        for part in ("q", "k", "v", "output"):
-            matrix(f"{block}.attn_{part}", WIDTH, WIDTH)
-        if kind != "attention":
-            norm(f"{block}.attn_q_norm", HEAD)
-            norm(f"{block}.attn_k_norm", HEAD)
-        if kind == "window":
-            norm(f"{block}.post_attention_norm")
-            norm(f"{block}.post_ffw_norm")
-    finish(writer)
-
-
-def read_bfloat16(path: Path) -> dict[str, np.ndarray]:
-    data = path.read_bytes()
-    (header_size,) = struct.unpack_from("<Q", data)
-    header = json.loads(data[8 : 8 + header_size])
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        raw = np.frombuffer(data, np.uint16, (end - start) // 2, 8 + header_size + start)
-        tensors[name] = (raw.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
-    return tensors
-
-
-def write_smollm2(path: Path) -> None:
-    config = hub_json("config.json")
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name("smollm2")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    add_tokenizer(writer, hub_json("tokenizer_config.json")["chat_template"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in read_bfloat16(smollm2_file("model.safetensors")).items():
-        if count := heads.get(name.split(".")[-2]):
-            # GGUF pairs each head's rotary dimensions; the hub layout splits them in halves.
-            tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
-        dtype = np.float32 if tensor.ndim == 1 else np.float16
-        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", tensor.astype(dtype))
-    finish(writer)
-
-
-def write_hf_tokenizer(folder: Path) -> Path:
-    """The random models' tokenizer and chat template, laid out as a model hub would."""
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(smollm2_file("tokenizer.json"), folder / "tokenizer.json")
-    config = hub_json("tokenizer_config.json") | {"chat_template": TOOL_TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
+Writer = Callable[[Path], None]
+WRITERS: dict[str, Writer] = {
+    **{kind: partial(write_tiny, kind=kind) for kind in ARCHITECTURES},
+    **{kind: partial(write_sized, shape=shape) for kind, shape in SHAPES.items()},
+    "smollm2": write_smollm2,
+}
+KINDS = tuple(WRITERS)
 
 
 def model_path(kind: str) -> Path:
-    """The model's file, made now if this is its first use."""
-    folder = Path(os.environ.get("MILEPOST_TEST_MODELS") or TOOLS / "models")
-    path = folder / f"{kind}.gguf"
+    """Return the file of the model of one of the `KINDS`."""
+    return _made_once(kind, WRITERS[kind])
+
+
+def adapter_path(kind: str) -> Path:
+    """Return a LoRA adapter for the tiny model of this kind, to be passed to `--lora`."""
+    return _made_once(f"{kind}-lora", partial(write_adapter, kind=kind))
+
+
+def projector_path() -> Path:
+    """Return a projector that fits each of the tiny models, to be passed to `--mmproj`."""
+    return _made_once("mmproj", write_projector)
+
+
+def _made_once(name: str, write: Writer) -> Path:
+    """Return the absolute path of the file with this name, and write the file if this is its first use."""
+    folder = Path(os.environ.get("MILEPOST_TEST_MODELS") or TOOLS / "models").absolute()
+    path = folder / f"{name}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         # An interrupted or concurrent run must never leave half a model under the real name.
         draft = path.with_suffix(f".{os.getpid()}.part")
         try:
-            write_smollm2(draft) if kind == "smollm2" else write_random(draft, kind)
+            write(draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
