@@ -43,9 +43,11 @@ def say(role: str, tokens: int, rng: random.Random) -> Message:
     return {"role": role, "content": "".join(f" {w}" for w in rng.choices(one_token_words(), k=tokens))}
 
 
-def agent(system: Message, turns: int, turn_tokens: int, rng: random.Random) -> Iterator[list[Message]]:
-    """Yield prompts. The caller appends the reply to each before asking for the next."""
+def agent(system: Message, turns: int, turn_tokens: int, rng: random.Random, past: int = 0) -> Iterator[list[Message]]:
+    """Yield prompts, resuming after `past` turns. The caller appends the reply to each before asking for the next."""
     history = [system]
+    for _ in range(past):
+        history += [say("user", turn_tokens, rng), say("assistant", 1, rng)]
     for _ in range(turns):
         history = [*history, say("user", rng.randint(turn_tokens // 2, turn_tokens * 3 // 2), rng)]
         yield history

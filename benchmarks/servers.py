@@ -36,11 +36,14 @@ async def tokens_read(*engines: str) -> int:
     return round(sum([await counter(engine, "llamacpp:prompt_tokens_total") for engine in engines]))
 
 
-async def counter(url: str, name: str) -> float:
-    """The sum of a Prometheus metric over its labels."""
+async def counter(url: str, name: str, **labels: str) -> float:
+    """Return the sum of a Prometheus metric's samples, or of those that have these `labels`."""
     async with aiohttp.ClientSession() as http, http.get(f"{url}/metrics", raise_for_status=True) as response:
         lines = (await response.text()).splitlines()
-    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+    samples = [line for line in lines if line.startswith((f"{name} ", f"{name}{{"))]
+    for label, value in labels.items():
+        samples = [line for line in samples if f'{label}="{value}"' in line]
+    return sum(float(line.rpartition(" ")[2]) for line in samples)
 
 
 class Server:

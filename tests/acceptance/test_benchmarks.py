@@ -29,6 +29,18 @@ def test_one_agent_behind_milepost_reads_little_more_than_the_floor():
     assert 0.98 <= result["read_over_floor"] <= 1.1
 
 
+def test_on_one_server_a_cache_that_never_fills_reads_the_floor_and_only_the_store_writes_files():
+    sizes = "--agents 3 --turns 3 --past-turns 2 --turn-tokens 300 --system-tokens 20 --parallel 1"
+    options = f"--model hybrid --seeds 1 --cache-ram 0 {sizes}".split()
+    direct, unlimited, store = benchmark("one_server", "direct", "unlimited", "store", *options)
+    assert direct["floor"] == unlimited["floor"] == store["floor"] > 3 * 2 * 300
+    assert direct["errors"] == unlimited["errors"] == store["errors"] == 0
+    assert 0.98 <= unlimited["read_over_floor"] <= 1.1
+    assert direct["kept_mb"] == direct["saved_mb"] == 0
+    assert store["kept_mb"] > 0
+    assert store["saved_mb"] > 0
+
+
 def test_conversations_with_tools_are_counted_exactly_by_the_engine_and_by_its_hub_tokenizer(tmp_path):
     def conversation(city):
         call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": f'{{"city":"{city}"}}'}}
