@@ -87,15 +87,15 @@ def test_a_slot_holds_the_reply_too():
     assert reused(cache, text("a", 100) + text("r", 6) + text("b", 9)) == 105
 
 
-def test_naming_a_slot_skips_the_host_cache():
-    for slot, expected in ((None, 100), (0, 0)):
-        cache = SlotCache(host_tokens=1000)
-        reused(cache, text("a", 100))
-        reused(cache, text("b", 100))
+def test_a_named_slot_takes_from_the_prompt_cache_only_if_it_holds_something():
+    for slot, expected in ((0, 100), (1, 0)):
+        cache = SlotCache(2, host_tokens=1000)
+        reused(cache, text("a", 100), slot=0)
+        reused(cache, text("b", 100), slot=0)
         assert reused(cache, text("a", 120), slot=slot) == expected
 
 
-def test_a_full_host_cache_drops_its_oldest():
+def test_a_full_prompt_cache_drops_its_oldest():
     for letter, expected in (("a", 0), ("c", 100)):
         cache = SlotCache(host_tokens=250)
         for other in "abcd":

@@ -10,6 +10,7 @@ import pytest
 from milepost.sim import EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache
 from milepost.sim.model import REPLY, Speed
 from milepost.sim.template import render
+from milepost.sim.tokens import tokenize
 
 HELLO = [{"role": "user", "content": "one two three"}]
 
@@ -74,6 +75,32 @@ async def test_a_restart_keeps_the_port_and_loses_the_cache(http):
             await post(http, f"{engine.url}/v1/chat/completions", messages=HELLO)
     assert len(urls) == 1
     assert [run.cached_tokens for run in engine.served] == [0, 0]
+
+
+async def test_llama_cpp_restarted_with_a_smaller_prompt_cache_keeps_less(http):
+    async def reuse_after_a_side_request():
+        for prompt in ([7] * 100, [8], [7] * 101):
+            reply = await post(http, f"{engine.url}/completion", prompt=prompt, n_predict=0)
+        return reply["timings"]["cache_n"]
+
+    async with LlamaEngine(SlotCache(host_tokens=1000)) as engine:
+        assert await reuse_after_a_side_request() == 100
+        await engine.restart(SlotCache(host_tokens=50))
+        assert await reuse_after_a_side_request() == 0
+
+
+async def test_llama_cpp_checkpoints_a_user_message_only_on_its_chat_route(http):
+    chats = [
+        [{"role": "system", "content": "rule " * 50}, {"role": "user", "content": word * 20}] for word in ("a ", "b ")
+    ]
+    async with LlamaEngine(SlotCache(2, hybrid=True)) as engine:
+        for messages in chats:
+            chat = await post(http, f"{engine.url}/v1/chat/completions", messages=messages, id_slot=0)
+            raw = await post(http, f"{engine.url}/completion", prompt=render({"messages": messages}), id_slot=1)
+    assert chat["timings"]["cache_n"] == len(
+        tokenize(render({"messages": chats[0][:1], "add_generation_prompt": False}))
+    )
+    assert raw["timings"]["cache_n"] == 0
 
 
 @pytest.mark.parametrize("body", ["{", "[]", "{}", '{"messages": [1]}', json.dumps({"messages": HELLO * 9})])

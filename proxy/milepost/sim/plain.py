@@ -56,7 +56,7 @@ class PlainEngine:
         return self.model.served
 
     def wipe(self) -> None:
-        """Loses the cache, with no sign of it on any route."""
+        """Lose the cache, with no sign of a restart."""
         self.model.cache.wipe()
 
     async def __aenter__(self) -> Self:
@@ -91,6 +91,11 @@ class PlainEngine:
             raise bad_request(message, "exceed_context_size_error", n_prompt_tokens=len(tokens), n_ctx=self.context)
         return Task(tokens)
 
+    def _output_limit(self, body: Json) -> int | None:
+        """Return the most tokens that the request lets the engine generate, if it sets a limit."""
+        limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or -1)
+        return limit if limit > 0 else None
+
     def _extras(self, run: Run) -> Json:
         """An engine's own fields, on a whole reply or a stream's last event."""
         return {}
@@ -112,13 +117,13 @@ class PlainEngine:
         with refusing_malformed():
             body = json.loads(raw)
             task = self._task(body, chat)
-            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or -1)
+            limit = self._output_limit(body)
             wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         replies = Replies(self.name, chat)
         if body.get("stream"):
-            return await self._stream(request, replies, task, limit if limit > 0 else None, wants_usage)
+            return await self._stream(request, replies, task, limit, wants_usage)
         async with self.model.reading(task) as run:
-            async for _ in self.model.generate(run, limit if limit > 0 else None):
+            async for _ in self.model.generate(run, limit):
                 pass
         return web.json_response({**replies.whole(run), "usage": self._usage(run), **self._extras(run)})
 

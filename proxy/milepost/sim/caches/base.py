@@ -12,6 +12,7 @@ class Task:
     tokens: Tokens
     slot: int | None = None  # llama.cpp's id_slot
     reuse: bool = True  # llama.cpp's cache_prompt
+    user_starts: tuple[int, ...] = ()  # where user messages begin, which llama.cpp knows only on its chat routes
     pin: int | None = None  # Strata's strata_prefix
     keep: bool = True  # false for Strata's strata_checkpoint, and where SwiftLM bypasses its cache
     salt: str = ""
