@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 from contextlib import suppress
 
 import aiohttp
@@ -10,6 +9,7 @@ import anthropic
 import openai
 import pytest
 
+from benchmarks.clients.programs import Codex
 from milepost.gateway.relay import Relay
 from tests.support.client import until
 from tests.support.scripted import Scripted, answer, die, hang, headers_only, proxying, replying, sending
@@ -151,8 +151,8 @@ async def test_the_sdks_helper_accepts_them_once_the_response_is_created():
             assert (await stream.get_final_response()).output_text == "late"
 
 
-@pytest.mark.skipif(not shutil.which("codex"), reason="needs the Codex CLI: npm install -g @openai/codex")
 async def test_codex_outwaits_its_idle_timeout_without_reconnecting(tmp_path):
+    program = Codex.package.install()
     async with proxying(x := Scripted(), heartbeat=0.5) as milepost:
         x.script = sending(pause(6), *response_events("The only answer."))
         (tmp_path / "config.toml").write_text(
@@ -162,7 +162,7 @@ async def test_codex_outwaits_its_idle_timeout_without_reconnecting(tmp_path):
             "stream_idle_timeout_ms = 2000\nstream_max_retries = 1\n"
         )
         codex = await asyncio.create_subprocess_exec(
-            *("codex", "exec", "--skip-git-repo-check", "Hello"),
+            *(program, "exec", "--skip-git-repo-check", "Hello"),
             cwd=tmp_path,
             env={"PATH": os.environ["PATH"], "HOME": str(tmp_path), "CODEX_HOME": str(tmp_path)},
             stdin=asyncio.subprocess.DEVNULL,

@@ -1,0 +1,121 @@
+"""Replays a recording on a fresh llama-server, directly or through Milepost, and counts the tokens that it reads."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks.clients.programs import MODEL
+from benchmarks.clients.recording import Request
+from benchmarks.clients.streams import Json
+from benchmarks.servers import Argument, LlamaServer, MilepostServer
+from benchmarks.tools import chat_template
+
+ENGINE_FLAGS: tuple[Argument, ...] = ("-np", 2, "-c", 65536)
+OUTPUT_TOKENS = 4
+REFUSAL = "{{- raise_exception('System message must be at the beginning.') }}"
+SYSTEM_TURN = r"{{- '<|im_start|>system\n' + content + '<|im_end|>\n' }}"
+
+
+@dataclass(frozen=True, slots=True)
+class Arm:
+    """One way to reach the engine. In its flags, {slots} stands for the folder of slot files."""
+
+    title: str
+    engine_flags: tuple[str, ...] = ()
+    milepost_flags: tuple[str, ...] | None = None  # None is a direct connection.
+
+
+ARMS = {
+    "direct": Arm("Direct"),
+    "sps0": Arm("Direct, `-sps 0`", engine_flags=("-sps", "0")),
+    "milepost": Arm("Milepost", milepost_flags=()),
+    "store": Arm(
+        "With the store",
+        engine_flags=("--slot-save-path", "{slots}"),
+        milepost_flags=("--steer", "store", "--checkpoint-dir", "{slots}"),
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """What one request cost. `read` is by the engine's counter, so it includes any request that Milepost added."""
+
+    prompt: int
+    read: int
+    seconds: float
+
+
+async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Served]:
+    """Sends the requests one at a time. The servers keep their logs and files in `folder`, which must be empty."""
+    served = []
+    async with (
+        _serving(arm, folder) as (engine, url),
+        aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as http,
+    ):
+        # Milepost tries an engine once, before its first request. Every arm gets this request, and none is charged.
+        hello = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        await _post(http, "/v1/chat/completions", body=hello, headers={})
+        total = await engine.tokens_read()
+        for request in requests:
+            limit = "max_output_tokens" if "input" in request.body else "max_tokens"
+            before, started = total, time.perf_counter()
+            stream = await _post(
+                http, request.path, body=request.body | {limit: OUTPUT_TOKENS}, headers=request.headers
+            )
+            seconds = time.perf_counter() - started
+            total = await engine.tokens_read()
+            served.append(Served(_prompt_tokens(stream), total - before, seconds))
+    return served
+
+
+def ratios(read: Mapping[str, int]) -> dict[str, float]:
+    """Divides what each arm through Milepost read by what the better of the direct arms in `read` did."""
+    direct = [tokens for arm, tokens in read.items() if ARMS[arm].milepost_flags is None]
+    if not direct:
+        return {}
+    return {arm: tokens / min(direct) for arm, tokens in read.items() if ARMS[arm].milepost_flags is not None}
+
+
+@asynccontextmanager
+async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, str]]:
+    """Starts the arm's servers, and gives the engine and the URL for clients."""
+    slots = folder / "slots"
+    slots.mkdir()
+    template = folder / "template.jinja"
+    # Qwen3.5's template refuses a system message after the first, which Claude Code and Codex both send.
+    template.write_text(chat_template("Qwen3.5-4B").read_text().replace(REFUSAL, SYSTEM_TURN))
+
+    flags = [*ENGINE_FLAGS, "--chat-template-file", template, *(flag.format(slots=slots) for flag in arm.engine_flags)]
+    async with AsyncExitStack() as stack:
+        engine = await stack.enter_async_context(LlamaServer("hybrid", *flags, folder=folder))
+        url = engine.url
+        if arm.milepost_flags is not None:
+            flags = [flag.format(slots=slots) for flag in arm.milepost_flags]
+            url = (await stack.enter_async_context(MilepostServer([engine.url], *flags, folder=folder))).url
+        yield engine, url
+
+
+async def _post(http: aiohttp.ClientSession, path: str, *, body: Json, headers: Mapping[str, str]) -> str:
+    async with http.post(path, json=body, headers=headers) as response:
+        text = await response.text()
+    if response.status != 200:
+        raise RuntimeError(f"{path} gave {response.status}: {text[:1000]}")
+    return text
+
+
+def _prompt_tokens(stream: str) -> int:
+    """Returns the prompt's length from a stream's usage. A stream without one has failed after its status line."""
+    for line in stream.splitlines():
+        event = json.loads(line.removeprefix("data:")) if line.startswith("data: {") else {}
+        usage = (event.get("message") or event.get("response") or event).get("usage") or {}
+        # Messages leaves the cached tokens out of `input_tokens`.
+        tokens = sum(usage.get(field, 0) for field in ("prompt_tokens", "input_tokens", "cache_read_input_tokens"))
+        if tokens:
+            return int(tokens)
+    raise RuntimeError(f"the stream has no usage: {stream[-1000:]}")
