@@ -5,8 +5,6 @@ import json
 import time
 from datetime import datetime
 
-import pytest
-
 from milepost_tokenizers import counters, hf
 from tests.support.client import client_of, until
 from tests.support.scripted import TEMPLATE, Scripted, like_llama, proxying, replying, sending
@@ -90,12 +88,11 @@ async def test_a_template_that_raises_costs_only_the_exact_count(log):
     assert {line["count"] for line in log if line["event"] == "request"} == {"approximate"}
 
 
-async def test_a_count_that_the_backend_contradicts_draws_a_warning_and_is_labelled_approximate(log):
+async def test_a_count_that_the_backend_contradicts_draws_a_warning_and_changes_no_later_count(log):
     x = like_llama(Scripted())
     x.script = replying({"choices": [], "usage": usage(1300, None)})
     async with proxying(x, tokenizer="engine") as milepost:
         results = [await milepost.post(chat(letter * 993)) for letter in "abcd"]
     labels = [line["count"] for line in log if line["event"] == "request"]
-    assert (results[0].tokens, labels[0]) == (1000, "exact")
-    assert (results[-1].tokens, labels[-1]) == (pytest.approx(1300, rel=0.02), "approximate")
+    assert ([result.tokens for result in results], labels) == ([1000] * 4, ["exact"] * 4)
     assert "disagree" in json.dumps(warnings(log))

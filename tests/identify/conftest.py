@@ -1,12 +1,16 @@
 import json
+import re
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from benchmarks.make_models import write_hf_tokenizer
+from benchmarks.tools import chat_template
 from milepost.identify import Identifier
 from tests.support.conversations import REASONING_TEMPLATE
+
+TEMPLATE = "{{ reasoning_effort }}" + REASONING_TEMPLATE
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +24,29 @@ def tiktoken_cache(tmp_path, monkeypatch):
 def hf_folder(tmp_path_factory):
     folder = write_hf_tokenizer(tmp_path_factory.mktemp("hf"))
     config = folder / "tokenizer_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": REASONING_TEMPLATE}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": TEMPLATE}))
     return folder
+
+
+@pytest.fixture
+def with_template(hf_folder, tmp_path):
+    """Gives the --tokenizer for one of llama.cpp's templates. Its markers are plain text, unless made `special`."""
+
+    def spec(name, special):
+        source, folder = chat_template(name).read_text(), tmp_path / name
+        tokenizer = json.loads((hf_folder / "tokenizer.json").read_text())
+        known = tokenizer["model"]["vocab"]
+        markers = sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", source)) - set(known)) if special else []
+        tokenizer["added_tokens"] += [
+            {**tokenizer["added_tokens"][0], "id": len(known) + index, "content": marker}
+            for index, marker in enumerate(markers)
+        ]
+        folder.mkdir(exist_ok=True)
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
+        return f"hf:{folder}"
+
+    return spec
 
 
 @pytest.fixture

@@ -46,3 +46,16 @@ async def test_a_text_and_its_ids_are_one_prompt(identifier):
     ids = await identifier.identify(COMPLETIONS, {"prompt": text.token_ids().tolist()})
     assert text.token_ids().tolist() == list(tokenize(prose("a", 100)))
     assert ids.prompt.keys == text.prompt.keys
+
+
+async def test_a_messages_unknown_field_counts_from_that_message(identifier):
+    history = [prose("a", 300), "Yes.", prose("b", 300), "No.", "Why?"]
+
+    async def turn(count, value):
+        body = talk(*history[:count])
+        body["messages"][3]["novel"] = value
+        return await identifier.identify(CHAT, body)
+
+    one, other, later = await turn(3, 1), await turn(3, 2), await turn(5, 1)
+    assert 0 <= one.prompt.common(other.prompt) - one.user_starts[1] <= 8
+    assert (later.prompt.common(one.prompt), one.exact) == (one.prompt.tokens, False)

@@ -56,18 +56,31 @@ async def test_a_tokenizer_that_cannot_load_gives_one_warning_and_estimates(load
     assert (identifier.mode, counts, len(logs)) == ("estimate", [10] * 3, 1)
 
 
-async def test_exact_counts_that_disagree_become_approximate_until_they_agree_again(load):
+async def test_wrong_counts_change_no_other_request_and_draw_ever_fewer_warnings(load):
     identifier, body = await load("hf"), talk(prose("a", 400))
-    exact = await identifier.identify(CHAT, body)
+    before = await identifier.identify(CHAT, body)
     with capture_logs() as logs:
-        identifier.observe(exact, 2 * exact.prompt.tokens)
-    doubted = await identifier.identify(CHAT, body)
-    assert [line["log_level"] for line in logs] == ["warning"]
-    assert (identifier.mode, doubted.exact, doubted.pieces) == ("hf (approximate)", False, ())
-    assert (doubted.prompt.tokens, doubted.prompt.keys) == (2 * exact.prompt.tokens, exact.prompt.keys)
-    for _ in range(16):
-        identifier.observe(doubted, exact.prompt.tokens)
-    assert (await identifier.identify(CHAT, body)).exact
+        for _ in range(20):
+            identifier.observe(before, before.prompt.tokens)
+            identifier.observe(before, 2 * before.prompt.tokens)
+    after = await identifier.identify(CHAT, body)
+    assert [(line["log_level"], line["n"]) for line in logs] == [("warning", n) for n in (1, 2, 4, 8, 16)]
+    assert (identifier.mode, after.exact, after.prompt.ends) == ("hf", True, before.prompt.ends)
+    assert after.token_ids() == before.token_ids()
+
+
+async def test_estimated_user_starts_are_scaled_with_their_prompt(load):
+    identifier, body = await load("estimate"), talk(prose("a", 400), "Yes.", "Go on.")
+    before = await identifier.identify(CHAT, body)
+    identifier.observe(before, 2 * before.prompt.tokens)
+    after = await identifier.identify(CHAT, body)
+    assert list(after.user_starts) == after.prompt.boundaries[0:3:2] == [2 * at for at in before.user_starts]
+
+
+async def test_a_turn_that_cannot_be_tokenised_keeps_the_user_starts_before_it(load):
+    identifier = await load("hf")
+    first, failed = [await identifier.identify(CHAT, talk(*["Hi", "Yes.", HALF_AN_EMOJI][:n])) for n in (1, 3)]
+    assert failed.user_starts == [first.prompt.root, failed.prompt.boundaries[-2]]
 
 
 @pytest.mark.parametrize("mode", ["estimate", "tiktoken", "hf"])

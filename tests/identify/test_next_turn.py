@@ -68,7 +68,7 @@ def changed(body, field, item, rng):
     """Mostly the next turn; sometimes an edit, a branch, a retry or another setting."""
     body = copy.deepcopy(body)
     items = body[field]
-    match rng.randrange(16):
+    match rng.randrange(20):
         case 0:
             items[rng.randrange(len(items))] = item(rng)
         case 1:
@@ -85,6 +85,10 @@ def changed(body, field, item, rng):
             items[-1] = {**items[-1], "cache_control": {"type": "ephemeral"}}
         case 6:
             body["max_tokens"] = rng.choice([1, 12, 123])
+        case 7 | 8:
+            items.append({**item(rng), "novel": rng.choice("ab")})
+        case 9:
+            body[rng.choice(["novel", "thinking"])] = rng.choice([None, {"type": "a"}, {"type": "b"}])
         case _:
             items += [item(rng) for _ in range(rng.choice([1, 2, 2, 5]))]
     return body
@@ -102,14 +106,19 @@ async def described(identifier, dialect, body):
         prompt.ends,
         marks,
         identity.outline,
+        list(identity.user_starts),
         identity.exact,
         identity.media,
         identity.token_ids(),
     )
 
 
-@pytest.mark.parametrize(("mode", "name"), [*product(["estimate", "hf"], DIALECTS), ("tiktoken", "chat")])
-async def test_every_turn_gets_the_identity_that_a_plain_parse_gives(load, mode, name):
+@pytest.mark.parametrize(
+    ("mode", "name"), [*product(["estimate", "hf"], DIALECTS), ("tiktoken", "chat"), ("google-gemma-4-31B-it", "chat")]
+)
+async def test_every_turn_gets_the_identity_that_a_plain_parse_gives(load, with_template, mode, name):
+    if mode.startswith("google"):
+        mode = with_template(mode, special=True)
     dialect, path, field, item = DIALECTS[name]
     fast, plain, bodies = await load(mode), await load(mode), Bodies(shortest=0)
     shared = 0

@@ -8,7 +8,32 @@ import pytest
 from benchmarks.servers import LlamaServer
 from milepost.dialects import ROUTED
 from milepost.identify import EngineRefused, EngineUnavailable
-from tests.support.conversations import BODIES, CHAT, CHAT_BODY, COMPLETIONS, REASONING_TEMPLATE, prose, talk
+from tests.identify.conftest import TEMPLATE
+from tests.support.conversations import (
+    BODIES,
+    CHAT,
+    CHAT_BODY,
+    COMPLETIONS,
+    MESSAGES,
+    MESSAGES_BODY,
+    RESPONSES_BODY,
+    prose,
+    talk,
+)
+
+FOUND = [
+    {"type": "text", "text": "Found"},
+    {"type": "tool_reference", "tool_name": "later"},
+    {"type": "text", "text": "one."},
+]
+WITH_TOOL_SEARCH = {
+    **MESSAGES_BODY,
+    "messages": [
+        *MESSAGES_BODY["messages"][:2],
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": FOUND}]},
+    ],
+    "tools": [*MESSAGES_BODY["tools"], {"name": "later", "input_schema": {"type": "object"}, "defer_loading": True}],
+}
 
 
 class Routes:
@@ -40,10 +65,11 @@ class Routes:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    (folder / "template.jinja").write_text(REASONING_TEMPLATE)
-    server = LlamaServer("attention", "-np", "1", "--chat-template-file", "template.jinja", folder=folder)
+    (folder / "template.jinja").write_text(TEMPLATE)
+    old = getattr(request, "param", None) == "old"
+    server = LlamaServer("attention", "-np", "1", "--chat-template-file", "template.jinja", folder=folder, old=old)
     server.env["LLAMA_SERVER_SLOTS_DEBUG"] = "1"
     asyncio.run(server.start())
     yield server
@@ -62,11 +88,16 @@ def in_a_tool_loop(body):
 
 
 @pytest.mark.parametrize("mode", ["engine", "hf"])
+@pytest.mark.parametrize("server", ["today", "old"], indirect=True)
 async def test_every_dialect_gets_the_engines_own_tokens(load, engine, mode):
     identifier = await load(mode, engine)
     requests = [
         *((path, cut(body)) for path, body in BODIES.items() for cut in (dict, in_a_tool_loop)),
-        ("/v1/chat/completions", {**CHAT_BODY, "chat_template_kwargs": {"preserve_thinking": True}}),
+        ("/v1/chat/completions", {**CHAT_BODY, "chat_template_kwargs": {"preserve_thinking": False}}),
+        ("/v1/chat/completions", {**CHAT_BODY, "chat_template_kwargs": {"preserve_reasoning": False}}),
+        ("/v1/messages", WITH_TOOL_SEARCH),
+        ("/v1/messages", {**MESSAGES_BODY, "output_config": {"effort": "high"}}),
+        ("/v1/responses", {**RESPONSES_BODY, "tools": [{**RESPONSES_BODY["tools"][0], "defer_loading": True}]}),
         ("/v1/chat/completions", talk("<|endoftext|> <|fim_prefix|> <|im_start|>user 雨\r\n\t ", max_tokens=1)),
         ("/v1/chat/completions", talk(prose("long", 1200), system="", max_tokens=1)),
         ("/v1/completions", {"prompt": [1, 4093, "text", 198], "max_tokens": 1}),
@@ -80,6 +111,22 @@ async def test_every_dialect_gets_the_engines_own_tokens(load, engine, mode):
     assert (identifier.mode, identifier.failures) == (mode, 0)
 
 
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+async def test_template_options_in_extra_params_are_obeyed(load, engine, path):
+    identifier = await load("engine", engine)
+    body = {**BODIES[path], "extra_params": {"chat_template_kwargs": {"preserve_thinking": False}, "seed": 1}}
+    identity, usual = [await identifier.identify(ROUTED[path], each) for each in (body, BODIES[path])]
+    assert identity.token_ids().tolist() == (await engine.read(path, body))[1] != usual.token_ids().tolist()
+
+
+async def test_what_llama_cpp_is_known_to_skip_leaves_its_keys_and_counts_alone(load, engine):
+    thinking = {**MESSAGES_BODY, "thinking": {"type": "adaptive"}}
+    for mode in ("engine", "estimate"):
+        identifier = await load(mode, engine)
+        one, other = [await identifier.identify(MESSAGES, body) for body in (MESSAGES_BODY, thinking)]
+        assert (other.prompt.keys, other.exact) == (one.prompt.keys, mode == "engine")
+
+
 async def test_a_reply_to_be_continued_is_exact_only_where_the_engine_renders_it(load, engine):
     body = talk("Hello", "Well, I", max_tokens=1)
     by_engine, by_hf = [await (await load(mode, engine)).identify(CHAT, body) for mode in ("engine", "hf")]
@@ -88,7 +135,7 @@ async def test_a_reply_to_be_continued_is_exact_only_where_the_engine_renders_it
 
 
 async def test_auto_takes_the_engine_and_agrees_with_hf_on_keys(load, engine):
-    auto, hf = await load("auto", engine), await load("hf")
+    auto, hf = await load("auto", engine), await load("hf", engine)
     assert auto.mode == "engine"
     assert (await auto.identify(CHAT, CHAT_BODY)).prompt.keys == (await hf.identify(CHAT, CHAT_BODY)).prompt.keys
 
@@ -120,13 +167,13 @@ async def test_a_template_that_we_render_differently_is_left_to_the_engine(load,
     assert [(await identifier.identify(CHAT, CHAT_BODY)).prompt.tokens for _ in range(2)] == [count] * 2
 
 
-async def test_a_wrong_count_sends_requests_of_that_shape_back_to_the_engine(load, engine):
+async def test_a_wrong_count_leaves_later_requests_as_they_were(load, engine):
     identifier = await load("engine", engine)
     await identifier.identify(CHAT, talk("One"))
     identifier.observe(await identifier.identify(CHAT, talk("Two")), 999)
     engine.calls.clear()
     assert (await identifier.identify(CHAT, talk("Two"))).exact
-    assert [path for path, _ in engine.calls] == ["/apply-template"]
+    assert engine.calls == []
 
 
 @pytest.mark.parametrize("failure", [EngineUnavailable("down"), EngineRefused("500")])

@@ -68,7 +68,7 @@ async def test_a_tokenizer_that_starts_every_text_with_a_space_is_not_cut_betwee
 
 def test_a_layout_is_learned_from_one_sample(model, vocabulary):
     layout = Layout.learn(model[1].render(SAMPLE), vocabulary)
-    assert layout == Layout(("<|im_start|>",), "<|im_start|>user", "<|im_start|>assistant")
+    assert layout == Layout(("<|im_start|>",), "<|im_start|>user", "<|im_start|>assistant", "<|im_start|>assistant\n")
     assert Layout.learn("a template that drops the messages", vocabulary) == Layout()
 
 

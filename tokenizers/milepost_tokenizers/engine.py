@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from milepost_tokenizers.build import Build
 from milepost_tokenizers.normalise import Abilities, Message
 from milepost_tokenizers.template import ChatTemplate
 from milepost_tokenizers.tokenizer import batches
@@ -52,6 +53,7 @@ def template_from_props(props: Mapping[str, Any]) -> ChatTemplate:
         props.get("eos_token") or "",
         Abilities.reported(caps) if caps else None,
         props.get("chat_template_tool_use"),
+        Build.of(props),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from milepost_tokenizers.build import Build
 from milepost_tokenizers.template import ChatTemplate
 from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, batches
 
@@ -43,7 +44,7 @@ class HfTokenizer:
         return array("I", encoding.ids)
 
 
-def load(name: str, offload: Run) -> tuple[HfTokenizer, ChatTemplate | None]:
+def load(name: str, offload: Run, build: Build = Build()) -> tuple[HfTokenizer, ChatTemplate | None]:  # noqa: B008
     """Blocks, and may download. A base model has no template."""
     path = Path(name).expanduser()
     file = path if path.is_file() else _find(name, "tokenizer.json")
@@ -57,7 +58,7 @@ def load(name: str, offload: Run) -> tuple[HfTokenizer, ChatTemplate | None]:
     stated = template_file.read_text(encoding="utf-8") if template_file else config.get("chat_template")
     sources = {one["name"]: one["template"] for one in stated} if isinstance(stated, list) else {"default": stated}
     source = sources.get("default")
-    template = ChatTemplate(source, bos, eos, tool_source=sources.get("tool_use")) if source else None
+    template = ChatTemplate(source, bos, eos, tool_source=sources.get("tool_use"), build=build) if source else None
     return HfTokenizer(file, offload, bos if config.get("add_bos_token") else ""), template
 
 

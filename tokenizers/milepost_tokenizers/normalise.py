@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from milepost_tokenizers.families import Family
 from milepost_tokenizers.sandbox import Steady
 
 Message = Mapping[str, Any]
@@ -65,17 +66,18 @@ def joined(content: Any, separator: str) -> str:
         return content
     text = ""
     for part in content or ():
-        text += separator + part["text"] if text else part["text"]
+        if part["type"] == "text":
+            text += separator + part["text"] if text else part["text"]
     return text
 
 
-def normalise(source: Message, abilities: Abilities, developer_role: bool) -> Message:
+def normalise(source: Message, abilities: Abilities, family: Family) -> Message:
     content = source.get("content") or ""
     if not abilities.typed_content:
         content = joined(content, "\n")
     elif not abilities.string_content and isinstance(content, str):
         content = [{"type": "text", "text": content}]
-    role = "system" if source["role"] == "developer" and not developer_role else source["role"]
+    role = "system" if source["role"] == "developer" and family.name != "harmony" else source["role"]
     message = {"role": role, "content": content}
     for field in ("reasoning_content", "name", "tool_call_id"):
         if source.get(field):
@@ -84,6 +86,21 @@ def normalise(source: Message, abilities: Abilities, developer_role: bool) -> Me
         message["tool_calls"] = (
             [_with_parsed_arguments(call) for call in calls] if abilities.object_arguments else calls
         )
+    return _with_reasoning_in_place(message, family)
+
+
+def _with_reasoning_in_place(message: dict[str, Any], family: Family) -> Message:
+    """Some templates look for reasoning under another name, or among the parts of the content."""
+    reasoning = message.get("reasoning_content")
+    if family.name == "ministral" and message["role"] in ("system", "assistant"):
+        content = message["content"]
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        message["content"] = [{"type": "thinking", "thinking": reasoning}, *parts] if reasoning else parts
+        message.pop("reasoning_content", None)
+    elif reasoning and family.name in ("harmony", "lfm2"):
+        message["thinking"] = reasoning
+        if family.name == "harmony" and "tool_calls" in message:
+            del message["content"]
     return message
 
 

@@ -5,11 +5,14 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from milepost_tokenizers.build import Build
+from milepost_tokenizers.families import family_of
 from milepost_tokenizers.normalise import Abilities, Message, folded, joined, normalise
 from milepost_tokenizers.sandbox import Steady, compile_template, strftime_now
 from milepost_tokenizers.steps import Steps, finish
 
 _OUTPUTS_PER_STEP = 256
+_DROPS_REASONING = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
 
 
 class Prepared(NamedTuple):
@@ -34,15 +37,16 @@ class ChatTemplate:
         eos: str = "",
         abilities: Abilities | None = None,
         tool_source: str | None = None,  # some models have a second template, for requests with tools
+        build: Build = Build(),  # noqa: B008
     ) -> None:
-        self.source, self.bos, self.eos = source, bos, eos
+        self.source, self.bos, self.eos, self.build = source, bos, eos, build
         try:
             self._template = compile_template(source)
         except Exception as error:
             raise RenderError(type(error).__name__) from None
-        self._with_tools = ChatTemplate(tool_source, bos, eos) if tool_source else None
+        self._with_tools = ChatTemplate(tool_source, bos, eos, build=build) if tool_source else None
         self._abilities = abilities or Abilities.probed(self._try)
-        self._developer_role = "<|channel|>" in source  # only gpt-oss tells a developer from the system
+        self._family = family_of(source)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), options: Mapping[str, Any] = {}
@@ -61,7 +65,7 @@ class ChatTemplate:
         if tools and self._with_tools:
             return (yield from self._with_tools.render_in_steps(messages, tools, options, known))
         try:
-            variables, prefill = _variables(options), ""
+            variables, prefill = _variables(options, self.build), ""
             if tools:
                 variables["tools"] = tools = known.tools or [_steady_tool(tool) for tool in tools]
             if messages[-1]["role"] == "assistant":  # the model is to continue this message, so it stays open
@@ -69,9 +73,11 @@ class ChatTemplate:
                 variables["add_generation_prompt"] = True
             ready = list(known.messages[: len(messages)])
             for message in messages[len(ready) :]:
-                ready.append(normalise(message, self._abilities, self._developer_role))
+                ready.append(normalise(message, self._abilities, self._family))
                 yield
             text = yield from self._render(folded(ready, self._abilities), variables)
+            if self._family.name == "gemma4" and variables["add_generation_prompt"] and text.endswith("<turn|>\n"):
+                text += "<|turn>model\n"  # its template opens no reply after one that had both words and a call
             return text + prefill, Prepared(tools, ready)
         except Exception as error:
             raise RenderError(type(error).__name__) from None
@@ -87,7 +93,7 @@ class ChatTemplate:
 
     def _try(self, messages: list[Message]) -> str:
         with suppress(Exception):
-            return finish(self._render(messages, _variables({"add_generation_prompt": False})))
+            return finish(self._render(messages, _variables({"add_generation_prompt": False}, self.build)))
         return ""
 
 
@@ -95,16 +101,27 @@ def _steady_tool(tool: Mapping[str, Any]) -> Steady:
     return Steady({name: Steady.of(value) for name, value in tool.items()})
 
 
-def _variables(options: Mapping[str, Any]) -> dict[str, Any]:
+def _variables(options: Mapping[str, Any], build: Build) -> dict[str, Any]:
     variables = {
         "add_generation_prompt": options.get("add_generation_prompt", True),
         "enable_thinking": True,
         "date_string": strftime_now("%d %b %Y"),
         "datetime": strftime_now("%b %d %Y"),
+        **({"preserve_reasoning": True} if build.preserves_reasoning else {}),
         **options.get("chat_template_kwargs", {}),
     }
-    if (effort := options.get("reasoning_effort")) == "none":
-        variables["enable_thinking"] = False
-    elif effort:
+    if build.old:
+        return variables
+    effort = options.get("reasoning_effort")
+    if effort:
         variables["reasoning_effort"] = effort
+    if effort == "none":
+        variables["enable_thinking"] = False
+        if effort not in build.effort_levels:
+            del variables["reasoning_effort"]
+    # Templates have several names for each of these two settings. A request's own value for a name stands.
+    if variables.get("reasoning_effort"):
+        variables.setdefault("reasoning_strength", variables["reasoning_effort"])
+    if isinstance(preserve := variables.get("preserve_reasoning"), bool):
+        variables = {"preserve_thinking": preserve, **dict.fromkeys(_DROPS_REASONING, not preserve), **variables}
     return variables

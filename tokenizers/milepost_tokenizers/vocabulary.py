@@ -42,7 +42,7 @@ class Vocabulary:
 
     def split(self, text: str) -> list[str]:
         """Pieces: each a special token and the text up to the next. Only the first may lack the token."""
-        cuts = [0, *(found.start() for found in self._pattern.finditer(text)), len(text)]
+        cuts = [0, *self.special_offsets(text), len(text)]
         return [text[start:end] for start, end in pairwise(cuts) if start < end]
 
     def split_ids(self, ids: "array[int]") -> "Steps[list[array[int]]]":
@@ -58,8 +58,11 @@ class Vocabulary:
             yield
         return [ids[start:end] for start, end in pairwise(sorted(cuts))]
 
-    def special_at(self, piece: str) -> str | None:
-        found = self._pattern.match(piece)
+    def special_offsets(self, text: str) -> list[int]:
+        return [found.start() for found in self._pattern.finditer(text)]
+
+    def special_at(self, text: str, offset: int = 0) -> str | None:
+        found = self._pattern.match(text, offset)
         return found[0] if found else None
 
     def segments(self, piece: str) -> list[str]:

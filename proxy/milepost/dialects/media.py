@@ -18,6 +18,18 @@ class _Marker(str):
     __slots__ = ()
 
 
+class ToolReference(str):
+    """The name of a deferred tool, as a part of a message. A template may write the tool's definition there."""
+
+    __slots__ = ()
+
+
+def _typed(part: str) -> dict[str, str]:
+    if type(part) is ToolReference:
+        return {"type": "tool_reference", "name": str(part)}
+    return {"type": "text", "text": part}
+
+
 def marker(source: Any) -> str:
     digest = xxhash.xxh3_64()
     pending = [source]
@@ -44,9 +56,11 @@ class Content:
         """Text parts stay apart for the template to join. Around media, llama.cpp puts no newline."""
         parts = list(parts)
         if not self.has_media or _Marker not in map(type, parts):
-            return [{"type": "text", "text": text} for text in parts] or ""
+            return [_typed(text) for text in parts] or ""
         joined, after_text = "", False
         for text in parts:
+            if type(text) is ToolReference:  # llama.cpp drops it from a message that has media
+                continue
             is_text = type(text) is not _Marker
             joined += "\n" + text if is_text and after_text else text
             after_text = is_text

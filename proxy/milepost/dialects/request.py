@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from milepost.dialects.fields import UNKNOWN, body_fields, unknown
 from milepost.value import value
 
 Message = dict[str, Any]
@@ -11,7 +12,7 @@ Message = dict[str, Any]
 SYSTEM_ROLES = ("system", "developer")
 
 # Fields besides the messages and tools that can reach a chat template.
-_TEMPLATE_OPTIONS = (
+TEMPLATE_OPTIONS = (
     "chat_template",
     "chat_template_kwargs",
     "reasoning_effort",
@@ -19,6 +20,7 @@ _TEMPLATE_OPTIONS = (
     "continue_final_message",
     "documents",
 )
+_EXTRA_PARAMS = body_fields(*TEMPLATE_OPTIONS)
 
 
 class Uninterpretable(Exception):
@@ -27,9 +29,10 @@ class Uninterpretable(Exception):
 
 @value()
 class Chat:
-    """OpenAI's chat form, holding only what a template can see.
+    """OpenAI's chat form, holding what a template can see, and digests of what else was sent.
 
-    Each message has a `role`, and a `content` that is a string or a list of text parts.
+    Each message has a `role`, and a `content` that is a string or a list of text parts and tool references. One that
+    came with unknown fields has their digest under `UNKNOWN`.
     """
 
     messages: Sequence[Message]
@@ -37,6 +40,18 @@ class Chat:
     options: Mapping[str, Any]
     media: bool = False  # some content holds a media marker
     continues: str | None = None  # the id of a response whose history only the backend has
+    unknown: str = ""  # a digest of the unknown fields of the body and its tools
+    skipped: str = ""  # a digest of the fields there that llama.cpp is known to drop, and other engines may render
+
+    @property
+    def has_unknown_in_messages(self) -> bool:
+        return any(UNKNOWN in message for message in self.messages)
+
+    def messages_to_send(self) -> Sequence[Message]:
+        """Returns the messages without their digests, for an engine to render."""
+        if not self.has_unknown_in_messages:
+            return self.messages
+        return [{name: value for name, value in message.items() if name != UNKNOWN} for message in self.messages]
 
 
 @value()
@@ -46,13 +61,32 @@ class Raw:
     parts: Sequence[str | list[int]]  # texts, each tokenised alone, and runs of token ids
     media: bool = False
     verbatim: bool = True  # false if the engine rearranges the parts, so that no count of them is exact
+    unknown: str = ""  # a digest of the body's unknown fields
 
 
 def template_options(body: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name: body[name] for name in _TEMPLATE_OPTIONS if body.get(name) is not None}
+    options = {name: body[name] for name in TEMPLATE_OPTIONS if body.get(name) is not None}
     if not isinstance(options.get("chat_template_kwargs", {}), dict):
         raise Uninterpretable("chat_template_kwargs is not an object")
     return options
+
+
+def extra_params(body: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """Returns the template options in `extra_params`, and a digest of its unknown fields.
+
+    On Messages and Responses, llama.cpp merges that object into the converted body.
+    """
+    extra = body.get("extra_params")
+    options = template_options(extra) if isinstance(extra, dict) else {}
+    return options, unknown(extra, _EXTRA_PARAMS, "extra_params")
+
+
+def texts(message: Message) -> list[str]:
+    """Returns the text of each part of a message. A reference to a tool stands as the tool's name."""
+    content = message["content"]
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] if "text" in part else part["name"] for part in content]
 
 
 def objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -82,14 +116,15 @@ def unmarked(block: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def function_tool(function: Mapping[str, Any], schema_field: str = "parameters") -> dict[str, Any]:
-    return {
-        "type": "function",
-        "function": {
-            "name": string(function, "name"),
-            "description": string(function, "description"),
-            "parameters": function.get(schema_field, {}),
-        },
+    """Returns a tool as llama.cpp hands it to a template."""
+    described = {
+        "name": string(function, "name"),
+        "description": string(function, "description"),
+        "parameters": function.get(schema_field, {}),
     }
+    if function.get("defer_loading"):
+        described["defer_loading"] = True
+    return {"type": "function", "function": described}
 
 
 def function_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 import orjson
 from xxhash import xxh32_intdigest
 
-from milepost.dialects.request import SYSTEM_ROLES, Chat, Message
+from milepost.dialects.fields import UNKNOWN
+from milepost.dialects.request import SYSTEM_ROLES, Chat, texts
 from milepost.value import value
 
 MOST_TOOLS = 256
@@ -44,14 +45,15 @@ def traits_of(chat: Chat, known: Traits | None = None, same_tools: bool = False)
     """`known` are those of a similar chat, which spare the costly parts where they are equal."""
     messages = chat.messages
     systems = [index for index, message in enumerate(messages) if message["role"] in SYSTEM_ROLES]
-    text = "\n".join(_text(messages[index]) for place, index in enumerate(systems) if place == index)
+    text = "\n".join("\n".join(texts(messages[index])) for place, index in enumerate(systems) if place == index)
     whole = _hash(text) if text else 0
     system = known.system if known and known.system.whole == whole else _system(text, whole)
     if known and same_tools:
         tools, options = known.tools, known.options
     else:
         tools = tuple((_hash(_name(tool)), _digest(tool)) for tool in chat.tools[:MOST_TOOLS])
-        options = _digest(chat.options) if chat.options else 0
+        settings = {**chat.options, UNKNOWN: chat.unknown} if chat.unknown else chat.options
+        options = _digest(settings) if settings else 0
     return Traits(system, tools, options, tuple(systems[:MOST_SYSTEMS]), _recent_reasoning(chat))
 
 
@@ -88,11 +90,6 @@ def _recent_reasoning(chat: Chat) -> int | None:
         if "reasoning_content" in message or "reasoning" in message:
             found = index
     return found
-
-
-def _text(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _name(tool: Mapping[str, Any]) -> str:

@@ -5,6 +5,9 @@ from the request's structure, and the counts are calibrated (`structural`). Eith
 each worked out once and remembered. When the first way fails for one request, `lineage` continues from the
 conversation's last good prompt.
 
+Fields that no dialect reads count too: those of the body and its tools from the first block, and those of a message
+from that message (`placing`).
+
 An agent sends its whole history with every turn. `bodies` recognises the bytes that it has parsed before, and each
 later stage starts from its own result for that earlier turn. The outcome is the same as without.
 """

@@ -1,6 +1,7 @@
 """Scales our counts to those that the backend reports."""
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from milepost.cache.prompt import Prompt
@@ -17,6 +18,10 @@ class Scaled(NamedTuple):
     prompt: Prompt
     source: Prompt
     scale: float
+
+    def positions(self, unscaled: Sequence[int]) -> Sequence[int]:
+        """Returns where these positions of the source lie in the scaled prompt."""
+        return unscaled if self.scale == 1 else [int(position * self.scale + 0.5) for position in unscaled]
 
 
 class Calibration:

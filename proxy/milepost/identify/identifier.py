@@ -1,7 +1,7 @@
 """One model's way from requests to identities, with whichever tokenizer can be had."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, TypeVarTuple
@@ -11,7 +11,6 @@ import structlog
 from milepost.dialects import Chat, Dialect, Raw, Uninterpretable
 from milepost.dialects.traits import Traits, traits_of
 from milepost.identify import loading
-from milepost.identify.accuracy import Accuracy
 from milepost.identify.bodies import Body
 from milepost.identify.calibration import Calibration, Scaled
 from milepost.identify.delegated import Delegated
@@ -43,7 +42,6 @@ class _Counted(Identity):
     _: KW_ONLY
     source: Literal["rendered", "structural"] = "structural"
     unscaled: int = 0
-    unchecked: Hashable | None = None
 
 
 @dataclass(slots=True)
@@ -71,18 +69,20 @@ class Identifier:
         self._mode = "estimate"
         self._structural, self._calibration = Structural(counters.estimate), Calibration()
         self._rendered: Rendered | Delegated | None = None
-        self._accuracy, self._lineage = Accuracy(model), Lineage()
+        self._lineage = Lineage()
+        self._is_llama_cpp = engine is not None and loading.is_llama_cpp(engine)
         self._loading: asyncio.Task[None] | None = None
         self._wait_until = 0.0
         self._retry_at: float | None = None  # set while the engine is yet to answer
         self._warned = False
         self._traits: Traits | None = None  # the latest, whose system prompt the next request often shares
         self.failures = 0  # requests that fell back to an estimate
+        self._disagreements = 0
 
     @property
     def mode(self) -> str:
         """What counts tokens at present."""
-        return self._mode if self._accuracy.exact else f"{self._mode} (approximate)"
+        return self._mode
 
     async def load(self) -> None:
         """Never raises, and loads once, unless the engine could not be reached."""
@@ -117,77 +117,86 @@ class Identifier:
         return identity
 
     def observe(self, identity: Identity, prompt_tokens: int) -> None:
-        """Take the backend's count of a prompt."""
+        """Takes the backend's count of a prompt.
+
+        It calibrates an estimate. Where the count should have been exact, a difference changes nothing for any other
+        request, since the cause may lie in this one alone.
+        """
         if not isinstance(identity, _Counted) or prompt_tokens <= 0 or not identity.unscaled:
             return
         if identity.source == "structural":
             self._calibration.observe(identity.unscaled, prompt_tokens)
-        elif (
-            identity.unchecked is None or identity.unscaled == prompt_tokens or not isinstance(self._rendered, Rendered)
-        ):
-            self._accuracy.observe(identity.unscaled, prompt_tokens)
-        elif self._rendered.renderer.distrust(identity.unchecked):
-            log.warning(
-                "token counts disagree with the backend, which will now render such requests itself",
-                model=self._model,
-                counted=identity.unscaled,
-                reported=prompt_tokens,
-            )
+        elif identity.unscaled != prompt_tokens:
+            self._note_disagreement(identity.unscaled, prompt_tokens)
+
+    def _unread(self, request: Chat | Raw) -> str:
+        """Returns a digest of the fields outside the messages that the backend may render, and Milepost does not."""
+        if isinstance(request, Raw) or self._is_llama_cpp:
+            return request.unknown
+        return request.unknown + request.skipped
+
+    def _first_block(self, reading: Reading) -> bytes:
+        return reading.scope + self._unread(reading.request).encode()
 
     async def _by_tokens(self, rendered: Rendered | Delegated, notes: _Notes, earlier: _Notes | None) -> Identity:
         reading = notes.reading
-        scope, request, outline = reading.scope, reading.request, reading.outline
+        first, request = self._first_block(reading), reading.request
         try:
             tokenised = notes.tokenised = await (
-                rendered.raw(scope, request)
+                rendered.raw(first, request)
                 if isinstance(request, Raw)
-                else rendered.chat(scope, request, earlier.tokenised if earlier else None, reading.kept or 0)
+                else rendered.chat(first, request, earlier.tokenised if earlier else None, reading.kept or 0)
             )
         except Exception as error:
             self._note_failure(error)
             return await sliced(self._by_lineage(notes))
-        prompt, exact = tokenised.prompt, self._accuracy.exact
-        if not exact:
-            notes.scaled = await sliced(self._accuracy.calibration.apply(prompt, earlier.scaled if earlier else None))
-            prompt = notes.scaled.prompt
-        self._lineage.remember(scope, request, outline, prompt)
-        sure = isinstance(request, Raw) or isinstance(rendered, Delegated) or rendered.renderer.is_sure_of(request)
-        if not (reading.whole and sure):
-            return Identity(prompt, outline, media=request.media)
-        ids = tokenised.ids if exact else ()
-        return _Counted(
-            prompt,
-            outline,
-            exact,
-            False,
-            ids,
-            source="rendered",
-            unscaled=tokenised.prompt.tokens,
-            unchecked=tokenised.unchecked,
-        )
+        identity = _Counted(tokenised.prompt, reading.outline, media=request.media, user_starts=tokenised.user_starts)
+        if reading.whole and not self._unread(request) and _is_sure(rendered, request):
+            identity.exact, identity.pieces = True, tokenised.ids
+            identity.source, identity.unscaled = "rendered", tokenised.prompt.tokens
+        self._lineage.remember(first, request, identity)
+        return identity
 
     def _by_structure(self, notes: _Notes, earlier: _Notes | None) -> Steps[Identity]:
         reading, calibration = notes.reading, self._calibration
-        request = reading.request
+        first, request = self._first_block(reading), reading.request
+        user_starts: list[int] = []
         if isinstance(request, Raw):
-            prompt = yield from self._structural.raw(reading.scope, request)
+            prompt = yield from self._structural.raw(first, request)
             if not any(isinstance(part, str) for part in request.parts):
                 return Identity(prompt, reading.outline)  # token ids need no scaling
         else:
             before = earlier.outlaid if earlier else None
-            notes.outlaid = yield from self._structural.chat(reading.scope, request, before, reading.kept or 0)
-            prompt = notes.outlaid.prompt
-        notes.scaled = yield from calibration.apply(prompt, earlier.scaled if earlier else None)
-        unscaled = prompt.tokens if reading.whole else 0
-        return _Counted(notes.scaled.prompt, reading.outline, media=request.media, unscaled=unscaled)
+            notes.outlaid = yield from self._structural.chat(first, request, before, reading.kept or 0)
+            prompt, user_starts = notes.outlaid.prompt, notes.outlaid.user_starts
+        scaled = notes.scaled = yield from calibration.apply(prompt, earlier.scaled if earlier else None)
+        return _Counted(
+            scaled.prompt,
+            reading.outline,
+            media=request.media,
+            user_starts=scaled.positions(user_starts),
+            unscaled=prompt.tokens if reading.whole else 0,
+        )
 
     def _by_lineage(self, notes: _Notes) -> Steps[Identity]:
-        scope, request, outline = notes.reading.scope, notes.reading.request, notes.reading.outline
-        prompt = yield from self._lineage.continued(scope, request, outline, self._structural)
-        if prompt is None:
+        first, request = self._first_block(notes.reading), notes.reading.request
+        identity = yield from self._lineage.continued(first, request, notes.reading.outline, self._structural)
+        if identity is None:
             return (yield from self._by_structure(notes, None))
-        self._lineage.remember(scope, request, outline, prompt)  # the cause may stay in the history for good
-        return Identity(prompt, outline, media=request.media)
+        self._lineage.remember(first, request, identity)  # the cause may stay in the history for good
+        return identity
+
+    def _note_disagreement(self, counted: int, reported: int) -> None:
+        self._disagreements += 1
+        if self._disagreements.bit_count() == 1:  # ever more rarely
+            log.warning(
+                "token counts disagree with the backend",
+                model=self._model,
+                counted=counted,
+                reported=reported,
+                n=self._disagreements,
+                hint="check that --tokenizer has the backend's own tokenizer and chat template",
+            )
 
     def _note_failure(self, error: Exception) -> None:
         self.failures += 1
@@ -216,7 +225,7 @@ class Identifier:
         started, self._retry_at = loop.time(), None
         try:
             if kind == "hf":
-                self._rendered, self._mode = await loading.load_hf(name, self._offload), "hf"
+                self._rendered, self._mode = await loading.load_hf(name, self._engine, self._offload), "hf"
             elif kind == "tiktoken":
                 await self._count_with(name)
             elif kind == "engine" or (kind == "auto" and self._engine):
@@ -245,6 +254,15 @@ class Identifier:
             log.warning(
                 "could not load the tokenizer; estimating", model=self._model, tokenizer=self._spec, cause=cause
             )
+
+
+def _is_sure(rendered: Rendered | Delegated, request: Chat | Raw) -> bool:
+    """Tells whether the messages, if there are any, were rendered just as the backend will render them."""
+    if isinstance(request, Raw):
+        return True
+    if request.has_unknown_in_messages:
+        return False
+    return isinstance(rendered, Delegated) or rendered.renderer.is_sure_of(request)
 
 
 def _has_many_ids(body: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
 from milepost.dialects.request import SYSTEM_ROLES
+from milepost.identify.identity import Identity
 from milepost.identify.memory import Memory
 from milepost.identify.outline import fingerprint, raw_bytes, raw_marks
 from milepost.identify.structural import Structural
@@ -20,13 +21,15 @@ class _Earlier(NamedTuple):
     prompt: Prompt
     length: int  # in messages, or in bytes if raw
     digest: int = 0  # of those bytes
+    user_starts: Sequence[int] = ()
 
 
 class Lineage:
     def __init__(self) -> None:
         self._memory: Memory[_Earlier] = Memory(_MEMORY_BYTES)
 
-    def remember(self, scope: bytes, request: Chat | Raw, outline: Sequence[int], prompt: Prompt) -> None:
+    def remember(self, scope: bytes, request: Chat | Raw, identity: Identity) -> None:
+        prompt, outline = identity.prompt, identity.outline
         if not outline:
             return
         if isinstance(request, Raw):
@@ -34,21 +37,23 @@ class Lineage:
             self._put(outline[-1], _Earlier(prompt, len(data), xxh3_64_intdigest(data)))
             return
         head, systems = _head(scope, request)
-        self._put((head, outline[-1]), _Earlier(prompt, len(request.messages)))
+        self._put((head, outline[-1]), _Earlier(prompt, len(request.messages), user_starts=identity.user_starts))
         if prompt.root and request.messages[systems]["role"] == "user":  # for conversations that are yet to start
             self._put(head, _Earlier(prompt.cut(prompt.root), systems))
 
     def continued(
         self, scope: bytes, request: Chat | Raw, outline: Sequence[int], rest: Structural
-    ) -> Steps[Prompt | None]:
+    ) -> Steps[Identity | None]:
         """The latest remembered turn of this conversation, with an estimate of what has been added since."""
         if isinstance(request, Raw):
-            return (yield from self._continued_raw(raw_bytes(request), outline, rest))
+            raw = yield from self._continued_raw(raw_bytes(request), outline, rest)
+            return Identity(raw, outline, media=request.media) if raw else None
         head, _ = _head(scope, request)
         earlier = self._memory.first([*((head, link) for link in reversed(outline)), head])
         if earlier is None or earlier.length > len(request.messages):
             return None
-        return (yield from rest.extend(earlier.prompt, request, earlier.length))
+        prompt, added = yield from rest.extend(earlier.prompt, request, earlier.length)
+        return Identity(prompt, outline, media=request.media, user_starts=[*earlier.user_starts, *added])
 
     def _continued_raw(self, data: bytes, outline: Sequence[int], rest: Structural) -> Steps[Prompt | None]:
         for mark, link in reversed(list(zip(raw_marks(len(data)), outline, strict=True))):

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from milepost.dialects import Chat
 from milepost.identify.delegated import Delegated, Headers
-from milepost.identify.encoder import Encoder
 from milepost.identify.identity import EngineRefused, EngineRoutes, EngineUnavailable
-from milepost.identify.rendered import Rendered
+from milepost.identify.rendered import DelimiterIds, Rendered
 from milepost.identify.rendering import Renderer
 from milepost_tokenizers import hf
+from milepost_tokenizers.build import Build
 from milepost_tokenizers.engine import EngineTokenizer, template_from_props
+from milepost_tokenizers.families import family_of
 from milepost_tokenizers.layout import SAMPLE, Layout
 from milepost_tokenizers.template import Prepared, RenderError
 from milepost_tokenizers.tokenizer import Run, Tokenizer
@@ -47,15 +48,20 @@ async def detached(function: Callable[[], _Result]) -> _Result:
     return await asyncio.wrap_future(future)
 
 
-async def load_hf(name: str, offload: Run) -> Rendered:
-    tokenizer, template = await detached(lambda: hf.load(name, offload))
+def is_llama_cpp(engine: EngineRoutes) -> bool:
+    return "tokenize" not in engine.props
+
+
+async def load_hf(name: str, engine: EngineRoutes | None, offload: Run) -> Rendered:
+    build = Build.of(engine.props) if engine and is_llama_cpp(engine) else Build()
+    tokenizer, template = await detached(lambda: hf.load(name, offload, build))
     samples = f"{template.bos} {template.eos} {template.source}" if template else ""
-    return await _study(Renderer(template, None), tokenizer, samples)
+    return await _study(Renderer(template, None, build), tokenizer, samples, template.source if template else "")
 
 
 async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered | Delegated:
     props, template = engine.props, None
-    if "tokenize" in props:
+    if not is_llama_cpp(engine):
         return await _study_whole(WholeTokenizer(_TimedRoutes(engine).post, props["tokenize"], props["model"]))
     post = _TimedRoutes(engine, LLAMA_CALLS).post
     with suppress(RenderError):  # Jinja that only the engine understands
@@ -66,10 +72,10 @@ async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered | Delegate
     except (EngineRefused, ValueError):
         tokenizer = EngineTokenizer(post, batched=False)
     samples = " ".join(str(props.get(field)) for field in ("bos_token", "eos_token", "chat_template"))
-    return await _study(Renderer(template, post), tokenizer, samples)
+    return await _study(Renderer(template, post, Build.of(props)), tokenizer, samples, str(props.get("chat_template")))
 
 
-async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str) -> Rendered:
+async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str, source: str) -> Rendered:
     if renderer.template and (bos := renderer.template.bos):
         (bare, bos_ids), whole = await tokenizer.encode(["a", bos]), await tokenizer.encode_prompt("a")
         renderer.added_bos = bos if whole[: len(bos_ids) + len(bare)] == bos_ids + bare else ""
@@ -78,7 +84,11 @@ async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str) -> Rend
         with suppress(RenderError, EngineRefused):
             rendered = rendered or (await renderer.render(Chat(messages, (), {}), Prepared())).text
     vocabulary = await Vocabulary.discover(tokenizer, f"{rendered} {samples}")
-    return Rendered(renderer, Encoder(tokenizer, vocabulary), vocabulary, Layout.learn(rendered, vocabulary))
+    layout = Layout.learn(rendered, vocabulary)
+    family = family_of(source)
+    user = layout.user if family.user_delimiter is None else family.user_delimiter
+    delimiters = DelimiterIds(*await tokenizer.encode([user, family.tool_delimiter]))
+    return Rendered(renderer, tokenizer, vocabulary, layout, delimiters)
 
 
 async def _study_whole(tokenizer: WholeTokenizer) -> Delegated:
@@ -89,8 +99,8 @@ async def _study_whole(tokenizer: WholeTokenizer) -> Delegated:
     vocabulary = await Vocabulary.discover(tokenizer, rendered)
     layout = Layout.learn(rendered, vocabulary)
     user, assistant = await tokenizer.encode([layout.user, layout.assistant]) if layout.user else [array("I")] * 2
-    openers = frozenset(vocabulary.specials[opener] for opener in layout.openers)
-    return Delegated(tokenizer, vocabulary, Headers(openers, user, assistant))
+    openers = frozenset(vocabulary.specials[opener] for opener in layout.openers if opener in vocabulary.specials)
+    return Delegated(tokenizer, vocabulary, layout, Headers(openers, user, assistant))
 
 
 class _TimedRoutes:

@@ -10,10 +10,10 @@ import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from milepost.dialects import Raw
-from milepost.dialects.request import SYSTEM_ROLES, Message
+from milepost.dialects.fields import SCOPE_FIELDS, UNKNOWN
+from milepost.dialects.request import SYSTEM_ROLES, Message, texts
 from milepost_tokenizers.steps import Steps
 
-_SCOPE_FIELDS = ("cache_salt", "extra_key", "lora", "lora_path", "chat_template", "previous_response_id")
 _RAW_STEP = 256
 _RAW_MARKS_PER_STEP = 16
 
@@ -25,13 +25,21 @@ def utf8(text: str) -> bytes:
 
 def scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
     """Everything that keeps equal prompts from sharing a cache."""
-    if body.keys().isdisjoint(_SCOPE_FIELDS) and not tenant:
+    if body.keys().isdisjoint(SCOPE_FIELDS) and "extra_params" not in body and not tenant:
         return _plain_scope(model)
     return _scope(model, tenant, body)
 
 
 def _scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
-    return json.dumps([model, tenant, *(body.get(field) or None for field in _SCOPE_FIELDS)]).encode()
+    parts = [model, tenant, *(body.get(field) or None for field in SCOPE_FIELDS)]
+    extra = body.get("extra_params")
+    if isinstance(extra, dict):  # kept apart, since on Messages llama.cpp obeys these and not those at the top
+        parts += [(field, extra[field]) for field in SCOPE_FIELDS if _overrides(extra, body, field)]
+    return json.dumps(parts).encode()
+
+
+def _overrides(extra: Mapping[str, Any], body: Mapping[str, Any], field: str) -> bool:
+    return field in extra and bool(extra[field] or body.get(field))
 
 
 @lru_cache(maxsize=256)
@@ -47,11 +55,6 @@ def fingerprint(value: Any) -> int:
         return xxh3_64_intdigest(json.dumps(value).encode())
 
 
-def texts(message: Message) -> list[str]:
-    content = message["content"]
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
-
-
 def chat_outline(within: bytes, messages: Sequence[Message], before: list[int]) -> Steps[list[int]]:
     """`before` is the outline of whatever precedes these messages."""
     outline, link = before.copy(), before[-1] if before else xxh3_64_intdigest(within)
@@ -60,6 +63,8 @@ def chat_outline(within: bytes, messages: Sequence[Message], before: list[int]) 
             words = [message["role"], *(texts(message) or [""])]
             for call in message.get("tool_calls", ()):
                 words += call["function"].values()
+            if UNKNOWN in message:
+                words.append(message[UNKNOWN])
             link = xxh3_64_intdigest(utf8("\0".join(words)), seed=link)
             outline.append(link)
         yield

@@ -42,7 +42,7 @@ class Reading:
     scope: bytes
     request: Chat | Raw
     outline: list[int]
-    # How many messages are those of the earlier reading. None unless scope, tools and options are the same too.
+    # How many messages are those of the earlier reading. None unless all the rest of the body is the same too.
     kept: int | None = None
     frame: tuple[object, ...] = ()
     runs: Sequence[_Run] = ()
@@ -61,7 +61,7 @@ def read(dialect: Dialect, body: Mapping[str, Any], scope: bytes, earlier: Readi
             return (yield from _read_history(dialect, history, body, scope, earlier))
     request = dialect.read(body)
     if isinstance(request, Raw):
-        return Reading(scope, request, raw_outline(scope, raw_bytes(request)))
+        return Reading(scope, request, raw_outline(scope + request.unknown.encode(), raw_bytes(request)))
     return Reading(scope, request, (yield from chat_outline(scope, request.messages, [])))
 
 
@@ -70,7 +70,8 @@ def _read_history(
 ) -> Steps[Reading]:
     items, empty = body[history.field], _chat(dialect, {**body, history.field: [_STAND_IN]})
     messages: list[Message] = list(empty.messages[:-1])  # such as a system prompt with a field of its own
-    frame = (dialect.name, scope, fingerprint([empty.tools, empty.options]), messages.copy())
+    settings = fingerprint([empty.tools, empty.options, empty.unknown, empty.skipped])
+    frame = (dialect.name, scope, settings, messages.copy())
     runs, outline, kept = [_Run(0, len(messages), False)], [], None
     if earlier and earlier.frame == frame and isinstance(earlier.request, Chat):
         runs = list(earlier.runs[: bisect_right(earlier.runs, body.shared(history.field), key=lambda run: run.items)])
@@ -91,9 +92,8 @@ def _read_history(
     outline = yield from chat_outline(scope, messages[kept or 0 :], outline)
     if earlier and earlier.request.media != media:  # text that looks like a marker has changed its meaning
         kept = None
-    return Reading(
-        scope, Chat(messages, empty.tools, empty.options, media, empty.continues), outline, kept, frame, runs
-    )
+    chat = Chat(messages, empty.tools, empty.options, media, empty.continues, empty.unknown, empty.skipped)
+    return Reading(scope, chat, outline, kept, frame, runs)
 
 
 def _end_of_run(items: Sequence[Any], start: int, history: _History) -> int:

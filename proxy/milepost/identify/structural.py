@@ -12,10 +12,11 @@ from xxhash import xxh3_128_intdigest, xxh32_digest
 
 from milepost.cache.prompt import Prompt
 from milepost.dialects import Chat, Raw
+from milepost.dialects.fields import UNKNOWN
 from milepost.dialects.media import MARKER, MEDIA_TOKENS
-from milepost.dialects.request import SYSTEM_ROLES, Message
+from milepost.dialects.request import SYSTEM_ROLES, Message, texts
 from milepost.identify.memory import Memory
-from milepost.identify.outline import texts, utf8
+from milepost.identify.outline import utf8
 from milepost.identify.pieces import Piece, Row
 from milepost_tokenizers.counters import Counter
 from milepost_tokenizers.steps import Steps
@@ -37,6 +38,7 @@ _HEADERS = {role: _header(role) for role in (*SYSTEM_ROLES, "user", "assistant",
 class Outlaid(NamedTuple):
     prompt: Prompt
     blocks: list[int]  # how many precede each message, and then how many precede the reply
+    user_starts: list[int]
 
 
 class Structural:
@@ -69,12 +71,13 @@ class Structural:
         blocks += yield from self._messages(row, chat, len(blocks))
         starts = _starts(row, chat, blocks)
         marks = _landmarks(starts, chat.messages)
-        return Outlaid(Prompt(bytes(row.keys), row.ends, *marks, starts if starts[0] else starts[1:]), blocks)
+        prompt = Prompt(bytes(row.keys), row.ends, *marks, starts if starts[0] else starts[1:])
+        return Outlaid(prompt, blocks, _user_starts(starts, chat.messages))
 
-    def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Steps[Prompt]:
-        """`earlier`, which came from tokens and holds the first `covered` messages, followed by the rest."""
+    def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Steps[tuple[Prompt, list[int]]]:
+        """Returns `earlier`, which holds the first `covered` messages, with the rest, and the user starts in those."""
         if covered == len(chat.messages):
-            return earlier
+            return earlier, []
         replied = earlier.tokens > earlier.root  # it is a whole request, which ends by opening a reply
         opened = replied and chat.messages[covered]["role"] == "assistant"
         row = Row.start_of(earlier, len(earlier.ends))
@@ -82,7 +85,8 @@ class Structural:
         opening = earlier.opening if replied else _landmarks(starts, chat.messages[covered:])[1]
         boundaries = [*earlier.boundaries, *filter(None, starts[opened:])]
         settled = boundaries[-1] if boundaries else 0
-        return Prompt(bytes(row.keys), row.ends, earlier.root, opening, settled, boundaries)
+        prompt = Prompt(bytes(row.keys), row.ends, earlier.root, opening, settled, boundaries)
+        return prompt, _user_starts(starts, chat.messages[covered:])
 
     def extend_raw(self, earlier: Prompt, rest: bytes) -> Steps[Prompt]:
         row = Row.start_of(earlier, len(earlier.ends))
@@ -103,6 +107,8 @@ class Structural:
         return blocks
 
     def _message(self, row: Row, message: Message, media: bool) -> Steps[None]:
+        if UNKNOWN in message:
+            row.add(Piece.opaque(message[UNKNOWN].encode()))
         if "name" in message or "tool_call_id" in message:
             row.add(Piece.opaque(utf8(f"from {message.get('name')} {message.get('tool_call_id')}")))
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
@@ -142,6 +148,10 @@ def _starts(row: Row, chat: Chat, blocks: Sequence[int]) -> list[int]:
     """Where each message starts, and the reply unless it continues the last message."""
     ends = row.ends
     return [ends[count - 1] for count in (blocks[:-1] if chat.messages[-1]["role"] == "assistant" else blocks)]
+
+
+def _user_starts(starts: Sequence[int], messages: Sequence[Message]) -> list[int]:
+    return [at for at, message in zip(starts, messages, strict=False) if message["role"] == "user"]
 
 
 def _landmarks(starts: Sequence[int], messages: Sequence[Message]) -> tuple[int, int, int]:
