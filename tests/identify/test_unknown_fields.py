@@ -180,7 +180,7 @@ DRESSED = {
         ("", {**SAMPLING, "store": False, "include": ["x"], "prompt_cache_key": "k", "client_metadata": {"turn": "1"}}),
         ("", {"reasoning": {"effort": "low", "summary": "auto"}, "text": {"verbosity": "low"}}),
         ("input.1", {"id": "rs_1", "encrypted_content": "x"}),
-        ("input.2", {"id": "fc_1", "status": "completed"}),
+        ("input.2", {"id": "fc_1", "status": "completed", "namespace": "weather"}),
         ("input.4", {"id": "msg_1", "status": "completed", "phase": "final_answer"}),
         ("input.4.content.0", {"annotations": [], "logprobs": []}),
     ),

@@ -34,7 +34,7 @@ _SKIPPED_TOOLS = (
     *("namespace", "shell", "tool_search", "web_search", "web_search_preview"),
 )
 _MESSAGE = item_fields("type", "role", "content", "phase")
-_CALL = item_fields("type", "call_id", "name", "arguments")
+_CALL = item_fields("type", "call_id", "name", "namespace", "arguments")
 _OUTPUT = item_fields("type", "call_id", "output")
 _REASONING = item_fields("type", "content", "summary", "encrypted_content")
 _TEXT = item_fields("type", "text")
