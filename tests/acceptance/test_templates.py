@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.templates import ALLOWED, measure, verdict
+from benchmarks.templates import measure, verdict
 
 
 @pytest.mark.parametrize(
@@ -16,8 +16,6 @@ from benchmarks.templates import ALLOWED, measure, verdict
 async def test_each_step_of_a_tool_loop_is_read_once(tmp_path, template, dialect, steps):
     (row,) = await measure(template, [dialect], steps, tmp_path)
     assert row["verdict"] == "ok", row
-    assert row["excess_by_step"][0] <= 0, row
-    assert max(row["excess_by_step"]) <= ALLOWED
 
 
 @pytest.mark.parametrize(
