@@ -15,7 +15,7 @@ from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.dialects.editing import add_fields
 from milepost.dialects.repairs import repaired
 from milepost.identify.scanning import Scan, scan
-from milepost.state import codec
+from milepost.state import codec, wire
 from milepost.steering import format as layout
 from milepost_tokenizers.steps import finish
 
@@ -66,7 +66,7 @@ def stored(data: bytes) -> None:
     with suppress(layout.Corrupt, layout.NewerFormat):
         layout.load(data)
     with suppress(layout.Corrupt, layout.NewerFormat):
-        codec.decode(bytes([codec.VERSION]) + xxh32_digest(data) + data)
+        codec.decode(bytes([wire.VERSION]) + xxh32_digest(data) + data)
 
 
 def kv_events(data: bytes) -> None:

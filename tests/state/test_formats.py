@@ -11,7 +11,7 @@ from benchmarks.simulated import conversation, rigged
 from milepost.config.redis_url import read_redis_url
 from milepost.replay.trace import read_trace
 from milepost.sim import LlamaEngine, SlotCache
-from milepost.state import codec
+from milepost.state import wire
 from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.orders import Order
 from milepost.state.orders_file import read_orders
@@ -39,20 +39,14 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
-def test_every_shared_field_keeps_its_name_and_its_default():
+def test_every_stored_field_keeps_its_name_and_its_default():
     """Defaults are not stored, so changing one would change what old values mean."""
     now = {
-        f"{kind.__name__}.{name}={default!r}" if default is not codec.MISSING else f"{kind.__name__}.{name}"
-        for kind, fields in codec._DEFAULTS.items()
-        for name, default in fields
+        f"{name}.{stored}" if default is wire.REQUIRED else f"{name}.{stored}={default!r}"
+        for name, (_, fields) in wire.SCHEMA.items()
+        for stored, (_, default) in fields.items()
     }
-    then = set((FIXTURES / "redis-1-fields.txt").read_text().splitlines())
-    assert then - now == set()
-    assert [
-        added
-        for added in now - then
-        if "=" not in added and any(old.startswith(added.partition(".")[0] + ".") for old in then)
-    ] == []
+    assert now == set((FIXTURES / "redis-1-fields.txt").read_text().splitlines())
 
 
 def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):

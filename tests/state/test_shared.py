@@ -8,7 +8,7 @@ import trustme
 
 from benchmarks.redis_servers import RedisServer, sentinel_group
 from benchmarks.servers import free_port
-from milepost.state import codec, shared
+from milepost.state import shared, wire
 from milepost.state.changes import Noted
 from milepost.state.orders import Order
 from milepost.steering.steps import Fork
@@ -183,7 +183,7 @@ async def test_values_that_cannot_be_read_are_skipped_with_one_warning(redis, jo
 
 
 async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
-    await redis.call("HSET", key(join, "meta"), "version", codec.VERSION + 1)
+    await redis.call("HSET", key(join, "meta"), "version", wire.VERSION + 1)
     state = await join(redis.url)
     await serve(state, turn("a"), "slots")
     assert state.status == "offline"

@@ -17,8 +17,8 @@ from milepost.engines.probe import NotReady, probe
 from milepost.engines.slot_files import Saving, StepRefused, can_save
 from milepost.gateway.fleet import Fleet
 from milepost.identify import Identifier
-from milepost.state.codec import VERSION
 from milepost.state.connection import REDIS_ERRORS, connected
+from milepost.state.wire import VERSION
 from milepost.steering.vault import Vault
 
 PATIENCE = 60.0  # for a tokenizer to load, or a trial to end

@@ -19,7 +19,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route, answer in zip(routes, answers, strict=True):
         operation = paths.setdefault(route.path, {})[route.method.lower()] = {
-            "operationId": route.handler.__name__,
+            "operationId": route.operation,
             "summary": route.handler.__doc__,
             "parameters": _parameters(route),
             "responses": {

@@ -14,6 +14,7 @@ InferenceBody = dict[str, Any]
 class Route:
     method: str
     path: str  # with at most one {parameter}
+    operation: str  # its id in the OpenAPI document and the log
     handler: Callable[[Desk, Call], Awaitable[Any]]  # its docstring and return type are published
     query: type | None = None
     body: Any = None
@@ -21,21 +22,21 @@ class Route:
 
 
 ROUTES = (
-    Route("GET", "/admin/backends", backends.list_backends, schemas.Paging),
-    Route("POST", "/admin/backends", backends.add_backend, body=schemas.NewBackend, status=201),
-    Route("GET", "/admin/backends/{name}", backends.show_backend),
-    Route("DELETE", "/admin/backends/{name}", backends.remove_backend),
-    Route("POST", "/admin/backends/{name}/drain", backends.drain),
-    Route("POST", "/admin/backends/{name}/resume", backends.resume),
-    Route("POST", "/admin/backends/{name}/pressure", backends.press, body=schemas.PressureLevel),
-    Route("GET", "/admin/chains", chains.list_chains, schemas.Paging),
-    Route("GET", "/admin/chains/{id}", chains.show_chain),
-    Route("DELETE", "/admin/chains/{id}", chains.forget_chain),
-    Route("PUT", "/admin/chains/{id}/pin", chains.pin_chain, body=schemas.PinRequest),
-    Route("DELETE", "/admin/chains/{id}/pin", chains.unpin_chain),
-    Route("POST", "/admin/warm", prompts.warm, schemas.WarmQuery, InferenceBody),
-    Route("POST", "/admin/explain", prompts.explain, schemas.PromptQuery, InferenceBody),
-    Route("GET", "/admin/requests", reports.list_requests, schemas.RequestFilter),
-    Route("GET", "/admin/requests/{id}", reports.show_request),
-    Route("GET", "/admin/stats", reports.show_stats),
+    Route("GET", "/admin/backends", "list_backends", backends.list_backends, schemas.Paging),
+    Route("POST", "/admin/backends", "add_backend", backends.add_backend, body=schemas.NewBackend, status=201),
+    Route("GET", "/admin/backends/{name}", "show_backend", backends.show_backend),
+    Route("DELETE", "/admin/backends/{name}", "remove_backend", backends.remove_backend),
+    Route("POST", "/admin/backends/{name}/drain", "drain", backends.drain),
+    Route("POST", "/admin/backends/{name}/resume", "resume", backends.resume),
+    Route("POST", "/admin/backends/{name}/pressure", "press", backends.press, body=schemas.PressureLevel),
+    Route("GET", "/admin/chains", "list_chains", chains.list_chains, schemas.Paging),
+    Route("GET", "/admin/chains/{id}", "show_chain", chains.show_chain),
+    Route("DELETE", "/admin/chains/{id}", "forget_chain", chains.forget_chain),
+    Route("PUT", "/admin/chains/{id}/pin", "pin_chain", chains.pin_chain, body=schemas.PinRequest),
+    Route("DELETE", "/admin/chains/{id}/pin", "unpin_chain", chains.unpin_chain),
+    Route("POST", "/admin/warm", "warm", prompts.warm, schemas.WarmQuery, InferenceBody),
+    Route("POST", "/admin/explain", "explain", prompts.explain, schemas.PromptQuery, InferenceBody),
+    Route("GET", "/admin/requests", "list_requests", reports.list_requests, schemas.RequestFilter),
+    Route("GET", "/admin/requests/{id}", "show_request", reports.show_request),
+    Route("GET", "/admin/stats", "show_stats", reports.show_stats),
 )

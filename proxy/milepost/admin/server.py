@@ -71,7 +71,7 @@ class Admin:
         await self._desk.state.sync()  # so that it does not matter which replica a balancer picks
         answer = await route.handler(self._desk, call)
         if method != "GET" and route.path != "/admin/explain":
-            log.info("admin", action=route.handler.__name__, subject=call.subject or None)
+            log.info("admin", action=route.operation, subject=call.subject or None)
         return _json(msgspec.json.encode(answer), route.status)
 
     async def _read(self, request: web.BaseRequest, route: Route, subject: str) -> Call:

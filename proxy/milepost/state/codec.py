@@ -1,74 +1,26 @@
-"""Changes as bytes: a version, a checksum, and msgpack.
+"""Stored values as bytes: a version, a checksum, and msgpack.
 
-A value is a map of its fields by name, less those at their defaults, with its type's name under the empty key.
-So a later release may add a field that has a default. Any other change to these types, or to a default,
-needs a new version and a way to read the old one.
+A value is a map of the fields that `wire.SCHEMA` lists for it, with its stored name under the empty key.
 """
 
 import sys
 from array import array
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, get_args
+from typing import Any
 
 import msgpack
 from xxhash import xxh32_digest
 
-from milepost.cache.contents import Contents, Held
-from milepost.cache.entry import Entry, Rewind
-from milepost.cache.mirror import Ask, Offer, Outcome
 from milepost.cache.prompt import KEY_BYTES, Prompt
-from milepost.cache.retention import Checkpoint
-from milepost.cache.sighting import Sighting
-from milepost.dialects.traits import System, Traits
-from milepost.insight.causes import Diagnosis, Served
-from milepost.insight.tally import Record, Recurrence, Sums, Tally
-from milepost.rate import Rate
-from milepost.routing.choice import Bid, Demand
-from milepost.routing.cost import Cost
-from milepost.routing.threads import Thread, Turn
-from milepost.state.changes import Change
-from milepost.state.claims import Claim, Report
+from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Letter, Snapshot
 from milepost.steering.format import FILE_NAME, Corrupt, NewerFormat
 from milepost.steering.saved import Junk, Saved
-from milepost.steering.stance import Finding, Stance
-from milepost.steering.steps import Plan, Progress, Step, Written
-from milepost.steering.store import Visit
-from milepost.steering.vault import Sizes, Vault, Weights
 
-VERSION = 1
 HEADER = 5
 POSITIONS, SET = 1, 2  # msgpack extension types
 
-
-@dataclass(frozen=True, slots=True)
-class Letter:
-    """One change in the log."""
-
-    replica: int
-    number: int  # among that replica's letters, so that one which is sent twice counts once
-    at: float
-    change: Change
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    heard: dict[int, int]  # for each replica, the last of its letters that this includes
-    at: float
-    changes: tuple[Change, ...]
-
-
-TYPES: Mapping[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Letter, Snapshot, *get_args(Change), Claim, Report, Demand, Bid, Cost, Turn, Thread, Rate),
-        *(Prompt, Entry, Rewind, Checkpoint, Ask, Offer, Outcome, Sighting, Contents, Held),
-        *(Traits, System, Served, Diagnosis, Record, Tally, Sums, Recurrence),
-        *(Plan, *get_args(Step), Progress, Written, Visit, Saved, Junk, Vault, Weights, Sizes, Finding, Stance),
-    )
+_BY_TYPE = {
+    kind: (name, [(stored, *field) for stored, field in fields.items()]) for name, (kind, fields) in SCHEMA.items()
 }
-_DEFAULTS = {kind: [(each.name, each.default) for each in fields(kind) if each.init] for kind in TYPES.values()}
-_NAMES = {kind: frozenset(name for name, _ in defaults) for kind, defaults in _DEFAULTS.items()}
 
 
 def encode(value: Letter | Snapshot) -> bytes:
@@ -100,12 +52,13 @@ def decode(data: bytes) -> Letter | Snapshot:
 
 
 def _flatten(value: Any) -> Any:
-    if (defaults := _DEFAULTS.get(type(value))) is not None:
-        flat = {"": type(value).__name__}
-        for name, default in defaults:
-            field = getattr(value, name)
-            if field is not default and (default is MISSING or field != default):
-                flat[name] = field
+    if known := _BY_TYPE.get(type(value)):
+        name, fields = known
+        flat = {"": name}
+        for stored, attribute, default in fields:
+            field = getattr(value, attribute)
+            if field is not default and (default is REQUIRED or field != default):
+                flat[stored] = field
         return flat
     if isinstance(value, array):
         return msgpack.ExtType(POSITIONS, value.typecode.encode() + _little_endian(value).tobytes())
@@ -115,13 +68,14 @@ def _flatten(value: Any) -> Any:
 
 
 def _build(flat: dict[Any, Any]) -> Any:
-    if (name := flat.pop("", None)) not in TYPES:
-        if name is not None:
-            flat[""] = name
+    """Turn a map into the value that it stores. A type or field that the schema lacks is an error, never a loss."""
+    if not isinstance(flat.get(""), str):
         return flat
-    kind = TYPES[name]
-    known = _NAMES[kind]
-    value = kind(**(flat if flat.keys() <= known else {key: flat[key] for key in flat.keys() & known}))
+    kind, fields = SCHEMA[flat.pop("")]
+    attributes = {attribute: default for attribute, default in fields.values() if default is not REQUIRED}
+    for stored, field in flat.items():
+        attributes[fields[stored].attribute] = field
+    value = kind(**attributes)
     if kind is Prompt and not (value.ends and len(value.keys) == len(value.ends) * KEY_BYTES):
         raise ValueError("keys and positions differ in number")
     if kind in (Saved, Junk) and not FILE_NAME.fullmatch(value.name):  # files are unlinked by these names

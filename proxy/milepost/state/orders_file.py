@@ -10,7 +10,7 @@ import msgspec
 import structlog
 
 from milepost.state.interface import State
-from milepost.state.orders import Order
+from milepost.state.orders import Kind, Order
 
 log = structlog.get_logger()
 
@@ -21,8 +21,17 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+class _StoredOrder(msgspec.Struct):
+    """An order under the file's own field names, which do not follow `Order`'s."""
+
+    kind: Kind
+    subject: str
+    value: str | float | None
+    at: float
+
+
 class _Document(_Versioned):
-    orders: list[Order]
+    orders: list[_StoredOrder]
 
 
 @asynccontextmanager
@@ -62,7 +71,8 @@ def read_orders(path: Path) -> list[Order] | None:
         if msgspec.json.decode(data, type=_Versioned).version > VERSION:
             log.warning("the orders are from a later release and are left alone", path=str(path))
             return None
-        return msgspec.json.decode(data, type=_Document).orders
+        stored = msgspec.json.decode(data, type=_Document).orders
+        return [Order(each.kind, each.subject, each.value, each.at) for each in stored]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, RecursionError) as error:
@@ -71,12 +81,13 @@ def read_orders(path: Path) -> list[Order] | None:
 
 
 def write_orders(path: Path, orders: Sequence[Order]) -> None:
+    stored = [_StoredOrder(each.kind, each.subject, each.value, each.at) for each in orders]
     draft = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft.touch(mode=0o600)  # a backend's key may be in it
         with draft.open("wb") as file:
-            file.write(msgspec.json.encode(_Document(VERSION, list(orders))))
+            file.write(msgspec.json.encode(_Document(VERSION, stored)))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -17,8 +17,9 @@ from milepost.state.changes import (
     Sighted,
     Tried,
 )
-from milepost.state.codec import Letter, encode
+from milepost.state.codec import encode
 from milepost.state.redis_log import Parcel
+from milepost.state.wire import Letter
 
 MOST_LETTERS = 4096  # a long outage loses the oldest
 BATCH_LETTERS = 256

@@ -10,8 +10,8 @@ from typing import Any
 
 from redis.exceptions import NoScriptError
 
-from milepost.state.codec import VERSION
 from milepost.state.connection import Client
+from milepost.state.wire import VERSION
 from milepost.steering.format import Corrupt, NewerFormat
 
 SCRIPT = files(__package__).joinpath("log.lua").read_bytes()

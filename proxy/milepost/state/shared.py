@@ -15,13 +15,14 @@ from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
 from milepost.state.changes import Begun, Change, Doubted, Ended, Gone, Noted
 from milepost.state.claims import TICKET_BITS, Claim, Report
-from milepost.state.codec import Snapshot, encode
+from milepost.state.codec import encode
 from milepost.state.connection import REDIS_ERRORS, connected
 from milepost.state.ledger import Ledger
 from milepost.state.outbox import Outbox
 from milepost.state.reader import Reader
 from milepost.state.redis_log import RedisLog, Unjoined
 from milepost.state.snapshot import as_changes, holdings, resumed
+from milepost.state.wire import Snapshot
 from milepost.steering.format import Corrupt, NewerFormat
 
 log = structlog.get_logger()
