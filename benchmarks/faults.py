@@ -140,7 +140,7 @@ async def fault_run(kind: str, faults: Sequence[str], seconds: float, turns: int
             return round(1 - played["read"] / played["prompt"], 3)
 
         before = await reuse(1)
-        run, stop = Run(stage.urls, true_twins=True), asyncio.Event()
+        run, stop = Run(stage.urls), asyncio.Event()
         load = asyncio.create_task(run.play(10**9, stop))
         try:
             for name in faults:

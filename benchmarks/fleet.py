@@ -42,10 +42,10 @@ class FolderGauge:
     def __init__(self) -> None:
         self.peak = 0
 
-    async def watch(self, folder: Path | None) -> None:
+    async def watch(self, folder: Path | None, seconds: float = SAMPLE_SECONDS) -> None:
         while folder:
             self.peak = max(self.peak, folder_size(folder))
-            await asyncio.sleep(SAMPLE_SECONDS)
+            await asyncio.sleep(seconds)
 
 
 def folder_size(folder: Path) -> int:

@@ -15,8 +15,7 @@ from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.dialects.editing import add_fields
 from milepost.dialects.repairs import repaired
 from milepost.identify.scanning import Scan, scan
-from milepost.state import codec, wire
-from milepost.steering import format as layout
+from milepost.state import catalogue_format, codec, wire
 from milepost_tokenizers.steps import finish
 
 STORED = ROOT / "tests" / "state" / "fixtures"
@@ -63,10 +62,11 @@ def scanning(data: bytes) -> None:
 
 def stored(data: bytes) -> None:
     """Stored state is read, or refused as damaged or newer."""
-    with suppress(layout.Corrupt, layout.NewerFormat):
-        layout.load(data)
-    with suppress(layout.Corrupt, layout.NewerFormat):
-        codec.decode(bytes([wire.VERSION]) + xxh32_digest(data) + data)
+    with suppress(codec.Corrupt, codec.NewerFormat):
+        catalogue_format.load(data)
+    for version in range(1, wire.VERSION + 1):
+        with suppress(codec.Corrupt, codec.NewerFormat):
+            codec.decode(bytes([version]) + xxh32_digest(data) + data)
 
 
 def kv_events(data: bytes) -> None:

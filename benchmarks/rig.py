@@ -16,13 +16,14 @@ from benchmarks.servers import Argument, LlamaServer, MilepostServer
 
 ONE_SLOT: tuple[Argument, ...] = ("-np", 1, "--cache-ram", 0)
 STORE: tuple[Argument, ...] = ("--steer", "store")
+MOUNTED: tuple[Argument, ...] = (*STORE, "--checkpoint-dir", "{slots}")
 ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 
 
 @dataclass(frozen=True, slots=True)
 class Served:
     prompt: int
-    read: int  # by the engine's own counter, priming included
+    read: int  # by the engine's own counter, so with whatever Milepost added
     seconds: float
 
     @property
@@ -60,7 +61,7 @@ class Rig:
         await self.settled()
 
     async def settled(self) -> None:
-        """Milepost tries an engine before its first request, which would otherwise be charged for that."""
+        """Milepost probes an engine before its first request, which would otherwise be charged for that."""
         await self.send([say("user", 1, random.Random())])
 
     def files(self) -> list[Path]:
@@ -69,14 +70,18 @@ class Rig:
 
 @asynccontextmanager
 async def rig(
-    kind: str, folder: Path, engine_flags: Sequence[Argument] = ONE_SLOT, flags: Sequence[Argument] = STORE
+    kind: str,
+    folder: Path,
+    engine_flags: Sequence[Argument] = ONE_SLOT,
+    flags: Sequence[Argument] = STORE,
+    old: bool = False,
 ) -> AsyncIterator[Rig]:
     """In `flags`, {slots} stands for the engine's folder."""
     slots = folder / "slots"
     slots.mkdir(parents=True)
     flags = [str(flag).replace("{slots}", str(slots)) for flag in flags]
     async with (
-        LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder) as engine,
+        LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder, old=old) as engine,
         MilepostServer([engine.url], *flags, folder=folder) as proxy,
     ):
         made = Rig(engine, proxy, slots)

@@ -65,7 +65,8 @@ class Run:
     urls: Sequence[str]
     seed: int = 1
     restart: Callable[[random.Random], Awaitable[None]] | None = None  # called while nothing is in flight
-    true_twins: bool = False  # a prompt that is sent again asks for as many tokens as before
+    # Of output. After one token a slot holds just the prompt, and a repeat aborts an old build, with no proxy too.
+    limits: Sequence[int] = (1, 1, 3)
     verdict: Verdict = field(default_factory=Verdict)
     answers: list[tuple[list[Message], Logprobs]] = field(default_factory=list)
     failures: list[tuple[str, float, float]] = field(default_factory=list)  # where, from and until when
@@ -133,8 +134,7 @@ class Run:
 
     async def _ask(self, http: aiohttp.ClientSession, messages: list[Message], rng: random.Random) -> None:
         url, started = rng.choice(self.urls), time.monotonic()
-        # After one token the slot holds exactly the prompt, and a retry would abort a hybrid model.
-        limit = (random.Random(repr(messages)) if self.true_twins else rng).choice((1, 1, 3))
+        limit = rng.choice(self.limits)
         try:
             answer = await first_token(http, url, messages, max_tokens=limit)
         except aiohttp.ClientError:
@@ -162,18 +162,26 @@ def difference(left: Logprobs, right: Logprobs) -> float:
 
 
 async def trial(
-    kind: str, seed: int, steps: int, folder: Path, engine_flags: Sequence[Argument] = ("-np", 2), replicas: int = 1
+    kind: str,
+    seed: int,
+    steps: int,
+    folder: Path,
+    engine_flags: Sequence[Argument] = ("-np", 2),
+    replicas: int = 1,
+    old: bool = False,
 ) -> Verdict:
     """Raises if an engine aborts."""
     slots = folder / "slots"
     slots.mkdir()
     async with AsyncExitStack() as stack:
-        engines = [LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder) for _ in range(2)]
-        flags: list[Argument] = ["--steer", "store", "--prompt-cache-every", 512]
+        engines = [
+            LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder, old=old) for _ in range(2)
+        ]
+        flags: list[Argument] = ["--steer", "store", "--checkpoint-dir", slots, "--prompt-cache-every", 512]
         if replicas > 1:
             flags += ["--redis", (await stack.enter_async_context(RedisServer(folder=folder))).url]
         proxies = [MilepostServer([each.url for each in engines], *flags, folder=folder) for _ in range(replicas)]
-        reference = LlamaServer(kind, *REFERENCE_FLAGS, folder=folder)
+        reference = LlamaServer(kind, *REFERENCE_FLAGS, folder=folder, old=old)
         for server in (*engines, *proxies, reference):
             await stack.enter_async_context(server)
 
@@ -187,7 +195,7 @@ async def trial(
             await server.stop(rng.choice((signal.SIGTERM, signal.SIGKILL)))
             await server.start()
 
-        run = Run([proxy.url for proxy in proxies], seed, restart)
+        run = Run([proxy.url for proxy in proxies], seed, restart, limits=(2, 3) if old else (1, 1, 3))
         await run.play(steps)
         check_engines()
         return await run.judge(reference.url)
@@ -200,12 +208,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=120, metavar="N")
     parser.add_argument("--default-flags", action="store_true", help="start the engines without -np 2")
     parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of Milepost; several share a Redis")
+    parser.add_argument("--old", action="store_true", help="run llama.cpp build 9222")
     options = parser.parse_args()
     rows: list[Row] = []
     for kind, seed in product(options.models, options.seeds):
         with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
             flags: Sequence[Argument] = () if options.default_flags else ("-np", 2)
-            verdict = asyncio.run(trial(kind, seed, options.steps, Path(folder), flags, options.replicas))
+            verdict = asyncio.run(trial(kind, seed, options.steps, Path(folder), flags, options.replicas, options.old))
         rows.append({"model": kind, "seed": seed, **vars(verdict), "same": verdict.same})
         print_json(rows[-1])
     print_table(rows, COLUMNS)

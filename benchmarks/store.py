@@ -4,8 +4,8 @@
 
 `side`        a 12.7k-token turn, an unrelated 2.7k request, then a 14.7k turn that extends the first
 `routes`      the same through Messages and Responses, streamed, across restarts, and with two slots
-`branch`      a cold 11,200-token conversation, a branch at its middle, then the whole again
-`compaction`  80 turns to 7,700 tokens, then the first 55 and a new instruction
+`branch`      a cold 11,200-token conversation, a branch at its middle, then the whole again, each after a side request
+`compaction`  80 turns to 7,700 tokens, a side request, then the first 55 and a new instruction
 `smollm2`     `side` at a quarter of its size, on a real model
 """
 
@@ -20,10 +20,8 @@ from pathlib import Path
 from benchmarks.agents import FRAME_TOKENS, Message, say
 from benchmarks.make_models import ARCHITECTURES
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.rig import ONE_SLOT, STORE, Rig, Served, rig
-from benchmarks.servers import Argument
+from benchmarks.rig import MOUNTED, ONE_SLOT, Rig, Served, rig
 
-FEW_CHECKPOINTS: tuple[Argument, ...] = (*ONE_SLOT, "--ctx-checkpoints", 2)
 COLUMNS = {"Case": "{case}", "Prompt": "{prompt:,}", "Read": "{read:,}", "Reused": "{share:.1%} of {of}"} | {
     "Seconds": "{seconds:.2f}"
 }
@@ -40,6 +38,10 @@ def dialogue(system_tokens: int, total: int, turns: int, seed: int = 1) -> list[
 def extended(messages: Sequence[Message], tokens: int, seed: int = 2) -> list[Message]:
     rng = random.Random(seed)
     return [*messages, say("assistant", 20, rng), say("user", tokens - 30, rng)]
+
+
+async def aside(rig: Rig, seed: int) -> None:
+    await rig.send(dialogue(60, 700, 1, seed=seed))
 
 
 async def side_request(
@@ -59,7 +61,9 @@ async def branch(rig: Rig, scale: float = 1) -> tuple[Served, Served]:
     conversation = dialogue(int(1000 * scale), int(11_200 * scale), int(52 * scale))
     await rig.send(conversation)
     middle = 1 + 2 * round(len(conversation) * (5600 - 1000) / (11_200 - 1000) / 2)
+    await aside(rig, seed=5)
     branched = await rig.send([*conversation[:middle], say("user", 40, random.Random(4))])
+    await aside(rig, seed=6)
     return branched, await rig.send(conversation)
 
 
@@ -68,6 +72,7 @@ async def compaction(rig: Rig, scale: float = 1) -> tuple[Served, int]:
     turns = int(80 * scale)
     conversation = dialogue(int(400 * scale), int(7700 * scale), turns)
     served = [await rig.send(conversation[: 2 * turn]) for turn in range(1, turns + 1)]
+    await aside(rig, seed=5)
     compacted = [*conversation[: 1 + 2 * int(55 * scale)], say("user", 40, random.Random(4))]
     return await rig.send(compacted), served[-1].prompt - served[-2].prompt
 
@@ -102,8 +107,8 @@ async def run_routes(folder: Callable[[], Path]) -> AsyncIterator[Row]:
 
 async def run_branch(folder: Callable[[], Path]) -> AsyncIterator[Row]:
     for policy in ("log", "lru"):
-        flags = (*STORE, "--prompt-cache-policy", policy, "--prompt-cache", 6, "--prompt-cache-every", 1024)
-        async with rig("hybrid", folder(), FEW_CHECKPOINTS, flags) as made:
+        flags = (*MOUNTED, "--prompt-cache-policy", policy, "--prompt-cache", 6)
+        async with rig("hybrid", folder(), (*ONE_SLOT, "--checkpoint-min-step", 1024), flags) as made:
             branched, returned = await branch(made)
         yield row(f"branch, {policy}", branched)
         yield row(f"return, {policy}", returned)
@@ -111,8 +116,8 @@ async def run_branch(folder: Callable[[], Path]) -> AsyncIterator[Row]:
 
 async def run_compaction(folder: Callable[[], Path]) -> AsyncIterator[Row]:
     for policy in ("spread", "lru"):
-        flags = (*STORE, "--prompt-cache-policy", policy, "--prompt-cache", 14, "--prompt-cache-every", 1024)
-        async with rig("hybrid", folder(), FEW_CHECKPOINTS, flags) as made:
+        flags = (*MOUNTED, "--prompt-cache-policy", policy, "--prompt-cache", 14)
+        async with rig("hybrid", folder(), (*ONE_SLOT, "--checkpoint-min-step", 1024), flags) as made:
             compacted, turn = await compaction(made)
         yield row(f"compaction, {policy}, turns of {turn}", compacted)
 

@@ -18,7 +18,7 @@ from benchmarks.traces import simulated
 
 # The hybrid test model on one core, as Milepost's trial and the engine's timings show it.
 MACHINE: list[Argument] = ["--backends", 2, "--context", 16_384, "--prefill", 8000, "--token-bytes", 272]
-MACHINE += ["--decode", 175, "--cache-ram", "4MiB", "--in-flight", 2]
+MACHINE += ["--checkpoint-bytes", 600, "--decode", 175, "--cache-ram", "4MiB", "--in-flight", 2]
 SEEDS = range(1, 19)  # a sum over six moves by more than a tenth from run to run
 COLUMNS = {"Router": "{router}", "Real": "{real:,}", "Simulated": "{simulated:,}", "Difference": "{difference:+.1%}"}
 

@@ -13,18 +13,19 @@ from aiohttp import web
 from milepost.admin.desk import Desk
 from milepost.admin.server import Admin, is_admin
 from milepost.config import Settings
+from milepost.engines.folder import MountedFolder
 from milepost.engines.link import open_sessions
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.forwarding import Forwarder
 from milepost.gateway.handler import Gateway
 from milepost.gateway.listening import listening
+from milepost.gateway.maintenance import StoreMaintenance
 from milepost.gateway.membership import Membership
 from milepost.gateway.monitor import Monitor
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.preparing import Preparer
 from milepost.gateway.recording import recording
 from milepost.gateway.relay import Relay
-from milepost.gateway.steward import Steward
 from milepost.gateway.suggesting import suggest_store
 from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
@@ -37,8 +38,8 @@ from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
 from milepost.state.orders_file import orders_kept
 from milepost.state.shared import shared
-from milepost.steering.rules import Rules
-from milepost.steering.store import Store
+from milepost.store.rules import Rules
+from milepost.store.store import Store
 
 log = structlog.get_logger()
 
@@ -51,7 +52,7 @@ class Proxy:
     fleet: Fleet
     state: State
     monitor: Monitor
-    steward: Steward | None  # with --steer store
+    maintenance: StoreMaintenance | None  # with --steer store
     warm: asyncio.Event
 
     async def ready(self) -> None:
@@ -73,13 +74,14 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
 
         room = WaitingRoom(settings, state, clock)
         state.watch(room.stir)
-        preparer = Preparer(settings.checkpoint_dir, executor, metrics)
-        steward = Steward(fleet, state, store, preparer, clock) if (store := state.ledger.store) else None
+        folder = settings.checkpoint_dir
+        preparer = Preparer(state, MountedFolder(folder, executor) if folder else None, metrics)
+        maintenance = StoreMaintenance(fleet, state, preparer, folder, clock) if state.ledger.store else None
 
         def health_changed() -> None:
             room.stir(everyone=True)
-            if steward:
-                steward.stir()
+            if maintenance:
+                maintenance.notify()
 
         monitor = Monitor(settings, fleet, state, changed=health_changed)
         membership = Membership(settings, fleet, state, monitor, sessions)
@@ -90,11 +92,11 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         traffic = Traffic(settings, metrics, clock)
         own = OwnRoutes(fleet, state, room, traffic, metrics, warm)
         gateway = Gateway(settings, fleet, warm, own, traffic, forwarder, metrics, executor, clock, recorder)
-        admin = Admin(Desk(settings, fleet, state, room, steward, warm, clock), executor)
+        admin = Admin(Desk(settings, fleet, state, room, maintenance, warm, clock), executor)
         tasks = await stack.enter_async_context(_background())
-        if steward:
-            state.watch(steward.stir)
-            stack.push_async_callback(steward.retire)
+        if maintenance:
+            state.watch(maintenance.notify)
+            stack.push_async_callback(maintenance.retire)
 
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
             return admin.handle(request) if is_admin(request.path) else gateway.handle(request)
@@ -103,10 +105,10 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         url = await stack.enter_async_context(listening(settings, handle, traffic))
         _announce(url, settings)
         work = [_warm_up(state, membership, monitor, warm)]
-        work += [steward.try_backends(), steward.keep_house()] if steward else []
+        work += [maintenance.probe_backends(), maintenance.keep_house()] if maintenance else []
         work += [suggest_store(fleet, warm)] if settings.steer == "hints" else []
         tasks += map(asyncio.create_task, work)
-        yield Proxy(url, fleet, state, monitor, steward, warm)
+        yield Proxy(url, fleet, state, monitor, maintenance, warm)
 
 
 @asynccontextmanager

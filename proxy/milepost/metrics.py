@@ -32,6 +32,8 @@ class Metrics:
         self.failures = self._counter("failures", "Faults in Milepost that a request survived", "phase")
         self.steps = self._counter("steps", "Steering steps that were begun", "backend", "step")
         self.saved_bytes = self._counter("saved_bytes", "Bytes of checkpoints that were written", "backend")
+        self.thinned_bytes = self._counter("thinned_bytes", "Bytes that thinning wrote again", "backend")
+        self.step_seconds = self._counter("step_seconds", "Time in saves, thinning and restores", "backend", "step")
         self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
         self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)

@@ -29,7 +29,7 @@ async def test_it_follows_traffic_and_pins_and_drains(page):
             await rig.chat(messages)
         await expect(page.locator("#misses")).to_contain_text("Request title-6 pushed this conversation out")
         await expect(page.locator("#findings")).to_contain_text("--steer store")
-        await expect(page.locator(".chain line.tick")).to_have_count(2)
+        await expect(page.locator(".chain line.tick")).to_have_count(4)
         await expect(page.locator("#reuse circle").first).to_be_visible()
         await expect(page.locator(".backend")).to_contain_text(MODEL)
         assert (await page.title(), await page.locator("img, b").count()) == ("Milepost", 0)

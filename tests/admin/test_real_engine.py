@@ -5,12 +5,13 @@ import random
 import pytest
 
 from benchmarks.agents import say
-from benchmarks.rig import ONE_SLOT, STORE, Rig, rig
+from benchmarks.rig import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from benchmarks.store import dialogue, extended
+from milepost.admin.checkup import checkup
+from milepost.config import BackendSettings, Settings
 from tests.support.admin import admin, findings, latest
 
 CHAT = dialogue(600, 1800, 3)
-MOUNTED = (*STORE, "--checkpoint-dir", "{slots}")
 
 
 def attributed(messages, suffix):
@@ -82,7 +83,9 @@ async def test_forgetting_and_pressure_free_the_files(tmp_path, flags):
 
         for seed in range(4):
             await made.send(dialogue(300, 1000, 2, seed=seed))
-        chain, before = await admin(made.proxy, "GET", f"chains/{(await latest(made.proxy))['chain']}"), on_disk()
+        name = (await latest(made.proxy))["chain"]
+        await made.send([say("user", 1, random.Random(1))])
+        chain, before = await admin(made.proxy, "GET", f"chains/{name}"), on_disk()
         assert await admin(made.proxy, "DELETE", f"chains/{chain['id']}") == {"dropped": len(chain["saved"])}
         assert on_disk() == before - chain["bytes"] < before
 
@@ -96,3 +99,18 @@ async def test_an_engine_without_a_save_path_is_a_finding(llama, milepost_proces
     proxy = await milepost_process(await llama("hybrid"), *STORE)
     await admin(proxy, "POST", "warm", {"messages": CHAT})
     assert "--slot-save-path" in (await findings(proxy))["engine_flag"]["fix"]
+
+
+@pytest.mark.parametrize("own", [True, False])
+async def test_a_trial_finds_a_checkpoint_dir_that_is_not_the_engine_s(llama, tmp_path, own):
+    (other := tmp_path / "other").mkdir()
+    engine = await llama("hybrid", "--slot-save-path", tmp_path)
+    settings = Settings((BackendSettings(engine.url, "A"),), steer="store", checkpoint_dir=tmp_path if own else other)
+    problems = [check.message async for check in checkup(settings, trial=True) if check.level == "problem"]
+    assert problems == ["--checkpoint-dir is not this backend's --slot-save-path"] * (not own)
+
+
+@pytest.mark.parametrize("old", [True, False])
+async def test_doctor_tells_the_user_of_an_old_build_to_upgrade(llama, old):
+    settings = Settings((BackendSettings((await llama("hybrid", old=old)).url, "A"),))
+    assert any(["Upgrade llama.cpp" in (check.fix or "") async for check in checkup(settings, trial=False)]) == old

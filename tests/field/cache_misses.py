@@ -35,9 +35,9 @@ def tool_round(tokens, topic, **assistant_fields):
 # Each of these gives an engine, and what its operator would write in its [[backend]] table.
 
 
-def llama(kind="attention", slots=1, checkpoint_every=8192):
-    cache = SlotCache(slots, hybrid=kind == "hybrid", checkpoint_every=checkpoint_every)
-    told = {"model_kind": kind, "cache_ram": 0, "checkpoint_every_n_tokens": checkpoint_every}
+def llama(kind="attention", slots=1):
+    cache = SlotCache(slots, hybrid=kind == "hybrid")
+    told = {"model_kind": kind, "cache_ram": 0}
     return LlamaEngine(cache, speed=SPEED), told
 
 

@@ -67,7 +67,7 @@ async def test_an_edit_of_an_old_tool_result_earns_only_the_last_surviving_check
 
 async def test_a_shorter_match_with_a_checkpoint_beats_a_longer_one_without():
     def hybrid():
-        return llama("hybrid", checkpoint_every=-1)
+        return llama("hybrid")
 
     async with milepost(hybrid(), hybrid()) as fleet:
         # The earlier of llama.cpp's two checkpoints is 516 tokens before a prompt's end.

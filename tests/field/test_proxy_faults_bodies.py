@@ -62,8 +62,8 @@ async def test_schema_keys_keep_their_order_when_a_hint_is_added():
             ]
             body = json.dumps(chat(messages, response_format={"json_schema": {"schema": schema}})).encode()
             await milepost.post(body)
-    assert "id_slot" in x.calls[1].fields
-    assert x.calls[1].body.startswith(body[:-1])
+    assert "id_slot" in x.calls[-1].fields
+    assert x.calls[-1].body.startswith(body[:-1])
 
 
 async def test_key_order_in_a_tool_schema_is_part_of_the_prefix():

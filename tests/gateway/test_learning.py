@@ -9,12 +9,12 @@ from milepost.gateway.learning import report
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.cost import Cost
 from milepost.state.claims import Claim
-from milepost.steering.steps import Progress
+from milepost.store.plan import Progress
 from tests.support.prompts import prompt, text
 
 
-@pytest.mark.parametrize(("counted", "generated", "believed"), [(180, 1, 1), (500, 2, 2), (150, 10, 20)])
-def test_a_reply_is_scaled_like_its_estimated_prompt_but_one_token_never_passes_for_two(counted, generated, believed):
+@pytest.mark.parametrize(("counted", "generated", "believed"), [(600, 10, 5), (150, 10, 20)])
+def test_a_reply_is_scaled_like_its_estimated_prompt(counted, generated, believed):
     demand = Demand(Ask(prompt(text("ping", 300)), exact=False))
     claim = Claim.of(1, demand, Bid("A", Offer(), Cost(), 0, ready=True), 0.0)
     reply = Reply(prompt_tokens=counted, output_tokens=generated)

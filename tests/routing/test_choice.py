@@ -7,8 +7,8 @@ from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Ask, Outcome
 from milepost.cache.paged_mirror import PagedMirror
 from milepost.cache.retention import Retention
-from milepost.cache.slot_mirror import SlotMirror
-from milepost.cache.slot_rules import SlotRules
+from milepost.engines.llamacpp.mirror import LlamaMirror
+from milepost.engines.llamacpp.rules import SlotRules
 from milepost.routing.arrival import GAP_SECONDS
 from milepost.routing.choice import Demand, choose, longest_prefix, soonest
 from milepost.routing.speed import Speed
@@ -76,7 +76,7 @@ def test_only_requests_that_race_for_a_slot_are_sent_apart():
         fleet = Fleet(seats, x=mirror)
         return [fleet.ledger.hold(fleet.start(demand([], text(name, 100)))) for name in "abc"]
 
-    slots = SlotMirror(3, SlotRules(), Habits([ATTENTION]))
+    slots = LlamaMirror(3, SlotRules(), Habits([ATTENTION]))
     assert holds(slots, 3) == pytest.approx([0, GAP_SECONDS, 2 * GAP_SECONDS])
     assert holds(pages(), None) == [0, 0, 0]
 

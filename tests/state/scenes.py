@@ -7,23 +7,24 @@ from milepost.cache.beliefs import Habits
 from milepost.cache.entry import ATTENTION, HYBRID
 from milepost.cache.mirror import Ask, Outcome
 from milepost.cache.paged_mirror import PagedMirror
-from milepost.cache.rivals import RivalMirrors
-from milepost.cache.slot_rules import SlotRules
+from milepost.core.compat import Capabilities, CompatGroup, Weights
+from milepost.core.drivers import Transfer
+from milepost.core.file_sizes import FileSizes
+from milepost.engines.llamacpp.estimator import ConfigEstimator
+from milepost.engines.llamacpp.rules import SlotRules
 from milepost.routing.choice import Demand, soonest
 from milepost.routing.standing import Standing
 from milepost.routing.threads import Turn
-from milepost.state.changes import Prepared, Sighted, Tried
+from milepost.state.changes import Prepared, Probed, Sighted
 from milepost.state.claims import Report
 from milepost.state.ledger import Ledger
-from milepost.steering.rules import Rules
-from milepost.steering.stance import Finding
-from milepost.steering.steps import Discard, Progress, Written
-from milepost.steering.store import Store
-from milepost.steering.vault import Sizes, Vault, Weights
+from milepost.store.plan import Discard, Progress
+from milepost.store.rules import Rules
+from milepost.store.store import Store
 from tests.support.prompts import prompt, text
 
-VAULT = Vault("abc123", Weights("tiny"), Sizes(100, 10.0), marker_bytes=120, members=("slots",))
-FINDING = Finding("pid 1", "tiny", 32_768, primes=True, aborts=True, vault=VAULT.id)
+GROUP = CompatGroup("abc123", Weights("tiny"), FileSizes(100, 10.0, 100), marker_bytes=120, members=("slots",))
+CAPABILITIES = Capabilities("pid 1", "tiny", 32_768, GROUP.id, resumes="checkpoints", erases=True, max_checkpoints=32)
 RULES = Rules("log", 6, 2048, False, 64, 10**9, 10**12, mounted=True)
 
 
@@ -32,11 +33,11 @@ def new_ledger():
 
 
 def enrol(state):
-    state.enrol(Standing("slots", RivalMirrors(1, [SlotRules(host_cache=False)], Habits([HYBRID])), 1))
+    state.enrol(Standing("slots", ConfigEstimator(1, [SlotRules(prompt_cache=False)], Habits([HYBRID])), 1))
     state.enrol(Standing("paged", PagedMirror(Habits([ATTENTION]), 16, None, 1000)))
     state.record(Sighted("slots", "pid 1", slotted=True))
     state.record(Sighted("paged", "pid 2"))
-    state.record(Tried("slots", FINDING, VAULT))
+    state.record(Probed("slots", CAPABILITIES, GROUP))
 
 
 def turn(name, turns=1, length=1000):
@@ -44,7 +45,7 @@ def turn(name, turns=1, length=1000):
     tokens = text("system", 512) + [token for number in range(turns) for token in text(f"{name}{number}", length)]
     outline = [sum(text(f"{name}{number}", 8)) for number in range(turns)]
     whole = prompt([*tokens, 1, 2], root=512, opening=512 + length, settled=len(tokens))
-    ask = Ask(whole, outline[-1], may_hint=True, primeable=True, route="chat")
+    ask = Ask(whole, outline[-1], may_hint=True, route="chat", user_starts=[*range(512, len(tokens), length)])
     return Demand(ask, Turn(outline, chain=whole.chain), f"{name}-{turns}")
 
 
@@ -63,8 +64,12 @@ async def claim(state, demand, backend):
 def finish(state, granted, reply=4):
     """As an engine would on which every step works."""
     if (plan := granted.bid.plan) is not None:
-        written = {save.file.name: Written(save.file.tokens, save.file.size, 0.001) for save in plan.saves}
-        discarded = [step.junk.name for step in plan.steps if isinstance(step, Discard)]
+        sizes = state.ledger.store.catalogue.groups[GROUP.id].sizes
+        saved = [save.file for save in plan.saves]
+        written = {
+            file.name: Transfer(file.tokens, sizes.expected(file.tokens, file.checkpoints), 0.001) for file in saved
+        }
+        discarded = [step.tombstone.name for step in plan.steps if isinstance(step, Discard)]
         progress = Progress([*written], written, discarded, restored=bool(plan.restore) or None, complete=True)
         state.record(Prepared(granted.bid.backend, granted.ticket, progress))
     outcome = Outcome(granted.demand.ask.prompt.tokens, reply, granted.bid.offer.reuse or None)

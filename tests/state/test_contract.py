@@ -68,16 +68,17 @@ async def test_a_file_that_one_replica_saved_another_restores(one, other):
     await serve(one, turn("a"), "slots")
     await serve(one, turn("b"), "slots")
     await other.sync()
-    assert bid(other, turn("a", 2), "slots").plan.restore.file.position == 1512
+    assert bid(other, turn("a", 2), "slots").plan.restore.file.position == 1514
 
 
 async def test_a_plan_that_is_never_reported_spoils_its_files(one, other):
-    granted = await claim(one, turn("a"), "slots")
+    await serve(one, turn("a"), "slots")
+    granted = await claim(one, turn("b"), "slots")
     one.release(granted, Report())
     await one.sync()
     await other.sync()
     assert files(other) == {}
-    assert set(other.ledger.store.catalogue.junk) == {save.file.name for save in granted.bid.plan.saves} != set()
+    assert set(other.ledger.store.catalogue.tombstones) == {save.file.name for save in granted.bid.plan.saves} != set()
     assert not one.holds(granted)
 
 
@@ -108,14 +109,14 @@ async def test_the_latest_order_stands_whichever_is_heard_first(one, other):
 
 
 async def test_a_pin_spares_a_conversation_from_a_warning_and_forgetting_drops_it(one, other):
-    for name in "abc":
+    for name in "abcd":
         await serve(one, turn(name), "slots")
     chain = turn("a").turn.chain
     other.record(Order("pin", f"{chain:016x}", time.time() + 60, time.time()))
     await eventually(lambda: chain in one.ledger.threads.pins)
     assert one.record(Relieved("warning")) == 1
     assert one.record(Forgotten(chain)) == 1
-    await eventually(lambda: sorted(position for position, _ in files(other).values()) == [512, 1512])
+    await eventually(lambda: sorted(position for position, _ in files(other).values()) == [1514])
 
 
 async def test_a_newcomer_knows_everything_before_it_is_ready(topology, join, one):
@@ -126,7 +127,7 @@ async def test_a_newcomer_knows_everything_before_it_is_ready(topology, join, on
     await one.sync()
     newcomer = await join(topology) if topology else one
     assert bid(newcomer, turn("c", 2), "paged").offer.reuse == 1504
-    assert len(files(newcomer)) == 3
+    assert len(files(newcomer)) == 1
     assert load(newcomer) == {"slots": 0, "paged": 1}
     assert newcomer.ledger.responses["resp_1"] == "paged"
     assert [record.id for record in newcomer.ledger.history.records] == ["a-1", "b-1", "c-1"]

@@ -6,16 +6,20 @@ from pathlib import Path
 
 import msgpack
 import pytest
+from xxhash import xxh32_digest
 
 from benchmarks.simulated import conversation, rigged
 from milepost.config.redis_url import read_redis_url
 from milepost.replay.trace import read_trace
 from milepost.sim import LlamaEngine, SlotCache
-from milepost.state import wire
+from milepost.state import codec, wire
 from milepost.state.catalogue_file import CatalogueFile
+from milepost.state.changes import Salvaged
+from milepost.state.migration import from_version_1
 from milepost.state.orders import Order
 from milepost.state.orders_file import read_orders
-from tests.state.scenes import FINDING, bid, files, load, turn
+from milepost.store.catalogue import Catalogue
+from tests.state.scenes import bid, files, load, turn
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -30,6 +34,7 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []
+    assert await redis.call("HGET", "{old}:meta", "version") == b"2"
     assert sorted(position for position, _ in files(state).values()) == [512, 612, 612, 712]
     assert bid(state, turn("p", 2, 100), "paged").offer.reuse == 608
     assert bid(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
@@ -39,22 +44,42 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
-def test_every_stored_field_keeps_its_name_and_its_default():
-    """Defaults are not stored, so changing one would change what old values mean."""
-    now = {
+def stored_fields():
+    return {
         f"{name}.{stored}" if default is wire.REQUIRED else f"{name}.{stored}={default!r}"
         for name, (_, fields) in wire.SCHEMA.items()
         for stored, (_, default) in fields.items()
     }
-    assert now == set((FIXTURES / "redis-1-fields.txt").read_text().splitlines())
+
+
+def test_every_field_of_version_1_keeps_its_default_or_is_migrated():
+    """Defaults are not stored, so changing one would change what old values mean."""
+    now = {line.partition("(")[0] for line in stored_fields()}
+    for line in (FIXTURES / "redis-1-fields.txt").read_text().splitlines():
+        name, field = line.partition("=")[0].split(".")
+        migrated = from_version_1(name, {field: ()} if field != "guess" else {})
+        if migrated and migrated[0] == name and field in migrated[1] and field != "spent":
+            assert line.partition("(")[0] in now
+
+
+def test_a_field_that_the_schema_lacks_is_an_error_and_not_a_silent_loss():
+    def stored(**more):
+        packed = msgpack.packb({"": "Snapshot", "heard": {}, "at": 0.0, "changes": [], **more})
+        return bytes([wire.VERSION]) + xxh32_digest(packed) + packed
+
+    assert codec.decode(stored()) == wire.Snapshot({}, 0.0, ())
+    with pytest.raises(codec.Corrupt):
+        codec.decode(stored(unheard_of=1))
 
 
 def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):
     shutil.copy(FIXTURES / "catalogue-1.msgpack", tmp_path / "catalogue.msgpack")
-    catalogue, findings = (file := CatalogueFile(tmp_path)).open()
+    found, catalogue = (file := CatalogueFile(tmp_path)).open(), Catalogue()
     file.close()
-    assert catalogue.best("abc123", turn("a", 3, 100).ask.prompt)[1] == 712
-    assert (len(catalogue.files), findings, log) == (4, {"slots": FINDING}, [])
+    catalogue.take_in(found.holdings.groups, found.holdings.files, found.holdings.tombstones)
+    asked = turn("a", 3, 100).ask.prompt
+    assert max(each.reuse(asked) for each in catalogue.matching("abc123", asked)) == 712
+    assert (len(catalogue.files), found.backends["slots"].group, log) == (4, "abc123", [])
     assert read_orders(FIXTURES / "orders-1.json")[-1] == Order("drain", "slots", 1.0, 2.0)
 
 
@@ -63,11 +88,13 @@ def test_version_1_of_the_recorded_trace_opens_whole():
     assert (second.after, second.prompt.common(first.prompt), second.prompt.root) == (first, first.prompt.tokens, 100)
 
 
-@pytest.mark.parametrize(("content", "kept"), [(msgpack.packb({"version": 2}), True), (b"\xc1 junk", False)])
+@pytest.mark.parametrize(
+    ("content", "kept"), [(msgpack.packb({"version": wire.VERSION + 1}), True), (b"\xc1 junk", False)]
+)
 def test_a_newer_catalogue_is_left_alone_and_a_damaged_one_replaced(tmp_path, log, content, kept):
     (path := tmp_path / "catalogue.msgpack").write_bytes(content)
     file = CatalogueFile(tmp_path)
-    file.write(*file.open())
+    file.write(file.open() or wire.StateFolder(Salvaged((), (), ()), {}, {}))
     file.close()
     assert (path.read_bytes() == content, len(log)) == (kept, 1)
 

@@ -11,7 +11,6 @@ from benchmarks.servers import free_port
 from milepost.state import shared, wire
 from milepost.state.changes import Noted
 from milepost.state.orders import Order
-from milepost.steering.steps import Fork
 from tests.state.scenes import bid, claim, eventually, files, finish, load, new_ledger, serve, turn
 
 QUICK = {"claim_period": 1, "redis_timeout": 0.3}
@@ -23,6 +22,11 @@ def key(join, name):
 
 def warnings(log):
     return [record["event"] for record in log if record["log_level"] == "warning"]
+
+
+def restores(state, demand):
+    plan = bid(state, demand, "slots").plan
+    return plan is not None and plan.restore is not None
 
 
 async def scripts_run(redis):
@@ -57,6 +61,7 @@ async def test_a_claim_outlives_its_period_while_its_replica_does(redis, join):
 
 async def test_a_replica_that_stalls_loses_its_claim_and_knows_it(redis, join):
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
+    await serve(one, turn("b"), "slots")
     granted, thaw, step = await claim(one, turn("a"), "slots"), asyncio.Event(), one._step
 
     async def stalled():
@@ -77,11 +82,12 @@ async def test_a_replica_that_stalls_loses_its_claim_and_knows_it(redis, join):
 
 async def test_a_client_that_leaves_while_redis_answers_leaves_no_claim(redis, join):
     state = await join(redis.url)
-    asking = asyncio.create_task(state.claim(turn("a"), bid(state, turn("a"), "slots")))
+    await serve(state, turn("a"), "slots")
+    asking = asyncio.create_task(state.claim(turn("b"), bid(state, turn("b"), "slots")))
     await asyncio.sleep(0)
     asking.cancel()
     await state.sync()
-    await eventually(lambda: load(state)["slots"] == 0 and state.ledger.store.catalogue.junk)
+    await eventually(lambda: load(state)["slots"] == 0 and state.ledger.store.catalogue.tombstones)
 
 
 async def test_with_no_redis_at_the_start_requests_go_on_and_are_shared_when_it_comes(launch, tmp_path, join, log):
@@ -89,7 +95,7 @@ async def test_with_no_redis_at_the_start_requests_go_on_and_are_shared_when_it_
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
     await serve(one, turn("a"), "paged")
     await serve(other, turn("b"), "paged")
-    assert [type(step) for step in (await serve(one, turn("c"), "slots")).bid.plan.steps] == [Fork]
+    assert [(await serve(one, turn(name), "slots")).bid.plan for name in "cd"] == [None, None]
     assert (one.status, bid(one, turn("a", 2), "paged").offer.reuse) == ("offline", 1504)
     await launch(redis)
     for state in (one, other):
@@ -97,30 +103,30 @@ async def test_with_no_redis_at_the_start_requests_go_on_and_are_shared_when_it_
     assert warnings(log) == ["Redis cannot be used; routing from local knowledge"] * 2
 
 
-async def test_the_first_replica_back_stays_on_its_guard_while_the_others_return(launch, tmp_path, join):
+async def test_the_first_replica_back_touches_no_file_while_the_others_return(launch, tmp_path, join):
     redis = RedisServer(folder=tmp_path)
     first = await join(redis.url, **QUICK)
     await launch(redis)
     await eventually(lambda: first.status == "shared")
     await serve(first, turn("a"), "slots")
-    assert [type(step) for step in bid(first, turn("a", 2), "slots").plan.steps] == [Fork]
-    await eventually(lambda: bid(first, turn("a", 2), "slots").plan.saves)
+    assert bid(first, turn("b"), "slots").plan is None
+    await eventually(lambda: bid(first, turn("b"), "slots").plan)
 
 
 async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
     one, other = await join(redis.url, redis_timeout=0.3), await join(redis.url, redis_timeout=0.3)
-    await serve(one, turn("a"), "slots")
+    for name in "ac":
+        await serve(one, turn(name), "slots")
     redis.freeze()
     try:
         granted = await claim(one, turn("b"), "slots")
-        assert (one.status, granted.bid.plan.touches_files) == ("offline", False)
+        assert (one.status, granted.bid.plan) == ("offline", None)
         finish(one, granted)
     finally:
         redis.freeze(False)
-    await eventually(lambda: one.status == other.status == "shared" and other.ledger.history.tally.total.requests == 2)
+    await eventually(lambda: one.status == other.status == "shared" and other.ledger.history.tally.total.requests == 3)
     await eventually(lambda: load(one) == load(other) == {"slots": 0, "paged": 0})
-    assert other.ledger.store.stances["slots"].unknown == {0}
-    await eventually(lambda: bid(other, turn("a", 2), "slots").plan.restore)
+    await eventually(lambda: restores(other, turn("a", 2)))
 
 
 @pytest.mark.parametrize("loss", ["flush", "restart", "log deleted", "wrong type", "snapshot damaged"])
@@ -144,10 +150,10 @@ async def test_after_a_loss_the_state_comes_back_and_restores_wait_one_period(re
             }[loss]
         )
     newcomer = await join(redis.url, **QUICK)
-    await eventually(lambda: len(files(newcomer)) == 3 and load(newcomer)["paged"] == 1)
+    await eventually(lambda: len(files(newcomer)) == 1 and load(newcomer)["paged"] == 1)
     await eventually(lambda: newcomer.ledger.store.quiet_until)
-    assert not bid(newcomer, turn("a", 2), "slots").plan.restore
-    await eventually(lambda: bid(newcomer, turn("a", 2), "slots").plan.restore)
+    assert not restores(newcomer, turn("a", 2))
+    await eventually(lambda: restores(newcomer, turn("a", 2)))
     assert newcomer.ledger.orders.value("drain", "paged")
     finish(one, running)
     await eventually(lambda: load(newcomer)["paged"] == 0)
@@ -155,7 +161,8 @@ async def test_after_a_loss_the_state_comes_back_and_restores_wait_one_period(re
 
 async def test_files_from_a_state_folder_join_a_catalogue_that_lacks_them(redis, join):
     alone = await join(None)
-    await serve(alone, turn("a"), "slots")
+    for name in "abc":
+        await serve(alone, turn(name), "slots")
     empty, restarted = await join(redis.url), new_ledger()
     restarted.store.catalogue = alone.ledger.store.catalogue
     await join(redis.url, restarted)
@@ -165,7 +172,8 @@ async def test_files_from_a_state_folder_join_a_catalogue_that_lacks_them(redis,
 async def test_a_failover_loses_nothing(tmp_path, join):
     async with sentinel_group(tmp_path) as group:
         one, other = await join(group.url, redis_timeout=0.5), await join(group.url, redis_timeout=0.5)
-        await serve(one, turn("a"), "slots")
+        for name in "acd":
+            await serve(one, turn(name), "slots")
         await group.fail_over()
         await serve(one, turn("b"), "paged")
         await eventually(lambda: bid(other, turn("b", 2), "paged").offer.reuse == 1504)
@@ -188,7 +196,7 @@ async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
     await serve(state, turn("a"), "slots")
     assert state.status == "offline"
     assert await redis.call("KEYS", "*") == [key(join, "meta").encode()]
-    assert await redis.call("HGETALL", key(join, "meta")) == [b"version", b"2"]
+    assert await redis.call("HGETALL", key(join, "meta")) == [b"version", b"%d" % (wire.VERSION + 1)]
     assert "a later release" in log[0]["cause"]
 
 
@@ -203,9 +211,9 @@ async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch
     assert await redis.call("XLEN", key(join, "log")) < 300
     assert all([await redis.call("TTL", name) > 0 for name in await redis.call("KEYS", "*")])
     newcomer = await join(redis.url)
-    assert (len(files(newcomer)), load(newcomer)["slots"]) == (2, 1)
+    assert (len(files(newcomer)), load(newcomer)["slots"]) == (0, 1)
     finish(one, running)
-    await eventually(lambda: len(files(newcomer)) == 3)
+    await eventually(lambda: len(files(newcomer)) == 1)
     assert bid(newcomer, turn("b", 2), "slots").offer.reuse >= 1510
 
 

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from milepost.admin.schemas import FindingView
 from milepost.config import Settings
 from milepost.engines.backend import Backend
+from milepost.gateway.probing import OTHER_FOLDER
+from milepost.store.store import Store
+from milepost.store.writes import DAILY_BYTES
 
 SAVES = ("llama.cpp", "strata")
 EVENTS = {
@@ -12,6 +15,26 @@ EVENTS = {
     "sglang": """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557"}'""",
 }
 COUNTS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
+
+
+SAME_FOLDER = "Give --checkpoint-dir the engines' --slot-save-path, or leave it out."
+
+
+def store_advice(store: Store, name: str, now: float) -> Iterator[FindingView]:
+    """Say where the store holds back on a backend, and why."""
+    backend = store.backends[name]
+    if backend.capabilities.other_folder:
+        yield FindingView("store_limited", f"Its files are not thinned or deleted: {OTHER_FOLDER}", SAME_FOLDER, name)
+    if store.paused:
+        title = "Saves are paused: the folder's disk or the host's memory is nearly full"
+        yield FindingView("store_limited", title, "Free some space, or lower --prompt-cache-budget.", name)
+    if store.allowance(backend, now)[1] > 1:
+        hourly = store.rules.writes
+        limit = f"{DAILY_BYTES / 1e9:,.0f} GB a day" if hourly is None else f"{hourly / 1e9:,.3g} GB an hour"
+        fix = "Raise --prompt-cache-writes, or put the folder in RAM and mount it with --checkpoint-dir."
+        yield FindingView(
+            "write_limit", f"The write limit of {limit} binds, so only the best saves are made", fix, name
+        )
 
 
 def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: bool) -> Iterator[FindingView]:
@@ -22,6 +45,9 @@ def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: 
     if unable and engine in SAVES:
         fix = "Start it with --slot-save-path DIR, one writable folder for all servers of a model."
         yield FindingView("engine_flag", f"It saves no checkpoints: {unable}", fix, name)
+    if backend.description.outdated:
+        title = "It is an older build, whose slot files hold no checkpoints and which a repeated prompt can abort"
+        yield FindingView("engine_flag", title, "Upgrade llama.cpp to a build of November 2026 or later.", name)
     if uncounted and engine in COUNTS:
         yield FindingView("engine_flag", "It does not report reuse", f"Start it with {COUNTS[engine]}.", name)
     if engine in EVENTS and backend.description.events is None and backend.settings.kv_events:

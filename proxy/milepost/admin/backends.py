@@ -11,7 +11,7 @@ from milepost.config.backends import backend_from
 from milepost.config.mistakes import Mistake
 from milepost.engines.backend import Backend, Health
 from milepost.gateway.refusal import Refusal, quoted
-from milepost.steering.chores import Occasion
+from milepost.store.jobs import Occasion
 
 MOST_BACKENDS = 1024
 SAVE_SECONDS = 30.0  # after which the answer goes out, and saving goes on
@@ -61,8 +61,8 @@ async def drain(desk: Desk, call: Call) -> BackendView:
     """Send a backend no more requests, and save what its slots hold. It is `drained` once both are done."""
     backend = _named(desk, call.subject)
     await desk.order("drain", backend.name, 1.0)
-    if desk.steward:
-        await asyncio.wait([desk.steward.soon(backend, Occasion.LEAVING)], timeout=SAVE_SECONDS)
+    if desk.maintenance:
+        await asyncio.wait([desk.maintenance.soon(backend, Occasion.LEAVING)], timeout=SAVE_SECONDS)
     return view(desk, backend)
 
 
@@ -76,7 +76,7 @@ async def resume(desk: Desk, call: Call) -> BackendView:
 async def press(desk: Desk, call: Call) -> Dropped:
     """Drop the saved conversations that a backend can restore. A warning spares the latest and the pinned."""
     backend = _named(desk, call.subject)
-    dropped = await desk.steward.relieve(call.body.level, backend.name) if desk.steward else 0
+    dropped = await desk.maintenance.relieve(call.body.level, backend.name) if desk.maintenance else 0
     await desk.state.sync()
     return Dropped(dropped)
 
@@ -87,7 +87,7 @@ def view(desk: Desk, backend: Backend) -> BackendView:
     running = len(standing.running) if standing else 0
     state: Any = str(backend.health)
     if backend.draining:
-        unsaved = standing and backend.usable and ledger.chore(backend.name, Occasion.LEAVING, desk.clock()).saves
+        unsaved = standing and backend.usable and ledger.job(backend.name, Occasion.LEAVING, desk.clock()).saves
         state = "draining" if running or unsaved else "drained"
     return BackendView(
         backend.name,
@@ -110,14 +110,14 @@ def _abilities(desk: Desk, backend: Backend) -> list[str]:
     if (description := backend.description) is None:
         return []
     store = desk.state.ledger.store
-    stance = store.stances.get(backend.name) if store else None
+    known = store.backends.get(backend.name) if store else None
     able = {
         "reports_reuse": not description.silent,
         "tokenize": bool(description.props),
         "kv_events": backend.feed is not None,
         "cache_salt": backend.salts,
-        "prime": stance is not None and stance.finding.primes,
-        "save_restore": stance is not None and stance.vault(desk.clock()) is not None,
+        "prime": known is not None and known.capabilities.erases,
+        "save_restore": known is not None and known.group(desk.clock()) is not None,
     }
     return [*(name for name, has in able.items() if has), *sorted(description.levers)]
 

@@ -11,9 +11,9 @@ from milepost.cache.entry import Entry
 from milepost.gateway.refusal import Refusal, quoted
 from milepost.state.changes import Forgotten
 from milepost.state.ledger import Ledger
-from milepost.steering.chores import Occasion
-from milepost.steering.saved import Saved
-from milepost.steering.tree import Tree
+from milepost.store.files import SlotFile
+from milepost.store.jobs import Occasion
+from milepost.store.tree import Tree
 
 FOR_EVER = sys.float_info.max
 MOST_PINS = 1024
@@ -44,8 +44,8 @@ async def forget_chain(desk: Desk, call: Call) -> Dropped:
     await unpin(desk, chain)
     dropped = desk.state.record(Forgotten(chain))
     await desk.state.sync()
-    if desk.steward and dropped:
-        await desk.steward.everywhere(Occasion.PURGE)
+    if desk.maintenance and dropped:
+        await desk.maintenance.everywhere(Occasion.PURGE)
     return Dropped(dropped)
 
 
@@ -77,7 +77,9 @@ async def unpin(desk: Desk, chain: int) -> None:
 
 async def save_now(desk: Desk) -> None:
     """A pinned conversation that is only in a slot would not survive a restart."""
-    if desk.steward and (saving := [desk.steward.soon(each, Occasion.LEAVING) for each in desk.fleet.serving(None)]):
+    if desk.maintenance and (
+        saving := [desk.maintenance.soon(each, Occasion.LEAVING) for each in desk.fleet.serving(None)]
+    ):
         await asyncio.wait(saving, timeout=SAVE_SECONDS)
 
 
@@ -112,7 +114,7 @@ def _views(ledger: Ledger, uses: dict[int, float], now: float) -> list[Chain]:
             if (chain := tips.get(entry.tip)) is not None and entry.used >= held[chain].get(name, entry).used:
                 held[chain][name] = entry
     tree = _tree(ledger)
-    owners: dict[Saved, set[int]] = {}
+    owners: dict[SlotFile, set[int]] = {}
     for leaf in tree.leaves:
         for file in tree.chain(leaf):
             owners.setdefault(file, set()).add(leaf.entry.prompt.chain)
@@ -128,7 +130,7 @@ def _view(
     chain: int,
     used: float,
     held: dict[str, Entry],
-    files: Sequence[Saved],
+    files: Sequence[SlotFile],
     saved: list[SavedCheckpoint],
     until: float,
     now: float,
@@ -139,7 +141,12 @@ def _view(
         chain_id(chain),
         max((entry.length for entry in entries), default=0),
         max((entry.prompt.root for entry in entries), default=0),
-        sorted({*(mark for holder in holders for mark in holder.checkpoints), *(file.position for file in files)}),
+        sorted(
+            {
+                *(mark for holder in holders for mark in holder.checkpoints),
+                *(at for file in files for at in (*file.checkpoints, file.position)),
+            }
+        ),
         holders,
         saved,
         sum(file.size for file in files),
@@ -149,6 +156,6 @@ def _view(
     )
 
 
-def _restorers(ledger: Ledger, file: Saved) -> list[str]:
-    stances = ledger.store.stances if ledger.store else {}
-    return [name for name, stance in stances.items() if stance.finding.vault == file.vault and name in ledger.standings]
+def _restorers(ledger: Ledger, file: SlotFile) -> list[str]:
+    known = ledger.store.backends if ledger.store else {}
+    return [name for name, each in known.items() if each.capabilities.group == file.group and name in ledger.standings]

@@ -9,19 +9,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 from milepost.admin.access import is_loopback
-from milepost.admin.advice import advice
+from milepost.admin.advice import SAME_FOLDER, advice
 from milepost.config import Settings
+from milepost.core.compat import Capabilities, CompatGroup
+from milepost.core.drivers import SlotFolder, StepFailed
 from milepost.engines.backend import Backend, Health
+from milepost.engines.folder import MountedFolder
 from milepost.engines.link import NETWORK_ERRORS, Link, open_sessions
 from milepost.engines.probe import NotReady, probe
-from milepost.engines.slot_files import Saving, StepRefused, can_save
+from milepost.engines.slot_routes import SavesSlots, SlotRoutes
 from milepost.gateway.fleet import Fleet
+from milepost.gateway.probing import OTHER_FOLDER, probe_files
 from milepost.identify import Identifier
 from milepost.state.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
-from milepost.steering.vault import Vault
 
 PATIENCE = 60.0  # for a tokenizer to load, or a trial to end
+LONG_LIST_BYTES = 1024**3  # of checkpoints in a slot, past which --ctx-checkpoints is worth lowering
+FEWER_CHECKPOINTS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +46,12 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         async with open_sessions(settings.connect_timeout, settings.idle_timeout) as sessions:
             fleet.backends = {each.name: Backend(each, Link(each, sessions)) for each in settings.backends}
-            vaults: list[Vault] = []
+            groups: list[CompatGroup] = []
+            folder = MountedFolder(settings.checkpoint_dir, executor) if settings.checkpoint_dir else None
             probes = await asyncio.gather(*(_probe(backend, settings) for backend in fleet.backends.values()))
             for backend, probed in zip(fleet.backends.values(), probes, strict=True):
                 yield probed
-                for check in await _abilities(backend, settings, vaults if trial else None):
+                for check in await _abilities(backend, settings, groups if trial else None, folder):
                     yield check
             fleet.regroup()
             for pool in fleet.pools:
@@ -65,8 +71,7 @@ def _settings(settings: Settings) -> list[Check]:
             Check("problem", "config", f"cannot write in {settings.state_dir}", "Choose another --state-dir.")
         )
     if (folder := settings.checkpoint_dir) and not (folder.is_dir() and _can_create(folder)):
-        fix = "Give --checkpoint-dir the engines' --slot-save-path, or leave it out."
-        checks.append(Check("problem", "config", f"{folder} is not a writable folder", fix))
+        checks.append(Check("problem", "config", f"{folder} is not a writable folder", SAME_FOLDER))
     return checks
 
 
@@ -114,33 +119,45 @@ async def _probe(backend: Backend, settings: Settings) -> Check:
     return Check("ok", backend.name, f"{found.engine.name}, serving {models}{slots}")
 
 
-async def _abilities(backend: Backend, settings: Settings, vaults: list[Vault] | None) -> list[Check]:
-    """With `vaults`, it is tried: that overwrites one slot, and may leave a marker file."""
+async def _abilities(
+    backend: Backend, settings: Settings, groups: list[CompatGroup] | None, folder: SlotFolder | None
+) -> list[Check]:
+    """Check what a backend can do. With `groups` its files are probed, which overwrites a slot and leaves a marker."""
     engine, description = backend.engine, backend.description
     checks: list[Check] = []
     unable = None
-    if isinstance(engine, Saving) and description and (vaults is not None or not description.asleep):
+    if isinstance(engine, SavesSlots) and description and (groups is not None or not description.asleep):
         try:
             async with asyncio.timeout(PATIENCE):
-                if not await can_save(backend.link):
+                if not await SlotRoutes(backend.link).can_save():
                     unable = "it has no folder for them"
-                elif vaults is not None:
-                    finding, vault = await engine.try_out(backend.link, backend.name, description, vaults)
-                    unable = finding.reason
-                    if vault:
-                        shared = (
-                            ", in a folder that another backend shares" if vault.id in {v.id for v in vaults} else ""
-                        )
-                        checks.append(
-                            Check("ok", backend.name, f"saves {vault.sizes.per_token:,.0f} bytes a token{shared}")
-                        )
-                        vaults.append(vault)
-        except (StepRefused, *NETWORK_ERRORS) as error:
-            unable = f"asking it failed ({type(error).__name__})"
+                elif groups is not None:
+                    capabilities, group = await probe_files(backend, engine, description, groups, folder)
+                    unable = capabilities.reason
+                    if group:
+                        checks += _files(backend.name, capabilities, group, shared=group.id in {g.id for g in groups})
+                        groups.append(group)
+        except (StepFailed, TimeoutError) as error:
+            unable = f"asking it failed ({str(error) or type(error).__name__})"
         if not unable and settings.steer != "store":
             checks.append(Check("advice", backend.name, "can save checkpoints", "Start Milepost with --steer store."))
     found = advice(backend, settings, unable, uncounted=False)
     return checks + [Check("advice", backend.name, each.title[0].lower() + each.title[1:], each.fix) for each in found]
+
+
+def _files(name: str, capabilities: Capabilities, group: CompatGroup, shared: bool) -> list[Check]:
+    sizes = group.sizes
+    saves = f"saves {sizes.per_token:,.0f} bytes a token"
+    if capabilities.resumes == "checkpoints":
+        saves += f" and {sizes.checkpoint:,} a checkpoint"
+    checks = [Check("ok", name, saves + ", in a folder that another backend shares" * shared)]
+    if capabilities.other_folder:
+        checks.append(Check("problem", name, OTHER_FOLDER, SAME_FOLDER))
+    full_list = capabilities.max_checkpoints * sizes.checkpoint
+    if full_list > LONG_LIST_BYTES and capabilities.max_checkpoints > FEWER_CHECKPOINTS:
+        fix = f"Start it with --ctx-checkpoints {FEWER_CHECKPOINTS}, and repeat that in its [[backend]] table."
+        checks.append(Check("advice", name, f"a full list of checkpoints adds {full_list / 1e9:.1f} GB to a save", fix))
+    return checks
 
 
 async def _tokenizer(model: str, identifier: Identifier, spec: str) -> Check:

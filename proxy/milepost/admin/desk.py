@@ -11,7 +11,7 @@ from aiohttp import web
 from milepost.admin.schemas import Page, Paging
 from milepost.config import Settings
 from milepost.gateway.fleet import Fleet
-from milepost.gateway.steward import Steward
+from milepost.gateway.maintenance import StoreMaintenance
 from milepost.gateway.waiting import WaitingRoom
 from milepost.state.interface import State
 from milepost.state.orders import Kind, Order
@@ -26,7 +26,7 @@ class Desk:
     fleet: Fleet
     state: State
     room: WaitingRoom
-    steward: Steward | None
+    maintenance: StoreMaintenance | None
     warm: asyncio.Event
     clock: Callable[[], float]
 

@@ -22,7 +22,7 @@ from milepost.gateway.refusal import Refusal, quoted, unavailable
 from milepost.identify import Identity
 from milepost.routing.choice import STRATEGIES, Bid, Demand
 
-# Two tokens, since the first is never fed back, and an engine that holds no more than the prompt may abort on it.
+# Two tokens, since the first is never fed back, and an older llama.cpp that holds just the prompt may abort on it.
 BRIEF: Mapping[str, Mapping[str, Any]] = {
     "responses": {"max_output_tokens": 2},
     "native": {"n_predict": 2},
@@ -42,14 +42,14 @@ async def explain(desk: Desk, call: Call) -> Explanation:
     decision = desk.room.weigh(demand, backends)
     ranked = sorted(decision.bids, key=STRATEGIES[desk.settings.strategy])
     best = {bid.backend: bid for bid in reversed(ranked)}
-    steps = decision.bid.plan.steps if decision.bid.plan else ()
+    steps = decision.bid.plan.step_names if decision.bid.plan else ()
     return Explanation(
         pool.model,
         chain_id(demand.turn.chain),
         identity.prompt.tokens,
         identity.exact,
         decision.bid.backend,
-        [type(step).__name__.lower() for step in steps],
+        list(steps),
         [_candidate(bid) for bid in ranked if best[bid.backend] is bid],
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from milepost.admin.advice import advice
+from milepost.admin.advice import advice, store_advice
 from milepost.admin.chains import chain_id
 from milepost.admin.desk import Call, Desk, page
 from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats
@@ -65,10 +65,11 @@ def _findings(desk: Desk) -> Iterator[FindingView]:
         if record.predicted:
             counted.setdefault(record.backend, []).append(record.cached is not None)
     for name, backend in desk.fleet.backends.items():
-        stance, counts = ledger.store.stances.get(name) if ledger.store else None, counted.get(name, [])
-        unable = (
-            None if stance is None else stance.off_reason if desk.clock() < stance.off_until else stance.finding.reason
-        )
+        known, counts = ledger.store.backends.get(name) if ledger.store else None, counted.get(name, [])
+        unable = None
+        if ledger.store and known:
+            unable = known.off_reason if desk.clock() < known.off_until else known.capabilities.reason
+            yield from store_advice(ledger.store, name, desk.clock())
         yield from advice(backend, desk.settings, unable, len(counts) >= ENOUGH_UNCOUNTED and not any(counts))
 
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt, common_blocks
 
-LARGEST_RATIO = 4  # no two tokenizers differ by more
-
 
 def aligned(ask: Ask, counted: int, earlier: Prompt | None) -> Ask:
     """Blocks shared with `earlier` keep its positions, so that checkpoints stay on their message boundaries.
@@ -16,8 +14,6 @@ def aligned(ask: Ask, counted: int, earlier: Prompt | None) -> Ask:
     The other blocks are stretched to end at `counted`.
     """
     prompt = ask.prompt
-    if not prompt.tokens / LARGEST_RATIO <= counted <= prompt.tokens * LARGEST_RATIO:
-        return ask
     ends = array("I")
     if earlier is not None:
         ends = earlier.ends[: min(common_blocks(prompt.keys, earlier.keys), len(prompt.ends) - 1)]
@@ -38,4 +34,5 @@ def aligned(ask: Ask, counted: int, earlier: Prompt | None) -> Ask:
         settled=moved(prompt.settled),
         boundaries=[moved(position) for position in prompt.boundaries],
     )
-    return replace(ask, prompt=prompt_as_counted, pin=ask.pin and moved(ask.pin))
+    user_starts = [moved(position) for position in ask.user_starts]
+    return replace(ask, prompt=prompt_as_counted, pin=ask.pin and moved(ask.pin), user_starts=user_starts)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from milepost.cache.contents import Contents, Held
-from milepost.cache.entry import ATTENTION, Entry, Rewind
+from milepost.cache.entry import ATTENTION, HYBRID, Entry, Rewind
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
 
@@ -27,8 +27,11 @@ class Habits:
         """A setting or a count has told the believed kind apart from a model that rewinds differently."""
         return len(self._votes) == 1 or any(self._votes.values())
 
-    def settle(self, kind: Rewind) -> None:
-        self._votes, self.rewind = {kind: 0}, kind
+    def settle(self, rewinds: bool) -> None:
+        """Take a probe's word on whether the model can go back to any token."""
+        left = {kind: votes for kind, votes in self._votes.items() if (kind == ATTENTION) == rewinds}
+        self._votes = left or {ATTENTION if rewinds else HYBRID: 0}
+        self.rewind = max(self._votes, key=self._votes.__getitem__)
 
     def describe(self, held: Iterable[Held]) -> Contents:
         return Contents(tuple(held), self.rewind if self.proven else None, self.replies_return)

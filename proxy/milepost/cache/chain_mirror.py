@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from milepost.cache.beliefs import Habits
 from milepost.cache.chain import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stops
 from milepost.cache.contents import PARKED, Held
-from milepost.cache.entry import HYBRID, Entry, Rewind
+from milepost.cache.entry import HYBRID, Entry
 from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint, Retention
@@ -66,10 +66,6 @@ class ChainMirror(ShelfMirror):
     def replies_return(self) -> bool:
         return self.habits.replies_return
 
-    @property
-    def keeps_idle(self) -> bool:
-        return not self._rules.parking.slots
-
     def idle(self) -> Sequence[tuple[int, Entry | None]]:
         return [] if self._visits else [(0, self._live)]
 
@@ -79,23 +75,14 @@ class ChainMirror(ShelfMirror):
             entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.settled or entry.length, entry.used),))
         self._live, self._live_is_fleeting = entry, False
 
+    def scrub(self, slot: int) -> None:
+        """Strata is never scrubbed."""
+
     def task_started(self) -> None:
         """It has no other slot to disturb."""
 
-    def holding(self, prompt: Prompt) -> Sequence[Entry]:
-        return [entry for entry in self.entries() if entry.prompt.keys.startswith(prompt.keys)]
-
-    def will_hold(self, prompt: Prompt) -> bool:
-        return False
-
-    def may_load(self, prompt: Prompt, slot: int | None) -> bool:
-        return True
-
-    def rewinds_like(self, rewind: Rewind) -> None:
-        """Strata never rewinds, whatever its model."""
-
-    def weighs(self, token_bytes: float) -> None:
-        """Its parking is counted in conversations."""
+    def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
+        """Strata never rewinds, whatever its model, and its parking is counted in conversations."""
 
     def _hint(self, ask: Ask, source: Entry | None) -> int | None:
         if not ask.steers:

@@ -12,7 +12,7 @@ class Held:
     entry: Entry
     place: int = 0  # in the engine's own terms: a slot, a kind of entry, or PARKED
     model: str = ""  # on an engine with a cache for each
-    peak: int = 0  # see `host_cache.Parked`
+    peak: int = 0  # see `llamacpp.prompt_cache.Cached`
 
 
 @dataclass(frozen=True, slots=True)

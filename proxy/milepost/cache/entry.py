@@ -18,6 +18,10 @@ class Rewind:
     def allows(self, state: int, position: int) -> bool:
         return state - position <= self.reach or state <= self.whole
 
+    def allows_checkpoint(self, checkpoint: int, position: int) -> bool:
+        """A checkpoint holds just one window, without a live state's margin, so it gives back one token at most."""
+        return checkpoint - position <= min(self.reach, 1) or checkpoint <= self.whole
+
 
 ATTENTION = Rewind("attention", sys.maxsize)
 HYBRID = Rewind("hybrid", 0)
@@ -30,6 +34,8 @@ class Entry:
     tip: int = 0  # the conversation's last message when this was read
     reply: int = 0  # generated tokens that the engine holds after the prompt
     checkpoints: tuple[Checkpoint, ...] = ()
+    checkpoints_made: int = 0  # the most that the engine can have made for it, predicted or not
+    exact: bool = True  # false if its inner positions were stretched to fit the engine's count
 
     @property
     def length(self) -> int:
@@ -47,7 +53,7 @@ class Entry:
         if rewind.allows(self.length, common):
             return common
         for checkpoint in reversed(self.checkpoints):
-            if rewind.allows(checkpoint.position, common):
+            if rewind.allows_checkpoint(checkpoint.position, common):
                 return min(common, checkpoint.position)
         return 0
 

@@ -25,7 +25,6 @@ class Ask:
     may_hint: bool = False
     use_cache: bool = True
     route: str = ""  # the dialect's name
-    primeable: bool = False  # its token ids are known
     model: str = ""
     media: bool = False
     user_last: bool = False  # the last message is the user's
@@ -35,18 +34,14 @@ class Ask:
     fleeting: bool = False  # it takes no checkpoints and is not kept (Strata)
     requantised: bool = False  # it names its own KV precision (SwiftLM)
     sightings: tuple[Sighting, ...] = ()
-    terse: bool = False  # it asks for at most one token, which leaves its slot holding just the prompt
+    user_starts: Sequence[int] = ()  # where user messages start, at which llama.cpp takes checkpoints
+    primer: int = 0  # the length of this request cut after its tools, if that would leave a checkpoint worth having
 
     def sighting(self, backend: str) -> Sighting:
         for each in self.sightings:
             if each.backend == backend:
                 return each
         return UNSEEN
-
-    @property
-    def strays(self) -> bool:
-        """No slot can be named for it, so the engine takes the one that matches best."""
-        return not self.may_hint and self.slot is None
 
     @property
     def tolerance(self) -> int:
@@ -58,6 +53,7 @@ class Ask:
 class Loss:
     entry: Entry
     tokens: int  # what its conversation would have to read again
+    cached: bool = False  # the engine's prompt cache should keep it, so `tokens` only prices the risk
 
 
 @value()
@@ -71,8 +67,11 @@ class Offer:
     after: int | None = None  # the ticket of a running request that has to end first
     slot: int | None = None  # where it would run, on an engine whose slots can be saved
     leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
-    root_gain: int = 0  # tokens of a system prompt that the slot can resume from afterwards, less those it could before
-    toll: int = 0  # tokens' worth of harm that no loss shows
+    root_gain: int = 0  # tokens of the system prompt that it reads although another offer could reuse them
+    scrub: int | None = None  # a slot to overwrite first, which makes llama.cpp turn to its prompt cache
+    risk: float = 0.0  # above 0 if it resumes from the engine's prompt cache: the chance that the entry is gone
+    unknown_slots: bool = False  # the engine picks among slots that may hold more than the mirror knows
+    read_back: bool = False  # the mirror wants the slots' lengths once the request has ended
 
 
 @value()
@@ -82,8 +81,8 @@ class Outcome:
     reached: int  # how far it read; 0 if it refused
     reply: int = 0
     cached: int | None = None
-    slot: int | None = None  # where it ran, if the engine said
     counted: int | None = None  # the whole prompt, in the engine's tokens
+    slot_lengths: Sequence[int | None] = ()  # as read back afterwards; None for a slot that was busy
 
 
 class Verdict(StrEnum):

@@ -14,6 +14,7 @@ from milepost.cache.prompt import Prompt
 from milepost.value import value
 
 MOST_PENDING = 16  # running requests that a new one is compared with
+LARGEST_RATIO = 4  # no two tokenizers differ by more
 
 
 @value()
@@ -89,7 +90,8 @@ class ShelfMirror(ABC):
         ask, source, reuse = visit.ask, visit.source, outcome.cached
         reached, reply = outcome.reached, outcome.reply
         whole = not ask.exact and reached == ask.prompt.tokens
-        if outcome.counted and whole and self._needs_aligning(reached, outcome.counted):
+        plausible = reached / LARGEST_RATIO <= (outcome.counted or 0) <= reached * LARGEST_RATIO
+        if outcome.counted and whole and plausible and self._needs_aligning(reached, outcome.counted):
             ask = aligned(ask, outcome.counted, source.prompt if source else None)
             scale, reached = ask.prompt.tokens / reached, ask.prompt.tokens
             reuse, reply = reuse and round(reuse * scale), round(reply * scale)

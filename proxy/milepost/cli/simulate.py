@@ -33,7 +33,7 @@ from milepost.replay.engines import Machine
 from milepost.replay.plot import Bar, bar_charts
 from milepost.replay.run import ROUTERS, STEERING, Contender, Result, least_read, simulate
 from milepost.replay.trace import Request, half, read_trace, staggered
-from milepost.steering.rules import Rules
+from milepost.store.rules import Rules
 
 OPTIONS = (
     Option("backends", integer(1, 1024), "fleet sizes to compare (default: 4)", many=True),
@@ -43,13 +43,14 @@ OPTIONS = (
     Option("prompt-cache", integer(0), "saved checkpoints in a chain"),
     Option("prompt-cache-every", integer(0), "tokens between them (default: 1/16 of the context, up to 8192)"),
     Option("prompt-cache-entries", integer(1), "conversations with saved checkpoints"),
-    Option("prompt-cache-writes", SIZE, "the most that one backend may save in an hour"),
+    Option("prompt-cache-writes", SIZE, "the most that one backend may save in an hour (default: 400 GB a day in all)"),
     Option("engine", one_of(Machine, "engine"), "llama.cpp with either kind of model, or a paged server"),
     Option("slots", integer(1, 256), "of each llama.cpp server"),
     Option("context", integer(16), "tokens in a slot; longer requests are left out"),
     Option("prefill", RATE, "tokens read a second"),
     Option("decode", RATE, "tokens generated a second, for each request"),
     Option("token-bytes", SIZE, "of cache for each token"),
+    Option("checkpoint-bytes", SIZE, "of each checkpoint of a hybrid model"),
     Option(
         "cache-ram",
         Kind("SIZE", lambda raw: 0 if raw == "0" else read_size(raw), show_size),

@@ -27,10 +27,11 @@ class BackendSettings:
     kv_unified: bool | None = None
     cache_idle_slots: bool = True
     ctx_checkpoints: int = 32
+    checkpoint_min_step: int = 8192
     checkpoint_every_n_tokens: int = 8192
     batch_size: int = 2048
     ubatch_size: int = 512
-    slot_prompt_similarity: float = 0.1
+    slot_prompt_similarity: float | None = None
 
     # Strata, under its own flag names
     prompt_cache: int = 6

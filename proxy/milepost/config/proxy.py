@@ -37,7 +37,7 @@ class Settings:
     prompt_cache_tail: bool = False
     prompt_cache_entries: int = 64
     prompt_cache_budget: int = 20 * GIB
-    prompt_cache_writes: int = 256 * GIB  # an hour, for each backend
+    prompt_cache_writes: int | None = None  # an hour, for each backend; None is the daily limit for each disk
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
     tenants: tuple[Tenant, ...] = ()

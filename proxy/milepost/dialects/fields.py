@@ -56,6 +56,17 @@ _IGNORED_IN_ITEMS = frozenset(
 )
 
 
+def engine_fields(dialect: str, body: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the fields that llama.cpp takes for its own, such as `id_slot` and `lora`.
+
+    Messages and Responses take them in `extra_params`. Messages passes on no other from the top but `id_slot`.
+    """
+    extra = body.get("extra_params")
+    if dialect == "messages":
+        body = {"id_slot": body["id_slot"]} if "id_slot" in body else {}
+    return {**body, **extra} if dialect in ("messages", "responses") and isinstance(extra, dict) else body
+
+
 def body_fields(*read: str) -> frozenset[str]:
     """Returns the known fields of a body whose reader takes those in `read`."""
     return _IGNORED_OPTIONS.union(SCOPE_FIELDS, read)

@@ -19,7 +19,7 @@ from milepost.dialects.request import (
     unmarked,
 )
 
-_BILLING_HEADER = "x-anthropic-billing-header:"
+BILLING_HEADER = "x-anthropic-billing-header:"
 _STAMP = re.compile(r"cch=.{5};", re.DOTALL)
 
 _BODY = body_fields(
@@ -90,7 +90,7 @@ def _system(system: Any) -> Message:
 
 def _unstamped(text: str) -> str:
     """Claude Code's first system block holds a value that changes with every request; the engine overwrites it."""
-    if not text.startswith(_BILLING_HEADER):
+    if not text.startswith(BILLING_HEADER):
         return text
     start = text.find("cch=")
     stamp = _STAMP.match(text, start) if start >= 0 else None

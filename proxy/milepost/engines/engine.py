@@ -43,6 +43,7 @@ class Description:
     model: str = ""  # changes when the weights or the way that they are cached do
     instance: str = ""  # changes when the process does, where the engine shows that
     asleep: bool = False
+    outdated: bool = False  # a newer build of the engine would cache better
     props: Mapping[str, Any] = field(default_factory=dict)  # where the engine renders and tokenises
     paths: frozenset[str] | None = None  # the routed paths that it has, if known
     levers: frozenset[str] = frozenset()  # what its settings make safe to steer with

@@ -9,17 +9,22 @@ from milepost.cache.mirror import Ask, Mirror
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
+from milepost.core.compat import Capabilities, CompatGroup, Weights, group_id
+from milepost.core.file_sizes import FileSizes
 from milepost.engines.engine import Card, Description, Hinting, whole_number
 from milepost.engines.link import Link
-from milepost.engines.slot_files import can_save
-from milepost.steering.stance import Finding
-from milepost.steering.vault import Sizes, Vault, Weights, vault_id
+from milepost.engines.slot_routes import SlotRoutes
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses"})
 CHARACTERS_PER_TOKEN = 4
 MOST_SLOTS = 256
-LARGEST_FILES = Sizes(base=256 * 1024**2, per_token=32 * 1024)  # until measured; about twice the published size
+LARGEST_FILES = FileSizes(base=256 * 1024**2, per_token=32 * 1024)  # until measured; about twice the published size
 NO_SAVE_PATH = "it does not save its slot; start it with --slot-save-path and without --batch"
+
+
+class StrataDriver(SlotRoutes):
+    async def instance(self) -> str:
+        return str((await self.call("/v1/status")).fields.get("started", ""))
 
 
 class Strata:
@@ -60,23 +65,23 @@ class Strata:
         index = _message_at(hint, ask, hinting.fields)
         return {"strata_prefix": {"tokens": hint} if index is None else {"messages": index}}
 
-    async def instance(self, link: Link) -> str:
-        return str((await link.call("/v1/status")).fields.get("started", ""))
+    def driver(self, link: Link) -> StrataDriver:
+        return StrataDriver(link)
 
-    async def try_out(
-        self, link: Link, name: str, description: Description, vaults: Sequence[Vault]
-    ) -> tuple[Finding, Vault | None]:
-        """A trial save would need a trial prompt, which would destroy the live conversation. So none shares files.
+    async def probe_capabilities(
+        self, link: Link, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+    ) -> tuple[Capabilities, CompatGroup | None]:
+        """Give it a group of its own, since a trial save needs a trial prompt, which would destroy the live history.
 
         The engine itself refuses a file from other weights or settings.
         """
-        finding = Finding(description.instance, description.model, description.context)
-        if not await can_save(link):
-            return replace(finding, reason=NO_SAVE_PATH), None
-        weights = Weights(description.model)
-        own = next((vault for vault in vaults if name in vault.members and vault.weights.match(weights)), None)
-        vault = own or Vault(vault_id(weights, name, {each.id for each in vaults}), weights, LARGEST_FILES)
-        return replace(finding, vault=vault.id), vault
+        found = Capabilities(description.instance, description.model, description.context)
+        if not await self.driver(link).can_save():
+            return replace(found, reason=NO_SAVE_PATH), None
+        weights, name = Weights(description.model), settings.name
+        own = next((group for group in groups if name in group.members and group.weights.match(weights)), None)
+        group = own or CompatGroup(group_id(weights, name, {each.id for each in groups}), weights, LARGEST_FILES)
+        return replace(found, group=group.id, resumes="end"), group
 
 
 def client_pin(fields: Mapping[str, Any], prompt: Prompt) -> int | None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from xxhash import xxh3_64_intdigest, xxh32_digest
@@ -10,6 +11,8 @@ from milepost.cache.mirror import Ask
 from milepost.cache.prompt import Prompt
 from milepost.config import Settings, Tenant
 from milepost.dialects import Dialect
+from milepost.dialects.fields import engine_fields
+from milepost.dialects.priming import tools_alone
 from milepost.engines.sightings import sightings
 from milepost.engines.strata import client_pin
 from milepost.gateway.access import salt_for
@@ -21,8 +24,7 @@ from milepost.routing.choice import Demand
 from milepost.routing.threads import Turn
 
 BYTES_PER_TOKEN = 4
-IGNORES_SLOT = ("messages",)  # llama.cpp drops extra fields on this route in some builds
-REPLY_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
+PRIMER_SLACK = 256  # tokens of a primer that the request itself may lack
 STRATA_HINTS = {"strata_prefix", "strata_checkpoint"}
 
 
@@ -38,9 +40,14 @@ async def identify(
     """Raises Uninterpretable."""
     name = tenant.name if tenant else ""
     identity = await pool.identifier.identify(dialect, fields, name)
-    if tenant:  # as the engine will see it, so that its events match
-        fields = {**fields, "cache_salt": salt_for(tenant, fields)}
-    ask, turn = _ask_for(identity, dialect.name, fields, headers, settings.steer != "off", pool)
+    # As the engine will see it, so that its events match.
+    salted = {**fields, "cache_salt": salt_for(tenant, fields)} if tenant else fields
+    ask, turn = _ask_for(identity, dialect.name, salted, headers, settings.steer != "off", pool)
+    prompt = identity.prompt
+    if settings.steer == "store" and prompt.opening >= prompt.settled and (cut := tools_alone(dialect.name, fields)):
+        primer = (await pool.identifier.identify(dialect, cut, name)).prompt
+        if primer.tokens - primer.common(prompt) <= PRIMER_SLACK:  # or the template writes the tools further on
+            ask = replace(ask, primer=primer.tokens)
     return identity, Demand(ask, turn, request, name, identity.traits)
 
 
@@ -56,19 +63,18 @@ def _ask_for(
     label = conversation_id(headers)
     key = xxh3_64_intdigest(utf8(label) + prompt.cut(prompt.root).keys) if label else None
     turn = Turn(identity.outline, key, is_side_request(headers), prompt.chain)
-    obeyed = dialect not in IGNORES_SLOT
-    slot = fields.get("id_slot")
+    own = engine_fields(dialect, fields)
+    slot = own.get("id_slot")
     # Several completions at once take several slots, which one hint cannot name.
-    single = fields.get("n") in (None, 1) and fields.get("n_cmpl") in (None, 1)
+    single = own.get("n") in (None, 1) and own.get("n_cmpl") in (None, 1)
     ask = Ask(
         prompt,
         turn.tip,
         identity.exact,
-        slot=slot if obeyed and type(slot) is int and slot >= 0 else None,
-        may_hint=hints and obeyed and single and "id_slot" not in fields,
-        use_cache=not obeyed or fields.get("cache_prompt") is not False,
+        slot=slot if type(slot) is int and slot >= 0 else None,
+        may_hint=hints and single and "id_slot" not in own,
+        use_cache=own.get("cache_prompt") is not False,
         route=dialect,
-        primeable=bool(identity.pieces) and single,
         model=pool.model,
         media=identity.media,
         user_last=_last_role(fields) == "user",
@@ -78,7 +84,7 @@ def _ask_for(
         fleeting=fields.get("strata_checkpoint") is False,
         requantised=fields.get("kv_bits") is not None,
         sightings=sightings(pool.backends, pool.model, identity, fields),
-        terse=any(fields.get(limit) in (0, 1) for limit in fields.keys() & REPLY_LIMITS),
+        user_starts=identity.user_starts,
     )
     return ask, turn
 

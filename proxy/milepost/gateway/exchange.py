@@ -30,6 +30,7 @@ class Attempt:
     first_byte: float | None = None
     watcher: ReplyWatcher | None = None
     reply: Reply = field(default_factory=Reply)
+    unprimed: int | None = None  # tokens that were cached before Milepost primed the slot
     broken: bool = False  # the backend did not see it through
     noted: bool = False  # its response's id has been recorded
     diagnosis: Diagnosis | None = None

@@ -176,7 +176,10 @@ class Fleet:
 
 
 def _alike(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:
-    return all(left.get(key) == right.get(key) for key in ("chat_template", "model_path", "tokenize", "model"))
+    return all(
+        left.get(key) == right.get(key)
+        for key in ("chat_template", "chat_template_caps", "model_path", "tokenize", "model")
+    )
 
 
 def _cards(backend: Backend) -> Sequence[Card]:

@@ -1,12 +1,10 @@
 """The learn phase: what an attempt says about the backend, and the record of the request."""
 
-from dataclasses import replace
 from typing import Any
 
 import structlog
 
 from milepost.cache.mirror import Ask, Outcome, Verdict
-from milepost.dialects import Reply
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.insight.causes import Diagnosis
 from milepost.insight.history import History
@@ -14,7 +12,7 @@ from milepost.insight.tally import RECURRING
 from milepost.insight.wording import ADVICE
 from milepost.metrics import Metrics
 from milepost.state.claims import Report
-from milepost.steering.steps import Progress
+from milepost.store.plan import Progress
 
 log = structlog.get_logger()
 
@@ -23,37 +21,26 @@ LOGGED_PATH = 200
 
 
 def report(attempt: Attempt, progress: Progress, arrived: float, now: float) -> Report:
-    """The sum of the plan's steps and the request itself."""
-    ask, bid = attempt.claim.demand.ask, attempt.claim.bid
-    if ask is None:
+    """Sum up an attempt for the ledger, in the prompt's own tokens."""
+    ask, bid, reply = attempt.claim.demand.ask, attempt.claim.bid, attempt.reply
+    if ask is None or attempt.sent is None or attempt.broken or reply.failed or attempt.status not in (None, 200):
         return Report()
-    if attempt.sent is None or attempt.broken or attempt.reply.failed or attempt.status not in (None, 200):
-        cancelled = attempt.sent is None and bid.plan is not None and not progress.complete
-        cancelled &= progress.restored is not False
-        reached = _reached_when_cancelled(attempt, ask, now - attempt.claim.started) if cancelled else progress.primed
-        return Report(Outcome(reached, slot=progress.slot))
     if attempt.first_byte is None:
-        reached = max(_reached_when_cancelled(attempt, ask, now - attempt.sent), progress.primed)
-        return Report(Outcome(reached, slot=progress.slot))
-    reply = without_priming(attempt.reply, progress)
+        return Report(Outcome(_reached_when_cancelled(attempt, ask, now - attempt.sent)))
     tokens, cached = ask.prompt.tokens, reply.cached_tokens
     scale = tokens / reply.prompt_tokens if reply.prompt_tokens else 1.0
     cached = cached and round(cached * scale)
     # The mirror was told of a restore that did not happen, and must not blame its own rules.
     as_planned = not (bid.plan and bid.plan.restore) or progress.restored
-    # Scaling must not blur one token with two: after one, a slot holds just the prompt, which can abort a hybrid.
-    output = max(round(generated * scale), 2) if (generated := reply.output_tokens or 0) > 1 else generated
-    outcome = Outcome(tokens, output, cached if as_planned else None, progress.slot, reply.prompt_tokens)
+    output = round((reply.output_tokens or 0) * scale)
+    outcome = Outcome(tokens, output, cached if as_planned else None, reply.prompt_tokens)
     prefill = reply.prefill_seconds
     if prefill is None and not attempt.streamed and (reply.output_tokens or SHORT_REPLY + 1) <= SHORT_REPLY:
         prefill = attempt.first_byte - attempt.sent
-    rest = now - attempt.sent - (max(bid.cost.read - progress.read_seconds, 0.0) if prefill is None else prefill)
-    reading = None if prefill is None and not progress.primed else (prefill or 0.0) + progress.read_seconds
-    own = attempt.reply.cached_tokens
+    rest = now - attempt.sent - (bid.cost.read if prefill is None else prefill)
     read = tokens - (bid.offer.reuse if cached is None else cached)
-    own = own and round(own * scale)
     first = attempt.first_byte - arrived if attempt.streamed or prefill is None else attempt.sent - arrived + prefill
-    return Report(outcome, read, reading, max(rest, 1e-3), own, reply.finished, first, reply.inferred)
+    return Report(outcome, read, prefill, max(rest, 1e-3), cached, reply.finished, first, reply.inferred)
 
 
 def note_finding(history: History, request: str) -> Diagnosis | None:
@@ -64,13 +51,6 @@ def note_finding(history: History, request: str) -> Diagnosis | None:
     if pattern and history.tally.recurrences[pattern].count == RECURRING:
         log.warning(ADVICE[pattern].title, fix=ADVICE[pattern].fix, id=request)
     return latest.diagnosis
-
-
-def without_priming(reply: Reply, progress: Progress) -> Reply:
-    """The engine counts primed tokens as cached, but it had to read them."""
-    if progress.cached is None or reply.cached_tokens is None:
-        return reply
-    return replace(reply, cached_tokens=min(progress.cached, reply.cached_tokens))
 
 
 def _reached_when_cancelled(attempt: Attempt, ask: Ask, seconds: float) -> int:
@@ -114,7 +94,7 @@ def _routing(exchange: Exchange, attempt: Attempt) -> dict[str, Any]:
         "cache": str(Verdict.of(reply.cached_tokens, reply.inferred)),
         "cause": attempt.diagnosis.cause if attempt.diagnosis else None,
         "hint": bid.offer.hint,
-        "steps": [type(step).__name__.lower() for step in bid.plan.steps] or None if bid.plan else None,
+        "steps": list(bid.plan.step_names) or None if bid.plan else None,
         "waited": round(attempt.claim.started - exchange.arrived, 4),
     }
 

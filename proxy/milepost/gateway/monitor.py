@@ -10,6 +10,7 @@ import aiohttp
 import structlog
 
 from milepost.config import Settings
+from milepost.core.slot_mirror import has_slots
 from milepost.engines.backend import Backend, Health
 from milepost.engines.engine import Description
 from milepost.engines.feed import Feed
@@ -21,7 +22,6 @@ from milepost.routing.speed import Speed
 from milepost.routing.standing import Standing
 from milepost.state.changes import Cleared, Sighted
 from milepost.state.interface import State
-from milepost.steering.slotted import is_slotted
 
 log = structlog.get_logger()
 
@@ -133,7 +133,7 @@ class Monitor:
             log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
             if old.instance == new.instance:
                 self._state.record(Cleared(backend.name))
-        slotted = is_slotted(self._state.ledger.standings[backend.name].mirror)
+        slotted = has_slots(self._state.ledger.standings[backend.name].mirror)
         self._sight(Sighted(backend.name, f"{found.engine.name} {new.model} {new.slots} {new.instance}", slotted))
         if changed or old is None or _names(old) != _names(new) or old.instance != new.instance:
             self._fleet.regroup()

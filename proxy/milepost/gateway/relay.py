@@ -1,4 +1,4 @@
-"""The relay phase: bytes up, bytes back, unchanged."""
+"""The relay phase: bytes up, bytes back. Only the usage of a primed request is ever changed."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -9,6 +9,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from milepost.dialects import ReplyWatcher
+from milepost.dialects.priming import as_unprimed
 from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, Link
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.headers import end_to_end
@@ -125,6 +126,8 @@ class Relay:
         except NETWORK_ERRORS:
             attempt.broken = True
             return b""
+        if attempt.unprimed is not None:
+            chunk = as_unprimed(chunk, attempt.unprimed)
         if chunk and attempt.first_byte is None:
             attempt.first_byte = self._clock()
         if watcher := attempt.watcher:
@@ -168,6 +171,8 @@ def _headers(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientRespo
     if exchange.identity:
         headers["x-milepost-prompt-tokens"] = str(exchange.identity.prompt.tokens)
         headers["x-milepost-predicted-reuse"] = str(attempt.claim.bid.offer.reuse)
+    if attempt.unprimed is not None:
+        headers.popall("Content-Length", None)
     if attempt.streamed:
         headers["X-Accel-Buffering"] = "no"
     if headers.get("Access-Control-Allow-Origin"):

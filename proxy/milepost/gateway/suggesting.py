@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import structlog
 
-from milepost.engines.link import NETWORK_ERRORS
-from milepost.engines.slot_files import Saving, can_save
+from milepost.core.drivers import StepFailed
+from milepost.engines.slot_routes import SavesSlots, SlotRoutes
 from milepost.gateway.fleet import Fleet
 
 log = structlog.get_logger()
@@ -17,8 +17,8 @@ async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
     able: list[str] = []
     for backend in list(fleet.backends.values()):
         awake = backend.usable and backend.description is not None and not backend.description.asleep
-        with suppress(*NETWORK_ERRORS):
-            if awake and isinstance(backend.engine, Saving) and await can_save(backend.link):
+        with suppress(StepFailed):
+            if awake and isinstance(backend.engine, SavesSlots) and await SlotRoutes(backend.link).can_save():
                 able.append(backend.name)
     if able:
         log.info("these backends can save checkpoints; --steer store would spare them most re-reading", backends=able)

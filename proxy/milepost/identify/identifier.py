@@ -92,7 +92,9 @@ class Identifier:
         """A body that came from `Bodies` gives the same identity as any other, sooner."""
         earlier = body.earlier if isinstance(body, Body) and isinstance(body.earlier, _Notes) else None
         try:
-            steps = read(dialect, body, scope(self._model, tenant, body), earlier.reading if earlier else None)
+            steps = read(
+                dialect, body, scope(self._model, tenant, body, dialect.name), earlier.reading if earlier else None
+            )
             reading = await (self._offload(finish, steps) if _has_many_ids(body) else sliced(steps))
             if self._loading is None or not self._loading.done() or self._retry_at is not None:
                 await self._wait_for_load()

@@ -10,7 +10,7 @@ import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from milepost.dialects import Raw
-from milepost.dialects.fields import SCOPE_FIELDS, UNKNOWN
+from milepost.dialects.fields import SCOPE_FIELDS, UNKNOWN, engine_fields
 from milepost.dialects.request import SYSTEM_ROLES, Message, texts
 from milepost_tokenizers.steps import Steps
 
@@ -23,18 +23,21 @@ def utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
+def scope(model: str, tenant: str, body: Mapping[str, Any], dialect: str) -> bytes:
     """Everything that keeps equal prompts from sharing a cache."""
     if body.keys().isdisjoint(SCOPE_FIELDS) and "extra_params" not in body and not tenant:
         return _plain_scope(model)
-    return _scope(model, tenant, body)
+    return _scope(model, tenant, body, dialect)
 
 
-def _scope(model: str, tenant: str, body: Mapping[str, Any]) -> bytes:
+def _scope(model: str, tenant: str, body: Mapping[str, Any], dialect: str = "") -> bytes:
     parts = [model, tenant, *(body.get(field) or None for field in SCOPE_FIELDS)]
     extra = body.get("extra_params")
     if isinstance(extra, dict):  # kept apart, since on Messages llama.cpp obeys these and not those at the top
         parts += [(field, extra[field]) for field in SCOPE_FIELDS if _overrides(extra, body, field)]
+    named = extra.get("lora", body.get("lora")) if isinstance(extra, dict) else body.get("lora")
+    if named != engine_fields(dialect, body).get("lora"):  # the engine ignores them here, and obeys them elsewhere
+        parts.append(dialect)
     return json.dumps(parts).encode()
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from milepost.replay.baselines import BASELINES
-from milepost.replay.engines import Engine, History, Machine, PagedEngine, Read, SlotEngine, block_names
+from milepost.replay.engines import Engine, Machine, PagedEngine, Read, block_names
+from milepost.replay.llamacpp import History, SlotEngine
 from milepost.replay.router import Router
 from milepost.replay.timing import in_virtual_time, now
 from milepost.replay.trace import Request
-from milepost.steering.rules import Rules
+from milepost.store.rules import Rules
 
 STEERING = ("off", "hints", "store")
 ROUTERS = (*BASELINES, *STEERING)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from milepost.cache.mirror import Ask, Offer
 from milepost.dialects.traits import Traits
 from milepost.routing.cost import (
+    SCRUB_TOKENS,
     SEATED_HASTE,
     Cost,
     crowd,
@@ -14,16 +15,17 @@ from milepost.routing.cost import (
     has_seat,
     is_kin,
     wait_seconds,
+    with_own_slot,
 )
-from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.speed import DEFAULT_PREFILL_RATE
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads, Turn
-from milepost.steering.planning import plan_request
-from milepost.steering.pricing import Sketch, sketches, stall_seconds
-from milepost.steering.scene import Scene
-from milepost.steering.steps import Plan
-from milepost.steering.store import Store
+from milepost.routing.views import view_of
+from milepost.store.plan import Plan, Scrub
+from milepost.store.planner import plan_request
+from milepost.store.pricing import Candidate, candidates
+from milepost.store.store import Store
+from milepost.store.view import View
 from milepost.value import value
 
 NO_QUEUE = Queue()
@@ -48,8 +50,8 @@ class Bid:
     ready: bool  # it can be sent now
     residents: int = 0
     away: bool = False  # the conversation's last turn went elsewhere
-    sketch: Sketch | None = None  # on a backend that the store steers
-    plan: Plan | None = None  # worked out for the winner alone
+    candidate: Candidate | None = None
+    plan: Plan | None = None  # worked out for the winner alone; None if there is nothing to do first
 
 
 @value()
@@ -89,15 +91,30 @@ def choose(
     known = [rate for each in standings if (rate := each.speed.prefill_rate)]
     usual_rate = sum(known) / len(known) if known else DEFAULT_PREFILL_RATE
     rates = {each.name: each.speed.prefill_rate or usual_rate for each in standings}
-    scenes: dict[str, Scene] = {}
-    if store is not None:
-        outlook = outlook_for(store, threads, demand.turn, now)
-        scenes = {each.name: s for each in standings if (s := scene_for(store, each, outlook, rates[each.name]))}
-    bids = _bids(ask, demand.turn, standings, queues, threads, rates, scenes, now)
+    parent = threads.parent(demand.turn)
+    views = {each.name: view_of(store, each, threads, now, rates[each.name], parent) for each in standings if store}
+    pending = {each.name for each in standings if store and store.is_pending(each.name)}
+    bids = _bids(ask, demand.turn, standings, queues, threads, rates, views, now)
+    bids = [replace(bid, ready=False) if bid.backend in pending else bid for bid in bids] if pending else bids
     bid = min(bids, key=strategy)
-    if bid.sketch and bid.ready:
-        bid = replace(bid, plan=plan_request(scenes[bid.backend], ask, bid.sketch))
+    if bid.ready and (plan := _plan(bid, ask, views.get(bid.backend))):
+        bid = replace(bid, plan=plan)
     return Decision(bid, bids)
+
+
+def _plan(bid: Bid, ask: Ask, view: View | None) -> Plan | None:
+    if view and bid.candidate:
+        plan = plan_request(view, ask, bid.candidate)
+        return plan if plan.step_names or plan.drops else None
+    return None if bid.offer.scrub is None else Plan((Scrub(bid.offer.scrub),))
+
+
+def _candidates(standing: Standing, view: View | None, ask: Ask, parent: int | None) -> list[Candidate]:
+    found = candidates(view, ask) if view else [*map(Candidate, standing.mirror.offers(ask))]
+    if parent is None and ask.prompt.opening < ask.prompt.settled:
+        # It has had turns that Milepost did not see, as before a restart, and only the engine knows where they are.
+        return [each for each in found if each.offer.unknown_slots] or found
+    return found
 
 
 def _bids(
@@ -107,38 +124,34 @@ def _bids(
     queues: Mapping[str, Queue],
     threads: Threads,
     rates: Mapping[str, float],
-    scenes: Mapping[str, Scene],
+    views: Mapping[str, View | None],
     now: float,
 ) -> list[Bid]:
     prompt, parent = ask.prompt, threads.parent(turn)
     home = threads.home(parent)
-    ways = {
-        each.name: sketches(scenes[each.name], ask) if each.name in scenes else [*map(Sketch, each.mirror.offers(ask))]
-        for each in standings
-    }
+    ways = {each.name: _candidates(each, views.get(each.name), ask, parent) for each in standings}
     least_unread = {name: prompt.tokens - max(way.offer.reuse for way in found) for name, found in ways.items()}
     crowds = {each.name: crowd(each, threads) for each in standings}
     quietest = min(crowds, key=crowds.__getitem__)
     bids = []
     for standing in standings:
         name = standing.name
-        rate, scene, seen, queue = rates[name], scenes.get(name), ask.sighting(name), queues.get(name, NO_QUEUE)
-        free = has_seat(standing, queue) and not (scene and scene.stance.blocked)
+        rate, seen, queue = rates[name], ask.sighting(name), queues.get(name, NO_QUEUE)
+        free = has_seat(standing, queue) and standing.preparing is None
         load = len(standing.running) + queue.count + seen.others
-        haste = 1.0 if standing.seats is None or name != home else max(SEATED_HASTE, scene.mobility if scene else 0.0)
-        # One price for all of a backend's slots, or waiting for a busy one would beat taking a free one.
-        stall = stall_seconds(scene, ask, ways[name]) if scene else 0.0
-        for way in ways[name]:
+        haste = 1.0 if standing.seats is None or name != home else SEATED_HASTE
+        offers = [way.offer for way in ways[name]]
+        losses = [displaced_tokens(offer, prompt, parent, threads, now) for offer in offers]
+        for way, displaced in zip(ways[name], with_own_slot(offers, losses, parent is not None), strict=True):
             offer, crowding = way.offer, 0.0
             if name != home and not turn.side and not is_kin(offer.source, prompt) and not way.restore:
                 unread, batches = (least_unread[name], least_unread[quietest]), standing.seats is None
                 crowding = crowding_tokens(*unread, crowds[name], crowds[quietest], batches)
             wait = wait_seconds(standing, offer, queue, now)
             wait += seen.wait(standing.speed.reply_seconds, offer.source is not None)
-            displaced = displaced_tokens(offer, prompt, parent, threads, now)
             read = (prompt.tokens - offer.reuse) / rate
-            cost = Cost(wait, read, displaced / rate, crowding / rate + stall, way.seconds, haste)
-            ready = free and offer.after is None
-            sketch = way if scene else None
-            bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, sketch))
+            steps = way.seconds + (offer.scrub is not None) * SCRUB_TOKENS / rate
+            cost = Cost(wait, read, displaced / rate, crowding / rate, steps, haste)
+            ready = free and offer.after is None and not way.waits
+            bids.append(Bid(name, offer, cost, load, ready, threads.residents(name), name != home, way))
     return bids

@@ -1,5 +1,7 @@
 """The price of an offer, in seconds."""
 
+from collections.abc import Sequence
+
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Offer
 from milepost.cache.prompt import Prompt
@@ -8,8 +10,9 @@ from milepost.routing.threads import Threads
 from milepost.value import value
 
 BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, than a fork
-ROOT_LOST = 0.7  # the chance that a slot's copy of a system prompt would have served another conversation
-ROOT_GAINED = 0.9  # below 1, so that a copy is made only to spare something else
+SCRUB_TOKENS = 64  # what a scrub costs, and the least loss that is worth a slot of one's own
+SPARED = 0.25  # of that loss, at most, is what a slot of one's own may still cost others
+NEWCOMER_RETURNS = 0.9
 SHARED_DECODE = 0.02  # each running request slows a reply by about this much
 SEATED_HASTE = 0.3  # waiting at home delays one request; reading again stalls all, and pushes others out
 LONGEST_SHARE = 0.005  # seconds; long replies must not outweigh the wait for a first token
@@ -52,17 +55,27 @@ def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> 
 
 def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
     """Tokens that other conversations are expected to read again."""
-    outdated = offer.source is not None and offer.source.tip == parent  # its own system prompt has changed
-    roots = -offer.root_gain * (ROOT_GAINED if offer.root_gain > 0 else 0.0 if outdated else ROOT_LOST)
-    return (
-        offer.toll
-        + roots
-        + sum(
-            loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
-            for loss in offer.losses
-            if loss.entry.tip != parent
-        )
+    return sum(
+        loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
+        for loss in offer.losses
+        if loss.entry.tip != parent
     )
+
+
+def with_own_slot(offers: Sequence[Offer], displaced: Sequence[float], returning: bool) -> list[float]:
+    """Credit an offer with the system prompt that it reads in order to give a conversation a slot of its own.
+
+    Two conversations that share a slot for its system prompt overwrite each other on every turn, whereas reading that
+    prompt a second time is paid once. A new conversation may never return, so it is credited only for an empty slot.
+    """
+    sharing = min((tokens for offer, tokens in zip(offers, displaced, strict=True) if not offer.root_gain), default=0.0)
+    credited = []
+    for offer, tokens in zip(offers, displaced, strict=True):
+        share = 0.0
+        if sharing >= SCRUB_TOKENS and tokens <= sharing * SPARED:
+            share = 1.0 if returning else 0.0 if offer.leaving else NEWCOMER_RETURNS
+        credited.append(tokens - share * offer.root_gain)
+    return credited
 
 
 def crowd(standing: Standing, threads: Threads) -> float:

@@ -34,6 +34,12 @@ class Standing:
     running: dict[int, Running] = field(default_factory=dict)  # by ticket
     seated: int = 0  # of those
     reading_until: float = 0.0  # an engine reads one prompt after another
+    preparing: int | None = None  # the ticket of a plan in progress; no other request may start beside its steps
+    idle_since: float | None = None  # when its last request or job ended
+
+    def pause(self, now: float) -> float:
+        """Give the seconds for which it has had nothing to do."""
+        return 0.0 if self.running or self.idle_since is None else now - self.idle_since
 
     def backlog(self, now: float) -> float:
         return max(self.reading_until - now, 0.0)
@@ -47,11 +53,14 @@ class Standing:
     def end(self, ticket: int, now: float) -> None:
         ended = self.running.pop(ticket)
         self.seated -= ended.seated
+        self.idle_since = now
+        if self.preparing == ticket:
+            self.preparing = None
         if ended.seated and (early := ended.prefill_left(now)):
             self.reading_until = self.reading_until - early if self.seated else 0.0
 
     def vacate(self) -> None:
-        self.running, self.seated, self.reading_until = {}, 0, 0.0
+        self.running, self.seated, self.reading_until, self.preparing = {}, 0, 0.0, None
 
 
 @value()

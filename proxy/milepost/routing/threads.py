@@ -63,12 +63,6 @@ class Threads:
     def home(self, tip: int | None) -> str | None:
         return self._threads[tip].backend if tip is not None and tip in self._threads else None
 
-    def returns(self, turn: Turn) -> float:
-        """The chance of another turn after this one."""
-        if turn.chain in self.pins:
-            return PINNED
-        return SIDE if turn.side else UNPROVEN if self.parent(turn) is None else ONGOING
-
     def chance(self, tip: int, now: float) -> float:
         thread = self._threads.get(tip)
         if thread is None:

@@ -2,15 +2,14 @@
 
 import fcntl
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
 import structlog
 
-from milepost.steering import format as layout
-from milepost.steering.catalogue import Catalogue
-from milepost.steering.stance import Finding
+from milepost.state import catalogue_format
+from milepost.state.codec import Corrupt, NewerFormat
+from milepost.state.wire import StateFolder
 
 log = structlog.get_logger()
 
@@ -24,30 +23,30 @@ class CatalogueFile:
         self._lock: IO[bytes] | None = None
         self._failing = False
 
-    def open(self) -> tuple[Catalogue, dict[str, Finding]]:
+    def open(self) -> StateFolder | None:
         """Never raises: without its catalogue, Milepost only starts cold."""
         path = None
         try:
             path = self._path = self._take()
             if path.exists():
-                return layout.load(path.read_bytes())
-        except layout.NewerFormat as error:
+                return catalogue_format.load(path.read_bytes())
+        except NewerFormat as error:
             self._path = None
             log.warning("the catalogue is from a later release and is left alone", path=str(path), cause=str(error))
-        except layout.Corrupt as error:
+        except Corrupt as error:
             log.warning("the catalogue is damaged; starting a new one", path=str(path), cause=str(error))
         except OSError as error:
             self._path = None
             log.warning("cannot use --state-dir; checkpoints will not outlive Milepost", cause=str(error))
-        return Catalogue(), {}
+        return None
 
-    def write(self, catalogue: Catalogue, findings: Mapping[str, Finding]) -> None:
+    def write(self, contents: StateFolder) -> None:
         if self._path is None:
             return
         draft = self._path.with_suffix(".new")
         try:
             with draft.open("wb") as file:
-                file.write(layout.dump(catalogue, findings))
+                file.write(catalogue_format.dump(contents))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)

@@ -2,17 +2,18 @@
 
 from milepost.cache.contents import Contents
 from milepost.cache.entries import Pressure
+from milepost.core.compat import Capabilities, CompatGroup
 from milepost.insight.causes import Served
 from milepost.insight.tally import Record, Tally
 from milepost.rate import Rate
 from milepost.routing.threads import Thread
 from milepost.state.claims import Claim, Report
 from milepost.state.orders import Order
-from milepost.steering.saved import Junk, Saved
-from milepost.steering.stance import Finding, Stance
-from milepost.steering.steps import Plan, Progress
-from milepost.steering.store import Visit
-from milepost.steering.vault import Vault
+from milepost.store.backend import StoreBackend
+from milepost.store.files import SlotFile, Tombstone
+from milepost.store.plan import Plan, Progress
+from milepost.store.store import Lease
+from milepost.store.writes import Spent
 from milepost.value import value
 
 
@@ -28,13 +29,6 @@ class Prepared:
     backend: str
     ticket: int
     progress: Progress
-
-
-@value()
-class Started:
-    """The engine has taken up a claim's request, so the next may start."""
-
-    ticket: int
 
 
 @value()
@@ -68,10 +62,12 @@ class Cleared:
 
 
 @value()
-class Tried:
+class Probed:
+    """A backend's slot files have been tested."""
+
     backend: str
-    finding: Finding
-    vault: Vault | None = None
+    capabilities: Capabilities
+    group: CompatGroup | None = None
 
 
 @value()
@@ -96,18 +92,18 @@ class Gone:
 
 @value()
 class Doubted:
-    """Requests were sent while replicas could not hear each other, so slots may hold more than the mirrors say."""
+    """Replicas have been out of touch, so some may be running plans that the others have not heard of."""
 
-    quiet_until: float = 0.0  # no file is touched before this, when plans that nobody recorded may be running
+    quiet_until: float = 0.0  # no file is touched before this
 
 
 @value()
 class Salvaged:
     """Files that a replica knows of from before Redis lost its state. Those whose names are free are taken in."""
 
-    vaults: tuple[Vault, ...]
-    files: tuple[Saved, ...]
-    junk: tuple[Junk, ...]
+    groups: tuple[CompatGroup, ...]
+    files: tuple[SlotFile, ...]
+    tombstones: tuple[Tombstone, ...]
 
 
 # The rest make up a snapshot, with `Sighted`, `Noted` and `Order`.
@@ -131,10 +127,10 @@ class Remembered:
 class Catalogued:
     holdings: Salvaged
     plans: dict[int, Plan]
-    stances: dict[str, Stance]
-    visits: dict[int, Visit]
-    need: float
+    backends: dict[str, StoreBackend]
+    leases: dict[int, Lease]
     quiet_until: float
+    spent: dict[str, Spent]
 
 
 @value()
@@ -157,12 +153,11 @@ class Resumed:
 Change = (
     Begun
     | Prepared
-    | Started
     | Ended
     | Noted
     | Sighted
     | Cleared
-    | Tried
+    | Probed
     | Relieved
     | Forgotten
     | Gone

@@ -26,7 +26,9 @@ class Claim:
         offer, slack = bid.offer, demand.ask.tolerance if demand.ask else 0
         # A conversation loses its own last turn to the next, and that is no eviction.
         own = offer.source if demand.ask and is_kin(offer.source, demand.ask.prompt) else None
-        evicts = tuple(loss.entry.tip for loss in offer.losses if loss.entry is not own and loss.tokens > slack)
+        evicts = tuple(
+            loss.entry.tip for loss in offer.losses if loss.entry is not own and loss.tokens > slack and not loss.cached
+        )
         return cls(ticket, demand, bid, now, evicts, tuple(held.tip for _, held in offer.leaving if held is not own))
 
     @property
@@ -36,11 +38,11 @@ class Claim:
     def brief(self) -> "Claim":
         """Without the reasons for the decision, which are most of its bytes and which no other replica needs."""
         bid, offer, demand = self.bid, self.bid.offer, self.demand
-        offer = Offer(offer.reuse, offer.source if bid.plan else None, hint=offer.hint, slot=offer.slot)
+        offer = Offer(offer.reuse, hint=offer.hint, slot=offer.slot)
         if demand.ask and demand.ask.sightings:
             own = tuple(seen for seen in demand.ask.sightings if seen.backend == bid.backend)
             demand = replace(demand, ask=replace(demand.ask, sightings=own))
-        return replace(self, demand=demand, bid=replace(bid, offer=offer, sketch=None))
+        return replace(self, demand=demand, bid=replace(bid, offer=offer, candidate=None))
 
 
 @value()
@@ -49,7 +51,7 @@ class Report:
     read_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None
-    own_cached: int | None = None  # the engine's count for the request itself, which includes what was primed
+    own_cached: int | None = None  # the engine's count, even where the mirror is not to learn from it
     finished: bool = False  # the answer was seen to its end, so what the slot holds is known
     first_token: float | None = None  # seconds from the request's arrival; None if no answer began
     inferred: bool = False  # the count of cached tokens comes from timing

@@ -5,30 +5,43 @@ A value is a map of the fields that `wire.SCHEMA` lists for it, with its stored 
 
 import sys
 from array import array
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgpack
 from xxhash import xxh32_digest
 
 from milepost.cache.prompt import KEY_BYTES, Prompt
-from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Letter, Snapshot
-from milepost.steering.format import FILE_NAME, Corrupt, NewerFormat
-from milepost.steering.saved import Junk, Saved
+from milepost.core.compat import FILE_NAME, CompatGroup
+from milepost.state.migration import from_version_1
+from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Letter, Snapshot, StateFolder
+from milepost.store.files import SlotFile, Tombstone
+
+T = TypeVar("T")
+Document = Letter | Snapshot | StateFolder
 
 HEADER = 5
-POSITIONS, SET = 1, 2  # msgpack extension types
+POSITIONS, SET = 1, 2  # msgpack extension types; only version 1 has sets
 
 _BY_TYPE = {
     kind: (name, [(stored, *field) for stored, field in fields.items()]) for name, (kind, fields) in SCHEMA.items()
 }
 
 
-def encode(value: Letter | Snapshot) -> bytes:
+class NewerFormat(Exception):
+    """A later release wrote it."""
+
+
+class Corrupt(Exception):
+    pass
+
+
+def encode(value: Document) -> bytes:
     packed: bytes = msgpack.packb(value, default=_flatten, unicode_errors="surrogatepass")
     return bytes([VERSION]) + xxh32_digest(packed) + packed
 
 
-def decode(data: bytes) -> Letter | Snapshot:
+def decode(data: bytes) -> Document:
     """Raises NewerFormat or Corrupt."""
     packed = memoryview(data)[HEADER:]
     if data[1:HEADER] != xxh32_digest(packed):
@@ -38,7 +51,7 @@ def decode(data: bytes) -> Letter | Snapshot:
     try:
         value = msgpack.unpackb(
             packed,
-            object_hook=_build,
+            object_hook=partial(_build, version=data[0]),
             ext_hook=_extension,
             use_list=False,
             strict_map_key=False,
@@ -46,8 +59,8 @@ def decode(data: bytes) -> Letter | Snapshot:
         )
     except (ValueError, TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:
         raise Corrupt(type(error).__name__) from None
-    if not isinstance(value, Letter | Snapshot):
-        raise Corrupt("neither a letter nor a snapshot")
+    if not isinstance(value, Document):
+        raise Corrupt("not a whole document")
     return value
 
 
@@ -62,24 +75,33 @@ def _flatten(value: Any) -> Any:
         return flat
     if isinstance(value, array):
         return msgpack.ExtType(POSITIONS, value.typecode.encode() + _little_endian(value).tobytes())
-    if isinstance(value, set):
-        return msgpack.ExtType(SET, array("B", sorted(value)).tobytes())
     raise TypeError(f"{type(value).__name__} is not shared")
 
 
-def _build(flat: dict[Any, Any]) -> Any:
+def _build(flat: dict[Any, Any], version: int) -> Any:
     """Turn a map into the value that it stores. A type or field that the schema lacks is an error, never a loss."""
     if not isinstance(flat.get(""), str):
         return flat
-    kind, fields = SCHEMA[flat.pop("")]
+    name = flat.pop("")
+    if version == 1:
+        if (migrated := from_version_1(name, flat)) is None:
+            return None
+        name, flat = migrated
+    kind, fields = SCHEMA[name]
     attributes = {attribute: default for attribute, default in fields.values() if default is not REQUIRED}
     for stored, field in flat.items():
         attributes[fields[stored].attribute] = field
-    value = kind(**attributes)
-    if kind is Prompt and not (value.ends and len(value.keys) == len(value.ends) * KEY_BYTES):
+    return checked(kind(**attributes))
+
+
+def checked(value: T) -> T:
+    """Raise ValueError for a value that is unsafe to use. Files are unlinked by their names, so only our own pass."""
+    if isinstance(value, Prompt) and not (value.ends and len(value.keys) == len(value.ends) * KEY_BYTES):
         raise ValueError("keys and positions differ in number")
-    if kind in (Saved, Junk) and not FILE_NAME.fullmatch(value.name):  # files are unlinked by these names
+    if isinstance(value, SlotFile | Tombstone) and not FILE_NAME.fullmatch(value.name):
         raise ValueError("not a checkpoint's name")
+    if isinstance(value, CompatGroup) and not FILE_NAME.fullmatch(value.marker):
+        raise ValueError("not a group's id")
     return value
 
 

@@ -7,9 +7,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from milepost.state.catalogue_file import CatalogueFile
-from milepost.steering.format import settled_copy
-from milepost.steering.stance import Stance
-from milepost.steering.store import Store
+from milepost.state.snapshot import holdings
+from milepost.state.wire import StateFolder
+from milepost.store.backend import StoreBackend
+from milepost.store.catalogue import Catalogue
+from milepost.store.plan import Progress
+from milepost.store.store import Store
 
 INTERVAL = 0.25  # seconds of saves that a crash can lose
 
@@ -19,16 +22,17 @@ async def kept(store: Store, folder: Path, in_use: Callable[[], Container[str]])
     """Fills an empty store from the folder, and writes it back as it changes and at the end."""
     file, loop = CatalogueFile(folder), asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, thread_name_prefix="catalogue")  # one, so that writes keep their order
-    store.catalogue, findings = await loop.run_in_executor(thread, file.open)
-    store.stances |= {name: Stance(finding) for name, finding in findings.items()}
+    if found := await loop.run_in_executor(thread, file.open):
+        store.catalogue.take_in(found.holdings.groups, found.holdings.files, found.holdings.tombstones)
+        store.catalogue.spent |= found.spent
+        store.backends |= {name: StoreBackend(capabilities) for name, capabilities in found.backends.items()}
     written = store.catalogue.revision
 
     async def write() -> None:
         nonlocal written
         if store.catalogue.revision != written:
             written = store.catalogue.revision
-            found = {name: stance.finding for name, stance in store.stances.items() if name in in_use()}
-            await loop.run_in_executor(thread, file.write, settled_copy(store.catalogue), found)
+            await loop.run_in_executor(thread, file.write, _after_a_crash(store, in_use()))
 
     async def follow() -> None:
         while True:
@@ -43,3 +47,13 @@ async def kept(store: Store, folder: Path, in_use: Callable[[], Container[str]])
         await write()
         await loop.run_in_executor(thread, file.close)
         thread.shutdown(wait=False)
+
+
+def _after_a_crash(store: Store, in_use: Container[str]) -> StateFolder:
+    """Copy the catalogue as a crash would leave it, with whatever is being written spoilt. Safe to hand to a thread."""
+    live = store.catalogue
+    copy = Catalogue(dict(live.groups), dict(live.files), dict(live.tombstones), dict(live.plans))
+    for ticket, plan in live.plans.items():
+        copy.settle(ticket, Progress.unknown(plan))
+    backends = {name: backend.capabilities for name, backend in store.backends.items() if name in in_use}
+    return StateFolder(holdings(copy), backends, dict(live.spent))

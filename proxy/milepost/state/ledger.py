@@ -3,29 +3,30 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 
 from milepost.cache.mirror import Offer
 from milepost.cache.prompt import Prompt
 from milepost.cache.unseen import Unseen
+from milepost.core.slot_mirror import SlotMirror, has_slots
 from milepost.insight.history import History
-from milepost.routing.arrival import arrival
+from milepost.routing.arrival import Arrival, arrival
 from milepost.routing.choice import Bid, Decision, Demand, Strategy, choose
 from milepost.routing.cost import Cost
-from milepost.routing.scenes import outlook_for, scene_for
 from milepost.routing.shortlist import SMALL_FLEET, Prefixes, shortlist
 from milepost.routing.standing import Queue, Standing
-from milepost.routing.threads import Threads, Turn
+from milepost.routing.threads import Threads
+from milepost.routing.views import view_of
 from milepost.state import changes
 from milepost.state.changes import Change, Sighted
 from milepost.state.claims import Claim, Report
 from milepost.state.observing import observe
 from milepost.state.orders import Order, Orders
 from milepost.state.storing import apply_to_store
-from milepost.steering import pins
-from milepost.steering.chores import Occasion, plan_chore
-from milepost.steering.slotted import Slotted, is_slotted
-from milepost.steering.steps import Plan
-from milepost.steering.store import Store, Visit
+from milepost.store import pins
+from milepost.store.jobs import Occasion, plan_job
+from milepost.store.plan import Discard, Plan, Progress, Restore, Scrub
+from milepost.store.store import Lease, Store
 
 MOST_RESPONSES = 100_000
 
@@ -59,21 +60,20 @@ class Ledger:
         running = self._standing(claim.bid.backend).running.get(claim.ticket)
         return running.arrival.hold if running and running.arrival else 0.0
 
-    def chore(self, backend: str, occasion: Occasion, now: float) -> Plan:
-        """What the store would do now on a backend, with no request to serve. Changes nothing."""
-        if self.store is None or backend not in self.standings:
-            return Plan()
-        scene = scene_for(self.store, self.standings[backend], outlook_for(self.store, self.threads, Turn(), now))
-        return plan_chore(scene, occasion) if scene else Plan()
+    def job(self, backend: str, occasion: Occasion, now: float) -> Plan:
+        """Plan what the store would do now on a backend, with no request to serve. Changes nothing."""
+        standing = self.standings.get(backend)
+        view = view_of(self.store, standing, self.threads, now) if self.store and standing else None
+        return plan_job(view, occasion) if view else Plan()
 
-    def errand(self, backend: str, plan: Plan) -> tuple[Demand, Bid]:
-        """What to claim in order to carry out a chore."""
+    def job_bid(self, backend: str, plan: Plan) -> tuple[Demand, Bid]:
+        """Give what to claim in order to carry out a job."""
         return Demand(), Bid(backend, Offer(), Cost(), len(self.standings[backend].running), ready=True, plan=plan)
 
     def enrol(self, standing: Standing) -> None:
         """Take a new mirror for a backend. Its requests in progress stay counted until they end."""
         if old := self.standings.get(standing.name):
-            standing.running, standing.seated = old.running, old.seated
+            standing.running, standing.seated, standing.preparing = old.running, old.seated, old.preparing
         self.standings[standing.name] = standing
 
     def dismiss(self, backend: str) -> None:
@@ -101,6 +101,8 @@ class Ledger:
                 self._begin(claim)
             case changes.Resumed(claim) if claim.ticket not in self.claims:
                 self._begin(claim)
+            case changes.Prepared(backend, ticket, progress) if ticket in self.claims:
+                self._prepared(self.claims[ticket], progress, now)
             case changes.Ended(ticket, report) if ticket in self.claims:
                 self._finish(self.claims.pop(ticket), report, now)
             case changes.Gone(replica):
@@ -128,7 +130,7 @@ class Ledger:
             case changes.Remembered(threads, labels):
                 self.threads.adopt(threads, labels)
             case _ if self.store:
-                return apply_to_store(self.store, change, self._slotted, now)
+                return apply_to_store(self.store, change, self._slot_mirror, now)
         return 0
 
     def _note_prefixes(self, prompt: Prompt, backend: str) -> None:
@@ -140,45 +142,63 @@ class Ledger:
             self.standings[backend] = Standing(backend, Unseen())
         return self.standings[backend]
 
-    def _slotted(self, backend: str) -> Slotted:
+    def _slot_mirror(self, backend: str) -> SlotMirror:
         mirror = self._standing(backend).mirror
-        return mirror if is_slotted(mirror) else Unseen()
+        return mirror if has_slots(mirror) else Unseen()
 
     def _steer(self, claim: Claim) -> None:
+        """Apply a plan's steps to the mirror as if they had worked, and keep other requests out until they have."""
         bid = claim.bid
-        if bid.plan is not None and self.store:
-            visit = Visit(bid.backend, bid.plan, claim.demand.ask, bid.offer)
-            continues = self.threads.parent(claim.demand.turn) is not None
-            self.store.begin(claim.ticket, visit, self._slotted(bid.backend), continues, claim.started)
+        if bid.plan is None:
+            return
+        self._standing(bid.backend).preparing = claim.ticket
+        mirror = self._slot_mirror(bid.backend)
+        for step in bid.plan.steps:
+            match step:
+                case Scrub(slot):
+                    mirror.scrub(slot)
+                case Discard(slot=int(slot)):
+                    mirror.load(slot, None)
+                case Restore(slot, file):
+                    mirror.load(slot, replace(file.entry, used=claim.started))
+        if self.store:
+            self.store.begin(claim.ticket, Lease(bid.backend, bid.plan, claim.demand.ask, bid.offer), claim.started)
 
     def _begin(self, claim: Claim) -> None:
         standing, ask, bid = self._standing(claim.bid.backend), claim.demand.ask, claim.bid
-        due = None
         if ask is not None:
-            # The store's requests take turns by another means: each waits until the engine has taken up the last.
-            if bid.offer.slot is not None and bid.plan is None and standing.seats != 1:
-                earlier = (each.arrival for each in standing.running.values() if each.arrival)
-                due = arrival(ask.prompt.tokens, earlier, claim.started)
-            standing.mirror.begin(claim.ticket, ask, bid.offer.hint, due.at if due else claim.started)
+            if ask.primer and not (bid.plan and bid.plan.primes):
+                ask = replace(ask, primer=0)
+            standing.mirror.begin(claim.ticket, ask, bid.offer.hint, claim.started)
             self._note_prefixes(ask.prompt, standing.name)
+        due = _arrival(standing, claim, claim.started)
         standing.start(claim.ticket, bid.cost.read + bid.cost.files, ask is not None, claim.started, due)
         self.claims[claim.ticket] = claim
+
+    def _prepared(self, claim: Claim, progress: Progress, now: float) -> None:
+        standing, mirror = self.standings[claim.bid.backend], self._slot_mirror(claim.bid.backend)
+        if standing.preparing == claim.ticket:
+            standing.preparing = None
+        if claim.demand.ask:  # its request leaves only now
+            running = standing.running.pop(claim.ticket)
+            standing.running[claim.ticket] = replace(running, arrival=_arrival(standing, claim, now))
+            mirror.task_started()
+        if self.store:
+            self.store.prepared(claim.ticket, progress, mirror, now)
+            pins.repin(self.store.catalogue, self.threads.pins)
 
     def _finish(self, claim: Claim, report: Report, now: float) -> None:
         standing, ask, turn = self.standings[claim.bid.backend], claim.demand.ask, claim.demand.turn
         standing.end(claim.ticket, now)
-        if self.store:  # an answer may come before the request is seen to start
-            self.store.started(claim.ticket, self._slotted)
         if ask is not None:
             standing.mirror.finish(claim.ticket, report.outcome, now)
         if self.store and claim.bid.plan is not None:
-            self.store.finish(claim.ticket, self._slotted(standing.name), report.finished, report.own_cached, now)
+            served = report.outcome.reached > 0
+            self.store.finish(claim.ticket, self._slot_mirror(standing.name), served, report.own_cached, now)
         if ask is not None and report.outcome.reached:
             self.threads.advance(turn, standing.name, now)
             if self.store:
-                self.store.follow(ask, turn.outline, now)
-        if self.store and claim.bid.plan is not None:
-            pins.repin(self.store.catalogue, self.threads.pins)
+                self.store.follow(standing.name, ask, turn.outline, now)
         if report.prefill_seconds is not None:
             standing.speed.learn_prefill(report.read_tokens, report.prefill_seconds)
         if report.reply_seconds is not None:
@@ -216,7 +236,7 @@ class Ledger:
         self.history.cleared[backend] = now
         if standing := self.standings.get(backend):
             standing.mirror.clear()
-        if self.store and backend in self.store.stances:
+        if self.store and backend in self.store.backends:
             self.store.reset(backend)
 
     def _note(self, response_id: str, backend: str) -> None:
@@ -224,3 +244,12 @@ class Ledger:
         self.responses.move_to_end(response_id)
         if len(self.responses) > MOST_RESPONSES:
             self.responses.popitem(last=False)
+
+
+def _arrival(standing: Standing, claim: Claim, now: float) -> Arrival | None:
+    """Time a request's way to an engine with several slots, where the order of arrival can decide which it gets."""
+    ask, offer = claim.demand.ask, claim.bid.offer
+    if ask is None or offer.slot is None or standing.seats == 1:
+        return None
+    earlier = (each.arrival for each in standing.running.values() if each.arrival)
+    return arrival(ask.prompt.tokens, earlier, now, named=offer.hint is not None or ask.slot is not None)

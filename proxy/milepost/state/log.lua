@@ -76,6 +76,8 @@ if operation == "join" then
   if not sound() then
     return { "empty", current }
   end
+  -- What an earlier release wrote is migrated as it is read. That release must not read what is written from now on.
+  redis.call("HSET", meta, "version", version)
   renew(ARGV[5], ARGV[6], ARGV[7])
   refresh()
   return { "ok", current, field("head") }

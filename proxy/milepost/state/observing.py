@@ -26,7 +26,7 @@ def observe(history: History, claim: Claim, ask: Ask, report: Report, rate: floa
         diagnosis,
         report.inferred,
         report.first_token,
-        tuple(type(step).__name__.lower() for step in bid.plan.steps) if bid.plan else (),
+        bid.plan.step_names if bid.plan else (),
         demand.tenant,
     )
     history.add(record, rate)

@@ -11,11 +11,11 @@ from milepost.state.changes import (
     Cleared,
     Doubted,
     Forgotten,
+    Probed,
     Relieved,
     Resumed,
     Salvaged,
     Sighted,
-    Tried,
 )
 from milepost.state.codec import encode
 from milepost.state.redis_log import Parcel
@@ -33,11 +33,11 @@ def scopes_of(change: Change) -> tuple[str, ...]:
         case Begun(claim) | Resumed(claim):
             plan, ask = claim.bid.plan, claim.demand.ask
             backend = (f"@{claim.bid.backend}",) if ask or plan else ()
-            # Trials take turns too, so that the second finds the first's marker.
+            # Probes take turns too, so that the second finds the first's marker.
             return (*backend, FILES) if plan and (plan.touches_files or ask is None) else backend
         case Sighted(backend=name) | Cleared(backend=name):
             return (f"@{name}",)
-        case Tried(backend=name):
+        case Probed(backend=name):
             return (f"@{name}", FILES)
         case Relieved() | Forgotten() | Salvaged() | Doubted():
             return (FILES,)

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 import structlog
 
 from milepost.state.changes import Change, Gone
-from milepost.state.codec import decode
+from milepost.state.codec import Corrupt, NewerFormat, decode
 from milepost.state.ledger import Ledger
 from milepost.state.orders import Order
 from milepost.state.redis_log import Line
 from milepost.state.wire import Letter, Snapshot
-from milepost.steering.format import Corrupt, NewerFormat
 
 log = structlog.get_logger()
 

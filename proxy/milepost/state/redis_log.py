@@ -10,9 +10,9 @@ from typing import Any
 
 from redis.exceptions import NoScriptError
 
+from milepost.state.codec import Corrupt, NewerFormat
 from milepost.state.connection import Client
 from milepost.state.wire import VERSION
-from milepost.steering.format import Corrupt, NewerFormat
 
 SCRIPT = files(__package__).joinpath("log.lua").read_bytes()
 DIGEST = sha1(SCRIPT, usedforsecurity=False).hexdigest()

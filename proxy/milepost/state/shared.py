@@ -15,7 +15,7 @@ from milepost.routing.choice import Bid, Demand
 from milepost.routing.standing import Standing
 from milepost.state.changes import Begun, Change, Doubted, Ended, Gone, Noted
 from milepost.state.claims import TICKET_BITS, Claim, Report
-from milepost.state.codec import encode
+from milepost.state.codec import Corrupt, NewerFormat, encode
 from milepost.state.connection import REDIS_ERRORS, connected
 from milepost.state.ledger import Ledger
 from milepost.state.outbox import Outbox
@@ -23,7 +23,6 @@ from milepost.state.reader import Reader
 from milepost.state.redis_log import RedisLog, Unjoined
 from milepost.state.snapshot import as_changes, holdings, resumed
 from milepost.state.wire import Snapshot
-from milepost.steering.format import Corrupt, NewerFormat
 
 log = structlog.get_logger()
 
@@ -78,7 +77,6 @@ class SharedState:
         self._position = 0
         self._lease_ends = 0.0
         self._stale = False  # a mirror is new, and must be filled
-        self._unheard = False  # a slot was used without a grant
         self._outage: str | None = None
         self._drift(True)
 
@@ -108,7 +106,6 @@ class SharedState:
         if not (seated or bid.plan is not None):
             return self._take(claim, begun)
         if not self._joined.is_set():
-            self._unheard = True
             return None if bid.plan and bid.plan.touches_files else self._take(claim, begun)
         if rival := self._outbox.rival(begun):
             await asyncio.shield(rival)
@@ -274,15 +271,13 @@ class SharedState:
             return await self._seed()
         self._position = position
         self._reconcile()
-        if known and (known.files or known.junk):
+        if known and (known.files or known.tombstones):
             self.record(known)
         if anew and self._epoch:
             self.record(Doubted(self._clock() + self._redis.lease))
         elif self._outage:  # the others return one by one, each at its next try
             self.record(Doubted(self._clock() + 2 * (RETRY_SECONDS + self._patience)))
-        elif self._unheard:
-            self.record(Doubted(0.0))
-        self._epoch, self._unheard = self._redis.epoch, False
+        self._epoch = self._redis.epoch
         self._drift(False)
         self._joined.set()
         return self._changed()

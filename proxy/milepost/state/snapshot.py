@@ -11,7 +11,7 @@ from milepost.cache.unseen import Unseen
 from milepost.state.changes import Adopted, Catalogued, Change, Noted, Recalled, Remembered, Resumed, Salvaged
 from milepost.state.claims import Claim
 from milepost.state.ledger import Ledger
-from milepost.steering.catalogue import Catalogue
+from milepost.store.catalogue import Catalogue
 
 T = TypeVar("T")
 
@@ -25,8 +25,9 @@ def as_changes(ledger: Ledger) -> list[Change]:
     """Shares nothing that changes, so another thread may encode it."""
     changes: list[Change] = [*ledger.sightings.values(), *ledger.orders]
     if store := ledger.store:
-        plans, stances, visits = dict(store.catalogue.plans), deepcopy(store.stances), dict(store.visits)
-        changes.append(Catalogued(holdings(store.catalogue), plans, stances, visits, store.need, store.quiet_until))
+        catalogue, backends, leases = store.catalogue, deepcopy(store.backends), dict(store.leases)
+        plans, spent = dict(catalogue.plans), dict(catalogue.spent)
+        changes.append(Catalogued(holdings(catalogue), plans, backends, leases, store.quiet_until, spent))
     for name, standing in ledger.standings.items():
         if isinstance(standing.mirror, Unseen):
             continue
@@ -43,7 +44,9 @@ def as_changes(ledger: Ledger) -> list[Change]:
 
 
 def holdings(catalogue: Catalogue) -> Salvaged:
-    return Salvaged(tuple(catalogue.vaults.values()), tuple(catalogue.files.values()), tuple(catalogue.junk.values()))
+    return Salvaged(
+        tuple(catalogue.groups.values()), tuple(catalogue.files.values()), tuple(catalogue.tombstones.values())
+    )
 
 
 def resumed(ledger: Ledger, claim: Claim) -> Resumed:

@@ -3,32 +3,29 @@
 from collections.abc import Callable
 from copy import deepcopy
 
-from milepost.state.changes import Catalogued, Change, Doubted, Prepared, Relieved, Salvaged, Started, Tried
-from milepost.steering.slotted import Slotted
-from milepost.steering.store import Store
+from milepost.core.slot_mirror import SlotMirror
+from milepost.state.changes import Catalogued, Change, Doubted, Probed, Relieved, Salvaged
+from milepost.store.store import Store
 
 
-def apply_to_store(store: Store, change: Change, mirror_of: Callable[[str], Slotted], now: float) -> int:
+def apply_to_store(store: Store, change: Change, mirror_of: Callable[[str], SlotMirror], now: float) -> int:
     """Returns how many conversations it dropped."""
     match change:
-        case Started(ticket):
-            store.started(ticket, mirror_of)
-        case Prepared(backend, ticket, progress):
-            store.prepared(ticket, progress, mirror_of(backend), now)
-        case Tried(backend, finding, vault):
-            store.found(backend, finding, vault, mirror_of(backend))
+        case Probed(name, capabilities, group):
+            store.probed(name, capabilities, group, mirror_of(name))
         case Relieved(pressure, None):
             return store.catalogue.relieve(pressure, now)
-        case Relieved(pressure, str(backend)) if (stance := store.stances.get(backend)) and stance.finding.vault:
-            return store.catalogue.relieve(pressure, now, stance.finding.vault)
+        case Relieved(pressure, str(name)) if (backend := store.backends.get(name)) and backend.capabilities.group:
+            return store.catalogue.relieve(pressure, now, backend.capabilities.group)
         case Doubted(quiet_until):
-            store.doubt(mirror_of, quiet_until)
-        case Salvaged(vaults, files, junk):
-            store.catalogue.take_in(vaults, files, junk)
+            store.quiet_until = max(store.quiet_until, quiet_until)
+        case Salvaged(groups, files, tombstones):
+            store.catalogue.take_in(groups, files, tombstones)
         case Catalogued(holdings=holdings):
-            store.catalogue.take_in(holdings.vaults, holdings.files, holdings.junk)
+            store.catalogue.take_in(holdings.groups, holdings.files, holdings.tombstones)
             store.catalogue.plans |= change.plans
-            store.stances |= deepcopy(change.stances)
-            store.visits |= change.visits
-            store.need, store.quiet_until = change.need, change.quiet_until
+            store.catalogue.spent |= change.spent
+            store.backends |= deepcopy(change.backends)
+            store.leases |= change.leases
+            store.quiet_until = change.quiet_until
     return 0

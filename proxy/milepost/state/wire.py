@@ -16,6 +16,9 @@ from milepost.cache.mirror import Ask, Offer, Outcome
 from milepost.cache.prompt import Prompt
 from milepost.cache.retention import Checkpoint
 from milepost.cache.sighting import Sighting
+from milepost.core.compat import Capabilities, CompatGroup, Weights
+from milepost.core.drivers import Thinned, Transfer
+from milepost.core.file_sizes import FileSizes
 from milepost.dialects.traits import System, Traits
 from milepost.insight.causes import Diagnosis, Served
 from milepost.insight.tally import Record, Recurrence, Sums, Tally
@@ -26,13 +29,13 @@ from milepost.routing.threads import Thread, Turn
 from milepost.state import changes
 from milepost.state.claims import Claim, Report
 from milepost.state.orders import Order
-from milepost.steering.saved import Junk, Saved
-from milepost.steering.stance import Finding, Stance
-from milepost.steering.steps import Discard, Fork, Plan, Prime, Progress, Restore, Save, Scrub, Written
-from milepost.steering.store import Visit
-from milepost.steering.vault import Sizes, Vault, Weights
+from milepost.store.backend import StoreBackend
+from milepost.store.files import SlotFile, Tombstone
+from milepost.store.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub
+from milepost.store.store import Lease
+from milepost.store.writes import Spent
 
-VERSION = 1
+VERSION = 2
 REQUIRED = object()
 
 
@@ -51,6 +54,15 @@ class Snapshot:
     heard: dict[int, int]  # for each replica, the last of its letters that this includes
     at: float
     changes: tuple[changes.Change, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StateFolder:
+    """The catalogue, as the state folder keeps it."""
+
+    holdings: changes.Salvaged
+    backends: dict[str, Capabilities]
+    spent: dict[str, Spent]
 
 
 class Field(NamedTuple):
@@ -72,23 +84,27 @@ def layout(kind: type, required: str, /, renamed: Mapping[str, str] = {}, **opti
 SCHEMA: Mapping[str, Layout] = {
     "Letter": layout(Letter, "replica number at change"),
     "Snapshot": layout(Snapshot, "heard at changes"),
+    "StateFolder": layout(StateFolder, "holdings backends spent"),
     "Begun": layout(changes.Begun, "claim"),
     "Prepared": layout(changes.Prepared, "backend ticket progress"),
-    "Started": layout(changes.Started, "ticket"),
     "Ended": layout(changes.Ended, "ticket report"),
     "Noted": layout(changes.Noted, "response_id backend"),
     "Sighted": layout(changes.Sighted, "backend identity", slotted=False),
     "Cleared": layout(changes.Cleared, "backend"),
-    "Tried": layout(changes.Tried, "backend finding", vault=None),
+    "Tried": layout(changes.Probed, "backend finding", {"finding": "capabilities", "vault": "group"}, vault=None),
     "Relieved": layout(changes.Relieved, "pressure", backend=None),
     "Forgotten": layout(changes.Forgotten, "chain"),
     "Gone": layout(changes.Gone, "replica"),
     "Doubted": layout(changes.Doubted, "", quiet_until=0.0),
-    "Salvaged": layout(changes.Salvaged, "vaults files junk"),
+    "Salvaged": layout(changes.Salvaged, "vaults files junk", {"vaults": "groups", "junk": "tombstones"}),
     "Order": layout(Order, "kind subject value at"),
     "Adopted": layout(changes.Adopted, "backend contents prefill replies"),
     "Remembered": layout(changes.Remembered, "threads", labels=()),
-    "Catalogued": layout(changes.Catalogued, "holdings plans stances visits need quiet_until"),
+    "Catalogued": layout(
+        changes.Catalogued,
+        "holdings plans stances visits quiet_until spent",
+        {"stances": "backends", "visits": "leases"},
+    ),
     "Recalled": layout(changes.Recalled, "", turns=(), records=(), tally=None, cleared=()),
     "Resumed": layout(changes.Resumed, "claim"),
     "Claim": layout(Claim, "ticket demand bid started", evicts=(), unseats=()),
@@ -105,13 +121,13 @@ SCHEMA: Mapping[str, Layout] = {
         inferred=False,
     ),
     "Demand": layout(Demand, "", ask=None, turn=Turn(), request="", tenant="", traits=None),
-    "Bid": layout(Bid, "backend offer cost load ready", residents=0, away=False, sketch=None, plan=None),
+    "Bid": layout(Bid, "backend offer cost load ready", residents=0, away=False, plan=None),
     "Cost": layout(Cost, "", wait=0.0, read=0.0, displaced=0.0, crowding=0.0, files=0.0, haste=1.0),
     "Turn": layout(Turn, "", outline=(), label=None, side=False, chain=0),
     "Thread": layout(Thread, "backend seen number gap chance", chain=0),
     "Rate": layout(Rate, "", amount=0.0, seconds=0.0),
     "Prompt": layout(Prompt, "keys ends", root=0, opening=0, settled=0, boundaries=(), raw=False),
-    "Entry": layout(Entry, "prompt used", tip=0, reply=0, checkpoints=()),
+    "Entry": layout(Entry, "prompt used", tip=0, reply=0, checkpoints=(), checkpoints_made=0, exact=True),
     "Rewind": layout(Rewind, "kind reach", whole=0),
     "Checkpoint": layout(Checkpoint, "position used", pinned=False, tail=False),
     "Ask": layout(
@@ -123,7 +139,6 @@ SCHEMA: Mapping[str, Layout] = {
         may_hint=False,
         use_cache=True,
         route="",
-        primeable=False,
         model="",
         media=False,
         user_last=False,
@@ -133,12 +148,11 @@ SCHEMA: Mapping[str, Layout] = {
         fleeting=False,
         requantised=False,
         sightings=(),
-        terse=False,
+        user_starts=(),
+        primer=0,
     ),
-    "Offer": layout(
-        Offer, "", reuse=0, source=None, losses=(), hint=None, after=None, slot=None, leaving=(), root_gain=0, toll=0
-    ),
-    "Outcome": layout(Outcome, "reached", reply=0, cached=None, slot=None, counted=None),
+    "Offer": layout(Offer, "", reuse=0, hint=None, slot=None),
+    "Outcome": layout(Outcome, "reached", reply=0, cached=None, counted=None, slot_lengths=()),
     "Sighting": layout(
         Sighting, "", backend="", held=0, whole=False, running=0, waiting=0, others=0, loading=0.0, unloaded=-math.inf
     ),
@@ -163,49 +177,58 @@ SCHEMA: Mapping[str, Layout] = {
         Sums, "", requests=0, counted=0, cached=0, mispredicted=0, seconds_saved=0.0, first_tokens=0.0, timed=0
     ),
     "Recurrence": layout(Recurrence, "count lost request at"),
-    "Plan": layout(Plan, "", steps=(), drops=(), reserved=0, slot=None, vault=None),
+    "Plan": layout(Plan, "", {"vault": "group"}, steps=(), drops=(), reserved=0, vault=None, primes=False),
+    "Inspect": layout(Inspect, "pause"),
     "Scrub": layout(Scrub, "slot"),
-    "Discard": layout(Discard, "junk", slot=None),
+    "Discard": layout(Discard, "junk", {"junk": "tombstone"}, slot=None),
     "Restore": layout(Restore, "slot file"),
-    "Fork": layout(Fork, "slot position"),
-    "Prime": layout(Prime, "slot position"),
-    "Save": layout(Save, "slot file", over=None),
+    "Save": layout(Save, "slot file", over=None, replaces=()),
     "Progress": layout(
         Progress,
-        "begun written discarded",
+        "begun written discarded thinned",
         restored=None,
         restore_seconds=0.0,
-        slot=None,
-        cached=None,
-        primed=0,
-        read_tokens=0,
-        read_seconds=0.0,
+        emptied=False,
         intruded=False,
         complete=False,
     ),
-    "Written": layout(Written, "tokens size seconds"),
-    "Visit": layout(Visit, "backend plan", ask=None, offer=Offer(), progress=None, in_slot=False),
-    "Saved": layout(Saved, "name vault entry size tokens", trimmable=False, tail=False, pinned_until=0.0),
-    "Junk": layout(Junk, "name vault size"),
-    "Vault": layout(Vault, "id weights sizes", rewinds=False, marker_bytes=0, members=()),
+    "Written": layout(Transfer, "tokens size seconds"),
+    "Thinned": layout(Thinned, "before after size written seconds"),
+    "Visit": layout(Lease, "backend plan", ask=None, offer=Offer(), progress=None),
+    "Saved": layout(SlotFile, "name vault entry size tokens", {"vault": "group"}, trimmable=False, pinned_until=0.0),
+    "Junk": layout(Tombstone, "name vault size", {"vault": "group"}),
+    "Vault": layout(CompatGroup, "id weights sizes", marker_bytes=0, members=(), disk=""),
     "Weights": layout(Weights, "shape", answer=()),
-    "Sizes": layout(Sizes, "base per_token", samples=(), whole_to=0),
+    "Sizes": layout(
+        FileSizes, "base per_token", checkpoint_base=0, checkpoint_per_token=0.0, window=None, scale=1.0, excess=1.0
+    ),
     "Finding": layout(
-        Finding, "", instance="", model="", context=None, primes=False, aborts=False, vault=None, reason=None
+        Capabilities,
+        "",
+        {"vault": "group"},
+        instance="",
+        model="",
+        context=None,
+        vault=None,
+        reason=None,
+        resumes=None,
+        erases=False,
+        adapters=False,
+        max_checkpoints=0,
+        other_folder=False,
     ),
     "Stance": layout(
-        Stance,
-        "finding unknown saving restoring rereads",
+        StoreBackend,
+        "finding saving restoring spent",
+        {"finding": "capabilities"},
         pending=True,
-        starting=None,
-        shallow=False,
         measured_at=0.0,
-        spent=0.0,
-        spent_at=0.0,
-        strikes=2,
+        restores_work=False,
         failed_saves=0,
         back_offs=0,
         off_until=0.0,
         off_reason=None,
+        longest_pause=1.0,
     ),
+    "Spent": layout(Spent, "", size=0.0, at=0.0),
 }

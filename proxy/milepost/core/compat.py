@@ -1,0 +1,78 @@
+"""What a probe finds out about an engine's slot files, and which engines can use each other's."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+from xxhash import xxh3_64_hexdigest
+
+from milepost.core.file_sizes import FileSizes
+
+FILE_NAME = re.compile(r"milepost-[0-9a-f]+-\w+\.bin", re.ASCII)
+SAME_LOGPROB = 0.01  # calling equal weights different only costs sharing; the reverse would change answers
+
+# Where a prompt can resume in a restored file: at any token, at any checkpoint in its list, or only at its end.
+Resumes = Literal["anywhere", "checkpoints", "end"]
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What one engine process can do with slot files, as a probe found it."""
+
+    instance: str = ""  # names the process
+    model: str = ""
+    context: int | None = None
+    group: str | None = None  # the id of its compat group
+    reason: str | None = None  # why it has no group
+    resumes: Resumes | None = None  # None until it has been probed
+    erases: bool = False  # its slots can be erased and scrubbed
+    adapters: bool = False  # LoRA adapters are loaded, and files do not record which were on
+    max_checkpoints: int = 0  # in a slot's list
+    other_folder: bool = False  # --checkpoint-dir is not the folder that it saves in
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """A model's fingerprint. No route tells apart two models of one shape, so their answers to a fixed prompt do."""
+
+    shape: str
+    answer: tuple[tuple[int, float], ...] = ()  # the likeliest next tokens, with their log-probabilities
+
+    def match(self, other: "Weights") -> bool:
+        return (self.shape, len(self.answer)) == (other.shape, len(other.answer)) and all(
+            mine[0] == theirs[0] and abs(mine[1] - theirs[1]) <= SAME_LOGPROB
+            for mine, theirs in zip(self.answer, other.answer, strict=True)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class CompatGroup:
+    """Engines that give the same answer, and that can each restore the group's marker file."""
+
+    id: str
+    weights: Weights
+    sizes: FileSizes
+    marker_bytes: int = 0  # 0 where engines cannot be probed, and each has a group of its own
+    members: tuple[str, ...] = ()  # backends that have reached the folder, whatever they run now
+    disk: str = ""  # the host whose disk holds the folder; empty for Milepost's own
+
+    @property
+    def marker(self) -> str:
+        return marker_name(self.id)
+
+    def fresh_name(self, taken: Collection[str]) -> str:
+        """Give the lowest free file name, so that names stay within a pool as large as the most files ever held."""
+        return next(name for index in count() if (name := f"milepost-{self.id}-{index}.bin") not in taken)
+
+
+def marker_name(group: str) -> str:
+    return f"milepost-{group}-marker.bin"
+
+
+def group_id(weights: Weights, founder: str, taken: Collection[str]) -> str:
+    """Name a new group. The name is not random, so that files which a lost catalogue left are overwritten in time."""
+    model = xxh3_64_hexdigest(repr((weights.shape, [token for token, _ in weights.answer])).encode())[:8]
+    ids = (model + xxh3_64_hexdigest(founder.encode(), seed=number)[:4] for number in count())
+    return next(each for each in ids if each not in taken)

@@ -1,0 +1,44 @@
+"""llama.cpp's slots, over HTTP."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from milepost.core.drivers import StepFailed
+from milepost.engines.engine import whole_number
+from milepost.engines.slot_routes import SlotRoutes
+
+SCRUB = [5]  # a token id that every vocabulary has
+FIELDS = ("id_slot", "timings", "completion_probabilities")  # or the answer repeats the prompt and every setting
+
+
+class LlamaDriver(SlotRoutes):
+    async def instance(self) -> str:
+        return instance_of((await self.call("/props")).fields)
+
+    async def inspect(self) -> Sequence[int | None]:
+        answer = await self.call("/slots")
+        listed = answer.body if answer.status == 200 and isinstance(answer.body, list) else []
+        return [_length(slot) for slot in listed]
+
+    async def scrub(self, slot: int, adapters: object = None) -> None:
+        await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": adapters} if adapters else {}))
+
+    async def complete(self, slot: int | None, ids: Sequence[int], **options: Any) -> Mapping[str, Any]:
+        """Prefill token ids, and by default generate nothing. The answer names the slot."""
+        body = {"prompt": list(ids), "n_predict": 0, "response_fields": FIELDS, **options}
+        answer = await self.call("/completion", body if slot is None else {**body, "id_slot": slot})
+        if whole_number(answer.fields, "id_slot") is None:
+            raise StepFailed(f"/completion gave {answer.status} and no result")
+        return answer.fields
+
+
+def instance_of(props: Mapping[str, Any]) -> str:
+    return str(props.get("media_marker") or "")  # drawn at random by each process
+
+
+def _length(slot: Any) -> int | None:
+    if not isinstance(slot, dict) or slot.get("is_processing"):
+        return None
+    if "id_task" not in slot:
+        return 0  # it has run no task since the server started or woke
+    return whole_number(slot, "n_prompt_tokens")

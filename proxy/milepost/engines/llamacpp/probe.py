@@ -1,0 +1,102 @@
+"""Test what a llama.cpp server's slot files can do, since its version does not say.
+
+The test overwrites one slot with a few short prompts. It never repeats a prompt with the cache on, which would abort
+an older build on a hybrid model.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from milepost.config import BackendSettings
+from milepost.core.compat import Capabilities, CompatGroup, Resumes, Weights, group_id, marker_name
+from milepost.core.drivers import StepFailed, Unreachable
+from milepost.core.file_sizes import FileSizes
+from milepost.engines.engine import Description, whole_number
+from milepost.engines.llamacpp.driver import LlamaDriver
+from milepost.engines.llamacpp.rules import LAST_TOKENS
+
+MARKER = [*range(100, 220, 10)]  # ids that every vocabulary has
+LONGER = [*MARKER, *range(220, 252)]
+BRANCH_AT = 10  # past the marker's one checkpoint, and short of its end
+LIKELIEST = 4
+NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
+
+
+async def probe_capabilities(
+    driver: LlamaDriver, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+) -> tuple[Capabilities, CompatGroup | None]:
+    found = Capabilities(description.instance, description.model, description.context)
+    if not await driver.can_save():
+        return replace(found, reason=NO_SAVE_PATH), None
+    # The slot is the engine's choice, so that what it held goes to the prompt cache.
+    first = await driver.complete(None, MARKER, cache_prompt=False, n_predict=1, n_probs=LIKELIEST, temperature=0)
+    slot = first["id_slot"]
+    weights = Weights(repr([card.get("meta") for card in description.cards]), _likeliest(first))
+    group = await _join(driver, slot, weights, sorted(groups, key=lambda group: settings.name not in group.members))
+    if group is None:
+        group = CompatGroup(group_id(weights, settings.name, {each.id for each in groups}), weights, FileSizes(0, 0))
+    try:
+        group = await _measure(driver, slot, group)
+        resumes = await _resumes(driver, slot, group.marker)
+    except Unreachable:
+        raise
+    except StepFailed as error:
+        return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
+    await driver.erase(slot)
+    adapters = bool((await driver.call("/lora-adapters")).body)
+    found = replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters)
+    return replace(found, max_checkpoints=settings.ctx_checkpoints if resumes == "checkpoints" else 0), group
+
+
+async def _join(driver: LlamaDriver, slot: int, weights: Weights, groups: Sequence[CompatGroup]) -> CompatGroup | None:
+    """Find the group whose marker file this engine can reach and restore."""
+    for group in groups:
+        if group.marker_bytes and group.weights.match(weights):
+            try:
+                if (await driver.restore(slot, group.marker)).tokens == len(MARKER):
+                    return group
+            except Unreachable:
+                raise
+            except StepFailed:
+                continue
+    return None
+
+
+async def _measure(driver: LlamaDriver, slot: int, group: CompatGroup) -> CompatGroup:
+    """Measure the bytes of a token and of a checkpoint. The last file stays, as the group's marker.
+
+    Prompts of up to LAST_TOKENS get no checkpoint, and the longer two get one each.
+    """
+    prompts, sizes = (MARKER[:1], MARKER[:LAST_TOKENS], LONGER, MARKER), []
+    for ids in prompts:
+        await driver.complete(slot, ids, cache_prompt=False)
+        saved = await driver.save(slot, marker_name(group.id))
+        if saved.tokens != len(ids):
+            raise StepFailed("the slot did not hold the trial prompt")
+        sizes.append(saved.size)
+    per_token = (sizes[1] - sizes[0]) / (LAST_TOKENS - 1)
+    base = sizes[0] - per_token
+    far, near = (size - base - per_token * len(ids) for size, ids in zip(sizes[2:], prompts[2:], strict=True))
+    growth = max(far - near, 0) / (len(LONGER) - len(MARKER))
+    checkpoint_base = max(round(near - growth * (len(MARKER) - LAST_TOKENS)), 0)
+    measured = FileSizes(round(base), per_token, checkpoint_base, growth, window=group.sizes.window)
+    return replace(group, sizes=measured, marker_bytes=sizes[-1])
+
+
+async def _resumes(driver: LlamaDriver, slot: int, marker: str) -> Resumes:
+    """Restore the marker and branch from it, to see how much of a file the engine can use."""
+    await driver.restore(slot, marker)
+    answer = await driver.complete(slot, [*MARKER[:BRANCH_AT], 7], cache_prompt=True)
+    cached = whole_number(answer, "timings", "cache_n")
+    if cached == BRANCH_AT:
+        return "anywhere"
+    return "checkpoints" if cached else "end"
+
+
+def _likeliest(answer: Mapping[str, Any]) -> tuple[tuple[int, float], ...]:
+    try:
+        tops = answer["completion_probabilities"][0]["top_logprobs"]
+        return tuple((int(each["id"]), float(each["logprob"])) for each in tops[:LIKELIEST])
+    except (LookupError, TypeError, ValueError):
+        raise StepFailed("/completion gave no probabilities, so its weights cannot be told from others") from None

@@ -1,0 +1,71 @@
+"""The catalogue as bytes. It holds hashes, positions and sizes, and neither text nor token ids.
+
+It is a msgpack map with a `version`. From version 2, its `contents` are a `wire.StateFolder`, as `codec` encodes it.
+"""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack
+
+from milepost.cache.entry import Entry
+from milepost.cache.prompt import Prompt
+from milepost.core.compat import Capabilities, CompatGroup, Weights
+from milepost.core.file_sizes import FileSizes
+from milepost.state.changes import Salvaged
+from milepost.state.codec import Corrupt, NewerFormat, checked, decode, encode
+from milepost.state.wire import VERSION, StateFolder
+from milepost.store.files import SlotFile, Tombstone
+
+
+def dump(contents: StateFolder) -> bytes:
+    return bytes(msgpack.packb({"version": VERSION, "contents": encode(contents)}))
+
+
+def load(data: bytes) -> StateFolder:
+    """Raises NewerFormat or Corrupt."""
+    try:
+        document = msgpack.unpackb(data, use_list=False)
+        if document["version"] > VERSION:
+            raise NewerFormat(f"format {document['version']}; this release reads up to {VERSION}")
+        contents = _version_1(document) if document["version"] == 1 else decode(document["contents"])
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, IndexError) as error:
+        raise Corrupt(type(error).__name__) from error
+    if not isinstance(contents, StateFolder):
+        raise Corrupt("not a catalogue")
+    return contents
+
+
+def _version_1(document: Mapping[str, Any]) -> StateFolder:
+    """Each file of version 1 resumes only at its end, unless it is trimmable. Its backends are probed again."""
+    groups, files = map(_group_1, document["vaults"]), map(_file_1, document["files"])
+    tombstones = (checked(Tombstone(each["name"], str(each["vault"]), int(each["size"]))) for each in document["junk"])
+    backends = {
+        str(name): Capabilities(found["instance"], found["model"], found["context"], found["vault"], found["reason"])
+        for name, found in document["backends"].items()
+    }
+    return StateFolder(Salvaged(tuple(groups), tuple(files), tuple(tombstones)), backends, {})
+
+
+def _file_1(plain: Mapping[str, Any]) -> SlotFile:
+    root, opening, settled = map(int, plain["marks"])
+    keys, ends, boundaries = (
+        bytes(memoryview(plain["keys"])),
+        array("I", plain["ends"]),
+        [*map(int, plain["boundaries"])],
+    )
+    prompt = checked(Prompt(keys, ends, root, opening, settled, boundaries, bool(plain["raw"])))
+    entry = Entry(prompt, float(plain["used"]), int(plain["tip"]), int(plain["reply"]))
+    size, tokens, pinned_until = int(plain["size"]), int(plain["tokens"]), float(plain["pinned_until"])
+    return checked(
+        SlotFile(plain["name"], str(plain["vault"]), entry, size, tokens, bool(plain["trimmable"]), pinned_until)
+    )
+
+
+def _group_1(plain: Mapping[str, Any]) -> CompatGroup:
+    answer = tuple((int(token), float(logprob)) for token, logprob in plain["weights"]["answer"])
+    weights = Weights(str(plain["weights"]["shape"]), answer)
+    sizes = FileSizes(int(plain["sizes"]["base"]), float(plain["sizes"]["per_token"]))
+    members = tuple(map(str, plain["members"]))
+    return checked(CompatGroup(str(plain["id"]), weights, sizes, int(plain["marker_bytes"]), members))

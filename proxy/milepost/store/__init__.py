@@ -1,0 +1,9 @@
+"""The checkpoint store: which slots to save, and which files to restore, thin and drop.
+
+One slot file holds a conversation's KV cache once, with its whole chain of checkpoints. A conversation is saved when
+it is about to lose its slot, and restored when it returns; the client's own request then goes to that slot.
+
+For each request, `pricing` turns a mirror's offers into *candidates*, and `planner` turns the one that won into a
+*plan*: steps, as data. `executor` carries them out and fills in their *progress*, from which `store` updates the
+*catalogue* of files. Everything but the executor is pure, and takes the clock as an argument.
+"""

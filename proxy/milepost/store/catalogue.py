@@ -1,0 +1,188 @@
+"""Every file that the store has written, and the bytes that they take up.
+
+A file's life, with where its name is listed and what it counts for in the budget:
+
+    state           listed in            counts for         next
+    reserved        a plan's Save        its upper bound    being written; or nothing, if the save is skipped
+    being written   a plan's Save        its upper bound    thinning; ready; dropped, if the save fails
+    thinning        a plan's Save        its upper bound    ready; dropped, if the rewrite fails or is never reported
+    ready           `files`              its size           being restored; dropped, if evicted or replaced
+    being restored  a plan's Restore     its size           ready; dropped, but not overwritten until the plan ends
+    being replaced  a Save's `replaces`  its size           unlinked or dropped; ready, if that save fails
+    dropped         `tombstones`         its size           unlinked; blanked; or reserved, to be overwritten
+
+Only a ready file is offered for a restore, so no engine ever reads one that is being changed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from milepost.cache.entries import Pressure
+from milepost.cache.entry import Entry
+from milepost.cache.prompt import Prompt
+from milepost.core.compat import CompatGroup
+from milepost.core.drivers import Thinned, Transfer
+from milepost.store.files import BLANK_BYTES, SlotFile, Tombstone
+from milepost.store.index import FileIndex
+from milepost.store.plan import Discard, Plan, Progress, Save
+from milepost.store.thinning import with_checkpoints
+from milepost.store.tree import Tree
+from milepost.store.writes import Spent
+
+
+@dataclass(slots=True)
+class Catalogue:
+    groups: dict[str, CompatGroup] = field(default_factory=dict)
+    files: dict[str, SlotFile] = field(default_factory=dict)
+    tombstones: dict[str, Tombstone] = field(default_factory=dict)
+    plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
+    spent: dict[str, Spent] = field(default_factory=dict)  # against the daily limit, by disk
+    revision: int = 0  # rises with every change that should outlive the process
+    _indexes: dict[str, FileIndex] = field(default_factory=dict, compare=False)  # by group; made on demand
+
+    @property
+    def size(self) -> int:
+        """Give the most bytes that the folders hold, now or during the plans in progress."""
+        held = sum(group.marker_bytes for group in self.groups.values())
+        held += sum(file.size for file in self.files.values()) + sum(each.size for each in self.tombstones.values())
+        return held + sum(plan.reserved + sum(each.size for each in _taken(plan)) for plan in self.plans.values())
+
+    @property
+    def names(self) -> set[str]:
+        taken = (tombstone.name for plan in self.plans.values() for tombstone in _taken(plan))
+        return {
+            *self.files,
+            *self.tombstones,
+            *(file.name for file in self.being_written),
+            *taken,
+            *self.being_replaced,
+        }
+
+    @property
+    def being_written(self) -> list[SlotFile]:
+        return [save.file for plan in self.plans.values() for save in plan.saves]
+
+    @property
+    def being_replaced(self) -> set[str]:
+        return {name for plan in self.plans.values() for save in plan.saves for name in save.replaces}
+
+    @property
+    def being_restored(self) -> set[str]:
+        return {restore.file.name for plan in self.plans.values() if (restore := plan.restore)}
+
+    def matching(self, group: str, prompt: Prompt) -> list[SlotFile]:
+        """List the few files among which is the one that serves a prompt best."""
+        index = self._index(group)
+        return [*islice(index.along(prompt.keys), 2), *index.near(prompt.keys)]  # the first may equal the prompt
+
+    def backing(self, group: str, entry: Entry) -> tuple[SlotFile | None, int]:
+        """Find the file that has the most of what a slot holds, and how many tokens that is."""
+        covered = ((file, file.covers(entry)) for file in self.matching(group, entry.prompt))
+        file, tokens = max(covered, key=lambda each: each[1], default=(None, 0))
+        return file if tokens else None, tokens
+
+    def chain(self, group: str, prompt: Prompt) -> list[SlotFile]:
+        """List the files that lie along a prompt, from the root."""
+        return sorted(self._index(group).along(prompt.keys), key=lambda file: file.position)
+
+    def put(self, file: SlotFile) -> None:
+        self.files[file.name] = file
+        self._indexes.clear()
+        self.revision += 1
+
+    def touch(self, file: SlotFile, tip: int, now: float) -> None:
+        """Note that a file's conversation has gone on. That is not worth writing the catalogue for."""
+        self.files[file.name] = replace(file, entry=replace(file.entry, tip=tip, used=now))
+        self._indexes.clear()
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            if file := self.files.pop(name, None):
+                self.tombstones[name] = Tombstone(name, file.group, file.size)
+                self._indexes.clear()
+                self.revision += 1
+
+    def take_in(
+        self, groups: Iterable[CompatGroup], files: Iterable[SlotFile], tombstones: Iterable[Tombstone]
+    ) -> None:
+        """Add another catalogue's contents. What is already known under the same name stands."""
+        names = self.names
+        self.groups = {group.id: group for group in groups} | self.groups
+        self.files |= {file.name: file for file in files if file.name not in names}
+        self.tombstones |= {each.name: each for each in tombstones if each.name not in names}
+        self._indexes.clear()
+        self.revision += 1
+
+    def relieve(self, pressure: Pressure, now: float, group: str | None = None) -> int:
+        """Drop conversations, and return how many. A warning spares the latest, and those that are pinned."""
+        tree = Tree(file for file in self.files.values() if group in (None, file.group))
+        leaves = sorted(tree.leaves, key=lambda leaf: leaf.entry.used)
+        pinned = [file for file in tree.files if file.pinned_until > now]
+        ends = (*leaves[-1:], *pinned) if pressure == "warning" else ()
+        spared = {file for end in ends for file in tree.chain(end)}
+        self.drop(file.name for file in tree.files if file not in spared)
+        return sum(leaf not in spared for leaf in leaves)
+
+    def lease(self, ticket: int, plan: Plan) -> None:
+        """Reserve the names and the bytes that a plan needs."""
+        if plan.touches_files:
+            self.drop([*plan.drops, *(save.file.name for save in plan.saves)])
+            for tombstone in _taken(plan):
+                self.tombstones.pop(tombstone.name, None)
+            self.plans[ticket] = plan
+            self.revision += 1
+
+    def settle(self, ticket: int, progress: Progress) -> None:
+        """End a plan's lease, and record what it did to each file."""
+        plan = self.plans.pop(ticket, None)
+        if plan is None:
+            return
+        self.revision += 1
+        self.tombstones |= {each.name: each for each in _taken(plan)}
+        for step in plan.steps:
+            if isinstance(step, Discard) and (name := step.tombstone.name) in progress.discarded:
+                self.tombstones[name] = replace(step.tombstone, size=BLANK_BYTES)
+                if step.slot is None:
+                    del self.tombstones[name]
+            elif isinstance(step, Save) and (name := step.file.name) in progress.begun:
+                self._confirm(step, progress.written.get(name), progress.thinned.get(name))
+                for unlinked in {*step.replaces} & {*progress.discarded}:
+                    self.drop([unlinked])
+                    self.tombstones.pop(unlinked, None)
+
+    def _index(self, group: str) -> FileIndex:
+        if group not in self._indexes:
+            self._indexes[group] = FileIndex(file for file in self.files.values() if file.group == group)
+        return self._indexes[group]
+
+    def _confirm(self, save: Save, written: Transfer | None, thinned: Thinned | None) -> None:
+        file, group = save.file, self.groups.get(save.file.group)
+        if written is None or group is None:
+            size = max(file.size, save.over.size if save.over else 0)
+            self.tombstones[file.name] = Tombstone(file.name, file.group, size)
+            return
+        listed = thinned.before if thinned else file.checkpoints
+        self.groups[group.id] = replace(group, sizes=group.sizes.learn(written.tokens, listed, written.size, file.size))
+        entry = _as_long_as(file.entry, written.tokens) if written.tokens != file.tokens else file.entry
+        if thinned:
+            entry = with_checkpoints(entry, thinned.after)
+        along = self.chain(group.id, file.entry.prompt)
+        replaced = [each for each in along if each.name in save.replaces or each.stem == file.stem]
+        self.tombstones.pop(file.name, None)
+        self.drop(each.name for each in replaced)
+        self.put(replace(file, entry=entry, size=(thinned or written).size, tokens=written.tokens))
+
+
+def _as_long_as(entry: Entry, tokens: int) -> Entry:
+    """Fit an entry to the length that its file turned out to have, as after a cancelled request."""
+    if not entry.checkpoints and not entry.reply and tokens > entry.length:
+        return entry  # Strata's file resumes before its reply, however long that was
+    reply = max(tokens - entry.prompt.tokens, 0)
+    return replace(entry, prompt=entry.prompt.cut(tokens), reply=reply, checkpoints=entry.checkpoints_to(tokens))
+
+
+def _taken(plan: Plan) -> list[Tombstone]:
+    """List the dropped files that a plan overwrites or discards."""
+    discarded = [step.tombstone for step in plan.steps if isinstance(step, Discard)]
+    return discarded + [save.over for save in plan.saves if save.over]

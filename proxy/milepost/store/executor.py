@@ -1,0 +1,133 @@
+"""Carry out a plan's steps on one backend. A step that fails costs a cache miss at worst."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from milepost.core.compat import Capabilities
+from milepost.core.drivers import SlotDriver, SlotFolder, StepFailed, Unreachable
+from milepost.store.files import SlotFile
+from milepost.store.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
+from milepost.store.rules import Rules
+from milepost.store.thinning import kept_checkpoints
+from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
+
+FILE_SECONDS = 600.0  # a save waits for the engine's current batch, and may be many gigabytes
+
+
+@dataclass(slots=True)
+class Executor:
+    """One run of one plan. `progress` is right however the run ends."""
+
+    driver: SlotDriver
+    folder: SlotFolder | None = None
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    rules: Rules = field(default_factory=Rules)
+    adapters: object = None  # the request's `lora` field
+    progress: Progress = field(default_factory=Progress)
+    begun: list[str] = field(default_factory=list)  # the names of the steps
+    failures: list[tuple[str, str]] = field(default_factory=list)  # steps, and their causes
+    _has_room: bool = True  # every file that had to make way has gone
+
+    async def run(self, plan: Plan, holds: Callable[[], bool] = lambda: True) -> None:
+        """`holds` tells whether the claim still stands. Once it does not, others may be using the same names."""
+        progress, instance = self.progress, self.capabilities.instance
+        try:
+            # Probes are seconds apart, and new weights must never be given an old file.
+            if plan.touches_files and instance and await self.driver.instance() not in (instance, ""):
+                progress.emptied = True
+            for step in plan.steps:
+                if progress.emptied or progress.restored is False:
+                    return
+                if not holds():
+                    raise StepFailed("the claim was lost")
+                self.begun.append(step.name)
+                await self._take(step)
+            progress.complete = not progress.emptied
+        except (StepFailed, TimeoutError) as error:
+            self.failures.append(("plan", str(error) or type(error).__name__))
+
+    async def _take(self, step: Step) -> None:
+        match step:
+            case Inspect():
+                self.progress.emptied = set(await self.driver.inspect()) == {0}
+            case Scrub(slot):
+                await self.driver.scrub(slot, self.adapters)
+            case Discard():
+                await self._unbroken(step, self._discard(step))
+            case Restore():
+                await self._unbroken(step, self._restore(step))
+            case Save():
+                await self._unbroken(step, self._save(step))
+
+    async def _unbroken(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
+        """Finish a step even if the client leaves: the engine goes on writing, so the name must stay reserved."""
+        task = asyncio.create_task(asyncio.wait_for(work, FILE_SECONDS))
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.gather(task, return_exceptions=True)
+            raise
+        except Unreachable:
+            raise
+        except StepFailed as error:
+            self.failures.append((step.name, str(error)))
+            self._has_room &= not isinstance(step, Discard)
+            if isinstance(step, Restore):
+                self.progress.restored = False
+
+    async def _discard(self, step: Discard) -> None:
+        if step.slot is not None:
+            await self.driver.erase(step.slot)
+            await self.driver.save(step.slot, step.tombstone.name)
+        elif self.folder:
+            await self.folder.unlink(step.tombstone.name)
+        self.progress.discarded.append(step.tombstone.name)
+
+    async def _restore(self, step: Restore) -> None:
+        file = step.file
+        # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
+        if self.folder and (size := await self.folder.size(file.name)) not in (file.size, None):
+            raise StepFailed(f"the file has {size} bytes, not {file.size}")
+        restored = await self.driver.restore(step.slot, file.name)
+        if restored.tokens != file.tokens:
+            if self.capabilities.erases:  # it may have been made with other adapters
+                await self.driver.erase(step.slot)
+            raise StepFailed(f"the file holds {restored.tokens} tokens, not {file.tokens}")
+        self.progress.restored, self.progress.restore_seconds = True, restored.seconds
+
+    async def _save(self, step: Save) -> None:
+        file, progress = step.file, self.progress
+        if not self._has_room:
+            return
+        lengths = await self.driver.inspect()
+        length = lengths[step.slot] if step.slot < len(lengths) else None
+        if length is not None and not self._is_as_expected(file, length):
+            return
+        progress.begun.append(file.name)
+        written = await self.driver.save(step.slot, file.name)
+        if not self._is_as_expected(file, written.tokens):
+            raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
+        if self.folder and self.capabilities.resumes == "checkpoints":
+            self.begun.append("thin")
+            keep = partial(kept_checkpoints, entry=file.entry, rules=self.rules, context=self.capabilities.context)
+            if thinned := await self.folder.thin(file.name, keep):
+                progress.thinned[file.name] = thinned
+        progress.written[file.name] = written
+        if self.folder:
+            for name in step.replaces:
+                await self.folder.unlink(name)
+                progress.discarded.append(name)
+
+    def _is_as_expected(self, file: SlotFile, tokens: int) -> bool:
+        """Check a slot's length. An empty slot is no sign of another client, since the engine empties slots itself."""
+        if not self.capabilities.erases:  # Strata's lengths are estimates
+            expected = abs(tokens - file.tokens) <= SHORTEST_GAIN + file.tokens // 8
+        elif not file.entry.reply:  # the request may have been cancelled at any token
+            return 0 < tokens <= file.tokens + UNSEEN_REPLY
+        else:
+            expected = abs(tokens - file.tokens) <= SHORTEST_GAIN
+        self.progress.intruded |= tokens > 0 and not expected
+        return expected

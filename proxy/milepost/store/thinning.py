@@ -1,0 +1,62 @@
+"""Which checkpoints of a saved conversation stay, under the user's policy."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from milepost.cache.entry import Entry
+from milepost.cache.retention import Checkpoint, thin
+from milepost.store.files import SlotFile
+from milepost.store.rules import Rules
+from milepost.store.tree import Tree
+
+TAIL_DISTANCES = (516, 1028, 2048)  # from a prompt's end, by llama.cpp's usual --ubatch-size and --batch-size
+
+
+def kept_checkpoints(positions: Sequence[int], entry: Entry, rules: Rules, context: int | None) -> list[int]:
+    """Choose among the checkpoints in one file, whose positions are the engine's own, ascending.
+
+    The last two are pinned, since the next turn resumes from the one before the last wherever a template rewrites the
+    start of the reply. The root is the last within the system prompt. An earlier one is worth its place only if it lies
+    well before that, as after the tools, and the root is then pinned.
+    """
+    root = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.root), default=0)
+    pins = {root, *positions[-2:]}
+    chain = [
+        # Resuming drops all later checkpoints, so the deepest is always the most recently used.
+        Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at in TAIL_DISTANCES)
+        for at in positions
+        if not root - TAIL_DISTANCES[0] <= at < root
+    ]
+    widest_gap = max((later.position - earlier.position for earlier, later in pairwise(chain)), default=0)
+    chain[1:] = [each for each in chain[1:] if rules.tail or each.pinned or not each.tail]
+    return [each.position for each in thin(chain, rules.retention(context, widest_gap))]
+
+
+def as_in_entry(position: int, entry: Entry) -> int:
+    """Translate one of the engine's positions for an entry whose own are estimates, to the nearest likely place."""
+    if entry.exact:
+        return position
+    places = [*(each.position for each in entry.checkpoints), *entry.prompt.boundaries]
+    return min(places, key=lambda place: abs(place - position), default=position)
+
+
+def with_checkpoints(entry: Entry, positions: Sequence[int]) -> Entry:
+    """Replace an entry's predicted checkpoints with those that were read from its file."""
+    places = sorted({as_in_entry(position, entry) for position in positions})
+    checkpoints = tuple(Checkpoint(place, entry.used) for place in places)
+    return replace(entry, checkpoints=checkpoints, checkpoints_made=len(positions))
+
+
+def thinned_files(
+    chain: Sequence[SlotFile], draft: SlotFile, tree: Tree, rules: Rules, context: int | None, now: float
+) -> list[SlotFile]:
+    """List the files that leave a chain as `draft` joins it, on an engine whose files hold one checkpoint each.
+
+    A file from which another conversation also descends stays for that one's sake.
+    """
+    marks = {file.position: Checkpoint(file.position, file.entry.used, file.pinned_until > now) for file in chain}
+    marks[draft.position] = Checkpoint(draft.position, now)
+    kept = {mark.position for mark in thin([marks[at] for at in sorted(marks)], rules.retention(context))}
+    forks = [file.position for file in chain if any(child not in chain for child in tree.children[file])]
+    return [file for file in chain if file.position not in kept and file.position > max(forks, default=0)]

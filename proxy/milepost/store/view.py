@@ -1,0 +1,104 @@
+"""One backend at one moment, as the store's decisions see it."""
+
+from dataclasses import dataclass, replace
+
+from milepost.cache.entry import Entry
+from milepost.core.compat import Capabilities, CompatGroup
+from milepost.core.slot_mirror import SlotMirror
+from milepost.store import older_builds
+from milepost.store.backend import StoreBackend
+from milepost.store.catalogue import Catalogue
+from milepost.store.files import SlotFile
+from milepost.store.rules import Rules
+from milepost.store.store import Store
+from milepost.store.tree import Chance
+
+SHORTEST_GAIN = 32  # tokens; counts are no finer than this
+UNSEEN_REPLY = 4096  # tokens that are allowed for when a request was cancelled, and gave no count
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    store: Store
+    backend: StoreBackend
+    group: CompatGroup
+    mirror: SlotMirror
+    chance: Chance
+    now: float
+    prefill_rate: float  # tokens a second
+    busy_slots: int = 0
+    pause: float = 0.0  # seconds since the engine last did anything for Milepost
+    parent: int | None = None  # the tip of the conversation that the request continues
+
+    @property
+    def rules(self) -> Rules:
+        return self.store.rules
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.store.catalogue
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.backend.capabilities
+
+    @property
+    def mounted(self) -> bool:
+        return self.rules.mounted and not self.capabilities.other_folder
+
+    @property
+    def scrubs(self) -> bool:
+        """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
+        return self.capabilities.adapters or older_builds.scrubs_before_restore(self.capabilities)
+
+    def draft(self, held: Entry) -> SlotFile | None:
+        """Describe the file that saving an idle slot would give. None if no later turn could use it."""
+        capabilities, entry = self.capabilities, held
+        if capabilities.resumes != "checkpoints":
+            entry = replace(held, checkpoints=(), checkpoints_made=0)
+        if capabilities.resumes == "end" and not capabilities.erases:  # Strata's also holds its deepest checkpoint
+            if not any(each.position == held.prompt.settled for each in held.checkpoints):
+                return None
+            entry = Entry(held.prompt.cut(held.prompt.settled), held.used, held.tip)
+        elif capabilities.resumes == "end" and held.reply and not self.mirror.replies_return:
+            return None
+        n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
+        size = self.group.sizes.at_most(longest(held), n_checkpoints)
+        return SlotFile("", self.group.id, entry, size, held.length, trimmable=capabilities.resumes == "anywhere")
+
+    def save_seconds(self, draft: SlotFile) -> float:
+        """Price a save by the list that the slot has now. It holds up every running request too."""
+        size = self.group.sizes.expected(draft.tokens, draft.checkpoints[: self.capabilities.max_checkpoints])
+        return self.backend.save_seconds(size) * (1 + self.busy_slots)
+
+    def restore_seconds(self, file: SlotFile) -> float:
+        if file.name in self.catalogue.files:
+            return self.backend.restore_seconds(file.size)
+        kept = file.checkpoints[: self.rules.capacity if self.mounted else None]
+        return self.backend.restore_seconds(self.group.sizes.expected(file.tokens, kept))
+
+    def writes(self, draft: SlotFile) -> int:
+        """Bound the bytes that a save writes, with those that thinning moves."""
+        moved = min(self.rules.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
+        return draft.size + moved
+
+    def worth_saving(self, held: Entry) -> SlotFile | None:
+        """Give the file for a slot, if the prefill that it would spare outweighs the save.
+
+        The engine's prompt cache is not counted on: what has gone there can no longer be saved, and may be dropped.
+        """
+        if self.store.paused or not self.rules.capacity or (draft := self.draft(held)) is None:
+            return None
+        older, covered = self.catalogue.backing(self.group.id, draft.entry)
+        unsaved = draft.entry.length - covered
+        if unsaved <= SHORTEST_GAIN:
+            return None
+        restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
+        spared = (unsaved / self.prefill_rate - restoring) * self.chance(held.tip)
+        left, scarcity = self.store.allowance(self.backend, self.now)
+        return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None
+
+
+def longest(held: Entry) -> int:
+    """Bound the tokens that a slot really holds."""
+    return held.length + (SHORTEST_GAIN if held.reply else UNSEEN_REPLY)

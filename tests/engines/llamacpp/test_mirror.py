@@ -1,0 +1,267 @@
+"""llama.cpp's mirror, on worked cases and against the real server."""
+
+import random
+from dataclasses import replace
+
+import aiohttp
+import pytest
+
+from benchmarks.rig import ONE_SLOT, Rig
+from benchmarks.store import dialogue
+from milepost.app import serving
+from milepost.cache.beliefs import Habits
+from milepost.cache.entry import ATTENTION, HYBRID, Entry
+from milepost.cache.mirror import Outcome
+from milepost.config import BackendSettings, Settings
+from milepost.engines.engine import Description
+from milepost.engines.llamacpp import LlamaCpp
+from milepost.engines.llamacpp.mirror import LlamaMirror
+from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.llamacpp.slot_file import thin
+from tests.support.prompts import ask, read, reuse, text
+
+A, B, C, ROOT = text("a", 12_000), text("b", 12_000), text("c", 12_000), text("r", 2_000)
+
+
+def mirror_of(slots, rewind=ATTENTION, **rules):
+    """Its slots are known to be empty."""
+    mirror = LlamaMirror(slots, SlotRules(**rules), Habits([rewind]))
+    for slot in range(slots):
+        mirror.load(slot, None)
+    return mirror
+
+
+def offers(mirror, tokens, **positions):
+    return mirror.offers(replace(ask(tokens, **positions), may_hint=True))
+
+
+def lengths(mirror):
+    return [slot.entry and slot.entry.length for slot in mirror.memory.slots]
+
+
+@pytest.mark.parametrize(("old_build", "deep"), [(False, 0), (True, 8_192)])
+def test_a_hybrid_resumes_near_the_end_and_only_an_old_build_has_periodic_checkpoints(old_build, deep):
+    mirror = mirror_of(1, HYBRID, old_build=old_build)
+    read(mirror, ask(A[:11_000]))
+    assert [reuse(mirror, A[:at] + B[:20]) for at in (10_999, 10_995, 9_000, 8_000)] == [10_996, 10_484, deep, 0]
+
+
+def test_the_first_and_the_last_user_message_get_checkpoints_and_others_only_a_step_apart():
+    mirror = mirror_of(1, HYBRID, min_step=3_000)
+    read(mirror, replace(ask(A[:11_000]), user_starts=range(1_000, 11_000, 1_000)))
+    assert [each.position for each in mirror.memory.slots[0].entry.checkpoints] == [
+        1_000,
+        5_000,
+        9_000,
+        10_000,
+        10_484,
+        10_996,
+    ]
+
+
+def test_the_prompt_cache_keeps_a_conversation_through_a_side_request():
+    for prompt_cache, kept in ((True, 3_000), (False, 0)):
+        mirror = mirror_of(1, prompt_cache=prompt_cache)
+        read(mirror, ask(A[:3_000]))
+        read(mirror, ask(B[:300]))
+        assert reuse(mirror, A) == kept
+
+
+def test_a_chat_is_spared_by_naming_an_empty_slot_or_by_a_scrub_that_copies_it_to_the_prompt_cache():
+    mirror = mirror_of(2, saves_idle=True)
+    read(mirror, ask(ROOT + A[:500]), hint=0)
+    found = {
+        (offer.hint, offer.scrub): (offer.reuse, [loss.tokens for loss in offer.losses if not loss.cached])
+        for offer in offers(mirror, ROOT + B[:100])
+    }
+    assert found == {(None, None): (2_000, [500]), (0, None): (2_000, [500]), (1, None): (0, []), (0, 1): (2_000, [])}
+
+
+def test_only_a_scrub_brings_back_a_chat_whose_system_prompt_is_most_of_the_slot():
+    mirror = mirror_of(1)
+    for tokens in (ROOT + A[:500], C[:100]):
+        read(mirror, ask(tokens))
+    mirror.load(0, Entry(ask(ROOT + B[:100]).prompt, 0.0))
+    assert {offer.scrub: offer.reuse for offer in offers(mirror, ROOT + A[:600])} == {None: 2_000, 0: 2_500}
+
+
+def test_no_slot_is_named_while_a_request_runs_whose_slot_is_unsure():
+    mirror = LlamaMirror(3, SlotRules(), Habits([ATTENTION]))
+    mirror.begin(1, replace(ask(A[:500]), may_hint=True), None, 0)
+    assert {offer.hint for offer in offers(mirror, B[:500])} == {None}
+    mirror.finish(1, Outcome(500, slot_lengths=[500, 0, 0]), 1)
+    assert offers(mirror, B[:500])[0].hint == 1
+
+
+def test_the_lengths_that_are_read_back_show_where_a_request_ran_and_what_else_is_there():
+    mirror = LlamaMirror(3, SlotRules(), Habits([ATTENTION]))
+    mirror.begin(1, ask(A[:500]), None, 0)
+    mirror.finish(1, Outcome(500, 4, slot_lengths=[9_000, 0, 503]), 1)
+    assert lengths(mirror) == [None, None, 503]
+    assert [slot.unknown for slot in mirror.memory.slots] == [True, False, False]
+
+
+@pytest.mark.parametrize("seen_first", [[510, 500], [None, 500]], ids=["both have ended", "one still runs"])
+def test_two_requests_that_took_each_other_s_slots_are_put_right(seen_first):
+    mirror = mirror_of(2)
+    mirror.begin(1, ask(A[:500]), None, 0)
+    mirror.begin(2, ask(B[:510]), None, 0)
+    mirror.finish(1, Outcome(500, slot_lengths=seen_first), 1)
+    mirror.finish(2, Outcome(510, slot_lengths=[510, 500]), 2)
+    assert lengths(mirror) == [510, 500]
+
+
+def test_a_miscounted_prompt_is_kept_at_the_engine_s_length():
+    mirror = mirror_of(1, HYBRID)
+    mirror.begin(1, ask(A[:2_000]), None, 0)
+    mirror.finish(1, Outcome(2_000, 4, 0, counted=2_007), 1)
+    entry = mirror.memory.slots[0].entry
+    assert (entry.length, entry.checkpoints[-1].position, entry.exact) == (2_010, 2_003, False)
+
+
+def test_a_busy_slot_is_offered_with_what_it_will_hold():
+    mirror = mirror_of(1)
+    mirror.begin(7, ask(A[:3_000]), None, 0)
+    assert [(offer.after, offer.reuse) for offer in mirror.offers(ask(A))] == [(7, 3_000)]
+
+
+def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_hit():
+    mirror = mirror_of(1)
+    for name in "abcde":
+        read(mirror, ask(text(name, 2_000)))
+    read(mirror, ask(A[:2_100]), cached=0)
+    assert (reuse(mirror, B), reuse(mirror, C), reuse(mirror, text("e", 2_100))) == (0, 0, 2_000)
+    read(mirror, ask(B[:2_100]), cached=2_000)
+    assert reuse(mirror, C) == 2_000
+
+
+def test_a_miss_that_would_leave_hardly_any_prompt_cache_is_believed_the_second_time():
+    mirror = mirror_of(1)
+    for tokens in (A, B):
+        read(mirror, ask(tokens[:2_000]))
+    read(mirror, ask(A[:2_100]), cached=0)
+    assert reuse(mirror, B) == 2_000
+    read(mirror, ask(B[:2_100]), cached=0)
+    assert reuse(mirror, A) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_slots(seed):
+    rng, mirror, running = random.Random(seed), mirror_of(4), []
+    for now in range(200):
+        if running and (len(running) == 4 or rng.random() < 0.5):
+            seen = [rng.choice((None, 0, 60, 900)) for _ in range(4)]
+            outcome = Outcome(60, cached=rng.choice((0, 50)), slot_lengths=seen)
+            mirror.finish(running.pop(rng.randrange(len(running))), outcome, now)
+        else:
+            mirror.begin(now, ask(ROOT[:50] + text(rng.choice("abcdef"), 10)), None, now)
+            running.append(now)
+        assert sorted(slot.ticket for slot in mirror.memory.slots if slot.ticket is not None) == running
+
+
+def test_a_count_reveals_a_checkpoint_in_the_system_prompt_that_the_mirror_had_missed():
+    mirror = mirror_of(1, HYBRID, prompt_cache=False)
+    read(mirror, ask(ROOT + A[:100], root=2_000), cached=0)
+    assert reuse(mirror, ROOT + C[:900]) == 1_584
+    read(mirror, ask(ROOT + B[:900], root=2_000), cached=1_990)
+    assert reuse(mirror, ROOT + C[:900]) == 1_990
+
+
+def test_a_miss_that_still_found_the_system_prompt_casts_no_doubt_on_other_chats():
+    mirror = mirror_of(2)
+    read(mirror, ask(ROOT + A[:5_000]), hint=0)
+    read(mirror, ask(ROOT + B[:5_000]), hint=1)
+    read(mirror, ask(ROOT + A[:5_100]), cached=2_000)
+    assert reuse(mirror, ROOT + B) == 7_000
+
+
+def test_a_checkpoint_just_short_of_the_match_is_no_sign_that_the_model_can_rewind():
+    mirror = LlamaMirror(1, SlotRules(), Habits([ATTENTION, HYBRID]))
+    read(mirror, ask(A[:2_000]), cached=0)
+    read(mirror, ask(A[:1_490] + B[:500]), cached=1_484)
+    assert mirror.habits.rewind == HYBRID
+
+
+def test_a_request_that_outlives_a_restart_leaves_nothing():
+    mirror = LlamaCpp().mirror(BackendSettings("", "x"), Description(slots=1), 100)
+    mirror.begin(1, ask(A), None, 0)
+    mirror.clear()
+    mirror.finish(1, Outcome(len(A)), 1)
+    assert list(mirror.entries()) == []
+
+
+def traffic(rng, requests):
+    """Four chats on one system prompt, with retries, branches and side requests."""
+
+    def words(low, high):
+        return [rng.randrange(100, 40_000) for _ in range(rng.randint(low, high))]
+
+    system = words(600, 600)
+    chats = [system + words(100, 900) for _ in range(4)]
+    for _ in range(requests):
+        chat, luck = rng.randrange(4), rng.random()
+        if luck < 0.12:
+            yield words(200, 300)
+            continue
+        if luck < 0.24:
+            chats[chat] = chats[chat][: rng.randint(600, len(chats[chat]))]
+        if luck < 0.92:
+            chats[chat] = chats[chat] + words(20, 200)
+        yield chats[chat]
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "slots"),
+    [
+        ("attention", ("-np", "2"), 2),
+        ("hybrid", ("-np", "2"), 2),
+        ("hybrid", ("-np", "2", "--cache-ram", "0"), 2),
+        ("hybrid", ("-np", "1", "--cache-ram", "1"), 1),
+        ("hybrid", (), 4),
+        ("attention", ("-np", "4"), 4),
+        ("window", ("-np", "2"), 2),
+        ("hybrid", ("-np", "2", "--kv-unified"), 2),
+        ("hybrid", ("-np", "2", "-sps", "0"), 2),
+    ],
+)
+async def test_it_learns_a_real_server_without_being_told_its_flags(llama, kind, flags, slots):
+    server = await llama(kind, *flags)
+    mirror = LlamaCpp().mirror(BackendSettings(server.url, "x"), Description(slots=slots), 100)
+    rng, right = random.Random(5), []
+    async with aiohttp.ClientSession(server.url) as http:
+        for number, tokens in enumerate(traffic(rng, 70)):
+            asked = replace(ask(tokens), may_hint=True)
+            choices = mirror.offers(asked)
+            offer = rng.choice(choices) if rng.random() < 0.3 else choices[0]
+            if offer.scrub is not None:
+                await complete(http, [5], offer.scrub, 0)
+                mirror.scrub(offer.scrub)
+            mirror.begin(number, asked, offer.hint, number)
+            cached = await complete(http, tokens, offer.hint, 2)
+            async with http.get("/slots") as response:
+                seen = [slot.get("n_prompt_tokens", 0) for slot in await response.json()] if offer.read_back else ()
+            mirror.finish(number, Outcome(len(tokens), 2, cached, slot_lengths=seen), number)
+            right.append(abs(offer.reuse - cached) <= 4)
+    assert sum(right[30:]) >= 36, "".join(".X"[not each] for each in right)
+
+
+async def complete(http, tokens, slot, n_predict):
+    """Gives the engine's count of cached tokens."""
+    body = {"prompt": tokens, "n_predict": n_predict, "temperature": 0, "id_slot": -1 if slot is None else slot}
+    async with http.post("/completion", json=body) as response:
+        return (await response.json())["timings"]["cache_n"]
+
+
+@pytest.mark.parametrize(
+    "flags", [("--checkpoint-min-step", 8192), ("--checkpoint-min-step", 300, "--ctx-checkpoints", 8)]
+)
+async def test_it_predicts_the_checkpoints_that_a_real_server_writes_into_its_file(llama, tmp_path, flags):
+    server = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path, *flags)
+    told = dict(zip(("checkpoint_min_step", "ctx_checkpoints"), flags[1::2], strict=False))
+    async with serving(Settings((BackendSettings(server.url, "A", cache_ram=0, **told),), port=0)) as proxy:
+        client, chat = Rig(server, proxy, tmp_path), dialogue(400, 4_000, 24)
+        for turns in (8, *range(9, 25), 14):
+            await client.send(chat[: 2 * turns])
+            async with aiohttp.request("POST", f"{server.url}/slots/0?action=save", json={"filename": "f"}):
+                (entry,) = proxy.state.ledger.standings["A"].mirror.entries()
+            assert [each.position for each in entry.checkpoints] == list(thin(tmp_path / "f", list).before)

@@ -1,0 +1,78 @@
+"""The prompt cache, against a plain list that follows the engine's rules step by step."""
+
+import random
+from functools import partial
+
+import pytest
+
+from milepost.cache.entry import Entry
+from milepost.cache.retention import Checkpoint
+from milepost.engines.llamacpp.prompt_cache import LOAD_FROM, MOST_ENTRIES, Limit, PromptCache
+from tests.support.prompts import prompt, text
+
+
+def common(asked, entry):
+    return entry.common(asked)
+
+
+def contains(longer, shorter):
+    return longer.prompt.keys.startswith(shorter.prompt.keys)
+
+
+def consult(listed, held, asked, capacity):
+    """Saves `held`, and gives what is loaded in its place."""
+    if held and held.length <= capacity and not any(contains(entry, held) for entry in listed):
+        listed[:] = [*(entry for entry in listed if not contains(held, entry)), held]
+    while sum(entry.length for entry in listed) > capacity:
+        del listed[0]
+    best = None
+    most, share = (held.common(asked), held.common(asked) / held.length) if held else (0, -1)
+    for entry in listed:
+        match = entry.common(asked)
+        if match > most and match / entry.length > share and match / entry.length >= LOAD_FROM:
+            best, most, share = entry, match, match / entry.length
+    listed[:] = [entry for entry in listed if entry is not best]
+    return best
+
+
+@pytest.mark.parametrize("capacity", [10, 150, 600, 10**9])
+@pytest.mark.parametrize("seed", range(5))
+def test_it_keeps_and_loads_what_the_engine_would(seed, capacity):
+    rng, cache, listed, held, limit = random.Random(seed), PromptCache(), [], None, Limit(capacity)
+    chats = [text(rng.choice("rs"), 20) for _ in range(8)]
+    for _ in range(200):
+        number = rng.randrange(len(chats))
+        kept = chats[number][: rng.randrange(1, len(chats[number]))] if rng.random() < 0.2 else chats[number]
+        chats[number] = [*kept, *rng.sample(range(1, 10**6), rng.randint(1, 15))]
+        asked = prompt(chats[number])
+        cache = cache.save(held, limit, replies_return=True) if held else cache
+        found = cache.better(held, asked, partial(common, asked), limit)
+        cache = cache.without([found.entry] if found else [])
+        assert (found and found.entry) is consult(listed, held, asked, capacity)
+        assert list(cache.surviving(limit)) == listed
+        held = Entry(asked, 0)
+    assert list(PromptCache.of(cache.listed(), limit).surviving(limit)) == listed
+
+
+def test_a_full_cache_forgets_its_oldest_and_compares_a_stranger_with_two_entries_at_most():
+    entries, cache = [Entry(prompt([number + 1] * 50), 0) for number in range(MOST_ENTRIES + 10)], PromptCache()
+    for entry in entries:
+        cache = cache.save(entry, Limit(), replies_return=True)
+    assert list(cache.entries) == entries[10:]
+    compared, asked = [], prompt([100, 7, 7])
+    assert cache.better(None, asked, lambda entry: compared.append(entry) or entry.common(asked), Limit()) is None
+    assert len(compared) == 2
+
+
+@pytest.mark.parametrize(("replies_return", "kept"), [(True, 1), (False, 2)])
+def test_a_turn_replaces_the_one_before_only_if_its_reply_came_back(replies_return, kept):
+    cache = PromptCache()
+    for length in (100, 200):
+        cache = cache.save(Entry(prompt(text("a", length)), 0, reply=5), Limit(), replies_return)
+    assert len(cache.entries) == kept
+
+
+@pytest.mark.parametrize(("checkpoints", "kept"), [(2, 1), (3, 0)])
+def test_checkpoints_count_towards_the_size_of_an_entry(checkpoints, kept):
+    entry = Entry(prompt(text("a", 100)), 0, checkpoints=tuple(Checkpoint(at, 0) for at in range(checkpoints)))
+    assert len(PromptCache().save(entry, Limit(400, checkpoint_tokens=100), True).entries) == kept

@@ -1,0 +1,23 @@
+"""The speed of a backend's disk, as the store comes to believe it."""
+
+import pytest
+
+from milepost.store.backend import StoreBackend
+
+SIZE = 10**9
+
+
+def test_one_stall_does_not_pass_for_a_slow_disk():
+    backend = StoreBackend()
+    backend.measure_save(SIZE, 0.4, now=0)
+    backend.measure_save(SIZE, 60, now=1)
+    backend.measure_restore(SIZE, 60)
+    assert backend.save_seconds(SIZE) < 1.5
+    assert backend.restore_seconds(SIZE) < 5
+
+
+def test_a_disk_that_is_always_slow_is_found_out():
+    backend = StoreBackend()
+    for now in range(20):
+        backend.measure_save(SIZE, 10, now)
+    assert backend.save_seconds(SIZE) == pytest.approx(10, rel=0.1)

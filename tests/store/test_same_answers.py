@@ -1,0 +1,55 @@
+"""Steering must change no answer."""
+
+import random
+
+import aiohttp
+import pytest
+
+from benchmarks.agents import say
+from benchmarks.faults import FAULTS, fault_run
+from benchmarks.rig import ONE_SLOT
+from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
+from benchmarks.store import extended
+from milepost.app import serving
+from milepost.config import BackendSettings, Settings
+from milepost.store import older_builds
+
+
+@pytest.mark.parametrize(
+    ("kind", "replicas", "old"),
+    [("hybrid", 3, False), ("window", 1, False), ("attention", 1, False), ("window", 1, True)],
+)
+async def test_random_traffic_gets_a_cold_engine_s_answers(tmp_path, kind, replicas, old):
+    verdict = await trial(kind, seed=2, steps=24, folder=tmp_path, replicas=replicas, old=old)
+    assert (verdict.errors, verdict.same) == (0, True)
+    assert verdict.replies >= 24
+
+
+@pytest.mark.timeout(300)
+async def test_no_fault_fails_a_request_or_changes_an_answer(tmp_path):
+    found = await fault_run("hybrid", [*FAULTS], seconds=1, turns=4, folder=tmp_path)
+    assert (found["unexcused"], found["aborted"], found["claims"], found["same"]) == (0, 0, 0, True)
+    assert found["after"] >= 0.9 * found["before"]
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+async def test_on_an_old_build_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_restored_slot(
+    llama, tmp_path, monkeypatch, guarded
+):
+    if not guarded:
+        monkeypatch.setattr(older_builds, "scrubs_before_restore", lambda _: False)
+    rng = random.Random(1)
+    system, question = say("system", 2000, rng), say("user", 4, rng)
+    edited = {"role": "system", "content": " ".join(system["content"].split(" ")[:-600]) + " anew"}
+    engine = await llama("window", *ONE_SLOT, "--slot-save-path", tmp_path, old=True)
+    cold = await llama("window", *ONE_SLOT, old=True)
+    settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")
+    async with serving(settings) as proxy, aiohttp.ClientSession() as http:
+        # The stranger leaves a checkpoint just before the edit, and the restore does not remove it.
+        chat = [system, say("user", 40, rng)]
+        for messages in (chat, [say("system", 1325, rng), say("user", 60, rng)], extended(chat, 40)):
+            await first_token(http, proxy.url, messages, max_tokens=1)
+        assert "restore" in proxy.state.ledger.history.records[-1].steps
+        answer = await first_token(http, proxy.url, [edited, question], max_tokens=2)
+        wanted = await first_token(http, cold.url, [edited, question], max_tokens=2)
+    assert (difference(answer, wanted) <= MARGIN * LEAST_NOISE) == guarded

@@ -1,0 +1,53 @@
+"""Which checkpoints of one file stay."""
+
+import pytest
+
+from milepost.cache.entry import Entry
+from milepost.cache.retention import Checkpoint
+from milepost.store.rules import Rules
+from milepost.store.thinning import kept_checkpoints, with_checkpoints
+from tests.support.prompts import prompt, text
+
+ENTRY = Entry(prompt(text("a", 12_000), root=1_000, boundaries=range(1_000, 12_000, 1_000)), 0.0)
+TURNS = [*range(1_000, 12_000, 1_000), 11_996]
+
+
+def kept(positions, entry=ENTRY, **rules):
+    return kept_checkpoints(positions, entry, Rules(**rules), context=262_144)
+
+
+@pytest.mark.parametrize(
+    ("policy", "middle"),
+    [("lru", [8_000, 9_000, 10_000]), ("log", [5_000, 7_000, 9_000]), ("spread", [5_000, 7_000, 9_000])],
+)
+def test_each_policy_chooses_between_the_root_and_the_last_two(policy, middle):
+    assert kept(TURNS, policy=policy) == [1_000, *middle, 11_000, 11_996]
+
+
+def test_spread_keeps_milestones_as_far_apart_as_the_engine_left_them():
+    milestones, recent = [1_000, 2_100, 3_200, 4_300], [*range(4_400, 5_000, 100)]
+    assert kept([*milestones, *recent], policy="spread") == [*milestones, 4_800, 4_900]
+
+
+def test_the_root_is_the_system_prompt_s_end_and_not_the_engine_s_first():
+    assert kept([798, *TURNS], capacity=3) == [1_000, 11_000, 11_996]
+
+
+def test_a_checkpoint_well_inside_the_system_prompt_stays_beside_the_root():
+    assert kept([300, *TURNS], capacity=4) == [300, 1_000, 11_000, 11_996]
+
+
+@pytest.mark.parametrize(("tail", "capacity", "stays"), [(False, 6, False), (True, 6, True), (True, 4, False)])
+def test_the_tail_stays_only_if_asked_for_and_goes_first(tail, capacity, stays):
+    found = kept([1_000, 2_000, 11_484, 11_800, 11_996], tail=tail, capacity=capacity)
+    assert found == [1_000, 2_000, *[11_484] * stays, 11_800, 11_996]
+
+
+def test_a_tool_loop_keeps_the_one_checkpoint_before_the_last():
+    assert kept([1_000, 5_000, 11_484, 11_996], capacity=3) == [1_000, 11_484, 11_996]
+
+
+def test_the_engine_s_positions_are_moved_onto_the_messages_of_a_miscounted_prompt():
+    estimated = Entry(ENTRY.prompt, 0.0, checkpoints=(Checkpoint(11_996, 0.0),), exact=False)
+    assert kept([1_007, 4_990, 5_996, 11_996], estimated, capacity=3) == [1_007, 5_996, 11_996]
+    assert [each.position for each in with_checkpoints(estimated, [1_007, 11_996]).checkpoints] == [1_000, 11_996]
