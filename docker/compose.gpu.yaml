@@ -38,6 +38,8 @@ services:
       MILEPOST_BACKEND: http://llama-0:8080,http://llama-1:8080
       MILEPOST_ADMIN_KEY: ${MILEPOST_ADMIN_KEY:?choose a key for the dashboard and the admin API}
       MILEPOST_API_KEY: ${MILEPOST_API_KEY:-}
+      MILEPOST_ALLOW_HOST: ${MILEPOST_ALLOW_HOST:-}
+      MILEPOST_ALLOW_ORIGIN: ${MILEPOST_ALLOW_ORIGIN:-}
       MILEPOST_PROMPT_CACHE_BUDGET: ${MILEPOST_PROMPT_CACHE_BUDGET:-20GiB}
       MILEPOST_REDIS: redis://redis:6379
     ports:

@@ -5,12 +5,13 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import structlog
 from aiohttp import web
 
 from milepost.admin.desk import Desk
+from milepost.admin.key_file import ensure_key
 from milepost.admin.server import Admin, is_admin
 from milepost.config import Settings
 from milepost.engines.folder import MountedFolder
@@ -24,6 +25,7 @@ from milepost.gateway.membership import Membership
 from milepost.gateway.monitor import Monitor
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.preparing import Preparer
+from milepost.gateway.reads import Reader
 from milepost.gateway.recording import recording
 from milepost.gateway.relay import Relay
 from milepost.gateway.suggesting import suggest_store
@@ -54,6 +56,7 @@ class Proxy:
     monitor: Monitor
     maintenance: StoreMaintenance | None  # with --steer store
     warm: asyncio.Event
+    admin_key: str | None = field(repr=False)  # the one in force, whether it was set or made
 
     async def ready(self) -> None:
         """Wait until every backend has been probed once, and the other replicas have been heard."""
@@ -63,6 +66,8 @@ class Proxy:
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Proxy]:
     """Raises OSError if the port cannot be bound."""
+    if settings.guarded and settings.admin_key is None:
+        settings = replace(settings, admin_key=await asyncio.to_thread(ensure_key, settings.state_dir))
     clock, metrics, warm = time.time, Metrics(), asyncio.Event()
     async with AsyncExitStack() as stack:
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
@@ -90,8 +95,9 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         relay = Relay(clock, lambda response_id, backend: state.record(Noted(response_id, backend)))
         forwarder = Forwarder(settings, fleet, state, room, monitor, preparer, relay, metrics, clock)
         traffic = Traffic(settings, metrics, clock)
-        own = OwnRoutes(fleet, state, room, traffic, metrics, warm)
-        gateway = Gateway(settings, fleet, warm, own, traffic, forwarder, metrics, executor, clock, recorder)
+        own = OwnRoutes(settings, fleet, state, room, traffic, metrics, warm)
+        reader = Reader(settings, fleet)
+        gateway = Gateway(settings, fleet, warm, own, traffic, forwarder, reader, metrics, executor, clock, recorder)
         admin = Admin(Desk(settings, fleet, state, room, maintenance, warm, clock), executor)
         tasks = await stack.enter_async_context(_background())
         if maintenance:
@@ -108,7 +114,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         work += [maintenance.probe_backends(), maintenance.keep_house()] if maintenance else []
         work += [suggest_store(fleet, warm)] if settings.steer == "hints" else []
         tasks += map(asyncio.create_task, work)
-        yield Proxy(url, fleet, state, monitor, maintenance, warm)
+        yield Proxy(url, fleet, state, monitor, maintenance, warm, settings.admin_key)
 
 
 @asynccontextmanager

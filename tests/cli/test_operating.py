@@ -31,7 +31,7 @@ async def test_status_shows_the_fleet_as_text_and_as_json():
         assert json.loads(printed)["stats"]["misses"] == {"new_conversation": 1}
         assert await milepost(*where) == (
             2,
-            f"milepost: {rig.proxy.url} needs its admin key; give it with --admin-key\n",
+            f"milepost: {rig.proxy.url} needs its admin key; give --admin-key, or its --state-dir\n",
         )
         assert "does not answer like Milepost" in (await milepost("status", "--url", rig.engines["A"].url))[1]
     assert "nothing answers" in (await milepost(*where))[1]

@@ -1,49 +1,45 @@
-"""Who may use the admin API."""
+"""Decide who may use the admin API."""
 
 from collections.abc import Mapping
-from ipaddress import ip_address
-
-from yarl import URL
 
 from milepost.config import Settings
+from milepost.config.proxy import is_loopback
 from milepost.gateway.headers import has_key
+from milepost.gateway.origins import host_name, is_same_origin
 from milepost.gateway.refusal import Refusal
 
+# How the names of the headers start that proxies, tunnels and balancers add.
+FORWARDING = (
+    *("forwarded", "via", "x-forwarded", "x-real-ip", "x-client-ip", "x-original-", "true-client-ip", "cdn-loop"),
+    *("cf-", "x-envoy-", "x-amzn-trace-id", "tailscale-", "ngrok-", "fly-"),
+)
 
-def check_access(headers: Mapping[str, str], settings: Settings) -> None:
-    """Without a key, any page that the operator visits could reach a loopback port, directly or by DNS rebinding."""
-    host = headers.get("Host", "")
+
+def check_access(headers: Mapping[str, str], settings: Settings, version: tuple[int, int] = (1, 1)) -> None:
+    """Refuse a caller that lacks the admin key or, where there is none, one that may not be on this machine."""
     if settings.admin_key is None:
-        if not is_loopback(settings.host):
-            raise Refusal(403, "admin_key_needed", "Milepost is not bound to loopback, so this needs --admin-key.")
-        if not is_loopback(_parsed(f"http://{host}").host or ""):
-            raise Refusal(403, "foreign_host", "Without --admin-key, the admin API answers only as localhost.")
-    if _is_foreign(headers, host):
+        _check_local(headers, settings, version)
+    if "Origin" in headers and not is_same_origin(headers):
         raise Refusal(403, "foreign_origin", "The admin API takes no calls from other origins.")
     if settings.admin_key is not None and not has_key(headers, settings.admin_key):
         message = "This needs Milepost's admin key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise Refusal(401, "invalid_admin_key", message, {"WWW-Authenticate": "Bearer"})
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
+def _check_local(headers: Mapping[str, str], settings: Settings, version: tuple[int, int]) -> None:
+    """A loopback port is also reached by a proxy on the same host, and by any web page through DNS rebinding."""
+    if not is_loopback(settings.host):
+        raise Refusal(403, "admin_key_needed", "Milepost is not bound to loopback, so this needs --admin-key.")
+    if not is_loopback(host_name(headers.get("Host", ""))):
+        raise Refusal(403, "foreign_host", "Without --admin-key, the admin API answers only as localhost.")
+    if _is_forwarded(headers, version):
+        raise Refusal(403, "admin_key_needed", "This request came through a proxy, so it needs --admin-key.")
 
 
-def _is_foreign(headers: Mapping[str, str], host: str) -> bool:
-    # Only a browser sets the second, and it stays right behind a proxy that rewrites Host.
-    if "Origin" not in headers or headers.get("Sec-Fetch-Site") == "same-origin":
-        return False
-    origin = _parsed(headers["Origin"])
-    own = _parsed(f"{origin.scheme}://{host}")
-    return not origin.host or (origin.host, origin.port) != (own.host, own.port)
-
-
-def _parsed(url: str) -> URL:
-    try:
-        parsed = URL(url)
-        return parsed if parsed.host and parsed.port else URL()
-    except ValueError:
-        return URL()
+def _is_forwarded(headers: Mapping[str, str], version: tuple[int, int]) -> bool:
+    if version < (1, 1):  # a bare `proxy_pass` in nginx may add no header, and speak HTTP/1.0
+        return True
+    origin = host_name(headers.get("Origin", "").partition("://")[2])
+    if origin and not is_loopback(origin) and is_same_origin(headers):  # so Host was rewritten on the way
+        return True
+    return any(name.lower().startswith(FORWARDING) for name in headers)

@@ -10,9 +10,15 @@ from milepost.store.store import Store
 from milepost.store.writes import DAILY_BYTES
 
 SAVES = ("llama.cpp", "strata")
+# Events hold every prompt's token ids, and whoever can reach their port can subscribe. With port 0, vLLM binds only
+# VLLM_HOST_IP and says which port it took. Both engines connect, and do not bind, if the endpoint names an address.
 EVENTS = {
-    "vllm": """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557"}'""",
-    "sglang": """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557"}'""",
+    "vllm": "Start it with VLLM_HOST_IP=127.0.0.1 and "
+    """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:0"}'. """
+    "Events hold prompts' tokens, so from another host use an address that only Milepost can reach.",
+    "sglang": "Its events hold prompts' tokens and go out on every interface. First close port 5557 to all but "
+    """Milepost, with a firewall or a container network; then add --kv-events-config '{"publisher": "zmq"}'. """
+    "Otherwise set kv-events = false in its [[backend]] table.",
 }
 COUNTS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 
@@ -51,8 +57,7 @@ def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: 
     if uncounted and engine in COUNTS:
         yield FindingView("engine_flag", "It does not report reuse", f"Start it with {COUNTS[engine]}.", name)
     if engine in EVENTS and backend.description.events is None and backend.settings.kv_events:
-        fix = f"Start it with {EVENTS[engine]}, and set kv-events-port = 5557 in its [[backend]] table."
-        yield FindingView("engine_flag", "It publishes no KV events, so its cache is estimated", fix, name)
+        yield FindingView("engine_flag", "It publishes no KV events, so its cache is estimated", EVENTS[engine], name)
     if settings.tenants and not backend.salts:
         fix = "Give each tenant its own servers, or use vLLM or SGLang."
         yield FindingView("cannot_salt", "It cannot keep tenants' caches apart", fix, name)

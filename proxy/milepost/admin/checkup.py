@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from milepost.admin.access import is_loopback
 from milepost.admin.advice import SAME_FOLDER, advice
+from milepost.admin.key_file import FILE_NAME, find_key
 from milepost.config import Settings
+from milepost.config.proxy import is_loopback
 from milepost.core.compat import Capabilities, CompatGroup
 from milepost.core.drivers import SlotFolder, StepFailed
 from milepost.engines.backend import Backend, Health
@@ -61,17 +62,29 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
 
 def _settings(settings: Settings) -> list[Check]:
     checks = [Check("ok", "config", f"{len(settings.backends)} backend(s), --steer {settings.steer}")]
-    if not is_loopback(settings.host):
-        if not settings.guarded:
-            checks.append(Check("advice", "config", "anyone who reaches the port can use the models", "Set --api-key."))
-        if settings.admin_key is None:
-            checks.append(Check("advice", "config", "the admin API and dashboard are off", "Set --admin-key."))
+    if settings.admin_key is None:
+        checks += _admin_key(settings)
     if settings.state_dir and not _can_create(settings.state_dir):
         checks.append(
             Check("problem", "config", f"cannot write in {settings.state_dir}", "Choose another --state-dir.")
         )
     if (folder := settings.checkpoint_dir) and not (folder.is_dir() and _can_create(folder)):
         checks.append(Check("problem", "config", f"{folder} is not a writable folder", SAME_FOLDER))
+    return checks
+
+
+def _admin_key(settings: Settings) -> list[Check]:
+    """Say how the admin API is reached when no key is set for it."""
+    if not settings.guarded:
+        off = Check("advice", "config", "the admin API and dashboard are off", "Set --admin-key.")
+        return [] if is_loopback(settings.host) else [off]
+    checks = []
+    if folder := settings.state_dir:
+        where = "the admin key is in" if find_key(folder) else "`milepost serve` will make an admin key in"
+        checks.append(Check("ok", "config", f"{where} {folder / FILE_NAME}"))
+    if settings.redis:
+        message = "replicas with different state folders make different admin keys"
+        checks.append(Check("advice", "config", message, "Give them all one --admin-key."))
     return checks
 
 

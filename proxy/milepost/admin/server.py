@@ -42,7 +42,7 @@ class Admin:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path.rstrip("/")
         try:
-            check_access(request.headers, self._desk.settings)
+            check_access(request.headers, self._desk.settings, request.version)
             return await self._answer(request, path)
         except Refusal as refusal:
             if refusal.status == 401 and path == PAGE and request.method == "GET":

@@ -3,8 +3,9 @@
 import gc
 import os
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
+from urllib.parse import urlencode
 
 import structlog
 import uvloop
@@ -50,13 +51,22 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
+def dashboard_link(url: str, key: str) -> str:
+    """Return a link that opens the dashboard on this machine. A browser sends its fragment to no server."""
+    local = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    return f"{local}/admin/#{urlencode({'key': key})}"
+
+
 async def _serve(settings: Settings) -> None:
     from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
 
     stop = stop_signal()
     async with AsyncExitStack() as stack:
         with binding(settings):
-            await stack.enter_async_context(serving(settings))
+            proxy = await stack.enter_async_context(serving(settings))
+        if proxy.admin_key and settings.admin_key is None:
+            with suppress(OSError):  # the log goes to stderr, and never has the key
+                print(f"The dashboard is at {dashboard_link(proxy.url, proxy.admin_key)}", flush=True)
         # What start-up made lives for good, and a request's objects are freed by their counts.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)

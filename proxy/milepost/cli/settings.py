@@ -11,15 +11,13 @@ from milepost.config.backends import read_backends
 from milepost.config.mistakes import Mistake, nearest
 from milepost.config.option import Source
 from milepost.config.options import BACKEND, CONFIG, OPTIONS
+from milepost.config.proxy import is_loopback
 
 
 def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """Also returns warnings, which must wait until the settings have configured the log."""
     warnings: list[str] = []
-    sources = [Source(flags, lambda option: option.flag, warnings), _variables(environ, warnings)]
-    if naming := next((source for source in sources if CONFIG.key in source.values), None):
-        sources.append(read_config(naming.read(CONFIG), warnings))
-
+    sources = _sources(flags, environ, warnings)
     fields: dict[str, Any] = {}
     for option in OPTIONS:
         if giving := [source for source in sources if option.key in source.values]:
@@ -32,7 +30,30 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
     keys = [*(tenant.key for tenant in tenants), *filter(None, [fields.get("api_key")])]
     if len({*keys}) < len(keys):
         raise Mistake("--tenant: each tenant needs a key of its own, which is not --api-key either")
-    return Settings(**{"state_dir": _state_home(environ) / "milepost", **fields}), warnings
+    if fields.get("admin_key") in keys:
+        raise Mistake("--admin-key: the admin API needs a key of its own, which no client has")
+    settings = Settings(**{"state_dir": _state_home(environ) / "milepost", **fields})
+    if not settings.guarded and not is_loopback(settings.host):
+        warnings.append(f"anyone who can reach {settings.host}:{settings.port} can use the backends; set --api-key")
+    return settings, warnings
+
+
+def read_admin_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[str | None, Path]:
+    """Return the admin key and the state folder that `milepost serve` would have with these flags."""
+    sources = _sources(flags, environ, [])
+    fields: dict[str, Any] = {"admin_key": None, "state_dir": _state_home(environ) / "milepost"}
+    for option in OPTIONS:
+        giving = [source for source in sources if option.key in source.values]
+        if giving and option.field in fields:
+            fields[option.field] = giving[0].read(option)
+    return fields["admin_key"], fields["state_dir"]
+
+
+def _sources(flags: Mapping[str, object], environ: Mapping[str, str], warnings: list[str]) -> list[Source]:
+    sources = [Source(flags, lambda option: option.flag, warnings), _variables(environ, warnings)]
+    if naming := next((source for source in sources if CONFIG.key in source.values), None):
+        sources.append(read_config(naming.read(CONFIG), warnings))
+    return sources
 
 
 def _state_home(environ: Mapping[str, str]) -> Path:

@@ -2,23 +2,31 @@
 
 import asyncio
 import json
+import os
+import socket
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from milepost.admin.key_file import find_key
 from milepost.cli.flags import ADMIN_KEY, admin_key, read_flags
+from milepost.cli.settings import read_admin_settings
 from milepost.config.backend_url import URL
-from milepost.config.kinds import BOOLEAN
+from milepost.config.kinds import BOOLEAN, DIRECTORY, FILE
 from milepost.config.mistakes import Mistake
 from milepost.config.option import Option, Source
+from milepost.config.proxy import is_loopback
 from milepost.logs import escape
 
 WHERE = Option("url", URL, "where Milepost listens")
 JSON = Option("json", BOOLEAN, "print the admin API's own answers")
+STATE_DIR = Option("state-dir", DIRECTORY, "the state folder with the admin key that Milepost made")
+CONFIG = Option("config", FILE, "the config file of `milepost serve`, for its admin-key or state-dir")
 
 DEFAULTS = {"url": "http://127.0.0.1:8800"}
 PARTS = {
@@ -33,14 +41,35 @@ TRACK = 32  # characters
 
 def run(arguments: Sequence[str]) -> int:
     description = "Show a running Milepost's backends, chains, misses and findings."
-    given = read_flags(arguments, (WHERE, ADMIN_KEY, JSON), DEFAULTS, prog="milepost status", description=description)
+    options = (WHERE, ADMIN_KEY, STATE_DIR, CONFIG, JSON)
+    given = read_flags(arguments, options, DEFAULTS, prog="milepost status", description=description)
     flags = Source({**DEFAULTS, "json": False, **given}, lambda option: option.flag, [])
-    found = asyncio.run(_fetch(flags.read(WHERE), admin_key(flags)))
+    url, key = flags.read(WHERE), admin_key(flags)
+    if key is None and is_this_machine(url):  # a key that was not given for this call is sent to no other host
+        configured, folder = read_admin_settings(given, os.environ)
+        key = configured or find_key(folder)
+    found = asyncio.run(_fetch(url, key))
     if flags.read(JSON):
         print(json.dumps(found, indent=2))
     else:
         _show(Console(highlight=False, markup=False, emoji=False), found)
     return 0
+
+
+def is_this_machine(url: str) -> bool:
+    """Say whether a URL names loopback, or gives an address of one of this machine's interfaces."""
+    host = urlsplit(url).hostname or ""
+    if is_loopback(host):
+        return True
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST)[
+            0
+        ]
+        with socket.socket(family, kind) as trial:
+            trial.bind(address)  # which works only for one's own address, and sends nothing
+    except (OSError, UnicodeError):
+        return False
+    return True
 
 
 async def _fetch(url: str, key: str | None) -> dict[str, Any]:
@@ -51,7 +80,7 @@ async def _fetch(url: str, key: str | None) -> dict[str, Any]:
                 async with http.get(f"{url}/admin/{path}", allow_redirects=False) as response:
                     body = found[name] = await response.json()
                 if response.status == 401:
-                    raise Mistake(f"{url} needs its admin key; give it with --admin-key")
+                    raise Mistake(f"{url} needs its admin key; give --admin-key, or its --state-dir")
                 if response.status == 403:
                     raise Mistake(str(body["error"]["message"]))
                 if ("timeline" if name == "stats" else "items") not in body:

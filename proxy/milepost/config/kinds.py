@@ -122,6 +122,21 @@ def read_route(raw: object) -> str:
     return route
 
 
+def read_origin(raw: object) -> str:
+    """Read an origin, and write it as a browser would: in lower case, with no slash and no default port."""
+    origin = read_text(raw).lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:*\[\]-]+", origin, re.ASCII):
+        raise expected("an origin such as https://chat.example.com, without a path", raw)
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def read_host_name(raw: object) -> str:
+    name = read_text(raw).lower().removesuffix(".")
+    if not re.fullmatch(r"[\w.*-]+", name, re.ASCII):
+        raise expected("a name such as llm.example.com, without a scheme or a port", raw)
+    return name
+
+
 def read_size(raw: object) -> int:
     size: float = quantity("SIZE", "a size such as 64MiB or 20GB", BYTES, lambda size: size >= 1).read(raw)
     return round(size)
@@ -135,6 +150,8 @@ def show_size(size: int) -> str:
 BOOLEAN = Kind("BOOL", read_boolean, lambda on: "on" if on else "off")
 DIRECTORY = Kind("DIR", read_path)
 FILE = Kind("FILE", read_path)
+HOST_NAME = Kind("NAME", read_host_name)
+ORIGIN = Kind("ORIGIN", read_origin)
 ROUTE = Kind("PATH", read_route)
 SECRET = Kind("KEY", read_secret)
 SIZE = Kind("SIZE", read_size, show_size)

@@ -11,6 +11,8 @@ from milepost.config.kinds import (
     BOOLEAN,
     DIRECTORY,
     FILE,
+    HOST_NAME,
+    ORIGIN,
     ROUTE,
     SECONDS,
     SECONDS_OR_ZERO,
@@ -80,7 +82,9 @@ OPTIONS = (
         "the most that one backend may save in an hour (default: 400 GB a day for each disk)",
     ),
     Option("api-key", SECRET, "the key that clients must send"),
-    Option("admin-key", SECRET, "the key to the admin API, which otherwise answers only on loopback"),
+    Option("admin-key", SECRET, "the key to the admin API (default: one is made if clients need a key)"),
+    Option("allow-origin", ORIGIN, "a web page that may call without a key; repeatable", True, "allowed_origins"),
+    Option("allow-host", HOST_NAME, "a public name to answer to without a key; repeatable", True, "allowed_hosts"),
     Option("tenant", Kind("NAME=KEY", read_tenant), "a client key with its own cache; repeatable", True, "tenants"),
     Option(
         "repair", kinds.choice(*REPAIRS), "steady a part of prompts that keeps changing; repeatable", True, "repairs"

@@ -1,6 +1,7 @@
 """The settings of `milepost serve`."""
 
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal
 
@@ -40,6 +41,8 @@ class Settings:
     prompt_cache_writes: int | None = None  # an hour, for each backend; None is the daily limit for each disk
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()  # lower case; `*` stands for anything
+    allowed_hosts: tuple[str, ...] = ()
     tenants: tuple[Tenant, ...] = ()
     repairs: tuple[str, ...] = ()
     record: Path | None = None
@@ -63,3 +66,10 @@ class Settings:
     def guarded(self) -> bool:
         """Clients need a key, which is then Milepost's own and no backend's."""
         return self.api_key is not None or bool(self.tenants)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -12,3 +12,4 @@ from milepost.engines.vllm import Vllm
 
 # In the order of detection. The last takes any server.
 ENGINES: tuple[Engine, ...] = (LlamaCpp(), Vllm(), Sglang(), Strata(), SwiftLm(), Ollama(), MlxLm(), Generic())
+KNOWN_ROUTES = tuple(engine.routes for engine in ENGINES)

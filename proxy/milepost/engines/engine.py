@@ -10,6 +10,7 @@ from milepost.cache.entry import ATTENTION, HYBRID, Rewind
 from milepost.cache.mirror import Mirror, Offer
 from milepost.config import BackendSettings
 from milepost.engines.link import Link
+from milepost.engines.routes import Routes
 from milepost.engines.sessions import OpenSessions
 from milepost.routing.choice import Demand
 
@@ -46,6 +47,7 @@ class Description:
     outdated: bool = False  # a newer build of the engine would cache better
     props: Mapping[str, Any] = field(default_factory=dict)  # where the engine renders and tokenises
     paths: frozenset[str] | None = None  # the routed paths that it has, if known
+    routes: Routes | None = None  # where they are not the engine's usual ones
     levers: frozenset[str] = frozenset()  # what its settings make safe to steer with
     silent: bool = False  # it gives no count of reuse that means anything
     served: int = 0  # requests since it started, where that is the only sign of a restart
@@ -72,6 +74,10 @@ class Hinting:
 class Engine(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def routes(self) -> Routes:
+        """The routes that clients may use."""
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         """None if the backend is not this engine. Must not disturb it or keep it awake."""

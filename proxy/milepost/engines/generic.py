@@ -10,15 +10,25 @@ from milepost.cache.mirror import Mirror
 from milepost.cache.paged_mirror import PagedMirror
 from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
-from milepost.engines.engine import Card, Description, Hinting, kinds_for
+from milepost.engines.engine import Card, Description, Hinting, kinds_for, owned_by
 from milepost.engines.link import Link
+from milepost.engines.llamacpp.routes import ROUTES as LLAMA_ROUTES
+from milepost.engines.llamacpp.routes import public_props
+from milepost.engines.routes import ASSET_FOLDERS, OLLAMA_API, SCORING, Read, Routes
 
 
 class Generic:
     name = "openai"
+    routes = Routes(  # it may be a gateway in front of any engine
+        posts=LLAMA_ROUTES.posts | SCORING | OLLAMA_API,
+        reads={"/props": Read(public_props), "/version": Read()},
+        pages=ASSET_FOLDERS,
+    )
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description:
-        return Description(cards, slots=settings.slots or (None if settings.cache == "paged" else 1))
+        slots = settings.slots or (None if settings.cache == "paged" else 1)
+        routes = LLAMA_ROUTES if owned_by(cards, "llamacpp") else None  # as in its router mode
+        return Description(cards, slots, routes=routes)
 
     def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
         if settings.cache == "chain":

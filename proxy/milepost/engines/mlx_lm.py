@@ -9,12 +9,14 @@ from milepost.cache.typed_mirror import TypedMirror
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, kinds_for
 from milepost.engines.link import Link
+from milepost.engines.routes import Routes
 
 PATHS = frozenset({"/v1/chat/completions", "/chat/completions", "/v1/completions"})
 
 
 class MlxLm:
     name = "mlx-lm"
+    routes = Routes()
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto":

@@ -8,6 +8,7 @@ from milepost.cache.model_mirrors import ModelMirrors
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, kinds_for, whole_number
 from milepost.engines.link import Link
+from milepost.engines.routes import OLLAMA_API, STANDARD, Routes
 
 PATHS = frozenset(
     {"/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"}
@@ -20,6 +21,7 @@ BYTES_PER_SECOND = 1e9
 
 class Ollama:
     name = "ollama"
+    routes = Routes(STANDARD | OLLAMA_API)
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not (cards and all(":" in card["id"] for card in cards)):

@@ -10,6 +10,7 @@ from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, EventSource, Hinting, Load, owned_by, whole_number
 from milepost.engines.link import Link
 from milepost.engines.paged import event_source, paged_mirror, port, tokenizer_props
+from milepost.engines.routes import OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 HINTED_ROUTES = ("chat", "completions", "responses")  # its Messages route has neither field
 # A node keeps the highest priority that it has seen, so raising conversations would leave dead ones on top for
@@ -19,6 +20,10 @@ SIDE_PRIORITY = -1
 
 class Sglang:
     name = "sglang"
+    routes = Routes(
+        STANDARD | TOKENIZE | SCORING | OLLAMA_API,
+        plain_reads("/model_info", "/get_model_info", "/ping", "/docs", "/openapi.json"),
+    )
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not owned_by(cards, "sglang"):

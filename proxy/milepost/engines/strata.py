@@ -13,6 +13,8 @@ from milepost.core.compat import Capabilities, CompatGroup, Weights, group_id
 from milepost.core.file_sizes import FileSizes
 from milepost.engines.engine import Card, Description, Hinting, whole_number
 from milepost.engines.link import Link
+from milepost.engines.llamacpp.routes import public_props
+from milepost.engines.routes import ASSET_FOLDERS, Read, Routes
 from milepost.engines.slot_routes import SlotRoutes
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses"})
@@ -29,6 +31,7 @@ class StrataDriver(SlotRoutes):
 
 class Strata:
     name = "strata"
+    routes = Routes(reads={"/props": Read(public_props)}, pages=ASSET_FOLDERS)
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not any("status" in card and "owned_by" not in card for card in cards):

@@ -9,12 +9,14 @@ from milepost.cache.turn_mirror import TurnMirror
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, Hinting, kinds_for, owned_by, whole_number
 from milepost.engines.link import Link
+from milepost.engines.routes import Routes
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions"})
 
 
 class SwiftLm:
     name = "swiftlm"
+    routes = Routes()
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not owned_by(cards, "mlx-community"):

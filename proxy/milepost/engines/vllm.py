@@ -9,6 +9,7 @@ from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, EventSource, Hinting, Load, owned_by, whole_number
 from milepost.engines.link import Link
 from milepost.engines.paged import event_source, paged_mirror, port, tokenizer_props
+from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
@@ -18,6 +19,10 @@ _REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,
 
 class Vllm:
     name = "vllm"
+    routes = Routes(
+        STANDARD | TOKENIZE | SCORING,
+        plain_reads("/version", "/ping", "/tokenizer_info", "/docs", "/openapi.json"),
+    )
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not owned_by(cards, "vllm"):

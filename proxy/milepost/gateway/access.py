@@ -21,6 +21,12 @@ def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:
     raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 
 
+def has_any_key(headers: Mapping[str, str], settings: Settings) -> bool:
+    keys = [settings.api_key, settings.admin_key, *(tenant.key for tenant in settings.tenants)]
+    matches = [has_key(headers, key) for key in keys if key]
+    return any(matches)
+
+
 def salt_for(tenant: Tenant, fields: Mapping[str, Any]) -> str:
     """From the key, since a caller could name another's salt. The caller's own still divides the tenant's cache."""
     own = utf8(str(fields.get("cache_salt") or ""))

@@ -52,7 +52,7 @@ def _early_response(exchange: Exchange) -> web.StreamResponse:
         "X-Accel-Buffering": "no",
         "x-request-id": exchange.id,
     }
-    # A browser sends JSON across origins only after a preflight, so a backend has already allowed this page.
+    # Milepost has admitted this page. A browser sends JSON across origins only after a preflight, so a backend has too.
     if (origin := request.headers.get("Origin")) and request.content_type == "application/json":
         headers["Access-Control-Allow-Origin"] = origin
         headers["Access-Control-Allow-Credentials"] = "true"

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from milepost.dialects import ROUTED
+from milepost.engines import ENGINES
 from milepost.engines.backend import Backend, Health
 from milepost.engines.engine import Card
 from milepost.engines.link import NETWORK_ERRORS
 from milepost.engines.ollama import models_in
+from milepost.engines.routes import Routes, public_card
 from milepost.gateway.refusal import Refusal, quoted, unavailable
 from milepost.identify import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
 
@@ -57,7 +59,7 @@ class Fleet:
         self._pools: dict[str, Pool] = {}
         self._names: dict[str, Pool] = {}
         self._loading: set[asyncio.Task[None]] = set()
-        self._stable: Backend | None = None
+        self._stable: list[Backend] = []  # those chosen so far; engines differ in the reads that they list
 
     @property
     def probed(self) -> bool:
@@ -137,10 +139,17 @@ class Fleet:
 
     def stable(self, among: Iterable[Backend]) -> list[Backend]:
         """One backend, the same for as long as it stays healthy."""
-        usable = list(among)
-        if self._stable not in usable and usable:
-            self._stable = usable[0]
-        return [backend for backend in usable if backend is self._stable]
+        usable, serving = list(among), self.serving(None)
+        self._stable = [backend for backend in self._stable if backend in serving]
+        if chosen := [backend for backend in self._stable if backend in usable]:
+            return chosen[:1]
+        self._stable += usable[:1]
+        return usable[:1]
+
+    def with_model(self, model: str | None, among: list[Backend]) -> list[Backend]:
+        """Return those of them that serve the model, or all of them if none is known to."""
+        pool = self._names.get(model) if model else None
+        return [backend for backend in among if pool and backend in pool.backends] or among
 
     def cards(self) -> list[Card]:
         cards: dict[str, Card] = {}
@@ -149,7 +158,7 @@ class Fleet:
             for model in _models(backend):
                 plain = {"id": model, "object": "model", "created": 0, "owned_by": "milepost"}
                 cards.setdefault(model, own.get(model, plain))
-        return [card for model, card in cards.items() if model != UNNAMED]
+        return [public_card(card) for model, card in cards.items() if model != UNNAMED]
 
     def close(self) -> None:
         for task in self._loading:
@@ -173,6 +182,21 @@ class Fleet:
                 each for each in tokenising if each.description and each.description.props.get("tokenize") == kind
             ]
         return pool
+
+
+def routes_of(backend: Backend) -> Routes:
+    """Return a backend's allow list. One that has never answered has that of a server of unknown kind."""
+    if backend.description and backend.description.routes:
+        return backend.description.routes
+    return (backend.engine or ENGINES[-1]).routes
+
+
+def taking(pool: Pool, path: str) -> Pool | None:
+    """Return the part of a pool whose engines list a POST to this path, or None if none does."""
+    listing = [backend for backend in pool.backends if path in routes_of(backend).posts]
+    if len(listing) == len(pool.backends):
+        return pool
+    return replace(pool, backends=listing) if listing else None
 
 
 def _alike(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:

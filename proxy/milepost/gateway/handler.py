@@ -13,20 +13,22 @@ from milepost.config import Settings
 from milepost.dialects import ROUTED, Dialect, Uninterpretable
 from milepost.dialects.repairs import repaired
 from milepost.gateway import headers
-from milepost.gateway.access import authorise
+from milepost.gateway.access import authorise, has_any_key
 from milepost.gateway.answering import refuse
 from milepost.gateway.demands import identify, opaque_demand
 from milepost.gateway.events import expected_stream
 from milepost.gateway.exchange import CLIENT_LEFT, Exchange
-from milepost.gateway.fleet import Fleet, Pool
+from milepost.gateway.fleet import Fleet, Pool, taking
 from milepost.gateway.forwarding import Forwarder
 from milepost.gateway.guard import log_fault, survive
 from milepost.gateway.learning import record
+from milepost.gateway.origins import check_site, cors_headers
 from milepost.gateway.own_routes import OwnRoutes
 from milepost.gateway.reading import form_model, parse_json, read_body
+from milepost.gateway.reads import Reader
 from milepost.gateway.recording import Recorder
 from milepost.gateway.refusal import Refusal
-from milepost.gateway.routes import STORED_RESPONSE, Route, classify, is_public
+from milepost.gateway.routes import READS, STORED_RESPONSE, Route, classify, is_page, is_passed, not_allowed
 from milepost.gateway.traffic import Traffic
 from milepost.identify.bodies import Bodies
 from milepost.metrics import Metrics
@@ -40,6 +42,7 @@ class Gateway:
     own: OwnRoutes
     traffic: Traffic
     forwarder: Forwarder
+    reader: Reader
     metrics: Metrics
     executor: Executor
     clock: Callable[[], float]
@@ -61,6 +64,8 @@ class Gateway:
             if exchange.response is None or (exchange.early and exchange.events and exchange.events.untouched):
                 exchange.status = refusal.status
             response = await refuse(exchange, refusal)
+            if not response.prepared:  # without these, a page would see a network error and not the cause
+                response.headers.update(cors_headers(request.headers, self.settings))
         else:
             exchange.status = response.status
         finally:
@@ -74,17 +79,42 @@ class Gateway:
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
-        if self.settings.guarded and not is_public(request.method, request.path):
-            exchange.tenant = authorise(request.headers, self.settings)
-        exchange.route = classify(request.method, request.path, self.settings.passes)
+        keyless = await self._admit(exchange)
+        exchange.route = classify(request.method, request.rel_url.raw_path, self.settings.passes)
+        if exchange.route is Route.READ and not keyless and is_passed(request.path, self.settings.passes):
+            exchange.route = Route.STABLE
         await self._read(exchange)
         await self.warm.wait()
         if exchange.route is Route.MODELS:
-            return self.own.models(request.path)
+            response = self.own.models(request.path)
+            response.headers.update(cors_headers(request.headers, self.settings))
+            return response
+        if exchange.route is Route.READ:
+            return await self.reader.serve(exchange, keyless=keyless)
         self._address(exchange)
         if exchange.dialect and exchange.pool:
             await self._identify(exchange, exchange.dialect, exchange.pool)
         return await self.forwarder.forward(exchange)
+
+    async def _admit(self, exchange: Exchange) -> bool:
+        """Refuse a caller that may not use Milepost. Return True if it is let in without the key that clients need.
+
+        A browser sends no key with a preflight, or for a page and its assets. A web UI asks for one once it runs.
+        """
+        request, settings = exchange.request, self.settings
+        path = request.path.rstrip("/") or "/"
+        page = request.method in READS and is_page(path)
+        if not settings.guarded:
+            check_site(request.headers, settings, page=page)
+            return False
+        if request.method == "OPTIONS":
+            return True
+        if page and not has_any_key(request.headers, settings):
+            await self.warm.wait()
+            if self.reader.has_page(path):
+                return True
+        exchange.tenant = authorise(request.headers, settings)
+        return False
 
     async def _read(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -114,7 +144,10 @@ class Gateway:
         if exchange.route is Route.RESPONSE and (stored := STORED_RESPONSE.fullmatch(path)):
             exchange.response_id = stored["id"]
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
-            exchange.pool = self.fleet.pool(exchange.fields.get("model"), path)
+            pool = self.fleet.pool(exchange.fields.get("model"), path)
+            exchange.pool = pool if is_passed(path, self.settings.passes) else taking(pool, path)
+            if exchange.pool is None:
+                raise not_allowed("POST", path)
             exchange.dialect = ROUTED.get(path)
             if "responses" in path and isinstance(previous := exchange.fields.get("previous_response_id"), str):
                 exchange.response_id = previous

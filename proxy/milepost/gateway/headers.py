@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 from multidict import CIMultiDict, MultiMapping
 
+from milepost.gateway.origins import is_same_origin
+
 HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}) | {
     "proxy-authenticate",
     "proxy-authorization",
@@ -39,6 +41,8 @@ def upstream_headers(
     """A key that was meant for Milepost never reaches a backend."""
     forwarded = end_to_end(headers, REMADE_OR_OWN if own_key or credentials else REMADE)
     forwarded.update(credentials)
+    if "Origin" in headers and is_same_origin(headers):  # beside its own Host, the backend would take it for foreign
+        forwarded.popall("Origin", None)
     forwarded["x-request-id"] = request_id
     if watched:
         forwarded["Accept-Encoding"] = "identity"

@@ -35,9 +35,6 @@ class Refusal(Exception):
     def response(self, request: web.BaseRequest) -> web.Response:
         body = self.body(request.path)
         response = web.Response(status=self.status, body=body, content_type="application/json", headers=self.headers)
-        if "Origin" in request.headers:
-            response.headers["Access-Control-Allow-Origin"] = "*"  # or a page would see a network error, not the cause
-            response.headers["Access-Control-Expose-Headers"] = "retry-after, x-request-id"
         if self.close:
             response.force_close()
         return response

@@ -1,10 +1,12 @@
-"""What kind of request a method and path are."""
+"""Decide what kind of request a method and path are, and refuse those that no engine lists."""
 
 import re
 from collections.abc import Sequence
 from enum import StrEnum
+from urllib.parse import unquote
 
 from milepost.dialects import ROUTED
+from milepost.engines import KNOWN_ROUTES
 from milepost.engines.ollama import LISTINGS
 from milepost.gateway.refusal import Refusal, quoted
 
@@ -14,52 +16,67 @@ class Route(StrEnum):
     INFERENCE = "inference"  # by model and load
     RESPONSE = "response"  # to the backend that stores that response
     MODELS = "models"
-    STABLE = "stable"  # to one backend, so that a page and its assets belong together
+    READ = "read"  # a page, a listed read or a preflight: to one backend, so that a page and its assets belong together
+    STABLE = "stable"  # opened by --pass: to that same backend, unchanged
 
 
-INFERENCE = re.compile(
-    r"/(v[12]/)?(embeddings?|rerank(ing)?|score|classify|pooling|moderations|tokenize|detokenize|apply-template"
-    r"|audio/(speech|transcriptions|translations)|images/(generations|edits|variations)"
-    r"|messages/count_tokens|responses/(input_tokens|compact)|chat/completions/input_tokens)"
-    r"|/api/(embed(dings)?|show)"
-)
+READS = ("GET", "HEAD")
+HEALTH = ("/healthz", "/readyz", "/health", "/v1/health")
 STORED_RESPONSE = re.compile(r"/v1/responses/(?P<id>[^/]+)(/cancel|/input_items)?")
-
-# Reads that control an engine, show other clients' work or reach beyond the engine. Some engines act on a GET.
-PRIVATE = re.compile(
-    r"/(v1/|api/)?(slots|metrics|admin|cors-proxy|tools|lora-adapters|models/(un)?load|(un)?load|sleep|wake_up"
-    r"|flush_cache|reset_\w+|(get_)?server_(info|args)|\w+_(profile|record|session|weights\w*|occupation)"
-    r"|configure_logging|set_internal_state|get_weights_by_name|health_generate|freeze_gc|clear_\w+"
-    r"|hicache|loads|kv_event_sources|settings|config|logs?)(/.*)?"
-)
-# A browser loads a page and its assets without a key, and a web UI then asks for one.
-PAGE = re.compile(r"/|/(?!v1/|api/)[\w./-]+\.(html|js|css|svg|png|ico|woff2?|webmanifest)")
+POSTS = frozenset(path for routes in KNOWN_ROUTES for path in routes.posts)
+# What is left of `%u0073`, of a second round of escapes or of bytes that are not UTF-8, and what may end a path early.
+AMBIGUOUS = re.compile("[%?#\x00-\x1f\x7f\ufffd\ud800-\udfff]")
 
 
-def is_public(method: str, path: str) -> bool:
-    return method == "OPTIONS" or (method in ("GET", "HEAD") and PAGE.fullmatch(path) is not None)
-
-
-def classify(method: str, path: str, passes: Sequence[str]) -> Route:
-    """`path` is decoded, as the backend will see it."""
-    segments = path.split("/")[1:]
-    if not path.startswith("/") or {".", "..", ""} & {*segments[:-1]} or segments[-1] in (".", "..") or "\\" in path:
+def classify(method: str, raw_path: str, passes: Sequence[str]) -> Route:
+    """Classify a request by its path as it was sent, which is also how the backend will get it."""
+    decoded = unquote(raw_path)
+    segments = decoded.split("/")[1:]
+    if not decoded.startswith("/") or "" in segments[:-1] or {".", ".."} & {*segments} or "\\" in decoded:
         raise Refusal(400, "invalid_path", "The path has an empty or dot segment, or a backslash.")
-    plain = path.rstrip("/") or "/"
-    if method == "OPTIONS":
-        return Route.STABLE
-    if method == "POST" and plain in ROUTED:
-        return Route.ROUTED
-    if method == "POST" and INFERENCE.fullmatch(plain):
-        return Route.INFERENCE
-    if STORED_RESPONSE.fullmatch(plain):
-        return Route.RESPONSE
-    read = method in ("GET", "HEAD")
-    if read and (plain in ("/models", *LISTINGS) or f"{plain}/".startswith("/v1/models/")):
+    path = decoded.rstrip("/") or "/"
+    if method in READS and _lists_models(path):  # never forwarded, and a model's name may hold any character
         return Route.MODELS
-    if any(f"{plain}/".startswith(f"{allowed.rstrip('/')}/") for allowed in passes):
+    passed = is_passed(path, passes)
+    if AMBIGUOUS.search(path) or ("%2f" in raw_path.lower() and not is_passed(raw_path, passes)):
+        message = f"Milepost does not forward {quoted(raw_path)}, since engines differ in how they decode it."
+        raise Refusal(403, "route_not_allowed", message)
+    if method == "OPTIONS" and (passed or _is_known(path)):
+        return Route.READ
+    if method == "POST" and path in POSTS:
+        return Route.ROUTED if path in ROUTED else Route.INFERENCE
+    if STORED_RESPONSE.fullmatch(path):
+        return Route.RESPONSE
+    if method in READS and _is_readable(path):
+        return Route.READ
+    if passed:
         return Route.STABLE
-    if read and not PRIVATE.fullmatch(plain.lower()):
-        return Route.STABLE
-    message = f"Milepost does not forward {method} {quoted(plain)}. To allow it, start Milepost with --pass PATH."
-    raise Refusal(403, "route_not_allowed", message)
+    raise not_allowed(method, path)
+
+
+def is_passed(path: str, passes: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{allowed.rstrip('/')}/") for allowed in passes)
+
+
+def is_page(path: str) -> bool:
+    """Say whether some kind of engine has this path among its web UI's static files."""
+    return any(routes.is_page(path) for routes in KNOWN_ROUTES)
+
+
+def not_allowed(method: str, path: str) -> Refusal:
+    message = f"Milepost does not forward {method} {quoted(path)}. To allow it, start Milepost with --pass PATH."
+    return Refusal(403, "route_not_allowed", message)
+
+
+def _lists_models(path: str) -> bool:
+    return path in ("/models", *LISTINGS) or f"{path}/".startswith("/v1/models/")
+
+
+def _is_readable(path: str) -> bool:
+    return is_page(path) or any(path in routes.reads for routes in KNOWN_ROUTES)
+
+
+def _is_known(path: str) -> bool:
+    if path in POSTS or path in HEALTH or STORED_RESPONSE.fullmatch(path):
+        return True
+    return _lists_models(path) or _is_readable(path)

@@ -176,4 +176,15 @@ async function follow() {
   setTimeout(follow, REFRESH_MS);
 }
 
+// The link that `milepost serve` prints has the key in its fragment, which a browser sends to no server.
+function takeKeyFromLink() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("key");
+  if (!key) return;
+  sessionStorage.setItem("milepost-key", key);
+  history.replaceState(null, "", location.pathname);
+  byId("login").hidden = true;
+}
+
+addEventListener("hashchange", takeKeyFromLink);
+takeKeyFromLink();
 follow();

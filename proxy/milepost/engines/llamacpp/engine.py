@@ -15,6 +15,7 @@ from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.probe import probe_capabilities
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
+from milepost.engines.llamacpp.routes import ROUTES
 from milepost.engines.llamacpp.rules import SlotRules
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
@@ -23,6 +24,7 @@ MOST_SLOTS = 256
 
 class LlamaCpp:
     name = "llama.cpp"
+    routes = ROUTES
 
     async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
         if settings.engine == "auto" and not any(card.get("owned_by") == "llamacpp" for card in cards):
