@@ -128,7 +128,7 @@ async def test_probes_that_stall_with_no_work_to_explain_it_mean_down():
     async with proxying(x := Scripted(), probe_interval=0.02, probe_timeout=0.2) as milepost:
         x.routes["/health"] = hang
         await milepost.health_reaches(X="down")
-        assert (await milepost.post(chat())).status == 503
+        assert (await milepost.get("/readyz")).status == 503
 
 
 async def test_an_idle_engine_is_neither_polled_for_slots_nor_made_to_generate():

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.clients.programs import Codex
 from milepost.gateway.relay import Relay
 from tests.support.client import until
-from tests.support.scripted import Scripted, answer, die, hang, headers_only, proxying, replying, sending
+from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, proxying, replying, sending
 from tests.support.wire import DONE, chat, chat_events, delta, prose, response_events
 
 SILENCE = 0.05
@@ -214,7 +214,7 @@ async def test_ndjson_gets_no_heartbeat(path):
 
 @pytest.mark.parametrize(
     "failure",
-    [[die], [replying({}, 503)], [headers_only, die], [b":\n\n", die]],
+    [[crash], [replying({}, 503)], [headers_only, crash], [b":\n\n", crash]],
     ids=["dies", "busy", "headers", "ping"],
 )
 async def test_after_early_headers_another_backend_can_still_take_the_request(failure):
@@ -291,7 +291,7 @@ async def test_a_client_that_retries_anyway_cancels_its_old_copy_and_returns_to_
 @pytest.mark.parametrize(("kind", "allowed"), [("application/json", "http://app.test"), ("text/plain", None)])
 async def test_early_headers_admit_only_a_page_that_passed_a_preflight(kind, allowed):
     headers = {"Origin": "http://app.test", "Content-Type": kind}
-    async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost:
+    async with proxying(x := Scripted(), heartbeat=SILENCE, allowed_origins=("http://app.test",)) as milepost:
         x.then(hang)
         async with milepost.open(chat(stream=True), headers=headers) as response:
             assert response.headers.get("Access-Control-Allow-Origin") == allowed

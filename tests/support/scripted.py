@@ -91,6 +91,14 @@ async def die(call):
     call.drop()
 
 
+async def crash(call):
+    """Closes the port and every connection, as the end of the process would."""
+    for site in list(call.backend._runner.sites):
+        await site.stop()
+    for connection in call.backend._runner.server.connections:
+        connection.force_close()
+
+
 async def headers_only(call):
     await call.send()
 

@@ -18,7 +18,7 @@ class Health(StrEnum):
     DOWN = "down"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Backend:
     settings: BackendSettings
     link: Link

@@ -1,50 +1,96 @@
 """HTTP to the backends."""
 
+import asyncio
+import errno
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import orjson
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from milepost.config import BackendSettings
+from milepost.engines.clock import LoopClock
 
 LONGEST_HEADER = 64 * 1024
 KEEPALIVE = 2.0  # below the 5 s after which uvicorn and llama.cpp close an idle socket
 LARGEST_ANSWER = 256 * 1024**2
 LONGEST_TEXT = 4 * 1024**2
+AT_ONCE = 0.2  # seconds; a socket that closes this soon after a request was closing already
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+
+# When this task last opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
+_connected: ContextVar[float | None] = ContextVar("connected", default=None)
+
+
+class ClosedAtOnce(aiohttp.ClientConnectionError):
+    """The backend closed a new socket before it could have worked on the request."""
+
+
+class Vanished(aiohttp.ClientConnectionError):
+    """The backend closed a pooled socket at once, and no new one could be opened."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+def is_own_shortage(error: BaseException) -> bool:
+    """Tell whether this machine lacked a file descriptor, a port or memory, which says nothing of the backend."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Times each new connection on the loop's clock, where aiohttp would count Milepost's own lag."""
+
+    def __init__(self, clock: LoopClock, connect_timeout: float, **options: Any) -> None:
+        super().__init__(limit=0, **options)
+        self._clock, self._connect_timeout = clock, connect_timeout
+
+    async def _create_connection(self, *arguments: Any, **options: Any) -> ResponseHandler:
+        async with self._clock.timeout(self._connect_timeout):
+            protocol = await super()._create_connection(*arguments, **options)
+        _connected.set(self._clock.now)
+        return protocol
 
 
 @dataclass(frozen=True, slots=True)
 class Sessions:
     pooled: aiohttp.ClientSession
     fresh: aiohttp.ClientSession  # opens a new socket for every request
+    clock: LoopClock
 
 
 @asynccontextmanager
 async def open_sessions(connect_timeout: float, idle_timeout: float) -> AsyncIterator[Sessions]:
-    def session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=connector,
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_timeout, sock_read=idle_timeout or None),
+    def session(**pooling: Any) -> aiohttp.ClientSession:
+        made = aiohttp.ClientSession(
+            connector=_Connector(clock, connect_timeout, **pooling),
+            timeout=aiohttp.ClientTimeout(total=None, sock_read=idle_timeout or None),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
             max_line_size=LONGEST_HEADER,
             max_field_size=LONGEST_HEADER,
         )
+        made._retry_connection = False  # or aiohttp repeats a PUT or DELETE that the backend has worked on
+        return made
 
-    async with (
-        session(aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE)) as pooled,
-        session(aiohttp.TCPConnector(limit=0, force_close=True)) as fresh,
-    ):
-        yield Sessions(pooled, fresh)
+    clock = LoopClock()
+    try:
+        async with session(keepalive_timeout=KEEPALIVE) as pooled, session(force_close=True) as fresh:
+            yield Sessions(pooled, fresh, clock)
+    finally:
+        clock.stop()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +112,8 @@ class Link:
     def __init__(self, settings: BackendSettings, sessions: Sessions) -> None:
         self._base = str(URL(settings.url)).rstrip("/")
         self._sessions = sessions
+        self.clock = sessions.clock
+        self._calls: set[asyncio.Timeout] = set()
         self._settled: dict[str, tuple[str, Answer]] = {}
         self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
         self.credentials = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
@@ -73,15 +121,44 @@ class Link:
     async def send(
         self, method: str, raw_path: str, headers: Mapping[str, str], body: bytes | None, *, fresh: bool = False
     ) -> aiohttp.ClientResponse:
+        """Send a request, and once more on a new socket if a pooled one was closed just as it was reused."""
         session = self._sessions.fresh if fresh else self._sessions.pooled
         url = URL(self._base + raw_path, encoded=True)
         data = None if body is None else aiohttp.BytesPayload(body)
-        return await session.request(
-            method, url, headers=headers, data=data, allow_redirects=False, ssl=self._tls or True
-        )
+        started = self.clock.now
+        _connected.set(None)
+        try:
+            return await session.request(
+                method, url, headers=headers, data=data, allow_redirects=False, ssl=self._tls or True
+            )
+        except _CLOSED as error:
+            connected = _connected.get()
+            if isinstance(error, NEVER_CONNECTED) or self.clock.now - (connected or started) > AT_ONCE:
+                raise
+            if connected is not None:
+                raise ClosedAtOnce from error
+        try:
+            return await self.send(method, raw_path, headers, body, fresh=True)
+        except NEVER_CONNECTED as error:
+            if is_own_shortage(error):
+                raise
+            raise Vanished(error) from error
 
     async def call(self, path: str, body: bytes | None = None) -> Answer:
-        """A request of Milepost's own: a GET, or a POST of JSON. Raises one of NETWORK_ERRORS."""
+        """Make a request of Milepost's own: a GET, or a POST of JSON. Raises one of NETWORK_ERRORS."""
+        async with asyncio.timeout(None) as limit:
+            self._calls.add(limit)
+            try:
+                return await self._call(path, body)
+            finally:
+                self._calls.discard(limit)
+
+    def abandon_calls(self) -> None:
+        """Make every `call` in progress raise TimeoutError, so that nothing waits for a backend that is stuck."""
+        while self._calls:
+            self._calls.pop().reschedule(0)
+
+    async def _call(self, path: str, body: bytes | None) -> Answer:
         method, headers = "GET", self.credentials
         if body is not None:
             method, headers = "POST", {**headers, "Content-Type": "application/json"}

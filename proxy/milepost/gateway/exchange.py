@@ -10,6 +10,7 @@ from milepost.config import Tenant
 from milepost.dialects import Dialect, Reply, ReplyWatcher
 from milepost.gateway.events import EventStream
 from milepost.gateway.fleet import Pool
+from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import Route
 from milepost.identify import Identity
 from milepost.insight.causes import Diagnosis
@@ -24,6 +25,8 @@ class Attempt:
     """One stay on one backend."""
 
     claim: Claim
+    begun: float = 0.0  # this and the next are on the backends' `LoopClock`
+    heard: float | None = None  # when the latest bytes of its answer came
     sent: float | None = None
     status: int | None = None
     streamed: bool = False
@@ -52,6 +55,8 @@ class Exchange:
     response_id: str | None = None  # of a stored response that it needs
     attempt: Attempt | None = None  # the latest
     tried: list[str] = field(default_factory=list)
+    avoided: tuple[str, ...] = ()  # backends that it goes to only if there is no other
+    ending: Refusal | None = None  # set to have the next sweep of the traffic end it
     spoilt: tuple[str, ...] = ()  # saved files that could not be restored for it
     response: web.StreamResponse | None = None  # set once its headers have gone out
     events: EventStream | None = None  # set while Milepost may add events of its own to the answer

@@ -1,10 +1,11 @@
 """The one forwarding path: choose, prepare, relay and learn, until a backend has served the request."""
 
 import asyncio
+import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from aiohttp import web
+from aiohttp import ConnectionTimeoutError, web
 
 from milepost.config import Settings
 from milepost.dialects.editing import add_fields
@@ -12,6 +13,7 @@ from milepost.dialects.fields import engine_fields
 from milepost.engines.backend import Backend
 from milepost.engines.engine import Hinting
 from milepost.engines.evidence import interpret
+from milepost.engines.link import is_own_shortage
 from milepost.gateway.access import salt_for
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
@@ -22,6 +24,7 @@ from milepost.gateway.monitor import Monitor
 from milepost.gateway.preparing import Preparer
 from milepost.gateway.refusal import Refusal, unavailable
 from milepost.gateway.relay import NotServed, Relay
+from milepost.gateway.retrying import READS, HungRequests, has_effects, preferring
 from milepost.gateway.routes import Route
 from milepost.gateway.waiting import Eligible, WaitingRoom
 from milepost.metrics import Metrics
@@ -34,6 +37,9 @@ BUSY = (429, 503)
 NOT_STORED_HERE = (400, 404)
 READ_BACK_WAIT = 0.05  # seconds
 MOST_LOST = 2  # backends that one request may be sent to and vanish on: it may be what kills them
+MOST_CONNECT_TIMEOUTS = 3  # for one request on one backend, whose queue of new connections a burst can overflow
+SHORTAGE_PAUSE = 0.5  # seconds, on average, between tries while Milepost has no file descriptor to spare
+SHORTAGE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +53,19 @@ class Forwarder:
     relay: Relay
     metrics: Metrics
     clock: Callable[[], float]
+    _hung: HungRequests = field(default_factory=HungRequests)
     _reading_back: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
         home = await self._home(exchange)
         # A response id that Milepost has not seen, as after its own restart, is offered to each backend in turn.
         pass_over = (*BUSY, *NOT_STORED_HERE) if exchange.response_id and not home else BUSY
-        failure, lost = None, 0
+        failure, lost, short_since = None, 0, None
+        exchange.avoided = self._hung.backends(exchange, exchange.arrived)
 
         def eligible() -> list[Backend]:
-            return self.fleet.serving(exchange.pool, home, exchange.tried)
+            backends = self.fleet.serving(exchange.pool, home, exchange.tried) or self._left_out(exchange, home)
+            return preferring(backends, exchange.avoided)
 
         def stable() -> list[Backend]:
             return eligible()[:1] if exchange.tried else self.fleet.stable(eligible())
@@ -68,21 +77,59 @@ class Forwarder:
             if (backend := self.fleet.backends.get(claim.bid.backend)) is None:  # removed while Redis answered
                 self.state.release(claim, Report())
                 continue
-            attempt = exchange.attempt = Attempt(claim)
-            progress = Progress()
+            attempt = exchange.attempt = Attempt(claim, backend.link.clock.now)
+            progress, was_usable = Progress(), backend.usable
             try:
-                if await self._prepare(exchange, attempt, backend, progress):
-                    passed = pass_over if len(eligible()) > 1 else ()
-                    return await self._send(exchange, attempt, backend, passed)
+                self.monitor.begin(backend, exchange, attempt)
+                prepared = await self._prepare(exchange, attempt, backend, progress)
+                if not prepared or (was_usable and not backend.usable):  # it was left out during those steps
+                    continue
+                others = len(self.fleet.serving(exchange.pool, home, exchange.tried)) > 1
+                return await self._send(exchange, attempt, backend, pass_over if others else ())
             except NotServed as error:
                 failure, lost = error, lost + error.lost
-                exchange.tried.append(backend.name)
-                self.metrics.retries.labels(backend.name).inc()
-                if error.unreachable:
-                    self.monitor.unreachable(backend, error.unreachable)
             finally:
                 self._learn(exchange, attempt, backend, progress)
+            if failure.unreachable and is_own_shortage(failure.unreachable):
+                short_since = short_since or self.clock()
+                await _wait_out_shortage(self.clock() - short_since)
+            elif not await self._may_go_on(exchange, backend, failure):
+                break
         raise _unserved(exchange, home, failure)
+
+    def _left_out(self, exchange: Exchange, home: Backend | None) -> list[Backend]:
+        """List the backends to try when no healthy one is left, since their health may be out of date."""
+        members = [home] if home else exchange.pool.backends if exchange.pool else self.fleet.backends.values()
+        ledger = self.state.ledger
+        return [
+            each
+            for each in members
+            if not each.usable
+            and (home or not each.draining)
+            and each.name not in exchange.tried
+            and self.fleet.backends.get(each.name) is each
+            and each.name in ledger.standings
+            and not (ledger.store and ledger.store.is_pending(each.name))
+        ]
+
+    async def _may_go_on(self, exchange: Exchange, backend: Backend, failure: NotServed) -> bool:
+        """Note a failed attempt, and tell whether the request may be sent again.
+
+        It may if the backend has done nothing with it, or has died, which undoes whatever it had computed.
+        """
+        exchange.avoided += (backend.name,)
+        slow = isinstance(failure.unreachable, ConnectionTimeoutError) and backend.usable and not failure.lost
+        if not slow or exchange.avoided.count(backend.name) >= MOST_CONNECT_TIMEOUTS:
+            exchange.tried.append(backend.name)
+        if failure.unreachable:
+            self.monitor.unreachable(backend, failure.unreachable)
+        if failure.lost and exchange.request.method not in READS:
+            harmless = not has_effects(exchange) and (failure.untouched or await self.monitor.has_died(backend))
+            if not harmless:
+                self._hung.note(exchange, backend.name, self.clock())
+                return False
+        self.metrics.retries.labels(backend.name).inc()
+        return True
 
     async def _home(self, exchange: Exchange) -> Backend | None:
         if not exchange.response_id:
@@ -140,6 +187,9 @@ class Forwarder:
         """The one exit. It never waits, so a cancellation cannot cut it short."""
         learnt, claim = Report(), attempt.claim
         with survive("learn", self.metrics):
+            if self.monitor.end(backend, exchange):
+                self._hung.note(exchange, backend.name, self.clock())
+        with survive("learn", self.metrics):
             if claim.demand.ask and attempt.sent is not None:
                 rate = self.state.ledger.standings[backend.name].speed.prefill_rate
                 ask, bid = claim.demand.ask, claim.bid
@@ -167,6 +217,14 @@ class Forwarder:
             self.state.release(attempt.claim, learnt)
             if learnt.first_token is not None and attempt.claim.demand.ask:
                 attempt.diagnosis = note_finding(self.state.ledger.history, exchange.id)
+
+
+async def _wait_out_shortage(waited: float) -> None:
+    """Pause until other requests may have given back a file descriptor. Giving up frees this one's own."""
+    if waited >= SHORTAGE_SECONDS:
+        message = "Milepost has no file descriptor or port left for this request. Raise its limit on open files."
+        raise unavailable("overloaded", message, close=True)
+    await asyncio.sleep(random.uniform(0, 2 * SHORTAGE_PAUSE))
 
 
 def _unserved(exchange: Exchange, home: Backend | None, failure: NotServed | None) -> Refusal:

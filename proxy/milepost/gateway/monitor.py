@@ -1,23 +1,32 @@
 """Probe each backend, and keep the fleet and the state in step with what is found."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import aiohttp
 import structlog
 
 from milepost.config import Settings
 from milepost.core.slot_mirror import has_slots
+from milepost.engines.activity import ALWAYS_ANSWER, Activity, read_activity, shows_slots_while_computing
 from milepost.engines.backend import Backend, Health
 from milepost.engines.engine import Description
 from milepost.engines.feed import Feed
-from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED
+from milepost.engines.link import NETWORK_ERRORS, Vanished, is_own_shortage
 from milepost.engines.probe import Found, NotReady, probe
 from milepost.engines.sessions import IDLE_SECONDS
+from milepost.gateway import stalls
+from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
+from milepost.gateway.refusal import Refusal
+from milepost.gateway.retrying import has_hung
+from milepost.gateway.stalls import Evidence, Wait
 from milepost.routing.speed import Speed
 from milepost.routing.standing import Standing
 from milepost.state.changes import Cleared, Sighted
@@ -25,8 +34,15 @@ from milepost.state.interface import State
 
 log = structlog.get_logger()
 
-PATIENCE = 3  # failed probes in a row before a backend that accepts connections is left out
+PATIENCE = 3  # failed probes in a row before an idle backend is left out
 RETRY_SOON = 0.25  # seconds between probes while a backend is out
+
+
+class Trouble(NamedTuple):
+    """Why a probe failed, and the health that follows if that goes on."""
+
+    health: Health
+    reason: str
 
 
 class Monitor:
@@ -37,6 +53,7 @@ class Monitor:
         self._changed = changed
         self._failures: Counter[str] = Counter()
         self._sighted: dict[str, Sighted] = {}
+        self._evidence: WeakKeyDictionary[Backend, Evidence] = WeakKeyDictionary()
         self.probed = asyncio.Event()
 
     async def watch(self, backend: Backend) -> None:
@@ -76,52 +93,155 @@ class Monitor:
                     await backend.sessions.close_idle(backend.link, time.time(), idle)
 
     async def check(self, backend: Backend) -> None:
-        asked, ours = time.time(), self._running(backend)
+        """Probe a backend once, and set its health by that and by what its requests show."""
+        evidence, asked = self._evidence_of(backend), backend.link.clock.now
         try:
-            async with asyncio.timeout(self._settings.probe_timeout):
-                found = await probe(backend.link, backend.settings)
-            _note_reports(backend, found.description, max(ours, self._running(backend)), asked)
-            self._answered(backend, found)
-        except NEVER_CONNECTED as error:
-            self.unreachable(backend, error)
-        except NotReady as error:
-            self._faltered(backend, Health.LOADING, str(error))
+            trouble = await self._probe(backend)
+            await self._ask_activity(backend, evidence)
         except NETWORK_ERRORS as error:
-            self._faltered(backend, Health.DOWN, type(error).__name__)
-        except Exception:
-            log.exception("probe failed", backend=backend.name)
-            self._faltered(backend, Health.DOWN, "probe failed")
+            if is_own_shortage(error):
+                evidence.note_probe(asked, answered=True)  # for all that is known
+            else:
+                self.unreachable(backend, error.cause if isinstance(error, Vanished) else error)
+            return
+        evidence.note_probe(asked, answered=trouble is None)
+        self._failures[backend.name] = self._failures[backend.name] + 1 if trouble else 0
+        self._judge(backend, evidence, trouble)
+
+    def begin(self, backend: Backend, exchange: Exchange, attempt: Attempt) -> None:
+        """Watch a request for a model. Other routes, such as a page's, say nothing of the engine's progress."""
+        if exchange.pool:
+            self._evidence_of(backend).attempts[exchange] = attempt
+
+    def end(self, backend: Backend, exchange: Exchange) -> bool:
+        """Stop watching a request, and tell whether it had hung."""
+        evidence = self._evidence_of(backend)
+        if (attempt := evidence.attempts.pop(exchange, None)) is None:
+            return False
+        if attempt.heard is not None:
+            evidence.note_progress(attempt.heard)
+        task = asyncio.current_task()
+        if not (task and task.cancelling()) or exchange.error:  # it ended by itself, or its client stopped reading
+            return False
+        if not has_hung(attempt, evidence.advanced, backend.link.clock.now):
+            return False
+        if evidence.heard < attempt.begun:
+            evidence.hung += 1
+            evidence.hung_since = min(evidence.hung_since, attempt.begun)
+        return True
+
+    async def has_died(self, backend: Backend) -> bool:
+        """Tell whether the process that has just dropped a request is gone, or is starting again."""
+        try:
+            async with backend.link.clock.timeout(self._settings.probe_timeout):
+                return (await backend.link.call("/v1/models")).status in (502, 503)
+        except TimeoutError:
+            return False
+        except NETWORK_ERRORS as error:
+            return not is_own_shortage(error)
 
     def unreachable(self, backend: Backend, error: BaseException) -> None:
-        """A refused connection means that the process is gone, and its cache with it. A broken network does not."""
-        if self._fleet.backends.get(backend.name) is not backend:
+        """Leave out a backend to which no connection can be made. A timeout is left for the probes to confirm.
+
+        A refused connection means that the process is gone, and its cache with it. A broken network does not.
+        """
+        if self._fleet.backends.get(backend.name) is not backend or isinstance(error, TimeoutError):
             return
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
         if isinstance(cause, ConnectionRefusedError):
             self._sight(Sighted(backend.name, ""))
-        elif isinstance(error, aiohttp.ConnectionTimeoutError) and self._working(backend):
-            self._faltered(backend, Health.DOWN, "slow to accept", patient=False)
-            return
+            self._evidence_of(backend).note_progress(backend.link.clock.now)  # the next process starts afresh
         self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
 
-    def _working(self, backend: Backend) -> bool:
-        return self._running(backend) > 0
+    def _evidence_of(self, backend: Backend) -> Evidence:
+        if (evidence := self._evidence.get(backend)) is None:
+            evidence = self._evidence[backend] = Evidence()
+        return evidence
+
+    async def _probe(self, backend: Backend) -> Trouble | None:
+        """Raises one of NETWORK_ERRORS if no connection can be made."""
+        asked, ours = time.time(), self._running(backend)
+        try:
+            async with backend.link.clock.timeout(self._settings.probe_timeout):
+                found = await probe(backend.link, backend.settings)
+            _note_reports(backend, found.description, max(ours, self._running(backend)), asked)
+            self._answered(backend, found)
+        except (aiohttp.ClientConnectorError, Vanished):
+            raise
+        except NotReady as error:
+            return Trouble(Health.LOADING, str(error))
+        except NETWORK_ERRORS as error:
+            return Trouble(Health.DOWN, type(error).__name__)
+        except Exception:
+            log.exception("probe failed", backend=backend.name)
+            return Trouble(Health.DOWN, "probe failed")
+        return None
+
+    async def _ask_activity(self, backend: Backend, evidence: Evidence) -> None:
+        """Ask an engine whose requests are silent what it is doing. Raises OSError for a shortage of Milepost's own."""
+        clock, activity = backend.link.clock, Activity()
+        waits = self._waits(backend, evidence)
+        if waits and stalls.silence(evidence, waits, clock.now) >= stalls.ASK_SECONDS:
+            try:
+                async with clock.timeout(self._settings.probe_timeout):
+                    activity = await read_activity(backend)
+            except NETWORK_ERRORS as error:
+                if is_own_shortage(error):
+                    raise
+                standing = self._state.ledger.standings.get(backend.name)
+                saving = standing is not None and standing.preparing is not None  # which holds up /slots
+                if shows_slots_while_computing(backend) and not saving:
+                    activity = Activity(working=False)
+        evidence.note_activity(activity, clock.now)
+
+    def _waits(self, backend: Backend, evidence: Evidence) -> list[Wait]:
+        """Note the progress of the backend's requests, and list those that wait for it and not for their clients."""
+        standing, waits = self._state.ledger.standings.get(backend.name), []
+        rate = standing.speed.prefill_rate if standing else None
+        for exchange, attempt in evidence.attempts.items():
+            if attempt.heard is not None:
+                evidence.note_progress(attempt.heard)
+            transport = exchange.request.transport
+            if transport and not transport.get_write_buffer_size():
+                waits.append(Wait(attempt.begun, _allowance(backend, exchange, attempt, rate)))
+        return waits
+
+    def _judge(self, backend: Backend, evidence: Evidence, trouble: Trouble | None) -> None:
+        now, waits = backend.link.clock.now, self._waits(backend, evidence)
+        if trouble and backend.description and backend.description.load:
+            evidence.note_activity(Activity(), now)  # its load is that of an earlier probe
+        stall = stalls.stall_reason(evidence, waits, now)
+        if trouble is None:
+            if evidence.is_working(now):
+                evidence.resting_until = -math.inf
+            if stall:
+                evidence.resting_until = now + stalls.REST_SECONDS
+                if not waits:  # it can show nothing more until it is tried again
+                    evidence.hung, evidence.hung_since = 0, math.inf
+            self._set(backend, Health.DOWN if now < evidence.resting_until else Health.UP, stall)
+        elif backend.description and self._running(backend) and not stall and backend.usable:
+            self._failures[backend.name] = 0
+            self._set(backend, Health.BUSY, trouble.reason)
+        elif stall or not backend.usable or self._failures[backend.name] >= PATIENCE:
+            self._set(backend, trouble.health, stall or trouble.reason)
+        if stall or (trouble and not backend.usable):
+            backend.link.abandon_calls()
+        if stall and evidence.mute_for(now) >= stalls.GIVE_UP_SECONDS:
+            self._end_requests(backend, evidence)
+
+    def _end_requests(self, backend: Backend, evidence: Evidence) -> None:
+        """End the requests on a frozen backend, or heartbeats would keep their clients waiting for ever."""
+        if backend.engine and backend.engine.name in ALWAYS_ANSWER:
+            for exchange in evidence.attempts:
+                if self._fleet.serving(exchange.pool):
+                    message = f"Backend {backend.name} has stopped answering. Send the request again."
+                    exchange.ending = Refusal(504, "backend_stalled", message)
 
     def _running(self, backend: Backend) -> int:
         standing = self._state.ledger.standings.get(backend.name)
         return len(standing.running) if standing else 0
 
-    def _faltered(self, backend: Backend, health: Health, reason: str, patient: bool = True) -> None:
-        """An engine in a long prefill may leave probes unanswered, so one with our work is busy and not dead."""
-        self._failures[backend.name] += 1
-        if patient and backend.usable and self._working(backend):
-            self._failures[backend.name] = 0
-            self._set(backend, Health.BUSY, reason)
-        elif not backend.usable or self._failures[backend.name] >= PATIENCE:
-            self._set(backend, health, reason)
-
     def _answered(self, backend: Backend, found: Found) -> None:
-        self._failures[backend.name] = 0
         old, new = backend.description, found.description
         changed = old is None or found.engine is not backend.engine or (old.model, old.slots) != (new.model, new.slots)
         backend.engine, backend.description = found.engine, new
@@ -137,7 +257,6 @@ class Monitor:
         self._sight(Sighted(backend.name, f"{found.engine.name} {new.model} {new.slots} {new.instance}", slotted))
         if changed or old is None or _names(old) != _names(new) or old.instance != new.instance:
             self._fleet.regroup()
-        self._set(backend, Health.UP)
 
     def _sight(self, sighted: Sighted) -> None:
         """Only what is news to this replica, or two that see a backend differently would clear it in turn."""
@@ -163,6 +282,16 @@ class Monitor:
         say = log.info if backend.usable else log.warning
         say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
         self._changed()
+
+
+def _allowance(backend: Backend, exchange: Exchange, attempt: Attempt, prefill_rate: float | None) -> float:
+    """Give the silence that a request can explain. Nothing bounds the time for media, or for loading a model."""
+    identity, description = exchange.identity, backend.description
+    loading = description and (description.asleep or (exchange.pool and exchange.pool.model in description.absent))
+    if identity is None or identity.media or loading:
+        return math.inf
+    steps = stalls.LONGEST_STEP if attempt.claim.bid.plan else 0.0
+    return steps + stalls.allowance(exchange.fields, identity.prompt.tokens, prefill_rate)
 
 
 def _note_reports(backend: Backend, description: Description, ours: int, asked: float) -> None:

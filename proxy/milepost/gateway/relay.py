@@ -10,26 +10,30 @@ from multidict import CIMultiDict
 
 from milepost.dialects import ReplyWatcher
 from milepost.dialects.priming import as_unprimed
-from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, Link
+from milepost.engines.clock import LoopClock
+from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Link, Vanished
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.headers import end_to_end
 from milepost.gateway.refusal import Refusal
+from milepost.gateway.retrying import has_effects
 
 OWN_HEADERS = "x-milepost-backend, x-milepost-prompt-tokens, x-milepost-predicted-reuse, x-request-id"
 EVENT_STREAM = "text/event-stream"
 STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
 LONGEST_ERROR = 64 * 1024
 QUOTED_ERROR = 1000
-STALE_SOCKET = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
 
 
 class NotServed(Exception):
-    """Nothing of this backend's has reached the client, so another backend may still take the request."""
+    """Nothing of this backend's has reached the client."""
 
-    def __init__(self, reason: str, *, unreachable: BaseException | None = None, lost: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, unreachable: BaseException | None = None, lost: bool = False, untouched: bool = False
+    ) -> None:
         super().__init__(reason)
         self.unreachable = unreachable
         self.lost = lost  # it was sent, and may be what broke the backend
+        self.untouched = untouched  # it was lost before the backend could have worked on it
 
 
 class Relay:
@@ -57,7 +61,7 @@ class Relay:
                 attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
             if exchange.early:
                 await _require_events(upstream)
-            return await self._copy(exchange, attempt, upstream)
+            return await self._copy(exchange, attempt, upstream, link.clock)
         finally:
             # A socket whose response is complete is already back in the pool. Closing any other stops the engine.
             upstream.close()
@@ -68,29 +72,28 @@ class Relay:
         request = exchange.request
         payload = body if body or request.body_exists else None
         path = request.rel_url.raw_path_qs
-        attempt.sent, dropped = self._clock(), False
+        attempt.sent = self._clock()
         try:
-            try:
-                return await link.send(request.method, path, headers, payload)
-            except STALE_SOCKET as error:
-                if isinstance(error, NEVER_CONNECTED):
-                    raise
-                # The backend may have closed a pooled socket just as it was reused. Its cache is still the best.
-                dropped = True
-                return await link.send(request.method, path, headers, payload, fresh=True)
+            # A pooled socket may have to be tried twice, and a request with effects must not be.
+            return await link.send(request.method, path, headers, payload, fresh=has_effects(exchange))
         except NEVER_CONNECTED as error:
             attempt.sent = None
-            raise NotServed("no connection", unreachable=error, lost=dropped) from error
+            raise NotServed("no connection", unreachable=error) from error
+        except Vanished as error:
+            attempt.broken = True
+            raise NotServed("no connection", unreachable=error.cause, lost=True, untouched=True) from error
         except NETWORK_ERRORS as error:
             attempt.broken = True
-            raise NotServed(type(error).__name__, lost=True) from error
+            raise NotServed(type(error).__name__, lost=True, untouched=isinstance(error, ClosedAtOnce)) from error
 
-    async def _copy(self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-        response = (
-            exchange.response if exchange.response is not None else await self._begin(exchange, attempt, upstream)
-        )
+    async def _copy(
+        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
+    ) -> web.StreamResponse:
+        response = exchange.response
+        if response is None:
+            response = await self._begin(exchange, attempt, upstream, clock)
         exchange.status, events = response.status, exchange.events
-        while chunk := await self._next(attempt, upstream):
+        while chunk := await self._next(attempt, upstream, clock):
             if events:
                 events.note(chunk)
             await response.write(chunk)
@@ -103,11 +106,11 @@ class Relay:
         raise Refusal(502, "backend_died", f"Backend {attempt.claim.bid.backend} stopped before the answer's end.")
 
     async def _begin(
-        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
     ) -> web.StreamResponse:
         # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
         events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
-        chunk = b"" if attempt.streamed else await self._next(attempt, upstream)
+        chunk = b"" if attempt.streamed else await self._next(attempt, upstream, clock)
         if attempt.broken or _takes_events(upstream):
             exchange.events = events
         if attempt.broken:
@@ -119,13 +122,14 @@ class Relay:
             await response.write(chunk)
         return response
 
-    async def _next(self, attempt: Attempt, upstream: aiohttp.ClientResponse) -> bytes:
+    async def _next(self, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock) -> bytes:
         """The next bytes, noted before the client can act on them; empty at the end."""
         try:
             chunk = await upstream.content.readany()
         except NETWORK_ERRORS:
             attempt.broken = True
             return b""
+        attempt.heard = clock.now
         if attempt.unprimed is not None:
             chunk = as_unprimed(chunk, attempt.unprimed)
         if chunk and attempt.first_byte is None:
