@@ -39,3 +39,11 @@ def test_in_a_full_line_the_greediest_client_gives_way_until_shares_are_even():
 
 def test_a_line_with_no_room_refuses_everyone():
     assert len(join(Line(0), "ab")) == 2
+
+
+def test_a_request_that_moves_to_another_backend_keeps_its_turn():
+    join(line := Line(100), "a", backend="X")
+    join(line, "bc", backend="Y")
+    first, *_, last = line
+    line.move(first, "Y")
+    assert (line.count_ahead(first, "Y"), line.count_ahead(last, "Y"), list(line.by_backend)) == (0, 2, ["Y"])

@@ -9,9 +9,10 @@ from yarl import URL
 
 from milepost.config import Settings
 from milepost.engines.link import LONGEST_HEADER
+from milepost.gateway.connections import Server, raise_file_limit
 from milepost.gateway.traffic import Traffic
 
-BACKLOG = 2048
+BACKLOG = 16384  # the kernel may allow fewer
 KEEPALIVE = 3630.0  # above the idle time of any balancer in front
 SHUTDOWN_GRACE = 1.0  # for last writes, after the drain; aiohttp may wait this long twice
 
@@ -21,9 +22,10 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 @asynccontextmanager
 async def listening(settings: Settings, handle: Handler, traffic: Traffic) -> AsyncIterator[str]:
     """Gives the URL. Raises OSError if the port cannot be bound. Leaving drains the requests in progress."""
-    server = web.Server(
+    server = Server(
         handle,
-        handler_cancellation=True,  # a client that leaves takes its upstream request with it
+        header_timeout=settings.client_timeout,
+        file_limit=raise_file_limit(),
         access_log=None,
         auto_decompress=False,
         keepalive_timeout=KEEPALIVE,
@@ -32,11 +34,12 @@ async def listening(settings: Settings, handle: Handler, traffic: Traffic) -> As
     )
     runner = web.ServerRunner(server, shutdown_timeout=SHUTDOWN_GRACE)
     await runner.setup()
-    watching = asyncio.create_task(traffic.watch())
+    sweeps = [asyncio.create_task(traffic.watch()), asyncio.create_task(server.watch())]
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
         yield str(URL.build(scheme="http", host=settings.host, port=runner.addresses[0][1]))
         await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
     finally:
-        watching.cancel()
+        for sweep in sweeps:
+            sweep.cancel()
         await runner.cleanup()

@@ -4,15 +4,19 @@ import asyncio
 import json
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import Any, Protocol
 
 import orjson
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from milepost.gateway.body_limits import SHORTEST_CHECKED, parsed_size
 from milepost.gateway.refusal import Refusal, quoted
+from milepost.identify.scanning import LONGEST_FOR_ORJSON
+from milepost_tokenizers.steps import sliced
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -21,6 +25,10 @@ else:
 
 BOM = b"\xef\xbb\xbf"
 MOST_FRAMES = 1024
+LONGEST_INTEGER = 20  # digits
+LONGEST_NUMBER = 4300  # as for Python's own parser, and so for most backends
+BATCH = 4 << 20  # of a decoded body, after each of which the buffer's budget is asked for room
+PIECE = 64 * 1024  # of a compressed body; the end of each frame copies what is left of its piece
 
 
 class Decompressor(Protocol):
@@ -40,10 +48,23 @@ DECOMPRESSORS: Mapping[str, Callable[[], Decompressor]] = {
 
 
 async def read_body(request: web.BaseRequest, limit: int, executor: Executor, hold: Callable[[int], None]) -> bytes:
-    """The body without its content encoding, since not every backend can decode one.
+    """Give the body without its content encoding, since not every backend can decode one.
 
-    `hold` is told the size as it grows, and may refuse it.
+    `hold` is told the size as it grows, and may refuse it. For a long body that includes what parsing it will take.
     """
+    body = await _receive(request, limit, hold)
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if body and encoding not in ("", "identity"):
+        if encoding not in DECOMPRESSORS:
+            message = f"Content-Encoding {quoted(encoding)} is not supported; use gzip, deflate or zstd."
+            raise Refusal(415, "unsupported_encoding", message)
+        body = await _gather(decode(body, encoding, limit), executor, hold)
+    if len(body) > SHORTEST_CHECKED:
+        hold(len(body) + await sliced(parsed_size(body)))
+    return body
+
+
+async def _receive(request: web.BaseRequest, limit: int, hold: Callable[[int], None]) -> bytes:
     if (request.content_length or 0) > limit:
         raise too_large(limit)
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
@@ -57,34 +78,52 @@ async def read_body(request: web.BaseRequest, limit: int, executor: Executor, ho
             hold(size)
     except (HttpProcessingError, web.RequestPayloadError) as error:
         raise Refusal(400, "invalid_body", "The request body is cut short or badly framed.") from error
-    body = b"".join(chunks)
-    encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    if encoding in ("", "identity") or not body:
-        return body
-    if encoding not in DECOMPRESSORS:
-        message = f"Content-Encoding {quoted(encoding)} is not supported; use gzip, deflate or zstd."
-        raise Refusal(415, "unsupported_encoding", message)
-    body = await asyncio.get_running_loop().run_in_executor(executor, decode, body, encoding, limit)
-    hold(len(body))
-    return body
+    return b"".join(chunks)
 
 
-def decode(body: bytes, encoding: str, limit: int) -> bytes:
-    frames: list[bytes] = []
-    room = limit
-    corrupt = Refusal(400, "invalid_encoding", f"The request body is not valid {encoding}.")
-    while body:
-        decompressor = DECOMPRESSORS[encoding]()
-        try:
-            frames.append(decompressor.decompress(body, room + 1))
-        except (zlib.error, zstd.ZstdError) as error:
-            raise corrupt from error
-        if (room := room - len(frames[-1])) < 0:
-            raise too_large(limit)
-        if not decompressor.eof or len(frames) > MOST_FRAMES:
-            raise corrupt
-        body = decompressor.unused_data
-    return b"".join(frames)
+async def _gather(batches: Iterator[bytes], executor: Executor, hold: Callable[[int], None]) -> bytes:
+    """Decode on a thread, and hold each batch as it comes, so that small uploads cannot swell past the budget."""
+    loop, parts, size = asyncio.get_running_loop(), [], 0
+    while True:
+        parts.append(batch := await loop.run_in_executor(executor, next, batches))
+        hold(size := size + len(batch))
+        if len(batch) < BATCH:
+            return b"".join(parts)
+
+
+def decode(body: bytes, encoding: str, limit: int) -> Iterator[bytes]:
+    """Give the decoded body in batches. Only the last is shorter than BATCH."""
+    parts: list[bytes] = []
+    size = given = 0
+    try:
+        for part in _decompress(body, DECOMPRESSORS[encoding]):
+            parts.append(part)
+            if (size := size + len(part)) > limit:
+                raise too_large(limit)
+            if size - given >= BATCH:
+                yield b"".join(parts)
+                parts, given = [], size
+    except (zlib.error, zstd.ZstdError, EOFError) as error:
+        raise Refusal(400, "invalid_encoding", f"The request body is not valid {encoding}.") from error
+    yield b"".join(parts)
+
+
+def _decompress(body: bytes, start_frame: Callable[[], Decompressor]) -> Iterator[bytes]:
+    """Raises EOFError if the last frame has not ended with the body, or with the last frame that is allowed."""
+    at = 0
+    for _ in range(MOST_FRAMES):
+        frame = start_frame()
+        while not frame.eof:
+            if not (piece := body[at : at + PIECE]):
+                raise EOFError
+            at += len(piece)
+            yield (part := frame.decompress(piece, BATCH))
+            while len(part) == BATCH and not frame.eof:  # zstd keeps the rest of its input, and zlib hands it back
+                yield (part := frame.decompress(getattr(frame, "unconsumed_tail", b""), BATCH))
+        at -= len(frame.unused_data)
+        if at == len(body):
+            return
+    raise EOFError
 
 
 def too_large(limit: int) -> Refusal:
@@ -92,12 +131,11 @@ def too_large(limit: int) -> Refusal:
 
 
 def parse_json(body: bytes) -> Any:
+    if len(body) <= LONGEST_FOR_ORJSON:
+        with suppress(orjson.JSONDecodeError):  # it also refuses lone surrogates, NaN and a BOM; the backend may not
+            return orjson.loads(body)
     try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        pass  # orjson also refuses lone surrogates, NaN and a BOM, and the backend may not
-    try:
-        return json.loads(body.removeprefix(BOM).decode())
+        return json.loads(body.removeprefix(BOM).decode(), parse_int=_integer)
     except RecursionError as error:
         raise Refusal(400, "invalid_json", "The request body is nested too deeply.") from error
     except UnicodeDecodeError as error:
@@ -107,6 +145,13 @@ def parse_json(body: bytes) -> Any:
         raise Refusal(400, "invalid_json", message) from error
     except ValueError as error:
         raise Refusal(400, "invalid_json", "The request body has a number that is too long.") from error
+
+
+def _integer(digits: str) -> int | float:
+    """Read a huge integer as a float, as orjson does, since `int` takes quadratic time."""
+    if len(digits) > LONGEST_NUMBER:
+        raise ValueError("too many digits")
+    return int(digits) if len(digits) <= LONGEST_INTEGER else float(digits)
 
 
 def form_model(body: bytes) -> str | None:

@@ -16,6 +16,7 @@ from milepost.state.claims import Claim
 from milepost.state.interface import State
 
 FRONT = 8  # of those that wait for one backend, how many think again when something changes
+SAMPLE = 64  # of those ahead for one backend, how many are priced; the rest are taken to be like them
 RETHINK = 0.5  # seconds; a wait that drags on makes other backends look better
 
 
@@ -62,7 +63,8 @@ class WaitingRoom:
                 if bid is None or bid.ready or self._clock() >= rethink or self._has_news(bid, names, queues):
                     bid = self._state.ledger.decide(demand, names, queues, self._strategy, self._clock()).bid
                     rethink = self._clock() + RETHINK
-                waiter.bid, waiter.backend = bid, bid.backend
+                waiter.bid = bid
+                self._line.move(waiter, bid.backend)
                 waiter.wake.clear()
                 if bid.ready:
                     if claim := await self._state.claim(demand, bid):
@@ -84,10 +86,8 @@ class WaitingRoom:
         return self._state.ledger.decide(demand, names, self._ahead_of(waiter), self._strategy, self._clock())
 
     def stir(self, everyone: bool = False) -> None:
-        woken: dict[str, int] = {}
-        for waiter in self._line:
-            woken[waiter.backend] = woken.get(waiter.backend, 0) + 1
-            if everyone or woken[waiter.backend] <= FRONT:
+        for waiters in self._line.by_backend.values():
+            for waiter in waiters if everyone else waiters[:FRONT]:
                 waiter.wake.set()
 
     def _has_news(self, bid: Bid, names: Sequence[str], queues: Mapping[str, Queue]) -> bool:
@@ -113,14 +113,17 @@ class WaitingRoom:
                 await waiter.wake.wait()
 
     def _ahead_of(self, newcomer: Waiter) -> dict[str, Queue]:
-        counts: dict[str, int] = {}
-        seconds: dict[str, float] = {}
-        for waiter in self._line.ahead_of(newcomer):
-            if (bid := waiter.bid) is None or (standing := self._state.ledger.standings.get(bid.backend)) is None:
+        queues = {}
+        for backend, waiters in self._line.by_backend.items():
+            ahead = self._line.count_ahead(newcomer, backend)
+            if not ahead or (standing := self._state.ledger.standings.get(backend)) is None:
                 continue
-            seats = standing.seats or 1
-            if bid.offer.after in standing.running and len(standing.running) < seats:
-                continue  # it passes over the free seats for one busy slot
-            counts[bid.backend] = counts.get(bid.backend, 0) + 1
-            seconds[bid.backend] = seconds.get(bid.backend, 0.0) + bid.cost.read + standing.speed.reply_seconds / seats
-        return {backend: Queue(count, seconds[backend]) for backend, count in counts.items()}
+            seats, sample = standing.seats or 1, waiters[: min(ahead, SAMPLE)]
+            bids = [waiter.bid for waiter in sample if waiter.bid]
+            if len(standing.running) < seats:  # some pass over the free seats for one busy slot
+                bids = [bid for bid in bids if bid.offer.after not in standing.running]
+            if bids:
+                scale = ahead / len(sample)
+                seconds = sum(bid.cost.read for bid in bids) + len(bids) * standing.speed.reply_seconds / seats
+                queues[backend] = Queue(round(len(bids) * scale), seconds * scale)
+        return queues

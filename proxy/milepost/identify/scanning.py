@@ -18,10 +18,12 @@ from milepost.identify.common import common_length
 from milepost_tokenizers.steps import Steps
 
 HISTORY_FIELDS = ("messages", "input")
+LONGEST_FOR_ORJSON = 8 << 20  # bytes; it reserves twelve times the length of what it parses
 
 _MARK = re.compile(rb"[ \t\r\n]*+(.)[ \t\r\n]*+")
 _SHORT_BYTES = 256
 _VALUES_PER_STEP = 1024
+_MOST_FIELDS = 1024  # a plain parser is far quicker with more
 _FIELD_BYTES = 400  # what a `Span` and its place in the table cost
 _decode = json.JSONDecoder(parse_int=orjson.loads).raw_decode  # huge integers become floats, as in a plain parse
 
@@ -47,11 +49,14 @@ class Scan:
 
 
 def scan(data: bytes, earlier: Scan) -> Steps[Scan]:
-    """Raises ValueError or RecursionError for what is not a JSON object."""
+    """Raises ValueError or RecursionError for what is not a JSON object, or has over a thousand fields."""
     source = _Source(data)
     spans: dict[str, Span] = {}
     at, mark = source.past(0, b"{")
+    fields = 0
     while mark != b"}":
+        if (fields := fields + 1) > _MOST_FIELDS:
+            raise ValueError("too many fields")
         name, at = source.value(at)
         if not isinstance(name, str):
             raise ValueError("a field's name is not a string")
@@ -92,10 +97,8 @@ class _Source:
         value, end = _decode(self._text, start - self._base)
         end += self._base
         if not self._text.isascii() and not (written := self.data[start:end]).isascii():  # that only found the end
-            try:
-                value = orjson.loads(written)
-            except orjson.JSONDecodeError:  # it refuses half a character, and the backend may not
-                value, _ = _decode(written.decode())
+            del value
+            value = _parse_utf8(written)
         return value, end
 
     def past(self, at: int, marks: bytes) -> tuple[int, bytes]:
@@ -104,6 +107,13 @@ class _Source:
         if not found or found[1] not in marks:
             raise ValueError(f"unexpected text at byte {at}")
         return found.end(), found[1]
+
+
+def _parse_utf8(written: bytes) -> Any:
+    if len(written) <= LONGEST_FOR_ORJSON:
+        with suppress(orjson.JSONDecodeError):  # it refuses half a character, and the backend may not
+            return orjson.loads(written)
+    return _decode(written.decode())[0]
 
 
 def _is_closed(value: Any) -> bool:

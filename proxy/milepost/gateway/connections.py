@@ -1,0 +1,97 @@
+"""Clients' connections between requests: the deadline on headers, and the file descriptors that they take up."""
+
+import asyncio
+import resource
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from aiohttp import web
+
+LONGEST_TICK = 0.5
+TICKS_IN_A_LIMIT = 4
+WANTED_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger ones
+SPARE_FILES = 64  # for probes, logs, Redis and the store
+SHORTEST_WAIT = 1.0  # seconds that a connection is given for its request, however short of descriptors Milepost is
+
+
+def raise_file_limit() -> int:
+    """Raise the soft limit on open files towards the hard one, and return it. Each request takes two."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return WANTED_FILES[0]
+    for wanted in WANTED_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if allowed > soft:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+                return allowed
+    return soft
+
+
+class Connection(web.RequestHandler):
+    """Notes when a request's headers became due, for which aiohttp has no limit but that on idle connections."""
+
+    __slots__ = ("due_since", "last_request")
+
+    def __init__(self, manager: web.Server, **options: Any) -> None:
+        super().__init__(manager, **options)
+        self.last_request = monotonic()
+        self.due_since: float | None = self.last_request
+
+    @property
+    def waiting(self) -> bool:
+        """It has no request in progress, and no answer left to send."""
+        if self._waiter is None or self._messages or self.transport is None:
+            return False
+        return not self.transport.get_write_buffer_size()
+
+    def data_received(self, data: bytes) -> None:
+        between_requests = self._waiter is not None
+        super().data_received(data)
+        if self._messages:
+            self.due_since, self.last_request = None, monotonic()
+        elif data and between_requests and self.due_since is None:
+            self.due_since = monotonic()
+
+
+class Server(web.Server):
+    """Closes connections whose headers are late, and those without a request when descriptors run short."""
+
+    def __init__(
+        self,
+        handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+        *,
+        header_timeout: float,
+        file_limit: int,
+        **options: Any,
+    ) -> None:
+        super().__init__(handle, handler_cancellation=True)  # a client that leaves takes its upstream request with it
+        self._options = options
+        self._header_timeout = header_timeout
+        self._most_connections = max(file_limit - SPARE_FILES, 0) // 2
+
+    def __call__(self) -> Connection:
+        return Connection(self, loop=asyncio.get_running_loop(), **self._options)
+
+    async def watch(self) -> None:
+        tick = min(LONGEST_TICK, self._header_timeout / TICKS_IN_A_LIMIT)
+        now = monotonic()
+        while True:
+            await asyncio.sleep(tick)
+            # Judged as of the sweep before, so that what arrived while the loop was behind has been read since.
+            self._sweep(now)
+            now = monotonic()
+
+    def _sweep(self, now: float) -> None:
+        connections = self.connections
+        waiting = [each for each in connections if isinstance(each, Connection) and each.waiting]
+        excess = len(connections) - self._most_connections
+        if excess > 0:
+            waiting.sort(key=lambda each: (each.due_since is None, each.last_request))
+        for each in waiting:
+            late = each.due_since is not None and now - each.due_since >= self._header_timeout
+            if late or (excess > 0 and now - (each.due_since or each.last_request) >= SHORTEST_WAIT):
+                each.force_close()
+                excess -= 1
