@@ -13,9 +13,15 @@ async def admin(proxy, method, path, body=None, status=None, **headers):
         return await response.json()
 
 
+def key_of(proxy):
+    """The header with an in-process Milepost's admin key, if it has one."""
+    key = getattr(proxy, "admin_key", None)
+    return {"x-api-key": key} if key else {}
+
+
 async def latest(proxy):
-    return (await admin(proxy, "GET", "requests?limit=1"))["items"][0]
+    return (await admin(proxy, "GET", "requests?limit=1", **key_of(proxy)))["items"][0]
 
 
 async def findings(proxy):
-    return {finding["kind"]: finding for finding in (await admin(proxy, "GET", "stats"))["findings"]}
+    return {finding["kind"]: finding for finding in (await admin(proxy, "GET", "stats", **key_of(proxy)))["findings"]}
