@@ -55,7 +55,7 @@ class Settings:
     client_timeout: float = 120.0  # longest that a client may stall its upload, or leave its answer unread
     drain_timeout: float = 25.0  # within the 30 s that Kubernetes allows by default
     heartbeat: float = 15.0  # silence after which a streaming client gets one; 0 sends none
-    max_queue: int = 1024
+    max_queue: int = 16_384
     max_buffered: int = GIB  # request bodies, all together
     probe_interval: float = 2.0
     probe_timeout: float = 3.0
