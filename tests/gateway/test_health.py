@@ -76,7 +76,7 @@ async def test_lag_that_outlasts_the_probe_timeout_leaves_the_backend_up(log):
         await call.reply({})
 
     x = Scripted()
-    x.routes["/health"] = lag
+    x.routes["/v1/models"] = lag
     async with proxying(x, probe_timeout=0.3):
         assert went_down(log) == []
 

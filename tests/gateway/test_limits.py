@@ -69,7 +69,7 @@ async def test_headers_that_never_end_are_cut_off_while_idle_and_busy_connection
 
 
 async def test_connections_without_a_request_give_way_when_descriptors_run_short(connect, monkeypatch):
-    monkeypatch.setattr("milepost.gateway.listening.raise_file_limit", lambda: 64 + 2 * 3)
+    monkeypatch.setattr("milepost.gateway.listening.raise_file_limit", lambda: 64 + 4)
     monkeypatch.setattr("milepost.gateway.connections.SHORTEST_WAIT", 0.05)
     monkeypatch.setattr("milepost.gateway.connections.LONGEST_TICK", 0.02)
     async with proxying(x := Scripted()) as milepost:

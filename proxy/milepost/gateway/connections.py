@@ -13,7 +13,7 @@ LONGEST_TICK = 0.5
 TICKS_IN_A_LIMIT = 4
 WANTED_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger ones
 SPARE_FILES = 64  # for probes, logs, Redis and the store
-SHORTEST_WAIT = 1.0  # seconds that a connection is given for its request, however short of descriptors Milepost is
+SHORTEST_WAIT = 5.0  # seconds that a connection is given for its request, however short of descriptors Milepost is
 
 
 def raise_file_limit() -> int:
@@ -70,7 +70,7 @@ class Server(web.Server):
         super().__init__(handle, handler_cancellation=True)  # a client that leaves takes its upstream request with it
         self._options = options
         self._header_timeout = header_timeout
-        self._most_connections = max(file_limit - SPARE_FILES, 0) // 2
+        self._most_files = file_limit - SPARE_FILES
 
     def __call__(self) -> Connection:
         return Connection(self, loop=asyncio.get_running_loop(), **self._options)
@@ -87,7 +87,7 @@ class Server(web.Server):
     def _sweep(self, now: float) -> None:
         connections = self.connections
         waiting = [each for each in connections if isinstance(each, Connection) and each.waiting]
-        excess = len(connections) - self._most_connections
+        excess = 2 * len(connections) - len(waiting) - self._most_files  # a request has a backend's socket too
         if excess > 0:
             waiting.sort(key=lambda each: (each.due_since is None, each.last_request))
         for each in waiting:
