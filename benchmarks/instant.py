@@ -2,6 +2,7 @@
 
 It parses no JSON. A request's `user` field gives its orders: "PROMPT_TOKENS EVENTS SECONDS_BETWEEN_EVENTS".
 With --llama it passes for llama.cpp, and leaves the template and tokenize routes to that real server.
+With --slots it passes for llama.cpp by itself, without those routes.
 """
 
 import argparse
@@ -79,17 +80,30 @@ def pass_for_llama(app: web.Application, llama: str) -> None:
     app.add_routes([web.get("/props", props), web.post("/tokenize", relay), web.post("/apply-template", relay)])
 
 
+def show_slots(app: web.Application, slots: int) -> None:
+    async def props(_: web.Request) -> web.Response:
+        return web.json_response(
+            {"total_slots": slots, "model_ftype": "F16", "default_generation_settings": {"n_ctx": CONTEXT}}
+        )
+
+    app.add_routes([web.get("/props", props)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--host", required=True)
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--llama", metavar="URL")
+    engine = parser.add_mutually_exclusive_group()
+    engine.add_argument("--llama", metavar="URL")
+    engine.add_argument("--slots", type=int)
     options = parser.parse_args()
     app = web.Application(client_max_size=1 << 30)
     app.add_routes([web.get("/health", health), web.get("/v1/models", models), web.post("/v1/chat/completions", chat)])
-    app[_OWNER] = "llamacpp" if options.llama else "benchmark"
+    app[_OWNER] = "llamacpp" if options.llama or options.slots else "benchmark"
     if options.llama:
         pass_for_llama(app, options.llama)
+    elif options.slots:
+        show_slots(app, options.slots)
     web.run_app(app, host=options.host, port=options.port, access_log=None, backlog=4096, loop=uvloop.new_event_loop())
 
 
