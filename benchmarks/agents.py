@@ -18,9 +18,11 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import cycle
 
 import aiohttp
 
@@ -71,9 +73,11 @@ class Tally:
     errors: int = 0
     seconds: list[float] = field(default_factory=list)
     seen: set[int] = field(default_factory=set)
+    sent: Counter[str] = field(default_factory=Counter)  # prompt tokens, by tenant
+    cached: Counter[str] = field(default_factory=Counter)
 
-    def count_new_tokens(self, messages: list[Message]) -> None:
-        key = 0
+    def count_new_tokens(self, messages: list[Message], tenant: str = "") -> None:
+        key = hash(tenant)
         for message in messages:
             key = hash((key, message["content"]))
             words = len(message["content"].split())
@@ -92,15 +96,20 @@ class Tally:
             "read": read,
             "floor": self.floor,
             "read_over_floor": round(read / max(self.floor, 1), 2),
+            "least_reuse": round(min((self.cached[name] / sent for name, sent in self.sent.items()), default=0), 3),
             "mean_s": round(sum(seconds) / len(seconds), 3),
             "p95_s": round(seconds[int(0.95 * (len(seconds) - 1))], 3),
         }
 
 
-async def ask(http: aiohttp.ClientSession, url: str, model: str, messages: list[Message], tally: Tally) -> None:
+async def ask(
+    http: aiohttp.ClientSession, url: str, model: str, messages: list[Message], tally: Tally, key: str = ""
+) -> None:
     body = {"model": model, "messages": messages, "max_tokens": 4, "temperature": 0}
     started = time.perf_counter()
-    async with http.post(f"{url}/v1/chat/completions", json=body) as response:
+    async with http.post(
+        f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key} if key else {}
+    ) as response:
         reply = await response.json(content_type=None) if response.status == 200 else None
     if reply is None:
         tally.errors += 1
@@ -108,7 +117,9 @@ async def ask(http: aiohttp.ClientSession, url: str, model: str, messages: list[
         return
     tally.seconds.append(time.perf_counter() - started)
     tally.prompt += reply["usage"]["prompt_tokens"]
-    tally.count_new_tokens(messages)
+    tally.sent[key] += reply["usage"]["prompt_tokens"]
+    tally.cached[key] += reply.get("timings", {}).get("cache_n", 0)
+    tally.count_new_tokens(messages, key)
     text = reply["choices"][0]["message"]["content"]
     messages.append({"role": "assistant", "content": f" well{text}" if tally.reword_replies else text})
 
@@ -124,17 +135,19 @@ async def play(
     parallel: int = 2,
     seed: int = 1,
     reword_replies: bool = False,
+    keys: Sequence[str] = (),
 ) -> dict[str, float]:
-    """With several URLs (replicas of one proxy), each request goes to a random one."""
+    """With several URLs (replicas of one proxy), each request goes to a random one. The agents take `keys` in turn."""
     rng, tally = random.Random(seed), Tally(reword_replies)
     system = say("system", system_tokens, rng)
     idle = [agent(system, turns, turn_tokens, random.Random(f"{seed}/{n}")) for n in range(agents)]
+    key_of = dict(zip(idle, cycle(keys or [""])))
 
     async def worker(http: aiohttp.ClientSession) -> None:
         while idle:
             script = idle.pop(rng.randrange(len(idle)))
             if (messages := next(script, None)) is not None:
-                await ask(http, rng.choice(urls), model, messages, tally)
+                await ask(http, rng.choice(urls), model, messages, tally, key_of[script])
                 idle.append(script)
 
     connector = aiohttp.TCPConnector(force_close=True)

@@ -56,8 +56,10 @@ def folder_size(folder: Path) -> int:
     return size
 
 
-async def contest(router: str, kind: str, seed: int, options: argparse.Namespace) -> Row:
+async def contest(router: str, kind: str, seed: int, options: argparse.Namespace, tenants: int = 0) -> Row:
     name, *flags = shlex.split(router)
+    keys = [f"key-{number}" for number in range(tenants)]
+    flags += [f"--tenant=tenant-{number}={key}" for number, key in enumerate(keys)]
     gauge = FolderGauge()
     async with fresh_fleet(kind, options) as fleet, AsyncExitStack() as stack:
         if options.replicas > 1 and name == "milepost":
@@ -73,13 +75,14 @@ async def contest(router: str, kind: str, seed: int, options: argparse.Namespace
                 parallel=options.parallel,
                 seed=seed,
                 reword_replies=options.reword_replies,
+                keys=keys,
             )
         finally:
             watching.cancel()
         stored = name == "milepost" and options.save_path
         written = sum([await counter(server.url, "milepost_saved_bytes_total") for server in servers]) if stored else 0
     peak = {"peak_folder_bytes": gauge.peak, "written_bytes": round(written)} if options.save_path else {}
-    return {"router": router, "model": kind, "seed": seed, **result, **peak}
+    return {"router": router, "model": kind, "seed": seed, "tenants": tenants, **result, **peak}
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -92,6 +95,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--turns", type=int, default=16, metavar="N")
     parser.add_argument("--parallel", type=int, default=2, metavar="N", help="requests in flight (default: 2)")
     parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of each router; Milepost's share a Redis")
+    parser.add_argument("--tenants", nargs="+", type=int, default=[0], metavar="N", help="that share the agents")
     add_fleet_options(parser)
     options = parser.parse_args(arguments)
     for router in options.routers:
@@ -105,11 +109,12 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     rows = []
-    for kind, seed, router in product(options.models, options.seeds, options.routers):
-        rows.append(asyncio.run(contest(router, kind, seed, options)))
+    for kind, seed, router, tenants in product(options.models, options.seeds, options.routers, options.tenants):
+        rows.append(asyncio.run(contest(router, kind, seed, options, tenants)))
         print_json(rows[-1])
     disk = {"Peak folder (bytes)": "{peak_folder_bytes:,}", "Written (bytes)": "{written_bytes:,}"}
-    print_table(rows, COLUMNS | (disk if options.save_path else {}))
+    apart = {"Tenants": "{tenants}", "Least reuse of a tenant": "{least_reuse:.1%}"}
+    print_table(rows, COLUMNS | (apart if any(options.tenants) else disk if options.save_path else {}))
 
 
 if __name__ == "__main__":

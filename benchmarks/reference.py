@@ -1,4 +1,4 @@
-"""The reference fleet: two small llama-servers whose host caches hold two or three conversations each."""
+"""The reference fleet: two small llama-servers whose prompt caches hold two or three conversations each."""
 
 import argparse
 import shlex
@@ -22,7 +22,7 @@ def add_fleet_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engines")
     group.add_argument("--engines", type=int, default=2, metavar="N", help="how many (default: 2)")
     # 4 MiB scales the engine's default of 8 GiB to the tiny models.
-    group.add_argument("--cache-ram", type=int, default=4, metavar="MIB", help="each one's host cache (default: 4)")
+    group.add_argument("--cache-ram", type=int, default=4, metavar="MIB", help="each one's prompt cache (default: 4)")
     group.add_argument("--default-flags", action="store_true", help="give them neither -np 2 nor --cache-ram")
     group.add_argument("--save-path", action="store_true", help="give them one shared --slot-save-path")
     group.add_argument("--engine-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="give them these too")

@@ -99,7 +99,7 @@ class Run:
             # In this order each prompt builds on the cache of its conversation's earlier turns, as it did in the run.
             for messages, cold in sorted(judged, key=lambda each: [message["content"] for message in each[0]]):
                 turn = await first_token(http, reference, messages, max_tokens=2)
-                await first_token(http, reference, ASIDE, max_tokens=2)  # sends it through the host cache
+                await first_token(http, reference, ASIDE, max_tokens=2)  # sends it through the prompt cache
                 retry = await first_token(http, reference, messages, max_tokens=2)
                 verdict.noise = max(verdict.noise, difference(turn, cold), difference(retry, cold))
         return verdict
@@ -108,7 +108,7 @@ class Run:
         if move == "side":
             await self._ask(http, [say("system", 40, rng), say("user", rng.randint(50, 700), rng)], rng)
             return
-        if move == "repeat" and self.answers:  # of a prompt that has probably left its slot for the host cache
+        if move == "repeat" and self.answers:  # of a prompt that has probably left its slot for the prompt cache
             await self._ask(http, rng.choice(self.answers[-RECENT:])[0], rng)
             return
         if move == "branch" or len(history) >= LONGEST:

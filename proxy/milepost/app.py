@@ -28,17 +28,20 @@ from milepost.gateway.preparing import Preparer
 from milepost.gateway.reads import Reader
 from milepost.gateway.recording import recording
 from milepost.gateway.relay import Relay
+from milepost.gateway.streams import Streams
 from milepost.gateway.suggesting import suggest_store
+from milepost.gateway.tenancy import Tenancy
 from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
 from milepost.identify import Identifier
 from milepost.metrics import Metrics
-from milepost.state.changes import Noted
+from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.interface import State
 from milepost.state.keeping import kept
 from milepost.state.ledger import Ledger
 from milepost.state.local import LocalState
 from milepost.state.orders_file import orders_kept
+from milepost.state.responses_file import responses_kept
 from milepost.state.shared import shared
 from milepost.store.rules import Rules
 from milepost.store.store import Store
@@ -81,7 +84,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         state.watch(room.stir)
         folder = settings.checkpoint_dir
         preparer = Preparer(state, MountedFolder(folder, executor) if folder else None, metrics)
-        maintenance = StoreMaintenance(fleet, state, preparer, folder, clock) if state.ledger.store else None
+        maintenance = StoreMaintenance(fleet, state, preparer, settings, clock) if state.ledger.store else None
 
         def health_changed() -> None:
             room.stir(everyone=True)
@@ -92,12 +95,16 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         membership = Membership(settings, fleet, state, monitor, sessions)
         stack.push_async_callback(membership.close)
         recorder = await stack.enter_async_context(recording(settings.record))
-        relay = Relay(clock, lambda response_id, backend: state.record(Noted(response_id, backend)))
-        forwarder = Forwarder(settings, fleet, state, room, monitor, preparer, relay, metrics, clock)
+        relay = Relay(clock, state.record)
+        tenancy = Tenancy(settings, state, clock)
+        forwarder = Forwarder(settings, fleet, state, room, monitor, preparer, tenancy, relay, metrics, clock)
         traffic = Traffic(settings, metrics, clock)
         own = OwnRoutes(settings, fleet, state, room, traffic, metrics, warm)
         reader = Reader(settings, fleet)
-        gateway = Gateway(settings, fleet, warm, own, traffic, forwarder, reader, metrics, executor, clock, recorder)
+        streams = Streams(settings, fleet)
+        gateway = Gateway(
+            settings, fleet, warm, own, traffic, forwarder, reader, streams, metrics, executor, clock, recorder
+        )
         admin = Admin(Desk(settings, fleet, state, room, maintenance, warm, clock), executor)
         tasks = await stack.enter_async_context(_background())
         if maintenance:
@@ -122,13 +129,15 @@ async def _state(settings: Settings, fleet: Fleet, clock: Callable[[], float]) -
     async with AsyncExitStack() as stack:
         store = Store(rules_of(settings)) if settings.steer == "store" else None
         if store and settings.state_dir:
-            await stack.enter_async_context(kept(store, settings.state_dir, lambda: fleet.backends))
+            file = CatalogueFile(settings.state_dir, settings.port, [each.name for each in settings.backends])
+            await stack.enter_async_context(kept(store, file, lambda: fleet.backends))
         ledger = Ledger(settings.max_chains * len(settings.backends), store)
         state: State = LocalState(ledger, clock)
         if settings.redis:
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
         if settings.state_dir:
             await stack.enter_async_context(orders_kept(state, settings.state_dir, settings.port))
+            await stack.enter_async_context(responses_kept(ledger, settings.state_dir, settings.port))
         yield state
 
 

@@ -199,9 +199,8 @@ async def test_salts_and_tenants_keep_equal_prompts_apart():
         assert "cannot_salt" not in await findings(rig.proxy)
 
 
-async def test_a_backend_that_cannot_salt_draws_a_warning_and_gets_no_salt(log):
+async def test_a_backend_that_cannot_salt_gets_no_salt():
     async with milepost(llama(), tenants=(Tenant("ann", "key-a"),), admin_key="root") as fleet:
         await fleet.ask([say("user", 100, "hello")], {"x-api-key": "key-a"})
         assert b"cache_salt" not in fleet.engines["X"].last_body
         await admin(fleet, "GET", "requests", status=401, **{"x-api-key": "key-a"})
-    assert any("tenants' caches" in record["event"] for record in log)

@@ -42,8 +42,8 @@ def llama_showing(props, **told):
 
 @pytest.mark.parametrize("method", ["GET", "HEAD", "POST", "DELETE", "OPTIONS"])
 def test_a_route_that_no_engine_lists_is_refused(method):
-    paths = ["/slots", "/SLOTS", "/%73lots", "/lora-adapters", "/tools", "/cors-proxy", "/models/load", "/v1/stream"]
-    paths += ["/v1/streams/lookup", "/v1/chat/completions/control", "/set_trace_level", "/slow_down", "/running"]
+    paths = ["/slots", "/SLOTS", "/%73lots", "/lora-adapters", "/tools", "/cors-proxy", "/models/load"]
+    paths += ["/set_trace_level", "/slow_down", "/running"]
     paths += ["/weights_checker", "/server_info", "/v1/status", "/api/pull", "/invented", "/v1/files/a.js", "/a.json"]
     assert {path: outcome(method, path) for path in paths} == dict.fromkeys(paths, 403)
 

@@ -96,7 +96,7 @@ async def test_a_restart_that_both_report_clears_the_backend_once(one, other):
 
 async def test_a_response_id_is_known_everywhere(one, other):
     one.record(Noted("resp_1", "paged"))
-    await eventually(lambda: other.ledger.responses.get("resp_1") == "paged")
+    await eventually(lambda: other.ledger.responses.get("resp_1") == Noted("resp_1", "paged"))
 
 
 async def test_the_latest_order_stands_whichever_is_heard_first(one, other):
@@ -129,7 +129,7 @@ async def test_a_newcomer_knows_everything_before_it_is_ready(topology, join, on
     assert bid(newcomer, turn("c", 2), "paged").offer.reuse == 1504
     assert len(files(newcomer)) == 1
     assert load(newcomer) == {"slots": 0, "paged": 1}
-    assert newcomer.ledger.responses["resp_1"] == "paged"
+    assert newcomer.ledger.responses["resp_1"].backend == "paged"
     assert [record.id for record in newcomer.ledger.history.records] == ["a-1", "b-1", "c-1"]
     finish(one, running)
     await eventually(lambda: load(newcomer)["paged"] == 0)

@@ -14,10 +14,12 @@ from milepost.replay.trace import read_trace
 from milepost.sim import LlamaEngine, SlotCache
 from milepost.state import codec, wire
 from milepost.state.catalogue_file import CatalogueFile
-from milepost.state.changes import Salvaged
+from milepost.state.changes import Noted, Salvaged
+from milepost.state.grants import grant
 from milepost.state.migration import from_version_1
 from milepost.state.orders import Order
 from milepost.state.orders_file import read_orders
+from milepost.state.responses_file import ResponsesFile
 from milepost.store.catalogue import Catalogue
 from tests.state.scenes import bid, files, load, turn
 
@@ -39,9 +41,41 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert bid(state, turn("p", 2, 100), "paged").offer.reuse == 608
     assert bid(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
     assert load(state) == {"slots": 0, "paged": 0}
-    assert state.ledger.responses == {"resp_1": "paged", "resp_2": "paged"}
+    assert {name: noted.backend for name, noted in state.ledger.responses.items()} == {
+        "resp_1": "paged",
+        "resp_2": "paged",
+    }
     assert turn("a", 1, 100).turn.chain in state.ledger.threads.pins
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
+
+
+async def test_version_2_of_the_redis_state_opens_whole(redis, join, log):
+    stored = msgpack.unpackb((FIXTURES / "redis-2.msgpack").read_bytes())
+    await redis.call("HSET", "{old}:meta", *stored["meta"])
+    await redis.call("SET", "{old}:snapshot", stored["snapshot"])
+    for position, line in stored["log"]:
+        await redis.call("XADD", "{old}:log", position, *line)
+
+    state = await join(redis.url, redis_prefix="old")
+
+    assert log == []
+    assert bid(state, turn("a", 3), "slots").plan.restore.file.position == 2514
+    assert state.ledger.responses["resp_1"].tenant == "ann"
+
+
+def test_version_2_of_the_state_folder_opens_whole(tmp_path, log):
+    shutil.copy(FIXTURES / "catalogue-2.msgpack", tmp_path / "catalogue.msgpack")
+    found = (file := CatalogueFile(tmp_path, 8800)).open()
+    file.close()
+    assert max(each.reuse(turn("a", 3).ask.prompt) for each in found.holdings.files) > 2500
+    assert (found.backends["slots"].resumes, log) == ("checkpoints", [])
+    assert read_orders(FIXTURES / "orders-2.json") == [grant("slots", "ann", 1.0)]
+    assert ResponsesFile(FIXTURES / "responses-1.jsonl").read() == [Noted("resp_1", "paged", "ann")]
+
+
+def test_every_field_of_version_2_keeps_its_name_and_default():
+    now = {line.partition("(")[0] for line in stored_fields()}
+    assert set((FIXTURES / "redis-2-fields.txt").read_text().splitlines()) <= now
 
 
 def stored_fields():

@@ -20,7 +20,7 @@ from milepost.engines.link import NETWORK_ERRORS, Link, open_sessions
 from milepost.engines.probe import NotReady, probe
 from milepost.engines.slot_routes import SavesSlots, SlotRoutes
 from milepost.gateway.fleet import Fleet
-from milepost.gateway.probing import OTHER_FOLDER, probe_files
+from milepost.gateway.probing import OTHER_FOLDER, founder, probe_files
 from milepost.identify import Identifier
 from milepost.state.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
@@ -145,7 +145,9 @@ async def _abilities(
                 if not await SlotRoutes(backend.link).can_save():
                     unable = "it has no folder for them"
                 elif groups is not None:
-                    capabilities, group = await probe_files(backend, engine, description, groups, folder)
+                    capabilities, group = await probe_files(
+                        backend, engine, description, groups, folder, founder(settings)
+                    )
                     unable = capabilities.reason
                     if group:
                         checks += _files(backend.name, capabilities, group, shared=group.id in {g.id for g in groups})

@@ -36,6 +36,7 @@ class Ask:
     sightings: tuple[Sighting, ...] = ()
     user_starts: Sequence[int] = ()  # where user messages start, at which llama.cpp takes checkpoints
     primer: int = 0  # the length of this request cut after its tools, if that would leave a checkpoint worth having
+    isolated: bool = False  # its backends have other tenants too, so it may resume only from its own slot
 
     def sighting(self, backend: str) -> Sighting:
         for each in self.sightings:

@@ -64,7 +64,7 @@ async def _demo(keep: bool, settings: Settings) -> None:
 
         console.print(
             f"{WORKLOAD.agents} coding agents, {WORKLOAD.turns} turns each, with side requests, retries and edits,\n"
-            f"on {ENGINES} simulated llama.cpp servers (hybrid model, {SLOTS} slots each, no host cache).\n"
+            f"on {ENGINES} simulated llama.cpp servers (hybrid model, {SLOTS} slots each, no prompt cache).\n"
         )
         columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests")
         with Progress(*columns, console=console) as progress:

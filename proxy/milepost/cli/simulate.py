@@ -54,7 +54,7 @@ OPTIONS = (
     Option(
         "cache-ram",
         Kind("SIZE", lambda raw: 0 if raw == "0" else read_size(raw), show_size),
-        "llama.cpp's host cache, or a paged server's whole cache",
+        "llama.cpp's prompt cache, or a paged server's whole cache",
     ),
     Option("disk", SIZE, "saved or restored in a second"),
     Option("copies", integer(1, 1000), "play the trace this many times at once"),

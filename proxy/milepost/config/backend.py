@@ -17,6 +17,7 @@ class BackendSettings:
     key: str | None = field(default=None, repr=False)
     ca_file: Path | None = None
     models: tuple[str, ...] = ()  # names to serve besides those that the backend lists
+    tenants: tuple[str, ...] = ()  # the only ones that may use it; they share its cache unless the engine has a salt
     slots: int | None = None  # requests that it runs at once
     model_kind: Literal["auto", "attention", "hybrid", "window"] = "auto"
     window: int | None = None  # a sliding window's length in tokens

@@ -15,6 +15,7 @@ SAME_LOGPROB = 0.01  # calling equal weights different only costs sharing; the r
 
 # Where a prompt can resume in a restored file: at any token, at any checkpoint in its list, or only at its end.
 Resumes = Literal["anywhere", "checkpoints", "end"]
+Likeliest = tuple[tuple[int, float], ...]  # next tokens, with their log-probabilities
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +29,22 @@ class Capabilities:
     reason: str | None = None  # why it has no group
     resumes: Resumes | None = None  # None until it has been probed
     erases: bool = False  # its slots can be erased and scrubbed
-    adapters: bool = False  # LoRA adapters are loaded, and files do not record which were on
+    adapters: tuple[float, ...] = ()  # the scales in force of its LoRA adapters, which files do not record
     max_checkpoints: int = 0  # in a slot's list
     other_folder: bool = False  # --checkpoint-dir is not the folder that it saves in
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """A model's fingerprint. No route tells apart two models of one shape, so their answers to a fixed prompt do."""
+    """A model's fingerprint. No route tells apart two models of one shape, so their answers to fixed prompts do."""
 
     shape: str
-    answer: tuple[tuple[int, float], ...] = ()  # the likeliest next tokens, with their log-probabilities
+    answer: Likeliest = ()  # to a short prompt, with the adapters in force
+    long_answer: Likeliest = ()  # with every adapter on, far enough in for RoPE settings to show; none in version 1
 
     def match(self, other: "Weights") -> bool:
-        return (self.shape, len(self.answer)) == (other.shape, len(other.answer)) and all(
-            mine[0] == theirs[0] and abs(mine[1] - theirs[1]) <= SAME_LOGPROB
-            for mine, theirs in zip(self.answer, other.answer, strict=True)
-        )
+        far = not self.long_answer or _alike(self.long_answer, other.long_answer)
+        return self.shape == other.shape and _alike(self.answer, other.answer) and far
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,17 @@ def marker_name(group: str) -> str:
 
 
 def group_id(weights: Weights, founder: str, taken: Collection[str]) -> str:
-    """Name a new group. The name is not random, so that files which a lost catalogue left are overwritten in time."""
+    """Name a new group. `founder` is unique to one Milepost and one backend, so two never share a file name.
+
+    The name is not random, so that files which a lost catalogue left are overwritten in time.
+    """
     model = xxh3_64_hexdigest(repr((weights.shape, [token for token, _ in weights.answer])).encode())[:8]
-    ids = (model + xxh3_64_hexdigest(founder.encode(), seed=number)[:4] for number in count())
+    ids = (model + xxh3_64_hexdigest(founder.encode(), seed=number)[:8] for number in count())
     return next(each for each in ids if each not in taken)
+
+
+def _alike(left: Likeliest, right: Likeliest) -> bool:
+    return len(left) == len(right) and all(
+        mine[0] == theirs[0] and abs(mine[1] - theirs[1]) <= SAME_LOGPROB
+        for mine, theirs in zip(left, right, strict=True)
+    )

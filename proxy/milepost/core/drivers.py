@@ -42,6 +42,9 @@ class SlotDriver(Protocol):
     async def instance(self) -> str:
         """Name the engine's process at this moment, or give an empty string if it does not show that."""
 
+    async def adapters(self) -> tuple[float, ...]:
+        """Give the scale in force of each LoRA adapter that is loaded."""
+
     async def inspect(self) -> Sequence[int | None]:
         """Give each slot's length, with None where it is busy or not shown. Empty if the engine shows nothing."""
 
@@ -61,6 +64,12 @@ class SlotFolder(Protocol):
 
     async def size(self, name: str) -> int | None:
         """Give a file's size, or None if it is missing."""
+
+    async def hash(self, name: str, instance: str) -> str:
+        """Hash a file for the engine process `instance`. Empty if Milepost may not read it."""
+
+    async def make_private(self, name: str, like: str) -> None:
+        """See that only its owner can read a file that is about to be saved. The same engine wrote `like`."""
 
     async def unlink(self, name: str) -> None: ...
 

@@ -14,5 +14,6 @@ class Reply:
     prefill_seconds: float | None = None
     first_token: float | None = None  # when a stream's first event came, comments and progress reports aside
     response_id: str | None = None  # Responses only
+    completion_id: str | None = None  # of a chat stream, which llama.cpp's control route takes
     finished: bool = False  # the dialect's own end of answer, or an error event, was seen
     failed: bool = False  # an error arrived inside a 200

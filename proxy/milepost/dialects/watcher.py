@@ -23,6 +23,7 @@ _BARE = re.compile(rb"\n(?:data: ?\[DONE\]|(error:|event: ?error\b))")
 _FIELD = re.compile(r'"(usage|timings|finish_reason|stop|type|id|done|(?:prompt_)?eval_(?:count|duration))"\s*:\s*')
 _EVENT = re.compile(rb'\n(?:data: ?)?(\{(?![^\n]*"(?:n_past|prompt_progress)")[^\n]*)')
 _TOOL_CALL = re.compile(rb'"tool_calls"\s*:\s*\[\s*\{')
+_COMPLETION_ID = re.compile(rb'"id"\s*:\s*"(chatcmpl-[\w-]{1,128})"')
 _MAX_FIELDS = 256
 
 
@@ -49,6 +50,7 @@ class ReplyWatcher:
                 self._begun = True
                 # SwiftLM and Ollama hold a tool call back until it is complete, which hides when it began.
                 self.reply.first_token = None if _TOOL_CALL.search(event[1]) else now
+                self.reply.completion_id = named[1].decode() if (named := _COMPLETION_ID.search(event[1])) else None
             self._read_lines(lines)
             self._pending.clear()
             self._shortened = False

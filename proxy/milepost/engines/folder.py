@@ -1,16 +1,27 @@
 """The engines' --slot-save-path, where it is mounted here too. Its I/O runs in threads."""
 
 import asyncio
+import hashlib
+import os
+import stat
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
+from xxhash import xxh3_128
+
+from milepost.core.compat import FILE_NAME
 from milepost.core.drivers import Keep, StepFailed, Thinned
 from milepost.engines.llamacpp import slot_file
 
 T = TypeVar("T")
+
+PRIVATE = 0o600
+ROOT = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +36,39 @@ class MountedFolder:
             return (await self._run((self.path / name).stat)).st_size
         except StepFailed:
             return None
+
+    async def hash(self, name: str, instance: str) -> str:
+        def work() -> str:
+            found = (self.path / name).stat()
+            try:
+                return _hash(self.path / name, (instance, found.st_ino, found.st_size, found.st_ctime_ns))
+            except PermissionError:
+                return ""
+
+        return await self._run(work)
+
+    async def make_private(self, name: str, like: str) -> None:
+        """The engine keeps the mode of a file that is there, so make an empty one, if the engine could write to it."""
+
+        def work() -> None:
+            with suppress(PermissionError, FileNotFoundError):
+                engine, folder = (self.path / like).stat().st_uid, self.path.stat().st_mode
+                if engine == os.geteuid() or (engine == ROOT and not folder & stat.S_ISVTX):
+                    (self.path / name).touch(PRIVATE)
+                    (self.path / name).chmod(PRIVATE)
+
+        await self._run(work)
+
+    async def make_all_private(self) -> None:
+        """Do the same for the files that are there already. Another user's are left as they are."""
+
+        def work() -> None:
+            for path in self.path.glob("milepost-*.bin"):
+                with suppress(PermissionError, FileNotFoundError):
+                    if FILE_NAME.fullmatch(path.name) and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+                        path.chmod(PRIVATE)
+
+        await self._run(work)
 
     async def unlink(self, name: str) -> None:
         await self._run(lambda: (self.path / name).unlink(missing_ok=True))
@@ -43,3 +87,10 @@ class MountedFolder:
             return await asyncio.get_running_loop().run_in_executor(self.executor, work)
         except OSError as error:
             raise StepFailed(error.strerror or type(error).__name__) from error
+
+
+@lru_cache(maxsize=4096)
+def _hash(path: Path, version: object) -> str:
+    """Read a file again only for another `version`: after a change on disk, or a restart of either program."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()

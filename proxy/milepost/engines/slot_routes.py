@@ -19,7 +19,12 @@ class SavesSlots(Protocol):
     def driver(self, link: Link) -> SlotDriver: ...
 
     async def probe_capabilities(
-        self, link: Link, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+        self,
+        link: Link,
+        settings: BackendSettings,
+        description: Description,
+        groups: Sequence[CompatGroup],
+        founder: str,
     ) -> tuple[Capabilities, CompatGroup | None]:
         """Find out what its files can do, and which of `groups` it belongs to, if not a new one. Raises StepFailed."""
 
@@ -32,6 +37,9 @@ class SlotRoutes:
 
     async def instance(self) -> str:
         return ""
+
+    async def adapters(self) -> tuple[float, ...]:
+        return ()
 
     async def inspect(self) -> Sequence[int | None]:
         return ()

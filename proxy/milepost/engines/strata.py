@@ -72,7 +72,12 @@ class Strata:
         return StrataDriver(link)
 
     async def probe_capabilities(
-        self, link: Link, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+        self,
+        link: Link,
+        settings: BackendSettings,
+        description: Description,
+        groups: Sequence[CompatGroup],
+        founder: str,
     ) -> tuple[Capabilities, CompatGroup | None]:
         """Give it a group of its own, since a trial save needs a trial prompt, which would destroy the live history.
 
@@ -83,7 +88,7 @@ class Strata:
             return replace(found, reason=NO_SAVE_PATH), None
         weights, name = Weights(description.model), settings.name
         own = next((group for group in groups if name in group.members and group.weights.match(weights)), None)
-        group = own or CompatGroup(group_id(weights, name, {each.id for each in groups}), weights, LARGEST_FILES)
+        group = own or CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, LARGEST_FILES)
         return replace(found, group=group.id, resumes="end"), group
 
 

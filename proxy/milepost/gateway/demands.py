@@ -36,6 +36,7 @@ async def identify(
     tenant: Tenant | None,
     settings: Settings,
     request: str = "",
+    isolated: bool = False,
 ) -> tuple[Identity, Demand]:
     """Raises Uninterpretable."""
     name = tenant.name if tenant else ""
@@ -44,7 +45,9 @@ async def identify(
     salted = {**fields, "cache_salt": salt_for(tenant, fields)} if tenant else fields
     ask, turn = _ask_for(identity, dialect.name, salted, headers, settings.steer != "off", pool)
     prompt = identity.prompt
-    if settings.steer == "store" and prompt.opening >= prompt.settled and (cut := tools_alone(dialect.name, fields)):
+    if isolated:
+        ask = replace(ask, isolated=True)
+    elif settings.steer == "store" and prompt.opening >= prompt.settled and (cut := tools_alone(dialect.name, fields)):
         primer = (await pool.identifier.identify(dialect, cut, name)).prompt
         if primer.tokens - primer.common(prompt) <= PRIMER_SLACK:  # or the template writes the tools further on
             ask = replace(ask, primer=primer.tokens)

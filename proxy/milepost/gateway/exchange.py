@@ -33,8 +33,10 @@ class Attempt:
     first_byte: float | None = None
     watcher: ReplyWatcher | None = None
     reply: Reply = field(default_factory=Reply)
+    restored: bool = False  # a saved file was put in its slot
     unprimed: int | None = None  # tokens that were cached before Milepost primed the slot
     broken: bool = False  # the backend did not see it through
+    outlives_client: bool = False  # it is a resumable stream, which the engine runs to its end
     noted: bool = False  # its response's id has been recorded
     diagnosis: Diagnosis | None = None
 

@@ -14,7 +14,6 @@ from milepost.engines.backend import Backend
 from milepost.engines.engine import Hinting
 from milepost.engines.evidence import interpret
 from milepost.engines.link import is_own_shortage
-from milepost.gateway.access import salt_for
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
@@ -26,6 +25,9 @@ from milepost.gateway.refusal import Refusal, unavailable
 from milepost.gateway.relay import NotServed, Relay
 from milepost.gateway.retrying import READS, HungRequests, has_effects, preferring
 from milepost.gateway.routes import Route
+from milepost.gateway.streams import HEADER as STREAM_HEADER
+from milepost.gateway.streams import prefix_for
+from milepost.gateway.tenancy import Tenancy, is_current_llama
 from milepost.gateway.waiting import Eligible, WaitingRoom
 from milepost.metrics import Metrics
 from milepost.routing.choice import Demand
@@ -50,6 +52,7 @@ class Forwarder:
     room: WaitingRoom
     monitor: Monitor
     preparer: Preparer
+    tenancy: Tenancy
     relay: Relay
     metrics: Metrics
     clock: Callable[[], float]
@@ -136,7 +139,8 @@ class Forwarder:
             return None
         if exchange.response_id not in self.state.ledger.responses:
             await self.state.sync()
-        return self.fleet.backends.get(self.state.ledger.responses.get(exchange.response_id, ""))
+        noted = self.state.ledger.responses.get(exchange.response_id)
+        return self.fleet.backends.get(noted.backend) if noted else None
 
     async def _choose(self, exchange: Exchange, eligible: Eligible) -> Claim | None:
         again = exchange.attempt is not None
@@ -155,6 +159,7 @@ class Forwarder:
             return True
         adapters = engine_fields(exchange.dialect.name if exchange.dialect else "", exchange.fields).get("lora")
         await self.preparer.run(backend, claim, progress, adapters)
+        attempt.restored = progress.restored is True
         if plan.restore and progress.restored is False and plan.restore.file.name not in exchange.spoilt:
             exchange.spoilt += (plan.restore.file.name,)  # it has left the catalogue, and another file may serve
             return False
@@ -172,8 +177,8 @@ class Forwarder:
                 settings, description, fields = backend.settings, backend.description, exchange.fields
                 hinting = Hinting(settings, description, fields, claim.demand, claim.bid.offer, backend.sessions)
                 body = add_fields(body, backend.engine.hint_fields(hinting))
-        if exchange.tenant and exchange.dialect and exchange.fields and backend.salts:
-            body = add_fields(body, {"cache_salt": salt_for(exchange.tenant, exchange.fields)})
+        if self.settings.tenants:
+            body = add_fields(body, await self.tenancy.fields(exchange, attempt, backend))
         headers = upstream_headers(
             exchange.request.headers,
             exchange.id,
@@ -181,6 +186,9 @@ class Forwarder:
             own_key=self.settings.guarded,
             watched=exchange.dialect is not None,
         )
+        if stream := headers.popall(STREAM_HEADER, [""])[0]:
+            headers[STREAM_HEADER] = prefix_for(exchange.tenant, self.settings) + stream
+            attempt.outlives_client = exchange.dialect is not None and is_current_llama(backend)
         return await self.relay.run(exchange, attempt, backend.link, headers, body, pass_over)
 
     def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress) -> None:

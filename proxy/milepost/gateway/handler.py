@@ -28,10 +28,14 @@ from milepost.gateway.reading import form_model, parse_json, read_body
 from milepost.gateway.reads import Reader
 from milepost.gateway.recording import Recorder
 from milepost.gateway.refusal import Refusal
-from milepost.gateway.routes import READS, STORED_RESPONSE, Route, classify, is_page, is_passed, not_allowed
+from milepost.gateway.routes import CONTROL, READS, STORED_RESPONSE, Route, classify, is_page, is_passed, not_allowed
+from milepost.gateway.streams import HEADER as STREAM_HEADER
+from milepost.gateway.streams import Streams
 from milepost.gateway.traffic import Traffic
 from milepost.identify.bodies import Bodies
 from milepost.metrics import Metrics
+
+BY_ID = (Route.STREAM, Route.RESPONSE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,7 @@ class Gateway:
     traffic: Traffic
     forwarder: Forwarder
     reader: Reader
+    streams: Streams
     metrics: Metrics
     executor: Executor
     clock: Callable[[], float]
@@ -53,6 +58,18 @@ class Gateway:
         if (own := self.own.answer(request)) is not None:
             return own
         exchange = Exchange(request, headers.request_id(request.headers), self.clock())
+        if STREAM_HEADER not in request.headers:
+            return await self._handle(exchange)
+        # llama.cpp goes on with such a request when its client leaves, so its slot must stay claimed until it ends.
+        task = asyncio.create_task(self._handle(exchange))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            if not (exchange.attempt and exchange.attempt.outlives_client):
+                task.cancel()
+
+    async def _handle(self, exchange: Exchange) -> web.StreamResponse:
+        request = exchange.request
         try:
             with self.traffic.carrying(exchange):
                 response = await self._serve(exchange)
@@ -91,7 +108,12 @@ class Gateway:
             return response
         if exchange.route is Route.READ:
             return await self.reader.serve(exchange, keyless=keyless)
+        if exchange.route is Route.STREAM:
+            return await self.streams.serve(exchange)
         self._address(exchange)
+        await self.forwarder.tenancy.check_owner(exchange)
+        if exchange.pool:
+            exchange.pool = await self.forwarder.tenancy.pool_for(exchange.tenant, exchange.pool)
         if exchange.dialect and exchange.pool:
             await self._identify(exchange, exchange.dialect, exchange.pool)
         return await self.forwarder.forward(exchange)
@@ -125,7 +147,7 @@ class Gateway:
                 exchange.body = repaired(exchange.body, self.settings.repairs)
         if exchange.route is Route.INFERENCE and request.content_type == "multipart/form-data":
             exchange.fields = {"model": form_model(exchange.body)}
-        elif exchange.route in (Route.ROUTED, Route.INFERENCE):
+        elif exchange.route in (Route.ROUTED, Route.INFERENCE) or (exchange.body and exchange.route in BY_ID):
             parsed = await self._parse_known(exchange) or parse_json(exchange.body)
             exchange.fields = parsed if isinstance(parsed, dict) else {}
         if exchange.route is Route.ROUTED and (dialect := ROUTED.get(request.path.rstrip("/"))):
@@ -143,6 +165,10 @@ class Gateway:
         path = exchange.request.path.rstrip("/")
         if exchange.route is Route.RESPONSE and (stored := STORED_RESPONSE.fullmatch(path)):
             exchange.response_id = stored["id"]
+        elif exchange.route is Route.RESPONSE and path == CONTROL:
+            if not (name := exchange.fields.get("id")) or not isinstance(name, str):
+                raise Refusal(400, "missing_id", "Name the completion in the field `id`.")
+            exchange.response_id = name
         elif exchange.route in (Route.ROUTED, Route.INFERENCE):
             pool = self.fleet.pool(exchange.fields.get("model"), path)
             exchange.pool = pool if is_passed(path, self.settings.passes) else taking(pool, path)
@@ -156,7 +182,8 @@ class Gateway:
         if not exchange.response_id:  # or most of the prompt is on the backend
             with survive("identify", self.metrics), suppress(Uninterpretable):
                 fields, sent = exchange.fields, exchange.request.headers
-                found = await identify(pool, dialect, fields, sent, exchange.tenant, self.settings, exchange.id)
+                tenant, isolated = exchange.tenant, self.forwarder.tenancy.is_shared(*pool.backends)
+                found = await identify(pool, dialect, fields, sent, tenant, self.settings, exchange.id, isolated)
                 exchange.identity, exchange.demand = found
         if exchange.identity is None:
             exchange.demand = opaque_demand(exchange.body)

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import structlog
 
 from milepost.cache.entries import Pressure
+from milepost.config import Settings
 from milepost.core.compat import Capabilities, CompatGroup
 from milepost.core.drivers import StepFailed, Unreachable
 from milepost.engines.backend import Backend
@@ -17,7 +17,7 @@ from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive
 from milepost.gateway.preparing import Preparer
 from milepost.gateway.pressure import read_gauges
-from milepost.gateway.probing import OTHER_FOLDER, probe_files
+from milepost.gateway.probing import OTHER_FOLDER, founder, probe_files
 from milepost.state.changes import Probed, Relieved
 from milepost.state.claims import Claim, Report
 from milepost.state.interface import State
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 TICK = 0.5
 IDLE_SECONDS = 2.0  # short, because an engine that falls asleep drops its slots unsaved
-PROBE_SECONDS = 60.0
+PROBE_SECONDS = 300.0  # it prefills about 1,100 tokens, perhaps on a CPU
 LEAVING_SECONDS = 10.0
 RETRY_SECONDS = 30.0  # after a probe that got no answer
 GATE_POLL = 0.02
@@ -37,14 +37,15 @@ GATE_POLL = 0.02
 
 class StoreMaintenance:
     def __init__(
-        self, fleet: Fleet, state: State, preparer: Preparer, folder: Path | None, clock: Callable[[], float]
+        self, fleet: Fleet, state: State, preparer: Preparer, settings: Settings, clock: Callable[[], float]
     ) -> None:
         assert state.ledger.store is not None
         self._fleet = fleet
         self._state = state
         self._store: Store = state.ledger.store
         self._preparer = preparer
-        self._folder = folder
+        self._folder = settings.checkpoint_dir
+        self._founder = founder(settings)
         self._clock = clock
         self._wake = asyncio.Event()
         self._tidied: dict[str, float | None] = {}  # each backend's `idle_since`, as of its last idle job
@@ -69,6 +70,9 @@ class StoreMaintenance:
                 await asyncio.wait_for(self._wake.wait(), TICK)
 
     async def keep_house(self) -> None:
+        if folder := self._preparer.folder:
+            with survive("steer", self._preparer.metrics):
+                await folder.make_all_private()
         while True:
             with survive("steer", self._preparer.metrics):
                 await self._watch_folder()
@@ -179,7 +183,7 @@ class StoreMaintenance:
             folder = self._preparer.folder
             missing = folder is not None and group.marker_bytes > 0 and await folder.size(group.marker) is None
             return replace(before, other_folder=missing), group
-        return await probe_files(backend, engine, description, [*groups.values()], self._preparer.folder)
+        return await probe_files(backend, engine, description, [*groups.values()], self._preparer.folder, self._founder)
 
     async def _watch_folder(self) -> None:
         if self._folder is None:

@@ -267,10 +267,6 @@ class Monitor:
     def _announce(self, backend: Backend, found: Found) -> None:
         new = found.description
         log.info("backend found", backend=backend.name, engine=found.engine.name, slots=new.slots, models=_names(new))
-        if self._settings.tenants and not backend.salts:
-            log.warning(
-                "backend cannot keep tenants' caches apart; its timing may reveal a shared prefix", backend=backend.name
-            )
         hidden = found.engine.name == "openai" and any(card.get("owned_by") == "llamacpp" for card in new.cards)
         if found.wants_key or (hidden and backend.settings.engine != "openai"):
             log.warning("backend does not show its settings; if it needs a key, set `key`", backend=backend.name)

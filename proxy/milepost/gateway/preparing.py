@@ -9,10 +9,11 @@ from typing import Any
 
 import structlog
 
-from milepost.core.drivers import SlotFolder, StepFailed
+from milepost.core.drivers import StepFailed
 from milepost.dialects.priming import PATH, tools_alone
 from milepost.engines.backend import Backend
 from milepost.engines.engine import whole_number
+from milepost.engines.folder import MountedFolder
 from milepost.engines.slot_routes import SavesSlots, SlotRoutes
 from milepost.gateway.guard import survive
 from milepost.metrics import Metrics
@@ -30,7 +31,7 @@ READ_BACK_SECONDS = 1.0  # the slot stays claimed meanwhile
 @dataclass(frozen=True, slots=True)
 class Preparer:
     state: State
-    folder: SlotFolder | None  # the engines' own, where it is mounted
+    folder: MountedFolder | None  # the engines' own, where it is mounted
     metrics: Metrics
 
     async def run(self, backend: Backend, claim: Claim, progress: Progress, adapters: object = None) -> None:

@@ -96,14 +96,14 @@ async def _answer(
     if backend:
         headers["x-milepost-backend"] = backend
     if read.public_part is None or upstream.status >= 400:
-        return await _stream(exchange, upstream, headers)
+        return await relay_read(exchange, upstream, headers)
     public = read.public_part(await _document(upstream))
     for name in ("Content-Length", "ETag"):
         headers.popall(name, None)
     return web.Response(body=orjson.dumps(public), headers=headers)
 
 
-async def _stream(
+async def relay_read(
     exchange: Exchange, upstream: aiohttp.ClientResponse, headers: CIMultiDict[str]
 ) -> web.StreamResponse:
     if upstream.content_type == "text/event-stream":

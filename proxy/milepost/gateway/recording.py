@@ -1,6 +1,7 @@
 """Append each served prompt's hashes to the file of `--record`, off the event loop."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ log = structlog.get_logger()
 
 MOST_PENDING = 4096  # a stalled disk loses the oldest
 INTERVAL = 0.5
+PRIVATE = 0o600  # hashes confirm a guess at a prompt
 
 
 class Recorder:
@@ -55,7 +57,9 @@ class Recorder:
 
     def _write(self, lines: list[Recorded]) -> None:
         try:
-            with self._path.open("ab") as file:
+            with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, PRIVATE)) as file:
+                if self._path.is_file():  # and not a pipe or a terminal
+                    os.fchmod(file.fileno(), PRIVATE)
                 file.write(msgspec.json.Encoder().encode_lines(lines))
             self._failing = False
         except OSError as error:

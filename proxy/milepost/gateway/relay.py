@@ -1,7 +1,7 @@
 """The relay phase: bytes up, bytes back. Only the usage of a primed request is ever changed."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import aiohttp
 import orjson
@@ -16,6 +16,7 @@ from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.headers import end_to_end
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.retrying import has_effects
+from milepost.state.changes import Noted
 
 OWN_HEADERS = "x-milepost-backend, x-milepost-prompt-tokens, x-milepost-predicted-reuse, x-request-id"
 EVENT_STREAM = "text/event-stream"
@@ -37,7 +38,7 @@ class NotServed(Exception):
 
 
 class Relay:
-    def __init__(self, clock: Callable[[], float], note_response: Callable[[str, str], object]) -> None:
+    def __init__(self, clock: Callable[[], float], note_response: Callable[[Noted], object]) -> None:
         self._clock = clock
         self._note_response = note_response
 
@@ -93,10 +94,11 @@ class Relay:
         if response is None:
             response = await self._begin(exchange, attempt, upstream, clock)
         exchange.status, events = response.status, exchange.events
-        while chunk := await self._next(attempt, upstream, clock):
+        while chunk := await self._next(exchange, attempt, upstream, clock):
             if events:
                 events.note(chunk)
-            await response.write(chunk)
+            with _client_may_leave(attempt):
+                await response.write(chunk)
         if attempt.watcher and attempt.streamed and not attempt.reply.finished:
             attempt.broken = True
         if not attempt.broken:
@@ -110,19 +112,22 @@ class Relay:
     ) -> web.StreamResponse:
         # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
         events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
-        chunk = b"" if attempt.streamed else await self._next(attempt, upstream, clock)
+        chunk = b"" if attempt.streamed else await self._next(exchange, attempt, upstream, clock)
         if attempt.broken or _takes_events(upstream):
             exchange.events = events
         if attempt.broken:
             raise NotServed("no body", lost=True)
         headers = _headers(exchange, attempt, upstream)
         response = exchange.response = web.StreamResponse(status=upstream.status, headers=headers)
-        await response.prepare(exchange.request)
-        if chunk:
-            await response.write(chunk)
+        with _client_may_leave(attempt):
+            await response.prepare(exchange.request)
+            if chunk:
+                await response.write(chunk)
         return response
 
-    async def _next(self, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock) -> bytes:
+    async def _next(
+        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
+    ) -> bytes:
         """The next bytes, noted before the client can act on them; empty at the end."""
         try:
             chunk = await upstream.content.readany()
@@ -137,10 +142,16 @@ class Relay:
         if watcher := attempt.watcher:
             watcher.feed(chunk, self._clock())
             attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
-            if attempt.reply.response_id and not attempt.noted:
+            controlled = attempt.reply.completion_id if exchange.fields.get("reasoning_control") else None
+            if (name := attempt.reply.response_id or controlled) and not attempt.noted:
                 attempt.noted = True
-                self._note_response(attempt.reply.response_id, attempt.claim.bid.backend)
+                tenant = exchange.tenant.name if exchange.tenant else ""
+                self._note_response(Noted(name, attempt.claim.bid.backend, tenant))
         return chunk
+
+
+def _client_may_leave(attempt: Attempt) -> AbstractContextManager[None]:
+    return suppress(ConnectionError) if attempt.outlives_client else nullcontext()
 
 
 def _plain(upstream: aiohttp.ClientResponse) -> bool:

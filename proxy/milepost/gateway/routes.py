@@ -14,7 +14,8 @@ from milepost.gateway.refusal import Refusal, quoted
 class Route(StrEnum):
     ROUTED = "routed"  # by prefix
     INFERENCE = "inference"  # by model and load
-    RESPONSE = "response"  # to the backend that stores that response
+    RESPONSE = "response"  # to the backend that stores that response, or runs that completion
+    STREAM = "stream"  # to the backend that has that resumable stream
     MODELS = "models"
     READ = "read"  # a page, a listed read or a preflight: to one backend, so that a page and its assets belong together
     STABLE = "stable"  # opened by --pass: to that same backend, unchanged
@@ -23,6 +24,8 @@ class Route(StrEnum):
 READS = ("GET", "HEAD")
 HEALTH = ("/healthz", "/readyz", "/health", "/v1/health")
 STORED_RESPONSE = re.compile(r"/v1/responses/(?P<id>[^/]+)(/cancel|/input_items)?")
+STREAM, STREAM_LOOKUP, CONTROL = "/v1/stream", "/v1/streams/lookup", "/v1/chat/completions/control"
+STREAM_CALLS = (("GET", STREAM), ("DELETE", STREAM), ("POST", STREAM_LOOKUP))
 POSTS = frozenset(path for routes in KNOWN_ROUTES for path in routes.posts)
 # What is left of `%u0073`, of a second round of escapes or of bytes that are not UTF-8, and what may end a path early.
 AMBIGUOUS = re.compile("[%?#\x00-\x1f\x7f\ufffd\ud800-\udfff]")
@@ -45,8 +48,10 @@ def classify(method: str, raw_path: str, passes: Sequence[str]) -> Route:
         return Route.READ
     if method == "POST" and path in POSTS:
         return Route.ROUTED if path in ROUTED else Route.INFERENCE
-    if STORED_RESPONSE.fullmatch(path):
+    if STORED_RESPONSE.fullmatch(path) or (method, path) == ("POST", CONTROL):
         return Route.RESPONSE
+    if (method, path) in STREAM_CALLS:
+        return Route.STREAM
     if method in READS and _is_readable(path):
         return Route.READ
     if passed:
@@ -77,6 +82,6 @@ def _is_readable(path: str) -> bool:
 
 
 def _is_known(path: str) -> bool:
-    if path in POSTS or path in HEALTH or STORED_RESPONSE.fullmatch(path):
+    if path in POSTS or path in (*HEALTH, STREAM, STREAM_LOOKUP, CONTROL) or STORED_RESPONSE.fullmatch(path):
         return True
     return _lists_models(path) or _is_readable(path)

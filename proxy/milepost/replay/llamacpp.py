@@ -73,6 +73,9 @@ class SlotEngine(Engine):
     async def instance(self) -> str:
         return ""
 
+    async def adapters(self) -> tuple[float, ...]:
+        return ()
+
     async def inspect(self) -> Sequence[int | None]:
         return [held.length if index in self._idle else None for index, held in enumerate(self._slots)]
 
@@ -93,6 +96,12 @@ class SlotEngine(Engine):
 
     async def size(self, name: str) -> int | None:
         return self._folder[name].size(self.machine) if name in self._folder else None
+
+    async def hash(self, name: str, instance: str) -> str:
+        return ""
+
+    async def make_private(self, name: str, like: str) -> None:
+        pass
 
     async def unlink(self, name: str) -> None:
         self._folder.pop(name, None)

@@ -105,7 +105,8 @@ def choose(
 def _plan(bid: Bid, ask: Ask, view: View | None) -> Plan | None:
     if view and bid.candidate:
         plan = plan_request(view, ask, bid.candidate)
-        return plan if plan.step_names or plan.drops else None
+        # The adapters in force can change at any time, so even an empty plan is run to check them.
+        return plan if plan.step_names or plan.drops or view.capabilities.adapters else None
     return None if bid.offer.scrub is None else Plan((Scrub(bid.offer.scrub),))
 
 

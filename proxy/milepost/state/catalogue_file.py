@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -13,12 +15,14 @@ from milepost.state.wire import StateFolder
 
 log = structlog.get_logger()
 
-MOST_SHARERS = 64  # processes that use one state folder at the same time
+MOST_SHARERS = 64  # Mileposts that use one state folder
 
 
 class CatalogueFile:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, port: int = 0, backends: Collection[str] = ()) -> None:
         self._folder = folder
+        self._port = port
+        self._backends = backends
         self._path: Path | None = None  # None when nothing may be written
         self._lock: IO[bytes] | None = None
         self._failing = False
@@ -45,8 +49,9 @@ class CatalogueFile:
             return
         draft = self._path.with_suffix(".new")
         try:
+            draft.touch(mode=0o600)
             with draft.open("wb") as file:
-                file.write(catalogue_format.dump(contents))
+                file.write(catalogue_format.dump(replace(contents, port=self._port)))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
@@ -61,10 +66,11 @@ class CatalogueFile:
             self._lock.close()
 
     def _take(self) -> Path:
-        """Each process has a file to itself, and a restarted one finds the same again."""
+        """Lock the file that is most likely this Milepost's own, or else a new one."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for number in range(1, MOST_SHARERS + 1):
-            path = self._folder / ("catalogue.msgpack" if number == 1 else f"catalogue-{number}.msgpack")
+        names = ["catalogue.msgpack", *(f"catalogue-{number}.msgpack" for number in range(2, MOST_SHARERS + 1))]
+        ranks = {path: rank for name in names if (rank := self._rank(path := self._folder / name)) is not None}
+        for path in sorted(ranks, key=ranks.__getitem__, reverse=True):
             lock = path.with_suffix(".lock").open("ab")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -73,4 +79,16 @@ class CatalogueFile:
                 continue
             self._lock = lock
             return path
-        raise OSError(f"{MOST_SHARERS} processes are using {self._folder}")
+        raise OSError(f"{MOST_SHARERS} other Mileposts use {self._folder}")
+
+    def _rank(self, path: Path) -> tuple[bool, bool, bool] | None:
+        """A Milepost is known by its backends and its port, either of which may change. None for another's file."""
+        try:
+            found = catalogue_format.load(path.read_bytes())
+        except FileNotFoundError:
+            return False, False, False
+        except (NewerFormat, Corrupt):
+            return False, False, True
+        same_fleet, same_port = not found.backends.keys().isdisjoint(self._backends), found.port == self._port != 0
+        unowned = found.port is None or not found.holdings.groups
+        return (same_fleet, same_port, True) if same_fleet or same_port or unowned else None

@@ -39,10 +39,11 @@ class Ended:
 
 @value()
 class Noted:
-    """A backend has stored a response."""
+    """A backend has given a tenant an id that later requests can name: a stored response's, or a completion's."""
 
     response_id: str
     backend: str
+    tenant: str | None = None  # version 1 does not say
 
 
 @value()

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.snapshot import holdings
@@ -18,9 +17,9 @@ INTERVAL = 0.25  # seconds of saves that a crash can lose
 
 
 @asynccontextmanager
-async def kept(store: Store, folder: Path, in_use: Callable[[], Container[str]]) -> AsyncIterator[None]:
-    """Fills an empty store from the folder, and writes it back as it changes and at the end."""
-    file, loop = CatalogueFile(folder), asyncio.get_running_loop()
+async def kept(store: Store, file: CatalogueFile, in_use: Callable[[], Container[str]]) -> AsyncIterator[None]:
+    """Fills an empty store from the file, and writes it back as it changes and at the end."""
+    loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, thread_name_prefix="catalogue")  # one, so that writes keep their order
     if found := await loop.run_in_executor(thread, file.open):
         store.catalogue.take_in(found.holdings.groups, found.holdings.files, found.holdings.tombstones)

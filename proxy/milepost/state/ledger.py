@@ -40,7 +40,8 @@ class Ledger:
         self.sightings: dict[str, Sighted] = {}
         self.claims: dict[int, Claim] = {}  # by ticket
         self.threads = Threads(most_threads)
-        self.responses: OrderedDict[str, str] = OrderedDict()
+        self.responses: OrderedDict[str, changes.Noted] = OrderedDict()
+        self.responses_noted = 0  # ever
         self.prefixes = Prefixes()
         self.orders = Orders()
         self.history = History()
@@ -82,11 +83,11 @@ class Ledger:
             del self.standings[backend]
 
     def empty(self) -> None:
-        """Make way for a snapshot. Orders stay, since hearing them again in any order does no harm."""
+        """Make way for a snapshot. Orders and responses stay, since hearing them again does no harm."""
         for standing in self.standings.values():
             standing.mirror.clear()
             standing.vacate()
-        for collection in (self.sightings, self.claims, self.threads, self.responses, self.prefixes):
+        for collection in (self.sightings, self.claims, self.threads, self.prefixes):
             collection.clear()
         self.history = History()
         if self.store:
@@ -108,8 +109,8 @@ class Ledger:
             case changes.Gone(replica):
                 for claim in [claim for claim in self.claims.values() if claim.replica == replica]:
                     self._finish(self.claims.pop(claim.ticket), Report(), now)
-            case changes.Noted(response_id, backend):
-                self._note(response_id, backend)
+            case changes.Noted():
+                self._note(change)
             case Sighted() if self.sightings.get(change.backend) != change:
                 self._sight(change, now)
             case changes.Cleared(backend):
@@ -239,9 +240,14 @@ class Ledger:
         if self.store and backend in self.store.backends:
             self.store.reset(backend)
 
-    def _note(self, response_id: str, backend: str) -> None:
-        self.responses[response_id] = backend
-        self.responses.move_to_end(response_id)
+    def _note(self, noted: changes.Noted) -> None:
+        """An id stays with its first owner."""
+        known = self.responses.get(noted.response_id)
+        if known and (known == noted or known.tenant != noted.tenant):
+            return
+        self.responses[noted.response_id] = noted
+        self.responses.move_to_end(noted.response_id)
+        self.responses_noted += 1
         if len(self.responses) > MOST_RESPONSES:
             self.responses.popitem(last=False)
 

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["member", "drain", "pin"]
+Kind = Literal["member", "drain", "pin", "tenant"]
 
 MOST_ORDERS = 4096  # of each kind
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """member: a backend's settings as JSON. drain: True. pin: when it ends. None takes the order back."""
+    """member: a backend's settings as JSON. drain, tenant: True. pin: when it ends. None takes the order back."""
 
     kind: Kind
-    subject: str  # a backend's name, or a chain's id
+    subject: str  # a backend's name, a chain's id, or a backend's name with a tenant's
     value: str | float | None
     at: float
 

@@ -14,7 +14,7 @@ from milepost.state.orders import Kind, Order
 
 log = structlog.get_logger()
 
-VERSION = 1
+VERSION = 2  # version 1 has the same layout, and no orders of the kind `tenant`
 
 
 class _Versioned(msgspec.Struct):

@@ -122,7 +122,7 @@ class SharedState:
         self._record(Ended(claim.ticket, report), urgent=self._granted.pop(claim.ticket, None) is not None)
 
     def record(self, change: Change) -> int:
-        return self._record(change, urgent=not isinstance(change, Noted))
+        return self._record(change, urgent=not isinstance(change, Noted) or bool(change.tenant))
 
     async def sync(self) -> None:
         if not self._outage:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from milepost.cache.contents import Held
 from milepost.cache.prompt import KEY_BYTES
 from milepost.cache.unseen import Unseen
-from milepost.state.changes import Adopted, Catalogued, Change, Noted, Recalled, Remembered, Resumed, Salvaged
+from milepost.state.changes import Adopted, Catalogued, Change, Recalled, Remembered, Resumed, Salvaged
 from milepost.state.claims import Claim
 from milepost.state.ledger import Ledger
 from milepost.store.catalogue import Catalogue
@@ -36,7 +36,7 @@ def as_changes(ledger: Ledger) -> list[Change]:
             changes.append(Adopted(name, replace(contents, held=part), copy(speed.prefill), copy(speed.replies)))  # noqa: PERF401
     threads, labels = ledger.threads.contents()
     changes += [Remembered(part) for part in _parts(threads)] + [Remembered((), part) for part in _parts(labels)]
-    changes += [Noted(*noted) for noted in list(ledger.responses.items())[-NEWEST_RESPONSES:]]
+    changes += list(ledger.responses.values())[-NEWEST_RESPONSES:]
     history = ledger.history
     changes += [Recalled(turns=part) for part in _parts([*map(copy, history.turns.values())])]
     changes.append(Recalled((), tuple(history.records), deepcopy(history.tally), tuple(history.cleared.items())))

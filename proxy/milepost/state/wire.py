@@ -63,6 +63,7 @@ class StateFolder:
     holdings: changes.Salvaged
     backends: dict[str, Capabilities]
     spent: dict[str, Spent]
+    port: int | None = None  # of the Milepost that wrote it; version 1 does not say
 
 
 class Field(NamedTuple):
@@ -84,11 +85,11 @@ def layout(kind: type, required: str, /, renamed: Mapping[str, str] = {}, **opti
 SCHEMA: Mapping[str, Layout] = {
     "Letter": layout(Letter, "replica number at change"),
     "Snapshot": layout(Snapshot, "heard at changes"),
-    "StateFolder": layout(StateFolder, "holdings backends spent"),
+    "StateFolder": layout(StateFolder, "holdings backends spent", port=None),
     "Begun": layout(changes.Begun, "claim"),
     "Prepared": layout(changes.Prepared, "backend ticket progress"),
     "Ended": layout(changes.Ended, "ticket report"),
-    "Noted": layout(changes.Noted, "response_id backend"),
+    "Noted": layout(changes.Noted, "response_id backend", tenant=None),
     "Sighted": layout(changes.Sighted, "backend identity", slotted=False),
     "Cleared": layout(changes.Cleared, "backend"),
     "Tried": layout(changes.Probed, "backend finding", {"finding": "capabilities", "vault": "group"}, vault=None),
@@ -150,6 +151,7 @@ SCHEMA: Mapping[str, Layout] = {
         sightings=(),
         user_starts=(),
         primer=0,
+        isolated=False,
     ),
     "Offer": layout(Offer, "", reuse=0, hint=None, slot=None),
     "Outcome": layout(Outcome, "reached", reply=0, cached=None, counted=None, slot_lengths=()),
@@ -185,20 +187,23 @@ SCHEMA: Mapping[str, Layout] = {
     "Save": layout(Save, "slot file", over=None, replaces=()),
     "Progress": layout(
         Progress,
-        "begun written discarded thinned",
+        "begun written discarded thinned hashes",
         restored=None,
         restore_seconds=0.0,
         emptied=False,
+        readapted=False,
         intruded=False,
         complete=False,
     ),
     "Written": layout(Transfer, "tokens size seconds"),
     "Thinned": layout(Thinned, "before after size written seconds"),
     "Visit": layout(Lease, "backend plan", ask=None, offer=Offer(), progress=None),
-    "Saved": layout(SlotFile, "name vault entry size tokens", {"vault": "group"}, trimmable=False, pinned_until=0.0),
+    "Saved": layout(
+        SlotFile, "name vault entry size tokens", {"vault": "group"}, trimmable=False, pinned_until=0.0, hash=""
+    ),
     "Junk": layout(Tombstone, "name vault size", {"vault": "group"}),
     "Vault": layout(CompatGroup, "id weights sizes", marker_bytes=0, members=(), disk=""),
-    "Weights": layout(Weights, "shape", answer=()),
+    "Weights": layout(Weights, "shape", answer=(), long_answer=()),
     "Sizes": layout(
         FileSizes, "base per_token", checkpoint_base=0, checkpoint_per_token=0.0, window=None, scale=1.0, excess=1.0
     ),
@@ -213,7 +218,7 @@ SCHEMA: Mapping[str, Layout] = {
         reason=None,
         resumes=None,
         erases=False,
-        adapters=False,
+        adapters=(),
         max_checkpoints=0,
         other_folder=False,
     ),

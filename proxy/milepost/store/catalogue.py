@@ -22,7 +22,6 @@ from milepost.cache.entries import Pressure
 from milepost.cache.entry import Entry
 from milepost.cache.prompt import Prompt
 from milepost.core.compat import CompatGroup
-from milepost.core.drivers import Thinned, Transfer
 from milepost.store.files import BLANK_BYTES, SlotFile, Tombstone
 from milepost.store.index import FileIndex
 from milepost.store.plan import Discard, Plan, Progress, Save
@@ -146,7 +145,7 @@ class Catalogue:
                 if step.slot is None:
                     del self.tombstones[name]
             elif isinstance(step, Save) and (name := step.file.name) in progress.begun:
-                self._confirm(step, progress.written.get(name), progress.thinned.get(name))
+                self._confirm(step, progress)
                 for unlinked in {*step.replaces} & {*progress.discarded}:
                     self.drop([unlinked])
                     self.tombstones.pop(unlinked, None)
@@ -156,8 +155,9 @@ class Catalogue:
             self._indexes[group] = FileIndex(file for file in self.files.values() if file.group == group)
         return self._indexes[group]
 
-    def _confirm(self, save: Save, written: Transfer | None, thinned: Thinned | None) -> None:
+    def _confirm(self, save: Save, progress: Progress) -> None:
         file, group = save.file, self.groups.get(save.file.group)
+        written, thinned = progress.written.get(file.name), progress.thinned.get(file.name)
         if written is None or group is None:
             size = max(file.size, save.over.size if save.over else 0)
             self.tombstones[file.name] = Tombstone(file.name, file.group, size)
@@ -171,7 +171,8 @@ class Catalogue:
         replaced = [each for each in along if each.name in save.replaces or each.stem == file.stem]
         self.tombstones.pop(file.name, None)
         self.drop(each.name for each in replaced)
-        self.put(replace(file, entry=entry, size=(thinned or written).size, tokens=written.tokens))
+        size, digest = (thinned or written).size, progress.hashes.get(file.name, "")
+        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest))
 
 
 def _as_long_as(entry: Entry, tokens: int) -> Entry:

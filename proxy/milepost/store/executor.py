@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from milepost.core.compat import Capabilities
+from milepost.core.compat import Capabilities, marker_name
 from milepost.core.drivers import SlotDriver, SlotFolder, StepFailed, Unreachable
 from milepost.store.files import SlotFile
 from milepost.store.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
@@ -38,6 +38,8 @@ class Executor:
             # Probes are seconds apart, and new weights must never be given an old file.
             if plan.touches_files and instance and await self.driver.instance() not in (instance, ""):
                 progress.emptied = True
+            elif (adapters := self.capabilities.adapters) and await self.driver.adapters() != adapters:
+                progress.emptied = progress.readapted = True
             for step in plan.steps:
                 if progress.emptied or progress.restored is False:
                     return
@@ -91,6 +93,8 @@ class Executor:
         # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
         if self.folder and (size := await self.folder.size(file.name)) not in (file.size, None):
             raise StepFailed(f"the file has {size} bytes, not {file.size}")
+        if self.folder and file.hash and await self.folder.hash(file.name, self.capabilities.instance) != file.hash:
+            raise StepFailed("the file has changed since it was saved")
         restored = await self.driver.restore(step.slot, file.name)
         if restored.tokens != file.tokens:
             if self.capabilities.erases:  # it may have been made with other adapters
@@ -107,6 +111,8 @@ class Executor:
         if length is not None and not self._is_as_expected(file, length):
             return
         progress.begun.append(file.name)
+        if self.folder:
+            await self.folder.make_private(file.name, like=marker_name(file.group))
         written = await self.driver.save(step.slot, file.name)
         if not self._is_as_expected(file, written.tokens):
             raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
@@ -115,6 +121,8 @@ class Executor:
             keep = partial(kept_checkpoints, entry=file.entry, rules=self.rules, context=self.capabilities.context)
             if thinned := await self.folder.thin(file.name, keep):
                 progress.thinned[file.name] = thinned
+        if self.folder:
+            progress.hashes[file.name] = await self.folder.hash(file.name, self.capabilities.instance)
         progress.written[file.name] = written
         if self.folder:
             for name in step.replaces:

@@ -17,6 +17,7 @@ class SlotFile:
     tokens: int  # that the engine reports for the file
     trimmable: bool = False  # it serves any prefix; otherwise it resumes at its end or at a checkpoint
     pinned_until: float = 0.0
+    hash: str = ""  # of its bytes, where Milepost could read them
     stem: bytes = field(init=False)  # the keys that the conversation's next turn starts with
 
     def __post_init__(self) -> None:

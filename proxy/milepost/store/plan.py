@@ -86,9 +86,11 @@ class Progress:
     written: dict[str, Transfer] = field(default_factory=dict)
     discarded: list[str] = field(default_factory=list)
     thinned: dict[str, Thinned] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)
     restored: bool | None = None  # None if it was not tried
     restore_seconds: float = 0.0
     emptied: bool = False  # the engine has restarted or slept, so the plan was made for slots that are gone
+    readapted: bool = False  # other adapters are in force than were probed, so its files belong to another group
     intruded: bool = False  # someone else used a slot
     complete: bool = False
 

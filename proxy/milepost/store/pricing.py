@@ -6,6 +6,7 @@ from functools import cache
 
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer
+from milepost.core.isolation import stays_in_slot
 from milepost.store import older_builds
 from milepost.store.files import SlotFile
 from milepost.store.view import SHORTEST_GAIN, View
@@ -44,7 +45,8 @@ def best_file(view: View, ask: Ask) -> tuple[SlotFile | None, int]:
     for file in files if ask.use_cache else ():
         reuse = file.reuse(ask.prompt, view.mirror.replies_return)
         better = reuse > most or (best is not None and reuse == most and file.size < best.size)
-        if better and older_builds.may_restore(view.capabilities, file, ask.prompt):
+        alone = not ask.isolated or stays_in_slot(ask, file.entry)
+        if better and alone and older_builds.may_restore(view.capabilities, file, ask.prompt):
             best, most = file, reuse
     return best, most
 

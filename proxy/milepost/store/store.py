@@ -121,6 +121,8 @@ class Store:
         for step in plan.steps if progress.complete else ():
             if isinstance(step, Inspect):
                 backend.longest_pause = max(backend.longest_pause, step.pause)
+        if progress.readapted:
+            backend.capabilities = replace(backend.capabilities, resumes=None)
         if progress.intruded:
             self.notices.append((lease.backend, INTRUDER))
         self._calibrate(backend, mirror)

@@ -49,7 +49,7 @@ class View:
     @property
     def scrubs(self) -> bool:
         """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
-        return self.capabilities.adapters or older_builds.scrubs_before_restore(self.capabilities)
+        return bool(self.capabilities.adapters) or older_builds.scrubs_before_restore(self.capabilities)
 
     def draft(self, held: Entry) -> SlotFile | None:
         """Describe the file that saving an idle slot would give. None if no later turn could use it."""

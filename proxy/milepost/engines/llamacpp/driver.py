@@ -15,6 +15,10 @@ class LlamaDriver(SlotRoutes):
     async def instance(self) -> str:
         return instance_of((await self.call("/props")).fields)
 
+    async def adapters(self) -> tuple[float, ...]:
+        listed = (await self.call("/lora-adapters")).body
+        return tuple(float(each["scale"]) for each in listed) if isinstance(listed, list) else ()
+
     async def inspect(self) -> Sequence[int | None]:
         answer = await self.call("/slots")
         listed = answer.body if answer.status == 200 and isinstance(answer.body, list) else []

@@ -61,9 +61,14 @@ class LlamaCpp:
         return LlamaDriver(link)
 
     async def probe_capabilities(
-        self, link: Link, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+        self,
+        link: Link,
+        settings: BackendSettings,
+        description: Description,
+        groups: Sequence[CompatGroup],
+        founder: str,
     ) -> tuple[Capabilities, CompatGroup | None]:
-        return await probe_capabilities(self.driver(link), settings, description, groups)
+        return await probe_capabilities(self.driver(link), settings, description, groups, founder)
 
 
 def guesses(settings: BackendSettings, n_slots: int, old_build: bool) -> list[SlotRules]:

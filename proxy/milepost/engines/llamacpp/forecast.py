@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer
+from milepost.core.isolation import stays_in_slot
+from milepost.engines.llamacpp.prompt_cache import PromptCache
 from milepost.engines.llamacpp.rules import Memory, SlotRules, TaskStart, scrub, start_task
 
 LEAST_RISK = 0.1  # that the prompt cache, whose size is a guess, drops an entry before it is wanted
@@ -22,9 +24,12 @@ class Forecast:
     _commons: dict[Entry, int] = field(default_factory=dict)
 
     def start(self, memory: Memory, named: int | None) -> TaskStart:
-        replies_return = self.habits.replies_return
+        replies_return, rules = self.habits.replies_return, self.rules
+        if self.ask.isolated:  # whatever the engine loads from its prompt cache is not used
+            rules = replace(rules, prompt_cache=False, saves_idle=rules.clears_idle)
+            memory = replace(memory, cache=PromptCache())
         return start_task(
-            memory, self.rules, self.ask.prompt, common=self.common, named=named, replies_return=replies_return
+            memory, rules, self.ask.prompt, common=self.common, named=named, replies_return=replies_return
         )
 
     def common(self, entry: Entry) -> int:
@@ -48,7 +53,9 @@ class Forecast:
             wanted = dict.fromkeys([*by_age[:MOST_NAMED], *by_match[:MOST_NAMED]])
             named = [self.offer(memory, index) for index in wanted]
             scrubbed = [*self._after_scrubs(memory, named, by_age)]
-        if self.rules.clears_idle or len(slots) == 1 or any(slot.unknown for slot in slots):
+        if self.ask.isolated:
+            offers = named
+        elif self.rules.clears_idle or len(slots) == 1 or any(slot.unknown for slot in slots):
             offers = [unnamed, *named, *scrubbed]
         else:
             offers = [*named, unnamed, *scrubbed]
@@ -109,13 +116,14 @@ class Forecast:
         in_slots = {slot.entry for index, slot in enumerate(after.slots) if index != started.slot}
         in_cache = set(after.cache.surviving(after.limit))
         evicted = before.cache.surviving(before.limit) if after.cache is not before.cache else ()
+        evicted = () if self.ask.isolated else evicted
         losses = []
         for entry in dict.fromkeys([*leaving, *(entry for entry in evicted if entry not in in_cache)]):
             if entry not in in_slots:
                 tokens = self.credit.scale(entry, entry.length - self._kept(entry, started.source))
                 # The fewer entries the cache holds, the less a place in it is worth.
                 risk = min(max(after.limit.size(entry) / max(after.limit.capacity, 1), LEAST_RISK), 1.0)
-                cached = entry in in_cache
+                cached = entry in in_cache and not self.ask.isolated
                 share = risk if cached else 1.0 if entry in leaving else 1.0 - risk
                 losses.append(Loss(entry, int(tokens * share), cached))
         return tuple(losses)
@@ -128,4 +136,8 @@ class Forecast:
 
 
 def expected_reuse(ask: Ask, source: Entry | None, habits: Habits) -> int:
-    return habits.reuse(source, ask.prompt) if source and ask.use_cache else 0
+    return habits.reuse(source, ask.prompt) if source and may_resume(ask, source) else 0
+
+
+def may_resume(ask: Ask, source: Entry | None) -> bool:
+    return ask.use_cache and (not ask.isolated or stays_in_slot(ask, source))

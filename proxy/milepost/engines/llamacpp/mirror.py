@@ -11,7 +11,7 @@ from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Offer, Outcome
 from milepost.cache.retention import Checkpoint
 from milepost.engines.llamacpp import rules as engine
-from milepost.engines.llamacpp.forecast import Forecast, expected_reuse
+from milepost.engines.llamacpp.forecast import Forecast, expected_reuse, may_resume
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED, Cached, Limit, PromptCache
 from milepost.engines.llamacpp.rules import Memory, Slot, SlotRules, TaskStart
 from milepost.value import value
@@ -73,6 +73,8 @@ class LlamaMirror:
             return  # the engine will queue it, and where it lands cannot be known
         start = Forecast(ask, self.rules, self.habits, self._credit).start(before, named)
         unsure = named is None and len(idle) > 1 and (not ask.may_hint or self._may_know_better(ask, start.source))
+        if ask.isolated and (named is None or not may_resume(ask, start.source)):
+            ask = replace(ask, use_cache=False)
         self._tasks[ticket] = Task(ask, start, before.slots[start.slot], unsure)
         self.memory = start.memory.with_slot(start.slot, Slot(start.source, now, ticket))
 

@@ -1,15 +1,15 @@
 """Test what a llama.cpp server's slot files can do, since its version does not say.
 
-The test overwrites one slot with a few short prompts. It never repeats a prompt with the cache on, which would abort
+The test overwrites one slot with a few prompts. It never repeats a prompt with the cache on, which would abort
 an older build on a hybrid model.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from milepost.config import BackendSettings
-from milepost.core.compat import Capabilities, CompatGroup, Resumes, Weights, group_id, marker_name
+from milepost.core.compat import Capabilities, CompatGroup, Likeliest, Resumes, Weights, group_id, marker_name
 from milepost.core.drivers import StepFailed, Unreachable
 from milepost.core.file_sizes import FileSizes
 from milepost.engines.engine import Description, whole_number
@@ -19,23 +19,33 @@ from milepost.engines.llamacpp.rules import LAST_TOKENS
 MARKER = [*range(100, 220, 10)]  # ids that every vocabulary has
 LONGER = [*MARKER, *range(220, 252)]
 BRANCH_AT = 10  # past the marker's one checkpoint, and short of its end
+LONG = [100 + index // 8 for index in range(1024)]  # a RoPE base 1% off turns some angles by 0.4 over it
 LIKELIEST = 4
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
 
 
 async def probe_capabilities(
-    driver: LlamaDriver, settings: BackendSettings, description: Description, groups: Sequence[CompatGroup]
+    driver: LlamaDriver,
+    settings: BackendSettings,
+    description: Description,
+    groups: Sequence[CompatGroup],
+    founder: str,
 ) -> tuple[Capabilities, CompatGroup | None]:
     found = Capabilities(description.instance, description.model, description.context)
     if not await driver.can_save():
         return replace(found, reason=NO_SAVE_PATH), None
+    adapters = await driver.adapters()
+    all_on = {"lora": [{"id": index, "scale": 1.0} for index in range(len(adapters))]} if adapters else {}
+    long = LONG[: (description.context or len(LONG)) - LIKELIEST]
     # The slot is the engine's choice, so that what it held goes to the prompt cache.
-    first = await driver.complete(None, MARKER, cache_prompt=False, n_predict=1, n_probs=LIKELIEST, temperature=0)
-    slot = first["id_slot"]
-    weights = Weights(repr([card.get("meta") for card in description.cards]), _likeliest(first))
+    slot, long_answer = await _answer(driver, None, long, **all_on)
+    _, answer = await _answer(driver, slot, MARKER)
+    weights = Weights(repr([card.get("meta") for card in description.cards]), answer, long_answer)
     group = await _join(driver, slot, weights, sorted(groups, key=lambda group: settings.name not in group.members))
     if group is None:
-        group = CompatGroup(group_id(weights, settings.name, {each.id for each in groups}), weights, FileSizes(0, 0))
+        group = CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, FileSizes(0, 0))
+    elif not group.weights.long_answer:
+        group = replace(group, weights=weights)
     try:
         group = await _measure(driver, slot, group)
         resumes = await _resumes(driver, slot, group.marker)
@@ -44,7 +54,6 @@ async def probe_capabilities(
     except StepFailed as error:
         return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
     await driver.erase(slot)
-    adapters = bool((await driver.call("/lora-adapters")).body)
     found = replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters)
     return replace(found, max_checkpoints=settings.ctx_checkpoints if resumes == "checkpoints" else 0), group
 
@@ -94,9 +103,12 @@ async def _resumes(driver: LlamaDriver, slot: int, marker: str) -> Resumes:
     return "checkpoints" if cached else "end"
 
 
-def _likeliest(answer: Mapping[str, Any]) -> tuple[tuple[int, float], ...]:
+async def _answer(driver: LlamaDriver, slot: int | None, ids: Sequence[int], **options: Any) -> tuple[int, Likeliest]:
+    """Give the slot that a prompt ran in, and its likeliest next tokens."""
+    options |= {"cache_prompt": False, "n_predict": 1, "n_probs": LIKELIEST, "temperature": 0}
+    answer = await driver.complete(slot, ids, **options)
     try:
         tops = answer["completion_probabilities"][0]["top_logprobs"]
-        return tuple((int(each["id"]), float(each["logprob"])) for each in tops[:LIKELIEST])
+        return answer["id_slot"], tuple((int(each["id"]), float(each["logprob"])) for each in tops[:LIKELIEST])
     except (LookupError, TypeError, ValueError):
         raise StepFailed("/completion gave no probabilities, so its weights cannot be told from others") from None
