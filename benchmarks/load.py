@@ -9,7 +9,7 @@ bodies   the worst bodies within --max-body, each to a new Milepost whose addres
 scaling  the CPU and memory that a body of 6.4 MiB takes, and one ten times its size
 
 Milepost starts with a soft limit of 1,024 open files, as from most shells. It needs two for each stream, so under a
-hard limit of less than 20,100 the last streams wait for the first to end.
+hard limit of less than 20,100 the last streams wait for the first to end, or fail.
 """
 
 import argparse

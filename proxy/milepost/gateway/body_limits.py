@@ -7,7 +7,7 @@ from milepost_tokenizers.steps import Steps
 
 SHORTEST_CHECKED = 1 << 20  # bytes; no shorter body is dear enough to be worth the count
 MOST_VALUES = 2_000_000  # a prompt of a million token ids has half as many
-MOST_CONTAINERS = 200_000  # objects and arrays; a tool loop of a million tokens has about 10,000
+MOST_CONTAINERS = 100_000  # objects and arrays; a tool loop of a million tokens has about 10,000
 MOST_FIELDS = 500_000
 
 _PIECE = 128 * 1024
