@@ -64,6 +64,7 @@ class StateFolder:
     backends: dict[str, Capabilities]
     spent: dict[str, Spent]
     port: int | None = None  # of the Milepost that wrote it; version 1 does not say
+    booted: float | None = None  # when its machine started; None once it has stopped in good order
 
 
 class Field(NamedTuple):
@@ -85,7 +86,7 @@ def layout(kind: type, required: str, /, renamed: Mapping[str, str] = {}, **opti
 SCHEMA: Mapping[str, Layout] = {
     "Letter": layout(Letter, "replica number at change"),
     "Snapshot": layout(Snapshot, "heard at changes"),
-    "StateFolder": layout(StateFolder, "holdings backends spent", port=None),
+    "StateFolder": layout(StateFolder, "holdings backends spent", port=None, booted=None),
     "Begun": layout(changes.Begun, "claim"),
     "Prepared": layout(changes.Prepared, "backend ticket progress"),
     "Ended": layout(changes.Ended, "ticket report"),

@@ -1,0 +1,25 @@
+from dataclasses import replace
+
+import pytest
+
+from milepost.state import catalogue_format
+from milepost.state.catalogue_file import CatalogueFile
+from milepost.state.keeping import kept
+from milepost.store.store import Store
+from tests.state.scenes import RULES, eventually, serve, turn
+
+
+@pytest.mark.parametrize(("ending", "left"), [("stop", 2), ("kill", 2), ("power cut", 1)])
+async def test_d10_after_a_power_cut_only_files_with_a_hash_are_kept(join, tmp_path, ending, left):
+    state, path = await join(None), tmp_path / "catalogue.msgpack"
+    catalogue = state.ledger.store.catalogue
+    async with kept(state.ledger.store, CatalogueFile(tmp_path, 1), lambda: ["slots"]):
+        for name in "abc":
+            await serve(state, turn(name), "slots")
+        catalogue.put(replace(next(iter(catalogue.files.values())), hash="abc"))
+        await eventually(path.exists)
+        running = catalogue_format.load(path.read_bytes())
+    if ending != "stop":
+        path.write_bytes(catalogue_format.dump(replace(running, booted=running.booted - 600 * (ending != "kill"))))
+    async with kept(store := Store(RULES), CatalogueFile(tmp_path, 1), lambda: ["slots"]):
+        assert len(store.catalogue.files) == left
