@@ -96,7 +96,7 @@ OPTIONS = (
     Option("connect-timeout", SECONDS, "the longest wait for a connection to a backend"),
     Option("idle-timeout", SECONDS_OR_ZERO, "the longest silence from a backend; 0 is no limit"),
     Option("queue-timeout", SECONDS, "the longest wait for a free slot"),
-    Option("client-timeout", SECONDS, "the longest that a client may stall its upload or leave its answer unread"),
+    Option("client-timeout", SECONDS, "how long a client may stall its request or leave its answer unread"),
     Option("drain-timeout", SECONDS_OR_ZERO, "how long requests may go on after SIGTERM or SIGINT"),
     Option("heartbeat", SECONDS_OR_ZERO, "the silence after which a streaming client gets a heartbeat; 0 is never"),
     Option("max-queue", integer(0), "requests that may wait for a free slot"),

@@ -19,7 +19,7 @@ def has_effects(exchange: Exchange) -> bool:
     """Tell whether a backend may do more with the request than compute an answer, which ends with the connection."""
     if exchange.request.method in READS:
         return False
-    if exchange.pool is None:
+    if exchange.pool is None or (exchange.attempt and exchange.attempt.outlives_client):
         return True
     fields = exchange.fields
     return bool(fields.get("background") or fields.get("conversation"))
