@@ -26,13 +26,16 @@ from tests.state.scenes import bid, files, load, turn
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
-    stored = msgpack.unpackb((FIXTURES / "redis-1.msgpack").read_bytes())
+async def fill(redis, fixture):
+    stored = msgpack.unpackb((FIXTURES / fixture).read_bytes())
     await redis.call("HSET", "{old}:meta", *stored["meta"])
     await redis.call("SET", "{old}:snapshot", stored["snapshot"])
     for position, line in stored["log"]:
         await redis.call("XADD", "{old}:log", position, *line)
 
+
+async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
+    await fill(redis, "redis-1.msgpack")
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []
@@ -50,12 +53,7 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
 
 
 async def test_version_2_of_the_redis_state_opens_whole(redis, join, log):
-    stored = msgpack.unpackb((FIXTURES / "redis-2.msgpack").read_bytes())
-    await redis.call("HSET", "{old}:meta", *stored["meta"])
-    await redis.call("SET", "{old}:snapshot", stored["snapshot"])
-    for position, line in stored["log"]:
-        await redis.call("XADD", "{old}:log", position, *line)
-
+    await fill(redis, "redis-2.msgpack")
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []

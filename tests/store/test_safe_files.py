@@ -139,3 +139,8 @@ async def test_d17_two_mileposts_whose_backends_have_one_name_use_different_file
         (config := tmp_path / f"{number}.toml").write_text(f'[[backend]]\nurl = "{engine.url}"\nname = "gpu"')
         await Rig(engine, await milepost_process("--config", config, *STORE), slots).settled()
     assert len([*slots.glob("*marker*")]) == 2
+
+
+async def test_a_real_model_whose_likeliest_token_is_half_a_character_has_a_fingerprint(tmp_path):
+    async with rig("smollm2", tmp_path, (*ONE_SLOT, "-t", 2, "-c", 2048)) as made:
+        assert "backend saves checkpoints" in made.proxy.log()

@@ -21,6 +21,7 @@ LONGER = [*MARKER, *range(220, 252)]
 BRANCH_AT = 10  # past the marker's one checkpoint, and short of its end
 LONG = [100 + index // 8 for index in range(1024)]  # a RoPE base 1% off turns some angles by 0.4 over it
 LIKELIEST = 4
+WHOLE_TEXT = 'root ::= "a"'  # the engine gives no probabilities with half a character; they are from before sampling
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
 
 
@@ -105,7 +106,7 @@ async def _resumes(driver: LlamaDriver, slot: int, marker: str) -> Resumes:
 
 async def _answer(driver: LlamaDriver, slot: int | None, ids: Sequence[int], **options: Any) -> tuple[int, Likeliest]:
     """Give the slot that a prompt ran in, and its likeliest next tokens."""
-    options |= {"cache_prompt": False, "n_predict": 1, "n_probs": LIKELIEST, "temperature": 0}
+    options |= {"cache_prompt": False, "n_predict": 1, "n_probs": LIKELIEST, "temperature": 0, "grammar": WHOLE_TEXT}
     answer = await driver.complete(slot, ids, **options)
     try:
         tops = answer["completion_probabilities"][0]["top_logprobs"]
