@@ -258,4 +258,6 @@ def _arrival(standing: Standing, claim: Claim, now: float) -> Arrival | None:
     if ask is None or offer.slot is None or standing.seats == 1:
         return None
     earlier = (each.arrival for each in standing.running.values() if each.arrival)
-    return arrival(ask.prompt.tokens, earlier, now, named=offer.hint is not None or ask.slot is not None)
+    # A step reaches the engine at once, with no prompt to parse. It too must come after the earlier requests.
+    tokens = 0 if standing.preparing == claim.ticket else ask.prompt.tokens
+    return arrival(tokens, earlier, now, named=offer.hint is not None or ask.slot is not None)

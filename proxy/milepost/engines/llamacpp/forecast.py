@@ -73,7 +73,9 @@ class Forecast:
         )
         risk = 0.0
         if started.loaded:
-            risk = LEAST_RISK if started.loaded.peak <= memory.limit.proven else UNPROVEN_RISK
+            # A unified pool moves turns to the prompt cache before they can be saved, so there it has to be tried.
+            trusted = self.rules.clears_idle or started.loaded.peak <= memory.limit.proven
+            risk = LEAST_RISK if trusted else UNPROVEN_RISK
         return Offer(
             self.credit.scale(source, expected_reuse(self.ask, source, self.habits)) if source else 0,
             source,
