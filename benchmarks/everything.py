@@ -23,7 +23,7 @@ from milepost.cli.simulate import plot as trace_plot
 from milepost.replay.plot import Bar, bar_charts
 
 PAGE = ROOT / "docs" / "performance.md"
-STORE = "'milepost --steer store'"
+STORE = "'milepost --steer store --checkpoint-dir {slots}'"
 
 
 def fleet_plot(rows: Sequence[Row]) -> str:
@@ -48,20 +48,27 @@ SECTIONS = {
     "overhead": Section("overhead", overhead_plot),
     "scale": Section("overhead --routers milepost --workloads huge crowd distinct"),
     "decisions": Section("decisions"),
+    "load": Section("load"),
+    "clients": Section("clients"),
+    "one-server": Section("one_server"),
+    "store": Section("store"),
+    "templates": Section("templates"),
     "peers": Section(
         f"fleet {STORE} milepost smg smg-tuned vllm-router vllm-router-tuned round-robin --save-path", fleet_plot
     ),
     "models": Section(f"fleet {STORE} --save-path --models hybrid window attention --seeds 1 2 3"),
-    "other-models": Section(f"fleet {STORE} smg-tuned --save-path --models window attention"),
-    "reworded": Section(f"fleet {STORE} --save-path --models hybrid window --seeds 1 2 3 --reword-replies"),
-    "budget": Section("fleet 'milepost --steer store --prompt-cache-budget 16MiB' --save-path --seeds 1 2 3"),
-    "default-flags": Section(f"fleet {STORE} --save-path --default-flags --seeds 1 2 3"),
-    "replicas": Section(f"fleet {STORE} --save-path --replicas 3 --seeds 1 2 3"),
-    "routing": Section("fleet milepost --seeds 1 2 3 4 5 6"),
-    "large-cache": Section("fleet milepost smg-tuned --cache-ram 8192 --seeds 1 2 3 4"),
-    "store": Section("store"),
-    "same-answers": Section("same_answers --steps 60"),
+    "reworded": Section(f"fleet {STORE} --save-path --models hybrid window --reword-replies"),
+    "budget": Section(f"fleet {STORE[:-1]} --prompt-cache-budget 16MiB' --save-path"),
+    "default-flags": Section(f"fleet {STORE} milepost --save-path --default-flags"),
+    "replicas": Section(f"fleet {STORE} --save-path --replicas 3"),
+    "tenants": Section(f"fleet {STORE} milepost --save-path --tenants 0 2 4"),
+    "routing": Section("fleet milepost --models hybrid window attention --seeds 1 2 3"),
+    "other-models": Section("fleet smg-tuned --models window attention"),
+    "large-cache": Section("fleet milepost smg-tuned --cache-ram 8192 --models hybrid window attention"),
+    "same-answers": Section("same_answers --steps 60 --seeds 1 2"),
+    "same-answers-old": Section("same_answers --steps 60 --seeds 1 --old"),
     "same-answers-replicas": Section("same_answers --steps 60 --seeds 1 --replicas 3"),
+    "upgrade": Section("upgrade"),
     "faults": Section("faults"),
     "tau": Section("tau {data}/tau-bench"),
     "published": Section("published"),
@@ -84,7 +91,7 @@ def measure(name: str, data: Path | None, progress: Progress) -> None:
             if line.startswith("{"):
                 rows.append(json.loads(line))
                 progress.update(task, rows=len(rows))
-            elif line.startswith("|"):
+            elif line.startswith("|") or (table and line.isspace()):
                 table.append(line)
     if run.returncode or not table:
         raise SystemExit(f"{name} failed; the page keeps its earlier figures")
