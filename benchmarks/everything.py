@@ -81,7 +81,7 @@ SECTIONS = {
 
 
 def measure(name: str, data: Path | None, progress: Progress) -> None:
-    section, table, rows = SECTIONS[name], [], []
+    section, table, rows = SECTIONS[name], list[str](), list[Row]()
     module, *arguments = (word.replace("{data}", str(data)) for word in shlex.split(section.command))
     task = progress.add_task(name, total=None, rows=0)
     with subprocess.Popen(
