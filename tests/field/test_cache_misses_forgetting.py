@@ -81,8 +81,8 @@ async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_
     async with milepost(paged(20_000), max_chains=50) as fleet:
         regular = fleet.chat("regular")
         await regular.turn(5000)
-        filled = await flood(range(400))
-        later = await flood(range(400, 1200))
+        filled = await flood(range(1200))
+        later = await flood(range(1200, 2000))
 
     # Anything kept for each request costs a block or more.
     assert later - filled < 400
