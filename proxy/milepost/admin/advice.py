@@ -6,7 +6,6 @@ from milepost.admin.schemas import FindingView
 from milepost.config import Settings
 from milepost.engines.backend import Backend
 from milepost.gateway.probing import OTHER_FOLDER
-from milepost.gateway.tenancy import is_current_llama
 from milepost.store.store import Store
 from milepost.store.writes import DAILY_BYTES
 
@@ -61,6 +60,6 @@ def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: 
         yield FindingView("engine_flag", "It publishes no KV events, so its cache is estimated", EVENTS[engine], name)
     if len(settings.tenants) > 1 and not backend.salts and not backend.settings.tenants:
         shared = "tenants who share it resume only from their own slots and files"
-        title = f"It has no cache_salt, so {shared if is_current_llama(backend) else 'it serves one tenant'}"
+        title = f"It has no cache_salt, so {shared if backend.is_current_llama else 'it serves one tenant'}"
         fix = "Run at least as many backends as tenants, or list who may share it under `tenants` in its table."
         yield FindingView("cannot_salt", title, fix, name)

@@ -8,7 +8,7 @@ from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask
 
 SIMILARITY = 0.1  # the engine's default --slot-prompt-similarity
-KEPT = 0.5
+SAVE_BELOW = 0.5  # a request that would keep less of its slot makes the engine consult the prompt cache
 MARGIN = 8  # tokens
 
 
@@ -17,4 +17,4 @@ def stays_in_slot(ask: Ask, held: Entry | None, length: int = 0, similarity: flo
     if held is None or not (ask.exact and held.exact and ask.may_hint):
         return False
     common = held.common(ask.prompt) - MARGIN
-    return common > similarity * ask.prompt.tokens and common >= KEPT * max(length, held.length)
+    return common > similarity * ask.prompt.tokens and common >= SAVE_BELOW * max(length, held.length)

@@ -48,9 +48,7 @@ async def read_activity(backend: Backend) -> Activity:
 
 def shows_slots_while_computing(backend: Backend) -> bool:
     """Tell whether /slots must answer. Older builds answer between batches, and a waking one after its load."""
-    if backend.engine is None or backend.description is None or backend.engine.name != "llama.cpp":
-        return False
-    return not (backend.description.outdated or backend.description.asleep)
+    return backend.is_current_llama and not (backend.description and backend.description.asleep)
 
 
 async def _read_slots(link: Link) -> Activity:

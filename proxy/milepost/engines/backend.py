@@ -40,6 +40,12 @@ class Backend:
         return self.health in (Health.UP, Health.BUSY)
 
     @property
+    def is_current_llama(self) -> bool:
+        """An older llama.cpp drops `id_slot` and `cache_prompt` from Messages, and has no resumable streams."""
+        engine, description = self.engine, self.description
+        return bool(engine and engine.name == "llama.cpp" and description and not description.outdated)
+
+    @property
     def salts(self) -> bool:
         """It keeps apart the caches of requests with different `cache_salt`s."""
         return self.engine is not None and self.engine.name in ("vllm", "sglang")

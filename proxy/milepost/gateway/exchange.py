@@ -67,6 +67,11 @@ class Exchange:
     error: str | None = None
 
     @property
+    def tenant_name(self) -> str:
+        """Empty without a tenant, as for whoever uses --api-key."""
+        return self.tenant.name if self.tenant else ""
+
+    @property
     def client(self) -> Hashable:
         """Whom the queue is fair to."""
         headers = self.request.headers

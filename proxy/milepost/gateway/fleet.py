@@ -126,15 +126,16 @@ class Fleet:
         return Refusal(404, "model_not_found", f"The model {quoted(model)} is not served here. Known models: {known}.")
 
     def serving(self, pool: Pool | None, home: Backend | None = None, tried: Container[str] = ()) -> list[Backend]:
-        """Those that may take a request now. A draining backend still serves the responses that only it stores."""
+        """Those that may take a request now."""
+        return [each for each in self.candidates(pool, home, tried) if each.usable]
+
+    def candidates(self, pool: Pool | None, home: Backend | None, tried: Container[str]) -> list[Backend]:
+        """Those that could, whatever their health. A draining backend still serves the responses that it stores."""
         members = [home] if home else pool.backends if pool else self.backends.values()
         return [
             each
             for each in members
-            if each.usable
-            and (home or not each.draining)
-            and each.name not in tried
-            and self.backends.get(each.name) is each
+            if (home or not each.draining) and each.name not in tried and self.backends.get(each.name) is each
         ]
 
     def stable(self, among: Iterable[Backend]) -> list[Backend]:

@@ -21,13 +21,13 @@ from milepost.gateway.headers import upstream_headers
 from milepost.gateway.learning import note_finding, report
 from milepost.gateway.monitor import Monitor
 from milepost.gateway.preparing import Preparer
-from milepost.gateway.refusal import Refusal, unavailable
+from milepost.gateway.refusal import BUSY, Refusal, unavailable
 from milepost.gateway.relay import NotServed, Relay
 from milepost.gateway.retrying import READS, HungRequests, has_effects, preferring
 from milepost.gateway.routes import Route
 from milepost.gateway.streams import HEADER as STREAM_HEADER
 from milepost.gateway.streams import prefix_for
-from milepost.gateway.tenancy import Tenancy, is_current_llama
+from milepost.gateway.tenancy import Tenancy
 from milepost.gateway.waiting import Eligible, WaitingRoom
 from milepost.metrics import Metrics
 from milepost.routing.choice import Demand
@@ -35,7 +35,6 @@ from milepost.state.claims import Claim, Report
 from milepost.state.interface import State
 from milepost.store.plan import Progress
 
-BUSY = (429, 503)
 NOT_STORED_HERE = (400, 404)
 READ_BACK_WAIT = 0.05  # seconds
 MOST_LOST = 2  # backends that one request may be sent to and vanish on: it may be what kills them
@@ -102,15 +101,11 @@ class Forwarder:
 
     def _left_out(self, exchange: Exchange, home: Backend | None) -> list[Backend]:
         """List the backends to try when no healthy one is left, since their health may be out of date."""
-        members = [home] if home else exchange.pool.backends if exchange.pool else self.fleet.backends.values()
         ledger = self.state.ledger
         return [
             each
-            for each in members
+            for each in self.fleet.candidates(exchange.pool, home, exchange.tried)
             if not each.usable
-            and (home or not each.draining)
-            and each.name not in exchange.tried
-            and self.fleet.backends.get(each.name) is each
             and each.name in ledger.standings
             and not (ledger.store and ledger.store.is_pending(each.name))
         ]
@@ -188,7 +183,7 @@ class Forwarder:
         )
         if stream := headers.popall(STREAM_HEADER, [""])[0]:
             headers[STREAM_HEADER] = prefix_for(exchange.tenant, self.settings) + stream
-            attempt.outlives_client = exchange.dialect is not None and is_current_llama(backend)
+            attempt.outlives_client = exchange.dialect is not None and backend.is_current_llama
         return await self.relay.run(exchange, attempt, backend.link, headers, body, pass_over)
 
     def _learn(self, exchange: Exchange, attempt: Attempt, backend: Backend, progress: Progress) -> None:

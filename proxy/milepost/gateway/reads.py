@@ -21,10 +21,9 @@ from milepost.gateway.exchange import Exchange
 from milepost.gateway.fleet import Fleet, routes_of
 from milepost.gateway.headers import end_to_end, upstream_headers
 from milepost.gateway.origins import is_allowed_origin
-from milepost.gateway.refusal import Refusal, unavailable
+from milepost.gateway.refusal import BUSY, Refusal, unavailable
 from milepost.gateway.routes import not_allowed
 
-BUSY = (429, 503)
 LARGEST_DOCUMENT = 4 * 1024**2
 PARTIAL = ("Range", "If-Range", "If-None-Match", "If-Modified-Since")  # a document is filtered only as a whole
 

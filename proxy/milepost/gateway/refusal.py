@@ -8,6 +8,7 @@ from aiohttp import web
 from milepost.dialects import dialect_for
 
 QUOTED_LENGTH = 200
+BUSY = (429, 503)  # statuses of a backend after which another is asked
 RETRY_AFTER = {"Retry-After": "2"}
 
 

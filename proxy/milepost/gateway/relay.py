@@ -145,8 +145,7 @@ class Relay:
             controlled = attempt.reply.completion_id if exchange.fields.get("reasoning_control") else None
             if (name := attempt.reply.response_id or controlled) and not attempt.noted:
                 attempt.noted = True
-                tenant = exchange.tenant.name if exchange.tenant else ""
-                self._note_response(Noted(name, attempt.claim.bid.backend, tenant))
+                self._note_response(Noted(name, attempt.claim.bid.backend, exchange.tenant_name))
         return chunk
 
 

@@ -65,4 +65,4 @@ class HungRequests:
 def _key(exchange: Exchange) -> int:
     """Name a request by its prompt where that is known, since a retry may carry a new id or seed."""
     prompt = exchange.identity.prompt.keys if exchange.identity else exchange.body
-    return hash((exchange.tenant.name if exchange.tenant else "", exchange.request.path, xxh3_64_intdigest(prompt)))
+    return hash((exchange.tenant_name, exchange.request.path, xxh3_64_intdigest(prompt)))

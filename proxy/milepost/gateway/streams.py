@@ -25,7 +25,6 @@ from milepost.gateway.origins import cors_headers
 from milepost.gateway.reads import relay_read
 from milepost.gateway.refusal import Refusal, unavailable
 from milepost.gateway.routes import STREAM, STREAM_LOOKUP
-from milepost.gateway.tenancy import is_current_llama
 
 HEADER = "X-Conversation-Id"
 MOST_IDS = 10_000  # in one lookup, which the web UI makes for all of its conversations
@@ -77,7 +76,7 @@ class Streams:
 
     async def _find(self, ids: list[str]) -> list[tuple[Backend, Session]]:
         """List the streams with those ids, the oldest first."""
-        backends = [each for each in self.fleet.backends.values() if each.usable and is_current_llama(each)]
+        backends = [each for each in self.fleet.backends.values() if each.usable and each.is_current_llama]
         answers = await asyncio.gather(*(self._ask(backend, ids) for backend in backends if ids))
         found = [(backend, each) for backend, listed in zip(backends, answers, strict=False) for each in listed]
         return sorted(found, key=lambda each: (each[1].get("started_at") or 0, not each[1].get("is_done")))

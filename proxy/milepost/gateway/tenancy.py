@@ -56,7 +56,7 @@ class Tenancy:
         """Refuse a request that names another tenant's response, just as one that names nobody's."""
         if not self.settings.tenants:
             return
-        name, responses = exchange.tenant.name if exchange.tenant else "", self.state.ledger.responses
+        name, responses = exchange.tenant_name, self.state.ledger.responses
         chosen = exchange.fields.get("request_id")  # vLLM stores a response under it, in place of any other
         if exchange.response_id and exchange.response_id not in responses:
             await self.state.sync()
@@ -99,16 +99,10 @@ class Tenancy:
     def _occupancies(self, backends: list[Backend]) -> list[Occupancy]:
         given = tenants_by_backend(self.state.ledger.orders.of("tenant").values())
         return [
-            Occupancy(each.name, given.get(each.name, ()), is_current_llama(each))
+            Occupancy(each.name, given.get(each.name, ()), each.is_current_llama)
             for each in backends
             if _needs_grant(each)
         ]
-
-
-def is_current_llama(backend: Backend) -> bool:
-    """An older llama.cpp drops `id_slot` and `cache_prompt` from Messages requests, and has no resumable streams."""
-    engine, description = backend.engine, backend.description
-    return engine is not None and engine.name == "llama.cpp" and description is not None and not description.outdated
 
 
 def _needs_grant(backend: Backend) -> bool:

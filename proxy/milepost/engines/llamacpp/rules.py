@@ -7,10 +7,10 @@ from dataclasses import replace
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask
 from milepost.cache.prompt import KEY_BYTES, Prompt
+from milepost.core.isolation import SAVE_BELOW, SIMILARITY
 from milepost.engines.llamacpp.prompt_cache import Cached, Common, Limit, PromptCache
 from milepost.value import value
 
-SAVE_BELOW = 0.5  # a request that would keep less of its slot makes the engine consult the prompt cache
 LAST_TOKENS = 4  # the last checkpoint lies this far before a prompt's end
 OLD_SPACING = 64  # the least distance between an old build's checkpoints
 SCRUBBED = Entry(Prompt(b"\xff" * KEY_BYTES, array("I", [1])), 0.0)
@@ -23,7 +23,7 @@ class SlotRules:
     prompt_cache: bool = True
     saves_idle: bool = False  # starting a task copies the idle slots to the prompt cache
     clears_idle: bool = False  # and empties them, as under a unified KV pool
-    similarity: float = 0.1
+    similarity: float = SIMILARITY
     checkpoints: int = 32
     min_step: int = 8192
     every: int = 8192  # an old build takes periodic checkpoints, and none at messages
