@@ -13,7 +13,7 @@ from milepost.cache.beliefs import Habits
 from milepost.cache.entry import ATTENTION
 from milepost.cache.mirror import Ask, Outcome
 from milepost.cache.paged_mirror import PagedMirror
-from milepost.cache.prompt import KEY_BYTES, Prompt
+from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.routing.choice import Bid, Demand, soonest
 from milepost.routing.standing import Standing
 from milepost.routing.threads import Turn
@@ -31,7 +31,7 @@ def demand(chain: int, turns: int) -> Demand:
     ends, root = array("I", range(0, len(keys) // KEY_BYTES * BLOCK, BLOCK)), ROOT_BLOCKS * BLOCK
     prompt = Prompt(keys, ends, root, root + TURN_BLOCKS * BLOCK, ends[-1])
     turn = Turn([1 + chain * 10 + turn for turn in range(turns)], chain=prompt.chain)
-    return Demand(Ask(prompt, turn.tip), turn)
+    return Demand(Ask(prompt, turn.last_message_hash), turn)
 
 
 def main() -> None:

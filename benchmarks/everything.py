@@ -18,9 +18,9 @@ from typing import NamedTuple
 from rich.progress import Progress, TimeElapsedColumn
 
 from benchmarks.report import Row
-from benchmarks.tools import ROOT
 from milepost.cli.simulate import plot as trace_plot
 from milepost.replay.plot import Bar, bar_charts
+from rig.tools import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"
 STORE = "'milepost --steer store --checkpoint-dir {slots}'"

@@ -20,12 +20,12 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.agents import play
-from benchmarks.make_models import ARCHITECTURES
-from benchmarks.redis_servers import Group, sentinel_group, until
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.same_answers import REFERENCE_FLAGS, Run
-from benchmarks.servers import Argument, LlamaServer, MilepostServer, Server
+from rig.agents import play
+from rig.make_models import ARCHITECTURES
+from rig.redis_servers import Group, sentinel_group, until
+from rig.servers import Argument, LlamaServer, MilepostServer, Server
 
 REPLICAS = 3
 CLAIM_PERIOD = 2

@@ -14,13 +14,13 @@ from contextlib import AsyncExitStack, suppress
 from itertools import product
 from pathlib import Path
 
-from benchmarks.agents import play
-from benchmarks.make_models import ARCHITECTURES
-from benchmarks.redis_servers import RedisServer
 from benchmarks.reference import add_fleet_options, fresh_fleet
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.routers import ROUTERS, router_server
-from benchmarks.servers import counter
+from rig.agents import play
+from rig.make_models import ARCHITECTURES
+from rig.redis_servers import RedisServer
+from rig.servers import counter
 
 SAMPLE_SECONDS = 0.02
 COLUMNS = {

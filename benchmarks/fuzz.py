@@ -13,7 +13,7 @@ import atheris
 
 with atheris.instrument_imports(include=["milepost"]):
     from benchmarks.fuzz_targets import TARGETS, seeds
-    from benchmarks.tools import ROOT
+    from rig.tools import ROOT
 
 
 def main(name: str = "", *flags: str) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 import msgpack
 from xxhash import xxh32_digest
 
-from benchmarks.tools import ROOT
 from milepost.cache import events
 from milepost.cache.block_index import BlockIndex, Overflow
 from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.dialects.editing import add_fields
 from milepost.dialects.repairs import repaired
-from milepost.identify.scanning import Scan, scan
+from milepost.prompts.scanning import Scan, scan
 from milepost.state import catalogue_format, codec, wire
 from milepost_tokenizers.steps import finish
+from rig.tools import ROOT
 
 STORED = ROOT / "tests" / "state" / "fixtures"
 DIALECTS = list(ROUTED.values())

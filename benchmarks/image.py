@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.report import print_json
-from benchmarks.servers import LlamaServer, Server
+from rig.servers import LlamaServer, Server
 
 
 def output(*command: str) -> str:

@@ -30,10 +30,10 @@ import uvloop
 
 from benchmarks.instant import DONE
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.servers import LlamaServer, MilepostServer, Server
-from benchmarks.tools import ROOT
 from benchmarks.worst_bodies import BODIES, Body, chat
 from milepost.config import Settings
+from rig.servers import LlamaServer, MilepostServer, Server
+from rig.tools import ROOT
 
 MAX_BODY = Settings(backends=()).max_body
 MEMORY_CAP = 2 * 10**9

@@ -18,7 +18,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from benchmarks.report import Row, print_json
-from benchmarks.servers import LOOPBACK, MilepostServer
+from rig.servers import LOOPBACK, MilepostServer
 
 DONE = b"data: [DONE]\n\n"
 

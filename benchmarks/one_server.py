@@ -28,10 +28,10 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.fleet import folder_size
-from benchmarks.make_models import KINDS
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.servers import Argument, LlamaServer, MilepostServer, counter
 from benchmarks.timed_agents import Workload, play
+from rig.make_models import KINDS
+from rig.servers import Argument, LlamaServer, MilepostServer, counter
 
 DIRECT_ARMS = ("direct", "unlimited")
 ARMS = (*DIRECT_ARMS, "milepost", "store")

@@ -36,13 +36,13 @@ import uvloop
 
 from benchmarks import traffic
 from benchmarks.instant import DONE
-from benchmarks.make_models import write_hf_tokenizer
-from benchmarks.redis_servers import RedisServer
 from benchmarks.reference import Fleet
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.routers import router_server
-from benchmarks.servers import LlamaServer, Server
-from benchmarks.tools import ROOT
+from rig.make_models import write_hf_tokenizer
+from rig.redis_servers import RedisServer
+from rig.servers import LlamaServer, Server
+from rig.tools import ROOT
 
 ROUTERS = ("milepost", "milepost-hf", "milepost-engine", "milepost-redis", "smg", "vllm-router")
 COSTS = ("agent", "short", "stream")

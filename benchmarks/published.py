@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from benchmarks.report import Row, print_table
-from benchmarks.simulated import MARKUP, Served, Told, conversation, rigged, say
 from milepost.logs import configure
 from milepost.sim import ChainCache, PlainEngine, StrataEngine, SwiftEngine, TurnCache
 from milepost.sim.workload import Message
+from rig.simulated import MARKUP, Served, Told, conversation, rigged, say
 
 Policy = Literal["lru", "log", "spread"]
 Script = Sequence[Sequence[Message]]

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.servers import Argument, LlamaServer
+from rig.servers import Argument, LlamaServer
 
 
 @dataclass(frozen=True, slots=True)

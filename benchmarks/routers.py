@@ -10,8 +10,8 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.reference import Fleet
-from benchmarks.servers import LOOPBACK, Argument, MilepostServer, Server, free_port
-from benchmarks.tools import TOOLS
+from rig.servers import LOOPBACK, Argument, MilepostServer, Server, free_port
+from rig.tools import TOOLS
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,11 +20,11 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.agents import Message, say
-from benchmarks.make_models import ARCHITECTURES
-from benchmarks.redis_servers import RedisServer
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.servers import Argument, LlamaServer, MilepostServer, Server
+from rig.agents import Message, say
+from rig.make_models import ARCHITECTURES
+from rig.redis_servers import RedisServer
+from rig.servers import Argument, LlamaServer, MilepostServer, Server
 
 Logprobs = dict[int, float]
 

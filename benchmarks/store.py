@@ -17,10 +17,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count, product
 from pathlib import Path
 
-from benchmarks.agents import FRAME_TOKENS, Message, say
-from benchmarks.make_models import ARCHITECTURES
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.rig import MOUNTED, ONE_SLOT, Rig, Served, rig
+from rig.agents import FRAME_TOKENS, Message, say
+from rig.make_models import ARCHITECTURES
+from rig.one_server import MOUNTED, ONE_SLOT, Rig, Served, rig
 
 COLUMNS = {"Case": "{case}", "Prompt": "{prompt:,}", "Read": "{read:,}", "Reused": "{share:.1%} of {of}"} | {
     "Seconds": "{seconds:.2f}"

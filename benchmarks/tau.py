@@ -22,10 +22,10 @@ from typing import Any
 
 import openai
 
-from benchmarks.make_models import ARCHITECTURES, write_hf_tokenizer
 from benchmarks.reference import add_fleet_options, fresh_fleet
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.servers import MilepostServer, tokens_read
+from rig.make_models import ARCHITECTURES, write_hf_tokenizer
+from rig.servers import MilepostServer, tokens_read
 
 Messages = list[Any]
 

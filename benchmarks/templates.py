@@ -22,10 +22,10 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.agents import say
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.rig import ONE_SLOT, ROUTES, STORE, Rig, rig
-from benchmarks.tools import chat_template
+from rig.agents import say
+from rig.one_server import ONE_SLOT, ROUTES, STORE, Rig, rig
+from rig.tools import chat_template
 
 ALLOWED = 516
 SYSTEM_TOKENS, RESULT_TOKENS = 1500, 600

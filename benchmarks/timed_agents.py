@@ -1,4 +1,4 @@
-"""This module plays the agents of `benchmarks.agents` with streamed replies, and times them as their users would."""
+"""This module plays the agents of `rig.agents` with streamed replies, and times them as their users would."""
 
 import asyncio
 import json
@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import aiohttp
 
-from benchmarks.agents import Message, Tally, agent, say
 from benchmarks.report import Row
+from rig.agents import Message, Tally, agent, say
 
 
 @dataclass(frozen=True, slots=True)

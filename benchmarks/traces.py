@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.servers import MILEPOST, Argument
 from milepost.cli.simulate import COLUMNS, cells
+from rig.servers import MILEPOST, Argument
 
 MEASURES = ("reuse", "beyond_ceiling", "mean_first_token", "p95_first_token", "per_output_token", "written_per_hour")
 

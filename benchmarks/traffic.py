@@ -9,9 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from benchmarks.instant import MODEL
-from benchmarks.make_models import TOOL_TEMPLATE
-from benchmarks.tools import smollm2_file
 from milepost_tokenizers.template import ChatTemplate
+from rig.make_models import TOOL_TEMPLATE
+from rig.tools import smollm2_file
 
 MESSAGE_TOKENS = 500
 _TEXT = (

@@ -15,13 +15,13 @@ from contextlib import AsyncExitStack
 from itertools import product
 from pathlib import Path
 
-from benchmarks.make_models import ARCHITECTURES
-from benchmarks.redis_servers import RedisServer
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.rig import ONE_SLOT, STORE, Rig
-from benchmarks.servers import Argument, LlamaServer, MilepostServer
 from benchmarks.store import aside, dialogue, extended
-from benchmarks.tools import ROOT
+from rig.make_models import ARCHITECTURES
+from rig.one_server import ONE_SLOT, STORE, Rig
+from rig.redis_servers import RedisServer
+from rig.servers import Argument, LlamaServer, MilepostServer
+from rig.tools import ROOT
 
 FIRST_RELEASE = "ee8edc4f1855ecb83ef36a5d19164e88512e14ca"
 COLUMNS = {"Engine": "{engine}", "Model": "{model}", "State in": "{state}", "Reused of the earlier turn": "{share:.1%}"}

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.fleet import contest, parse_options
 from benchmarks.report import print_json, print_table
-from benchmarks.servers import Argument
 from benchmarks.traces import simulated
+from rig.servers import Argument
 
 # The hybrid test model on one core, as Milepost's trial and the engine's timings show it.
 MACHINE: list[Argument] = ["--backends", 2, "--context", 16_384, "--prefill", 8000, "--token-bytes", 272]

@@ -5,7 +5,7 @@
 #     sh scripts/build-llama-server.sh PYTHON
 set -eu
 python=$1
-version=0.3.38 # benchmarks/tools.py names the same folder
+version=0.3.38 # rig/tools.py names the same folder
 target="${XDG_CACHE_HOME:-$HOME/.cache}/milepost/llama-cpp-python-$version"
 [ -x "$target/bin/llama-server" ] && [ -d "$target/templates" ] && exit 0
 

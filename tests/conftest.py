@@ -7,8 +7,8 @@ import pytest
 from playwright.async_api import async_playwright
 from structlog.testing import capture_logs
 
-from benchmarks.servers import LlamaServer, MilepostServer, Server
-from benchmarks.tools import Unavailable, find_program
+from rig.servers import LlamaServer, MilepostServer, Server
+from rig.tools import Unavailable, find_program
 
 
 @pytest.hookimpl(wrapper=True)

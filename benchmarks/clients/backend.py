@@ -13,7 +13,7 @@ from benchmarks.clients.programs import Client
 from benchmarks.clients.recording import Kind, Request
 from benchmarks.clients.script import Delegate, Turn
 from benchmarks.clients.streams import WRITERS, Reply, event_stream
-from benchmarks.servers import LOOPBACK
+from rig.servers import LOOPBACK
 
 CONNECTION_HEADERS = {"connection", "content-encoding", "content-length", "host", "transfer-encoding"}
 TITLE = Reply("The user reports a bug in paging.", "Fix the length of a page")

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.tools import CACHE, Unavailable, find_program
+from rig.tools import CACHE, Unavailable, find_program
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.tools import find_program
+from rig.tools import find_program
 
 BUG = "items[: limit + 1]"
 FIX = "items[:limit]"

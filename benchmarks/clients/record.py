@@ -13,7 +13,7 @@ from benchmarks.clients.backend import OffScript, ScriptedBackend
 from benchmarks.clients.programs import Client
 from benchmarks.clients.recording import Request
 from benchmarks.clients.script import Session
-from benchmarks.servers import LOOPBACK
+from rig.servers import LOOPBACK
 
 TURN_SECONDS = 120
 

@@ -12,8 +12,8 @@ import aiohttp
 from benchmarks.clients.programs import MODEL
 from benchmarks.clients.recording import Request
 from benchmarks.clients.streams import Json
-from benchmarks.servers import Argument, LlamaServer, MilepostServer
-from benchmarks.tools import chat_template
+from rig.servers import Argument, LlamaServer, MilepostServer
+from rig.tools import chat_template
 
 ENGINE_FLAGS: tuple[Argument, ...] = ("-np", 2, "-c", 65536)
 OUTPUT_TOKENS = 4

@@ -33,8 +33,8 @@ from milepost.gateway.suggesting import suggest_store
 from milepost.gateway.tenancy import Tenancy
 from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import WaitingRoom
-from milepost.identify import Identifier
 from milepost.metrics import Metrics
+from milepost.prompts import Identifier
 from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.interface import State
 from milepost.state.keeping import kept

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 from benchmarks.everything import PAGE, SECTIONS
-from benchmarks.make_models import model_path
 from benchmarks.tau import summarise
-from benchmarks.tools import ROOT, llama_server, smollm2_file
+from rig.make_models import model_path
+from rig.tools import ROOT, llama_server, smollm2_file
 
 
 def benchmark(name, *arguments):

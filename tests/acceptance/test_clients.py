@@ -13,7 +13,7 @@ from benchmarks.clients.record import record
 from benchmarks.clients.recording import load, save
 from benchmarks.clients.replay import ARMS, ratios, replay
 from benchmarks.clients.script import Read, Step, short_sessions
-from benchmarks.tools import Unavailable
+from rig.tools import Unavailable
 
 SESSION_HEADERS = {"claude-code": "X-Claude-Code-Session-Id", "codex": "session-id", "opencode": "x-session-id"}
 NO_FLAGS_TARGET = 1.05

@@ -9,10 +9,10 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from benchmarks.make_models import model_path
-from benchmarks.redis_servers import RedisServer, until
-from benchmarks.servers import MILEPOST, Server
-from benchmarks.tools import ROOT, find_program, llama_server
+from rig.make_models import model_path
+from rig.redis_servers import RedisServer, until
+from rig.servers import MILEPOST, Server
+from rig.tools import ROOT, find_program, llama_server
 
 FILES = sorted(path.name for path in (ROOT / "docker").glob("compose*.yaml"))
 USER = {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.tools import ROOT, Unavailable, find_program
+from rig.tools import ROOT, Unavailable, find_program
 from tests.acceptance.test_sdks import chat
 
 

@@ -3,9 +3,9 @@
 import aiohttp
 import pytest
 
-from benchmarks.make_models import ARCHITECTURES, adapter_path, projector_path
-from benchmarks.models.projector import IMAGE_TOKENS
-from benchmarks.pictures import png_data_url
+from rig.make_models import ARCHITECTURES, adapter_path, projector_path
+from rig.models.projector import IMAGE_TOKENS
+from rig.pictures import png_data_url
 
 PROMPT = list(range(1000, 1040))
 

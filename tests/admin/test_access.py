@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from benchmarks.simulated import rigged
 from milepost.admin.access import check_access
 from milepost.admin.routes import ROUTES
 from milepost.config import Settings
 from milepost.gateway.refusal import Refusal
 from milepost.sim import PagedCache, PlainEngine
+from rig.simulated import rigged
 from tests.support.admin import admin
 
 EVERY_ROUTE = [(route.method, re.sub("{.*}", "A", route.path)) for route in ROUTES]

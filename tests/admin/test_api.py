@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.redis_servers import RedisServer
-from benchmarks.simulated import conversation, rigged
 from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.redis_servers import RedisServer
+from rig.simulated import conversation, rigged
 from tests.support.admin import admin, findings, latest
 
 TURNS = conversation(1000, [500] * 3, "agent")

@@ -3,8 +3,8 @@
 import pytest
 from playwright.async_api import expect
 
-from benchmarks.simulated import conversation, rigged, say
 from milepost.sim import LlamaEngine, SlotCache
+from rig.simulated import conversation, rigged, say
 from tests.support.admin import admin
 
 MODEL = """<img src=x onerror="document.title='run'"><b>big</b>"""

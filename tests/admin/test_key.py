@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from benchmarks.simulated import rigged
 from milepost.admin.checkup import checkup
 from milepost.admin.key_file import ensure_key, find_key
 from milepost.cli import status
 from milepost.cli.serve import dashboard_link, parse
 from milepost.config import BackendSettings, Settings, Tenant
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 from milepost.sim import PagedCache, PlainEngine, SglangEngine, VllmEngine
+from rig.simulated import rigged
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying
 
@@ -77,7 +77,7 @@ async def test_status_and_doctor_find_the_made_key(tmp_path, monkeypatch, capsys
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))
         assert await run("--state-dir", folder) == await run("--config", config) == 0
         monkeypatch.setattr(status, "is_this_machine", lambda _url: False)
-        with pytest.raises(Mistake, match="needs its admin key"):
+        with pytest.raises(ConfigError, match="needs its admin key"):
             await run("--state-dir", folder)
     checks = [check async for check in checkup(Settings((), api_key="client", state_dir=folder), trial=False)]
     assert f"the admin key is in {folder / 'admin-key'}" in [check.message for check in checks]
@@ -104,7 +104,7 @@ def test_the_link_names_an_address_that_a_browser_can_open():
 
 @pytest.mark.parametrize("client", ["--api-key=same", "--tenant=ann=same"])
 def test_a_clients_key_cannot_be_the_admin_key(client):
-    with pytest.raises(Mistake, match="a key of its own"):
+    with pytest.raises(ConfigError, match="a key of its own"):
         parse(["--backend=127.0.0.1:1", client, "--admin-key=same"])
 
 
@@ -129,7 +129,7 @@ def test_allowed_origins_and_hosts_are_written_as_browsers_send_them():
     settings, _ = parse(flags)
     assert (settings.allowed_origins, settings.allowed_hosts) == (("https://chat.example",), ("llm.example",))
     for wrong in ("--allow-origin=chat.example", "--allow-origin=http://a/b", "--allow-host=a.example:80"):
-        with pytest.raises(Mistake, match="expected"):
+        with pytest.raises(ConfigError, match="expected"):
             parse([*flags, wrong])
 
 

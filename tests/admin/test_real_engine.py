@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from benchmarks.agents import say
-from benchmarks.rig import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from benchmarks.store import dialogue, extended
 from milepost.admin.checkup import checkup
 from milepost.config import BackendSettings, Settings
+from rig.agents import say
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from tests.support.admin import admin, findings, latest
 
 CHAT = dialogue(600, 1800, 3)

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, Phase, given, settings, strategies
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from benchmarks.simulated import conversation, rigged
 from milepost.admin.routes import ROUTES
 from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.simulated import conversation, rigged
 from tests.support.admin import latest
 
 CHECKS = [not_a_server_error, response_schema_conformance, content_type_conformance]

@@ -8,7 +8,7 @@ from milepost.cache.entry import ATTENTION, HYBRID
 from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Outcome
 from milepost.cache.paged_mirror import PagedMirror
-from milepost.cache.retention import Retention
+from milepost.core.retention import Retention
 from tests.support.prompts import ask, read, reuse, text
 
 A, B, C = text("a", 50_000), text("b", 50_000), text("c", 50_000)
@@ -21,14 +21,14 @@ def paged(*kinds, block=16, capacity=None, most=100):
 @pytest.mark.parametrize(("entries", "reused"), [(4, 12_681), (1, 0)])
 def test_a_side_request_costs_the_conversation_only_when_there_is_one_entry(entries, reused):
     mirror = EntryMirror(Habits([HYBRID]), entries)
-    read(mirror, ask(A[:12_684], settled=12_681))
-    read(mirror, ask(B[:2_700], settled=2_697))
+    read(mirror, ask(A[:12_684], last_message_end=12_681))
+    read(mirror, ask(B[:2_700], last_message_end=2_697))
     assert reuse(mirror, A[:12_681] + C[:1_976]) == reused
 
 
 def test_a_chain_resumes_at_the_deepest_checkpoint_that_survived():
     mirror = ChainMirror(Retention("lru", capacity=3, every=10_000))
-    read(mirror, ask(A[:45_000], root=3_000, settled=44_996))
+    read(mirror, ask(A[:45_000], system_end=3_000, last_message_end=44_996))
     assert [reuse(mirror, A[:at] + B[:9]) for at in (2_999, 39_999, 40_000, 44_999)] == [0, 3_000, 40_000, 44_996]
 
 

@@ -3,7 +3,7 @@ from array import array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 from tests.support.prompts import prompt
 
 tokens = st.lists(st.integers(1, 3), max_size=40)
@@ -22,9 +22,11 @@ def test_another_scope_shares_nothing():
 
 
 def test_a_cut_inside_a_block_matches_only_up_to_the_cut():
-    whole = Prompt(b"scopaaaabbbbcccc", array("I", [0, 32, 64, 96]), root=32, settled=90, boundaries=(32, 64))
+    whole = Prompt(
+        b"scopaaaabbbbcccc", array("I", [0, 32, 64, 96]), system_end=32, last_message_end=90, boundaries=(32, 64)
+    )
     cut = whole.cut(40)
-    assert (cut.tokens, cut.common(whole), cut.settled, cut.boundaries) == (40, 40, 40, (32,))
+    assert (cut.tokens, cut.common(whole), cut.last_message_end, cut.boundaries) == (40, 40, 40, (32,))
 
 
 def test_raw_text_that_goes_on_inside_its_last_block_is_a_continuation():

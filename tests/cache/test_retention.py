@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.cache.retention import POLICIES, Checkpoint, Retention, thin, victim
+from milepost.core.retention import POLICIES, Checkpoint, Retention, thin, victim
 
 K = 1024
 every_policy = pytest.mark.parametrize("policy", POLICIES)

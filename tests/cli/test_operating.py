@@ -4,10 +4,10 @@ import asyncio
 import json
 import os
 
-from benchmarks.redis_servers import RedisServer
-from benchmarks.servers import MILEPOST, free_port
-from benchmarks.simulated import conversation, rigged
 from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.redis_servers import RedisServer
+from rig.servers import MILEPOST, free_port
+from rig.simulated import conversation, rigged
 
 
 async def milepost(*arguments, **env):

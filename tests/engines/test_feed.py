@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from benchmarks.simulated import conversation, rigged
 from milepost.engines import subscriber
 from milepost.sim import PagedCache, SglangEngine, VllmEngine
 from milepost.sim.caches.base import Task
 from milepost.sim.publisher import Publisher
+from rig.simulated import conversation, rigged
 from tests.support.client import until
 
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from benchmarks.simulated import ANSWER, rigged, say
 from milepost.sim import MlxEngine, TypedCache
+from rig.simulated import ANSWER, rigged, say
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])

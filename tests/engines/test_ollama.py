@@ -5,10 +5,10 @@ import ollama
 import openai
 import pytest
 
-from benchmarks.ollama_server import OllamaServer
-from benchmarks.simulated import conversation, rigged
 from milepost.dialects import ROUTED, ReplyWatcher, Uninterpretable
 from milepost.sim import OllamaEngine
+from rig.ollama_server import OllamaServer
+from rig.simulated import conversation, rigged
 from tests.support.client import client_of
 
 TURNS = conversation(500, [200] * 3, "agent")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks.simulated import conversation, rigged
 from milepost.sim import PagedCache, SglangEngine, VllmEngine
+from rig.simulated import conversation, rigged
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}
 BY_PRIORITY = {"radix_eviction_policy": "priority"}

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from benchmarks.simulated import ANSWER, conversation, rigged, say
 from milepost.sim import ChainCache, StrataEngine
+from rig.simulated import ANSWER, conversation, rigged, say
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}
 TURNS = conversation(3_000, [1_000] * 20, "agent")

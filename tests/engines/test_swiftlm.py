@@ -1,7 +1,6 @@
 import pytest
 
 from benchmarks.published import side_request
-from benchmarks.simulated import conversation, rigged, say
 from milepost.cache.beliefs import Habits
 from milepost.cache.entry import ATTENTION
 from milepost.cache.inference import inferred_reuse
@@ -9,6 +8,7 @@ from milepost.cache.turn_mirror import TurnMirror
 from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.sim import SwiftEngine, TurnCache
 from milepost.sim.model import Speed
+from rig.simulated import conversation, rigged, say
 from tests.support.client import Client
 from tests.support.prompts import ask, read, reuse, text
 

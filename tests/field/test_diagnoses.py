@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from benchmarks.simulated import rigged
 from milepost.config import Tenant
 from milepost.sim import PagedCache, VllmEngine, template
+from rig.simulated import rigged
 from tests.field.cache_misses import chain, entries, llama, milepost, say, text, tool_round
 from tests.field.test_cache_misses_displacement import flattened, forty_turns
 from tests.field.test_cache_misses_prediction import tool_loop_then_a_human_message

@@ -6,7 +6,7 @@ import pytest
 from yarl import URL
 
 from milepost.gateway.forwarding import Forwarder
-from milepost.identify import Identifier
+from milepost.prompts import Identifier
 from tests.support.client import CHAT
 from tests.support.scripted import Scripted, proxying, replying
 from tests.support.wire import chat, usage

@@ -16,7 +16,7 @@ from milepost.gateway import body_limits, reading
 from milepost.gateway.connections import raise_file_limit
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.traffic import has_room
-from milepost.identify.bodies import Bodies
+from milepost.prompts.bodies import Bodies
 from milepost_tokenizers.steps import finish
 from tests.support.client import PATIENCE, until
 from tests.support.scripted import Scripted, answer, hang, proxying, sending

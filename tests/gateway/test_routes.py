@@ -5,13 +5,13 @@ import json
 import pytest
 from yarl import URL
 
-from benchmarks.make_models import model_path
-from benchmarks.servers import Server
-from benchmarks.tools import llama_server
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import Route, classify
+from rig.make_models import model_path
+from rig.servers import Server
+from rig.tools import llama_server
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, hang, like_llama, proxying, replying, sending
 from tests.support.wire import chat

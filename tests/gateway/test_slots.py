@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from benchmarks.agents import say
-from benchmarks.rig import Rig, rig
-from benchmarks.simulated import conversation, rigged
 from benchmarks.store import dialogue, extended
 from milepost.sim import LlamaEngine, SlotCache
+from rig.agents import say
+from rig.one_server import Rig, rig
+from rig.simulated import conversation, rigged
 
 SYSTEM = say("system", 6_000, random.Random(1))
 

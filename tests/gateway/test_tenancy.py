@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from benchmarks.agents import say
-from benchmarks.rig import MOUNTED
 from benchmarks.store import dialogue, extended
 from milepost.config import Tenant
+from rig.agents import say
+from rig.one_server import MOUNTED
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, proxying
 from tests.support.wire import chat

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.simulated import conversation, rigged
 from milepost.cli import main
 from milepost.replay.timing import Processor, in_virtual_time, now
 from milepost.replay.trace import half, read_trace
 from milepost.sim import LlamaEngine, SlotCache
+from rig.simulated import conversation, rigged
 
 MOONCAKE = [
     {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
@@ -51,7 +51,11 @@ def test_a_trace_is_read_as_people_save_it(tmp_path, saved):
     path = trace(tmp_path, MOONCAKE)
     path.write_bytes(saved(path.read_text()))
     first, _, third = read_trace([path])
-    assert (third.at, third.prompt.common(first.prompt), third.turn.outline[0]) == (6, 1024, first.turn.tip)
+    assert (third.at, third.prompt.common(first.prompt), third.turn.message_hashes[0]) == (
+        6,
+        1024,
+        first.turn.last_message_hash,
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from milepost.cache.entry import ATTENTION
 from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Ask, Outcome
 from milepost.cache.paged_mirror import PagedMirror
-from milepost.cache.retention import Retention
+from milepost.core.retention import Retention
 from milepost.engines.llamacpp.mirror import LlamaMirror
 from milepost.engines.llamacpp.rules import SlotRules
 from milepost.routing.arrival import GAP_SECONDS
@@ -32,9 +32,11 @@ def pages():
 
 def demand(system, *messages, **turn):
     tokens = system + [token for message in messages for token in message]
-    outline = [hash(tuple(map(tuple, messages[: end + 1]))) for end in range(len(messages))]
-    whole = prompt(tokens, root=len(system), opening=len(system) + len(messages[0]), settled=len(tokens))
-    return Demand(Ask(whole, outline[-1]), Turn(outline, **turn))
+    message_hashes = [hash(tuple(map(tuple, messages[: end + 1]))) for end in range(len(messages))]
+    whole = prompt(
+        tokens, system_end=len(system), first_turn_end=len(system) + len(messages[0]), last_message_end=len(tokens)
+    )
+    return Demand(Ask(whole, message_hashes[-1]), Turn(message_hashes, **turn))
 
 
 class Fleet:

@@ -7,9 +7,9 @@ from itertools import pairwise
 import aiohttp
 import pytest
 
-from benchmarks.agents import say
 from milepost.sim import LlamaEngine, SlotCache
 from milepost.sim.caches.base import Task
+from rig.agents import say
 
 MIB = 1024**2
 # These are the sizes in the prompt cache of a token, and of hybrid-scale's recurrent state.

@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from benchmarks.redis_servers import RedisServer, cluster, sentinel_group
 from milepost.config import Settings
 from milepost.config.redis_url import read_redis_url
 from milepost.state.local import LocalState
 from milepost.state.shared import shared
+from rig.redis_servers import RedisServer, cluster, sentinel_group
 from tests.state.scenes import enrol, new_ledger
 
 

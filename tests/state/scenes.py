@@ -43,10 +43,10 @@ def enrol(state):
 def turn(name, turns=1, length=1000):
     """A conversation with a system prompt of 512 tokens that all share."""
     tokens = text("system", 512) + [token for number in range(turns) for token in text(f"{name}{number}", length)]
-    outline = [sum(text(f"{name}{number}", 8)) for number in range(turns)]
-    whole = prompt([*tokens, 1, 2], root=512, opening=512 + length, settled=len(tokens))
-    ask = Ask(whole, outline[-1], may_hint=True, route="chat", user_starts=[*range(512, len(tokens), length)])
-    return Demand(ask, Turn(outline, chain=whole.chain), f"{name}-{turns}")
+    message_hashes = [sum(text(f"{name}{number}", 8)) for number in range(turns)]
+    whole = prompt([*tokens, 1, 2], system_end=512, first_turn_end=512 + length, last_message_end=len(tokens))
+    ask = Ask(whole, message_hashes[-1], may_hint=True, route="chat", user_starts=[*range(512, len(tokens), length)])
+    return Demand(ask, Turn(message_hashes, chain=whole.chain), f"{name}-{turns}")
 
 
 def bid(state, demand, backend):

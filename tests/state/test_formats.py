@@ -8,7 +8,6 @@ import msgpack
 import pytest
 from xxhash import xxh32_digest
 
-from benchmarks.simulated import conversation, rigged
 from milepost.config.redis_url import read_redis_url
 from milepost.replay.trace import read_trace
 from milepost.sim import LlamaEngine, SlotCache
@@ -21,6 +20,7 @@ from milepost.state.orders import Order
 from milepost.state.orders_file import read_orders
 from milepost.state.responses_file import ResponsesFile
 from milepost.store.catalogue import Catalogue
+from rig.simulated import conversation, rigged
 from tests.state.scenes import bid, files, load, turn
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -117,7 +117,11 @@ def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):
 
 def test_version_1_of_the_recorded_trace_opens_whole():
     first, second = read_trace([FIXTURES / "trace-1.jsonl"])
-    assert (second.after, second.prompt.common(first.prompt), second.prompt.root) == (first, first.prompt.tokens, 100)
+    assert (second.after, second.prompt.common(first.prompt), second.prompt.system_end) == (
+        first,
+        first.prompt.tokens,
+        100,
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import signal
 import pytest
 import trustme
 
-from benchmarks.redis_servers import RedisServer, sentinel_group
-from benchmarks.servers import free_port
 from milepost.state import shared, wire
 from milepost.state.changes import Noted
 from milepost.state.orders import Order
+from rig.redis_servers import RedisServer, sentinel_group
+from rig.servers import free_port
 from tests.state.scenes import bid, claim, eventually, files, finish, load, new_ledger, serve, turn
 
 QUICK = {"claim_period": 1, "redis_timeout": 0.3}

@@ -8,17 +8,17 @@ from itertools import product
 import aiohttp
 import pytest
 
-from benchmarks.agents import say
 from benchmarks.fleet import FolderGauge
-from benchmarks.make_models import model_path
-from benchmarks.redis_servers import until
-from benchmarks.rig import MOUNTED, ONE_SLOT, STORE, Rig, rig
-from benchmarks.servers import counter
 from benchmarks.store import branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.engines.slot_routes import SlotRoutes
 from milepost.gateway.preparing import Preparer
+from rig.agents import say
+from rig.make_models import model_path
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
+from rig.redis_servers import until
+from rig.servers import counter
 from tests.state.scenes import eventually
 
 KINDS = ["hybrid", "window", "attention"]

@@ -7,14 +7,14 @@ import re
 import aiohttp
 import pytest
 
-from benchmarks.agents import say
-from benchmarks.make_models import adapter_path, model_path, projector_path
-from benchmarks.pictures import png_data_url
-from benchmarks.rig import MOUNTED, ONE_SLOT, rig
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token
-from benchmarks.servers import counter
 from benchmarks.store import dialogue, extended
-from benchmarks.tools import chat_template
+from rig.agents import say
+from rig.make_models import adapter_path, model_path, projector_path
+from rig.one_server import MOUNTED, ONE_SLOT, rig
+from rig.pictures import png_data_url
+from rig.servers import counter
+from rig.tools import chat_template
 
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
 ON, OFF = [{"id": 0, "scale": 1.0}], [{"id": 0, "scale": 0.0}]

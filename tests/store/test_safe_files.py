@@ -7,11 +7,11 @@ import stat
 import aiohttp
 import pytest
 
-from benchmarks.make_models import adapter_path
-from benchmarks.rig import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token
 from benchmarks.store import dialogue, extended
 from milepost.core.compat import Weights
+from rig.make_models import adapter_path
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
 
 CHAT, OTHER = dialogue(600, 1400, 2), dialogue(60, 700, 1, seed=3)
 LONGER = extended(CHAT, 50)

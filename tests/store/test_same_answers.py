@@ -5,14 +5,14 @@ import random
 import aiohttp
 import pytest
 
-from benchmarks.agents import say
 from benchmarks.faults import FAULTS, fault_run
-from benchmarks.rig import ONE_SLOT
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
 from benchmarks.store import extended
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.store import older_builds
+from rig.agents import say
+from rig.one_server import ONE_SLOT
 
 
 @pytest.mark.parametrize(

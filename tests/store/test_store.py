@@ -228,7 +228,9 @@ words = strategies.lists(strategies.integers(1, 3), min_size=1, max_size=6)
 def test_the_index_finds_what_looking_at_every_file_would(saved, tokens, trimmable):
     catalogue, asked = Catalogue(), prompt(tokens)
     for number, each in enumerate(saved):
-        catalogue.put(SlotFile(str(number), "v", Entry(prompt(each, settled=len(each)), 0.0), 1, len(each), trimmable))
+        catalogue.put(
+            SlotFile(str(number), "v", Entry(prompt(each, last_message_end=len(each)), 0.0), 1, len(each), trimmable)
+        )
     found, every = (
         [file.reuse(asked) for file in among] for among in (catalogue.matching("v", asked), catalogue.files.values())
     )

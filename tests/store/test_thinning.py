@@ -3,12 +3,12 @@
 import pytest
 
 from milepost.cache.entry import Entry
-from milepost.cache.retention import Checkpoint
+from milepost.core.retention import Checkpoint
 from milepost.store.rules import Rules
 from milepost.store.thinning import kept_checkpoints, with_checkpoints
 from tests.support.prompts import prompt, text
 
-ENTRY = Entry(prompt(text("a", 12_000), root=1_000, boundaries=range(1_000, 12_000, 1_000)), 0.0)
+ENTRY = Entry(prompt(text("a", 12_000), system_end=1_000, boundaries=range(1_000, 12_000, 1_000)), 0.0)
 TURNS = [*range(1_000, 12_000, 1_000), 11_996]
 
 

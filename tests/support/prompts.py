@@ -4,7 +4,7 @@ from array import array
 from itertools import count
 
 from milepost.cache.mirror import Ask, Outcome
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 
 _tickets = count(1)
 

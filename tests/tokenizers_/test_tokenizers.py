@@ -7,13 +7,13 @@ from array import array
 
 import pytest
 
-from benchmarks.make_models import write_hf_tokenizer
 from milepost_tokenizers import counters, hf
 from milepost_tokenizers.engine import EngineTokenizer
 from milepost_tokenizers.layout import SAMPLE, Layout
 from milepost_tokenizers.steps import finish
 from milepost_tokenizers.tokenizer import inline
 from milepost_tokenizers.vocabulary import Vocabulary
+from rig.make_models import write_hf_tokenizer
 
 WORDS = ["the", "it's", "x", "12", "é", "雨", "\n", "\n\n", " ", "  ", ".", "<|", "<|im_start|>", "<|im_end|>"]
 

@@ -8,7 +8,7 @@ from typing import Any
 from milepost.admin.desk import Call, Desk, page
 from milepost.admin.schemas import BackendView, Dropped, Page
 from milepost.config.backends import backend_from
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 from milepost.engines.backend import Backend, Health
 from milepost.gateway.refusal import Refusal, quoted
 from milepost.store.jobs import Occasion
@@ -33,7 +33,7 @@ async def add_backend(desk: Desk, call: Call) -> BackendView:
     table = {key.replace("_", "-"): value for key, value in call.fields.items() if value != ""}
     try:
         settings = await asyncio.to_thread(backend_from, table)
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise Refusal(400, "invalid_backend", str(mistake)) from None
     for other in desk.fleet.backends.values():
         if other.name == settings.name or other.settings.url == settings.url:

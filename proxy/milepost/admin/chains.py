@@ -107,11 +107,15 @@ def _tree(ledger: Ledger) -> Tree:
 
 
 def _views(ledger: Ledger, uses: dict[int, float], now: float) -> list[Chain]:
-    tips = {tip: thread.chain for tip, thread in ledger.threads.newest() if thread.chain in uses}
+    tips = {
+        last_message_hash: thread.chain for last_message_hash, thread in ledger.threads.newest() if thread.chain in uses
+    }
     held: dict[int, dict[str, Entry]] = {chain: {} for chain in uses}
     for name, standing in ledger.standings.items():
         for entry in standing.mirror.entries():
-            if (chain := tips.get(entry.tip)) is not None and entry.used >= held[chain].get(name, entry).used:
+            if (chain := tips.get(entry.last_message_hash)) is not None and entry.used >= held[chain].get(
+                name, entry
+            ).used:
                 held[chain][name] = entry
     tree = _tree(ledger)
     owners: dict[SlotFile, set[int]] = {}
@@ -140,7 +144,7 @@ def _view(
     return Chain(
         chain_id(chain),
         max((entry.length for entry in entries), default=0),
-        max((entry.prompt.root for entry in entries), default=0),
+        max((entry.prompt.system_end for entry in entries), default=0),
         sorted(
             {
                 *(mark for holder in holders for mark in holder.checkpoints),

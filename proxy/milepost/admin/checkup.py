@@ -21,7 +21,7 @@ from milepost.engines.probe import NotReady, probe
 from milepost.engines.slot_routes import SavesSlots, SlotRoutes
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.probing import OTHER_FOLDER, founder, probe_files
-from milepost.identify import Identifier
+from milepost.prompts import Identifier
 from milepost.state.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
 

@@ -19,7 +19,7 @@ from milepost.engines.link import NETWORK_ERRORS
 from milepost.gateway.demands import identify
 from milepost.gateway.fleet import Pool
 from milepost.gateway.refusal import Refusal, quoted, unavailable
-from milepost.identify import Identity
+from milepost.prompts import Identity
 from milepost.routing.choice import STRATEGIES, Bid, Demand
 
 # Two tokens, since the first is never fed back, and an older llama.cpp that holds just the prompt may abort on it.

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from milepost.cache.mirror import Ask
-from milepost.cache.prompt import Prompt, common_blocks
+from milepost.core.prompt import Prompt, common_blocks
 
 
 def aligned(ask: Ask, counted: int, earlier: Prompt | None) -> Ask:
@@ -29,9 +29,9 @@ def aligned(ask: Ask, counted: int, earlier: Prompt | None) -> Ask:
     prompt_as_counted = replace(
         prompt,
         ends=ends,
-        root=moved(prompt.root),
-        opening=moved(prompt.opening),
-        settled=moved(prompt.settled),
+        system_end=moved(prompt.system_end),
+        first_turn_end=moved(prompt.first_turn_end),
+        last_message_end=moved(prompt.last_message_end),
         boundaries=[moved(position) for position in prompt.boundaries],
     )
     user_starts = [moved(position) for position in ask.user_starts]

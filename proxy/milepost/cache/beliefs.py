@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import ATTENTION, HYBRID, Entry, Rewind
 from milepost.cache.mirror import Ask
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 
 MOST_VOTES = 8  # a belief can be overturned in this many requests, however old it is
 PROOF = 6  # votes for resuming just where a checkpoint was expected, well short of what matched
@@ -89,5 +89,5 @@ class Credit:
         if cached < expected // 2:
             self.level = self.level * DOUBT if doubted else DOUBT
             self.since = self.since if doubted else now
-        elif doubted and expected > ask.prompt.root + ask.tolerance:  # anyone may have read the root since
+        elif doubted and expected > ask.prompt.system_end + ask.tolerance:  # anyone may have read the root since
             self.since = entry.used

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Checkpoint, Retention, thin
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Checkpoint, Retention, thin
 
 Chain = tuple[Checkpoint, ...]
 
@@ -26,9 +26,9 @@ class Spacing:
 
 def stops(prompt: Prompt, start: int, spacing: Spacing, pin: int | None = None, fleeting: bool = False) -> Chain:
     """The checkpoints that a read from `start` takes."""
-    turn = prompt.settled or prompt.tokens
-    rooted = not start and 0 < spacing.shortest_root <= prompt.root
-    marks = {prompt.root: False} if rooted else {}
+    turn = prompt.last_message_end or prompt.tokens
+    rooted = not start and 0 < spacing.shortest_root <= prompt.system_end
+    marks = {prompt.system_end: False} if rooted else {}
     if not fleeting:
         marks[turn] = False
         if pin is not None and start < pin < turn:
@@ -67,11 +67,11 @@ def best_pin(prompt: Prompt, start: int, kept: Chain) -> int | None:
 
     Only the part still to be read can be chosen from: the engine cannot go back to take a checkpoint.
     """
-    length = prompt.settled - prompt.root
+    length = prompt.last_message_end - prompt.system_end
     pinned = next((checkpoint.position for checkpoint in kept if checkpoint.pinned), None)
-    if pinned is not None and length < OUTGROWN * (pinned - prompt.root):
+    if pinned is not None and length < OUTGROWN * (pinned - prompt.system_end):
         return None
     # The engine renders the messages before the pin alone, and some templates refuse that without a user's message.
-    lowest = max(start + 1, prompt.opening, prompt.root + LEAST_PINNED)
-    choices = (position for position in prompt.boundaries if lowest <= position < prompt.settled)
-    return min(choices, key=lambda position: abs(position - prompt.root - length / 2), default=None)
+    lowest = max(start + 1, prompt.first_turn_end, prompt.system_end + LEAST_PINNED)
+    choices = (position for position in prompt.boundaries if lowest <= position < prompt.last_message_end)
+    return min(choices, key=lambda position: abs(position - prompt.system_end - length / 2), default=None)

@@ -8,9 +8,9 @@ from milepost.cache.chain import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stop
 from milepost.cache.contents import PARKED, Held
 from milepost.cache.entry import HYBRID, Entry
 from milepost.cache.mirror import Ask, Loss, Offer
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Checkpoint, Retention
 from milepost.cache.shelf import ShelfMirror
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Checkpoint, Retention
 
 NO_CHECKPOINTS = -1  # the hint for a request that nothing will continue; any other is a position to pin
 SLACK = 64  # tokens by which a count may differ from a checkpoint's position and still mean that checkpoint
@@ -72,7 +72,7 @@ class ChainMirror(ShelfMirror):
     def load(self, slot: int, entry: Entry | None) -> None:
         """A file was restored. It holds only the deepest checkpoint, and what it replaces is not parked."""
         if entry is not None:
-            entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.settled or entry.length, entry.used),))
+            entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.last_message_end or entry.length, entry.used),))
         self._live, self._live_is_fleeting = entry, False
 
     def scrub(self, slot: int) -> None:
@@ -115,7 +115,7 @@ class ChainMirror(ShelfMirror):
     def _result(self, ask: Ask, source: Entry | None, reuse: int, now: float) -> Entry:
         prompt, chain = ask.prompt, source.checkpoints if source and reuse else ()
         start = self._reuse(source, prompt) if source and reuse else 0
-        if abs(reuse - start) > SLACK and reuse < (prompt.settled or prompt.tokens):
+        if abs(reuse - start) > SLACK and reuse < (prompt.last_message_end or prompt.tokens):
             start = reuse  # the engine had a checkpoint where the mirror had none
             chain = (*(c for c in chain if c.position < start - SLACK), Checkpoint(start, now))
         pin = None if ask.media or ask.fleeting or self._retention.capacity < FEWEST_FOR_A_PIN else ask.pin
@@ -126,7 +126,7 @@ class ChainMirror(ShelfMirror):
         chain = grow(chain, start, stops(prompt, start, self._spacing, pin, ask.fleeting), self._retention, now, pin)
         if ask.fleeting:
             prompt = prompt.cut(chain[-1].position if chain else 0)
-        return Entry(prompt, now, ask.tip, checkpoints=chain)
+        return Entry(prompt, now, ask.last_message_hash, checkpoints=chain)
 
     def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         parked = self._parked_after(ask, source)
@@ -155,7 +155,9 @@ class ChainMirror(ShelfMirror):
             return parked
         if source is live and (reuse >= live.length or (ask.pin is not None and abs(reuse - ask.pin) <= SLACK)):
             return parked
-        others = [entry for entry in parked if entry.common(live.prompt) < (entry.prompt.settled or entry.length)]
+        others = [
+            entry for entry in parked if entry.common(live.prompt) < (entry.prompt.last_message_end or entry.length)
+        ]
         if len(others) >= parking.slots:
             oldest = next((entry for entry in others if not any(c.pinned for c in entry.checkpoints)), None)
             if oldest is None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from milepost.cache.entry import ATTENTION, Entry, Rewind
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 
 Entries = tuple[Entry, ...]
 Pressure = Literal["warning", "critical"]

@@ -2,9 +2,9 @@
 
 import sys
 
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Checkpoint
-from milepost.value import value
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Checkpoint
+from milepost.core.value import value
 
 
 @value()
@@ -31,7 +31,7 @@ HYBRID = Rewind("hybrid", 0)
 class Entry:
     prompt: Prompt
     used: float
-    tip: int = 0  # the conversation's last message when this was read
+    last_message_hash: int = 0  # the conversation's last message when this was read
     reply: int = 0  # generated tokens that the engine holds after the prompt
     checkpoints: tuple[Checkpoint, ...] = ()
     checkpoints_made: int = 0  # the most that the engine can have made for it, predicted or not

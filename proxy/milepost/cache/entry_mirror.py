@@ -6,8 +6,8 @@ from milepost.cache.contents import Held
 from milepost.cache.entries import Entries, Pressure
 from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.mirror import Ask, Loss
-from milepost.cache.prompt import Prompt
 from milepost.cache.shelf import ShelfMirror
+from milepost.core.prompt import Prompt
 
 
 class EntryMirror(ShelfMirror):
@@ -28,8 +28,8 @@ class EntryMirror(ShelfMirror):
 
     def _result(self, ask: Ask, source: Entry | None, reuse: int, now: float) -> Entry:
         # A state that cannot be rewound is kept from before the reply's header, where the next turn still agrees.
-        whole = self.habits.rewind == ATTENTION or not ask.prompt.settled
-        return Entry(ask.prompt if whole else ask.prompt.cut(ask.prompt.settled), now, ask.tip)
+        whole = self.habits.rewind == ATTENTION or not ask.prompt.last_message_end
+        return Entry(ask.prompt if whole else ask.prompt.cut(ask.prompt.last_message_end), now, ask.last_message_hash)
 
     def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         hit, _ = entries.best_match(self._entries, result.prompt, self.habits.rewind)

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from milepost.cache.contents import Contents
 from milepost.cache.entry import Entry
-from milepost.cache.prompt import Prompt
 from milepost.cache.sighting import Sighting
-from milepost.value import value
+from milepost.core.prompt import Prompt
+from milepost.core.value import value
 
 UNSEEN = Sighting()
 
@@ -19,7 +19,7 @@ UNSEEN = Sighting()
 @value()
 class Ask:
     prompt: Prompt
-    tip: int = 0
+    last_message_hash: int = 0
     exact: bool = True
     slot: int | None = None  # the client's own choice
     may_hint: bool = False

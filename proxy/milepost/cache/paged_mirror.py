@@ -8,9 +8,9 @@ from milepost.cache.contents import Held
 from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.index import PrefixIndex
 from milepost.cache.mirror import Ask, Loss, Offer
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Checkpoint
 from milepost.cache.shelf import ShelfMirror
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Checkpoint
 
 NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
 MOST_STATES = 8
@@ -62,7 +62,9 @@ class PagedMirror(ShelfMirror):
         inherited = [state.position for state in source.checkpoints_to(reuse)] if source else []
         positions = sorted({*inherited, junction, self._whole_blocks(ask.prompt.tokens - 1)} - {0})
         kept = positions if len(positions) <= MOST_STATES else positions[:1] + positions[1 - MOST_STATES :]
-        return Entry(ask.prompt, now, ask.tip, checkpoints=tuple(Checkpoint(position, now) for position in kept))
+        return Entry(
+            ask.prompt, now, ask.last_message_hash, checkpoints=tuple(Checkpoint(position, now) for position in kept)
+        )
 
     def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         if self._capacity is None:
@@ -79,7 +81,7 @@ class PagedMirror(ShelfMirror):
 
     def _store(self, ask: Ask, result: Entry, hit: Entry | None, reply: int) -> None:
         for entry in self._index.near(result.prompt.keys):
-            if entry.common(result.prompt) >= (entry.prompt.settled or entry.length):
+            if entry.common(result.prompt) >= (entry.prompt.last_message_end or entry.length):
                 self._drop(entry)
         self._add(result)
 

@@ -10,8 +10,8 @@ from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer, Outcome
-from milepost.cache.prompt import Prompt
-from milepost.value import value
+from milepost.core.prompt import Prompt
+from milepost.core.value import value
 
 MOST_PENDING = 16  # running requests that a new one is compared with
 LARGEST_RATIO = 4  # no two tokenizers differ by more

@@ -6,8 +6,8 @@ from milepost.cache.beliefs import Habits
 from milepost.cache.contents import Held
 from milepost.cache.entry import ATTENTION, Entry
 from milepost.cache.mirror import Ask, Loss
-from milepost.cache.prompt import Prompt
 from milepost.cache.shelf import ShelfMirror
+from milepost.core.prompt import Prompt
 
 ASSISTANT, USER, SYSTEM = range(3)
 
@@ -35,7 +35,7 @@ class TypedMirror(ShelfMirror):
         return self.entries()
 
     def _result(self, ask: Ask, source: Entry | None, reuse: int, now: float) -> Entry:
-        return Entry(ask.prompt, now, ask.tip)
+        return Entry(ask.prompt, now, ask.last_message_hash)
 
     def _losses(self, ask: Ask, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         kept = [entry for _, entry in self._after(ask, result, source)]
@@ -53,9 +53,9 @@ class TypedMirror(ShelfMirror):
         prompt, held = ask.prompt, self._held
         reuse = self._reuse(source, prompt) if source else 0
         if ask.user_last and not ask.media:
-            for kind, end in ((SYSTEM, prompt.root), (USER, prompt.settled)):
+            for kind, end in ((SYSTEM, prompt.system_end), (USER, prompt.last_message_end)):
                 if end > reuse:
-                    held = self._inserted(held, kind, Entry(prompt.cut(end), result.used, ask.tip))
+                    held = self._inserted(held, kind, Entry(prompt.cut(end), result.used, ask.last_message_hash))
         return self._inserted(held, ASSISTANT, result)
 
     def _inserted(self, held: Typed, kind: int, new: Entry) -> Typed:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.mistakes import ConfigError, nearest, quoted
 from milepost.logs import escape
 
 # Each is a module of this package with a `run(arguments) -> int`, imported only when called.
@@ -37,7 +37,7 @@ examples:
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(*(sys.argv[1:] if arguments is None else arguments))
-    except Mistake as mistake:
+    except ConfigError as mistake:
         print(f"milepost: {escape(str(mistake))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -57,7 +57,7 @@ def _dispatch(word: str = "--help", *rest: str) -> int:
     elif word.startswith("-"):
         flag = word.partition("=")[0]
         guess = nearest(flag, ("--help", "--version"), cutoff=0.7) or "`milepost serve` with that flag"
-        raise Mistake(f"{quoted(flag)} is not a command; did you mean {guess}?")
+        raise ConfigError(f"{quoted(flag)} is not a command; did you mean {guess}?")
     else:
-        raise Mistake(f"unknown command {quoted(word)}; did you mean {nearest(word, COMMANDS)}?")
+        raise ConfigError(f"unknown command {quoted(word)}; did you mean {nearest(word, COMMANDS)}?")
     return 0

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 from milepost.config.backend_options import BACKEND_OPTIONS
-from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.mistakes import ConfigError, nearest, quoted
 from milepost.config.option import Source
 from milepost.config.options import OPTIONS
 
@@ -17,16 +17,16 @@ def read_config(path: Path, warnings: list[str]) -> Source:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise Mistake(f"cannot read the config file {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
     if len(data) > LARGEST_FILE:
-        raise Mistake(f"{path} is over 1 MiB, too large to be a config file")
+        raise ConfigError(f"{path} is over 1 MiB, too large to be a config file")
     try:
         values = tomllib.loads(_decode(data).replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Mistake(f"{path}: line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        raise ConfigError(f"{path}: line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise Mistake(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
     _check_keys(values, path)
     return Source(values, lambda option: f"{path}: {option.key}", warnings, path.parent)
 
@@ -46,5 +46,5 @@ def _check_keys(values: dict[str, object], path: Path) -> None:
         if key in known:
             continue
         if any(key == option.key for option in BACKEND_OPTIONS):
-            raise Mistake(f"{path}: {key} is a backend's setting; move it into a [[backend]] table")
-        raise Mistake(f"{path}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")
+            raise ConfigError(f"{path}: {key} is a backend's setting; move it into a [[backend]] table")
+        raise ConfigError(f"{path}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from milepost.config.backend_options import BACKEND_OPTIONS
 from milepost.config.kinds import BOOLEAN, SECRET
-from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.mistakes import ConfigError, nearest, quoted
 from milepost.config.option import Option, Source
 from milepost.config.options import BACKEND
 
@@ -16,7 +16,7 @@ ADMIN_KEY = Option("admin-key", SECRET, "the key to the admin API (default: $MIL
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Mistake(message.removeprefix("argument "))
+        raise ConfigError(message.removeprefix("argument "))
 
 
 def read_flags(
@@ -52,13 +52,13 @@ def _help(option: Option, default: object) -> str:
     return (option.help + shown).replace("%", "%%")
 
 
-def _unknown(word: str, options: Sequence[Option]) -> Mistake:
+def _unknown(word: str, options: Sequence[Option]) -> ConfigError:
     if not word.startswith("-"):
         if BACKEND in options and ":" in word:
-            return Mistake(f"unexpected argument {quoted(word)}; put --backend before each URL")
-        return Mistake("unexpected argument without a flag; see --help")  # not repeated: it may be a key
+            return ConfigError(f"unexpected argument {quoted(word)}; put --backend before each URL")
+        return ConfigError("unexpected argument without a flag; see --help")  # not repeated: it may be a key
     flag = word.partition("=")[0]
     if BACKEND in options and any(flag == option.flag for option in BACKEND_OPTIONS):
-        return Mistake(f"{flag} is a backend's setting; put it in a [[backend]] table of the --config file")
+        return ConfigError(f"{flag} is a backend's setting; put it in a [[backend]] table of the --config file")
     flags = [*(option.flag for option in options), "--help"]
-    return Mistake(f"unknown flag {quoted(flag)}; did you mean {nearest(flag, flags)}?")
+    return ConfigError(f"unknown flag {quoted(flag)}; did you mean {nearest(flag, flags)}?")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from milepost.config import Settings
-from milepost.config.mistakes import Mistake, quoted
+from milepost.config.mistakes import ConfigError, quoted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -35,8 +35,12 @@ def binding(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (socket.gaierror, UnicodeError):
-        raise Mistake(f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1") from None
+        raise ConfigError(
+            f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1"
+        ) from None
     except OSError as error:
         flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         reason = os.strerror(error.errno) if error.errno else error
-        raise Mistake(f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}") from None
+        raise ConfigError(
+            f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}"
+        ) from None

@@ -8,7 +8,7 @@ from typing import Any
 from milepost.cli.config_file import read_config
 from milepost.config import Settings
 from milepost.config.backends import read_backends
-from milepost.config.mistakes import Mistake, nearest
+from milepost.config.mistakes import ConfigError, nearest
 from milepost.config.option import Source
 from milepost.config.options import BACKEND, CONFIG, OPTIONS
 from milepost.config.proxy import is_loopback
@@ -25,13 +25,13 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
                 warnings.append(f"{giving[0].where(option)} replaces the backends of {giving[1].where(option)}")
             fields[option.field] = read_backends(giving[0]) if option is BACKEND else giving[0].read(option)
     if not fields.get(BACKEND.field):
-        raise Mistake("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
+        raise ConfigError("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
     tenants = fields.get("tenants", ())
     keys = [*(tenant.key for tenant in tenants), *filter(None, [fields.get("api_key")])]
     if len({*keys}) < len(keys):
-        raise Mistake("--tenant: each tenant needs a key of its own, which is not --api-key either")
+        raise ConfigError("--tenant: each tenant needs a key of its own, which is not --api-key either")
     if fields.get("admin_key") in keys:
-        raise Mistake("--admin-key: the admin API needs a key of its own, which no client has")
+        raise ConfigError("--admin-key: the admin API needs a key of its own, which no client has")
     settings = Settings(**{"state_dir": _state_home(environ) / "milepost", **fields})
     if not settings.guarded and not is_loopback(settings.host):
         warnings.append(f"anyone who can reach {settings.host}:{settings.port} can use the backends; set --api-key")

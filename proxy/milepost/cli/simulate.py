@@ -27,7 +27,7 @@ from milepost.config.kinds import (
     read_size,
     show_size,
 )
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 from milepost.config.option import Option, Source
 from milepost.replay.engines import Machine
 from milepost.replay.plot import Bar, bar_charts
@@ -96,13 +96,13 @@ def run(arguments: Sequence[str]) -> int:
     paths = [Path(word) for word in takewhile(lambda word: not word.startswith("-"), arguments)]
     chosen = _read(arguments[len(paths) :])
     if not paths:
-        raise Mistake("name a trace first, as in: milepost simulate trace.jsonl --backends 2,4")
+        raise ConfigError("name a trace first, as in: milepost simulate trace.jsonl --backends 2,4")
     machine = Machine(**{each.name: chosen[each.name] for each in fields(Machine)})
     requests = read_trace(paths)
     requests = half(requests, chosen["half"]) if "half" in chosen else requests
     fitting = [request for request in requests if request.prompt.tokens < machine.context]
     if not fitting:
-        raise Mistake("no request of the trace fits in --context")
+        raise ConfigError("no request of the trace fits in --context")
     played = staggered(fitting, chosen["copies"], chosen["spread"], chosen["seed"])
     tokens, least = sum(request.prompt.tokens for request in played), least_read(played)
     contenders = _contenders(chosen, machine)
@@ -123,7 +123,7 @@ def run(arguments: Sequence[str]) -> int:
         try:
             path.write_text(plot(rows))
         except OSError as error:
-            raise Mistake(f"--plot: cannot write {path}: {error.strerror}") from None
+            raise ConfigError(f"--plot: cannot write {path}: {error.strerror}") from None
     return 0
 
 

@@ -18,7 +18,7 @@ from milepost.cli.flags import ADMIN_KEY, admin_key, read_flags
 from milepost.cli.settings import read_admin_settings
 from milepost.config.backend_url import URL
 from milepost.config.kinds import BOOLEAN, DIRECTORY, FILE
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 from milepost.config.option import Option, Source
 from milepost.config.proxy import is_loopback
 from milepost.logs import escape
@@ -80,15 +80,15 @@ async def _fetch(url: str, key: str | None) -> dict[str, Any]:
                 async with http.get(f"{url}/admin/{path}", allow_redirects=False) as response:
                     body = found[name] = await response.json()
                 if response.status == 401:
-                    raise Mistake(f"{url} needs its admin key; give --admin-key, or its --state-dir")
+                    raise ConfigError(f"{url} needs its admin key; give --admin-key, or its --state-dir")
                 if response.status == 403:
-                    raise Mistake(str(body["error"]["message"]))
+                    raise ConfigError(str(body["error"]["message"]))
                 if ("timeline" if name == "stats" else "items") not in body:
                     raise LookupError(name)
     except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
-        raise Mistake(f"{url} does not answer like Milepost; check --url") from None
+        raise ConfigError(f"{url} does not answer like Milepost; check --url") from None
     except (aiohttp.ClientError, TimeoutError):
-        raise Mistake(f"nothing answers at {url}; start `milepost serve`, or give --url") from None
+        raise ConfigError(f"nothing answers at {url}; start `milepost serve`, or give --url") from None
     return found
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from milepost.config import BackendSettings
 from milepost.config.backend_options import BACKEND_OPTIONS
 from milepost.config.backend_url import default_name
-from milepost.config.mistakes import Mistake, nearest, quoted
+from milepost.config.mistakes import ConfigError, nearest, quoted
 from milepost.config.option import Source
 from milepost.config.options import BACKEND, OPTIONS
 
@@ -15,9 +15,9 @@ def read_backends(source: Source) -> tuple[BackendSettings, ...]:
     backends = tuple(_read_backend(item, number, source) for number, item in enumerate(source.items(BACKEND), 1))
     urls, names = [backend.url for backend in backends], [backend.name for backend in backends]
     if url := _repeated(urls):
-        raise Mistake(f"{source.where(BACKEND)}: {url} is listed twice")
+        raise ConfigError(f"{source.where(BACKEND)}: {url} is listed twice")
     if name := _repeated(names):
-        raise Mistake(
+        raise ConfigError(
             f"{source.where(BACKEND)}: two backends are named {quoted(name)}; "
             "give each its own `name` in a [[backend]] table"
         )
@@ -51,24 +51,24 @@ def _check_keys(table: dict[str, object], where: str) -> None:
         if key in known:
             continue
         if key == "api-key":
-            raise Mistake(
+            raise ConfigError(
                 f"{where}: unknown key 'api-key'; a backend's own is `key`, and Milepost's goes above the first table"
             )
         if any(key == option.key for option in OPTIONS):
             # TOML puts every line after a table's header into that table.
-            raise Mistake(f"{where}: {key} is not a backend's setting; move it above the first [[backend]]")
-        raise Mistake(f"{where}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")
+            raise ConfigError(f"{where}: {key} is not a backend's setting; move it above the first [[backend]]")
+        raise ConfigError(f"{where}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")
     if "url" not in table:
-        raise Mistake(f"{where}: url is missing")
+        raise ConfigError(f"{where}: url is missing")
 
 
 def _check_certificates(path: Path, where: str) -> None:
     try:
         ssl.create_default_context(cafile=path)
     except ssl.SSLError:
-        raise Mistake(f"{where}: {path} holds no PEM certificate") from None
+        raise ConfigError(f"{where}: {path} holds no PEM certificate") from None
     except OSError as error:
-        raise Mistake(f"{where}: cannot read {path}: {error.strerror}") from None
+        raise ConfigError(f"{where}: cannot read {path}: {error.strerror}") from None
 
 
 def _repeated(values: list[str]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 LONGEST_ECHO = 80
 
 
-class Mistake(Exception):
+class ConfigError(Exception):
     """Ends the command with its message and status 2, and no traceback."""
 
 

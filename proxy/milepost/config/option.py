@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.config.kinds import Kind
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Source:
         try:
             value = option.kind.read(raw)
         except ValueError as error:
-            raise Mistake(f"{self.where(option)}: {error}") from None
+            raise ConfigError(f"{self.where(option)}: {error}") from None
         if option.raised_to is not None and value < option.raised_to:
             self.warnings.append(f"{self.where(option)}: {value} is too low; using {option.raised_to}")
             return option.raised_to

@@ -28,7 +28,7 @@ from milepost.config.redis_url import read_redis_url
 
 
 def read_tokenizer(raw: object) -> str:
-    from milepost.identify.spec import check_tokenizer  # --help should not wait for the tokenizers
+    from milepost.prompts.spec import check_tokenizer  # --help should not wait for the tokenizers
 
     spec = kinds.read_text(raw)
     check_tokenizer(spec)

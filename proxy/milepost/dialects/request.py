@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from milepost.core.value import value
 from milepost.dialects.fields import UNKNOWN, body_fields, unknown
-from milepost.value import value
 
 Message = dict[str, Any]
 

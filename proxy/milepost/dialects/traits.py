@@ -7,9 +7,9 @@ from typing import Any
 import orjson
 from xxhash import xxh32_intdigest
 
+from milepost.core.value import value
 from milepost.dialects.fields import UNKNOWN
 from milepost.dialects.request import SYSTEM_ROLES, Chat, texts
-from milepost.value import value
 
 MOST_TOOLS = 256
 MOST_SYSTEMS = 256

@@ -8,8 +8,8 @@ from milepost.cache.chain_mirror import ChainMirror
 from milepost.cache.entry_mirror import EntryMirror
 from milepost.cache.mirror import Mirror
 from milepost.cache.paged_mirror import PagedMirror
-from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
+from milepost.core.retention import Retention
 from milepost.engines.engine import Card, Description, Hinting, kinds_for, owned_by
 from milepost.engines.link import Link
 from milepost.engines.llamacpp.routes import ROUTES as LLAMA_ROUTES

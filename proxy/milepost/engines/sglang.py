@@ -62,9 +62,9 @@ class Sglang:
         if turn.side:
             return {"priority": SIDE_PRIORITY} if "priority" in usable else {}
         # Only a conversation that has come back is worth a session.
-        continued = 0 < ask.prompt.opening < ask.prompt.settled
+        continued = 0 < ask.prompt.first_turn_end < ask.prompt.last_message_end
         if "session_id" in usable and "session_params" not in fields and continued and hinting.sessions is not None:
-            name = f"milepost-{xxh3_64_hexdigest(ask.prompt.cut(ask.prompt.opening).keys)}"
+            name = f"milepost-{xxh3_64_hexdigest(ask.prompt.cut(ask.prompt.first_turn_end).keys)}"
             if hinting.sessions.use(name):
                 return {"session_id": name}
         return {}

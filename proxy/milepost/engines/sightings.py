@@ -7,7 +7,7 @@ from typing import Any
 from milepost.cache.sighting import Sighting
 from milepost.engines.backend import Backend
 from milepost.engines.engine import Load
-from milepost.identify import Identity
+from milepost.prompts import Identity
 
 
 def sightings(

@@ -6,11 +6,11 @@ from typing import Any
 
 from milepost.cache.chain_mirror import NO_CHECKPOINTS, ChainMirror, ChainRules, Parking
 from milepost.cache.mirror import Ask, Mirror
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Retention
 from milepost.config import BackendSettings
 from milepost.core.compat import Capabilities, CompatGroup, Weights, group_id
 from milepost.core.file_sizes import FileSizes
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Retention
 from milepost.engines.engine import Card, Description, Hinting, whole_number
 from milepost.engines.link import Link
 from milepost.engines.llamacpp.routes import public_props

@@ -7,7 +7,7 @@ from typing import Any
 from milepost.config import Settings, Tenant
 from milepost.gateway.headers import has_key
 from milepost.gateway.refusal import Refusal
-from milepost.identify.outline import utf8
+from milepost.prompts.message_hashes import utf8
 
 
 def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:

@@ -8,8 +8,8 @@ from typing import Any
 from xxhash import xxh3_64_intdigest, xxh32_digest
 
 from milepost.cache.mirror import Ask
-from milepost.cache.prompt import Prompt
 from milepost.config import Settings, Tenant
+from milepost.core.prompt import Prompt
 from milepost.dialects import Dialect
 from milepost.dialects.fields import engine_fields
 from milepost.dialects.priming import tools_alone
@@ -18,8 +18,8 @@ from milepost.engines.strata import client_pin
 from milepost.gateway.access import salt_for
 from milepost.gateway.fleet import Pool
 from milepost.gateway.headers import conversation_id, is_side_request
-from milepost.identify import Identity
-from milepost.identify.outline import utf8
+from milepost.prompts import Identity
+from milepost.prompts.message_hashes import utf8
 from milepost.routing.choice import Demand
 from milepost.routing.threads import Turn
 
@@ -47,7 +47,11 @@ async def identify(
     prompt = identity.prompt
     if isolated:
         ask = replace(ask, isolated=True)
-    elif settings.steer == "store" and prompt.opening >= prompt.settled and (cut := tools_alone(dialect.name, fields)):
+    elif (
+        settings.steer == "store"
+        and prompt.first_turn_end >= prompt.last_message_end
+        and (cut := tools_alone(dialect.name, fields))
+    ):
         primer = (await pool.identifier.identify(dialect, cut, name)).prompt
         if primer.tokens - primer.common(prompt) <= PRIMER_SLACK:  # or the template writes the tools further on
             ask = replace(ask, primer=primer.tokens)
@@ -64,15 +68,15 @@ def _ask_for(
 ) -> tuple[Ask, Turn]:
     prompt = identity.prompt
     label = conversation_id(headers)
-    key = xxh3_64_intdigest(utf8(label) + prompt.cut(prompt.root).keys) if label else None
-    turn = Turn(identity.outline, key, is_side_request(headers), prompt.chain)
+    key = xxh3_64_intdigest(utf8(label) + prompt.cut(prompt.system_end).keys) if label else None
+    turn = Turn(identity.message_hashes, key, is_side_request(headers), prompt.chain)
     own = engine_fields(dialect, fields)
     slot = own.get("id_slot")
     # Several completions at once take several slots, which one hint cannot name.
     single = own.get("n") in (None, 1) and own.get("n_cmpl") in (None, 1)
     ask = Ask(
         prompt,
-        turn.tip,
+        turn.last_message_hash,
         identity.exact,
         slot=slot if type(slot) is int and slot >= 0 else None,
         may_hint=hints and single and "id_slot" not in own,

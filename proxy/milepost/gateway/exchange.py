@@ -12,8 +12,8 @@ from milepost.gateway.events import EventStream
 from milepost.gateway.fleet import Pool
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import Route
-from milepost.identify import Identity
 from milepost.insight.causes import Diagnosis
+from milepost.prompts import Identity
 from milepost.routing.choice import Demand
 from milepost.state.claims import Claim
 

@@ -13,7 +13,7 @@ from milepost.engines.link import NETWORK_ERRORS
 from milepost.engines.ollama import models_in
 from milepost.engines.routes import Routes, public_card
 from milepost.gateway.refusal import Refusal, quoted, unavailable
-from milepost.identify import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
+from milepost.prompts import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
 
 UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
 LISTED_NAMES = 50

@@ -32,8 +32,8 @@ from milepost.gateway.routes import CONTROL, READS, STORED_RESPONSE, Route, clas
 from milepost.gateway.streams import HEADER as STREAM_HEADER
 from milepost.gateway.streams import Streams
 from milepost.gateway.traffic import Traffic
-from milepost.identify.bodies import Bodies
 from milepost.metrics import Metrics
+from milepost.prompts.bodies import Bodies
 
 BY_ID = (Route.STREAM, Route.RESPONSE)
 

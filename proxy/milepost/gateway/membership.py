@@ -7,7 +7,7 @@ import structlog
 
 from milepost.config import BackendSettings, Settings
 from milepost.config.backends import backend_from
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
 from milepost.engines.backend import Backend
 from milepost.engines.link import Link, Sessions
 from milepost.gateway.fleet import Fleet
@@ -66,6 +66,6 @@ class Membership:
                 continue
             try:
                 wanted[name] = backend_from(json.loads(str(order.value)) | {"name": name})
-            except (Mistake, ValueError, TypeError) as error:
+            except (ConfigError, ValueError, TypeError) as error:
                 log.warning("cannot use a backend that was added through the admin API", backend=name, cause=str(error))
         return wanted

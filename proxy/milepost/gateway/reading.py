@@ -15,7 +15,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from milepost.gateway.body_limits import SHORTEST_CHECKED, parsed_size
 from milepost.gateway.refusal import Refusal, quoted
-from milepost.identify.scanning import LONGEST_FOR_ORJSON
+from milepost.prompts.scanning import LONGEST_FOR_ORJSON
 from milepost_tokenizers.steps import sliced
 
 if sys.version_info >= (3, 14):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
+from milepost.core.value import value
 from milepost.dialects.traits import Traits
-from milepost.value import value
 
 Cause = Literal[
     "new_conversation", "prompt_changed", "no_checkpoint", "evicted", "backend_restarted", "moved_for_load", "unknown"
@@ -34,7 +34,7 @@ class Served:
     backend: str
     at: float
     prompt: Prompt
-    outline: Sequence[int]
+    message_hashes: Sequence[int]
     traits: Traits | None = None
     route: str = "chat"
     evicted_by: str | None = None
@@ -55,7 +55,7 @@ def diagnose(turn: Served, last: Served | None, cached: int, predicted: int, sla
     prompt = turn.prompt
     if last is None:
         return Diagnosis() if cached >= NEW_HIT * prompt.tokens else Diagnosis("new_conversation")
-    had = min(last.prompt.settled or last.prompt.tokens, prompt.settled or prompt.tokens)
+    had = min(last.prompt.last_message_end or last.prompt.tokens, prompt.last_message_end or prompt.tokens)
     if (lost := had - cached) <= slack:
         return Diagnosis()
     common = min(prompt.common(last.prompt), had)
@@ -68,7 +68,7 @@ def diagnose(turn: Served, last: Served | None, cached: int, predicted: int, sla
         return Diagnosis("evicted", lost, part, culprit=last.evicted_by)
     if turn.backend != last.backend:
         return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
-    if common < (last.prompt.settled or last.prompt.tokens) - slack:
+    if common < (last.prompt.last_message_end or last.prompt.tokens) - slack:
         return Diagnosis("no_checkpoint", lost, part)
     if last.unseated_by:
         return Diagnosis("evicted", lost, culprit=last.unseated_by)
@@ -85,9 +85,12 @@ def _difference(turn: Served, last: Served, common: int, slack: int) -> tuple[st
         return "tools", _tools_pattern(new, old)
     if new.options != old.options:
         return "chat_template_kwargs", "options_changed"
-    shared = next((n for n, pair in enumerate(zip(turn.outline, last.outline, strict=False)) if len({*pair}) > 1), None)
+    shared = next(
+        (n for n, pair in enumerate(zip(turn.message_hashes, last.message_hashes, strict=False)) if len({*pair}) > 1),
+        None,
+    )
     added = [index for index in new.systems if index not in old.systems]
-    if shared is None and added and common <= max(turn.prompt.root, last.prompt.opening) + slack:
+    if shared is None and added and common <= max(turn.prompt.system_end, last.prompt.first_turn_end) + slack:
         return _part(turn, added[0]), "system_hoisted"
     reasoning = [index for index in (old.reasoning, new.reasoning) if index is not None]
     if shared is None:

@@ -23,8 +23,8 @@ class History:
 
     def judge(self, turn: Served, cached: int, predicted: int, slack: int) -> Diagnosis:
         """Explains a turn, which then becomes its conversation's last."""
-        tip = next((key for key in reversed(turn.outline) if key in self.turns), None)
-        last = self._forget(tip) if tip is not None else self._branched_from(turn)
+        last_message_hash = next((key for key in reversed(turn.message_hashes) if key in self.turns), None)
+        last = self._forget(last_message_hash) if last_message_hash is not None else self._branched_from(turn)
         restarted = last is not None and self.cleared.get(last.backend, 0.0) > last.at
         self.remember(turn)
         return diagnose(turn, last, cached, predicted, slack, restarted)
@@ -34,36 +34,36 @@ class History:
         self.tally.add(record, rate)
 
     def displace(self, request: str, backend: str, evicted: Iterable[int], unseated: Iterable[int]) -> None:
-        for tip in unseated:
-            if (turn := self.turns.get(tip)) and turn.backend == backend:
+        for last_message_hash in unseated:
+            if (turn := self.turns.get(last_message_hash)) and turn.backend == backend:
                 turn.unseated_by = request
-        for tip in evicted:
-            if (turn := self.turns.get(tip)) and turn.backend == backend:
+        for last_message_hash in evicted:
+            if (turn := self.turns.get(last_message_hash)) and turn.backend == backend:
                 turn.evicted_by = request
 
     def remember(self, turn: Served) -> None:
-        if not turn.outline:
+        if not turn.message_hashes:
             return
-        tip = turn.outline[-1]
-        if tip in self.turns:
-            self._forget(tip)
-        self.turns[tip], self._openings[turn.outline[0]] = turn, tip
+        last_message_hash = turn.message_hashes[-1]
+        if last_message_hash in self.turns:
+            self._forget(last_message_hash)
+        self.turns[last_message_hash], self._openings[turn.message_hashes[0]] = turn, last_message_hash
         self._weight += _weight(turn)
         while len(self.turns) > MOST_TURNS or (self._weight > MOST_WEIGHT and len(self.turns) > 1):
             self._forget(next(iter(self.turns)))
 
     def _branched_from(self, turn: Served) -> Served | None:
         """Many conversations open with the same words, so a branch must share more than those."""
-        last = self.turns.get(self._openings.get(turn.outline[0], 0)) if len(turn.outline) > 1 else None
-        return last if last and last.outline[1:2] and last.outline[1] == turn.outline[1] else None
+        last = self.turns.get(self._openings.get(turn.message_hashes[0], 0)) if len(turn.message_hashes) > 1 else None
+        return last if last and last.message_hashes[1:2] and last.message_hashes[1] == turn.message_hashes[1] else None
 
-    def _forget(self, tip: int) -> Served:
-        turn = self.turns.pop(tip)
+    def _forget(self, last_message_hash: int) -> Served:
+        turn = self.turns.pop(last_message_hash)
         self._weight -= _weight(turn)
-        if self._openings.get(turn.outline[0]) == tip:
-            del self._openings[turn.outline[0]]
+        if self._openings.get(turn.message_hashes[0]) == last_message_hash:
+            del self._openings[turn.message_hashes[0]]
         return turn
 
 
 def _weight(turn: Served) -> int:
-    return len(turn.prompt.ends) + MESSAGE_WEIGHT * len(turn.outline)
+    return len(turn.prompt.ends) + MESSAGE_WEIGHT * len(turn.message_hashes)

@@ -5,7 +5,7 @@ from array import array
 
 from msgspec import Struct
 
-from milepost.cache.prompt import KEY_BYTES, Prompt
+from milepost.core.prompt import KEY_BYTES, Prompt
 
 VERSION = 1
 

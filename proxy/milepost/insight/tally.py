@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from milepost.core.value import value
 from milepost.insight.causes import Diagnosis
 from milepost.insight.wording import ADVICE
-from milepost.value import value
 
 PERIOD = 10  # seconds
 MOST_PERIODS = 360

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 from milepost.replay.timing import Processor, now
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from milepost.cache.prompt import Prompt
 from milepost.core.drivers import Keep, Thinned, Transfer
+from milepost.core.prompt import Prompt
 from milepost.replay.engines import Engine, Machine, Read
 from milepost.replay.timing import now
 
@@ -42,8 +42,8 @@ class History:
 
 def user_starts(prompt: Prompt) -> list[int]:
     """Guess where user messages start, since traces give no roles: after the system prompt, and at the last message."""
-    last = [position for position in prompt.boundaries if position < prompt.settled][-1:]
-    return sorted({prompt.root, *last} - {0})
+    last = [position for position in prompt.boundaries if position < prompt.last_message_end][-1:]
+    return sorted({prompt.system_end, *last} - {0})
 
 
 class SlotEngine(Engine):

@@ -54,7 +54,14 @@ class Router:
 
     async def serve(self, request: Request) -> Read:
         prompt, turn = request.prompt, request.turn
-        ask = Ask(prompt, turn.tip, may_hint=self._hints, route="chat", side=turn.side, user_starts=user_starts(prompt))
+        ask = Ask(
+            prompt,
+            turn.last_message_hash,
+            may_hint=self._hints,
+            route="chat",
+            side=turn.side,
+            user_starts=user_starts(prompt),
+        )
         claim = await self._room.admit(Demand(ask, turn), lambda: list(self._engines.values()))
         assert claim is not None
         bid, engine = claim.bid, self._engines[claim.bid.backend]

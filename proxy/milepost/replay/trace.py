@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest, xxh32_digest
 
-from milepost.cache.prompt import KEY_BYTES, Prompt
-from milepost.config.mistakes import Mistake
+from milepost.config.mistakes import ConfigError
+from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.insight.recorded import VERSION, Recorded
 from milepost.routing.threads import Turn
 
@@ -64,7 +64,7 @@ class _Recording(Struct):
 
 
 class _Lineage(NamedTuple):
-    outline: tuple[int, ...] = ()
+    message_hashes: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
 
 
@@ -79,12 +79,12 @@ class _Messages:
         own = [name for name, end in zip(names, ends, strict=True) if root < end <= settled] or names[-1:]
         before = next((self._lineages[name] for name in reversed(own) if name in self._lineages), _Lineage())
         if own and own[-1] not in self._lineages:
-            before = self._lineages[own[-1]] = _Lineage((*before.outline, own[-1]), (*before.ends, settled))
+            before = self._lineages[own[-1]] = _Lineage((*before.message_hashes, own[-1]), (*before.ends, settled))
         keys = xxh32_digest(scope.encode()) + b"".join((name & 0xFFFFFFFF).to_bytes(KEY_BYTES) for name in names)
         root, opening = min(root, settled), min([*before.ends[:1], settled])
         boundaries = [end for end in (root, *before.ends[:-1]) if 0 < end < settled]
         prompt = Prompt(keys, array("I", [0, *ends]), root, opening, settled, boundaries)
-        return prompt, Turn(before.outline, chain=prompt.chain)
+        return prompt, Turn(before.message_hashes, chain=prompt.chain)
 
 
 def read_trace(paths: Sequence[Path]) -> list[Request]:
@@ -102,9 +102,9 @@ def read_trace(paths: Sequence[Path]) -> list[Request]:
                 else:
                     requests.append(_mooncake(msgspec.convert(fields, _Mooncake, strict=False), messages))
             except (ValueError, OverflowError, RecursionError) as error:
-                raise Mistake(f"{path}, line {number}: {error}") from None
+                raise ConfigError(f"{path}, line {number}: {error}") from None
     if not requests:
-        raise Mistake(f"{paths[0]} holds no requests")
+        raise ConfigError(f"{paths[0]} holds no requests")
     first = min((request.at for request in requests if not request.session), default=0.0)
     return _moved(requests, [0.0 if request.session else -first for request in requests])
 
@@ -136,7 +136,7 @@ def _moved(requests: Sequence[Request], shifts: Sequence[float], copy: int = 0) 
         if copy:
             prompt = replace(prompt, keys=xxh32_digest(prompt.keys[:KEY_BYTES], seed=copy) + prompt.keys[KEY_BYTES:])
             label = turn.label and turn.label ^ copy
-            turn = Turn([key ^ copy for key in turn.outline], label, turn.side, prompt.chain)
+            turn = Turn([key ^ copy for key in turn.message_hashes], label, turn.side, prompt.chain)
         after = moved.get(request.after) if request.after else None
         moved[request] = replace(request, at=request.at + shift, prompt=prompt, turn=turn, after=after)
     return list(moved.values())
@@ -147,7 +147,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
-        raise Mistake(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     text = data.decode(BOMS.get(data[:2], "utf-8"), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     stripped = (line.strip().lstrip("\ufeff") for line in text.split("\n"))
     return ((number, line) for number, line in enumerate(stripped, 1) if line)
@@ -193,6 +193,6 @@ def _recorded(fields: dict[str, Any], line: str, tips: dict[int, Request]) -> Re
     if not (0 <= recorded.t <= 1e13 and 0 <= recorded.out < 2**31 and (prompt := recorded.prompt()).tokens):
         raise ValueError("its time or a length is out of range")
     turn = Turn(recorded.outline, recorded.label, recorded.side, prompt.chain)
-    after = next((tips[key] for key in reversed(turn.outline) if key in tips), None)
-    request = tips[turn.tip] = Request(recorded.t, prompt, turn, recorded.out, after=after)
+    after = next((tips[key] for key in reversed(turn.message_hashes) if key in tips), None)
+    request = tips[turn.last_message_hash] = Request(recorded.t, prompt, turn, recorded.out, after=after)
     return request

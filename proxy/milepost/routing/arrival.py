@@ -6,7 +6,7 @@ sent together may take each other's slots, unless both name theirs. They are sen
 
 from collections.abc import Iterable
 
-from milepost.value import value
+from milepost.core.value import value
 
 PARSE_SECONDS, PARSE_RATE = 0.008, 100_000  # tokens a second; measured with a 49,000-word vocabulary on one core
 LONGEST_TRIP = 0.25  # nobody is held back longer than this for a giant

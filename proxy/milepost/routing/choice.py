@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from milepost.cache.mirror import Ask, Offer
+from milepost.core.value import value
 from milepost.dialects.traits import Traits
 from milepost.routing.cost import (
     SCRUB_TOKENS,
@@ -26,7 +27,6 @@ from milepost.store.planner import plan_request
 from milepost.store.pricing import Candidate, candidates
 from milepost.store.store import Store
 from milepost.store.view import View
-from milepost.value import value
 
 NO_QUEUE = Queue()
 
@@ -112,7 +112,7 @@ def _plan(bid: Bid, ask: Ask, view: View | None) -> Plan | None:
 
 def _candidates(standing: Standing, view: View | None, ask: Ask, parent: int | None) -> list[Candidate]:
     found = candidates(view, ask) if view else [*map(Candidate, standing.mirror.offers(ask))]
-    if parent is None and ask.prompt.opening < ask.prompt.settled:
+    if parent is None and ask.prompt.first_turn_end < ask.prompt.last_message_end:
         # It has had turns that Milepost did not see, as before a restart, and only the engine knows where they are.
         return [each for each in found if each.offer.unknown_slots] or found
     return found

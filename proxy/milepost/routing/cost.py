@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Offer
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
+from milepost.core.value import value
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads
-from milepost.value import value
 
 BRANCHED = 0.3  # a branch is more often an edit, after which nobody returns, than a fork
 SCRUB_TOKENS = 64  # what a scrub costs, and the least loss that is worth a slot of one's own
@@ -36,7 +36,7 @@ class Cost:
 
 def is_kin(entry: Entry | None, prompt: Prompt) -> bool:
     """Whether they are one conversation, and not just two with the same system prompt."""
-    return entry is not None and entry.common(prompt) >= max(entry.prompt.opening, entry.prompt.root + 1)
+    return entry is not None and entry.common(prompt) >= max(entry.prompt.first_turn_end, entry.prompt.system_end + 1)
 
 
 def has_seat(standing: Standing, queue: Queue) -> bool:
@@ -56,9 +56,11 @@ def wait_seconds(standing: Standing, offer: Offer, queue: Queue, now: float) -> 
 def displaced_tokens(offer: Offer, prompt: Prompt, parent: int | None, threads: Threads, now: float) -> float:
     """Tokens that other conversations are expected to read again."""
     return sum(
-        loss.tokens * threads.chance(loss.entry.tip, now) * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
+        loss.tokens
+        * threads.chance(loss.entry.last_message_hash, now)
+        * (BRANCHED if is_kin(loss.entry, prompt) else 1.0)
         for loss in offer.losses
-        if loss.entry.tip != parent
+        if loss.entry.last_message_hash != parent
     )
 
 

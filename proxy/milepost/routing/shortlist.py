@@ -7,7 +7,7 @@ from heapq import nsmallest
 from xxhash import xxh3_64_intdigest
 
 from milepost.cache.mirror import Ask
-from milepost.cache.prompt import KEY_BYTES, Prompt
+from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.routing.standing import Queue, Standing
 from milepost.routing.threads import Threads
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from milepost.cache.mirror import Mirror
+from milepost.core.value import value
 from milepost.routing.arrival import Arrival
 from milepost.routing.speed import Speed
-from milepost.value import value
 
 OVERRUN = 0.5  # a request that has outlasted its estimate is expected to need this much of its age again
 

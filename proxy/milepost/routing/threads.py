@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from milepost.value import value
+from milepost.core.value import value
 
 # The chance of another turn, straight after a request.
 ONGOING = 0.9
@@ -22,14 +22,14 @@ RESIDENT_SECONDS = 600.0
 class Turn:
     """A request's place in its conversation."""
 
-    outline: Sequence[int] = ()
+    message_hashes: Sequence[int] = ()
     label: int | None = None  # the client's id for the conversation, with its root: a hint, never a key
     side: bool = False
     chain: int = 0
 
     @property
-    def tip(self) -> int:
-        return self.outline[-1] if self.outline else 0
+    def last_message_hash(self) -> int:
+        return self.message_hashes[-1] if self.message_hashes else 0
 
 
 @value()
@@ -58,13 +58,17 @@ class Threads:
 
     def parent(self, turn: Turn) -> int | None:
         """The tip that this turn continues or repeats."""
-        return next((key for key in reversed(turn.outline) if key in self._threads), None)
+        return next((key for key in reversed(turn.message_hashes) if key in self._threads), None)
 
-    def home(self, tip: int | None) -> str | None:
-        return self._threads[tip].backend if tip is not None and tip in self._threads else None
+    def home(self, last_message_hash: int | None) -> str | None:
+        return (
+            self._threads[last_message_hash].backend
+            if last_message_hash is not None and last_message_hash in self._threads
+            else None
+        )
 
-    def chance(self, tip: int, now: float) -> float:
-        thread = self._threads.get(tip)
+    def chance(self, last_message_hash: int, now: float) -> float:
+        thread = self._threads.get(last_message_hash)
         if thread is None:
             return 0.0
         if self.pins and self.pins.get(thread.chain, 0.0) > now:
@@ -77,7 +81,7 @@ class Threads:
         return len(self._residents.get(backend, ()))
 
     def advance(self, turn: Turn, backend: str, now: float) -> None:
-        if not turn.outline:
+        if not turn.message_hashes:
             return
         self._requests += 1
         parent = self.parent(turn)
@@ -87,12 +91,12 @@ class Threads:
         else:
             before = self._forget(parent)
             gap = max((before.gap + self._requests - before.number) / 2, crowd / 2)
-            chance = SIDE if turn.side else before.chance if parent == turn.tip else ONGOING
+            chance = SIDE if turn.side else before.chance if parent == turn.last_message_hash else ONGOING
             thread = Thread(backend, now, self._requests, gap, chance, turn.chain)
             self._relabel(turn)
-        self._threads[turn.tip] = thread
+        self._threads[turn.last_message_hash] = thread
         if not turn.side:
-            self._residents.setdefault(backend, OrderedDict())[turn.tip] = now
+            self._residents.setdefault(backend, OrderedDict())[turn.last_message_hash] = now
         self._expire(now)
 
     def contents(self) -> tuple[list[tuple[int, Thread]], list[tuple[int, int]]]:
@@ -101,18 +105,20 @@ class Threads:
 
     def adopt(self, threads: Iterable[tuple[int, Thread]], labels: Iterable[tuple[int, int]]) -> None:
         self._labels.update(labels)
-        for tip, thread in threads:
-            self._threads[tip], self._requests = thread, max(self._requests, thread.number)
+        for last_message_hash, thread in threads:
+            self._threads[last_message_hash], self._requests = thread, max(self._requests, thread.number)
             if thread.chance > SIDE:
-                self._residents.setdefault(thread.backend, OrderedDict())[tip] = thread.seen
+                self._residents.setdefault(thread.backend, OrderedDict())[last_message_hash] = thread.seen
             self._expire(thread.seen)
 
     def newest(self) -> Iterator[tuple[int, Thread]]:
         return reversed(self._threads.items())
 
     def forget_chain(self, chain: int) -> None:
-        for tip in [tip for tip, thread in self._threads.items() if thread.chain == chain]:
-            self._forget(tip)
+        for last_message_hash in [
+            last_message_hash for last_message_hash, thread in self._threads.items() if thread.chain == chain
+        ]:
+            self._forget(last_message_hash)
 
     def clear(self) -> None:
         for collection in (self._threads, self._labels, self._residents):
@@ -127,18 +133,22 @@ class Threads:
         if old is not None and old in self._threads:
             self._threads[old] = replace(self._threads[old], chance=LEFT_BEHIND)
             self._residents.get(self._threads[old].backend, OrderedDict()).pop(old, None)
-        self._labels[turn.label] = turn.tip
+        self._labels[turn.label] = turn.last_message_hash
         if len(self._labels) > self._capacity:
             self._labels.popitem(last=False)
 
-    def _forget(self, tip: int) -> Thread:
-        thread = self._threads.pop(tip)
-        self._residents.get(thread.backend, OrderedDict()).pop(tip, None)
+    def _forget(self, last_message_hash: int) -> Thread:
+        thread = self._threads.pop(last_message_hash)
+        self._residents.get(thread.backend, OrderedDict()).pop(last_message_hash, None)
         return thread
 
     def _expire(self, now: float) -> None:
         if len(self._threads) > self._capacity:
-            unpinned = (tip for tip, thread in self._threads.items() if thread.chain not in self.pins)
+            unpinned = (
+                last_message_hash
+                for last_message_hash, thread in self._threads.items()
+                if thread.chain not in self.pins
+            )
             self._forget(next(unpinned, next(iter(self._threads))))
         if self.pins and min(self.pins.values()) <= now:
             self.pins = {chain: until for chain, until in self.pins.items() if until > now}

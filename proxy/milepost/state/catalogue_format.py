@@ -10,9 +10,9 @@ from typing import Any
 import msgpack
 
 from milepost.cache.entry import Entry
-from milepost.cache.prompt import Prompt
 from milepost.core.compat import Capabilities, CompatGroup, Weights
 from milepost.core.file_sizes import FileSizes
+from milepost.core.prompt import Prompt
 from milepost.state.changes import Salvaged
 from milepost.state.codec import Corrupt, NewerFormat, checked, decode, encode
 from milepost.state.wire import VERSION, StateFolder

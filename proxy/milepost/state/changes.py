@@ -3,6 +3,7 @@
 from milepost.cache.contents import Contents
 from milepost.cache.entries import Pressure
 from milepost.core.compat import Capabilities, CompatGroup
+from milepost.core.value import value
 from milepost.insight.causes import Served
 from milepost.insight.tally import Record, Tally
 from milepost.rate import Rate
@@ -14,7 +15,6 @@ from milepost.store.files import SlotFile, Tombstone
 from milepost.store.plan import Plan, Progress
 from milepost.store.store import Lease
 from milepost.store.writes import Spent
-from milepost.value import value
 
 
 @value()

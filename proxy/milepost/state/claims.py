@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from milepost.cache.mirror import Offer, Outcome
+from milepost.core.value import value
 from milepost.routing.choice import Bid, Demand
 from milepost.routing.cost import is_kin
-from milepost.value import value
 
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
@@ -27,9 +27,18 @@ class Claim:
         # A conversation loses its own last turn to the next, and that is no eviction.
         own = offer.source if demand.ask and is_kin(offer.source, demand.ask.prompt) else None
         evicts = tuple(
-            loss.entry.tip for loss in offer.losses if loss.entry is not own and loss.tokens > slack and not loss.cached
+            loss.entry.last_message_hash
+            for loss in offer.losses
+            if loss.entry is not own and loss.tokens > slack and not loss.cached
         )
-        return cls(ticket, demand, bid, now, evicts, tuple(held.tip for _, held in offer.leaving if held is not own))
+        return cls(
+            ticket,
+            demand,
+            bid,
+            now,
+            evicts,
+            tuple(held.last_message_hash for _, held in offer.leaving if held is not own),
+        )
 
     @property
     def replica(self) -> int:

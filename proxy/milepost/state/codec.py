@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import msgpack
 from xxhash import xxh32_digest
 
-from milepost.cache.prompt import KEY_BYTES, Prompt
 from milepost.core.compat import FILE_NAME, CompatGroup
+from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.state.migration import from_version_1
 from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Letter, Snapshot, StateFolder
 from milepost.store.files import SlotFile, Tombstone

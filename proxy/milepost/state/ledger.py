@@ -6,8 +6,8 @@ from copy import copy, deepcopy
 from dataclasses import replace
 
 from milepost.cache.mirror import Offer
-from milepost.cache.prompt import Prompt
 from milepost.cache.unseen import Unseen
+from milepost.core.prompt import Prompt
 from milepost.core.slot_mirror import SlotMirror, has_slots
 from milepost.insight.history import History
 from milepost.routing.arrival import Arrival, arrival
@@ -199,7 +199,7 @@ class Ledger:
         if ask is not None and report.outcome.reached:
             self.threads.advance(turn, standing.name, now)
             if self.store:
-                self.store.follow(standing.name, ask, turn.outline, now)
+                self.store.follow(standing.name, ask, turn.message_hashes, now)
         if report.prefill_seconds is not None:
             standing.speed.learn_prefill(report.read_tokens, report.prefill_seconds)
         if report.reply_seconds is not None:

@@ -11,7 +11,7 @@ def observe(history: History, claim: Claim, ask: Ask, report: Report, rate: floa
     demand, bid, outcome = claim.demand, claim.bid, report.outcome
     failed_restore = outcome.cached is None and report.own_cached is not None
     cached, predicted = 0 if failed_restore else outcome.cached, bid.offer.reuse
-    turn = Served(demand.request, bid.backend, now, ask.prompt, demand.turn.outline, demand.traits, ask.route)
+    turn = Served(demand.request, bid.backend, now, ask.prompt, demand.turn.message_hashes, demand.traits, ask.route)
     diagnosis = history.judge(turn, predicted if cached is None else cached, predicted, ask.tolerance)
     record = Record(
         demand.request,

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from milepost.cache.contents import Held
-from milepost.cache.prompt import KEY_BYTES
 from milepost.cache.unseen import Unseen
+from milepost.core.prompt import KEY_BYTES
 from milepost.state.changes import Adopted, Catalogued, Change, Recalled, Remembered, Resumed, Salvaged
 from milepost.state.claims import Claim
 from milepost.state.ledger import Ledger

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from milepost.cache.contents import Contents, Held
 from milepost.cache.entry import Entry, Rewind
 from milepost.cache.mirror import Ask, Offer, Outcome
-from milepost.cache.prompt import Prompt
-from milepost.cache.retention import Checkpoint
 from milepost.cache.sighting import Sighting
 from milepost.core.compat import Capabilities, CompatGroup, Weights
 from milepost.core.drivers import Thinned, Transfer
 from milepost.core.file_sizes import FileSizes
+from milepost.core.prompt import Prompt
+from milepost.core.retention import Checkpoint
 from milepost.dialects.traits import System, Traits
 from milepost.insight.causes import Diagnosis, Served
 from milepost.insight.tally import Record, Recurrence, Sums, Tally
@@ -125,16 +125,35 @@ SCHEMA: Mapping[str, Layout] = {
     "Demand": layout(Demand, "", ask=None, turn=Turn(), request="", tenant="", traits=None),
     "Bid": layout(Bid, "backend offer cost load ready", residents=0, away=False, plan=None),
     "Cost": layout(Cost, "", wait=0.0, read=0.0, displaced=0.0, crowding=0.0, files=0.0, haste=1.0),
-    "Turn": layout(Turn, "", outline=(), label=None, side=False, chain=0),
+    "Turn": layout(Turn, "", {"outline": "message_hashes"}, outline=(), label=None, side=False, chain=0),
     "Thread": layout(Thread, "backend seen number gap chance", chain=0),
     "Rate": layout(Rate, "", amount=0.0, seconds=0.0),
-    "Prompt": layout(Prompt, "keys ends", root=0, opening=0, settled=0, boundaries=(), raw=False),
-    "Entry": layout(Entry, "prompt used", tip=0, reply=0, checkpoints=(), checkpoints_made=0, exact=True),
+    "Prompt": layout(
+        Prompt,
+        "keys ends",
+        {"root": "system_end", "opening": "first_turn_end", "settled": "last_message_end"},
+        root=0,
+        opening=0,
+        settled=0,
+        boundaries=(),
+        raw=False,
+    ),
+    "Entry": layout(
+        Entry,
+        "prompt used",
+        {"tip": "last_message_hash"},
+        tip=0,
+        reply=0,
+        checkpoints=(),
+        checkpoints_made=0,
+        exact=True,
+    ),
     "Rewind": layout(Rewind, "kind reach", whole=0),
     "Checkpoint": layout(Checkpoint, "position used", pinned=False, tail=False),
     "Ask": layout(
         Ask,
         "prompt",
+        {"tip": "last_message_hash"},
         tip=0,
         exact=True,
         slot=None,
@@ -164,7 +183,13 @@ SCHEMA: Mapping[str, Layout] = {
     "Traits": layout(Traits, "", system=System(), tools=(), options=0, systems=(), reasoning=None),
     "System": layout(System, "", whole=0, unattributed=0, undated=0),
     "Served": layout(
-        Served, "request backend at prompt outline", traits=None, route="chat", evicted_by=None, unseated_by=None
+        Served,
+        "request backend at prompt outline",
+        {"outline": "message_hashes"},
+        traits=None,
+        route="chat",
+        evicted_by=None,
+        unseated_by=None,
     ),
     "Diagnosis": layout(Diagnosis, "", cause=None, lost=0, part=None, pattern=None, culprit=None),
     "Record": layout(

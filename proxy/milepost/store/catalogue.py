@@ -20,8 +20,8 @@ from itertools import islice
 
 from milepost.cache.entries import Pressure
 from milepost.cache.entry import Entry
-from milepost.cache.prompt import Prompt
 from milepost.core.compat import CompatGroup
+from milepost.core.prompt import Prompt
 from milepost.store.files import BLANK_BYTES, SlotFile, Tombstone
 from milepost.store.index import FileIndex
 from milepost.store.plan import Discard, Plan, Progress, Save
@@ -90,9 +90,9 @@ class Catalogue:
         self._indexes.clear()
         self.revision += 1
 
-    def touch(self, file: SlotFile, tip: int, now: float) -> None:
+    def touch(self, file: SlotFile, last_message_hash: int, now: float) -> None:
         """Note that a file's conversation has gone on. That is not worth writing the catalogue for."""
-        self.files[file.name] = replace(file, entry=replace(file.entry, tip=tip, used=now))
+        self.files[file.name] = replace(file, entry=replace(file.entry, last_message_hash=last_message_hash, used=now))
         self._indexes.clear()
 
     def drop(self, names: Iterable[str]) -> None:

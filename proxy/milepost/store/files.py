@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from milepost.cache.entry import ATTENTION, HYBRID, Entry
-from milepost.cache.prompt import Prompt
+from milepost.core.prompt import Prompt
 
 BLANK_BYTES = 1024  # the most that a blanked file keeps
 
@@ -22,7 +22,7 @@ class SlotFile:
 
     def __post_init__(self) -> None:
         prompt = self.entry.prompt
-        object.__setattr__(self, "stem", prompt.cut(prompt.settled or prompt.tokens).keys)
+        object.__setattr__(self, "stem", prompt.cut(prompt.last_message_end or prompt.tokens).keys)
 
     @property
     def position(self) -> int:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
-from milepost.cache.prompt import KEY_BYTES, common_blocks
+from milepost.core.prompt import KEY_BYTES, common_blocks
 from milepost.store.files import SlotFile
 
 NEIGHBOURS = 4  # on each side; the one that shares most may lack a checkpoint that another branch has

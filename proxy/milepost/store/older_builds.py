@@ -1,7 +1,7 @@
 """The two rules for llama.cpp builds whose slot files hold no checkpoints, on a model that cannot rewind."""
 
-from milepost.cache.prompt import Prompt
 from milepost.core.compat import Capabilities
+from milepost.core.prompt import Prompt
 from milepost.store.files import SlotFile
 
 

@@ -16,7 +16,7 @@ def repin(catalogue: Catalogue, pins: Mapping[int, float]) -> None:
     by_age = sorted(tree.files, key=lambda file: (not tree.children[file], file.entry.used))
     for (_, chain), last in {(file.group, file.entry.prompt.chain): file for file in by_age}.items():
         if until := pins.get(chain):
-            roots = [file for file in tree.chain(last) if file.position == last.entry.prompt.root]
+            roots = [file for file in tree.chain(last) if file.position == last.entry.prompt.system_end]
             wanted |= {file.name: max(until, wanted.get(file.name, 0.0)) for file in (*roots, last)}
     for file in tree.files:
         if file.pinned_until != wanted.get(file.name, 0.0):

@@ -7,10 +7,10 @@ from functools import cache
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Loss, Offer
 from milepost.core.isolation import stays_in_slot
+from milepost.core.value import value
 from milepost.store import older_builds
 from milepost.store.files import SlotFile
 from milepost.store.view import SHORTEST_GAIN, View
-from milepost.value import value
 
 NEARLY = 512  # tokens
 
@@ -85,7 +85,9 @@ class _Pricer:
 
     def _worth_saving(self, held: Entry) -> SlotFile | None:
         view, prompt = self._view, self._ask.prompt
-        goes_on = held.tip == view.parent or held.common(prompt) >= (held.prompt.settled or held.prompt.tokens)
+        goes_on = held.last_message_hash == view.parent or held.common(prompt) >= (
+            held.prompt.last_message_end or held.prompt.tokens
+        )
         if not goes_on:
             return view.worth_saving(held)
         if view.capabilities.resumes != "end":
@@ -100,5 +102,5 @@ class _Pricer:
         file, covered = (saved, held.length) if saved else self._backing(held)
         restoring = view.restore_seconds(file) * view.prefill_rate if file else 0.0
         # A pin weighs against losing a conversation, and one that has a file is not lost.
-        weight = max(view.chance(held.tip), 1.0) if covered >= held.length - NEARLY else 1.0
+        weight = max(view.chance(held.last_message_hash), 1.0) if covered >= held.length - NEARLY else 1.0
         return min(held.length - covered + restoring, held.length) / weight

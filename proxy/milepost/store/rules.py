@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from milepost.cache.retention import Retention
+from milepost.core.retention import Retention
 
 SPANS = 16  # in a full context, unless the spacing is given
 WIDEST = 8192

@@ -102,7 +102,7 @@ class Store:
     def begin(self, ticket: int, lease: Lease, now: float) -> None:
         self.leases[ticket] = lease
         if (restore := lease.plan.restore) and (file := self.catalogue.files.get(restore.file.name)):
-            self.catalogue.touch(file, file.entry.tip, now)
+            self.catalogue.touch(file, file.entry.last_message_hash, now)
         self.catalogue.lease(ticket, lease.plan)
         self.backends.setdefault(lease.backend, StoreBackend())
 
@@ -143,14 +143,17 @@ class Store:
             elif not backend.restores_work and lease.offer.reuse > 2 * lease.ask.tolerance:
                 self._back_off(lease.backend, "its restores succeed but the prompt is read again all the same", now)
 
-    def follow(self, name: str, ask: Ask, outline: Collection[int], now: float) -> None:
+    def follow(self, name: str, ask: Ask, message_hashes: Collection[int], now: float) -> None:
         """Keep a conversation's last file its own while turns go by unsaved."""
         if backend := self.backends.get(name):
             backend.age(now)
         for group in self.catalogue.groups:
             for file in self.catalogue.chain(group, ask.prompt)[-1:]:
-                if file.entry.tip != ask.tip and file.entry.tip in outline:
-                    self.catalogue.touch(file, ask.tip, now)
+                if (
+                    file.entry.last_message_hash != ask.last_message_hash
+                    and file.entry.last_message_hash in message_hashes
+                ):
+                    self.catalogue.touch(file, ask.last_message_hash, now)
 
     def _write_limit(self, backend: StoreBackend) -> tuple[WriteLimit | None, Spent]:
         if self.rules.writes is not None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from milepost.cache.entry import Entry
-from milepost.cache.retention import Checkpoint, thin
+from milepost.core.retention import Checkpoint, thin
 from milepost.store.files import SlotFile
 from milepost.store.rules import Rules
 from milepost.store.tree import Tree
@@ -20,7 +20,7 @@ def kept_checkpoints(positions: Sequence[int], entry: Entry, rules: Rules, conte
     start of the reply. The root is the last within the system prompt. An earlier one is worth its place only if it lies
     well before that, as after the tools, and the root is then pinned.
     """
-    root = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.root), default=0)
+    root = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.system_end), default=0)
     pins = {root, *positions[-2:]}
     chain = [
         # Resuming drops all later checkpoints, so the deepest is always the most recently used.

@@ -49,13 +49,13 @@ class Tree:
         densities = {}
         for file in reversed(self.files):
             children, parent = self.children[file], self.parent[file]
-            returns = chance(file.entry.tip)
+            returns = chance(file.entry.last_message_hash)
             live[file] = returns + sum(live[child] for child in children)
             depth[file] = max([file.position, *(depth[child] for child in children)])
             demand = returns + FORGOTTEN / (1 + max(now - file.entry.used, 0) / FADE_SECONDS) / (1 + 3 * len(children))
             for child in children:
                 demand += live[child] * (RETRY + BRANCH * (child.position - file.position) / max(depth[child], 1))
-            if file.position == file.entry.prompt.root:
+            if file.position == file.entry.prompt.system_end:
                 demand += NEWCOMER * min(live[file], 1.0)
             densities[file] = demand * (file.position - (parent.position if parent else 0)) / max(file.size, 1)
         return densities

@@ -57,9 +57,9 @@ class View:
         if capabilities.resumes != "checkpoints":
             entry = replace(held, checkpoints=(), checkpoints_made=0)
         if capabilities.resumes == "end" and not capabilities.erases:  # Strata's also holds its deepest checkpoint
-            if not any(each.position == held.prompt.settled for each in held.checkpoints):
+            if not any(each.position == held.prompt.last_message_end for each in held.checkpoints):
                 return None
-            entry = Entry(held.prompt.cut(held.prompt.settled), held.used, held.tip)
+            entry = Entry(held.prompt.cut(held.prompt.last_message_end), held.used, held.last_message_hash)
         elif capabilities.resumes == "end" and held.reply and not self.mirror.replies_return:
             return None
         n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
@@ -94,7 +94,7 @@ class View:
         if unsaved <= SHORTEST_GAIN:
             return None
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
-        spared = (unsaved / self.prefill_rate - restoring) * self.chance(held.tip)
+        spared = (unsaved / self.prefill_rate - restoring) * self.chance(held.last_message_hash)
         left, scarcity = self.store.allowance(self.backend, self.now)
         return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None
 

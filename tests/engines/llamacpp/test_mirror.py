@@ -6,7 +6,6 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
-from benchmarks.rig import ONE_SLOT, Rig
 from benchmarks.store import dialogue
 from milepost.app import serving
 from milepost.cache.beliefs import Habits
@@ -18,6 +17,7 @@ from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.llamacpp.mirror import LlamaMirror
 from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.llamacpp.slot_file import thin
+from rig.one_server import ONE_SLOT, Rig
 from tests.support.prompts import ask, read, reuse, text
 
 A, B, C, ROOT = text("a", 12_000), text("b", 12_000), text("c", 12_000), text("r", 2_000)
@@ -161,9 +161,9 @@ def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_sl
 
 def test_a_count_reveals_a_checkpoint_in_the_system_prompt_that_the_mirror_had_missed():
     mirror = mirror_of(1, HYBRID, prompt_cache=False)
-    read(mirror, ask(ROOT + A[:100], root=2_000), cached=0)
+    read(mirror, ask(ROOT + A[:100], system_end=2_000), cached=0)
     assert reuse(mirror, ROOT + C[:900]) == 1_584
-    read(mirror, ask(ROOT + B[:900], root=2_000), cached=1_990)
+    read(mirror, ask(ROOT + B[:900], system_end=2_000), cached=1_990)
     assert reuse(mirror, ROOT + C[:900]) == 1_990
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from milepost.cache.entry import Entry
-from milepost.cache.retention import Checkpoint
+from milepost.core.retention import Checkpoint
 from milepost.engines.llamacpp.prompt_cache import LOAD_FROM, MOST_ENTRIES, Limit, PromptCache
 from tests.support.prompts import prompt, text
 

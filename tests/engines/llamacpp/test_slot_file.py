@@ -8,11 +8,11 @@ from itertools import count
 import aiohttp
 import pytest
 
-from benchmarks.make_models import model_path
-from benchmarks.rig import ONE_SLOT
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference
 from milepost.engines.llamacpp import slot_file
 from milepost.engines.llamacpp.slot_file import LIST_MAGIC, thin
+from rig.make_models import model_path
+from rig.one_server import ONE_SLOT
 
 TOKENS = random.Random(1).choices(range(100, 40_000), k=3_000)
 BRANCH = [*TOKENS[:1_700], 7, 8, 9]

@@ -59,7 +59,7 @@ class Forecast:
             offers = [unnamed, *named, *scrubbed]
         else:
             offers = [*named, unnamed, *scrubbed]
-        root = min(max(offer.reuse for offer in offers), self.ask.prompt.root)
+        root = min(max(offer.reuse for offer in offers), self.ask.prompt.system_end)
         return [replace(offer, root_gain=root - offer.reuse) if offer.reuse < root else offer for offer in offers]
 
     def offer(self, memory: Memory, named: int | None, scrubbed: int | None = None) -> Offer:
@@ -93,7 +93,7 @@ class Forecast:
     def _continues(self, memory: Memory, index: int) -> bool:
         """Tell whether this is the next turn of what a slot holds, which no other placement can beat."""
         held, prompt = memory.slots[index].entry, self.ask.prompt
-        if held is None or not self.common(held) >= held.prompt.settled > held.prompt.root:
+        if held is None or not self.common(held) >= held.prompt.last_message_end > held.prompt.system_end:
             return False
         return memory.cache.better(held, prompt, self.common, memory.limit) is None
 
@@ -132,7 +132,7 @@ class Forecast:
 
     def _kept(self, entry: Entry, source: Entry | None) -> int:
         """Give how much of a lost entry its conversation could still resume from in the slot."""
-        common, root = self.common(entry), self.ask.prompt.root
+        common, root = self.common(entry), self.ask.prompt.system_end
         resumed = source.resume(min(common, self.common(source)), self.habits.rewind) if source else 0
         return max(resumed, root) if common >= root else resumed  # any prefill leaves a checkpoint at the root
 

@@ -9,12 +9,12 @@ from milepost.cache.beliefs import Credit, Habits
 from milepost.cache.contents import PARKED, Contents, Held
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask, Offer, Outcome
-from milepost.cache.retention import Checkpoint
+from milepost.core.retention import Checkpoint
+from milepost.core.value import value
 from milepost.engines.llamacpp import rules as engine
 from milepost.engines.llamacpp.forecast import Forecast, expected_reuse, may_resume
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED, Cached, Limit, PromptCache
 from milepost.engines.llamacpp.rules import Memory, Slot, SlotRules, TaskStart
-from milepost.value import value
 
 STEP_DOWN = 0.65  # of the way from what the prompt cache has held to what it has not; too low is slow to show
 LARGEST_CUT = 0.8  # of its capacity, by a miss that an earlier hit contradicts
@@ -134,7 +134,9 @@ class LlamaMirror:
 
     def _may_know_better(self, ask: Ask, source: Entry | None) -> bool:
         """Tell whether a slot of unknown contents could match a request better than what the mirror has for it."""
-        in_conversation = source is not None and source.common(ask.prompt) >= source.prompt.opening > source.prompt.root
+        in_conversation = (
+            source is not None and source.common(ask.prompt) >= source.prompt.first_turn_end > source.prompt.system_end
+        )
         return not in_conversation and any(slot.unknown for slot in self.memory.slots)
 
     def _unnamed(self, offer: Offer, ask: Ask) -> Offer:
@@ -155,14 +157,16 @@ class LlamaMirror:
         made = source.checkpoints_made - len(source.checkpoints) + len(kept) if source and start else 0
         if surprised and start:
             made += self.rules.checkpoints  # it resumed from something that the mirror did not know
-            if expected < start <= ask.prompt.root:
+            if expected < start <= ask.prompt.system_end:
                 kept.append(start)  # other conversations will use that checkpoint too
         positions, new = engine.take_checkpoints(kept, ask, start, self.rules)
-        made += new + SHARED_BATCHES + sum(start <= at < ask.prompt.settled for at in ask.prompt.boundaries)
+        made += new + SHARED_BATCHES + sum(start <= at < ask.prompt.last_message_end for at in ask.prompt.boundaries)
         reached = max(outcome.reached, start)
         checkpoints = tuple(Checkpoint(position, now) for position in positions if position < reached)
         # The last sampled token is never fed back, so the slot holds one fewer than was generated.
-        return Entry(ask.prompt.cut(reached), now, ask.tip, max(outcome.reply - 1, 0), checkpoints, made, ask.exact)
+        return Entry(
+            ask.prompt.cut(reached), now, ask.last_message_hash, max(outcome.reply - 1, 0), checkpoints, made, ask.exact
+        )
 
     def _read_back(self, lengths: Sequence[int | None], predicted: int, task: Task) -> None:
         """Put the slots right by their true lengths, starting with the one in which a request has just ended."""
@@ -198,7 +202,7 @@ class LlamaMirror:
         expected = expected_reuse(ask, source, self.habits)
         gone = loaded and self.habits.proven and not cached and expected > ask.tolerance
         if self._explains(source, ask, cached) and not gone:
-            if loaded and cached > ask.prompt.root + ask.tolerance:
+            if loaded and cached > ask.prompt.system_end + ask.tolerance:
                 self._warned = False
                 self._set_limit(proven=max(self.memory.limit.proven, loaded.peak))
             if source and teach:

@@ -8,8 +8,8 @@ from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from milepost.cache.entry import Entry
-from milepost.cache.prompt import Prompt
-from milepost.value import value
+from milepost.core.prompt import Prompt
+from milepost.core.value import value
 
 Common = Callable[[Entry], int]
 

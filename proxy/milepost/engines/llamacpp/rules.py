@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from milepost.cache.entry import Entry
 from milepost.cache.mirror import Ask
-from milepost.cache.prompt import KEY_BYTES, Prompt
 from milepost.core.isolation import SAVE_BELOW, SIMILARITY
+from milepost.core.prompt import KEY_BYTES, Prompt
+from milepost.core.value import value
 from milepost.engines.llamacpp.prompt_cache import Cached, Common, Limit, PromptCache
-from milepost.value import value
 
 LAST_TOKENS = 4  # the last checkpoint lies this far before a prompt's end
 OLD_SPACING = 64  # the least distance between an old build's checkpoints

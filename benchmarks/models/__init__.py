@@ -1,5 +1,0 @@
-"""Writers of the GGUF files that tests and benchmarks load into a real llama-server.
-
-Each module writes one sort of file to a path that it is given. `benchmarks.make_models` decides
-where the files are kept, and makes each on its first use.
-"""

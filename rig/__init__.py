@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: real servers as child processes, test models, simulated engines and workloads."""
