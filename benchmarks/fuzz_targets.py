@@ -1,5 +1,6 @@
 """What must hold of each parser, whatever the bytes, and some bytes to start from."""
 
+import asyncio
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,12 +11,9 @@ from xxhash import xxh32_digest
 
 from milepost.cache import events
 from milepost.cache.block_index import BlockIndex, Overflow
-from milepost.dialects import ROUTED, ReplyWatcher
-from milepost.dialects.editing import add_fields
-from milepost.dialects.repairs import repaired
-from milepost.prompts.scanning import Scan, scan
+from milepost.dialects import ROUTED, ReplyWatcher, add_fields, repaired
+from milepost.prompts import Bodies
 from milepost.state import catalogue_format, codec, wire
-from milepost_tokenizers.steps import finish
 from rig.tools import ROOT
 
 STORED = ROOT / "tests" / "state" / "fixtures"
@@ -51,13 +49,16 @@ def editing(data: bytes) -> None:
 
 def scanning(data: bytes) -> None:
     """Parsing a body from where it leaves another gives what a plain parser does."""
-    earlier = Scan()
-    for body in data.split(b"\0", 1):
-        try:
-            earlier = finish(scan(body, earlier))
-        except (ValueError, RecursionError):
-            return
-        assert repr({name: span.value for name, span in earlier.spans.items()}) == repr(_parsed(body))
+    asyncio.run(_scan_each(data.split(b"\0", 1)))
+
+
+async def _scan_each(turns: Sequence[bytes]) -> None:
+    bodies = Bodies(shortest=0)
+    for turn in turns:
+        body = await bodies.parse(turn)
+        if body is not None:
+            assert repr(dict(body)) == repr(_parsed(turn))
+            body.keep("notes", 0)
 
 
 def stored(data: bytes) -> None:

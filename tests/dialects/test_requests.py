@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from milepost.dialects import ROUTED, Raw, Uninterpretable
-from milepost.dialects.media import MARKER
+from milepost.dialects.request import MARKER
 from tests.support.conversations import BODIES, CHAT, CHAT_BODY, COMPLETIONS, MESSAGES, RESPONSES, talk
 
 

@@ -18,13 +18,17 @@ class Routes:
             return await response.json()
 
 
-@pytest.fixture(params=[("vllm", VllmEngine), ("sglang", SglangEngine)], ids=["vllm", "sglang"])
+VLLM = {"text_field": "prompt", "detokenize_options": {}}
+SGLANG = {"text_field": "text", "detokenize_options": {"skip_special_tokens": False}}
+
+
+@pytest.fixture(params=[(VLLM, VllmEngine), (SGLANG, SglangEngine)], ids=["vllm", "sglang"])
 async def identifier(request, load):
-    name, kind = request.param
+    route, kind = request.param
     async with kind(PagedCache()) as engine, aiohttp.ClientSession(engine.url) as http:
         async with http.get("/v1/models") as response:
             model = (await response.json())["data"][0]["id"]
-        yield await load("auto", Routes(http, {"tokenize": name, "model": model}))
+        yield await load("auto", Routes(http, {"tokenize": route, "model": model}))
 
 
 async def test_a_chat_gets_the_engines_tokens(identifier):
@@ -33,7 +37,7 @@ async def test_a_chat_gets_the_engines_tokens(identifier):
     assert identity.token_ids().tolist() == list(tokenize(render(CHAT_BODY)))
 
 
-async def test_a_turn_matches_all_of_the_one_before_and_knows_its_landmarks(identifier):
+async def test_a_turn_matches_all_of_the_one_before_and_knows_where_its_messages_start(identifier):
     history = [prose("a", 300), "Yes.", "Go on."]
     first, second = [(await identifier.identify(CHAT, talk(*history[:count]))).prompt for count in (1, 3)]
     assert second.common(first) == first.tokens

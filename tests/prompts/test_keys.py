@@ -10,7 +10,7 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from milepost.dialects import ROUTED
-from milepost.dialects.media import MEDIA_TOKENS
+from milepost.dialects.request import MEDIA_TOKENS
 from rig.tools import ROOT
 from tests.support.conversations import BODIES, CHAT, CHAT_BODY, COMPLETIONS, MESSAGES, MESSAGES_BODY, prose, talk
 
@@ -149,7 +149,7 @@ async def test_dropped_reasoning_ends_the_match_where_the_template_is_known(load
     assert question.common(loop) == loop.tokens
 
 
-async def test_an_outline_survives_a_new_system_prompt_and_is_the_same_in_every_mode(load):
+async def test_message_hashes_survive_a_new_system_prompt_and_are_the_same_in_every_mode(load):
     monday = await (await load("estimate")).identify(CHAT, talk("Hello", system="Monday"))
     tuesday = await (await load("hf")).identify(CHAT, talk("Hello", "Hi", "Go on", system="Tuesday"))
     assert (len(tuesday.message_hashes), tuesday.message_hashes[:1]) == (3, monday.message_hashes)

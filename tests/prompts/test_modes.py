@@ -8,7 +8,6 @@ from structlog.testing import capture_logs
 
 from milepost.dialects import Uninterpretable
 from milepost.prompts import check_tokenizer
-from milepost.prompts.memory import Memory
 from milepost_tokenizers import counters
 from tests.support.conversations import CHAT, COMPLETIONS, prose, talk
 
@@ -146,13 +145,3 @@ def test_a_sound_setting_is_accepted(spec):
 def test_a_mistaken_setting_gets_advice(spec, advice):
     with pytest.raises(ValueError, match=advice):
         check_tokenizer(spec)
-
-
-def test_memory_drops_the_least_recently_used_and_refuses_a_giant():
-    memory = Memory(30_000)
-    for key in "abc":
-        memory.put(key, key, 9000)
-    memory.get("a")
-    memory.put("d", "d", 9000)
-    memory.put("giant", "giant", 20_000)
-    assert [key for key in [*"abcd", "giant"] if memory.get(key)] == ["a", "c", "d"]

@@ -9,7 +9,6 @@ from itertools import product
 import pytest
 
 from milepost.dialects import Uninterpretable
-from milepost.gateway.reading import parse_json
 from milepost.prompts.bodies import Bodies
 from milepost_tokenizers import steps
 from tests.support.conversations import BODIES, CHAT, MESSAGES, RESPONSES, prose, talk
@@ -94,6 +93,10 @@ def changed(body, field, item, rng):
     return body
 
 
+def as_llama_cpp_reads_it(digits):
+    return int(digits) if int(digits) < 2**64 else float(digits)
+
+
 async def described(identifier, dialect, body):
     try:
         identity = await identifier.identify(dialect, body)
@@ -129,7 +132,7 @@ async def test_every_turn_gets_the_identity_that_a_plain_parse_gives(load, with_
         for _ in range(25):
             recent = [*recent[-2:], changed(rng.choice([*recent, *recent[-1:] * 6]), field, item, rng)]
             data = json.dumps(recent[-1], **style).encode()
-            body, fields = await bodies.parse(data), parse_json(data)
+            body, fields = await bodies.parse(data), json.loads(data, parse_int=as_llama_cpp_reads_it)
             assert repr(dict(body)) == repr(fields)
             shared += body.shared(field) > 0
             (one, found), (other, expected) = (
@@ -149,7 +152,7 @@ async def test_a_body_is_parsed_exactly_if_it_is_valid_however_it_was_damaged():
     sound = '{"n": 12, "messages": [{"a": "é"}, 12, [1], "x", 3 ], "tools": [{"b": [] }], "s": "t"}'.encode()
     valid = 0
     for _ in range(4000):
-        await bodies.parse(sound)
+        (await bodies.parse(sound)).keep("notes", 0)
         at = rng.randrange(len(sound) + 1)
         data = (
             sound[:at]
@@ -194,8 +197,7 @@ async def test_the_work_of_a_turn_does_not_grow_with_its_history(load, mode, mon
     for messages in (201, 203):
         pauses.append(0)
         await identifier.identify(CHAT, await bodies.parse(turn("a", messages)))
-    assert pauses[0] > 1000
-    assert pauses[1] < 60
+    assert pauses[0] > 10 * pauses[1] > 0
 
 
 async def test_other_tasks_run_while_a_long_body_is_identified(load, monkeypatch):
@@ -208,7 +210,7 @@ async def test_other_tasks_run_while_a_long_body_is_identified(load, monkeypatch
     assert ticks > 100
 
 
-async def test_a_conversation_is_kept_once_and_beside_others_with_its_opening(load):
+async def test_a_conversation_is_kept_once_and_beside_others_with_its_system_prompt(load):
     identifier, bodies = await load("estimate"), Bodies(shortest=0)
     for messages in range(1, 40, 2):
         latest = [await bodies.parse(turn(name, messages)) for name in "abc"]

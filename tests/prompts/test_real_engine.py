@@ -56,7 +56,7 @@ class Routes:
             return await response.json()
 
     async def read(self, path, body):
-        """How many tokens the engine read for a request, and which: its slot shows their text."""
+        """Returns how many tokens the engine had in a request's prompt, and which: its slot shows their text."""
         usage = (await self.ask(path, body))["usage"]
         count = usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
         async with self.http.get("/slots") as response:

@@ -40,8 +40,8 @@ def test_tojson_keeps_order_and_markup_and_shortens_fractions_outside_strings():
 
 def test_a_tool_prepared_once_is_still_written_in_each_style_asked_for():
     template, tools = ChatTemplate("{{ tools[0] | tojson }}{{ tools[0] | tojson(indent=1) }}"), [{"a": 1}]
-    first, prepared = finish(template.render_in_steps([USER], tools, {}, Prepared()))
-    assert first == finish(template.render_in_steps([USER], tools, {}, prepared))[0] == '{"a": 1}{\n "a": 1\n}'
+    first, prepared = finish(template.render_in_steps([USER], tools, {}, known=Prepared()))
+    assert first == finish(template.render_in_steps([USER], tools, {}, known=prepared))[0] == '{"a": 1}{\n "a": 1\n}'
 
 
 def test_requests_with_tools_take_the_second_template():

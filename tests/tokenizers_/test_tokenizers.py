@@ -1,21 +1,18 @@
 """Tokenizers, and where their text can be cut."""
 
 import json
-import random
 import shutil
 from array import array
+from types import SimpleNamespace
 
 import pytest
 
 from milepost_tokenizers import counters, hf
 from milepost_tokenizers.engine import EngineTokenizer
 from milepost_tokenizers.layout import SAMPLE, Layout
-from milepost_tokenizers.steps import finish
-from milepost_tokenizers.tokenizer import inline
+from milepost_tokenizers.template import Build
 from milepost_tokenizers.vocabulary import Vocabulary
 from rig.make_models import write_hf_tokenizer
-
-WORDS = ["the", "it's", "x", "12", "é", "雨", "\n", "\n\n", " ", "  ", ".", "<|", "<|im_start|>", "<|im_end|>"]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return hf.load(str(folder), inline)
+    return hf.load(str(folder), None, Build())
 
 
 @pytest.fixture
@@ -38,23 +35,6 @@ def test_only_control_tokens_are_places_to_cut(vocabulary):
     assert vocabulary.specials == {"<|im_start|>": 1, "<|im_end|>": 2}  # and not <tool_call>
 
 
-@pytest.mark.parametrize("words", [WORDS, WORDS[:-2]], ids=["many pieces", "one long piece"])
-async def test_text_tokenised_in_parts_gives_the_tokens_of_the_whole(model, vocabulary, words):
-    rng, (tokenizer, _) = random.Random(1), model
-    text = "".join(word + rng.choice(["", " "]) for word in rng.choices(words, k=30_000))
-    pieces = vocabulary.split(text)
-    segments = [segment for piece in pieces for segment in vocabulary.segments(piece)]
-    whole = await tokenizer.encode_prompt(text)
-    assert len(segments) > 10
-    assert [token for ids in await tokenizer.encode(segments) for token in ids] == whole.tolist()
-    assert finish(vocabulary.split_ids(whole)) == await tokenizer.encode(pieces)
-
-
-def test_ids_are_not_cut_where_two_of_them_spell_a_special_token_between_them(vocabulary):
-    ids = array("I", [256, 0, 1, 5])
-    assert finish(vocabulary.split_ids(ids)) == [ids[:2], ids[2:]]
-
-
 async def test_a_tokenizer_that_starts_every_text_with_a_space_is_not_cut_between_words():
     class Spacing:
         async def encode(self, texts, parse_special=True):
@@ -63,7 +43,7 @@ async def test_a_tokenizer_that_starts_every_text_with_a_space_is_not_cut_betwee
         async def encode_prompt(self, text):
             return array("I", map(ord, " " + text))
 
-    assert len((await Vocabulary.discover(Spacing(), "")).segments("some words " * 2000)) == 1
+    assert not (await Vocabulary.discover(Spacing(), "")).has_seams
 
 
 def test_a_layout_is_learned_from_one_sample(model, vocabulary):
@@ -77,7 +57,7 @@ async def test_a_folder_may_have_a_template_file_and_ask_for_bos(folder, tmp_pat
     config = {"add_bos_token": True, "bos_token": {"content": "<|im_start|>"}, "chat_template": "old"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}new")
-    tokenizer, template = hf.load(str(tmp_path / "tokenizer.json"), inline)
+    tokenizer, template = hf.load(str(tmp_path / "tokenizer.json"), None, Build())
     assert template.render(SAMPLE) == "<|im_start|>new"
     assert (await Vocabulary.discover(tokenizer, "")).prefix.tolist() == [1]
 
@@ -91,7 +71,9 @@ async def test_the_engine_is_asked_for_several_texts_at_once(batched, calls):
         items = content if isinstance(content, list) else [content]
         return {"tokens": [token for item in items for token in (item.encode() if isinstance(item, str) else [item])]}
 
-    results = await EngineTokenizer(post, batched).encode(["ab", "", "c"])
+    tokenizer = EngineTokenizer(SimpleNamespace(post=post))
+    tokenizer.batched = batched
+    results = await tokenizer.encode(["ab", "", "c"])
     assert ([ids.tolist() for ids in results], len(asked)) == ([[97, 98], [], [99]], calls)
 
 

@@ -21,7 +21,7 @@ def estimate(text: bytes) -> int:
 
 
 def load_tiktoken(name: str) -> Counter:
-    """An encoding's name or a rank file. Blocks, and for a name may download."""
+    """Returns the counter for an encoding's name or a rank file. It blocks, and for a name may download."""
     path = Path(name).expanduser()
     encoding = _from_ranks(path) if path.is_file() else tiktoken.get_encoding(name)
     # Unlike `encode`, this takes the text of a special token as ordinary text.
@@ -29,7 +29,7 @@ def load_tiktoken(name: str) -> Counter:
 
 
 def cached_tiktoken() -> Path | None:
-    """A rank file that tiktoken has already downloaded."""
+    """Returns a rank file that tiktoken has already downloaded, if there is one."""
     default = Path(tempfile.gettempdir(), "data-gym-cache")
     folder = Path(os.environ.get("TIKTOKEN_CACHE_DIR") or os.environ.get("DATA_GYM_CACHE_DIR") or default)
     return next((folder / name for name in _CACHED if (folder / name).is_file()), None)

@@ -1,66 +1,115 @@
-"""llama.cpp's own template and tokenizer, through /apply-template and /tokenize."""
+"""An engine's own tokenizer, through its HTTP routes."""
 
+import asyncio
 from array import array
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
 
-import orjson
+import msgspec
 
-from milepost_tokenizers.build import Build
-from milepost_tokenizers.normalise import Abilities, Message
-from milepost_tokenizers.template import ChatTemplate
-from milepost_tokenizers.tokenizer import batches
+from milepost_tokenizers.steps import batches
 
-Post = Callable[[str, bytes], Awaitable[Any]]
-
-# /tokenize takes a list of texts and ids, tokenises each text alone and echoes the ids. No token has this one.
-_SEPARATOR = -1
+_CALL_SECONDS = 5.0
+_BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
+_REST_SECONDS = 5.0
+# llama-server has four threads besides its slots', and each open connection keeps one, idle or not. Past that, a new
+# connection may go unread until another closes. The fourth is for probes.
+_SPARE_THREADS = 3
+_SEPARATOR = -1  # /tokenize takes a list of texts and ids, tokenises each text alone and echoes the ids
 _BATCH_CHARACTERS = 1 << 17  # bounds the answer, which is parsed in one go
 
 
-class EngineTokenizer:
-    def __init__(self, post: Post, batched: bool = True) -> None:
-        self._post, self._batch_characters = post, _BATCH_CHARACTERS if batched else 0
+class EngineUnavailable(Exception):
+    """No backend answered; asking again later may work."""
+
+
+class EngineRefused(Exception):
+    """A backend answered with an error."""
+
+
+class EngineRoutes(Protocol):
+    """An engine's template and tokenize routes, on any healthy backend of one model."""
+
+    @property
+    def props(self) -> Mapping[str, Any]:
+        """Describes the routes, in one of two forms.
+
+        An engine that shows its template gives the answer to llama.cpp's `GET /props`. One whose /tokenize takes a
+        whole chat gives `{"model": ID, "tokenize": {"text_field": NAME, "detokenize_options": FIELDS}}`, where NAME
+        holds the text in an answer from /detokenize, and FIELDS make that route keep special tokens.
+        """
+
+    async def post(self, path: str, body: bytes) -> Any:
+        """Sends JSON and returns the parsed answer, or raises one of the two errors above."""
+
+
+class _Caller:
+    """Calls routes within a time limit. After a timeout it rests, or every request would wait as long."""
+
+    def __init__(self, routes: EngineRoutes, at_once: int | None = None) -> None:
+        self._routes = routes
+        self._turn = nullcontext() if at_once is None else asyncio.Semaphore(at_once)
+        self._resting_until = 0.0
+
+    async def _post(self, path: str, request: Mapping[str, Any]) -> Any:
+        loop, body = asyncio.get_running_loop(), msgspec.json.encode(request)
+        if loop.time() < self._resting_until:
+            raise EngineUnavailable("an earlier call timed out")
+        try:
+            async with asyncio.timeout(_CALL_SECONDS + len(body) / _BYTES_PER_SECOND), self._turn:
+                return await self._routes.post(path, body)
+        except TimeoutError:
+            self._resting_until = loop.time() + _REST_SECONDS
+            raise EngineUnavailable(f"{path} timed out") from None
+
+
+class EngineTokenizer(_Caller):
+    """Renders through /apply-template and tokenises text through /tokenize, as llama.cpp offers them."""
+
+    def __init__(self, routes: EngineRoutes) -> None:
+        super().__init__(routes, _SPARE_THREADS)
+        self.batched = True  # several texts may go in one call
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
-        results: list[array[int]] = []
-        for batch in batches(texts, self._batch_characters):
+        results = []
+        for batch in batches(texts, _BATCH_CHARACTERS if self.batched else 0):
             content = batch[0] if len(batch) == 1 else [item for text in batch for item in (text, _SEPARATOR)][:-1]
-            body = orjson.dumps({"content": content, "add_special": False, "parse_special": parse_special})
-            results += _separate((await self._post("/tokenize", body))["tokens"], len(batch))
+            request = {"content": content, "add_special": False, "parse_special": parse_special}
+            tokens, start = [*(await self._post("/tokenize", request))["tokens"], _SEPARATOR], 0
+            for _ in batch:
+                end = tokens.index(_SEPARATOR, start)
+                results.append(array("I", tokens[start:end]))
+                start = end + 1
         return results
 
     async def encode_prompt(self, text: str) -> "array[int]":
-        answer = await self._post("/tokenize", orjson.dumps({"content": text, "add_special": True}))
-        return array("I", answer["tokens"])
+        return array("I", (await self._post("/tokenize", {"content": text, "add_special": True}))["tokens"])
+
+    async def apply_template(self, chat: Mapping[str, Any]) -> str:
+        prompt = (await self._post("/apply-template", chat))["prompt"]
+        if not isinstance(prompt, str):
+            raise TypeError("/apply-template gave no text")
+        return prompt
 
 
-async def apply_template(
-    post: Post, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
-) -> str:
-    request = {**options, "messages": messages, **({"tools": tools} if tools else {})}
-    prompt = (await post("/apply-template", orjson.dumps(request)))["prompt"]
-    if not isinstance(prompt, str):
-        raise TypeError("/apply-template gave no text")
-    return prompt
+class ChatTokenizer(_Caller):
+    """Tokenises whole chat requests, through an engine that does not show its template, such as vLLM or SGLang."""
 
+    async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
+        if not parse_special:  # the route always parses them, and with no tokens no marker will seem plain
+            return [array("I") for _ in texts]
+        return [await self.encode_request({"prompt": text, "add_special_tokens": False}) for text in texts]
 
-def template_from_props(props: Mapping[str, Any]) -> ChatTemplate:
-    caps = props.get("chat_template_caps")
-    return ChatTemplate(
-        props.get("chat_template") or "",
-        props.get("bos_token") or "",
-        props.get("eos_token") or "",
-        Abilities.reported(caps) if caps else None,
-        props.get("chat_template_tool_use"),
-        Build.of(props),
-    )
+    async def encode_prompt(self, text: str) -> "array[int]":
+        return await self.encode_request({"prompt": text, "add_special_tokens": True})
 
+    async def encode_request(self, request: Mapping[str, Any]) -> "array[int]":
+        return array("I", (await self._post("/tokenize", {"model": self._routes.props["model"], **request}))["tokens"])
 
-def _separate(tokens: list[int], count: int) -> "list[array[int]]":
-    results, start = [], 0
-    for _ in range(count - 1):
-        end = tokens.index(_SEPARATOR, start)
-        results.append(array("I", tokens[start:end]))
-        start = end + 1
-    return [*results, array("I", tokens[start:])]
+    async def decode(self, ids: "array[int]") -> str:
+        model, route = self._routes.props["model"], self._routes.props["tokenize"]
+        answer = await self._post(
+            "/detokenize", {"model": model, "tokens": ids.tolist(), **route["detokenize_options"]}
+        )
+        return str(answer[route["text_field"]])

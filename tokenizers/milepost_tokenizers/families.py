@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Family(NamedTuple):
-    """The default is any other template."""
+    """What llama.cpp does for one family. The default stands for any other template."""
 
     name: Literal["", "gemma4", "harmony", "lfm2", "ministral"] = ""  # only where the rendering differs
     # The text at which the engine sees a user's message start, and may take a checkpoint. It is empty where the engine

@@ -1,33 +1,37 @@
 """A model's own tokenizer.json and chat template, from a folder or the Hugging Face hub."""
 
+import asyncio
 import json
 from array import array
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from milepost_tokenizers.build import Build
-from milepost_tokenizers.template import ChatTemplate
-from milepost_tokenizers.tokenizer import INLINE_CHARACTERS, Run, batches
+from milepost_tokenizers.steps import batches
+from milepost_tokenizers.template import Build, ChatTemplate
 
+_INLINE_CHARACTERS = 16_384  # less text than this is tokenised about as soon as a thread could be woken
 _BATCH_CHARACTERS = 1 << 16  # turning the ids into Python's own holds the interpreter's lock, so a little at a time
 
 
 class HfTokenizer:
-    def __init__(self, file: Path, offload: Run, bos: str = "") -> None:
+    def __init__(self, file: Path, executor: Executor | None, bos: str = "") -> None:
         """`bos` starts every prompt, if the file's own post-processor does not see to that."""
         self._compiled = Tokenizer.from_file(str(file)).compile()
-        self._offload = offload
+        self._executor = executor
         self._bos = self._ids(bos)
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
-        if sum(map(len, texts)) < INLINE_CHARACTERS:
+        if sum(map(len, texts)) < _INLINE_CHARACTERS:
             return self._each(texts, parse_special)
         results = []
         for batch in batches(texts, _BATCH_CHARACTERS):
-            results += await self._offload(self._each, batch, parse_special)
+            results += await asyncio.get_running_loop().run_in_executor(
+                self._executor, self._each, batch, parse_special
+            )
         return results
 
     async def encode_prompt(self, text: str) -> "array[int]":
@@ -44,8 +48,8 @@ class HfTokenizer:
         return array("I", encoding.ids)
 
 
-def load(name: str, offload: Run, build: Build = Build()) -> tuple[HfTokenizer, ChatTemplate | None]:  # noqa: B008
-    """Blocks, and may download. A base model has no template."""
+def load(name: str, executor: Executor | None, build: Build) -> tuple[HfTokenizer, ChatTemplate | None]:
+    """Returns the tokenizer, and the template unless it is a base model. It blocks, and may download."""
     path = Path(name).expanduser()
     file = path if path.is_file() else _find(name, "tokenizer.json")
     if file is None:
@@ -59,7 +63,7 @@ def load(name: str, offload: Run, build: Build = Build()) -> tuple[HfTokenizer, 
     sources = {one["name"]: one["template"] for one in stated} if isinstance(stated, list) else {"default": stated}
     source = sources.get("default")
     template = ChatTemplate(source, bos, eos, tool_source=sources.get("tool_use"), build=build) if source else None
-    return HfTokenizer(file, offload, bos if config.get("add_bos_token") else ""), template
+    return HfTokenizer(file, executor, bos if config.get("add_bos_token") else ""), template
 
 
 def _find(place: str, filename: str) -> Path | None:

@@ -23,14 +23,13 @@ class Layout:
 
     @classmethod
     def learn(cls, rendered: str, vocabulary: Vocabulary) -> "Layout":
-        """`rendered` is SAMPLE, with or without its system message, and a generation header."""
+        """Finds the headers in `rendered`, which is SAMPLE, with or without its system message."""
         words = [message["content"] for message in SAMPLE]
         if not all(word in rendered for word in words[1:]):
             return cls()
         starts = [*(rendered.find(word) for word in words[1:]), len(rendered)]
-        gaps = [
-            rendered[start + len(word) : end] for word, (start, end) in zip(words[1:], pairwise(starts), strict=True)
-        ]
+        spans = zip(words[1:], pairwise(starts), strict=True)
+        gaps = [rendered[start + len(word) : end] for word, (start, end) in spans]
         reply, user, generation = headers = [_header(gap, vocabulary) for gap in gaps]
         shared = sum(takewhile(bool, map(str.__eq__, reply, generation))) if generation else len(reply)
         openers = {_opener(header, vocabulary) for header in headers}
@@ -44,8 +43,8 @@ def _header(gap: str, vocabulary: Vocabulary) -> str:
     opens the next message, unless its name says otherwise.
     """
     gap = gap.partition(SAMPLE[0]["content"])[0]  # some templates move the system prompt into the last message
-    specials = {at: vocabulary.special_at(gap, at) or "" for at in vocabulary.special_offsets(gap)}
-    markers = sorted(({found.start(): found[0] for found in _MARKER.finditer(gap)} | specials).items())
+    found = [*_MARKER.finditer(gap), *vocabulary.special.finditer(gap)]
+    markers = sorted({each.start(): each[0] for each in found}.items())
     start = 0
     for index, (at, marker) in enumerate(markers):
         rest = gap[at + len(marker) :]
@@ -57,5 +56,5 @@ def _header(gap: str, vocabulary: Vocabulary) -> str:
 
 
 def _opener(header: str, vocabulary: Vocabulary) -> str:
-    found = _MARKER.match(header)
-    return vocabulary.special_at(header) or (found[0] if found else header.rstrip())
+    found = vocabulary.special.match(header) or _MARKER.match(header)
+    return found[0] if found else header.rstrip()

@@ -1,12 +1,40 @@
-"""The APIs that Milepost routes: what a request asks the model to read, and what a response says it read.
+"""The APIs that Milepost routes: what a request asks the model to prefill, and what a response says it did.
 
-A `Dialect` reduces a request to a `Chat` or a `Raw` prompt and words errors for its clients.
-A `ReplyWatcher` reads a response as it passes. Nothing here changes what is forwarded.
+A *dialect* is one such API. Its module describes it in a `Dialect`, and `ROUTED` below gives it its paths. Every
+request is reduced to a `Chat`, which is OpenAI's chat form, or to a `Raw` prompt (`request`). A `ReplyWatcher` reads a
+response's usage as it passes, and an `EventStream` says when Milepost may add an event to it (`replies`).
 """
 
-from milepost.dialects.dialect import ROUTED, Dialect, dialect_for
-from milepost.dialects.reply import Reply
-from milepost.dialects.request import Chat, Raw, Uninterpretable
-from milepost.dialects.watcher import ReplyWatcher
+from collections.abc import Mapping
 
-__all__ = ["ROUTED", "Chat", "Dialect", "Raw", "Reply", "ReplyWatcher", "Uninterpretable", "dialect_for"]
+from milepost.dialects import chat, completions, messages, ollama, responses
+from milepost.dialects.dialect import Dialect, Reply
+from milepost.dialects.repairs import repaired
+from milepost.dialects.replies import EventStream, ReplyWatcher, expected_stream
+from milepost.dialects.request import SYSTEM_ROLES, Chat, Raw, Uninterpretable, add_fields
+from milepost.dialects.traits import System, Traits
+
+__all__ = [
+    "ROUTED", "SYSTEM_ROLES", "Chat", "Dialect", "EventStream", "Raw", "Reply", "ReplyWatcher", "System", "Traits",
+    "Uninterpretable", "add_fields", "dialect_for", "expected_stream", "repaired",
+]  # fmt: skip
+
+ROUTED: Mapping[str, Dialect] = {
+    "/v1/chat/completions": chat.CHAT,
+    "/chat/completions": chat.CHAT,
+    "/v1/completions": completions.COMPLETIONS,
+    "/v1/messages": messages.MESSAGES,
+    "/v1/responses": responses.RESPONSES,
+    "/responses": responses.RESPONSES,
+    "/completion": completions.NATIVE,
+    "/completions": completions.NATIVE,
+    "/infill": completions.INFILL,
+    "/api/chat": ollama.OLLAMA_CHAT,
+    "/api/generate": ollama.OLLAMA_GENERATE,
+}
+
+
+def dialect_for(path: str) -> Dialect:
+    """Returns the dialect in which to word an error on any path, routed or not."""
+    owners = (dialect for dialect in ROUTED.values() if path.startswith(dialect.other_paths))
+    return ROUTED.get(path) or next(owners, chat.CHAT)

@@ -1,26 +1,17 @@
-"""OpenAI's Chat Completions."""
+"""OpenAI's Chat Completions. Its usage and error forms are the ones that other dialects start from."""
 
-from collections.abc import Mapping
+import json
+from functools import partial
 from typing import Any
 
-from milepost.dialects.fields import body_fields, digest, item_fields, noted, unknown
-from milepost.dialects.media import Content, ToolReference
-from milepost.dialects.request import (
-    TEMPLATE_OPTIONS,
-    Chat,
-    Message,
-    Uninterpretable,
-    compact,
-    function_call,
-    function_tool,
-    objects,
-    string,
-    template_options,
-    unmarked,
-)
+from milepost.dialects import request
+from milepost.dialects.dialect import Dialect, Reply, warm_body
+from milepost.dialects.replies import count, marks, read_timings
+from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MESSAGE = item_fields("role", "content", "reasoning_content", "reasoning", "name", "tool_call_id", "tool_calls")
-_BODY = body_fields("messages", "tools", *TEMPLATE_OPTIONS)
+_BODY = request.body_fields("messages", "tools", *request.TEMPLATE_OPTIONS)
 _TOOL = item_fields("type", "function", "defer_loading")
 _FUNCTION = item_fields("name", "description", "parameters", "defer_loading", "strict")
 _CALL = item_fields("type", "function")
@@ -29,30 +20,31 @@ _TEXT_PARTS = {kind: item_fields("type", kind, "signature") for kind in ("text",
 _REFERENCE = item_fields("type", "name")
 
 
-def read(body: Mapping[str, Any]) -> Chat:
+def read(body: Json) -> Chat:
     content = Content()
-    messages = [read_message(message, content) for message in objects(body.get("messages"), "messages")]
+    messages = [read_message(message, content) for message in request.objects(body.get("messages"), "messages")]
     if not messages:
         raise Uninterpretable("there are no messages")
     tools, found, skipped = [], unknown(body, _BODY), ""
-    for index, tool in enumerate(objects(body.get("tools"), "tools")):
+    for index, tool in enumerate(request.objects(body.get("tools"), "tools")):
         function = tool.get("function")
         if not isinstance(function, dict):
-            tools.append(unmarked(tool))
+            tools.append(request.unmarked(tool))
             continue
-        tools.append(function_tool({"defer_loading": tool.get("defer_loading"), **function}))
+        tools.append(request.function_tool({"defer_loading": tool.get("defer_loading"), **function}))
         found += unknown(tool, _TOOL, index) + unknown(function, _FUNCTION, ("function", index))
-        skipped += digest(function.get("strict"), index)
-    return Chat(messages, tools, template_options(body), content.has_media, unknown=found, skipped=skipped)
+        skipped += request.digest(function.get("strict"), index)
+    return Chat(messages, tools, request.template_options(body), content.has_media, unknown=found, skipped=skipped)
 
 
-def read_message(source: Mapping[str, Any], content: Content) -> Message:
+def read_message(source: Json, content: Content) -> Message:
+    """Returns a message with only what a template can see, and a digest of its unknown fields."""
     role, text = string(source, "role"), source.get("content")
     if not role:
         raise Uninterpretable("a message has no role")
     message: Message = {"role": role, "content": text}
     if not isinstance(text, str):
-        parts = [_part(part, index, message, content) for index, part in enumerate(objects(text, "content"))]
+        parts = [_part(part, index, message, content) for index, part in enumerate(request.objects(text, "content"))]
         message["content"] = content.of(parts)
     if len(source) == 2 and "content" in source:
         return message
@@ -62,28 +54,60 @@ def read_message(source: Mapping[str, Any], content: Content) -> Message:
     # vLLM's name for the same thing. llama.cpp ignores it, so it keeps its own name.
     if isinstance(source.get("reasoning"), str) and source["reasoning"]:
         message["reasoning"] = source["reasoning"]
-    if calls := objects(source.get("tool_calls"), "tool_calls"):
+    if calls := request.objects(source.get("tool_calls"), "tool_calls"):
         message["tool_calls"] = [_call(call, index, message) for index, call in enumerate(calls)]
     return noted(message, unknown(source, _MESSAGE))
 
 
-def _part(part: Mapping[str, Any], index: int, message: Message, content: Content) -> str:
+def _part(part: Json, index: int, message: Message, content: Content) -> str:
     kind = string(part, "type")
     if kind in _TEXT_PARTS:
         noted(message, unknown(part, _TEXT_PARTS[kind], index))
         return string(part, kind)
     if kind == "tool_reference":
         noted(message, unknown(part, _REFERENCE, index))
-        return ToolReference(string(part, "name"))
+        return request.ToolReference(string(part, "name"))
     if not part.get(kind):
-        return content.media(unmarked(part))
+        return content.media(request.unmarked(part))
     noted(message, unknown(part, item_fields("type", kind), index))
     return content.media(part[kind])
 
 
-def _call(call: Mapping[str, Any], index: int, message: Message) -> dict[str, Any]:
+def _call(call: Json, index: int, message: Message) -> dict[str, Any]:
     function = call.get("function")
     if not isinstance(function, dict):  # a custom tool's call
-        return function_call(string(call, "id"), string(call, "type"), compact(unmarked(call)))
+        return request.function_call(string(call, "id"), string(call, "type"), request.compact(request.unmarked(call)))
     noted(message, unknown(call, _CALL, ("call", index)) + unknown(function, _CALLED, ("function", index)))
-    return function_call(string(call, "id"), string(function, "name"), function.get("arguments", ""))
+    return request.function_call(string(call, "id"), string(function, "name"), function.get("arguments", ""))
+
+
+def read_usage(reply: Reply, document: Json, _: dict[str, int]) -> None:
+    """Reads `usage`, whose prompt tokens include the cached ones, under either of OpenAI's two sets of names."""
+    choices = document.get("choices")
+    for choice in choices if isinstance(choices, list) else [document]:  # a salvaged document is flat
+        if isinstance(choice, dict) and choice.get("finish_reason"):
+            reply.finished = True
+    read_timings(reply, document)
+    usage = request.child(document, "usage")
+    for prompt, output in (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")):
+        reply.prompt_tokens = count(usage, prompt, reply.prompt_tokens)
+        reply.cached_tokens = count(request.child(usage, f"{prompt}_details"), "cached_tokens", reply.cached_tokens)
+        reply.output_tokens = count(usage, output, reply.output_tokens)
+
+
+def _error(status: int, message: str, code: str) -> bytes:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}}).encode()
+
+
+CHAT = Dialect(
+    name="chat",
+    read=read,
+    history="messages",
+    warm_fields=partial(warm_body, history="messages"),
+    reply_marks=marks(rb'finish_reason"\s*:\s*"'),
+    reply_fields=("usage", "timings", "finish_reason"),
+    read_usage=read_usage,
+    error=_error,
+    error_event=lambda error: f"data: {json.dumps({'error': error})}\n\n".encode(),
+)

@@ -1,20 +1,22 @@
 """Prompts with no chat template: OpenAI's Completions, and llama.cpp's /completion and /infill."""
 
-from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-from milepost.dialects.fields import body_fields, item_fields, unknown
-from milepost.dialects.media import marker
-from milepost.dialects.request import Raw, Uninterpretable, objects, string
+from milepost.dialects import chat, request
+from milepost.dialects.dialect import Reply, warm_body
+from milepost.dialects.replies import count, marks
+from milepost.dialects.request import Content, Json, Raw, Uninterpretable, item_fields, string, unknown
 
-_BODY = body_fields("prompt")
+_BODY = request.body_fields("prompt")
 _PROMPT = item_fields("prompt_string", "multimodal_data")
-_INFILL = body_fields("prompt", "input_extra", "input_prefix", "input_suffix")
+_INFILL = request.body_fields("prompt", "input_extra", "input_prefix", "input_suffix")
 _CHUNK = item_fields("filename", "text", "time")  # llama.vim stamps each chunk with its time
 
 
-def read(body: Mapping[str, Any]) -> Raw:
+def read(body: Json) -> Raw:
     prompt, found = body.get("prompt"), unknown(body, _BODY)
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]  # a batch of one
@@ -23,7 +25,7 @@ def read(body: Mapping[str, Any]) -> Raw:
         text, files = string(prompt, "prompt_string"), prompt.get("multimodal_data")
         if isinstance(files, list) and files:
             # The text names the places of its media with a marker of the server's choosing, so the files go first.
-            return Raw(["".join(map(marker, files)) + text], media=True, verbatim=False, unknown=found)
+            return Raw(["".join(map(Content().media, files)) + text], media=True, verbatim=False, unknown=found)
         prompt = text
     if not prompt:
         raise Uninterpretable("there is no prompt")
@@ -32,9 +34,9 @@ def read(body: Mapping[str, Any]) -> Raw:
     return Raw(_mixed(prompt), unknown=found)
 
 
-def read_infill(body: Mapping[str, Any]) -> Raw:
-    """The parts in the engine's usual order. It adds separators and trims them to its batch size."""
-    chunks = objects(body.get("input_extra"), "input_extra")
+def read_infill(body: Json) -> Raw:
+    """Returns the parts in the engine's usual order. The engine adds separators and trims them to its batch size."""
+    chunks = request.objects(body.get("input_extra"), "input_extra")
     found = unknown(body, _INFILL) + "".join(unknown(chunk, _CHUNK, index) for index, chunk in enumerate(chunks))
     parts = [f"{string(chunk, 'filename')}\n{string(chunk, 'text')}" for chunk in chunks]
     parts += [string(body, "input_prefix") + string(body, "prompt"), string(body, "input_suffix")]
@@ -44,7 +46,7 @@ def read_infill(body: Mapping[str, Any]) -> Raw:
 
 
 def _mixed(prompt: Any) -> list[str | list[int]]:
-    """A list is one prompt if it holds a token id, and a batch if it does not."""
+    """Returns the texts and runs of token ids in a list. A list with no token id is a batch, and not one prompt."""
     kinds = set(map(type, prompt)) if isinstance(prompt, list) else set()
     if int not in kinds or not kinds <= {int, str}:
         raise Uninterpretable("the prompt is a batch, or neither text nor tokens")
@@ -58,3 +60,25 @@ def _mixed(prompt: Any) -> list[str | list[int]]:
         else:
             raise Uninterpretable("a token id is out of range")
     return parts
+
+
+def _read_usage(reply: Reply, document: Json, counts: dict[str, int]) -> None:
+    """Reads llama.cpp's counts, then OpenAI's. `tokens_cached` is the slot's final length, so it is never read."""
+    reply.finished |= document.get("stop") is True
+    reply.prompt_tokens = count(document, "tokens_evaluated", reply.prompt_tokens)
+    reply.output_tokens = count(document, "tokens_predicted", reply.output_tokens)
+    chat.read_usage(reply, document, counts)
+
+
+COMPLETIONS = replace(
+    chat.CHAT,
+    name="completions",
+    read=read,
+    history="",
+    warm_fields=warm_body,
+    reply_marks=marks(rb'finish_reason"\s*:\s*"|stop"\s*:\s*true'),
+    reply_fields=(*chat.CHAT.reply_fields, "stop"),
+    read_usage=_read_usage,
+)
+NATIVE = replace(COMPLETIONS, name="native", warm_fields=partial(warm_body, limit="n_predict"))
+INFILL = replace(NATIVE, name="infill", read=read_infill)

@@ -1,47 +1,68 @@
-"""Which path speaks which dialect."""
+"""What a dialect's module must provide."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from milepost.dialects import chat, completions, messages, ollama, responses
-from milepost.dialects.errors import anthropic_error, ollama_error, openai_error
-from milepost.dialects.request import Chat, Raw
+from milepost.dialects.request import SYSTEM_ROLES, Chat, Json, Raw
+
+# The first output token is never fed back, and an older llama.cpp that holds just the prompt may abort on it.
+WARM_TOKENS = 2
+_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "stream_options")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class Reply:
+    """What Milepost learns from a response. A count that the backend did not give is None, not zero."""
+
+    prompt_tokens: int | None = None  # the whole prompt, cached part included
+    cached_tokens: int | None = None
+    inferred: bool = False  # cached_tokens comes from timing, not from the backend
+    output_tokens: int | None = None
+    prefill_seconds: float | None = None
+    first_token: float | None = None  # when a stream's first event came, comments and progress reports aside
+    response_id: str | None = None  # Responses only
+    completion_id: str | None = None  # of a chat stream, which llama.cpp's control route takes
+    finished: bool = False  # the dialect's own end of answer, or an error event, was seen
+    failed: bool = False  # an error arrived inside a 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
-    name: str
-    read: Callable[[Mapping[str, Any]], Chat | Raw]  # raises Uninterpretable; never changes the body
-    _error: Callable[[int, str, str], bytes] = openai_error
+    """One API: how to parse its requests, read its usage, keep its streams alive and word its errors."""
 
-    def error(self, status: int, message: str, code: str) -> bytes:
-        return self._error(status, message, code)
+    name: str  # it is part of some keys, so it never changes
 
+    read: Callable[[Json], Chat | Raw]  # raises Uninterpretable, and never changes the body
+    history: str = ""  # the field of a list that grows turn by turn, if runs of its items can be read apart
+    joins_next: Callable[[Any], bool] | None = None  # tells if the next item of that list may join this one's message
+    adapters: Callable[[Json], Any] = lambda body: body.get("lora")  # the LoRA adapters that an engine will apply
+    warm_fields: Callable[[Json], dict[str, Any]]  # gives the request that prefills a prompt with the least output
 
-_CHAT = Dialect("chat", chat.read)
-_MESSAGES = Dialect("messages", messages.read, anthropic_error)
-_RESPONSES = Dialect("responses", responses.read)
-_OLLAMA = Dialect("ollama-chat", ollama.read_chat, ollama_error)
-_NATIVE = Dialect("native", completions.read)
+    reply_marks: re.Pattern[bytes]  # finds the events of a stream that are worth parsing; see `replies.marks`
+    reply_fields: tuple[str, ...]  # what `read_usage` needs from a response that is too long to parse whole
+    # Takes a whole response or one event. The dict lasts for the response, for counts that come in several events.
+    read_usage: Callable[[Reply, Json, dict[str, int]], None]
 
-ROUTED: Mapping[str, Dialect] = {
-    "/v1/chat/completions": _CHAT,
-    "/chat/completions": _CHAT,
-    "/v1/completions": Dialect("completions", completions.read),
-    "/v1/messages": _MESSAGES,
-    "/v1/responses": _RESPONSES,
-    "/responses": _RESPONSES,
-    "/completion": _NATIVE,
-    "/completions": _NATIVE,
-    "/infill": Dialect("infill", completions.read_infill),
-    "/api/chat": _OLLAMA,
-    "/api/generate": Dialect("ollama-generate", ollama.read_generate, ollama_error),
-}
+    heartbeat: bytes = b""  # an event that clients ignore; without one, a comment is sent
+    sdk_takes_early_heartbeat: bool = True  # the official SDKs accept it before the backend's first event
+    error: Callable[[int, str, str], bytes]  # makes an error's body from its status, message and code
+    error_event: Callable[[Json], bytes] | None  # wraps that body's `error` object; None if streams are not SSE
+    other_paths: tuple[str, ...] = ()  # how the unrouted paths start whose errors take this form
 
 
-def dialect_for(path: str) -> Dialect:
-    """The dialect in which to word an error, on any path."""
-    if path.startswith("/api/"):
-        return _OLLAMA
-    return ROUTED.get(path) or (_MESSAGES if path.startswith("/v1/messages") else _CHAT)
+def warm_body(
+    fields: Json, *, limit: str = "max_tokens", history: str = "", item: Json | None = None
+) -> dict[str, Any]:
+    """Returns the request unstreamed, and with its output cut short by the field `limit`.
+
+    Most templates refuse a chat with no user, so a `history` that has none gets one, with any fields in `item`.
+    """
+    body = {name: value for name, value in fields.items() if name not in _LIMITS} | {"stream": False}
+    if limit:
+        body[limit] = WARM_TOKENS
+    items = body.get(history, [] if body.keys() & {"system", "instructions"} else None) if history else None
+    if isinstance(items, list) and all(isinstance(each, dict) and each.get("role") in SYSTEM_ROLES for each in items):
+        body[history] = [*items, {"role": "user", "content": ".", **(item or {})}]
+    return body

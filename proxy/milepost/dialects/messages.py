@@ -1,28 +1,28 @@
 """Anthropic's Messages, brought to chat form as llama.cpp does it."""
 
+import json
 import re
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from milepost.dialects.chat import read_message
-from milepost.dialects.fields import body_fields, digest, item_fields, noted, unknown
-from milepost.dialects.media import Content, ToolReference
-from milepost.dialects.request import (
-    Chat,
-    Message,
-    Uninterpretable,
-    extra_params,
-    function_call,
-    function_tool,
-    objects,
-    string,
-    unmarked,
-)
+from milepost.dialects import chat, request
+from milepost.dialects.dialect import Dialect, Reply, warm_body
+from milepost.dialects.replies import count, marks, named_event, read_timings
+from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 _STAMP = re.compile(r"cch=.{5};", re.DOTALL)
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
-_BODY = body_fields(
+_BODY = request.body_fields(
     *("system", "messages", "tools", "chat_template_kwargs", "output_config", "thinking", "extra_params"),
     *("context_management", "output_format"),  # these ask for services that leave the prompt as it was sent
 )
@@ -40,12 +40,12 @@ _BLOCKS = {
 }
 
 
-def read(body: Mapping[str, Any]) -> Chat:
+def read(body: Json) -> Chat:
     content = Content()
     messages: list[Message] = []
-    if (system := body.get("system")) is not None:
-        messages.append(_system(system))
-    turns = objects(body.get("messages"), "messages")
+    if body.get("system") is not None:
+        messages.append(_system(body["system"]))
+    turns = request.objects(body.get("messages"), "messages")
     if not turns:
         raise Uninterpretable("there are no messages")
     for turn in turns:
@@ -53,43 +53,42 @@ def read(body: Mapping[str, Any]) -> Chat:
         if isinstance(turn.get("content"), list) or is_empty_reply:
             messages += _turn(turn, content)
         else:
-            messages.append(read_message(turn, content))
+            messages.append(chat.read_message(turn, content))
     if not messages:
         raise Uninterpretable("every message is empty")
 
-    extra, found = extra_params(body)
+    extra, found = request.extra_params(body)
     found += unknown(body, _BODY) + unknown(body.get("output_config"), _OUTPUT_CONFIG, "output_config")
-    thinking = body.get("thinking")
-    found += unknown(thinking, _THINKING, "thinking")
-    tools, skipped = [], digest(thinking.get("type"), "thinking") if isinstance(thinking, dict) else ""
-    for index, tool in enumerate(objects(body.get("tools"), "tools")):
-        tools.append(function_tool(tool, "input_schema"))
+    found += unknown(body.get("thinking"), _THINKING, "thinking")
+    tools, skipped = [], request.digest(request.child(body, "thinking").get("type"), "thinking")
+    for index, tool in enumerate(request.objects(body.get("tools"), "tools")):
+        tools.append(request.function_tool(tool, "input_schema"))
         found += unknown(tool, _TOOL, index)
-        skipped += digest(tool.get("strict"), index)
+        skipped += request.digest(tool.get("strict"), index)
         if tool.get("type") != "custom":
-            skipped += digest(tool.get("type"), index)
+            skipped += request.digest(tool.get("type"), index)
     return Chat(messages, tools, _options(body) | extra, content.has_media, unknown=found, skipped=skipped)
 
 
-def _options(body: Mapping[str, Any]) -> dict[str, Any]:
+def _options(body: Json) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if isinstance(kwargs := body.get("chat_template_kwargs"), dict):
         options["chat_template_kwargs"] = kwargs
-    if isinstance(config := body.get("output_config"), dict) and config.get("effort"):
-        options["reasoning_effort"] = config["effort"]
+    if effort := request.child(body, "output_config").get("effort"):
+        options["reasoning_effort"] = effort
     return options
 
 
 def _system(system: Any) -> Message:
     if isinstance(system, str):
         return {"role": "system", "content": _unstamped(system)}
-    blocks = objects(system, "system")
+    blocks = request.objects(system, "system")
     text = "".join(_unstamped(string(block, "text")) for block in blocks if block.get("type") == "text")
     return noted({"role": "system", "content": text}, _unknown_in(blocks, ("text",)))
 
 
 def _unstamped(text: str) -> str:
-    """Claude Code's first system block holds a value that changes with every request; the engine overwrites it."""
+    """Overwrites the value that Claude Code changes with every request, as the engine does."""
     if not text.startswith(BILLING_HEADER):
         return text
     start = text.find("cch=")
@@ -101,16 +100,16 @@ def _unknown_in(blocks: list[dict[str, Any]], kinds: tuple[str, ...]) -> str:
     """Returns a digest of the unknown fields in blocks of these kinds, and of the whole of any other block."""
     found = ""
     for index, block in enumerate(blocks):
-        if (kind := block.get("type")) in kinds:
-            found += unknown(block, _BLOCKS[kind], index)
+        if block.get("type") in kinds:
+            found += unknown(block, _BLOCKS[block["type"]], index)
         else:
-            found += digest(unmarked(block), index)
+            found += request.digest(request.unmarked(block), index)
     return found
 
 
-def _turn(turn: Mapping[str, Any], content: Content) -> list[Message]:
-    """What the speaker said comes first, then each tool result, whatever order the blocks were in."""
-    blocks = objects(turn.get("content"), "content")
+def _turn(turn: Json, content: Content) -> list[Message]:
+    """Returns a message of what the speaker said, then one for each tool result, whatever the blocks' order."""
+    blocks = request.objects(turn.get("content"), "content")
     messages = [_result(block, content) for block in blocks if block.get("type") == "tool_result"]
     said = [block for block in blocks if block.get("type") != "tool_result"]
     parts, calls, reasoning = [], [], ""
@@ -123,7 +122,9 @@ def _turn(turn: Mapping[str, Any], content: Content) -> list[Message]:
             case "thinking":
                 reasoning += string(block, "thinking")
             case "tool_use":
-                calls.append(function_call(string(block, "id"), string(block, "name"), block.get("input") or {}))
+                calls.append(
+                    request.function_call(string(block, "id"), string(block, "name"), block.get("input") or {})
+                )
     found = unknown(turn, _TURN) + _unknown_in(said, ("text", "image", "thinking", "tool_use"))
     if parts or calls or reasoning or (found and not messages):
         message: Message = {"role": string(turn, "role"), "content": content.of(parts)}
@@ -137,10 +138,10 @@ def _turn(turn: Mapping[str, Any], content: Content) -> list[Message]:
     return messages
 
 
-def _result(block: Mapping[str, Any], content: Content) -> Message:
+def _result(block: Json, content: Content) -> Message:
     output, found = block.get("content"), unknown(block, _BLOCKS["tool_result"], "result")
     if not isinstance(output, str):
-        blocks = objects(output, "a tool result")
+        blocks = request.objects(output, "a tool result")
         found += _unknown_in(blocks, ("text", "image", "tool_reference"))
         parts: list[str] = []
         for part in blocks:
@@ -150,9 +151,46 @@ def _result(block: Mapping[str, Any], content: Content) -> Message:
                 case "image":
                     parts.append(content.media(part.get("source")))
                 case "tool_reference":
-                    parts.append(ToolReference(string(part, "tool_name")))
-        output = content.of(parts) if ToolReference in map(type, parts) else "".join(parts)
+                    parts.append(request.ToolReference(string(part, "tool_name")))
+        output = content.of(parts) if request.ToolReference in map(type, parts) else "".join(parts)
     message = {"role": "tool", "content": output}
     if call_id := string(block, "tool_use_id"):
         message["tool_call_id"] = call_id
     return noted(message, found)
+
+
+def _read_usage(reply: Reply, document: Json, addends: dict[str, int]) -> None:
+    """Reads `usage`, in which the prompt is the sum of three counts that may arrive in different events."""
+    reply.finished |= document.get("type") == "message_stop"
+    message = request.child(document, "message") or document  # an event wraps the object that a whole response is
+    read_timings(reply, {**message, **document})
+    usage = request.child(message, "usage")
+    for name in ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"):
+        tokens = count(usage, name)
+        if tokens is not None:
+            addends[name] = tokens
+    if "input_tokens" in addends and any(addends.values()):  # some servers open with zeros, and count at the end
+        reply.prompt_tokens = sum(addends.values())
+        reply.cached_tokens = addends.get("cache_read_input_tokens", reply.cached_tokens)
+    reply.output_tokens = count(usage, "output_tokens", reply.output_tokens)
+
+
+def _error(status: int, message: str, code: str) -> bytes:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": code}}).encode()
+
+
+MESSAGES = Dialect(
+    name="messages",
+    read=read,
+    history="messages",
+    adapters=lambda body: request.child(body, "extra_params").get("lora"),  # one at the top is dropped
+    warm_fields=partial(warm_body, history="messages"),
+    reply_marks=marks(rb'message_stop"'),
+    reply_fields=("usage", "timings", "type"),
+    read_usage=_read_usage,
+    heartbeat=named_event({"type": "ping"}),
+    error=_error,
+    error_event=lambda error: named_event({"type": "error", "error": error}),
+    other_paths=("/v1/messages",),
+)

@@ -1,34 +1,35 @@
 """Ollama's own /api/chat and /api/generate."""
 
-from collections.abc import Mapping
+import json
+from dataclasses import replace
 from typing import Any
 
-from milepost.dialects import chat, completions
-from milepost.dialects.fields import body_fields, unknown
-from milepost.dialects.media import Content
-from milepost.dialects.request import Chat, Message, Raw, Uninterpretable, objects, string
+from milepost.dialects import chat, completions, request
+from milepost.dialects.dialect import WARM_TOKENS, Dialect, Reply, warm_body
+from milepost.dialects.replies import count, marks
+from milepost.dialects.request import Chat, Content, Json, Message, Raw, Uninterpretable, string, unknown
 
 # A request with another template, or another size of context, shares nothing with what was cached.
 _TEMPLATE_OPTIONS = ("think", "template", "suffix")
-_CHAT = body_fields("messages", "tools", "options", *_TEMPLATE_OPTIONS)
-_GENERATE = body_fields("prompt", "system", "images", "context", "raw", "options", *_TEMPLATE_OPTIONS)
-_OPTIONS = body_fields("num_ctx")
+_CHAT = request.body_fields("messages", "tools", "options", *_TEMPLATE_OPTIONS)
+_GENERATE = request.body_fields("prompt", "system", "images", "context", "raw", "options", *_TEMPLATE_OPTIONS)
+_OPTIONS = request.body_fields("num_ctx")
 _RENAMED = ("images", "thinking", "tool_name")
 
 
-def read_chat(body: Mapping[str, Any]) -> Chat:
+def read_chat(body: Json) -> Chat:
     return _chat(body, _unknown(body, _CHAT))
 
 
-def _chat(body: Mapping[str, Any], found: str) -> Chat:
+def _chat(body: Json, found: str) -> Chat:
     content = Content()
-    messages = [_message(message, content) for message in objects(body.get("messages"), "messages")]
+    messages = [_message(message, content) for message in request.objects(body.get("messages"), "messages")]
     if not messages:
         raise Uninterpretable("there are no messages")  # it loads or unloads a model
-    return Chat(messages, objects(body.get("tools"), "tools"), _options(body), content.has_media, unknown=found)
+    return Chat(messages, request.objects(body.get("tools"), "tools"), _options(body), content.has_media, unknown=found)
 
 
-def read_generate(body: Mapping[str, Any]) -> Chat | Raw:
+def read_generate(body: Json) -> Chat | Raw:
     prompt, found = string(body, "prompt"), _unknown(body, _GENERATE)
     if not prompt:
         raise Uninterpretable("there is no prompt")
@@ -41,11 +42,11 @@ def read_generate(body: Mapping[str, Any]) -> Chat | Raw:
     return _chat({**body, "messages": [*system, question]}, found)
 
 
-def _unknown(body: Mapping[str, Any], known: frozenset[str]) -> str:
+def _unknown(body: Json, known: frozenset[str]) -> str:
     return unknown(body, known) + unknown(body.get("options"), _OPTIONS, "options")
 
 
-def _message(source: Mapping[str, Any], content: Content) -> Message:
+def _message(source: Json, content: Content) -> Message:
     images = source.get("images")
     markers = "".join(map(content.media, images)) if isinstance(images, list) else ""
     renamed = {
@@ -57,8 +58,38 @@ def _message(source: Mapping[str, Any], content: Content) -> Message:
     return chat.read_message(renamed, content)
 
 
-def _options(body: Mapping[str, Any]) -> dict[str, Any]:
+def _options(body: Json) -> dict[str, Any]:
     options = {name: body[name] for name in _TEMPLATE_OPTIONS if body.get(name) is not None}
-    if isinstance(running := body.get("options"), dict) and running.get("num_ctx"):
-        options["num_ctx"] = running["num_ctx"]
+    if context_length := request.child(body, "options").get("num_ctx"):
+        options["num_ctx"] = context_length
     return options
+
+
+def _warm_fields(fields: Json) -> dict[str, Any]:
+    body = warm_body(fields, limit="", history="" if "prompt" in fields else "messages")
+    return body | {"options": {**request.child(body, "options"), "num_predict": WARM_TOKENS}}
+
+
+def _read_usage(reply: Reply, document: Json, _: dict[str, int]) -> None:
+    if document.get("done") is not True:
+        return
+    reply.finished = True
+    reply.prompt_tokens = count(document, "prompt_eval_count")  # the whole prompt, on a hit too
+    reply.output_tokens = count(document, "eval_count")
+    nanoseconds = document.get("prompt_eval_duration")
+    if type(nanoseconds) is int and 0 <= nanoseconds < 1e18:
+        reply.prefill_seconds = nanoseconds / 1e9
+
+
+OLLAMA_CHAT = Dialect(
+    name="ollama-chat",
+    read=read_chat,
+    warm_fields=_warm_fields,
+    reply_marks=marks(rb'done"\s*:\s*true'),
+    reply_fields=("done", "prompt_eval_count", "prompt_eval_duration", "eval_count"),
+    read_usage=_read_usage,
+    error=lambda status, message, code: json.dumps({"error": message}).encode(),
+    error_event=None,  # nothing can be added to its lines of JSON
+    other_paths=("/api/",),
+)
+OLLAMA_GENERATE = replace(OLLAMA_CHAT, name="ollama-generate", read=read_generate)

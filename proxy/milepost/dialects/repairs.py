@@ -27,7 +27,7 @@ class _Tool(_Named):
 
 
 def repaired(body: bytes, repairs: Collection[str]) -> bytes:
-    """A body that is not as expected is left for the backend to judge."""
+    """Returns the body with the named repairs made. One that is not as expected is left for the backend to judge."""
     for name, repair in (("attribution-line", _steady_attribution), ("tool-order", _sorted_tools)):
         if name in repairs:
             with suppress(DecodeError, ValueError, LookupError, RecursionError):
@@ -36,6 +36,7 @@ def repaired(body: bytes, repairs: Collection[str]) -> bytes:
 
 
 def _steady_attribution(body: bytes) -> bytes:
+    """Fixes the changing values in the line with which Claude Code opens its system prompt."""
     if b"x-anthropic-billing-header:" not in body:
         return body
     members = _members(body, (0, len(body)))
@@ -52,7 +53,7 @@ def _steady_attribution(body: bytes) -> bytes:
 
 
 def _sorted_tools(body: bytes) -> bytes:
-    """Whole tools change places. The order of a schema's properties shapes the model's output, and stays."""
+    """Sorts the tools by name. The order of a schema's properties shapes the model's output, so it stays."""
     if b'"tools"' not in body:
         return body
     spans = _items(body, _members(body, (0, len(body)))["tools"])

@@ -1,32 +1,34 @@
-"""From a request to its `Identity`: keys for its blocks of tokens, and where its messages start.
+"""Turns a request into its `Identity`: a key for each block of its tokens, and where its messages start.
 
-With the model's template and tokenizer, the keys come from the rendered prompt (`rendered`). Without them they come
-from the request's structure, and the counts are calibrated (`structural`). Either way a prompt is a row of *pieces*,
-each worked out once and remembered. When the first way fails for one request, `lineage` continues from the
-conversation's last good prompt.
+`identifier` leads. It first has the body converted and hashed (`reading`). With the model's template and tokenizer,
+the keys then come from the rendered prompt (`rendered`), or from an engine that tokenises whole chats (`delegated`).
+Without them they come from the request's structure, and the counts are estimates (`structural`). When tokenising fails
+for one request, `lineage` continues from the conversation's last good prompt.
 
-Fields that no dialect reads count too: those of the body and its tools from the first block, and those of a message
-from that message (`placing`).
+Either way a prompt is a row of *pieces*, such as one message's text, each worked out once and cached (`pieces`). Its
+first block is its *scope*: the model, tenant, salt, adapters and unknown fields, which keep equal prompts apart.
 
 An agent sends its whole history with every turn. `bodies` recognises the bytes that it has parsed before, and each
-later stage starts from its own result for that earlier turn. The outcome is the same as without.
+later stage starts from its own result for that *earlier* turn. The outcome is the same as without.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from milepost.prompts.identity import EngineRefused, EngineRoutes, EngineUnavailable, Identity
 from milepost.prompts.spec import check_tokenizer
 
 if TYPE_CHECKING:
+    from milepost.prompts.bodies import Bodies
     from milepost.prompts.identifier import Identifier
+    from milepost.prompts.identity import Identity
+    from milepost_tokenizers.engine import EngineRefused, EngineRoutes, EngineUnavailable
 
-__all__ = ["EngineRefused", "EngineRoutes", "EngineUnavailable", "Identifier", "Identity", "check_tokenizer"]
+__all__ = ["Bodies", "EngineRefused", "EngineRoutes", "EngineUnavailable", "Identifier", "Identity", "check_tokenizer"]
 
 
 def __getattr__(name: str) -> Any:
-    """Checking a flag should not cost the import of Jinja and the tokenizers."""
-    if name != "Identifier":
+    """Imports a name on its first use, so that checking a flag does not wait for Jinja and the tokenizers."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from milepost.prompts.identifier import Identifier
-
-    return Identifier
+    home = "milepost_tokenizers.engine" if name.startswith("Engine") else f"{__name__}.{name.lower()}"
+    return getattr(import_module(home), name)

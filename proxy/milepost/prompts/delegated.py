@@ -1,36 +1,25 @@
-"""Prompts from an engine that tokenises whole requests. Its ids are cut at special tokens, just as text would be."""
+"""Makes prompts through an engine that tokenises whole chats. Its ids are cut at special tokens, as text would be."""
 
 from array import array
-from typing import NamedTuple
 
-from milepost.core.prompt import Prompt
 from milepost.dialects import Chat, Raw
-from milepost.prompts.encoder import id_pieces
-from milepost.prompts.landmarks import Header, marked_prompt
-from milepost.prompts.offsets import Anchors, Offsets
-from milepost.prompts.pieces import Piece, Row
-from milepost.prompts.placing import with_unknown_fields
-from milepost.prompts.rendered import Tokenised
+from milepost.prompts.pieces import Encoder, Row
+from milepost.prompts.placing import Ruler, with_unknown_fields
+from milepost.prompts.reading import Reading
+from milepost.prompts.rendered import Header, Tokenised, has_unknown_fields, marked_prompt
+from milepost_tokenizers.engine import ChatTokenizer
 from milepost_tokenizers.layout import Layout
 from milepost_tokenizers.steps import Steps, sliced
-from milepost_tokenizers.vocabulary import Vocabulary
-from milepost_tokenizers.whole import WholeTokenizer
 
 _GENERATION_TOKENS = 16  # no template opens a reply with more
 
 
-class Headers(NamedTuple):
-    """A `Layout`, in token ids."""
-
-    openers: frozenset[int]
-    user: "array[int]"
-    assistant: "array[int]"
-
-
 class Delegated:
-    def __init__(self, tokenizer: WholeTokenizer, vocabulary: Vocabulary, layout: Layout, headers: Headers) -> None:
-        self._tokenizer, self._vocabulary, self._layout, self._headers = tokenizer, vocabulary, layout, headers
-        self._offsets = Offsets(tokenizer, vocabulary)
+    def __init__(self, tokenizer: ChatTokenizer, encoder: Encoder, layout: Layout, roles: "list[array[int]]") -> None:
+        """`roles` are the layout's headers of a user's message and of a reply, in tokens."""
+        self._tokenizer, self._encoder, self._layout = tokenizer, encoder, layout
+        self._roles = dict(zip(("user", "assistant"), roles, strict=True))
+        self._openers = {encoder.vocabulary.specials.get(opener) for opener in layout.openers}
 
     async def raw(self, scope: bytes, request: Raw) -> Tokenised:
         ids = array("I")
@@ -39,41 +28,34 @@ class Delegated:
                 ids.fromlist(part)
             else:
                 ids += (await self._tokenizer.encode([part]))[0] if ids else await self._tokenizer.encode_prompt(part)
-        row, _ = await sliced(self._lay(scope, ids))
+        row, _ = await sliced(self._lay_out(scope, ids))
         return Tokenised(row.raw_prompt(), [ids])
 
-    async def chat(self, scope: bytes, chat: Chat, earlier: Tokenised | None = None, kept: int = 0) -> Tokenised:
-        """An earlier turn is no help, since only the engine knows what its template makes of this one."""
-        ids = await self._tokenizer.encode_chat(chat.messages_to_send(), chat.tools, chat.options)
-        row, headers = await sliced(self._lay(scope, ids))
+    async def chat(self, scope: bytes, chat: Chat, reading: Reading, earlier: Tokenised | None) -> Tokenised:
+        """Tokenises a chat whole. An earlier turn is no help, since only the engine knows its template."""
+        ids = await self._tokenizer.encode_request(chat.as_body())
+        row, headers = await sliced(self._lay_out(scope, ids))
         is_bare = bool(headers) and len(ids) - headers[-1].position <= _GENERATION_TOKENS
-        prompt = marked_prompt(bytes(row.keys), row.ends, headers, is_bare or chat.messages[-1]["role"] == "assistant")
-        if chat.has_unknown_in_messages:
-            prompt = await self._with_unknown_fields(prompt, chat, ids, headers)
-        return Tokenised(prompt, [ids], [header.position for header in headers if header.role == "user"])
+        prompt = marked_prompt(row, headers, is_bare or chat.messages[-1]["role"] == "assistant")
+        has_unknown = has_unknown_fields(chat)
+        if has_unknown:
+            text = await self._tokenizer.decode(ids)
+            specials = (found.start() for found in self._encoder.vocabulary.special.finditer(text))
+            starts = [at for at in specials if text.startswith(self._layout.openers, at)]
+            ruler = Ruler(self._encoder, text, [0], [0])
+            if len(starts) == len(headers):  # else the text is not just that of the tokens, and is counted whole
+                ruler = Ruler(self._encoder, text, [0, *starts], [0, *(header.position for header in headers)])
+            prompt = await with_unknown_fields(prompt, chat, ruler, headers=starts, skip=len(self._layout.generation))
+        user_starts = [header.position for header in headers if header.role == "user"]
+        return Tokenised(prompt, [ids], is_sure=not has_unknown, user_starts=user_starts)
 
-    async def _with_unknown_fields(self, prompt: Prompt, chat: Chat, ids: "array[int]", found: list[Header]) -> Prompt:
-        text = await self._tokenizer.decode(ids)
-        headers = [at for at in self._vocabulary.special_offsets(text) if text.startswith(self._layout.openers, at)]
-        anchors = Anchors([0], [0])
-        if len(headers) == len(found):  # else the text is not just that of the tokens, and is counted from its start
-            anchors = Anchors([0, *headers], [0, *(header.position for header in found)])
-        return await with_unknown_fields(
-            prompt, chat, text=text, headers=headers, layout=self._layout, anchors=anchors, offsets=self._offsets
-        )
-
-    def _lay(self, scope: bytes, ids: "array[int]") -> Steps[tuple[Row, list[Header]]]:
-        row, headers = Row(), []
-        row.add(Piece.opaque(scope))
-        for piece in (yield from id_pieces(ids, self._vocabulary)):
-            if ids[row.tokens] in self._headers.openers:
-                headers.append(Header(row.tokens, self._role(ids, row.tokens)))
+    def _lay_out(self, scope: bytes, ids: "array[int]") -> Steps[tuple[Row, list[Header]]]:
+        row, headers = Row.of_scope(scope), []
+        for piece in (yield from self._encoder.pieces_of_ids(ids)):
+            at = row.ends[-1]
+            if ids[at] in self._openers:
+                roles = (role for role, header in self._roles.items() if ids[at : at + len(header)] == header)
+                headers.append(Header(at, next(roles, "")))
             row.add(piece)
             yield
         return row, headers
-
-    def _role(self, ids: "array[int]", at: int) -> str:
-        for role, header in (("user", self._headers.user), ("assistant", self._headers.assistant)):
-            if ids[at : at + len(header)] == header:
-                return role
-        return ""

@@ -1,12 +1,11 @@
-"""What the identify phase knows about a request, and the engine routes that it may call."""
+"""What the identify phase knows about a request."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from milepost.core.prompt import Prompt
-from milepost.dialects.traits import Traits
+from milepost.dialects import Traits
 
 
 @dataclass(slots=True)
@@ -22,28 +21,10 @@ class Identity:
     # The ascending positions at which llama.cpp sees a user's message start, and so may take a checkpoint. A tool's
     # result counts only where the engine takes it for a user's turn. Estimated unless a template was rendered.
     user_starts: Sequence[int] = ()
+    unscaled: int = 0  # the count before calibration, or 0 if it cannot be compared with the backend's
 
     def token_ids(self) -> "array[int]":
         ids = array("I")
         for piece in self.pieces:
             ids.extend(piece)
         return ids
-
-
-class EngineUnavailable(Exception):
-    """No backend answered; asking again later may work."""
-
-
-class EngineRefused(Exception):
-    """A backend answered with an error."""
-
-
-class EngineRoutes(Protocol):
-    """An engine's template and tokenize routes, on any healthy backend of one model."""
-
-    @property
-    def props(self) -> Mapping[str, Any]:
-        """llama.cpp's answer to `GET /props`, or `{"tokenize": "vllm" or "sglang", "model": ID}`."""
-
-    async def post(self, path: str, body: bytes) -> Any:
-        """Send JSON and return the parsed answer, or raise one of the two errors above."""

@@ -1,40 +1,127 @@
-"""Sets up each kind of tokenizer. Whatever goes wrong is raised, for the `Identifier` to fall back from."""
+"""Loads a model's tokenizer in the background, and falls back to an estimate from whatever goes wrong."""
 
 import asyncio
 import threading
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from typing import TypeVar
+
+import structlog
 
 from milepost.dialects import Chat
-from milepost.prompts.delegated import Delegated, Headers
-from milepost.prompts.identity import EngineRefused, EngineRoutes, EngineUnavailable
-from milepost.prompts.rendered import DelimiterIds, Rendered
-from milepost.prompts.rendering import Renderer
-from milepost_tokenizers import hf
-from milepost_tokenizers.build import Build
-from milepost_tokenizers.engine import EngineTokenizer, template_from_props
+from milepost.prompts.delegated import Delegated
+from milepost.prompts.pieces import Encoder
+from milepost.prompts.rendered import Rendered, Renderer, Rendering
+from milepost.prompts.structural import Structural
+from milepost_tokenizers import counters, hf
+from milepost_tokenizers.engine import ChatTokenizer, EngineRefused, EngineRoutes, EngineTokenizer, EngineUnavailable
 from milepost_tokenizers.families import family_of
 from milepost_tokenizers.layout import SAMPLE, Layout
-from milepost_tokenizers.template import Prepared, RenderError
-from milepost_tokenizers.tokenizer import Run, Tokenizer
-from milepost_tokenizers.vocabulary import Vocabulary
-from milepost_tokenizers.whole import WholeTokenizer
+from milepost_tokenizers.template import Build, ChatTemplate, RenderError
+from milepost_tokenizers.vocabulary import Tokenizer, Vocabulary
+
+log = structlog.get_logger()
 
 _Result = TypeVar("_Result")
 
-CALL_SECONDS = 5.0
-_BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
-_REST_SECONDS = 5.0
-# llama-server has four threads besides its slots', and each open connection keeps one, idle or not. Past that, a new
-# connection may go unread until another closes. The fourth is for probes.
-LLAMA_CALLS = 3
+_WAIT_SECONDS = 3.0  # counted from the start of the load, so a slow one delays only the first requests
+_RETRY_SECONDS = 1.0
+_SAMPLES = [Chat(messages, (), {}) for messages in (SAMPLE, SAMPLE[1:])]  # some templates refuse a system message
 
 
-async def detached(function: Callable[[], _Result]) -> _Result:
-    """Run on a thread of its own: a stalled download must neither take a worker nor keep the process alive."""
+class Loader:
+    """Holds the best way of making prompts that has loaded so far."""
+
+    def __init__(self, spec: str, model: str, *, engine: EngineRoutes | None, executor: Executor) -> None:
+        self._spec, self._model, self._engine, self._executor = spec, model, engine, executor
+        self.mode = "estimate"
+        self.exact: Rendered | Delegated | None = None
+        self.structural = Structural(counters.estimate)
+        self.is_final = False  # nothing more will load
+        # The engine converts requests as the dialects do, and so drops a chat's `skipped` fields.
+        self.shows_template = engine is not None and "tokenize" not in engine.props
+        self._task: asyncio.Task[None] | None = None
+        self._wait_until = self._retry_at = 0.0
+        self._warned = False
+
+    def start(self) -> "asyncio.Task[None]":
+        """Returns the task that loads. A new one starts only if the last could not reach the engine."""
+        if self._task is None or (self._task.done() and not self.is_final):
+            self._wait_until = asyncio.get_running_loop().time() + _WAIT_SECONDS
+            self._task = asyncio.create_task(self._load())
+        return self._task
+
+    async def wait(self) -> None:
+        """Holds a request while a load is young, and starts one that is due."""
+        now = asyncio.get_running_loop().time()
+        if now >= self._retry_at:
+            task = self.start()
+            if now < self._wait_until:
+                await asyncio.wait([task], timeout=self._wait_until - now)
+
+    async def _load(self) -> None:
+        kind, _, name = self._spec.partition(":")
+        loop = asyncio.get_running_loop()
+        started, self._retry_at = loop.time(), 0.0
+        try:
+            if kind == "hf":
+                self.exact, self.mode = await self._load_hf(name), "hf"
+            elif kind == "tiktoken":
+                await self._load_tiktoken(name)
+            elif kind == "engine" or (kind == "auto" and self._engine):
+                self.exact, self.mode = await self._load_engine(), "engine"
+        except Exception as error:
+            self._warn_once(error)
+            if isinstance(error, EngineUnavailable):  # the slower the failure, the rarer the retry that requests await
+                self._retry_at = loop.time() + _RETRY_SECONDS + 10 * (loop.time() - started)
+                return
+        if kind != "estimate" and self.mode == "estimate":
+            try:
+                if cached := await loop.run_in_executor(self._executor, counters.cached_tiktoken):
+                    await self._load_tiktoken(str(cached))
+            except Exception as error:
+                self._warn_once(error)
+        self.is_final = True
+
+    async def _load_tiktoken(self, name: str) -> None:
+        self.structural, self.mode = Structural(await _detached(lambda: counters.load_tiktoken(name))), "tiktoken"
+
+    async def _load_hf(self, name: str) -> Rendered:
+        build = Build.of(self._engine.props) if self._engine and self.shows_template else Build()
+        tokenizer, template = await _detached(lambda: hf.load(name, self._executor, build))
+        source = template.source if template else ""
+        samples = f"{template.bos} {template.eos} {source}" if template else ""
+        return await _study(Renderer(template, None, build), tokenizer, samples=samples, source=source)
+
+    async def _load_engine(self) -> Rendered | Delegated:
+        if self._engine is None:
+            raise EngineRefused("no backend offers a tokenizer")
+        if not self.shows_template:
+            return await _study_chats(ChatTokenizer(self._engine))
+        props, template, tokenizer = self._engine.props, None, EngineTokenizer(self._engine)
+        with suppress(RenderError):  # Jinja that only the engine understands
+            template = await asyncio.get_running_loop().run_in_executor(self._executor, ChatTemplate.from_props, props)
+        try:
+            await tokenizer.encode(["one", "two"])
+        except (EngineRefused, ValueError):
+            tokenizer.batched = False
+        renderer, source = Renderer(template, tokenizer, Build.of(props)), str(props.get("chat_template"))
+        samples = f"{props.get('bos_token')} {props.get('eos_token')} {source}"
+        return await _study(renderer, tokenizer, samples=samples, source=source)
+
+    def _warn_once(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]  # no prompt has been near it yet
+            log.warning(
+                "could not load the tokenizer; estimating", model=self._model, tokenizer=self._spec, cause=cause
+            )
+
+
+async def _detached(function: Callable[[], _Result]) -> _Result:
+    """Runs on a daemon thread, so that a stalled download neither takes a worker nor keeps the process alive."""
     future: Future[_Result] = Future()
 
     def work() -> None:
@@ -48,76 +135,30 @@ async def detached(function: Callable[[], _Result]) -> _Result:
     return await asyncio.wrap_future(future)
 
 
-def is_llama_cpp(engine: EngineRoutes) -> bool:
-    return "tokenize" not in engine.props
-
-
-async def load_hf(name: str, engine: EngineRoutes | None, offload: Run) -> Rendered:
-    build = Build.of(engine.props) if engine and is_llama_cpp(engine) else Build()
-    tokenizer, template = await detached(lambda: hf.load(name, offload, build))
-    samples = f"{template.bos} {template.eos} {template.source}" if template else ""
-    return await _study(Renderer(template, None, build), tokenizer, samples, template.source if template else "")
-
-
-async def load_engine(engine: EngineRoutes, offload: Run) -> Rendered | Delegated:
-    props, template = engine.props, None
-    if not is_llama_cpp(engine):
-        return await _study_whole(WholeTokenizer(_TimedRoutes(engine).post, props["tokenize"], props["model"]))
-    post = _TimedRoutes(engine, LLAMA_CALLS).post
-    with suppress(RenderError):  # Jinja that only the engine understands
-        template = await offload(template_from_props, props)
-    tokenizer = EngineTokenizer(post)
-    try:
-        await tokenizer.encode(["one", "two"])
-    except (EngineRefused, ValueError):
-        tokenizer = EngineTokenizer(post, batched=False)
-    samples = " ".join(str(props.get(field)) for field in ("bos_token", "eos_token", "chat_template"))
-    return await _study(Renderer(template, post, Build.of(props)), tokenizer, samples, str(props.get("chat_template")))
-
-
-async def _study(renderer: Renderer, tokenizer: Tokenizer, samples: str, source: str) -> Rendered:
-    if renderer.template and (bos := renderer.template.bos):
-        (bare, bos_ids), whole = await tokenizer.encode(["a", bos]), await tokenizer.encode_prompt("a")
-        renderer.added_bos = bos if whole[: len(bos_ids) + len(bare)] == bos_ids + bare else ""
-    rendered = ""
-    for messages in (SAMPLE, SAMPLE[1:]):  # some templates refuse a system message
+async def _study(renderer: Renderer, tokenizer: Tokenizer, *, samples: str, source: str) -> Rendered:
+    """Learns a template's vocabulary and layout, by rendering a sample chat."""
+    if renderer.template and renderer.template.bos:
+        bare, bos = await tokenizer.encode(["a", renderer.template.bos])
+        if (await tokenizer.encode_prompt("a"))[: len(bos) + len(bare)] == bos + bare:
+            renderer.added_bos = renderer.template.bos
+    text = ""
+    for chat in _SAMPLES:
         with suppress(RenderError, EngineRefused):
-            rendered = rendered or (await renderer.render(Chat(messages, (), {}), Prepared())).text
-    vocabulary = await Vocabulary.discover(tokenizer, f"{rendered} {samples}")
-    layout = Layout.learn(rendered, vocabulary)
-    family = family_of(source)
+            text = text or (await renderer.render(chat, settings=0, earlier=Rendering(), kept=0)).text
+    vocabulary = await Vocabulary.discover(tokenizer, f"{text} {samples}")
+    layout, family = Layout.learn(text, vocabulary), family_of(source)
     user = layout.user if family.user_delimiter is None else family.user_delimiter
-    delimiters = DelimiterIds(*await tokenizer.encode([user, family.tool_delimiter]))
-    return Rendered(renderer, tokenizer, vocabulary, layout, delimiters)
+    delimiters = await tokenizer.encode([user, family.tool_delimiter])
+    return Rendered(renderer, Encoder(tokenizer, vocabulary), layout, delimiters)
 
 
-async def _study_whole(tokenizer: WholeTokenizer) -> Delegated:
-    rendered = ""
-    for messages in (SAMPLE, SAMPLE[1:]):
+async def _study_chats(tokenizer: ChatTokenizer) -> Delegated:
+    """Learns the same of a hidden template, by having a sample chat tokenised and turned back into text."""
+    text = ""
+    for chat in _SAMPLES:
         with suppress(EngineRefused):
-            rendered = rendered or await tokenizer.decode(await tokenizer.encode_chat(messages, (), {}))
-    vocabulary = await Vocabulary.discover(tokenizer, rendered)
-    layout = Layout.learn(rendered, vocabulary)
-    user, assistant = await tokenizer.encode([layout.user, layout.assistant]) if layout.user else [array("I")] * 2
-    openers = frozenset(vocabulary.specials[opener] for opener in layout.openers if opener in vocabulary.specials)
-    return Delegated(tokenizer, vocabulary, layout, Headers(openers, user, assistant))
-
-
-class _TimedRoutes:
-    """After one call times out the next are not tried for a while, or every request would wait as long."""
-
-    def __init__(self, engine: EngineRoutes, at_once: int | None = None) -> None:
-        self._engine = engine
-        self._turn = nullcontext() if at_once is None else asyncio.Semaphore(at_once)
-        self._resting_until = 0.0
-
-    async def post(self, path: str, body: bytes) -> Any:
-        loop = asyncio.get_running_loop()
-        if loop.time() < self._resting_until:
-            raise EngineUnavailable("an earlier call timed out")
-        try:
-            async with asyncio.timeout(CALL_SECONDS + len(body) / _BYTES_PER_SECOND), self._turn:
-                return await self._engine.post(path, body)
-        except TimeoutError:
-            self._resting_until = loop.time() + _REST_SECONDS
-            raise EngineUnavailable(f"{path} timed out") from None
+            text = text or await tokenizer.decode(await tokenizer.encode_request(chat.as_body()))
+    vocabulary = await Vocabulary.discover(tokenizer, text)
+    layout = Layout.learn(text, vocabulary)
+    roles = await tokenizer.encode([layout.user, layout.assistant]) if layout.user else [array("I")] * 2
+    return Delegated(tokenizer, Encoder(tokenizer, vocabulary), layout, roles)

@@ -1,32 +1,38 @@
-"""A body in the form that every mode starts from. Of a long history, only the items that are new are converted."""
+"""Works out all that needs neither template nor tokenizer, and so is the same in every mode.
 
+That is a request's chat form, its scope, the hashes by which its conversation is recognised, and its traits. Of a long
+history, only the items that are new are converted and hashed.
+"""
+
+import json
+import re
+from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from milepost.dialects import Chat, Dialect, Raw, Uninterpretable, responses
-from milepost.dialects.request import SYSTEM_ROLES, Message
+import msgspec
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh32_intdigest
+
+from milepost.dialects import SYSTEM_ROLES, Chat, Dialect, Raw, System, Traits, Uninterpretable
+from milepost.dialects.request import SCOPE_FIELDS, UNKNOWN, Json, Message, child, texts, utf8
 from milepost.prompts.bodies import Body
-from milepost.prompts.message_hashes import chat_outline, fingerprint, raw_bytes, raw_outline
 from milepost_tokenizers.steps import Steps
 
 _ITEMS_PER_RUN = 32
-_STAND_IN = {"role": "user", "content": ""}
-
-
-class _History(NamedTuple):
-    field: str
-    stays_open: Callable[[Any], bool] = lambda _: False  # the next item may join this one's message
-
-
-# The dialects whose history can be cut into runs that read apart just as they do together.
-_HISTORIES = {
-    "chat": _History("messages"),
-    "messages": _History("messages"),
-    "responses": _History("input", responses.is_part_of_reply),
-}
+_SCOPING = frozenset([*SCOPE_FIELDS, "extra_params"])
+_RAW_STEP, _RAW_MARKS_PER_STEP = 256, 16
+_MOST_TRAITS = 256  # of tools, and of system messages
+_ATTRIBUTION = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*")
+_NAMES = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun"
+_DATE_HINTS = ("date", "today", "time", " 20")
+_MOST_MENTIONS = 64
+_LONGEST_DATED = 200  # characters in a line
+_DATE_WORD = re.compile(rf"\d+|\b(?:{_NAMES})[a-z]*|\b[ap]m\b")
+_LONGEST_STUDIED = 128 * 1024  # characters of a system prompt
 
 
 class _Run(NamedTuple):
@@ -42,70 +48,190 @@ class Reading:
     scope: bytes
     request: Chat | Raw
     message_hashes: list[int]
-    # How many messages are those of the earlier reading. None unless all the rest of the body is the same too.
-    kept: int | None = None
-    frame: tuple[object, ...] = ()
+    settings: int = 0  # a fingerprint of a chat's tools and options
+    kept: int | None = None  # how many messages are the earlier reading's; None unless all else is the same too
+    frame: tuple[object, ...] = ()  # all else: what the body says besides its history
     runs: Sequence[_Run] = ()
 
-    @property
-    def whole(self) -> bool:
-        """The backend will count just what we see."""
-        request = self.request
-        return not request.media and (request.verbatim if isinstance(request, Raw) else not request.continues)
+
+def scope_of(model: str, tenant: str, dialect: Dialect, body: Json) -> bytes:
+    """Returns all that keeps equal prompts from sharing a cache."""
+    if _SCOPING.isdisjoint(body):
+        return _plain_scope(model, tenant)
+    parts = [model, tenant, *(body.get(field) or None for field in SCOPE_FIELDS)]
+    extra = child(body, "extra_params")  # kept apart, since in some dialects these are obeyed and not those at the top
+    parts += [(field, extra[field]) for field in SCOPE_FIELDS if field in extra and (extra[field] or body.get(field))]
+    if extra.get("lora", body.get("lora")) != dialect.adapters(body):  # ignored in this dialect, and obeyed in another
+        parts.append(dialect.name)
+    return json.dumps(parts).encode()
 
 
-def read(dialect: Dialect, body: Mapping[str, Any], scope: bytes, earlier: Reading | None) -> Steps[Reading]:
-    history = _HISTORIES.get(dialect.name)
-    if history and isinstance(body, Body) and isinstance(items := body.get(history.field), list) and items:
+@lru_cache(maxsize=256)
+def _plain_scope(model: str, tenant: str) -> bytes:
+    return json.dumps([model, tenant, *[None] * len(SCOPE_FIELDS)]).encode()
+
+
+def read(dialect: Dialect, body: Json, scope: bytes, earlier: Reading | None) -> Steps[Reading]:
+    """Converts and hashes a request. `earlier` is the reading of a `Body`'s earlier body."""
+    if isinstance(body, Body) and dialect.history in body and body.spans[dialect.history].ends:
         with suppress(Uninterpretable):  # of one run, perhaps: only the whole can tell
-            return (yield from _read_history(dialect, history, body, scope, earlier))
+            return (yield from _read_history(dialect, body, scope, earlier))
     request = dialect.read(body)
     if isinstance(request, Raw):
-        return Reading(scope, request, raw_outline(scope + request.unknown.encode(), raw_bytes(request)))
-    return Reading(scope, request, (yield from chat_outline(scope, request.messages, [])))
+        return Reading(scope, request, _raw_hashes(scope + request.unknown.encode(), raw_bytes(request)))
+    hashes = yield from _message_hashes(scope, request.messages, [])
+    return Reading(scope, request, hashes, _settings(request))
 
 
-def _read_history(
-    dialect: Dialect, history: _History, body: Body, scope: bytes, earlier: Reading | None
-) -> Steps[Reading]:
-    items, empty = body[history.field], _chat(dialect, {**body, history.field: [_STAND_IN]})
-    messages: list[Message] = list(empty.messages[:-1])  # such as a system prompt with a field of its own
-    settings = fingerprint([empty.tools, empty.options, empty.unknown, empty.skipped])
-    frame = (dialect.name, scope, settings, messages.copy())
-    runs, message_hashes, kept = [_Run(0, len(messages), False)], [], None
+def _read_history(dialect: Dialect, body: Body, scope: bytes, earlier: Reading | None) -> Steps[Reading]:
+    """Reads the body without its history, and then the history in runs, from the first run that has changed."""
+    items, joins_next = body[dialect.history], dialect.joins_next or (lambda _: False)
+    rest = _chat(dialect, {**body, dialect.history: [{"role": "user", "content": ""}]})
+    messages = list(rest.messages[:-1])  # such as a system prompt with a field of its own
+    settings = _settings(rest)
+    frame = (dialect.name, scope, settings, rest.unknown, rest.skipped, messages.copy())
+    runs, hashes, kept = [_Run(0, len(messages), False)], [], None
     if earlier and earlier.frame == frame and isinstance(earlier.request, Chat):
-        runs = list(earlier.runs[: bisect_right(earlier.runs, body.shared(history.field), key=lambda run: run.items)])
+        runs = list(earlier.runs[: bisect_right(earlier.runs, body.shared(dialect.history), key=lambda run: run.items)])
         kept = runs[-1].messages
         messages = list(earlier.request.messages[:kept])
         dropped = sum(message["role"] not in SYSTEM_ROLES for message in earlier.request.messages[kept:])
-        message_hashes = earlier.message_hashes[: len(earlier.message_hashes) - dropped]
+        hashes = earlier.message_hashes[: len(earlier.message_hashes) - dropped]
 
     start, _, media = runs[-1]
     while start < len(items):
-        end = _end_of_run(items, start, history)
-        run = _chat(dialect, {history.field: items[start:end]})
+        # Runs shorten towards the end, where the next turn is likely to differ.
+        end = start + min(max((len(items) - start) // 2, 1), _ITEMS_PER_RUN)
+        while end < len(items) and joins_next(items[end - 1]):
+            end += 1
+        run = _chat(dialect, {dialect.history: items[start:end]})
         messages += run.messages
         start, media = end, media or run.media
-        if not history.stays_open(items[end - 1]):
+        if not joins_next(items[end - 1]):
             runs.append(_Run(end, len(messages), media))
         yield
-    message_hashes = yield from chat_outline(scope, messages[kept or 0 :], message_hashes)
+    hashes = yield from _message_hashes(scope, messages[kept or 0 :], hashes)
     if earlier and earlier.request.media != media:  # text that looks like a marker has changed its meaning
         kept = None
-    chat = Chat(messages, empty.tools, empty.options, media, empty.continues, empty.unknown, empty.skipped)
-    return Reading(scope, chat, message_hashes, kept, frame, runs)
+    chat = replace(rest, messages=messages, media=media)
+    return Reading(scope, chat, hashes, settings=settings, kept=kept, frame=frame, runs=runs)
 
 
-def _end_of_run(items: Sequence[Any], start: int, history: _History) -> int:
-    """Runs shorten towards the end, where the next turn is likely to differ."""
-    end = start + min(max((len(items) - start) // 2, 1), _ITEMS_PER_RUN)
-    while end < len(items) and history.stays_open(items[end - 1]):
-        end += 1
-    return end
-
-
-def _chat(dialect: Dialect, body: Mapping[str, Any]) -> Chat:
+def _chat(dialect: Dialect, body: Json) -> Chat:
     request = dialect.read(body)
     if not isinstance(request, Chat):
         raise Uninterpretable("the request is no chat")
     return request
+
+
+def _settings(chat: Chat) -> int:
+    return xxh3_64_intdigest(serialised([chat.tools, chat.options])) if chat.tools or chat.options else 0
+
+
+def serialised(value: Any) -> bytes:
+    """Writes JSON quickly, for a hash. It follows a library's spelling of numbers, so it must never reach a key."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # half a character
+        return json.dumps(value).encode()
+
+
+def _message_hashes(scope: bytes, messages: Sequence[Message], hashes: list[int]) -> Steps[list[int]]:
+    """Extends the chain of `hashes` by one for each of these messages that is not a system message."""
+    link = hashes[-1] if hashes else xxh3_64_intdigest(scope)
+    for message in messages:
+        if message["role"] not in SYSTEM_ROLES:
+            words = [message["role"], *(texts(message) or [""])]
+            for call in message.get("tool_calls", ()):
+                words += call["function"].values()
+            if UNKNOWN in message:
+                words.append(message[UNKNOWN])
+            link = xxh3_64_intdigest(utf8("\0".join(words)), seed=link)
+            hashes.append(link)
+        yield
+    return hashes
+
+
+def raw_bytes(raw: Raw) -> bytes:
+    return b"".join(utf8(part) if isinstance(part, str) else array("I", part).tobytes() for part in raw.parts)
+
+
+def raw_marks(length: int) -> Iterator[int]:
+    """Yields byte offsets, ever further apart, that stay the same as a prompt grows."""
+    mark, step = 0, _RAW_STEP
+    while True:
+        for _ in range(_RAW_MARKS_PER_STEP):
+            mark += step
+            if mark > length:
+                return
+            yield mark
+        step *= 2
+
+
+def _raw_hashes(scope: bytes, data: bytes) -> list[int]:
+    """Returns a hash of the prompt up to each mark. These stand in for the hashes of messages."""
+    hashes, digest, view, start = [], xxh3_64(scope), memoryview(data), 0
+    for mark in raw_marks(len(data)):
+        digest.update(view[start:mark])
+        hashes.append(digest.intdigest())
+        start = mark
+    return hashes
+
+
+def traits_of(chat: Chat, similar: Traits | None, same_settings: bool) -> Traits:
+    """Returns a chat's traits. Those of a `similar` chat spare the costly parts, where they are equal."""
+    systems = [index for index, message in enumerate(chat.messages) if message["role"] in SYSTEM_ROLES]
+    text = "\n".join(["\n".join(texts(chat.messages[index])) for place, index in enumerate(systems) if place == index])
+    whole = xxh32_intdigest(utf8(text)) if text else 0
+    system = similar.system if similar and similar.system.whole == whole else _system(text, whole)
+    if similar and same_settings:
+        tools, options = similar.tools, similar.options
+    else:
+        tools = tuple(map(_tool_hashes, chat.tools[:_MOST_TRAITS]))
+        settings = {**chat.options, UNKNOWN: chat.unknown} if chat.unknown else chat.options
+        options = xxh32_intdigest(serialised(settings)) if settings else 0
+    return Traits(system, tools, options, tuple(systems[:_MOST_TRAITS]), _recent_reasoning(chat.messages))
+
+
+def _system(text: str, whole: int) -> System:
+    if not text:
+        return System()
+    head, rest = text[:_LONGEST_STUDIED], text[_LONGEST_STUDIED:]
+    plain = _ATTRIBUTION.sub("", head, count=1) if "x-anthropic-billing" in head else head
+    lowered, undated, at = plain.lower(), [], 0
+    for line in _lines_with_dates(lowered):
+        end = lowered.find("\n", line) % (len(lowered) + 1)
+        if end - line < _LONGEST_DATED:
+            undated += [lowered[at:line], _DATE_WORD.sub("", lowered[line:end])]
+            at = end
+    undated += [lowered[at:], rest]
+    return System(whole, xxh32_intdigest(utf8(plain + rest)), xxh32_intdigest(utf8("".join(undated))))
+
+
+def _lines_with_dates(text: str) -> list[int]:
+    """Returns where each line starts that may hold a date. Plain searches cost far less than a pattern would."""
+    starts: list[int] = []
+    for word in _DATE_HINTS:
+        at, most = text.find(word), len(starts) + _MOST_MENTIONS
+        while at >= 0 and len(starts) < most:
+            starts.append(text.rfind("\n", 0, at) + 1)
+            at = text.find(word, at + 1)
+    return sorted(set(starts))
+
+
+def _recent_reasoning(messages: Sequence[Message]) -> int | None:
+    found, users = None, 0
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        users += message["role"] == "user"
+        if users == 2:
+            break
+        if "reasoning_content" in message or "reasoning" in message:
+            found = index
+    return found
+
+
+def _tool_hashes(tool: Json) -> tuple[int, int]:
+    function = tool.get("function")
+    name = function.get("name") if isinstance(function, dict) else tool.get("name") or tool.get("type")
+    return xxh32_intdigest(utf8(str(name))), xxh32_intdigest(serialised(tool))

@@ -1,28 +1,25 @@
-"""The value of `--tokenizer`."""
+"""Checks the value of `--tokenizer`."""
 
 import re
 from difflib import get_close_matches
 from pathlib import Path
 
 _FORMS = {
-    "auto": "auto",
-    "engine": "engine",
-    "estimate": "estimate",
-    "hf": "hf:NAME_OR_PATH",
-    "tiktoken": "tiktoken:NAME_OR_PATH",
+    form.partition(":")[0]: form for form in ("auto", "engine", "estimate", "hf:NAME_OR_PATH", "tiktoken:NAME_OR_PATH")
 }
 _ENCODINGS = ("o200k_base", "o200k_harmony", "cl100k_base", "p50k_base", "p50k_edit", "r50k_base", "gpt2")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def check_tokenizer(spec: str) -> None:
-    """Raise ValueError for what can be seen to be wrong without loading anything."""
+    """Raises ValueError for what can be seen to be wrong without loading anything."""
     kind, colon, name = spec.partition(":")
     if kind not in _FORMS:
         near = get_close_matches(kind.lower(), _FORMS, n=1)
         advice = f"did you mean {_FORMS[near[0]]}?" if near else f"choose from {', '.join(_FORMS.values())}"
         raise ValueError(f"unknown tokenizer {spec!r}; {advice}")
-    if (not name) if ":" in _FORMS[kind] else colon:
+    takes_name = ":" in _FORMS[kind]
+    if (takes_name and not name) or (colon and not takes_name):
         raise ValueError(f"tokenizer {spec!r} should be written {_FORMS[kind]}")
     if kind == "hf":
         _check_hf(name)

@@ -49,10 +49,12 @@ async def test_user_starts_are_where_the_engine_takes_checkpoints(load, tmp_path
 @pytest.mark.parametrize(
     "template", ["google-gemma-4-31B-it", "openai-gpt-oss-120b", "Qwen3.5-4B", "meta-llama-Llama-3.3-70B-Instruct"]
 )
-async def test_a_tool_loop_keeps_its_root_and_settles_near_each_end(load, with_template, template, special):
+async def test_a_tool_loop_keeps_its_system_end_and_its_last_message_ends_near_each_prompts_end(
+    load, with_template, template, special
+):
     identifier = await load(with_template(template, special))
     turns = [(await identifier.identify(CHAT, LOOP.body("chat", done))).prompt for done in range(4)]
-    first, slack = turns[0], 40 if special else 90  # the settled position is the end of a whole block
+    first, slack = turns[0], 40 if special else 90  # `last_message_end` is the end of a whole block
     assert 100 < first.system_end < first.tokens - 100
     for before, after in pairwise(turns):
         assert before.tokens - slack < before.last_message_end <= after.common(before)
