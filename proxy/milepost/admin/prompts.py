@@ -12,26 +12,14 @@ from milepost.admin.chains import chain_id, pin, save_now, unpin
 from milepost.admin.desk import Call, Desk
 from milepost.admin.schemas import Candidate, Explanation, Price, Warmed
 from milepost.config import Tenant
-from milepost.dialects import ROUTED, Uninterpretable
+from milepost.dialects import ROUTED, Uninterpretable, dialect_for
 from milepost.dialects.repairs import repaired
-from milepost.dialects.request import SYSTEM_ROLES
 from milepost.engines.link import NETWORK_ERRORS
 from milepost.gateway.demands import identify
 from milepost.gateway.fleet import Pool
 from milepost.gateway.refusal import Refusal, quoted, unavailable
 from milepost.prompts import Identity
 from milepost.routing.choice import STRATEGIES, Bid, Demand
-
-# Two tokens, since the first is never fed back, and an older llama.cpp that holds just the prompt may abort on it.
-BRIEF: Mapping[str, Mapping[str, Any]] = {
-    "responses": {"max_output_tokens": 2},
-    "native": {"n_predict": 2},
-    "infill": {"n_predict": 2},
-    "ollama-chat": {},
-    "ollama-generate": {},
-}
-LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "stream_options")
-STAND_IN = {"role": "user", "content": "."}  # most templates refuse a chat with no user
 
 
 async def explain(desk: Desk, call: Call) -> Explanation:
@@ -56,7 +44,7 @@ async def explain(desk: Desk, call: Call) -> Explanation:
 
 async def warm(desk: Desk, call: Call) -> Warmed:
     """Have a backend read a prompt now. A system prompt and tools alone will do."""
-    fields = _brief(call.fields, call.query.path)
+    fields = dialect_for(call.query.path).warm_fields(call.fields)
     _, identity, demand = await _identify(desk, call, fields)
     chain, request = demand.turn.chain, f"warm-{secrets.token_hex(8)}"
     pinned, wanted = chain in desk.state.ledger.threads.pins, call.query.pin or call.query.ttl is not None
@@ -97,19 +85,6 @@ def _tenant(desk: Desk, call: Call) -> Tenant | None:
         if tenant.name == call.query.tenant:
             return tenant
     raise Refusal(404, "tenant_not_found", f"No tenant is named {quoted(call.query.tenant)}.")
-
-
-def _brief(fields: Mapping[str, Any], path: str) -> dict[str, Any]:
-    name = ROUTED[path].name if path in ROUTED else ""
-    brief = {key: value for key, value in fields.items() if key not in LIMITS}
-    brief |= {"stream": False, **BRIEF.get(name, {"max_tokens": 2})}
-    if name.startswith("ollama") and isinstance(options := brief.get("options", {}), dict):
-        brief["options"] = options | {"num_predict": 2}
-    history = "input" if name == "responses" else "messages"
-    items = brief.get(history, [] if brief.keys() & {"system", "instructions"} and "prompt" not in brief else None)
-    if isinstance(items, list) and all(isinstance(item, dict) and item.get("role") in SYSTEM_ROLES for item in items):
-        brief[history] = [*items, STAND_IN | ({"type": "message"} if name == "responses" else {})]
-    return brief
 
 
 async def _send(desk: Desk, call: Call, fields: Mapping[str, Any], request: str) -> str:

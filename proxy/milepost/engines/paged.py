@@ -9,6 +9,11 @@ from milepost.cache.paged_mirror import PagedMirror
 from milepost.config import BackendSettings
 from milepost.engines.engine import Card, Description, EventSource, kinds_for
 
+DETOKENIZE = {
+    "vllm": {"text_field": "prompt", "detokenize_options": {}},
+    "sglang": {"text_field": "text", "detokenize_options": {"skip_special_tokens": False}},
+}
+
 
 def paged_mirror(settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
     capacity = settings.cache_tokens if description.capacity is None else description.capacity
@@ -35,4 +40,4 @@ def port(value: Any) -> int | None:
 def tokenizer_props(engine: str, cards: Sequence[Card]) -> Mapping[str, Any]:
     """Adapters are listed beside their base model, which has no parent."""
     base = next((card["id"] for card in cards if not card.get("parent")), None)
-    return {"tokenize": engine, "model": base} if base else {}
+    return {"tokenize": DETOKENIZE[engine], "model": base} if base else {}

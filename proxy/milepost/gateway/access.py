@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from milepost.config import Settings, Tenant
+from milepost.dialects.request import utf8
 from milepost.gateway.headers import has_key
 from milepost.gateway.refusal import Refusal
-from milepost.prompts.message_hashes import utf8
 
 
 def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:

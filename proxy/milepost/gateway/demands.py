@@ -11,15 +11,15 @@ from milepost.cache.mirror import Ask
 from milepost.config import Settings, Tenant
 from milepost.core.prompt import Prompt
 from milepost.dialects import Dialect
-from milepost.dialects.fields import engine_fields
 from milepost.dialects.priming import tools_alone
+from milepost.dialects.request import utf8
+from milepost.engines.llama_fields import engine_fields
 from milepost.engines.sightings import sightings
 from milepost.engines.strata import client_pin
 from milepost.gateway.access import salt_for
 from milepost.gateway.fleet import Pool
 from milepost.gateway.headers import conversation_id, is_side_request
 from milepost.prompts import Identity
-from milepost.prompts.message_hashes import utf8
 from milepost.routing.choice import Demand
 from milepost.routing.threads import Turn
 

@@ -7,8 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from milepost.config import Tenant
-from milepost.dialects import Dialect, Reply, ReplyWatcher
-from milepost.gateway.events import EventStream
+from milepost.dialects import Dialect, EventStream, Reply, ReplyWatcher
 from milepost.gateway.fleet import Pool
 from milepost.gateway.refusal import Refusal
 from milepost.gateway.routes import Route

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from aiohttp import ConnectionTimeoutError, web
 
 from milepost.config import Settings
-from milepost.dialects.editing import add_fields
-from milepost.dialects.fields import engine_fields
+from milepost.dialects import add_fields
 from milepost.engines.backend import Backend
 from milepost.engines.engine import Hinting
 from milepost.engines.evidence import interpret
 from milepost.engines.link import is_own_shortage
+from milepost.engines.llama_fields import engine_fields
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.fleet import Fleet
 from milepost.gateway.guard import survive

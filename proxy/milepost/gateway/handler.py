@@ -10,13 +10,12 @@ from functools import partial
 from aiohttp import web
 
 from milepost.config import Settings
-from milepost.dialects import ROUTED, Dialect, Uninterpretable
+from milepost.dialects import ROUTED, Dialect, Uninterpretable, expected_stream
 from milepost.dialects.repairs import repaired
 from milepost.gateway import headers
 from milepost.gateway.access import authorise, has_any_key
 from milepost.gateway.answering import refuse
 from milepost.gateway.demands import identify, opaque_demand
-from milepost.gateway.events import expected_stream
 from milepost.gateway.exchange import CLIENT_LEFT, Exchange
 from milepost.gateway.fleet import Fleet, Pool, taking
 from milepost.gateway.forwarding import Forwarder
@@ -152,7 +151,7 @@ class Gateway:
             exchange.fields = parsed if isinstance(parsed, dict) else {}
         if exchange.route is Route.ROUTED and (dialect := ROUTED.get(request.path.rstrip("/"))):
             sdk = headers.is_official_sdk(request.headers)
-            exchange.events = expected_stream(dialect.name, exchange.fields, sdk, self.clock())
+            exchange.events = expected_stream(dialect, exchange.fields, sdk, self.clock())
 
     async def _parse_known(self, exchange: Exchange) -> object:
         if exchange.route is Route.ROUTED:

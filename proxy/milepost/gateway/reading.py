@@ -15,7 +15,6 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from milepost.gateway.body_limits import SHORTEST_CHECKED, parsed_size
 from milepost.gateway.refusal import Refusal, quoted
-from milepost.prompts.scanning import LONGEST_FOR_ORJSON
 from milepost_tokenizers.steps import sliced
 
 if sys.version_info >= (3, 14):
@@ -24,6 +23,7 @@ else:
     from backports import zstd
 
 BOM = b"\xef\xbb\xbf"
+LONGEST_FOR_ORJSON = 8 << 20  # bytes; it reserves twelve times the length of what it parses
 MOST_FRAMES = 1024
 LONGEST_INTEGER = 20  # digits
 LONGEST_NUMBER = 4300  # as for Python's own parser, and so for most backends
