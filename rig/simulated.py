@@ -10,9 +10,9 @@ import aiohttp
 
 from milepost.app import Proxy, serving
 from milepost.config import BackendSettings, Settings
-from milepost.sim import PlainEngine
 from milepost.sim.model import REPLY
 from milepost.sim.workload import Message, words
+from rig.engines import PlainEngine
 
 MARKUP = 5  # tokens around a message's text
 ANSWER: Message = {"role": "assistant", "content": REPLY}

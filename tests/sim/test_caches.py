@@ -1,6 +1,7 @@
-from milepost.sim import ChainCache, EntryCache, PagedCache, SlotCache
-from milepost.sim.caches.base import Task
-from milepost.sim.tokens import TURN_START
+from rig.engines import ChainCache, EntryCache, PagedCache, SlotCache
+from rig.engines.caches.base import Task
+from rig.engines.llama import Slots
+from rig.engines.tokens import TURN_START
 
 K = 1024
 
@@ -15,6 +16,7 @@ def turn(letter, length):
 
 def reused(cache, tokens, output=(), **options):
     task = Task(tokens, **options)
+    cache = Slots(cache) if isinstance(cache, SlotCache) else cache
     start = cache.begin(task)
     cache.end(task, start, output)
     return start.cached

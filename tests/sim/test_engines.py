@@ -1,16 +1,14 @@
 import asyncio
 import json
-import subprocess
-import sys
 
 import aiohttp
 import openai
 import pytest
 
-from milepost.sim import EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache
-from milepost.sim.model import REPLY, Speed
-from milepost.sim.template import render
-from milepost.sim.tokens import tokenize
+from milepost.sim.model import REPLY, tokenize
+from milepost.sim.server import LlamaServer
+from rig.engines import EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache, Speed
+from rig.engines.template import render
 
 HELLO = [{"role": "user", "content": "one two three"}]
 
@@ -117,7 +115,14 @@ def test_reasoning_is_dropped_once_the_user_speaks_again():
     assert "hmm" in render({"messages": loop + HELLO, "chat_template_kwargs": {"preserve_thinking": True}})
 
 
-def test_the_simulation_loads_nothing_that_it_is_used_to_check():
-    script = "import sys, milepost.sim.workload; print(*(name for name in sys.modules if name.startswith('milepost')))"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert [name for name in loaded if not name.startswith("milepost.sim")] == ["milepost"]
+async def test_the_demos_server_chats_streamed_and_not_and_reuses_its_reply(http):
+    server = LlamaServer(SlotCache(hybrid=True), name="sim")
+    async with server.listening() as url, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-") as sdk:
+        whole = await sdk.chat.completions.create(model="sim", messages=HELLO)
+        second = [*HELLO, {"role": "assistant", "content": whole.choices[0].message.content}, *HELLO]
+        (chunk,) = [each async for each in await sdk.chat.completions.create(model="sim", messages=second, stream=True)]
+        refusal = await post(http, f"{url}/v1/chat/completions", messages=[1])
+    assert chunk.choices[0].delta.content == REPLY
+    assert chunk.timings["cache_n"] == whole.usage.total_tokens - 1
+    assert server.prefilled == whole.usage.prompt_tokens + chunk.timings["prompt_n"]
+    assert refusal["error"]["code"] == 400

@@ -7,9 +7,10 @@ from itertools import pairwise
 import aiohttp
 import pytest
 
-from milepost.sim import LlamaEngine, SlotCache
-from milepost.sim.caches.base import Task
 from rig.agents import say
+from rig.engines import LlamaEngine, SlotCache
+from rig.engines.caches.base import Task
+from rig.engines.llama import Slots
 
 MIB = 1024**2
 # These are the sizes in the prompt cache of a token, and of hybrid-scale's recurrent state.
@@ -190,7 +191,7 @@ async def test_checkpoints_are_taken_and_evicted_at_the_same_positions(llama, ht
     for messages in chats(random.Random(1)):
         reply = await call(http, real, "/v1/chat/completions", {"messages": messages, "max_tokens": 0})
         task = await chat_task(http, real, messages)
-        cache.end(task, start := cache.begin(task), ())
+        Slots(cache).end(task, start := Slots(cache).begin(task), ())
         checkpoints = await saved_checkpoints(http, real)
         assert (start.cached, cache.slots[0].history.checkpoints) == (reply["timings"]["cache_n"], checkpoints)
         longest = max(longest, len(checkpoints))
@@ -203,7 +204,7 @@ async def test_a_long_raw_prompt_gets_no_periodic_checkpoints(llama, http, tmp_p
     real = await llama("hybrid", "-np", "1", "--checkpoint-min-step", "256", "--slot-save-path", tmp_path)
     cache = SlotCache(hybrid=True, checkpoint_min_step=256)
     await call(http, real, "/completion", {"prompt": text(1, 3000), "n_predict": 0})
-    cache.begin(Task(tuple(text(1, 3000))))
+    Slots(cache).begin(Task(tuple(text(1, 3000))))
     assert cache.slots[0].history.checkpoints == await saved_checkpoints(http, real) == (2484, 2996)
 
 

@@ -1,12 +1,14 @@
-"""`milepost demo`: the real proxy in front of simulated engines, beside round robin."""
+"""`milepost demo` runs the real proxy in front of simulated engines, beside round robin."""
 
 import json
+import math
 import shlex
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
 
 import uvloop
 from rich import box
@@ -22,8 +24,10 @@ from milepost.config import BackendSettings, Settings
 from milepost.config.backend_url import default_name
 from milepost.config.kinds import BOOLEAN, integer, text
 from milepost.config.option import Option, Source
-from milepost.sim import LlamaEngine, PagedCache, PlainEngine, SlotCache
-from milepost.sim.model import Speed
+from milepost.sim.block_pool import BlockPool, block_hashes
+from milepost.sim.model import REPLY, apply_template, as_prompt, tokenize
+from milepost.sim.server import LlamaServer
+from milepost.sim.slot_cache import SlotCache
 from milepost.sim.workload import Workload
 
 KEEP = Option("keep", BOOLEAN, "leave the proxy serving afterwards, until Ctrl-C")
@@ -33,12 +37,6 @@ HOST = Option("host", text("ADDRESS"), "the address to listen on (default: 127.0
 WORKLOAD = Workload()
 MODEL = "sim"
 ENGINES, SLOTS = 2, 4
-SPEED = Speed(prefill=25_000, decode=2_000)
-
-
-class Result(NamedTuple):
-    tokens_read: int
-    seconds: float
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -55,8 +53,7 @@ async def _demo(keep: bool, settings: Settings) -> None:
     console = Console(highlight=False)
     async with AsyncExitStack() as stack:
         ours, theirs = await _fleet(stack), await _fleet(stack)
-        ideal = await stack.enter_async_context(PlainEngine(PagedCache(block_size=1), name=MODEL))
-        backends = tuple(BackendSettings(engine.url, default_name(engine.url), cache_ram=0) for engine in ours)
+        backends = tuple(BackendSettings(url, default_name(url), cache_ram=0) for url in ours)
         settings = replace(settings, backends=backends)
         with binding(settings):
             proxy = await stack.enter_async_context(serving(settings))
@@ -66,12 +63,20 @@ async def _demo(keep: bool, settings: Settings) -> None:
             f"{WORKLOAD.agents} coding agents, {WORKLOAD.turns} turns each, with side requests, retries and edits,\n"
             f"on {ENGINES} simulated llama.cpp servers (hybrid model, {SLOTS} slots each, no prompt cache).\n"
         )
-        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests")
-        with Progress(*columns, console=console) as progress:
-            rotated = await _play("Round robin", [engine.url for engine in theirs], theirs, progress)
-            routed = await _play("Milepost", [proxy.url], ours, progress)
-            floor = await _play("Floor", [ideal.url], [ideal], progress)
-        _report(console, rotated, routed, floor.tokens_read)
+        figures = (Column(heading, justify="right") for heading in ("Prefill tokens", "Over floor", "Seconds"))
+        table, floor = Table("Simulated", *figures, box=box.SIMPLE_HEAD), _floor()
+        with Progress("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", console=console) as progress:
+            for label, urls, fleet in (("Round robin", list(theirs), theirs), ("Milepost", [proxy.url], ours)):
+                bar = progress.add_task(label, total=sum(map(len, WORKLOAD.scripts())))
+                started = time.monotonic()
+                await WORKLOAD.play(urls, MODEL, on_reply=partial(progress.advance, bar))
+                seconds, prefill = time.monotonic() - started, sum(server.prefilled for server in fleet.values())
+                style = "bold green" if fleet is ours else ""
+                table.add_row(label, f"{prefill:,}", f"{prefill / floor:.1f}x", f"{seconds:.1f}", style=style)
+        table.add_row("Floor", f"{floor:,}", "1.0x", "", style="dim")
+        console.print(table)
+        console.print("The proxy is real; the counts are the simulated engines' own.")
+        console.print("The floor is the prefill of one engine with unbounded memory.")
 
         if keep:
             stop = stop_signal()
@@ -80,27 +85,21 @@ async def _demo(keep: bool, settings: Settings) -> None:
             await stop.wait()
 
 
-async def _fleet(stack: AsyncExitStack) -> list[LlamaEngine]:
-    engines = [LlamaEngine(SlotCache(SLOTS, hybrid=True), speed=SPEED, name=MODEL) for _ in range(ENGINES)]
-    return [await stack.enter_async_context(engine) for engine in engines]
+async def _fleet(stack: AsyncExitStack) -> dict[str, LlamaServer]:
+    """Start the simulated servers, and return them by URL."""
+    servers = [LlamaServer(SlotCache(SLOTS, hybrid=True), name=MODEL) for _ in range(ENGINES)]
+    return {await stack.enter_async_context(server.listening()): server for server in servers}
 
 
-async def _play(label: str, urls: list[str], engines: Sequence[PlainEngine], progress: Progress) -> Result:
-    bar = progress.add_task(label, total=sum(map(len, WORKLOAD.scripts())))
-    started = time.monotonic()
-    await WORKLOAD.play(urls, MODEL, on_reply=lambda: progress.advance(bar))
-    return Result(sum(engine.tokens_read for engine in engines), time.monotonic() - started)
-
-
-def _report(console: Console, rotated: Result, routed: Result, floor: int) -> None:
-    figures = (Column(heading, justify="right") for heading in ("Tokens read", "Over floor", "Seconds"))
-    table = Table("Simulated", *figures, box=box.SIMPLE_HEAD)
-    for label, (read, seconds), style in (("Round robin", rotated, ""), ("Milepost", routed, "bold green")):
-        table.add_row(label, f"{read:,}", f"{read / floor:.1f}x", f"{seconds:.1f}", style=style)
-    table.add_row("Floor", f"{floor:,}", "1.0x", "", style="dim")
-    console.print(table)
-    console.print("The proxy is real; the counts are the simulated engines' own.")
-    console.print("The floor is what one engine with unbounded memory reads.")
+def _floor() -> int:
+    pool, prefill = BlockPool(math.inf), 0
+    for messages in chain(*WORKLOAD.scripts()):
+        tokens = tokenize(apply_template({"messages": messages}))
+        with_output = as_prompt(tokens + tokenize(REPLY)[:-1])
+        hashes = block_hashes(with_output)
+        prefill += max(len(tokens) - pool.match(hashes), 1)
+        pool.store(hashes, with_output.ends)
+    return prefill
 
 
 def _invitation(url: str) -> str:

@@ -1,4 +1,4 @@
-"""`milepost doctor`."""
+"""`milepost doctor` checks the settings and the backends, and prints what to change."""
 
 import asyncio
 import os
@@ -46,8 +46,7 @@ async def _report(settings: Settings, warnings: Sequence[str], trial: bool) -> i
 
 
 def _show(console: Console, check: Check) -> None:
-    console.print(
-        Text.assemble((f"{check.level:<8}", STYLES[check.level]), logs.escape(f"{check.subject}: {check.message}"))
-    )
+    finding = logs.escape(f"{check.subject}: {check.message}")
+    console.print(Text.assemble((f"{check.level:<8}", STYLES[check.level]), finding))
     if check.fix:
         console.print(Text(" " * 8 + logs.escape(check.fix)))

@@ -1,4 +1,4 @@
-"""What the commands that start the proxy share: binding, and waiting for a signal."""
+"""The commands that start the proxy share this module, to listen on a port and to wait for a signal."""
 
 import asyncio
 import errno
@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def stop_signal() -> asyncio.Event:
-    """Set by the first SIGINT or SIGTERM. A second one kills the process, for those who will not wait."""
+    """Return an event that the first SIGINT or SIGTERM sets. A second one kills the process at once."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def on_signal() -> None:
@@ -31,16 +31,14 @@ def stop_signal() -> asyncio.Event:
 
 @contextmanager
 def binding(settings: Settings) -> Iterator[None]:
-    """Reports a failure to listen as a mistake in --host or --port."""
+    """Report a failure to listen as a mistake in --host or --port."""
     try:
         yield
     except (socket.gaierror, UnicodeError):
-        raise ConfigError(
-            f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1"
-        ) from None
+        message = f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1"
+        raise ConfigError(message) from None
     except OSError as error:
         flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         reason = os.strerror(error.errno) if error.errno else error
-        raise ConfigError(
-            f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}"
-        ) from None
+        message = f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}"
+        raise ConfigError(message) from None

@@ -1,40 +1,32 @@
-"""`milepost simulate`."""
+"""`milepost simulate` replays a trace on simulated fleets, and compares routers, policies and budgets."""
 
 import json
+import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
-from rich.progress import track
-from rich.table import Column, Table
+from rich.console import Console, JustifyMethod
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
 
 from milepost.cli.flags import read_flags
-from milepost.config import Settings
-from milepost.config.kinds import (
-    BOOLEAN,
-    FILE,
-    RATE,
-    SECONDS_OR_ZERO,
-    SIZE,
-    Kind,
-    choice,
-    integer,
-    one_of,
-    read_size,
-    show_size,
-)
+from milepost.config import Settings, kinds
+from milepost.config.kinds import SIZE, choice, integer, one_of, show_size
 from milepost.config.mistakes import ConfigError
 from milepost.config.option import Option, Source
-from milepost.replay.engines import Machine
-from milepost.replay.plot import Bar, bar_charts
-from milepost.replay.run import ROUTERS, STEERING, Contender, Result, least_read, simulate
-from milepost.replay.trace import Request, half, read_trace, staggered
+from milepost.sim.clock import in_virtual_time
+from milepost.sim.engines import Machine
+from milepost.sim.plot import Bar, bar_charts
+from milepost.sim.replay import ROUTERS, STEERING, Contender, Result, least_prefill, replay
+from milepost.sim.trace import half, read_trace, staggered
 from milepost.store.rules import Rules
 
+SIZE_OR_ZERO = kinds.Kind("SIZE", lambda raw: 0 if raw == "0" else kinds.read_size(raw), show_size)
 OPTIONS = (
     Option("backends", integer(1, 1024), "fleet sizes to compare (default: 4)", many=True),
     Option("routers", choice(*ROUTERS), "baselines, and levels of --steer (default: all but off)", many=True),
@@ -47,23 +39,19 @@ OPTIONS = (
     Option("engine", one_of(Machine, "engine"), "llama.cpp with either kind of model, or a paged server"),
     Option("slots", integer(1, 256), "of each llama.cpp server"),
     Option("context", integer(16), "tokens in a slot; longer requests are left out"),
-    Option("prefill", RATE, "tokens read a second"),
-    Option("decode", RATE, "tokens generated a second, for each request"),
+    Option("prefill", kinds.RATE, "tokens prefilled a second"),
+    Option("decode", kinds.RATE, "tokens generated a second, for each request"),
     Option("token-bytes", SIZE, "of cache for each token"),
     Option("checkpoint-bytes", SIZE, "of each checkpoint of a hybrid model"),
-    Option(
-        "cache-ram",
-        Kind("SIZE", lambda raw: 0 if raw == "0" else read_size(raw), show_size),
-        "llama.cpp's prompt cache, or a paged server's whole cache",
-    ),
+    Option("cache-ram", SIZE_OR_ZERO, "llama.cpp's prompt cache, or a paged server's whole cache"),
     Option("disk", SIZE, "saved or restored in a second"),
     Option("copies", integer(1, 1000), "play the trace this many times at once"),
-    Option("spread", SECONDS_OR_ZERO, "the time over which recordings and copies start"),
+    Option("spread", kinds.SECONDS_OR_ZERO, "the time over which recordings and copies start"),
     Option("seed", integer(0), "of those starts"),
     Option("in-flight", integer(0), "ignore the trace's times, and keep this many requests running"),
     Option("half", choice("first", "second"), "use one half of the trace"),
-    Option("json", BOOLEAN, "print JSON instead of a table"),
-    Option("plot", FILE, "also draw the results in this SVG file"),
+    Option("json", kinds.BOOLEAN, "print JSON instead of a table"),
+    Option("plot", kinds.FILE, "also draw the results in this SVG file"),
 )
 RULES = Rules()
 DEFAULTS: dict[str, Any] = asdict(Machine()) | {
@@ -104,17 +92,17 @@ def run(arguments: Sequence[str]) -> int:
     if not fitting:
         raise ConfigError("no request of the trace fits in --context")
     played = staggered(fitting, chosen["copies"], chosen["spread"], chosen["seed"])
-    tokens, least = sum(request.prompt.tokens for request in played), least_read(played)
-    contenders = _contenders(chosen, machine)
-    results = _simulate_all(played, machine, contenders, chosen.get("in_flight", 0))
-    rows = [_row(contender, result, tokens, least) for contender, result in zip(contenders, results, strict=True)]
-    found = {"simulated": True, "requests": len(played), "too_long": len(requests) - len(fitting)}
-    report = found | {
-        "prompt_tokens": tokens,
-        "ceiling": 1 - least / tokens,
-        "machine": asdict(machine),
-        "results": rows,
-    }
+    tokens, least = sum(request.prompt.tokens for request in played), least_prefill(played)
+    contenders, rows = _contenders(chosen, machine), []
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        advance = partial(progress.advance, progress.add_task("Simulating", total=len(contenders) * len(played)))
+        for contender in contenders:
+            work = replay(played, machine, contender, in_flight=chosen.get("in_flight", 0), on_reply=advance)
+            rows.append(_row(contender, in_virtual_time(work), tokens=tokens, least=least))
+    report: dict[str, Any] = {"simulated": True, "requests": len(played), "too_long": len(requests) - len(fitting)}
+    report |= {"prompt_tokens": tokens, "ceiling": 1 - least / tokens, "machine": asdict(machine), "results": rows}
     if chosen.get("json"):
         print(json.dumps(report, indent=2))
     else:
@@ -149,10 +137,10 @@ def _read(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _contenders(chosen: dict[str, Any], machine: Machine) -> list[Contender]:
-    count, every = chosen["prompt_cache"], chosen.get("prompt_cache_every")
-    entries, writes = chosen["prompt_cache_entries"], chosen["prompt_cache_writes"]
+    limits: dict[str, Any] = {name: chosen.get(f"prompt_cache_{name}") for name in ("every", "entries", "writes")}
+    rules = replace(RULES, capacity=chosen["prompt_cache"], **limits)
     variants = product(chosen["prompt_cache_policy"], chosen["prompt_cache_budget"])
-    stores = [Rules(policy, count, every, False, entries, budget, writes) for policy, budget in variants]
+    stores = [replace(rules, policy=policy, budget=budget) for policy, budget in variants]
     routers = chosen["routers"]
     if machine.engine == "paged":  # it has nothing to steer
         routers = dict.fromkeys("hints" if name in STEERING else name for name in routers)
@@ -163,16 +151,7 @@ def _contenders(chosen: dict[str, Any], machine: Machine) -> list[Contender]:
     ]
 
 
-def _simulate_all(
-    requests: list[Request], machine: Machine, contenders: list[Contender], in_flight: int
-) -> list[Result]:
-    console = Console(stderr=True)
-    quiet = not console.is_terminal
-    shown = track(contenders, "Simulating", console=console, transient=True, disable=quiet)
-    return [simulate(requests, machine, contender, in_flight) for contender in shown]
-
-
-def _row(contender: Contender, result: Result, tokens: int, least: int) -> dict[str, Any]:
+def _row(contender: Contender, result: Result, *, tokens: int, least: int) -> dict[str, Any]:
     rules, label = contender.rules, f"Milepost {contender.router}" if contender.router in STEERING else contender.router
     store = {"policy": rules.policy, "budget": rules.budget} if contender.router == "store" else {}
     return {
@@ -187,7 +166,7 @@ def _row(contender: Contender, result: Result, tokens: int, least: int) -> dict[
 
 
 def cells(row: dict[str, Any]) -> dict[str, Any]:
-    """A row, with the figures that COLUMNS shows in other units."""
+    """Return a row, with the figures that COLUMNS shows in other units."""
     return row | {"output_ms": 1000 * row["per_output_token"], "written_gb": row["written_per_hour"] / 1e9}
 
 
@@ -198,9 +177,11 @@ def _show(report: dict[str, Any]) -> None:
         f"Simulated: {report['requests']:,} requests, {report['prompt_tokens']:,} prompt tokens.{left_out}\n"
         f"The ceiling, with one cache that never evicts, is {report['ceiling']:.1%} reuse."
     )
-    table = Table(
-        *(Column(name, justify="left" if name == "Router" else "right") for name in COLUMNS), box=box.SIMPLE_HEAD
-    )
+    table = Table(box=box.SIMPLE_HEAD, padding=0)
+    for heading in COLUMNS:  # narrow headings leave 80 columns room for the routers' names, which alone may wrap
+        is_figure = heading != "Router"
+        justify: JustifyMethod = "right" if is_figure else "left"
+        table.add_column(textwrap.fill(heading, 8), justify=justify, no_wrap=is_figure, overflow="fold")
     for row in report["results"]:
         style = "bold" if row["router"] in STEERING else ""
         table.add_row(*(shape.format(**cells(row)) for shape in COLUMNS.values()), style=style)

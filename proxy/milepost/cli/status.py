@@ -1,4 +1,4 @@
-"""`milepost status`: what the dashboard shows, in a terminal."""
+"""`milepost status` prints what the dashboard shows."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import yarl
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -17,13 +18,14 @@ from milepost.admin.key_file import find_key
 from milepost.cli.flags import ADMIN_KEY, admin_key, read_flags
 from milepost.cli.settings import read_admin_settings
 from milepost.config.backend_url import URL
-from milepost.config.kinds import BOOLEAN, DIRECTORY, FILE
+from milepost.config.kinds import BOOLEAN, DIRECTORY, FILE, integer
 from milepost.config.mistakes import ConfigError
 from milepost.config.option import Option, Source
 from milepost.config.proxy import is_loopback
 from milepost.logs import escape
 
 WHERE = Option("url", URL, "where Milepost listens")
+PORT = Option("port", integer(1, 65535), "its port, in place of the one in --url")
 JSON = Option("json", BOOLEAN, "print the admin API's own answers")
 STATE_DIR = Option("state-dir", DIRECTORY, "the state folder with the admin key that Milepost made")
 CONFIG = Option("config", FILE, "the config file of `milepost serve`, for its admin-key or state-dir")
@@ -35,16 +37,18 @@ PARTS = {
     "chains": "chains?limit=10",
     "misses": "requests?reread=true&limit=10",
 }
-PATIENCE = 15
+TIMEOUT_SECONDS = 15
 TRACK = 32  # characters
 
 
 def run(arguments: Sequence[str]) -> int:
     description = "Show a running Milepost's backends, chains, misses and findings."
-    options = (WHERE, ADMIN_KEY, STATE_DIR, CONFIG, JSON)
+    options = (WHERE, PORT, ADMIN_KEY, STATE_DIR, CONFIG, JSON)
     given = read_flags(arguments, options, DEFAULTS, prog="milepost status", description=description)
     flags = Source({**DEFAULTS, "json": False, **given}, lambda option: option.flag, [])
     url, key = flags.read(WHERE), admin_key(flags)
+    if PORT.key in given:
+        url = str(yarl.URL(url).with_port(flags.read(PORT)))
     if key is None and is_this_machine(url):  # a key that was not given for this call is sent to no other host
         configured, folder = read_admin_settings(given, os.environ)
         key = configured or find_key(folder)
@@ -62,9 +66,7 @@ def is_this_machine(url: str) -> bool:
     if is_loopback(host):
         return True
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST)[
-            0
-        ]
+        family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST)[0]
         with socket.socket(family, kind) as trial:
             trial.bind(address)  # which works only for one's own address, and sends nothing
     except (OSError, UnicodeError):
@@ -75,7 +77,7 @@ def is_this_machine(url: str) -> bool:
 async def _fetch(url: str, key: str | None) -> dict[str, Any]:
     found, headers = {}, {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(PATIENCE)) as http:
+        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as http:
             for name, path in PARTS.items():
                 async with http.get(f"{url}/admin/{path}", allow_redirects=False) as response:
                     body = found[name] = await response.json()
@@ -101,28 +103,10 @@ def _show(console: Console, found: dict[str, Any]) -> None:
         f"Steering: {stats['steer']}. State: {stats['state']}. Replicas: {stats['replicas']}. "
         f"Waiting: {stats['waiting']}."
     )
-    backends = [
-        (
-            b["name"],
-            b["state"],
-            b["engine"] or "",
-            ", ".join(b["models"]),
-            b["in_flight"],
-            f"{b['prefill_rate'] or 0:,.0f}",
-        )
-        for b in found["backends"]["items"]
-    ]
+    backends = [_backend_row(backend) for backend in found["backends"]["items"]]
     _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
     longest = max((chain["tokens"] for chain in found["chains"]["items"]), default=0) or 1
-    chains = [
-        (
-            c["id"] + "*" * c["pinned"],
-            _track(c, longest),
-            f"{c['tokens']:,}",
-            " ".join(h["backend"] for h in c["holders"]),
-        )
-        for c in found["chains"]["items"]
-    ]
+    chains = [_chain_row(chain, longest) for chain in found["chains"]["items"]]
     _table(console, ("Chain (* pinned)", "| checkpoint, o saved", "Tokens", "Held by"), chains)
     _table(console, ("Cause", "Misses"), [(cause.replace("_", " "), count) for cause, count in stats["misses"].items()])
     _table(console, ("Recent miss", "Why"), [(miss["id"], miss["explanation"]) for miss in found["misses"]["items"]])
@@ -133,12 +117,19 @@ def _show(console: Console, found: dict[str, Any]) -> None:
     _table(console, ("Finding", "Fix"), findings)
 
 
-def _track(chain: dict[str, Any], longest: int) -> str:
+def _backend_row(backend: dict[str, Any]) -> Sequence[object]:
+    models, rate = ", ".join(backend["models"]), f"{backend['prefill_rate'] or 0:,.0f}"
+    return backend["name"], backend["state"], backend["engine"] or "", models, backend["in_flight"], rate
+
+
+def _chain_row(chain: dict[str, Any], longest: int) -> Sequence[object]:
+    """Return a chain's row, with its checkpoints and files marked on a line that is as long as the chain."""
     cells = ["-"] * (chain["tokens"] * (TRACK - 1) // longest + 1)
     for mark, positions in (("|", chain["checkpoints"]), ("o", [file["position"] for file in chain["saved"]])):
         for position in positions:
             cells[min(position * (TRACK - 1) // longest, len(cells) - 1)] = mark
-    return "".join(cells)
+    holders = " ".join(holder["backend"] for holder in chain["holders"])
+    return chain["id"] + "*" * chain["pinned"], "".join(cells), f"{chain['tokens']:,}", holders
 
 
 def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,80 +1,69 @@
-"""The work behind a simulated engine's HTTP face: queueing, reading, generating and counting."""
+"""This module is the simulated model: one token for each word, ChatML, and a reply that never varies."""
 
-import asyncio
-import math
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+import json
+import re
+import zlib
+from array import array
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
-from milepost.sim.caches.base import Cache, Task
-from milepost.sim.tokens import pieces, tokenize
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from milepost.core.prompt import Prompt
+
+Tokens = tuple[int, ...]
 
 REPLY = "This is a simulated reply."
-REMEMBERED_REQUESTS = 1000
+CHATML = (
+    r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    r"{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+SPECIAL = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
+_AT_SPECIAL = re.compile("(" + "|".join(map(re.escape, SPECIAL)) + ")")
+_PIECE = re.compile(r" ?\w+|.", re.DOTALL)
+
+_jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+_jinja.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)  # keeps the keys' order
+_compile = lru_cache(maxsize=8)(_jinja.from_string)
 
 
-@dataclass(frozen=True, slots=True)
-class Speed:
-    """In tokens a second, for each running request."""
-
-    prefill: float = math.inf
-    decode: float = math.inf
-
-
-@dataclass(slots=True)
-class Run:
-    """One request, as the engine saw it."""
-
-    prompt_tokens: int
-    cached_tokens: int
-    slot: int
-    prefill_seconds: float
-    text: str = ""
-    completion_tokens: int = 0
-
-    @property
-    def read(self) -> int:
-        return self.prompt_tokens - self.cached_tokens
+def apply_template(body: Mapping[str, Any], template: str = CHATML) -> str:
+    """Return the prompt for a chat request."""
+    if not body["messages"]:
+        raise ValueError("'messages' is empty")
+    messages = [{**message, "content": _text(message.get("content"))} for message in body["messages"]]
+    variables = {"add_generation_prompt": True, **body, **(body.get("chat_template_kwargs") or {})}
+    return _compile(template).render(variables, messages=messages)
 
 
-class Model:
-    def __init__(self, cache: Cache, speed: Speed, parallel: int) -> None:
-        self.cache, self.speed, self.parallel = cache, speed, parallel
-        self.tokens_read = self.running = self.waiting = 0
-        self.served: deque[Run] = deque(maxlen=REMEMBERED_REQUESTS)
-        self._freed = asyncio.Event()
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.get("text", "<__media__>") for part in content)
+    return content or ""
 
-    @asynccontextmanager
-    async def reading(self, task: Task) -> AsyncIterator[Run]:
-        """Waits for a place, reads the prompt, and holds the place while the caller generates."""
-        await self._wait_for_place(task)
-        start = self.cache.begin(task)
-        read = len(task.tokens) - start.cached
-        run = Run(len(task.tokens), start.cached, start.slot, prefill_seconds=read / self.speed.prefill)
-        self.served.append(run)
-        self.running += 1
-        try:
-            await asyncio.sleep(run.prefill_seconds)
-            self.tokens_read += read
-            yield run
-        finally:
-            self.running -= 1
-            self.cache.end(task, start, tokenize(run.text)[:-1])
-            self._freed.set()
 
-    async def generate(self, run: Run, max_tokens: int | None) -> AsyncIterator[str]:
-        for piece in pieces(REPLY)[:max_tokens]:
-            await asyncio.sleep(1 / self.speed.decode)
-            run.text += piece
-            run.completion_tokens += 1
-            yield piece
+def pieces(text: str, parse_special: bool = True) -> list[str]:
+    """Return the text of each token. Joined, they give `text` back."""
+    if not parse_special:
+        return _PIECE.findall(text)
+    return [piece for run in _AT_SPECIAL.split(text) for piece in ([run] if run in SPECIAL else _PIECE.findall(run))]
 
-    async def _wait_for_place(self, task: Task) -> None:
-        self.waiting += 1
-        try:
-            while self.running >= self.parallel or not self.cache.can_begin(task):
-                self._freed.clear()
-                await self._freed.wait()
-        finally:
-            self.waiting -= 1
+
+def tokenize(text: str, parse_special: bool = True) -> Tokens:
+    return tuple(map(_token_id, pieces(text, parse_special)))
+
+
+@lru_cache(maxsize=16_384)  # the simulation shares the proxy's CPU
+def _token_id(piece: str) -> int:
+    return SPECIAL.get(piece, len(SPECIAL) + (zlib.crc32(piece.encode(errors="surrogatepass")) >> 2))
+
+
+def as_prompt(tokens: Tokens) -> Prompt:
+    """Return the tokens as the caches take them: an empty first block, and then one block for each token."""
+    return Prompt(array("I", (0, *tokens)).tobytes(), array("I", range(len(tokens) + 1)))
+
+
+def find_user_starts(tokens: Tokens) -> list[int]:
+    header = tokenize("<|im_start|>user")
+    return [at for at, token in enumerate(tokens) if token == header[0] and tokens[at : at + len(header)] == header]

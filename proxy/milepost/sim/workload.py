@@ -1,4 +1,4 @@
-"""Coding agents that share a system prompt, and now and then retry, edit, compact or ask something aside."""
+"""The demo's coding agents share a system prompt, and now and then retry, edit, compact or send a side request."""
 
 import asyncio
 import random
@@ -11,14 +11,14 @@ import aiohttp
 from milepost.sim.model import REPLY
 
 Message = dict[str, str]
-Prompt = list[Message]
+Chat = list[Message]
 
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 _WORDS = [first + second for first in _SYLLABLES for second in _SYLLABLES]
 
 
 def words(tokens: int, rng: random.Random) -> str:
-    """Text of exactly `tokens` simulated tokens."""
+    """Return text of exactly `tokens` simulated tokens."""
     return " ".join(rng.choices(_WORDS, k=tokens))
 
 
@@ -31,13 +31,13 @@ class Workload:
     parallel: int = 2
     seed: int = 1
 
-    def scripts(self) -> list[list[Prompt]]:
-        """Each agent's prompts, in order. They can be written in advance because the reply never varies."""
+    def scripts(self) -> list[list[Chat]]:
+        """Return each agent's prompts, in order. They can be written in advance because the reply never varies."""
         system = _say("system", self.system_tokens, random.Random(self.seed))
         return [list(self._agent(system, random.Random(f"{self.seed}/{n}"))) for n in range(self.agents)]
 
     async def play(self, urls: Sequence[str], model: str, on_reply: Callable[[], None] = lambda: None) -> None:
-        """Sends every prompt, to each of `urls` in turn. An agent has one request out at a time."""
+        """Send every prompt, to each of `urls` in turn. An agent has one request out at a time."""
         idle, targets, rng = [iter(script) for script in self.scripts()], cycle(urls), random.Random(self.seed)
 
         async def work(http: aiohttp.ClientSession) -> None:
@@ -54,7 +54,7 @@ class Workload:
             for _ in range(self.parallel):
                 workers.create_task(work(http))
 
-    def _agent(self, system: Message, rng: random.Random) -> Iterator[Prompt]:
+    def _agent(self, system: Message, rng: random.Random) -> Iterator[Chat]:
         history = [system]
         for _ in range(self.turns):
             prompt = [*history, _say("user", rng.randint(self.turn_tokens // 2, self.turn_tokens * 3 // 2), rng)]

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from aiohttp import web
 
-from milepost.sim.caches.base import Task
-from milepost.sim.caches.paged import Event, PagedCache
-from milepost.sim.model import Speed
-from milepost.sim.plain import INSTANT, PlainEngine, refusing_malformed
-from milepost.sim.template import render
-from milepost.sim.tokens import pieces, tokenize
-from milepost.sim.wire import Json
+from milepost.sim.model import pieces, tokenize
+from rig.engines.caches.base import Task
+from rig.engines.caches.paged import Event, PagedCache
+from rig.engines.model import Speed
+from rig.engines.plain import INSTANT, PlainEngine, refusing_malformed
+from rig.engines.template import render
+from rig.engines.wire import Json
 
 if TYPE_CHECKING:
-    from milepost.sim.publisher import Publisher
+    from rig.engines.publisher import Publisher
 
 MOST_WORDS = 100_000
 

@@ -2,13 +2,14 @@
 
 from aiohttp import web
 
-from milepost.sim.caches.base import Task
-from milepost.sim.caches.chain import ChainCache, Session
-from milepost.sim.model import Run, Speed
-from milepost.sim.plain import INSTANT, PlainEngine, refusing_malformed
-from milepost.sim.template import render
-from milepost.sim.tokens import Tokens, common_prefix, tokenize
-from milepost.sim.wire import Json, timings
+from milepost.sim.model import Tokens, tokenize
+from rig.engines.caches.base import Task
+from rig.engines.caches.chain import ChainCache, Session
+from rig.engines.model import Run, Speed
+from rig.engines.plain import INSTANT, PlainEngine, refusing_malformed
+from rig.engines.template import render
+from rig.engines.tokens import common_prefix
+from rig.engines.wire import Json, timings
 
 STATE_BYTES = 2 * 118_000_000  # the running state and one checkpoint
 BYTES_PER_TOKEN = 15_300  # as published: 1.2 GB in all for 63K tokens

@@ -7,11 +7,12 @@ from functools import partial
 
 from aiohttp import web
 
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.model import Run, Speed
-from milepost.sim.plain import INSTANT, PlainEngine, refusing_malformed
-from milepost.sim.tokens import Tokens, common_prefix
-from milepost.sim.wire import Json
+from milepost.sim.model import Tokens
+from rig.engines.caches.base import Cache, Start, Task
+from rig.engines.model import Run, Speed
+from rig.engines.plain import INSTANT, PlainEngine, refusing_malformed
+from rig.engines.tokens import common_prefix
+from rig.engines.wire import Json
 
 
 class Runners(Cache):

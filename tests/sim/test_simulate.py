@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from milepost.cli import main
-from milepost.replay.timing import Processor, in_virtual_time, now
-from milepost.replay.trace import half, read_trace
-from milepost.sim import LlamaEngine, SlotCache
+from milepost.sim.clock import Processor, in_virtual_time, now
+from milepost.sim.engines import SlotEngine
+from milepost.sim.trace import half, read_trace
+from rig.engines import LlamaEngine, SlotCache
 from rig.simulated import conversation, rigged
 
 MOONCAKE = [
@@ -43,19 +44,17 @@ def simulate(capsys, *arguments):
         lambda text: gzip.compress(text.encode()),
         lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n") + "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: ("\ufeff" + text.replace("\n", "\r")).encode("utf-16-be"),
         lambda text: text.replace("2000,", "2000.0,").replace("6000,", '"6000",').encode(),
     ],
-    ids=["gzip", "BOM, CRLF and blank lines", "UTF-16", "numbers from a spreadsheet"],
+    ids=["gzip", "BOM, CRLF and blank lines", "UTF-16", "big-endian UTF-16 and CR", "numbers from a spreadsheet"],
 )
 def test_a_trace_is_read_as_people_save_it(tmp_path, saved):
     path = trace(tmp_path, MOONCAKE)
     path.write_bytes(saved(path.read_text()))
     first, _, third = read_trace([path])
-    assert (third.at, third.prompt.common(first.prompt), third.turn.message_hashes[0]) == (
-        6,
-        1024,
-        first.turn.last_message_hash,
-    )
+    assert (third.at, third.prompt.common(first.prompt)) == (6, 1024)
+    assert third.message_hashes[0] == first.message_hashes[-1]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +64,56 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, capsys, line):
     (path := tmp_path / "trace.jsonl").write_text(f"{json.dumps(MOONCAKE[0])}\n\n{line}\n")
     assert main(["simulate", str(path)]) == 2
     assert capsys.readouterr().err.startswith(f"milepost: {path}, line 3: ")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{\n  "requests": []\n}', "`serve --record`, Mooncake or kv-cache-tester"),
+        (b'{"prompt": "Hello"}', "`serve --record`, Mooncake or kv-cache-tester"),
+        ('{"model": "caf\xe9"}'.encode("latin-1"), "can't decode byte 0xe9"),
+        (gzip.compress(b"{}")[:-4], "Compressed file ended"),
+    ],
+    ids=["indented JSON", "other fields", "Latin-1", "half a gzip"],
+)
+def test_a_file_that_is_no_trace_is_refused_with_the_cause(tmp_path, capsys, content, cause):
+    (path := tmp_path / "trace.jsonl").write_bytes(content)
+    assert main(["simulate", str(path)]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_recordings_with_global_ids_share_their_blocks_across_files(tmp_path):
+    path = trace(tmp_path, [recording(1) | {"hash_id_scope": "global"}])
+    first, second = read_trace([path, path])
+    assert second.prompt.common(first.prompt) == first.prompt.tokens
+
+
+def test_the_table_shows_whole_names_and_figures_in_80_columns(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert main(["simulate", str(trace(tmp_path, [recording()] * 6)), "--prefill", "10"]) == 0
+    shown = capsys.readouterr().out
+    assert {"round-robin", "Milepost", "hints", "store,", "Backends"} <= set(shown.split())
+    assert "…" not in shown
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_a_terminal_is_shown_progress_in_requests(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["simulate", str(trace(tmp_path, MOONCAKE)), "--routers", "sticky,hints", "--json"]) == 0
+    shown = capsys.readouterr()
+    assert "6/6" in shown.err
+    assert json.loads(shown.out)["requests"] == 3
+
+
+def test_an_overloaded_engine_does_work_in_proportion_to_its_queue(tmp_path, capsys, monkeypatch):
+    def lookups(n_requests):
+        seen = []
+        monkeypatch.setattr(SlotEngine, "peek", lambda _engine, prompt: seen.append(prompt) or 0)
+        simulate(capsys, trace(tmp_path, MOONCAKE[:1] * n_requests), "--backends", 1, "--routers", "round-robin")
+        return len(seen)
+
+    assert 0 < lookups(400) < 3 * lookups(200)  # a quadratic queue would take four times as many
 
 
 def test_recordings_share_nothing_and_a_sub_agent_runs_beside_its_parent(tmp_path):

@@ -2,11 +2,11 @@
 
 from aiohttp import web
 
-from milepost.sim.caches.base import Task
-from milepost.sim.caches.turns import TurnCache
-from milepost.sim.model import Run, Speed
-from milepost.sim.plain import INSTANT, PlainEngine
-from milepost.sim.wire import Json
+from rig.engines.caches.base import Task
+from rig.engines.caches.turns import TurnCache
+from rig.engines.model import Run, Speed
+from rig.engines.plain import INSTANT, PlainEngine
+from rig.engines.wire import Json
 
 
 class SwiftEngine(PlainEngine):

@@ -1,7 +1,8 @@
 """mlx-lm's prompt cache: one queue for each type of entry."""
 
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.tokens import Tokens, common_prefix, starts_with
+from milepost.sim.model import Tokens
+from rig.engines.caches.base import Cache, Start, Task
+from rig.engines.tokens import common_prefix, starts_with
 
 
 class TypedCache(Cache):

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.tokens import Tokens, common_prefix
+from milepost.sim.model import Tokens
+from rig.engines.caches.base import Cache, Start, Task
+from rig.engines.tokens import common_prefix
 
 
 class Saved(NamedTuple):

@@ -1,4 +1,4 @@
-"""Virtual time, and an engine's one line of work."""
+"""This module keeps virtual time: an event loop that jumps to its next timer instead of sleeping."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -38,7 +38,7 @@ def now() -> float:
 
 
 class Processor:
-    """Reading, saving and restoring take turns, and every reply stands still meanwhile."""
+    """An engine prefills, saves or restores one thing at a time, and all its decoding stands still meanwhile."""
 
     def __init__(self) -> None:
         self._busy_until = 0.0
@@ -46,6 +46,7 @@ class Processor:
 
     @property
     def backlog(self) -> float:
+        """Return the seconds until all the work that is booked has been done."""
         return max(self._busy_until - now(), 0.0)
 
     async def occupy(self, seconds: float) -> None:
@@ -54,7 +55,7 @@ class Processor:
         await asyncio.sleep(self.backlog)
 
     async def share(self, seconds: float) -> None:
-        """Wait until it has been free for this long."""
+        """Decode for this long, in the time that other work leaves free."""
         until = self._free() + seconds
         while (left := until - self._free()) > 1e-4:  # noqa: ASYNC110 - each sleep is for exactly what is left
             await asyncio.sleep(self.backlog + left)

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from milepost.sim.tokens import TURN_START, Tokens
+from milepost.sim.model import Tokens
+from rig.engines.tokens import TURN_START
 
 
 @dataclass(frozen=True, slots=True)

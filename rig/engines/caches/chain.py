@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
-from milepost.sim.caches import thinning
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.tokens import Tokens, common_prefix, starts_with
+from milepost.sim.model import Tokens
+from rig.engines.caches import thinning
+from rig.engines.caches.base import Cache, Start, Task
+from rig.engines.tokens import common_prefix, starts_with
 
 
 @dataclass(slots=True)

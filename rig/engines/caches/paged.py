@@ -1,22 +1,22 @@
-"""Fixed blocks that all conversations share, as vLLM and SGLang keep them."""
+"""This module adds KV events, priorities, sessions and recurrent states to the simulator's pool of blocks."""
 
-from collections import OrderedDict
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 from zlib import crc32
 
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.tokens import Tokens
+from milepost.sim.block_pool import BlockPool
+from milepost.sim.model import Tokens
+from rig.engines.caches.base import Cache, Start, Task
 
 Event = dict[str, Any]
 
 
-class PagedCache(Cache):
+class PagedCache(BlockPool, Cache):
     def __init__(self, capacity: int = 1_000_000, *, block_size: int = 16, hybrid: bool = False) -> None:
         """`capacity` is in tokens. A hybrid model resumes only at the last whole block of an earlier prompt."""
-        self.capacity, self.block_size, self.hybrid = capacity, block_size, hybrid
-        self.blocks: OrderedDict[int, int] = OrderedDict()  # priorities by hash, least recently used first
+        super().__init__(capacity)
+        self.block_size, self.hybrid = block_size, hybrid
+        self.priorities: dict[int, int] = {}
         self.states: set[int] = set()
         self.sessions: dict[str, list[int]] = {}
         self.announce: Callable[[list[Event]], None] = lambda events: None
@@ -36,8 +36,9 @@ class PagedCache(Cache):
         self._keep(task, task.tokens + output, keys, with_state=False)
 
     def wipe(self) -> None:
-        for each in (self.blocks, self.states, self.sessions):
+        for each in (self.blocks, self.priorities, self.states, self.sessions):
             each.clear()
+        self.n_tokens = 0
         self.announce([{"type": "AllBlocksCleared"}])
 
     def _keys(self, tokens: Tokens, salt: str) -> list[int]:
@@ -45,7 +46,7 @@ class PagedCache(Cache):
         return [key := hash((key, tokens[end - size : end])) % 2**64 for end in range(size, len(tokens) + 1, size)]
 
     def _held(self, keys: list[int]) -> int:
-        return next((index for index, key in enumerate(keys) if key not in self.blocks), len(keys))
+        return self.match(keys) // self.block_size
 
     def _keep(self, task: Task, tokens: Tokens, keys: list[int], with_state: bool) -> None:
         held, events = self._held(keys), []
@@ -55,9 +56,9 @@ class PagedCache(Cache):
             self.states.add(keys[-1])
             whole_range = self._stored(task, tokens, keys, min(held, len(keys) - 1))
             events.append(whole_range | {"block_hashes": keys[-1:], "group_idx": 1, "kv_cache_spec_kind": "mamba"})
-        # Tail first, so that a shared prefix outlasts what follows it.
-        for key in reversed(keys):
-            self.blocks[key] = max(self.blocks.pop(key, task.priority), task.priority)
+        self.store(keys, range(self.block_size, len(tokens) + 1, self.block_size))
+        for key in keys:
+            self.priorities[key] = max(self.priorities.get(key, task.priority), task.priority)
         if events := events + self._evict():
             self.announce(events)
 
@@ -74,15 +75,17 @@ class PagedCache(Cache):
         }
 
     def _evict(self) -> list[Event]:
-        excess = len(self.blocks) - self.capacity // self.block_size
+        excess = len(self.blocks) - int(self.capacity // self.block_size)
         if excess <= 0:
             return []
         shielded = {key for keys in self.sessions.values() for key in keys}
-        ranked = shielded or any(self.blocks.values())
-        order = sorted(self.blocks, key=lambda key: (key in shielded, self.blocks[key])) if ranked else self.blocks
-        leaving = list(islice(order, excess))
+        if shielded or any(self.priorities.values()):
+            victims = sorted(self.blocks, key=lambda key: (key in shielded, self.priorities[key]))[:excess]
+            for key in reversed(victims):
+                self.blocks.move_to_end(key, last=False)
+        leaving = self.evict()
         for key in leaving:
-            del self.blocks[key]
+            del self.priorities[key]
         events: list[Event] = [{"type": "BlockRemoved", "block_hashes": leaving, "medium": "GPU"}]
         if states := self.states.intersection(leaving):
             self.states -= states

@@ -1,10 +1,9 @@
-"""The simulated model's chat template: ChatML, with tools and reasoning laid out as Qwen's are."""
+"""The test engines' chat template is ChatML, with tools and reasoning laid out as Qwen's are."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from milepost.sim.model import apply_template
 
 # Reasoning from before the latest user message is dropped, unless `preserve_thinking` is set.
 CHAT_TEMPLATE = r"""
@@ -45,25 +44,7 @@ CHAT_TEMPLATE = r"""
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
 
-_environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-_environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)  # keeps the keys' order
-_template = _environment.from_string(CHAT_TEMPLATE)
-
 
 def render(body: Mapping[str, Any]) -> str:
-    """The prompt for a chat request."""
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not messages:
-        raise ValueError("'messages' must be a list that is not empty")
-    return _template.render(
-        messages=[{**message, "content": _text(message.get("content"))} for message in messages],
-        tools=body.get("tools"),
-        add_generation_prompt=body.get("add_generation_prompt", True),
-        preserve_thinking=(body.get("chat_template_kwargs") or {}).get("preserve_thinking"),
-    )
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "\n".join(part.get("text", "<__media__>") for part in content)
-    return content or ""
+    """Return the prompt for a chat request."""
+    return apply_template(body, CHAT_TEMPLATE)

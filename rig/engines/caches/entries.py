@@ -1,7 +1,8 @@
 """A few whole prompts, least recently used first out, with no states but their ends."""
 
-from milepost.sim.caches.base import Cache, Start, Task
-from milepost.sim.tokens import Tokens, common_prefix, starts_with
+from milepost.sim.model import Tokens
+from rig.engines.caches.base import Cache, Start, Task
+from rig.engines.tokens import common_prefix, starts_with
 
 SMALL_TAIL = 16  # an entry that differs from a new one by no more than this is not worth a place
 

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Self
 
 from aiohttp import web
-from jinja2 import TemplateError
 
-from milepost.sim import wire
-from milepost.sim.caches.base import Cache, Task
-from milepost.sim.model import Model, Run, Speed
-from milepost.sim.template import render
-from milepost.sim.tokens import tokenize
-from milepost.sim.wire import Json, Replies
+from milepost.sim.model import tokenize
+from milepost.sim.server import MALFORMED
+from rig.engines import wire
+from rig.engines.caches.base import Cache, Task
+from rig.engines.model import Model, Run, Speed
+from rig.engines.template import render
+from rig.engines.wire import Json, Replies
 
 INSTANT = Speed()
 
@@ -84,8 +84,8 @@ class PlainEngine:
     def _task(self, body: Json, chat: bool) -> Task:
         prompt = render(body) if chat else body["prompt"]
         tokens = tokenize(prompt) if isinstance(prompt, str) else tuple(map(int, prompt))
-        if not tokens:
-            raise ValueError("the prompt is empty")
+        if not tokens or min(tokens) < 0 or max(tokens) >= 2**32:
+            raise ValueError("the prompt is empty, or has an invalid token")
         if len(tokens) >= self.context:
             message = f"the request's {len(tokens)} tokens exceed the context size"
             raise bad_request(message, "exceed_context_size_error", n_prompt_tokens=len(tokens), n_ctx=self.context)
@@ -163,5 +163,5 @@ def refusing_malformed() -> Iterator[None]:
     """A body of the wrong shape is the client's fault, however it trips the code that reads it."""
     try:
         yield
-    except (ValueError, TypeError, KeyError, AttributeError, TemplateError) as error:
+    except MALFORMED as error:
         raise bad_request(f"malformed request: {error!r}") from None

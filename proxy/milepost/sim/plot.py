@@ -1,4 +1,4 @@
-"""Bar charts as SVG, which needs no plotting library and reads on a light or a dark page."""
+"""This module draws bar charts as SVG, which needs no plotting library and reads on a light or a dark page."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -14,7 +14,7 @@ class Bar(NamedTuple):
 
 
 def bar_charts(labels: Sequence[str], panels: Mapping[str, Sequence[Bar]]) -> str:
-    """One row for each label and one panel for each measure. Milepost's rows are darker."""
+    """Draw one row for each label and one panel for each measure. Milepost's rows are darker."""
     width, height = LABELS + BARS * len(panels), TOP + ROW * len(labels) + 10
     parts = [f'<path d="M0 0H{width}V{height}H0z" fill="#fff"/>']
     parts += [f'<text x="10" y="{TOP + ROW * row + 12}">{escape(label)}</text>' for row, label in enumerate(labels)]

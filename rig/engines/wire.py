@@ -5,7 +5,8 @@ import secrets
 import time
 from typing import Any
 
-from milepost.sim.model import REPLY, Run, Speed
+from milepost.sim.model import REPLY
+from rig.engines.model import Run, Speed
 
 Json = dict[str, Any]
 

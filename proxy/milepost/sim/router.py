@@ -12,12 +12,13 @@ from milepost.engines.engine import Description
 from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.vllm import Vllm
 from milepost.gateway.waiting import WaitingRoom
-from milepost.replay.engines import Engine, Read
-from milepost.replay.llamacpp import CHECKPOINTS, SlotEngine, user_starts
-from milepost.replay.timing import now
-from milepost.replay.trace import Request
 from milepost.routing.choice import Demand
 from milepost.routing.standing import Standing
+from milepost.routing.threads import Turn
+from milepost.sim.clock import now
+from milepost.sim.engines import Engine, Read, SlotEngine, user_starts
+from milepost.sim.slot_cache import CTX_CHECKPOINTS
+from milepost.sim.trace import Request
 from milepost.state.changes import Prepared, Probed, Sighted
 from milepost.state.claims import Report
 from milepost.state.ledger import Ledger
@@ -40,12 +41,13 @@ class Router:
         self._room = WaitingRoom(settings, self._state, now)
         self._state.watch(self._room.stir)
         # Milepost is told no more than a probe and a trial would tell it.
-        seen = Description(slots=machine.slots) if slotted else Description(capacity=machine.cache_tokens)
+        capacity = machine.cache_ram // machine.token_bytes
+        seen = Description(slots=machine.slots) if slotted else Description(capacity=capacity)
         state = machine.checkpoint_bytes if machine.engine == "hybrid" else 0
         group = CompatGroup("0", Weights(""), FileSizes(state, machine.token_bytes, state))
         self._capabilities = Capabilities(context=machine.context, group=group.id, resumes="anywhere", erases=True)
         if machine.engine == "hybrid":
-            self._capabilities = replace(self._capabilities, resumes="checkpoints", max_checkpoints=CHECKPOINTS)
+            self._capabilities = replace(self._capabilities, resumes="checkpoints", max_checkpoints=CTX_CHECKPOINTS)
         for name in self._engines:
             mirror = (LlamaCpp() if slotted else Vllm()).mirror(BackendSettings("", name), seen, settings.max_chains)
             self._state.enrol(Standing(name, mirror, seen.slots))
@@ -53,7 +55,8 @@ class Router:
             self._state.record(Probed(name, self._capabilities, group))
 
     async def serve(self, request: Request) -> Read:
-        prompt, turn = request.prompt, request.turn
+        prompt = request.prompt
+        turn = Turn(request.message_hashes, request.label, request.side, prompt.chain)
         ask = Ask(
             prompt,
             turn.last_message_hash,
