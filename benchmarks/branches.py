@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from benchmarks.published import CHUNK, side_request
 from benchmarks.report import Row, print_table
 from milepost.logs import configure
-from milepost.sim import ChainCache, StrataEngine
+from rig.engines import ChainCache, StrataEngine
 from rig.simulated import Rig, conversation, rigged, say
 
 PREFILL_RATE = 2860.0  # as published: 178,823 tokens in 62.5 s

@@ -19,7 +19,7 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from benchmarks.report import Row
 from milepost.cli.simulate import plot as trace_plot
-from milepost.replay.plot import Bar, bar_charts
+from milepost.sim.plot import Bar, bar_charts
 from rig.tools import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"

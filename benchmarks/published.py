@@ -9,8 +9,8 @@ from typing import Literal
 
 from benchmarks.report import Row, print_table
 from milepost.logs import configure
-from milepost.sim import ChainCache, PlainEngine, StrataEngine, SwiftEngine, TurnCache
 from milepost.sim.workload import Message
+from rig.engines import ChainCache, PlainEngine, StrataEngine, SwiftEngine, TurnCache
 from rig.simulated import MARKUP, Served, Told, conversation, rigged, say
 
 Policy = Literal["lru", "log", "spread"]

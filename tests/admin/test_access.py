@@ -6,7 +6,7 @@ from milepost.admin.access import check_access
 from milepost.admin.routes import ROUTES
 from milepost.config import Settings
 from milepost.gateway.refusal import Refusal
-from milepost.sim import PagedCache, PlainEngine
+from rig.engines import PagedCache, PlainEngine
 from rig.simulated import rigged
 from tests.support.admin import admin
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
 from rig.simulated import conversation, rigged
 from tests.support.admin import admin, findings, latest

@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from milepost.sim import LlamaEngine, SlotCache
+from rig.engines import LlamaEngine, SlotCache
 from rig.simulated import conversation, rigged, say
 from tests.support.admin import admin
 

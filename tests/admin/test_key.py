@@ -14,7 +14,7 @@ from milepost.cli import status
 from milepost.cli.serve import dashboard_link, parse
 from milepost.config import BackendSettings, Settings, Tenant
 from milepost.config.mistakes import ConfigError
-from milepost.sim import PagedCache, PlainEngine, SglangEngine, VllmEngine
+from rig.engines import PagedCache, PlainEngine, SglangEngine, VllmEngine
 from rig.simulated import rigged
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying

@@ -11,7 +11,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from milepost.admin.routes import ROUTES
-from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.simulated import conversation, rigged
 from tests.support.admin import latest
 

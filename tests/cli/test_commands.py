@@ -14,7 +14,7 @@ import pytest
 
 from milepost.cli import main
 from milepost.config.options import OPTIONS
-from milepost.sim import EntryCache, PlainEngine
+from rig.engines import EntryCache, PlainEngine
 
 
 @pytest.fixture

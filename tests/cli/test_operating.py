@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 
-from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
 from rig.servers import MILEPOST, free_port
 from rig.simulated import conversation, rigged
@@ -27,7 +27,9 @@ async def test_status_shows_the_fleet_as_text_and_as_json():
         assert status == 0
         assert all(part in text for part in ("2 requests", "llama.cpp", "[bold]x", "--|", "new conversation"))
         assert "\x1b" not in text
-        _, printed = await milepost(*where, "--json", "--admin-key", "sesame")
+        _, printed = await milepost(
+            "status", "--port", rig.proxy.url.rpartition(":")[2], "--json", "--admin-key", "sesame"
+        )
         assert json.loads(printed)["stats"]["misses"] == {"new_conversation": 1}
         assert await milepost(*where) == (
             2,

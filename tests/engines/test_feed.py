@@ -5,9 +5,9 @@ import random
 import pytest
 
 from milepost.engines import subscriber
-from milepost.sim import PagedCache, SglangEngine, VllmEngine
-from milepost.sim.caches.base import Task
-from milepost.sim.publisher import Publisher
+from rig.engines import PagedCache, SglangEngine, VllmEngine
+from rig.engines.caches.base import Task
+from rig.engines.publisher import Publisher
 from rig.simulated import conversation, rigged
 from tests.support.client import until
 

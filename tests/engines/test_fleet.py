@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from milepost import sim
 from milepost.cache.mirror import Ask, Offer
 from milepost.dialects import Reply
 from milepost.engines import ENGINES
@@ -12,6 +11,7 @@ from milepost.engines.engine import Description
 from milepost.engines.evidence import interpret
 from milepost.routing.choice import Bid
 from milepost.routing.cost import Cost
+from rig import engines as sim
 from rig.simulated import conversation, rigged
 from tests.support.prompts import prompt
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from milepost.sim import MlxEngine, TypedCache
+from rig.engines import MlxEngine, TypedCache
 from rig.simulated import ANSWER, rigged, say
 
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from milepost.dialects import ROUTED, ReplyWatcher, Uninterpretable
-from milepost.sim import OllamaEngine
+from rig.engines import OllamaEngine
 from rig.ollama_server import OllamaServer
 from rig.simulated import conversation, rigged
 from tests.support.client import client_of

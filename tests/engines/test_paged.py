@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from milepost.sim import PagedCache, SglangEngine, VllmEngine
+from rig.engines import PagedCache, SglangEngine, VllmEngine
 from rig.simulated import conversation, rigged
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}

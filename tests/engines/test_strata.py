@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from milepost.sim import ChainCache, StrataEngine
+from rig.engines import ChainCache, StrataEngine
 from rig.simulated import ANSWER, conversation, rigged, say
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}

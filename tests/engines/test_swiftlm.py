@@ -6,8 +6,7 @@ from milepost.cache.entry import ATTENTION
 from milepost.cache.inference import inferred_reuse
 from milepost.cache.turn_mirror import TurnMirror
 from milepost.dialects import ROUTED, ReplyWatcher
-from milepost.sim import SwiftEngine, TurnCache
-from milepost.sim.model import Speed
+from rig.engines import Speed, SwiftEngine, TurnCache
 from rig.simulated import conversation, rigged, say
 from tests.support.client import Client
 from tests.support.prompts import ask, read, reuse, text

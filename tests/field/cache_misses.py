@@ -8,9 +8,8 @@ import aiohttp
 
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
-from milepost.sim import ChainCache, EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache
-from milepost.sim.model import Speed
 from milepost.sim.workload import words
+from rig.engines import ChainCache, EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache, Speed
 
 SPEED = Speed(prefill=1_000_000)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from milepost.sim.model import Speed
+from rig.engines import Speed
 from tests.field.cache_misses import entries, llama, milepost, paged, say, text
 
 

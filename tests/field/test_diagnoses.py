@@ -7,7 +7,7 @@ import random
 import pytest
 
 from milepost.config import Tenant
-from milepost.sim import PagedCache, VllmEngine, template
+from rig.engines import PagedCache, VllmEngine, template
 from rig.simulated import rigged
 from tests.field.cache_misses import chain, entries, llama, milepost, say, text, tool_round
 from tests.field.test_cache_misses_displacement import flattened, forty_turns
@@ -67,8 +67,7 @@ async def test_hoisted_system_messages_draw_a_warning_that_names_the_client_s_se
     hoisting += (
         "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     )
-    monkeypatch.setattr(template, "_template", template._environment.from_string(hoisting))
-    monkeypatch.setattr("milepost.sim.llama.CHAT_TEMPLATE", hoisting)
+    monkeypatch.setattr(template, "CHAT_TEMPLATE", hoisting)
     async with milepost(llama()) as fleet:
         messages = [say("system", 3000, "rules"), say("user", 500, "task")]
         for turn in range(5):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from benchmarks.store import dialogue, extended
-from milepost.sim import LlamaEngine, SlotCache
 from rig.agents import say
+from rig.engines import LlamaEngine, SlotCache
 from rig.one_server import Rig, rig
 from rig.simulated import conversation, rigged
 

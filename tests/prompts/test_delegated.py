@@ -3,9 +3,9 @@
 import aiohttp
 import pytest
 
-from milepost.sim import PagedCache, SglangEngine, VllmEngine
-from milepost.sim.template import render
-from milepost.sim.tokens import tokenize
+from milepost.sim.model import tokenize
+from rig.engines import PagedCache, SglangEngine, VllmEngine
+from rig.engines.template import render
 from tests.support.conversations import CHAT, CHAT_BODY, COMPLETIONS, prose, talk
 
 

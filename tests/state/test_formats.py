@@ -9,8 +9,7 @@ import pytest
 from xxhash import xxh32_digest
 
 from milepost.config.redis_url import read_redis_url
-from milepost.replay.trace import read_trace
-from milepost.sim import LlamaEngine, SlotCache
+from milepost.sim.trace import read_trace
 from milepost.state import codec, wire
 from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.changes import Noted, Salvaged
@@ -20,6 +19,7 @@ from milepost.state.orders import Order
 from milepost.state.orders_file import read_orders
 from milepost.state.responses_file import ResponsesFile
 from milepost.store.catalogue import Catalogue
+from rig.engines import LlamaEngine, SlotCache
 from rig.simulated import conversation, rigged
 from tests.state.scenes import bid, files, load, turn
 
