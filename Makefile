@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test bench lint format engines wheel clean
+.PHONY: help demo test bench lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
@@ -12,6 +12,7 @@ help:
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
+	@echo "make settings rewrite the tables of settings in docs/"
 	@echo "make engines  build and install the servers that tests run"
 	@echo "make wheel    build dist/milepost-*.whl"
 	@echo "make clean    remove the environment, the tools and the builds"
@@ -34,6 +35,9 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+settings: $(VENV)/.dev
+	$(BIN)/python scripts/write-settings-pages.py
 
 engines: | $(BIN)/pip
 	@sh scripts/install-engines.sh

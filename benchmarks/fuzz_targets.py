@@ -9,9 +9,9 @@ from typing import Any
 import msgpack
 from xxhash import xxh32_digest
 
-from milepost.cache import events
-from milepost.cache.block_index import BlockIndex, Overflow
 from milepost.dialects import ROUTED, ReplyWatcher, add_fields, repaired
+from milepost.engines.kv_events import decode as events
+from milepost.engines.kv_events.index import BlockIndex, Overflow
 from milepost.prompts import Bodies
 from milepost.state import catalogue_format, codec, wire
 from rig.tools import ROOT

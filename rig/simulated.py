@@ -9,10 +9,11 @@ from typing import Any
 import aiohttp
 
 from milepost.app import Proxy, serving
-from milepost.config import BackendSettings, Settings
-from milepost.sim import PlainEngine
+from milepost.config import Settings
+from milepost.engines.settings import backend_settings
 from milepost.sim.model import REPLY
 from milepost.sim.workload import Message, words
+from rig.engines import PlainEngine
 
 MARKUP = 5  # tokens around a message's text
 ANSWER: Message = {"role": "assistant", "content": REPLY}
@@ -76,8 +77,8 @@ class Rig:
 
     async def probe(self) -> None:
         """Has Milepost look at every backend now."""
-        for backend in self.proxy.fleet.backends.values():
-            await self.proxy.monitor.check(backend)
+        for backend in self.proxy.context.fleet.backends.values():
+            await self.proxy.context.monitor.check(backend)
 
 
 @asynccontextmanager
@@ -89,7 +90,7 @@ async def rigged(*backends: PlainEngine | tuple[PlainEngine, Told], **settings: 
             name = chr(ord("A") + number)
             engine, told = backend if isinstance(backend, tuple) else (backend, {})
             engines[name] = await stack.enter_async_context(engine)
-            tables.append(BackendSettings(engine.url, name, **told))
+            tables.append(backend_settings(url=engine.url, name=name, **told))
         proxy = await stack.enter_async_context(serving(Settings(tuple(tables), port=0, drain_timeout=0, **settings)))
         await proxy.ready()
         yield Rig(proxy, engines, await stack.enter_async_context(aiohttp.ClientSession()))

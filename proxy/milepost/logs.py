@@ -45,7 +45,7 @@ class Writer:
     debug = info = warning = error = critical = msg
 
     def close(self) -> None:
-        """Writes the backlog, but gives up on a reader that has stopped, so that the process can exit."""
+        """Write the backlog, but give up on a reader that has stopped, so that the process can exit."""
         self._closed.set()
         self._due.set()
         self._thread.join(FLUSH_SECONDS)
@@ -86,7 +86,7 @@ _writer: Writer | None = None  # logging is process-wide by nature
 
 
 def configure(level: str = "info", format: str = "auto") -> None:  # noqa: A002
-    """`format` is console, json, or auto: console on a terminal."""
+    """Set up the log. `format` is console, json, or auto: console on a terminal."""
     global _writer
     close()
     terminal = os.isatty(STDERR)
@@ -111,7 +111,7 @@ def configure(level: str = "info", format: str = "auto") -> None:  # noqa: A002
 
 
 def dropped() -> int:
-    """Lines lost because stderr could not keep up."""
+    """Count the lines lost because stderr could not keep up."""
     return _writer.dropped if _writer else 0
 
 
@@ -124,7 +124,7 @@ def close() -> None:
 
 
 def escape(text: str) -> str:
-    """Spells out what could forge a line, drive a terminal or fail to encode."""
+    """Spell out what could forge a line, drive a terminal or fail to encode."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

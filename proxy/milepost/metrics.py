@@ -1,8 +1,12 @@
-"""Prometheus metrics. Every label has a bounded set of values."""
+"""Prometheus metrics, and the count of faults that requests survive. Every label has a bounded set of values."""
 
+import traceback
 from functools import lru_cache
 
+import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from milepost.core.errors import ProxyError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -10,7 +14,7 @@ SERIES = 16_384
 
 
 class _Counter(Counter):
-    """Finding a series by its labels costs more than counting, and none is ever removed."""
+    """Remembers its series, since finding one by its labels costs more than counting."""
 
     labels = lru_cache(SERIES)(Counter.labels)
 
@@ -47,8 +51,39 @@ class Metrics:
             registry=self._registry,
         )
 
+    def survive(self, phase: str) -> "Survive":
+        """Give a block in which a fault of Milepost's own is counted and logged, and fails no request."""
+        return Survive(phase, self.failures)
+
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return _Counter(f"milepost_{name}", meaning, labels, registry=self._registry)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+class Survive:
+    """A context manager. It is a class because a generator would cost several times as much."""
+
+    __slots__ = ("_failures", "_phase")
+
+    def __init__(self, phase: str, failures: Counter) -> None:
+        self._phase, self._failures = phase, failures
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, ProxyError):
+            return False
+        self._failures.labels(self._phase).inc()
+        log_fault(self._phase, error)
+        return True
+
+
+def log_fault(phase: str, error: Exception) -> ProxyError:
+    """Log a fault's type and place, since its message may quote the prompt. Give the error for a client."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    at = f"{frame.filename}:{frame.lineno}"
+    structlog.get_logger().error("phase failed", phase=phase, error=type(error).__name__, at=at)
+    return ProxyError(500, "internal_error", "Milepost failed on this request. Its log says where.")

@@ -5,8 +5,8 @@ import pytest
 from milepost.admin.access import check_access
 from milepost.admin.routes import ROUTES
 from milepost.config import Settings
-from milepost.gateway.refusal import Refusal
-from milepost.sim import PagedCache, PlainEngine
+from milepost.core.errors import ProxyError
+from rig.engines import PagedCache, PlainEngine
 from rig.simulated import rigged
 from tests.support.admin import admin
 
@@ -45,6 +45,6 @@ def test_who_is_let_in(settings, headers, code):
     try:
         check_access(headers, Settings((), **settings))
         refused = None
-    except Refusal as refusal:
+    except ProxyError as refusal:
         refused = refusal.code
     assert refused == code

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from milepost.sim import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
 from rig.simulated import conversation, rigged
 from tests.support.admin import admin, findings, latest
@@ -95,10 +95,10 @@ async def test_a_replica_that_hears_of_a_removal_and_a_return_at_once_still_uses
         rig.engines["B"] = extra
         await admin(rig.proxy, "POST", "backends", {"url": extra.url, "name": "B"})
         await admin(rig.proxy, "POST", "backends/A/drain")
-        ledger = rig.proxy.state.ledger
-        added = ledger.orders.of("member")["B"]
+        ledger = rig.proxy.context.state.ledger
+        added = ledger.overrides.of("member")["B"]
         ledger.apply(replace(added, value=None, at=added.at + 1), added.at)
-        rig.proxy.state.record(replace(added, at=added.at + 2))
+        rig.proxy.context.state.record(replace(added, at=added.at + 2))
         assert (await rig.chat(TURNS[0])).backend == "B"
 
 

@@ -13,8 +13,8 @@ from milepost.admin.key_file import ensure_key, find_key
 from milepost.cli import status
 from milepost.cli.serve import dashboard_link, parse
 from milepost.config import BackendSettings, Settings, Tenant
-from milepost.config.mistakes import ConfigError
-from milepost.sim import PagedCache, PlainEngine, SglangEngine, VllmEngine
+from milepost.config.errors import ConfigError
+from rig.engines import PagedCache, PlainEngine, SglangEngine, VllmEngine
 from rig.simulated import rigged
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying
@@ -33,9 +33,11 @@ async def test_a_loopback_caller_needs_the_made_key_once_clients_need_one(client
     async with rigged(PlainEngine(PagedCache()), state_dir=tmp_path if stored else None, **clients) as rig:
         for offered in ({}, {"x-api-key": "client"}):
             await admin(rig.proxy, "POST", "backends/A/drain", status=401, **offered)
-        assert (await admin(rig.proxy, "GET", "backends/A", **{"x-api-key": rig.proxy.admin_key}))["state"] == "up"
-    assert find_key(tmp_path) == (rig.proxy.admin_key if stored else None)
-    assert rig.proxy.admin_key not in f"{log}{rig.proxy}"
+        assert (await admin(rig.proxy, "GET", "backends/A", **{"x-api-key": rig.proxy.context.settings.admin_key}))[
+            "state"
+        ] == "up"
+    assert find_key(tmp_path) == (rig.proxy.context.settings.admin_key if stored else None)
+    assert rig.proxy.context.settings.admin_key not in f"{log}{rig.proxy}"
 
 
 async def test_a_request_that_shows_signs_of_forwarding_is_not_local():

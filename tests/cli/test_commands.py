@@ -13,8 +13,8 @@ import aiohttp
 import pytest
 
 from milepost.cli import main
-from milepost.config.options import OPTIONS
-from milepost.sim import EntryCache, PlainEngine
+from milepost.config.settings import OPTIONS
+from rig.engines import EntryCache, PlainEngine
 
 
 @pytest.fixture

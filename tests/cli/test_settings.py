@@ -1,15 +1,16 @@
 import re
-from dataclasses import fields
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import trustme
 
 from milepost.cli.serve import parse
-from milepost.config import BackendSettings, Settings
-from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config import BackendSettings
+from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, SECONDS, SIZE
-from milepost.config.options import CONFIG, OPTIONS
+from milepost.engines.settings import backend_settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "settings.md").read_text() + (DOCS / "backends.md").read_text()
@@ -20,15 +21,8 @@ def from_file(text, *flags, encoding="utf-8"):
     return parse(["--config", "m.toml", *flags])
 
 
-def test_every_field_is_an_option():
-    assert {option.field for option in OPTIONS} == {field.name for field in fields(Settings)}
-    assert {option.field for option in BACKEND_OPTIONS} == {field.name for field in fields(BackendSettings)}
-
-
-def test_every_option_has_a_row_in_the_reference():
-    rows = set(re.findall(r"^\| `([\w-]+)", REFERENCE, re.MULTILINE))
-    wanted = {option.flag for option in (CONFIG, *OPTIONS)} | {option.key for option in BACKEND_OPTIONS}
-    assert wanted - rows == set()
+def test_the_tables_of_settings_in_the_docs_are_current():
+    subprocess.run([sys.executable, DOCS.parent / "scripts" / "write-settings-pages.py", "--check"], check=True)
 
 
 def test_the_references_example_file_is_valid():
@@ -62,7 +56,7 @@ def test_a_table_finds_its_ca_file_beside_the_config_file(monkeypatch):
     trustme.CA().cert_pem.write_to_path("etc/ca.pem")
     Path("etc/m.toml").write_text('[[backend]]\nurl = "https://x"\nca-file = "ca.pem"\nmodels = "m"\ncache-ram = -1')
     monkeypatch.setenv("MILEPOST_CONFIG", "etc/m.toml")
-    expected = BackendSettings("https://x", "x:443", ca_file=Path("etc/ca.pem"), models=("m",), cache_ram=-1)
+    expected = backend_settings(url="https://x", name="x:443", ca_file=Path("etc/ca.pem"), models=("m",), cache_ram=-1)
     assert parse([])[0].backends == (expected,)
 
 
@@ -101,16 +95,23 @@ def test_values_with_units(kind, typed, value):
     assert kind.read(typed) == value
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_from_any_editor(encoding, newline):
     settings, _ = from_file(newline.join(["port = 9", "[[backend]]", 'url = "x"', 'models = ["é"]']), encoding=encoding)
     assert (settings.port, settings.backends[0].models) == (9, ("é",))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("model", ["e", "é"])
+def test_utf_16_without_a_byte_order_mark_is_refused_by_name(encoding, model):
+    with pytest.raises(ConfigError, match="byte order mark"):
+        from_file(f'backend = ["{model}"]', encoding=encoding)
+
+
 def test_too_few_entries_become_one_with_a_warning():
     settings, warnings = from_file('[[backend]]\nurl = "x"\nprompt-cache-entries = 0')
-    assert settings.backends[0].prompt_cache_entries == 1
+    assert settings.backends[0].options["prompt_cache_entries"] == 1
     assert warnings == ["m.toml: backend 1: prompt-cache-entries: 0 is too low; using 1"]
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from milepost.cache import block_index
-from milepost.cache.block_index import BlockIndex
-from milepost.cache.event_log import EventLog
-from milepost.cache.events import BadEvents, Cleared, Removed, Stored, decode
+from milepost.engines.kv_events.decode import BadEvents, Cleared, Removed, Stored, decode
+from milepost.engines.kv_events.feed import EventLog
+from milepost.engines.kv_events.index import BlockIndex, block_origin
 
 # Encoded by the event classes in each release's own wheel.
 PAYLOADS = json.loads(Path(__file__).with_name("event_payloads.json").read_text())
@@ -72,7 +71,12 @@ def test_a_long_prompt_in_pages_of_one_token_is_matched_exactly():
 
 def test_salts_and_adapters_keep_equal_prompts_apart():
     index = index_of(stored(0, 4, salt="a"))
-    assert [index.held(PROMPT, *scope) for scope in (("", "a"), ("", "b"), ("", ""), ("tuned", "a"))] == [50, 0, 0, 0]
+    assert [index.held(PROMPT, block_origin(*scope)) for scope in (("", "a"), ("", "b"), ("", ""), ("tuned", "a"))] == [
+        50,
+        0,
+        0,
+        0,
+    ]
 
 
 def test_a_block_lasts_while_any_tier_has_it():
@@ -98,16 +102,16 @@ def test_a_sliding_window_needs_all_the_blocks_of_its_window():
 def test_after_a_gap_nothing_is_vouched_for_until_the_engine_clears_its_cache():
     log, block = EventLog(), ["BlockStored", [1], None, [0, 1], 2, None]
     log.add(0, batch(block))
-    assert (log.whole, log.index.held(PROMPT)) == (True, 2)
+    assert (log.complete, log.index.held(PROMPT)) == (True, 2)
     log.add(2, batch(["SomethingNew"]))
-    assert (log.whole, log.index.held(PROMPT)) == (False, 0)
+    assert (log.complete, log.index.held(PROMPT)) == (False, 0)
     log.add(3, batch(["AllBlocksCleared"], block))
     log.add(3, batch(["AllBlocksCleared"]))
-    assert (log.whole, log.index.held(PROMPT)) == (True, 2)
+    assert (log.complete, log.index.held(PROMPT)) == (True, 2)
 
 
 def test_the_index_is_bounded(monkeypatch):
-    monkeypatch.setattr(block_index, "MOST_BLOCKS", 3)
+    monkeypatch.setattr("milepost.engines.kv_events.index.MOST_BLOCKS", 3)
     log = EventLog()
     log.add(0, batch(["BlockStored", [1, 2, 3, 4], None, [0, 1, 2, 3], 1, None]))
-    assert (log.whole, log.index.shelves) == (False, {})
+    assert (log.complete, log.index.tiers) == (False, {})

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from milepost.engines import subscriber
-from milepost.sim import PagedCache, SglangEngine, VllmEngine
-from milepost.sim.caches.base import Task
-from milepost.sim.publisher import Publisher
+from milepost.engines.kv_events import subscriber
+from rig.engines import PagedCache, SglangEngine, VllmEngine
+from rig.engines.caches.base import Task
+from rig.engines.publisher import Publisher
 from rig.simulated import conversation, rigged
 from tests.support.client import until
 
@@ -25,19 +25,19 @@ def churn(engine, rng, requests=30):
 
 
 async def log_of(rig, name="A"):
-    backend = rig.proxy.fleet.backends[name]
-    await until(lambda: backend.feed)
+    backend = rig.proxy.context.fleet.backends[name]
+    await until(lambda: backend.engine.feed)
     await rig.engines[name].publisher.subscribed()
-    return backend.feed.log
+    return backend.engine.feed.log
 
 
 async def agreed(log, engine):
     def blocks(group):
-        return {name % 2**64 for name in log.index.shelves.get(("GPU", group), ())}
+        return {name % 2**64 for name in log.index.tiers.get(("GPU", group), ())}
 
     await until(lambda: log.next == engine.publisher.sent)
     assert engine.cache.blocks
-    assert (blocks(0), blocks(1), log.whole) == (set(engine.cache.blocks), engine.cache.states, True)
+    assert (blocks(0), blocks(1), log.complete) == (set(engine.cache.blocks), engine.cache.states, True)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ async def test_the_index_matches_the_engine_after_drops_replay_and_a_restart(kin
         await agreed(log, engine)
 
         await engine.__aexit__()
-        await until(lambda: not log.index.shelves)
+        await until(lambda: not log.index.tiers)
         await engine.__aenter__()
         churn(engine, rng, 200)  # past the old sequence number
         await agreed(log, engine)
@@ -77,8 +77,8 @@ async def test_a_gap_that_cannot_be_replayed_leaves_no_stale_block(options):
         for publisher.muted in (False, True, False):
             churn(engine, rng)
         await until(lambda: log.next == publisher.sent)
-        assert not log.whole
-        assert set() < log.index.shelves["GPU", 0] <= set(engine.cache.blocks)
+        assert not log.complete
+        assert set() < log.index.tiers["GPU", 0] <= set(engine.cache.blocks)
 
 
 @pytest.mark.parametrize("kind", [VllmEngine, SglangEngine])
@@ -104,4 +104,4 @@ async def test_events_show_what_other_clients_cached_and_evicted(kind):
 
 async def test_events_can_be_turned_off():
     async with rigged((VllmEngine(PagedCache(), publisher=Publisher()), {"kv_events": False})) as rig:
-        assert rig.proxy.fleet.backends["A"].description.events is None
+        assert rig.proxy.context.fleet.backends["A"].engine.event_source is None

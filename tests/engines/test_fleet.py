@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from milepost import sim
-from milepost.cache.mirror import Ask, Offer
+from milepost.core.backend_state import BackendState
+from milepost.core.protocols import NullMirror
+from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.dialects import Reply
 from milepost.engines import ENGINES
-from milepost.engines.engine import Description
-from milepost.engines.evidence import interpret
-from milepost.routing.choice import Bid
-from milepost.routing.cost import Cost
+from milepost.gateway.learning import complete_reply
+from rig import engines as sim
 from rig.simulated import conversation, rigged
 from tests.support.prompts import prompt
 
@@ -32,7 +31,7 @@ def one_of_each(name="sim"):
 
 
 def detected(rig):
-    return [backend.engine.name for backend in rig.proxy.fleet.backends.values()]
+    return [backend.engine.name for backend in rig.proxy.context.fleet.backends.values()]
 
 
 @pytest.mark.parametrize("name", ["sim", "sim:8b"])
@@ -92,8 +91,8 @@ async def test_a_route_goes_only_to_engines_that_have_it():
             assert (response.status, response.headers["x-milepost-backend"]) == (200, expected)
 
 
-@pytest.mark.parametrize(("silent", "cached"), [(True, None), (False, 0)])
-def test_ollamas_hard_coded_zero_is_no_miss(silent, cached):
-    bid = Bid("A", Offer(), Cost(), load=0, ready=True)
-    reply = interpret(Reply(cached_tokens=0), Description(silent=silent), Ask(prompt([1, 2])), bid, 100.0, 0.0)
+@pytest.mark.parametrize(("reports_reuse", "cached"), [(False, None), (True, 0)])
+def test_a_zero_from_an_engine_that_does_not_count_is_no_miss(reports_reuse, cached):
+    reply, lease = Reply(cached_tokens=0), Lease(1, RoutingRequest(prompt([1, 2])), Candidate(), 0.0)
+    complete_reply(reply, lease, BackendState("A", NullMirror()), sent=0.0, reports_reuse=reports_reuse)
     assert reply.cached_tokens == cached

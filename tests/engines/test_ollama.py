@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from milepost.dialects import ROUTED, ReplyWatcher, Uninterpretable
-from milepost.sim import OllamaEngine
+from rig.engines import OllamaEngine
 from rig.ollama_server import OllamaServer
 from rig.simulated import conversation, rigged
 from tests.support.client import client_of
@@ -75,7 +75,7 @@ async def test_an_unload_clears_that_models_mirror_and_no_other():
 
         engine.wipe()
         await rig.probe()
-        assert not list(rig.proxy.state.ledger.standings["A"].mirror.entries())
+        assert not list(rig.proxy.context.state.ledger.backends["A"].mirror.entries())
 
 
 @pytest.mark.parametrize("path", ["/api/pull", "/api/create", "/api/push", "/api/copy"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from milepost.sim import PagedCache, SglangEngine, VllmEngine
+from rig.engines import PagedCache, SglangEngine, VllmEngine
 from rig.simulated import conversation, rigged
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}
@@ -88,15 +88,17 @@ async def test_a_clients_own_priority_and_session_win():
             assert hints(engine) == {"priority": 7, "session_id": "mine"}
 
 
-async def test_a_conversation_keeps_one_session_which_is_closed_when_idle_and_at_shutdown():
+async def test_a_conversation_keeps_one_session_which_is_closed_when_idle_and_at_shutdown(monkeypatch):
     engine = SglangEngine(PagedCache(), flags=SESSIONS)
     async with rigged(engine) as rig:
-        backend = rig.proxy.fleet.backends["A"]
+        backend = rig.proxy.context.fleet.backends["A"]
         for messages in TURNS:
             await rig.chat(messages)
-        await backend.sessions.close_idle(backend.link, now=0)
+        await backend.engine.maintain()
         assert len(engine.cache.sessions) == 1
-        await backend.sessions.close_idle(backend.link, now=1e12)
+        with monkeypatch.context() as patch:
+            patch.setattr("milepost.engines.sglang.SESSION_IDLE_SECONDS", 0)
+            await backend.engine.maintain()
         assert not engine.cache.sessions
         await rig.chat(TURNS[2])
         engine.wipe = lambda: None  # or the engine's own exit would empty it

@@ -1,13 +1,12 @@
 import pytest
 
 from benchmarks.published import side_request
-from milepost.cache.beliefs import Habits
-from milepost.cache.entry import ATTENTION
-from milepost.cache.inference import inferred_reuse
-from milepost.cache.turn_mirror import TurnMirror
+from milepost.core.entry import ATTENTION
 from milepost.dialects import ROUTED, ReplyWatcher
-from milepost.sim import SwiftEngine, TurnCache
-from milepost.sim.model import Speed
+from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.swiftlm import SwiftLmMirror
+from milepost.engines.timing import inferred_reuse
+from rig.engines import Speed, SwiftEngine, TurnCache
 from rig.simulated import conversation, rigged, say
 from tests.support.client import Client
 from tests.support.prompts import ask, read, reuse, text
@@ -61,7 +60,7 @@ async def test_a_falling_count_of_requests_shows_a_restart():
     ],
 )
 def test_the_time_to_the_first_token_shows_the_reuse(predicted, shared, seconds, inferred):
-    assert inferred_reuse(14_657, predicted, shared, seconds, rate=70) == inferred
+    assert inferred_reuse(14_657, predicted, shared, seconds=seconds, rate=70) == inferred
 
 
 def test_nothing_is_inferred_when_even_a_miss_would_be_quick():
@@ -83,7 +82,7 @@ async def test_hits_and_losses_are_counted_as_inferred():
     engine = SwiftEngine(TurnCache())
     async with rigged((engine, {"prefill_rate": 10_000})) as rig:
         await rig.chat(TURNS[0], stream=False, max_tokens=100)
-        rig.proxy.state.ledger.standings["A"].speed.learn_prefill(10**9, 10**9 / 5_000)
+        rig.proxy.context.state.ledger.backends["A"].prefill.add(10**9, 10**9 / 5_000)
         await rig.chat(TURNS[0], stream=True)
         engine.wipe()
         engine.model.speed = Speed(prefill=1_700)
@@ -97,7 +96,7 @@ async def test_hits_and_losses_are_counted_as_inferred():
 
 @pytest.mark.parametrize(("lost", "newest_survives"), [("b", True), ("c", False)])
 def test_a_loss_is_taken_for_memory_pressure(lost, newest_survives):
-    mirror = TurnMirror(Habits([ATTENTION]), 4)
+    mirror = SwiftLmMirror(MemoryTypeEstimator([ATTENTION]), 4)
     for name in "abc":
         read(mirror, ask(text(name, 2_000)))
     read(mirror, ask(text(lost, 1_500)), cached=0)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import aiohttp
 
 from milepost.app import serving
-from milepost.config import BackendSettings, Settings
-from milepost.sim import ChainCache, EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache
-from milepost.sim.model import Speed
+from milepost.config import Settings
+from milepost.engines.settings import backend_settings
 from milepost.sim.workload import words
+from rig.engines import ChainCache, EntryCache, LlamaEngine, PagedCache, PlainEngine, SlotCache, Speed
 
 SPEED = Speed(prefill=1_000_000)
 
@@ -128,7 +128,7 @@ async def milepost(*backends, **settings):
         engines, tables = {}, []
         for name, (engine, told) in zip("XYZ", backends, strict=False):
             engines[name] = await stack.enter_async_context(engine)
-            tables.append(BackendSettings(engine.url, name, **told))
+            tables.append(backend_settings(url=engine.url, name=name, **told))
         # Not `auto`, whose choice depends on the files that this machine happens to have.
         tokenizer = "engine" if isinstance(engines["X"], LlamaEngine) else "estimate"
         proxy = await stack.enter_async_context(

@@ -1,9 +1,9 @@
-import pytest
+import math
 
-from milepost.routing.speed import Speed
+import pytest
 
 
 @pytest.fixture(autouse=True)
 def equal_speeds(monkeypatch):
     """These engines answer at once, so a measured speed would show only the machine's load, and sway the choice."""
-    monkeypatch.setattr(Speed, "learn_prefill", lambda *_: None)
+    monkeypatch.setattr("milepost.core.backend_state.FEWEST_TIMED_TOKENS", math.inf)

@@ -5,7 +5,6 @@ import json
 import pytest
 from yarl import URL
 
-from milepost.gateway.forwarding import Forwarder
 from milepost.prompts import Identifier
 from tests.support.client import CHAT
 from tests.support.scripted import Scripted, proxying, replying
@@ -105,7 +104,7 @@ async def test_a_fault_in_identifying_is_counted_and_the_request_is_served(monke
 
 
 async def test_any_other_fault_is_a_500_in_the_callers_dialect(monkeypatch, log, caplog):
-    monkeypatch.setattr(Forwarder, "forward", fail)
+    monkeypatch.setattr("milepost.gateway.handler.choose", fail)
     async with proxying(Scripted()) as milepost:
         result = await milepost.post(chat(), "/v1/messages")
     assert (result.status, result.error["type"]) == (500, "api_error")

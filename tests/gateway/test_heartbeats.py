@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from benchmarks.clients.programs import Codex
-from milepost.gateway.relay import Relay
+from milepost.gateway.relay import relay
 from tests.support.client import until
 from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, proxying, replying, sending
 from tests.support.wire import DONE, chat, chat_events, delta, prose, response_events
@@ -105,8 +105,8 @@ async def test_heartbeats_cover_whatever_comes_between_the_choice_and_the_relay(
         await prepared.wait()
         return await run(*arguments, **options)
 
-    prepared, run = asyncio.Event(), Relay.run
-    monkeypatch.setattr(Relay, "run", prepare_slowly)
+    prepared, run = asyncio.Event(), relay
+    monkeypatch.setattr("milepost.gateway.handler.relay", prepare_slowly)
     async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost, milepost.open(chat(stream=True)) as response:
         await beats(response)
         assert not x.calls

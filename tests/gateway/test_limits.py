@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from yarl import URL
 
-from milepost.gateway import body_limits, reading
-from milepost.gateway.connections import raise_file_limit
-from milepost.gateway.refusal import Refusal
+from milepost.core.errors import ProxyError
+from milepost.gateway import body_limits, decompression, reading
+from milepost.gateway.server import raise_file_limit
 from milepost.gateway.traffic import has_room
 from milepost.prompts.bodies import Bodies
 from milepost_tokenizers.steps import finish
@@ -69,9 +69,9 @@ async def test_headers_that_never_end_are_cut_off_while_idle_and_busy_connection
 
 
 async def test_connections_without_a_request_give_way_when_descriptors_run_short(connect, monkeypatch):
-    monkeypatch.setattr("milepost.gateway.listening.raise_file_limit", lambda: 64 + 4)
-    monkeypatch.setattr("milepost.gateway.connections.SHORTEST_WAIT", 0.05)
-    monkeypatch.setattr("milepost.gateway.connections.LONGEST_TICK", 0.02)
+    monkeypatch.setattr("milepost.gateway.server.raise_file_limit", lambda: 64 + 4)
+    monkeypatch.setattr("milepost.gateway.server.SHORTEST_WAIT", 0.05)
+    monkeypatch.setattr("milepost.gateway.server.LONGEST_TICK", 0.02)
     async with proxying(x := Scripted()) as milepost:
         x.then(hang)
         busy = milepost.start(chat())
@@ -98,7 +98,7 @@ async def test_serving_raises_the_soft_limit_on_open_files():
 )
 async def test_an_upload_that_drags_on_gets_408(connect, monkeypatch, start, each, longest):
     monkeypatch.setattr("milepost.gateway.traffic.LONGEST_UPLOAD", longest)
-    monkeypatch.setattr("milepost.gateway.listening.SHUTDOWN_GRACE", 0.01)
+    monkeypatch.setattr("milepost.gateway.server.SHUTDOWN_GRACE", 0.01)
     async with proxying(Scripted(), client_timeout=0.15) as milepost:
         head = HALF_A_HEADER + b"Content-Type: application/json\r\nContent-Length: 60000000\r\n\r\n"
         assert b" 408 " in await drip(*await connect(milepost, head + start), each)
@@ -161,7 +161,7 @@ def test_only_marks_outside_strings_count_wherever_the_pieces_are_cut(texts, pie
         patch.setattr(body_limits, "MOST_CONTAINERS", len(texts) + 1)
         finish(body_limits.parsed_size(body))
         patch.setattr(body_limits, "MOST_CONTAINERS", len(texts))
-        with pytest.raises(Refusal):
+        with pytest.raises(ProxyError):
             finish(body_limits.parsed_size(body))
 
 
@@ -174,9 +174,9 @@ async def test_a_long_body_is_charged_for_what_it_takes_once_parsed():
         assert [(await milepost.post(body)).status for body in (text, values)] == [200, 503]
 
 
-@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("zstd", reading.zstd.compress)])
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("zstd", decompression.zstd.compress)])
 async def test_a_compressed_body_is_refused_before_it_has_swollen_past_the_budget(monkeypatch, encoding, compress):
-    monkeypatch.setattr(reading, "BATCH", 100_000)
+    monkeypatch.setattr(decompression, "BATCH", 100_000)
     bomb = compress(b" " * 20_000_000)
     async with proxying(x := Scripted(), max_buffered=1_000_000) as milepost:
         x.then(hang)
@@ -190,13 +190,13 @@ async def test_a_compressed_body_is_refused_before_it_has_swollen_past_the_budge
             tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("zstd", reading.zstd.compress)])
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("zstd", decompression.zstd.compress)])
 @given(frames=st.lists(st.text("ab", max_size=60), min_size=1, max_size=3), batch=st.integers(1, 9))
 def test_frames_decode_whole_wherever_pieces_and_batches_end(encoding, compress, frames, batch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "BATCH", batch)
-        patch.setattr(reading, "PIECE", 3 * batch)
-        *full, last = reading.decode(b"".join(compress(frame.encode()) for frame in frames), encoding, 1000)
+        patch.setattr(decompression, "BATCH", batch)
+        patch.setattr(decompression, "PIECE", 3 * batch)
+        *full, last = decompression.decode(b"".join(compress(frame.encode()) for frame in frames), encoding, 1000)
     assert b"".join([*full, last]) == "".join(frames).encode()
     assert all(len(each) >= batch > len(last) for each in full)
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from milepost.config import Settings
-from milepost.gateway.origins import check_site
-from milepost.gateway.refusal import Refusal
+from milepost.core.errors import ProxyError
+from milepost.gateway.access import check_site
 from tests.support.client import CHAT
 from tests.support.scripted import Scripted, hang, proxying
 from tests.support.wire import chat
@@ -18,8 +18,8 @@ REBOUND = {"Host": "evil.example:8800"}
 def refusal_of(headers, page=False, **settings):
     try:
         check_site({"Host": "127.0.0.1:8800", **headers}, Settings((), **settings), page=page)
-    except Refusal as refusal:
-        return refusal.code
+    except ProxyError as error:
+        return error.code
     return None
 
 

@@ -59,8 +59,8 @@ async def test_one_clients_burst_neither_shuts_another_out_nor_keeps_it_waiting(
 
 async def test_a_freed_slot_has_only_the_request_that_can_take_it_think_again(monkeypatch):
     decide, decisions = Ledger.decide, []
-    monkeypatch.setattr(Ledger, "decide", lambda *arguments: decisions.append(arguments) or decide(*arguments))
-    monkeypatch.setattr("milepost.gateway.waiting.RETHINK", 600)
+    monkeypatch.setattr(Ledger, "decide", lambda *given, **more: decisions.append(given) or decide(*given, **more))
+    monkeypatch.setattr("milepost.state.queue.RETHINK", 600)
     async with proxying(x := Scripted(slots=1)) as milepost:
         finish = await occupy(milepost, x)
         waiting = await queue_up(milepost, *(f"a{number}" for number in range(8)))

@@ -15,7 +15,7 @@ def work(_call):
 
 @pytest.mark.parametrize("pooled", [False, True], ids=["new socket", "pooled socket"])
 async def test_a_request_that_a_backend_worked_on_and_dropped_is_not_sent_again(monkeypatch, pooled):
-    monkeypatch.setattr("milepost.engines.link.KEEPALIVE", 2 if pooled else 0.0001)
+    monkeypatch.setattr("milepost.engines.client.KEEPALIVE", 2 if pooled else 0.0001)
     async with proxying(x := Scripted(), y := Scripted(), probe_interval=60) as milepost:
         x.then(sending(work, die))
         result = await milepost.post(chat(prose("once")))
@@ -32,7 +32,7 @@ async def test_a_backend_that_sent_headers_has_worked_on_the_request():
 
 
 async def test_a_new_socket_that_is_closed_at_once_is_not_tried_twice(monkeypatch):
-    monkeypatch.setattr("milepost.engines.link.KEEPALIVE", 0.0001)
+    monkeypatch.setattr("milepost.engines.client.KEEPALIVE", 0.0001)
     async with proxying(x := Scripted(), Scripted(), probe_interval=60) as milepost:
         x.script = die
         assert ((await milepost.post(chat())).backend, len(x.calls)) == ("Y", 1)
@@ -69,7 +69,7 @@ async def test_a_request_with_effects_is_sent_once_however_soon_its_socket_close
     ],
 )
 async def test_a_clients_retry_of_a_request_that_hung_goes_elsewhere(monkeypatch, path, first, retry):
-    monkeypatch.setattr("milepost.gateway.retrying.HUNG_SECONDS", 0.02)
+    monkeypatch.setattr("milepost.fleet.stalls.HUNG_SECONDS", 0.02)
     async with proxying(x := Scripted(), y := Scripted()) as milepost:
         for backend in (x, y):
             backend.then(hang)

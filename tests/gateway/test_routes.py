@@ -7,7 +7,7 @@ from yarl import URL
 
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
-from milepost.gateway.refusal import Refusal
+from milepost.core.errors import ProxyError
 from milepost.gateway.routes import Route, classify
 from rig.make_models import model_path
 from rig.servers import Server
@@ -30,8 +30,8 @@ PROPS = {
 def outcome(method, path, passes=()):
     try:
         return classify(method, path, passes)
-    except Refusal as refusal:
-        return refusal.status
+    except ProxyError as error:
+        return error.status
 
 
 def llama_showing(props, **told):

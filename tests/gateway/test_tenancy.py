@@ -76,12 +76,12 @@ async def test_d3_tenants_get_backends_of_their_own_and_a_table_can_name_others(
     assert used["bob"] <= {"Y", "Z"}
 
 
-async def cached(milepost, headers, messages, route="chat", **fields):
+async def cached(milepost, headers, messages, dialect="chat", **fields):
     """How many tokens the engine says that it reused."""
     path, body = "/v1/chat/completions", {"messages": messages, "max_tokens": 4}
-    if route == "messages":
+    if dialect == "messages":
         path, body = "/v1/messages", {"system": messages[0]["content"], "messages": messages[1:], "max_tokens": 4}
-    elif route == "responses":
+    elif dialect == "responses":
         path, body = RESPONSES, {"input": [{"type": "message", **each} for each in messages], "max_output_tokens": 4}
     result = await milepost.post({"model": "tiny", **body, **fields}, path, headers=headers)
     assert result.status == 200, result.body

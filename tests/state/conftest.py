@@ -8,8 +8,8 @@ import pytest
 
 from milepost.config import Settings
 from milepost.config.redis_url import read_redis_url
-from milepost.state.local import LocalState
-from milepost.state.shared import shared
+from milepost.state.local import State
+from milepost.state.redis.shared import shared
 from rig.redis_servers import RedisServer, cluster, sentinel_group
 from tests.state.scenes import enrol, new_ledger
 
@@ -58,7 +58,7 @@ async def join():
 
         async def start(url, ledger=None, **settings):
             ledger = ledger or new_ledger()
-            state = LocalState(ledger, time.time)
+            state = State(ledger, time.time)
             if url:
                 settings = Settings((), **{"redis_prefix": prefix, "redis_timeout": 2, **settings})
                 state = await stack.enter_async_context(shared(read_redis_url(url), settings, ledger, time.time))

@@ -1,10 +1,10 @@
 import pytest
 
-from milepost.core.compat import Capabilities, CompatGroup, Weights
 from milepost.core.file_sizes import FileSizes
+from milepost.core.slot_files import Capabilities, CompatGroup, Weights
 from milepost.state.catalogue_file import CatalogueFile
-from milepost.state.changes import Salvaged
 from milepost.state.wire import StateFolder
+from milepost.store.changes import CatalogueContents
 
 
 def run(folder, port, backend, group):
@@ -12,9 +12,9 @@ def run(folder, port, backend, group):
     file = CatalogueFile(folder, port, [backend])
     found = file.open()
     groups = (CompatGroup(group, Weights(""), FileSizes(0, 0)),)
-    file.write(StateFolder(Salvaged(groups, (), ()), {backend: Capabilities()}, {}))
+    file.write(StateFolder(CatalogueContents(groups, (), ()), {backend: Capabilities()}, {}))
     file.close()
-    return found and found.holdings.groups[0].id
+    return found and found.contents.groups[0].id
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from milepost.state.changes import Cleared, Forgotten, Noted, Relieved, Sighted
-from milepost.state.claims import Report
-from milepost.state.orders import Order
-from tests.state.scenes import bid, claim, eventually, files, finish, load, serve, turn
+from milepost.core.request import Usage
+from milepost.state.changes import BackendSeen, CacheLost, ChainForgotten, ResponseStored
+from milepost.state.overrides import Override
+from milepost.store.changes import PressureReported
+from tests.state.scenes import candidate, eventually, files, finish, lease, load, serve, turn
 
 
 @pytest.fixture
@@ -24,16 +25,16 @@ async def other(topology, join, one):
 @pytest.mark.parametrize(("backend", "reuse"), [("slots", 1510), ("paged", 1504)])
 async def test_what_one_replica_served_another_expects_to_reuse(one, other, backend, reuse):
     await serve(one, turn("a"), backend)
-    await eventually(lambda: bid(other, turn("a", 2), backend).offer.reuse >= reuse and not load(other)[backend])
-    assert bid(other, turn("b"), backend).offer.reuse == 512
+    await eventually(lambda: candidate(other, turn("a", 2), backend).reuse >= reuse and not load(other)[backend])
+    assert candidate(other, turn("b"), backend).reuse == 512
 
 
 async def test_load_is_counted_everywhere_from_the_claim_to_the_release(one, other):
     claims = [
-        await claim(one, turn(name), backend) for name, backend in zip("abc", ("slots", "paged", "paged"), strict=True)
+        await lease(one, turn(name), backend) for name, backend in zip("abc", ("slots", "paged", "paged"), strict=True)
     ]
     await eventually(lambda: load(other) == {"slots": 1, "paged": 2})
-    assert not bid(other, turn("d"), "slots").ready
+    assert not candidate(other, turn("d"), "slots").ready
     for each in claims:
         finish(one, each)
     await eventually(lambda: load(other) == {"slots": 0, "paged": 0})
@@ -45,10 +46,10 @@ async def test_a_slot_is_never_held_twice(one, other):
     async def contend(state, name):
         nonlocal most
         for number in range(1, 6):
-            demand, granted = turn(name, number, 64), None
+            request, granted = turn(name, number, 64), None
             while granted is None:
-                wanted = bid(state, demand, "slots")
-                granted = await state.claim(demand, wanted) if wanted.ready else await asyncio.sleep(0.001)
+                wanted = candidate(state, request, "slots")
+                granted = await state.acquire(request, wanted) if wanted.ready else await asyncio.sleep(0.001)
             holders.add(name)
             await asyncio.sleep(0.002)
             most = max(most, len(holders))
@@ -68,65 +69,69 @@ async def test_a_file_that_one_replica_saved_another_restores(one, other):
     await serve(one, turn("a"), "slots")
     await serve(one, turn("b"), "slots")
     await other.sync()
-    assert bid(other, turn("a", 2), "slots").plan.restore.file.position == 1514
+    assert candidate(other, turn("a", 2), "slots").plan.restore.file.position == 1514
 
 
 async def test_a_plan_that_is_never_reported_spoils_its_files(one, other):
     await serve(one, turn("a"), "slots")
-    granted = await claim(one, turn("b"), "slots")
-    one.release(granted, Report())
+    granted = await lease(one, turn("b"), "slots")
+    one.release(granted, Usage())
     await one.sync()
     await other.sync()
     assert files(other) == {}
-    assert set(other.ledger.store.catalogue.tombstones) == {save.file.name for save in granted.bid.plan.saves} != set()
+    assert (
+        set(other.ledger.store.catalogue.tombstones)
+        == {save.file.name for save in granted.candidate.plan.saves}
+        != set()
+    )
     assert not one.holds(granted)
 
 
 async def test_a_restart_that_both_report_clears_the_backend_once(one, other):
     await serve(one, turn("a"), "paged")
-    one.record(Sighted("paged", "pid 3"))
-    assert bid(one, turn("a", 2), "paged").offer.reuse == 0
+    one.record(BackendSeen("paged", "pid 3"))
+    assert candidate(one, turn("a", 2), "paged").reuse == 0
     await serve(one, turn("b"), "paged")
     await other.sync()
-    other.record(Sighted("paged", "pid 3"))
-    assert bid(other, turn("b", 2), "paged").offer.reuse == 1504
-    other.record(Cleared("paged"))
-    await eventually(lambda: bid(one, turn("b", 2), "paged").offer.reuse == 0)
+    other.record(BackendSeen("paged", "pid 3"))
+    assert candidate(other, turn("b", 2), "paged").reuse == 1504
+    other.record(CacheLost("paged"))
+    await eventually(lambda: candidate(one, turn("b", 2), "paged").reuse == 0)
 
 
 async def test_a_response_id_is_known_everywhere(one, other):
-    one.record(Noted("resp_1", "paged"))
-    await eventually(lambda: other.ledger.responses.get("resp_1") == Noted("resp_1", "paged"))
+    one.record(ResponseStored("resp_1", "paged"))
+    await eventually(lambda: other.ledger.responses.get("resp_1") == ResponseStored("resp_1", "paged"))
 
 
 async def test_the_latest_order_stands_whichever_is_heard_first(one, other):
-    one.record(Order("drain", "slots", None, 2.0))
-    other.record(Order("drain", "slots", 1.0, 1.0))
-    other.record(Order("member", "new", '{"url": "127.0.0.1:1"}', 1.0))
-    await eventually(lambda: one.ledger.orders.value("member", "new"))
-    await eventually(lambda: other.ledger.orders.value("drain", "slots") is None)
-    assert one.ledger.orders.value("drain", "slots") is None
+    one.record(Override("drain", "slots", None, 2.0))
+    other.record(Override("drain", "slots", 1.0, 1.0))
+    other.record(Override("member", "new", '{"url": "127.0.0.1:1"}', 1.0))
+    await eventually(lambda: one.ledger.overrides.value("member", "new"))
+    await eventually(lambda: other.ledger.overrides.value("drain", "slots") is None)
+    assert one.ledger.overrides.value("drain", "slots") is None
 
 
 async def test_a_pin_spares_a_conversation_from_a_warning_and_forgetting_drops_it(one, other):
     for name in "abcd":
         await serve(one, turn(name), "slots")
-    chain = turn("a").turn.chain
-    other.record(Order("pin", f"{chain:016x}", time.time() + 60, time.time()))
-    await eventually(lambda: chain in one.ledger.threads.pins)
-    assert one.record(Relieved("warning")) == 1
-    assert one.record(Forgotten(chain)) == 1
+    chain = turn("a").prompt.chain
+    other.record(Override("pin", f"{chain:016x}", time.time() + 60, time.time()))
+    await eventually(lambda: chain in one.ledger.sessions.pins)
+    assert one.record(PressureReported("warning")) == 1
+    assert one.record(ChainForgotten(chain)) == 1
     await eventually(lambda: sorted(position for position, _ in files(other).values()) == [1514])
 
 
 async def test_a_newcomer_knows_everything_before_it_is_ready(topology, join, one):
     for name, backend in (("a", "slots"), ("b", "slots"), ("c", "paged")):
         await serve(one, turn(name), backend)
-    running = await claim(one, turn("d"), "paged")
-    one.record(Noted("resp_1", "paged"))
+    running = await lease(one, turn("d"), "paged")
+    one.record(ResponseStored("resp_1", "paged"))
     await one.sync()
     newcomer = await join(topology) if topology else one
-    assert bid(newcomer, turn("c", 2), "paged").offer.reuse == 1504
+    assert candidate(newcomer, turn("c", 2), "paged").reuse == 1504
     assert len(files(newcomer)) == 1
     assert load(newcomer) == {"slots": 0, "paged": 1}
     assert newcomer.ledger.responses["resp_1"].backend == "paged"

@@ -9,19 +9,20 @@ import pytest
 from xxhash import xxh32_digest
 
 from milepost.config.redis_url import read_redis_url
-from milepost.replay.trace import read_trace
-from milepost.sim import LlamaEngine, SlotCache
+from milepost.sim.trace import read_trace
 from milepost.state import codec, wire
 from milepost.state.catalogue_file import CatalogueFile
-from milepost.state.changes import Noted, Salvaged
+from milepost.state.changes import ResponseStored
 from milepost.state.grants import grant
-from milepost.state.migration import from_version_1
-from milepost.state.orders import Order
-from milepost.state.orders_file import read_orders
-from milepost.state.responses_file import ResponsesFile
+from milepost.state.migration import MIGRATIONS
+from milepost.state.overrides import Override
+from milepost.state.overrides_file import read_overrides
+from milepost.state.responses_file import read_responses
 from milepost.store.catalogue import Catalogue
+from milepost.store.changes import CatalogueContents
+from rig.engines import LlamaEngine, SlotCache
 from rig.simulated import conversation, rigged
-from tests.state.scenes import bid, files, load, turn
+from tests.state.scenes import candidate, files, load, turn
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -39,16 +40,16 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []
-    assert await redis.call("HGET", "{old}:meta", "version") == b"2"
+    assert await redis.call("HGET", "{old}:meta", "version") == b"%d" % wire.VERSION
     assert sorted(position for position, _ in files(state).values()) == [512, 612, 612, 712]
-    assert bid(state, turn("p", 2, 100), "paged").offer.reuse == 608
-    assert bid(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
+    assert candidate(state, turn("p", 2, 100), "paged").reuse == 608
+    assert candidate(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
     assert load(state) == {"slots": 0, "paged": 0}
     assert {name: noted.backend for name, noted in state.ledger.responses.items()} == {
         "resp_1": "paged",
         "resp_2": "paged",
     }
-    assert turn("a", 1, 100).turn.chain in state.ledger.threads.pins
+    assert turn("a", 1, 100).prompt.chain in state.ledger.sessions.pins
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
@@ -57,7 +58,7 @@ async def test_version_2_of_the_redis_state_opens_whole(redis, join, log):
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []
-    assert bid(state, turn("a", 3), "slots").plan.restore.file.position == 2514
+    assert candidate(state, turn("a", 3), "slots").plan.restore.file.position == 2514
     assert state.ledger.responses["resp_1"].tenant == "ann"
 
 
@@ -65,15 +66,10 @@ def test_version_2_of_the_state_folder_opens_whole(tmp_path, log):
     shutil.copy(FIXTURES / "catalogue-2.msgpack", tmp_path / "catalogue.msgpack")
     found = (file := CatalogueFile(tmp_path, 8800)).open()
     file.close()
-    assert max(each.reuse(turn("a", 3).ask.prompt) for each in found.holdings.files) > 2500
+    assert max(each.reuse(turn("a", 3).prompt) for each in found.contents.files) > 2500
     assert (found.backends["slots"].resumes, log) == ("checkpoints", [])
-    assert read_orders(FIXTURES / "orders-2.json") == [grant("slots", "ann", 1.0)]
-    assert ResponsesFile(FIXTURES / "responses-1.jsonl").read() == [Noted("resp_1", "paged", "ann")]
-
-
-def test_every_field_of_version_2_keeps_its_name_and_default():
-    now = {line.partition("(")[0] for line in stored_fields()}
-    assert set((FIXTURES / "redis-2-fields.txt").read_text().splitlines()) <= now
+    assert read_overrides(FIXTURES / "orders-2.json") == [grant("slots", "ann", 1.0)]
+    assert read_responses(FIXTURES / "responses-1.jsonl") == [ResponseStored("resp_1", "paged", "ann")]
 
 
 def stored_fields():
@@ -84,14 +80,21 @@ def stored_fields():
     }
 
 
-def test_every_field_of_version_1_keeps_its_default_or_is_migrated():
+@pytest.mark.parametrize("version", range(1, wire.VERSION))
+def test_every_field_of_an_earlier_version_keeps_its_default_or_is_migrated(version):
     """Defaults are not stored, so changing one would change what old values mean."""
     now = {line.partition("(")[0] for line in stored_fields()}
-    for line in (FIXTURES / "redis-1-fields.txt").read_text().splitlines():
-        name, field = line.partition("=")[0].split(".")
-        migrated = from_version_1(name, {field: ()} if field != "guess" else {})
-        if migrated and migrated[0] == name and field in migrated[1] and field != "spent":
-            assert line.partition("(")[0] in now
+    joined_into = {"Ask": "Demand", "Turn": "Demand", "Offer": "Bid", "Outcome": "Report"}
+    kept = 0
+    for line in (FIXTURES / f"redis-{version}-fields.txt").read_text().splitlines():
+        old_name, field = line.partition("=")[0].split(".")
+        name, flat = old_name, {} if field == "guess" else {field: ()}
+        for migrate in MIGRATIONS[version - 1 :]:
+            name, flat = migrate(name, flat) if name else (name, flat)
+        if name in (old_name, "") and field in flat and field != "spent":
+            assert line.replace(old_name, name or joined_into[old_name], 1).partition("(")[0] in now
+            kept += 1
+    assert kept > len(now) / 2
 
 
 def test_a_field_that_the_schema_lacks_is_an_error_and_not_a_silent_loss():
@@ -108,11 +111,11 @@ def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):
     shutil.copy(FIXTURES / "catalogue-1.msgpack", tmp_path / "catalogue.msgpack")
     found, catalogue = (file := CatalogueFile(tmp_path)).open(), Catalogue()
     file.close()
-    catalogue.take_in(found.holdings.groups, found.holdings.files, found.holdings.tombstones)
-    asked = turn("a", 3, 100).ask.prompt
+    catalogue.take_in(found.contents)
+    asked = turn("a", 3, 100).prompt
     assert max(each.reuse(asked) for each in catalogue.matching("abc123", asked)) == 712
     assert (len(catalogue.files), found.backends["slots"].group, log) == (4, "abc123", [])
-    assert read_orders(FIXTURES / "orders-1.json")[-1] == Order("drain", "slots", 1.0, 2.0)
+    assert read_overrides(FIXTURES / "orders-1.json")[-1] == Override("drain", "slots", 1.0, 2.0)
 
 
 def test_version_1_of_the_recorded_trace_opens_whole():
@@ -130,7 +133,7 @@ def test_version_1_of_the_recorded_trace_opens_whole():
 def test_a_newer_catalogue_is_left_alone_and_a_damaged_one_replaced(tmp_path, log, content, kept):
     (path := tmp_path / "catalogue.msgpack").write_bytes(content)
     file = CatalogueFile(tmp_path)
-    file.write(file.open() or wire.StateFolder(Salvaged((), (), ()), {}, {}))
+    file.write(file.open() or wire.StateFolder(CatalogueContents((), (), ()), {}, {}))
     file.close()
     assert (path.read_bytes() == content, len(log)) == (kept, 1)
 

@@ -6,12 +6,12 @@ import signal
 import pytest
 import trustme
 
-from milepost.state import shared, wire
-from milepost.state.changes import Noted
-from milepost.state.orders import Order
+from milepost.state import wire
+from milepost.state.changes import ResponseStored
+from milepost.state.overrides import Override
 from rig.redis_servers import RedisServer, sentinel_group
 from rig.servers import free_port
-from tests.state.scenes import bid, claim, eventually, files, finish, load, new_ledger, serve, turn
+from tests.state.scenes import candidate, eventually, files, finish, lease, load, new_ledger, serve, turn
 
 QUICK = {"claim_period": 1, "redis_timeout": 0.3}
 
@@ -24,8 +24,8 @@ def warnings(log):
     return [record["event"] for record in log if record["log_level"] == "warning"]
 
 
-def restores(state, demand):
-    plan = bid(state, demand, "slots").plan
+def restores(state, request):
+    plan = candidate(state, request, "slots").plan
     return plan is not None and plan.restore is not None
 
 
@@ -37,23 +37,25 @@ async def scripts_run(redis):
 async def test_an_uncontended_slot_costs_one_round_trip_and_a_batching_backend_none(redis, join):
     state = await join(redis.url)
     before = await scripts_run(redis)
-    assert await state.claim(turn("a"), bid(state, turn("a"), "slots"))
+    assert await state.acquire(turn("a"), candidate(state, turn("a"), "slots"))
     assert await scripts_run(redis) == before + 1
-    with pytest.raises(StopIteration, match="Claim"):  # it ends without ever waiting
-        state.claim(turn("b"), bid(state, turn("b"), "paged")).send(None)
+    with pytest.raises(StopIteration, match="Lease"):  # it ends without ever waiting
+        state.acquire(turn("b"), candidate(state, turn("b"), "paged")).send(None)
 
 
 async def test_a_claim_decided_before_another_replica_used_the_slot_is_refused(redis, join):
     one, other = await join(redis.url), await join(redis.url)
     await one.sync()
-    answers = await asyncio.gather(*(s.claim(turn(n), bid(s, turn(n), "slots")) for s, n in ((one, "a"), (other, "b"))))
+    answers = await asyncio.gather(
+        *(s.acquire(turn(n), candidate(s, turn(n), "slots")) for s, n in ((one, "a"), (other, "b")))
+    )
     assert sum(answer is not None for answer in answers) == 1
     assert load(one)["slots"] == load(other)["slots"] == 1
 
 
 async def test_a_claim_outlives_its_period_while_its_replica_does(redis, join):
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
-    granted = await claim(one, turn("a"), "slots")
+    granted = await lease(one, turn("a"), "slots")
     await asyncio.sleep(2.2)
     assert one.holds(granted)
     assert load(other)["slots"] == 1
@@ -62,7 +64,7 @@ async def test_a_claim_outlives_its_period_while_its_replica_does(redis, join):
 async def test_a_replica_that_stalls_loses_its_claim_and_knows_it(redis, join):
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
     await serve(one, turn("b"), "slots")
-    granted, thaw, step = await claim(one, turn("a"), "slots"), asyncio.Event(), one._step
+    granted, thaw, step = await lease(one, turn("a"), "slots"), asyncio.Event(), one._step
 
     async def stalled():
         await thaw.wait()
@@ -83,7 +85,7 @@ async def test_a_replica_that_stalls_loses_its_claim_and_knows_it(redis, join):
 async def test_a_client_that_leaves_while_redis_answers_leaves_no_claim(redis, join):
     state = await join(redis.url)
     await serve(state, turn("a"), "slots")
-    asking = asyncio.create_task(state.claim(turn("b"), bid(state, turn("b"), "slots")))
+    asking = asyncio.create_task(state.acquire(turn("b"), candidate(state, turn("b"), "slots")))
     await asyncio.sleep(0)
     asking.cancel()
     await state.sync()
@@ -95,11 +97,11 @@ async def test_with_no_redis_at_the_start_requests_go_on_and_are_shared_when_it_
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
     await serve(one, turn("a"), "paged")
     await serve(other, turn("b"), "paged")
-    assert [(await serve(one, turn(name), "slots")).bid.plan for name in "cd"] == [None, None]
-    assert (one.status, bid(one, turn("a", 2), "paged").offer.reuse) == ("offline", 1504)
+    assert [(await serve(one, turn(name), "slots")).candidate.plan for name in "cd"] == [None, None]
+    assert (one.status, candidate(one, turn("a", 2), "paged").reuse) == ("offline", 1504)
     await launch(redis)
     for state in (one, other):
-        await eventually(lambda s=state: [bid(s, turn(n, 2), "paged").offer.reuse for n in "ab"] == [1504, 1504])
+        await eventually(lambda s=state: [candidate(s, turn(n, 2), "paged").reuse for n in "ab"] == [1504, 1504])
     assert warnings(log) == ["Redis cannot be used; routing from local knowledge"] * 2
 
 
@@ -109,8 +111,8 @@ async def test_the_first_replica_back_touches_no_file_while_the_others_return(la
     await launch(redis)
     await eventually(lambda: first.status == "shared")
     await serve(first, turn("a"), "slots")
-    assert bid(first, turn("b"), "slots").plan is None
-    await eventually(lambda: bid(first, turn("b"), "slots").plan)
+    assert candidate(first, turn("b"), "slots").plan is None
+    await eventually(lambda: candidate(first, turn("b"), "slots").plan)
 
 
 async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
@@ -119,8 +121,8 @@ async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
         await serve(one, turn(name), "slots")
     redis.freeze()
     try:
-        granted = await claim(one, turn("b"), "slots")
-        assert (one.status, granted.bid.plan) == ("offline", None)
+        granted = await lease(one, turn("b"), "slots")
+        assert (one.status, granted.candidate.plan) == ("offline", None)
         finish(one, granted)
     finally:
         redis.freeze(False)
@@ -134,8 +136,8 @@ async def test_after_a_loss_the_state_comes_back_and_restores_wait_one_period(re
     one = await join(redis.url, **QUICK)
     for name in "ab":
         await serve(one, turn(name), "slots")
-    running = await claim(one, turn("c"), "paged")
-    one.record(Order("drain", "paged", 1.0, 1.0))
+    running = await lease(one, turn("c"), "paged")
+    one.record(Override("drain", "paged", 1.0, 1.0))
     await one.sync()
     if loss == "restart":
         await redis.stop(signal.SIGKILL)
@@ -154,7 +156,7 @@ async def test_after_a_loss_the_state_comes_back_and_restores_wait_one_period(re
     await eventually(lambda: newcomer.ledger.store.quiet_until)
     assert not restores(newcomer, turn("a", 2))
     await eventually(lambda: restores(newcomer, turn("a", 2)))
-    assert newcomer.ledger.orders.value("drain", "paged")
+    assert newcomer.ledger.overrides.value("drain", "paged")
     finish(one, running)
     await eventually(lambda: load(newcomer)["paged"] == 0)
 
@@ -176,7 +178,7 @@ async def test_a_failover_loses_nothing(tmp_path, join):
             await serve(one, turn(name), "slots")
         await group.fail_over()
         await serve(one, turn("b"), "paged")
-        await eventually(lambda: bid(other, turn("b", 2), "paged").offer.reuse == 1504)
+        await eventually(lambda: candidate(other, turn("b", 2), "paged").reuse == 1504)
         assert len(files(other)) == 2
 
 
@@ -187,7 +189,7 @@ async def test_values_that_cannot_be_read_are_skipped_with_one_warning(redis, jo
         await redis.call("XADD", key(join, "log"), f"{head}-0", "letter", junk)
     await serve(state, turn("a"), "paged")
     assert (state.status, warnings(log)) == ("shared", ["skipping damaged values in Redis"])
-    assert bid(await join(redis.url), turn("a", 2), "paged").offer.reuse == 1504
+    assert candidate(await join(redis.url), turn("a", 2), "paged").reuse == 1504
 
 
 async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
@@ -201,12 +203,12 @@ async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
 
 
 async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch):
-    monkeypatch.setattr(shared, "LEAST_LOG_BYTES", 4096)
+    monkeypatch.setattr("milepost.state.redis.shared.LEAST_LOG_BYTES", 4096)
     one = await join(redis.url)
     await serve(one, turn("a"), "slots")
-    running = await claim(one, turn("b"), "slots")
+    running = await lease(one, turn("b"), "slots")
     for _ in range(600):
-        one.record(Noted("r" * 2000, "paged"))
+        one.record(ResponseStored("r" * 2000, "paged"))
         await one.sync()
     assert await redis.call("XLEN", key(join, "log")) < 300
     assert all([await redis.call("TTL", name) > 0 for name in await redis.call("KEYS", "*")])
@@ -214,12 +216,12 @@ async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch
     assert (len(files(newcomer)), load(newcomer)["slots"]) == (0, 1)
     finish(one, running)
     await eventually(lambda: len(files(newcomer)) == 1)
-    assert bid(newcomer, turn("b", 2), "slots").offer.reuse >= 1510
+    assert candidate(newcomer, turn("b", 2), "slots").reuse >= 1510
 
 
 async def test_prefixes_keep_deployments_apart(redis, join):
     await serve(await join(redis.url), turn("a"), "paged")
-    assert bid(await join(redis.url, redis_prefix="theirs"), turn("a", 2), "paged").offer.reuse == 0
+    assert candidate(await join(redis.url, redis_prefix="theirs"), turn("a", 2), "paged").reuse == 0
 
 
 async def test_a_password_and_tls_are_used_and_the_password_is_never_logged(launch, tmp_path, join, log):

@@ -12,8 +12,9 @@ from benchmarks.fleet import FolderGauge
 from benchmarks.store import branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
+from milepost.engines.settings import backend_settings
 from milepost.engines.slot_routes import SlotRoutes
-from milepost.gateway.preparing import Preparer
+from milepost.fleet.steering import Steering
 from rig.agents import say
 from rig.make_models import model_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
@@ -91,7 +92,7 @@ async def test_a_turn_whose_conversation_is_in_a_slot_adds_no_call(llama, tmp_pa
         client, chats, call = Rig(engine, proxy, tmp_path), [CHAT, OTHER], SlotRoutes.call
         for chat in chats:
             await client.send(chat)
-        await eventually(lambda: not proxy.state.ledger.claims)
+        await eventually(lambda: not proxy.context.state.ledger.leases)
         monkeypatch.setattr(SlotRoutes, "call", lambda *arguments: calls.append(arguments[1]) or call(*arguments))
         for seed in range(3):
             chats = [extended(chat, 100, seed) for chat in chats]
@@ -132,7 +133,7 @@ async def test_a_damaged_file_costs_one_miss(tmp_path, damage):
 
 async def test_a_request_whose_file_is_lost_keeps_its_turn_although_the_queue_is_full(llama, tmp_path, monkeypatch):
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
-    settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store", max_queue=1)
+    settings = Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store", max_queue=1)
     async with serving(settings) as proxy:
         client = Rig(engine, proxy, tmp_path)
         for messages in (CHAT, OTHER):
@@ -140,14 +141,14 @@ async def test_a_request_whose_file_is_lost_keeps_its_turn_although_the_queue_is
         for path in tmp_path.glob("*.bin"):
             path.unlink()
         preparing, waiting = asyncio.Event(), asyncio.Event()
-        run = Preparer.run
+        run = Steering.run
 
         async def until_another_waits(*arguments):
             preparing.set()
             await waiting.wait()
             return await run(*arguments)
 
-        monkeypatch.setattr(Preparer, "run", until_another_waits)
+        monkeypatch.setattr(Steering, "run", until_another_waits)
         first = asyncio.create_task(client.send(extended(CHAT, 100)))
         await preparing.wait()
         second = asyncio.create_task(client.send(OTHER))
@@ -233,11 +234,13 @@ async def test_against_a_roomy_prompt_cache_the_store_reads_no_more_than_a_direc
 
 async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
-    async with serving(Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")) as proxy:
+    async with serving(
+        Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store")
+    ) as proxy:
         client = Rig(engine, proxy, tmp_path)
         for messages in (CHAT, OTHER):
             await client.send(messages)
         before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.bin")}
-        monkeypatch.setattr(proxy.state, "holds", lambda _: False)
+        monkeypatch.setattr(proxy.context.state, "holds", lambda _: False)
         assert (await client.send(extended(CHAT, 500))).read > 2000
         assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.bin")} == before

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token
 from benchmarks.store import dialogue, extended
-from milepost.core.compat import Weights
+from milepost.core.slot_files import Weights
 from rig.make_models import adapter_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
 

@@ -9,7 +9,8 @@ from benchmarks.faults import FAULTS, fault_run
 from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
 from benchmarks.store import extended
 from milepost.app import serving
-from milepost.config import BackendSettings, Settings
+from milepost.config import Settings
+from milepost.engines.settings import backend_settings
 from milepost.store import older_builds
 from rig.agents import say
 from rig.one_server import ONE_SLOT
@@ -43,13 +44,13 @@ async def test_on_an_old_build_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_
     edited = {"role": "system", "content": " ".join(system["content"].split(" ")[:-600]) + " anew"}
     engine = await llama("window", *ONE_SLOT, "--slot-save-path", tmp_path, old=True)
     cold = await llama("window", *ONE_SLOT, old=True)
-    settings = Settings((BackendSettings(engine.url, "A", cache_ram=0),), port=0, steer="store")
+    settings = Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store")
     async with serving(settings) as proxy, aiohttp.ClientSession() as http:
         # The stranger leaves a checkpoint just before the edit, and the restore does not remove it.
         chat = [system, say("user", 40, rng)]
         for messages in (chat, [say("system", 1325, rng), say("user", 60, rng)], extended(chat, 40)):
             await first_token(http, proxy.url, messages, max_tokens=1)
-        assert "restore" in proxy.state.ledger.history.records[-1].steps
+        assert "restore" in proxy.context.state.ledger.history.records[-1].steps
         answer = await first_token(http, proxy.url, [edited, question], max_tokens=2)
         wanted = await first_token(http, cold.url, [edited, question], max_tokens=2)
     assert (difference(answer, wanted) <= MARGIN * LEAST_NOISE) == guarded

@@ -7,26 +7,25 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from milepost.admin.advice import store_advice
-from milepost.cache.beliefs import Habits
-from milepost.cache.entry import HYBRID, Entry
-from milepost.cache.mirror import Outcome
-from milepost.core.drivers import Thinned, Transfer
+from milepost.core.backend_state import BackendState
+from milepost.core.entry import HYBRID, Entry
 from milepost.core.file_sizes import FileSizes
+from milepost.core.plan import Progress, Thinned, Transfer
+from milepost.core.request import Usage
+from milepost.core.slot_files import SlotFile
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.rules import SlotRules
-from milepost.gateway.pressure import Gauges, level
-from milepost.routing.choice import soonest
-from milepost.routing.standing import Standing
-from milepost.state.changes import Prepared, Probed, Sighted
-from milepost.state.claims import Report
+from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.scheduler.choice import soonest
+from milepost.state.changes import BackendSeen, PlanEnded
 from milepost.state.ledger import Ledger
-from milepost.state.local import LocalState
+from milepost.state.local import State
 from milepost.store.catalogue import Catalogue
-from milepost.store.files import SlotFile
-from milepost.store.plan import Progress
-from milepost.store.store import Store
-from milepost.store.writes import DAILY_BYTES, DAY, Spent, WriteLimit
-from tests.state.scenes import CAPABILITIES, GROUP, RULES, bid, claim, enrol, files, finish, serve, turn
+from milepost.store.changes import FilesProbed
+from milepost.store.limits import DAILY_BYTES, DAY, Spent, WriteLimit
+from milepost.store.pressure import Gauges, level
+from milepost.store.store import CheckpointStore
+from tests.state.scenes import CAPABILITIES, GROUP, RULES, candidate, enrol, files, finish, lease, serve, turn
 from tests.support.prompts import prompt
 
 GIB = 1024**3
@@ -34,32 +33,34 @@ HYBRID_9B = FileSizes(52_000_000, 32_768, 52_000_000)
 
 
 def fleet(**rules):
-    enrol(state := LocalState(Ledger(100, Store(replace(RULES, **rules))), time.time))
+    enrol(state := State(Ledger(100, CheckpointStore(replace(RULES, **rules))), time.time))
     return state
 
 
 def add(state, name, n_slots=1, sizes=GROUP.sizes, rate=None, engine=None, **capabilities):
-    standing = Standing(
-        name, ConfigEstimator(n_slots, [engine or SlotRules(prompt_cache=False)], Habits([HYBRID])), n_slots
+    backend = BackendState(
+        name,
+        ConfigEstimator(n_slots, [engine or SlotRules(prompt_cache=False)], MemoryTypeEstimator([HYBRID])),
+        n_slots,
     )
     if rate:
-        standing.speed.learn_prefill(100 * rate, 100)
-    state.enrol(standing)
-    state.record(Sighted(name, name, slotted=True))
-    state.record(Probed(name, replace(CAPABILITIES, **capabilities), replace(GROUP, sizes=sizes)))
+        backend.prefill.add(100 * rate, 100)
+    state.add_backend(backend)
+    state.record(BackendSeen(name, name, slotted=True))
+    state.record(FilesProbed(name, replace(CAPABILITIES, **capabilities), replace(GROUP, sizes=sizes)))
     return state
 
 
-def steps(state, demand, backend="slots"):
-    plan = bid(state, demand, backend).plan
+def steps(state, request, backend="slots"):
+    plan = candidate(state, request, backend).plan
     return plan.step_names if plan else ()
 
 
 async def test_a_conversation_is_saved_as_it_leaves_its_slot_and_its_next_file_replaces_the_last():
     state = fleet()
-    assert [(await serve(state, turn("a", number), "slots")).bid.plan for number in (1, 2)] == [None, None]
-    assert (await serve(state, turn("b"), "slots")).bid.plan.step_names == ("save",)
-    assert (await serve(state, turn("a", 3), "slots")).bid.plan.step_names == ("save", "restore")
+    assert [(await serve(state, turn("a", number), "slots")).candidate.plan for number in (1, 2)] == [None, None]
+    assert (await serve(state, turn("b"), "slots")).candidate.plan.step_names == ("save",)
+    assert (await serve(state, turn("a", 3), "slots")).candidate.plan.step_names == ("save", "restore")
     await serve(state, turn("b", 2), "slots")
     assert sorted(position for position, _ in files(state).values()) == [1514, 3514]
 
@@ -75,15 +76,15 @@ async def test_a_branch_saves_the_conversation_that_it_cuts_back():
     state = fleet()
     await serve(state, turn("a", 4), "slots")
     await serve(state, turn("a", 2), "slots")
-    assert bid(state, turn("a", 5), "slots").offer.reuse >= 4510
+    assert candidate(state, turn("a", 5), "slots").reuse >= 4510
 
 
 async def test_a_conversation_that_returns_while_it_is_being_saved_waits_for_its_file():
     state = add(fleet(), "other")
     await serve(state, turn("a"), "slots")
-    saving = await claim(state, turn("b"), "slots")
-    waiting = bid(state, turn("a", 2), "other")
-    assert (waiting.ready, waiting.offer.reuse >= 1510) == (False, True)
+    saving = await lease(state, turn("b"), "slots")
+    waiting = candidate(state, turn("a", 2), "other")
+    assert (waiting.ready, waiting.reuse >= 1510) == (False, True)
     finish(state, saving)
     assert steps(state, turn("a", 2), "other") == ("restore",)
 
@@ -91,10 +92,10 @@ async def test_a_conversation_that_returns_while_it_is_being_saved_waits_for_its
 async def test_no_request_starts_on_a_backend_while_a_plan_s_steps_run_there():
     state = add(fleet(), "slots", n_slots=2, engine=SlotRules(saves_idle=True, clears_idle=True))
     await serve(state, turn("a"), "slots")
-    saving = await claim(state, turn("b"), "slots")
-    assert not bid(state, turn("c"), "slots").ready
-    state.record(Prepared("slots", saving.ticket, Progress(complete=True)))
-    assert bid(state, turn("c"), "slots").ready
+    saving = await lease(state, turn("b"), "slots")
+    assert not candidate(state, turn("c"), "slots").ready
+    state.record(PlanEnded(saving.ticket, Progress(complete=True)))
+    assert candidate(state, turn("c"), "slots").ready
 
 
 @pytest.mark.parametrize(("length", "saved"), [(10, False), (2_000, True)])
@@ -102,7 +103,7 @@ async def test_at_a_real_size_a_full_list_is_saved_only_if_that_costs_less_than_
     state = add(fleet(budget=20 * GIB), "slots", sizes=HYBRID_9B, rate=10_000)
     for number in range(1, 15):
         await serve(state, turn("a", number, length), "slots")
-    assert len(state.ledger.standings["slots"].mirror.idle()[0][1].checkpoints) > 25
+    assert len(state.ledger.backends["slots"].mirror.idle()[0][1].checkpoints) > 25
     assert ("save" in steps(state, turn("b"))) == saved
 
 
@@ -127,11 +128,9 @@ async def test_the_time_that_a_tiny_file_took_does_not_pass_for_the_disk_s_speed
 async def test_only_adapters_and_older_builds_need_a_scrub_before_a_restore(resumes, adapters, scrubs):
     state = add(fleet(), "slots", resumes=resumes, adapters=adapters)
     for name in "ab":
-        finish(state, await claim(state, turn(name), "slots"), reply=1)
+        finish(state, await lease(state, turn(name), "slots"), reply=1)
     longer = turn("a", 2)
-    longer = replace(
-        longer, ask=replace(longer.ask, prompt=prompt([*memoryview(turn("a").ask.prompt.keys).cast("I")[1:], 7]))
-    )
+    longer = replace(longer, prompt=prompt([*memoryview(turn("a").prompt.keys).cast("I")[1:], 7]))
     assert steps(state, longer) == ("save", *["scrub"] * scrubs, "restore")
     assert ("restore" in steps(state, turn("a"))) == (resumes != "end")
 
@@ -144,35 +143,35 @@ async def test_a_restore_that_brings_no_reuse_switches_the_store_off_only_where_
     state.ledger.store.backends["slots"].restores_work = probe_restored
     for name in "ab":
         await serve(state, turn(name), "slots")
-    granted = await claim(state, turn("a", 2), "slots")
-    state.record(Prepared("slots", granted.ticket, Progress(restored=True, complete=True)))
-    state.release(granted, Report(Outcome(2514, 4, cached=0), own_cached=0, finished=True, first_token=1.0))
+    granted = await lease(state, turn("a", 2), "slots")
+    state.record(PlanEnded(granted.ticket, Progress(restored=True, complete=True)))
+    state.release(granted, Usage(2514, 4, cached=0, reported_cached=0, finished=True, first_token=1.0))
     assert ["read again all the same" in warning for _, warning in state.ledger.store.notices] == [True] * switched_off
     assert (steps(state, turn("c")) == ()) == switched_off
 
 
 async def test_the_slots_are_inspected_only_after_a_longer_pause_than_they_have_outlasted():
     state = fleet()
-    for demand in (turn("a"), turn("b"), turn("a", 2)):
-        await serve(state, demand, "slots")
+    for request in (turn("a"), turn("b"), turn("a", 2)):
+        await serve(state, request, "slots")
 
     def after(seconds):
-        return state.ledger.decide(turn("a", 3), ["slots"], {}, soonest, time.time() + seconds).bid
+        return state.ledger.decide(turn("a", 3), ["slots"], queues={}, strategy=soonest, now=time.time() + seconds)[0]
 
     assert (after(0.5).plan, after(30).plan.step_names) == (None, ("inspect",))
-    finish(state, await state.claim(turn("a", 3), after(30)))
+    finish(state, await state.acquire(turn("a", 3), after(30)))
     assert (after(20).plan, after(40).plan.step_names) == (None, ("inspect",))
 
 
 async def test_the_hourly_limit_counts_what_thinning_wrote():
     state = fleet(writes=200_000)
     await serve(state, turn("a"), "slots")
-    granted = await claim(state, turn("b"), "slots")
-    name = granted.bid.plan.saves[0].file.name
+    granted = await lease(state, turn("b"), "slots")
+    name = granted.candidate.plan.saves[0].file.name
     thinned = Thinned((512, 998, 1510), (512, 1510), 15_000, 190_000, 0.001)
     progress = Progress([name], {name: Transfer(1517, 15_600, 0.001)}, thinned={name: thinned}, complete=True)
-    state.record(Prepared("slots", granted.ticket, progress))
-    state.release(granted, Report(Outcome(1514, 4)))
+    state.record(PlanEnded(granted.ticket, progress))
+    state.release(granted, Usage(1514, 4))
     assert (files(state), steps(state, turn("c"))) == ({name: (1514, 15_000)}, ())
 
 
@@ -214,7 +213,7 @@ async def test_backends_on_one_disk_share_its_daily_limit():
 async def test_the_budget_holds_during_and_after_every_plan(turns, mounted):
     state = fleet(budget=60_000, mounted=mounted)
     for name, number in turns:
-        plan = bid(state, turn(name, number), "slots").plan
+        plan = candidate(state, turn(name, number), "slots").plan
         assert state.ledger.store.catalogue.size + (plan.reserved if plan else 0) <= 60_000
         await serve(state, turn(name, number), "slots")
         assert state.ledger.store.catalogue.size <= 60_000

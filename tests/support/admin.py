@@ -15,7 +15,7 @@ async def admin(proxy, method, path, body=None, status=None, **headers):
 
 def key_of(proxy):
     """The header with an in-process Milepost's admin key, if it has one."""
-    key = getattr(proxy, "admin_key", None)
+    key = proxy.context.settings.admin_key if hasattr(proxy, "context") else None
     return {"x-api-key": key} if key else {}
 
 

@@ -3,8 +3,8 @@
 from array import array
 from itertools import count
 
-from milepost.cache.mirror import Ask, Outcome
 from milepost.core.prompt import Prompt
+from milepost.core.request import RoutingRequest, Usage
 
 _tickets = count(1)
 
@@ -21,15 +21,15 @@ def prompt(tokens, **positions):
 
 
 def ask(tokens, **positions):
-    return Ask(prompt(tokens, **positions))
+    return RoutingRequest(prompt(tokens, **positions))
 
 
 def read(mirror, asked, cached=None, reply=0, hint=None):
     """Put one request through a mirror. The ticket serves as the clock."""
     ticket = next(_tickets)
     mirror.begin(ticket, asked, hint, ticket)
-    mirror.finish(ticket, Outcome(asked.prompt.tokens, reply, cached), ticket)
+    mirror.finish(ticket, Usage(asked.prompt.tokens, reply, cached), ticket)
 
 
 def reuse(mirror, tokens, **positions):
-    return mirror.offers(ask(tokens, **positions))[0].reuse
+    return mirror.match(ask(tokens, **positions))[0].reuse

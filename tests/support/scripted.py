@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from milepost.app import serving
-from milepost.config import BackendSettings, Settings
+from milepost.config import Settings
+from milepost.engines.settings import backend_settings
 from tests.support.client import client_of
 from tests.support.wire import chat_events, completion_events, message_events, response_events, stored_response
 
@@ -164,7 +165,7 @@ async def proxying(*backends, **settings):
             stack.push_async_callback(backend.stop)
             if not backend.port:
                 await backend.start()
-        tables = tuple(BackendSettings(backend.url, backend.name, **backend.told) for backend in backends)
+        tables = tuple(backend_settings(url=backend.url, name=backend.name, **backend.told) for backend in backends)
         settings = {"port": 0, "tokenizer": "estimate", "drain_timeout": 0, **settings}
         proxy = await stack.enter_async_context(serving(Settings(tables, **settings)))
         await proxy.ready()

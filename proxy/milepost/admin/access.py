@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 from milepost.config import Settings
-from milepost.config.proxy import is_loopback
-from milepost.gateway.headers import has_key
-from milepost.gateway.origins import host_name, is_same_origin
-from milepost.gateway.refusal import Refusal
+from milepost.config.settings import is_loopback
+from milepost.core.errors import ProxyError
+from milepost.gateway.access import has_key, host_name, is_same_origin
 
 # How the names of the headers start that proxies, tunnels and balancers add.
 FORWARDING = (
@@ -20,20 +19,20 @@ def check_access(headers: Mapping[str, str], settings: Settings, version: tuple[
     if settings.admin_key is None:
         _check_local(headers, settings, version)
     if "Origin" in headers and not is_same_origin(headers):
-        raise Refusal(403, "foreign_origin", "The admin API takes no calls from other origins.")
+        raise ProxyError(403, "foreign_origin", "The admin API takes no calls from other origins.")
     if settings.admin_key is not None and not has_key(headers, settings.admin_key):
         message = "This needs Milepost's admin key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise Refusal(401, "invalid_admin_key", message, {"WWW-Authenticate": "Bearer"})
+        raise ProxyError(401, "invalid_admin_key", message, {"WWW-Authenticate": "Bearer"})
 
 
 def _check_local(headers: Mapping[str, str], settings: Settings, version: tuple[int, int]) -> None:
     """A loopback port is also reached by a proxy on the same host, and by any web page through DNS rebinding."""
     if not is_loopback(settings.host):
-        raise Refusal(403, "admin_key_needed", "Milepost is not bound to loopback, so this needs --admin-key.")
+        raise ProxyError(403, "admin_key_needed", "Milepost is not bound to loopback, so this needs --admin-key.")
     if not is_loopback(host_name(headers.get("Host", ""))):
-        raise Refusal(403, "foreign_host", "Without --admin-key, the admin API answers only as localhost.")
+        raise ProxyError(403, "foreign_host", "Without --admin-key, the admin API answers only as localhost.")
     if _is_forwarded(headers, version):
-        raise Refusal(403, "admin_key_needed", "This request came through a proxy, so it needs --admin-key.")
+        raise ProxyError(403, "admin_key_needed", "This request came through a proxy, so it needs --admin-key.")
 
 
 def _is_forwarded(headers: Mapping[str, str], version: tuple[int, int]) -> bool:

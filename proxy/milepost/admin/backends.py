@@ -5,129 +5,129 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from milepost.admin.desk import Call, Desk, page
+from milepost.admin.calls import Call, override, page
 from milepost.admin.schemas import BackendView, Dropped, Page
-from milepost.config.backends import backend_from
-from milepost.config.mistakes import ConfigError
-from milepost.engines.backend import Backend, Health
-from milepost.gateway.refusal import Refusal, quoted
-from milepost.store.jobs import Occasion
+from milepost.config.errors import ConfigError
+from milepost.core.backend_state import BackendState
+from milepost.core.errors import ProxyError, quoted
+from milepost.core.protocols import NullMirror
+from milepost.engines.settings import backend_from
+from milepost.fleet.pools import Backend, Health
+from milepost.gateway.context import Context
+from milepost.store.planner import Job
 
 MOST_BACKENDS = 1024
 SAVE_SECONDS = 30.0  # after which the answer goes out, and saving goes on
 POLL = 0.02
 
 
-async def list_backends(desk: Desk, call: Call) -> Page[BackendView]:
+async def list_backends(context: Context, call: Call) -> Page[BackendView]:
     """List the backends with their state, abilities, load and speed."""
-    return page(list(desk.fleet.backends.values()), call.query, lambda shown: [view(desk, each) for each in shown])
+    return page(
+        list(context.fleet.backends.values()), call.query, lambda shown: [view(context, each) for each in shown]
+    )
 
 
-async def show_backend(desk: Desk, call: Call) -> BackendView:
+async def show_backend(context: Context, call: Call) -> BackendView:
     """Show one backend."""
-    return view(desk, _named(desk, call.subject))
+    return view(context, _named(context, call.subject))
 
 
-async def add_backend(desk: Desk, call: Call) -> BackendView:
+async def add_backend(context: Context, call: Call) -> BackendView:
     """Add a backend. It is probed before the answer."""
     table = {key.replace("_", "-"): value for key, value in call.fields.items() if value != ""}
     try:
         settings = await asyncio.to_thread(backend_from, table)
     except ConfigError as mistake:
-        raise Refusal(400, "invalid_backend", str(mistake)) from None
-    for other in desk.fleet.backends.values():
+        raise ProxyError(400, "invalid_backend", str(mistake)) from None
+    for other in context.fleet.backends.values():
         if other.name == settings.name or other.settings.url == settings.url:
-            raise Refusal(409, "backend_exists", f"Backend {quoted(other.name)} has that name or URL already.")
-    if len(desk.fleet.backends) >= MOST_BACKENDS:
-        raise Refusal(409, "fleet_full", f"There are {MOST_BACKENDS} backends already.")
-    await desk.order("member", settings.name, json.dumps(table))
-    await _undrain(desk, settings.name)
-    backend = _named(desk, settings.name)
+            raise ProxyError(409, "backend_exists", f"Backend {quoted(other.name)} has that name or URL already.")
+    if len(context.fleet.backends) >= MOST_BACKENDS:
+        raise ProxyError(409, "fleet_full", f"There are {MOST_BACKENDS} backends already.")
+    await override(context, "member", settings.name, json.dumps(table))
+    await _undrain(context, settings.name)
+    backend = _named(context, settings.name)
     with suppress(TimeoutError):
-        async with asyncio.timeout(desk.settings.probe_timeout):
+        async with asyncio.timeout(context.settings.probe_timeout):
             while backend.health is Health.UNKNOWN:  # noqa: ASYNC110 - the monitor has no signal for one backend
                 await asyncio.sleep(POLL)
-    return view(desk, backend)
+    return view(context, backend)
 
 
-async def remove_backend(desk: Desk, call: Call) -> BackendView:
+async def remove_backend(context: Context, call: Call) -> BackendView:
     """Remove a backend. Its requests in progress go on. Drain it first to save what is warm."""
-    shown = view(desk, _named(desk, call.subject))
-    await desk.order("member", shown.name, None)
+    shown = view(context, _named(context, call.subject))
+    await override(context, "member", shown.name, None)
     return shown
 
 
-async def drain(desk: Desk, call: Call) -> BackendView:
+async def drain(context: Context, call: Call) -> BackendView:
     """Send a backend no more requests, and save what its slots hold. It is `drained` once both are done."""
-    backend = _named(desk, call.subject)
-    await desk.order("drain", backend.name, 1.0)
-    if desk.maintenance:
-        await asyncio.wait([desk.maintenance.soon(backend, Occasion.LEAVING)], timeout=SAVE_SECONDS)
-    return view(desk, backend)
+    backend = _named(context, call.subject)
+    await override(context, "drain", backend.name, 1.0)
+    if context.maintenance:
+        await asyncio.wait([context.maintenance.soon(backend, Job.LEAVING)], timeout=SAVE_SECONDS)
+    return view(context, backend)
 
 
-async def resume(desk: Desk, call: Call) -> BackendView:
+async def resume(context: Context, call: Call) -> BackendView:
     """Bring a drained backend back."""
-    backend = _named(desk, call.subject)
-    await _undrain(desk, backend.name)
-    return view(desk, backend)
+    backend = _named(context, call.subject)
+    await _undrain(context, backend.name)
+    return view(context, backend)
 
 
-async def press(desk: Desk, call: Call) -> Dropped:
+async def press(context: Context, call: Call) -> Dropped:
     """Drop the saved conversations that a backend can restore. A warning spares the latest and the pinned."""
-    backend = _named(desk, call.subject)
-    dropped = await desk.maintenance.relieve(call.body.level, backend.name) if desk.maintenance else 0
-    await desk.state.sync()
+    backend = _named(context, call.subject)
+    dropped = await context.maintenance.relieve(call.body.level, backend.name) if context.maintenance else 0
+    await context.state.sync()
     return Dropped(dropped)
 
 
-def view(desk: Desk, backend: Backend) -> BackendView:
-    ledger, description = desk.state.ledger, backend.description
-    standing = ledger.standings.get(backend.name)
-    running = len(standing.running) if standing else 0
+def view(context: Context, backend: Backend) -> BackendView:
+    ledger, info = context.state.ledger, backend.engine.info
+    known = ledger.backends.get(backend.name) or BackendState(backend.name, NullMirror())
     state: Any = str(backend.health)
     if backend.draining:
-        unsaved = standing and backend.usable and ledger.job(backend.name, Occasion.LEAVING, desk.clock()).saves
-        state = "draining" if running or unsaved else "drained"
+        unsaved = backend.usable and ledger.job(backend.name, Job.LEAVING, context.clock()).saves
+        state = "draining" if known.running or unsaved else "drained"
     return BackendView(
-        backend.name,
-        backend.settings.url,
-        state,
-        backend.engine.name if backend.engine else None,
-        [pool.model for pool in desk.fleet.pools if pool.model and backend in pool.backends],
-        _abilities(desk, backend),
-        description.slots if description else None,
-        description.context if description else None,
-        running,
-        backend.others,
-        ledger.threads.residents(backend.name),
-        standing.speed.prefill_rate if standing else None,
-        standing.speed.reply_seconds or None if standing else None,
+        name=backend.name,
+        url=backend.settings.url,
+        state=state,
+        engine=backend.engine.name if backend.answered else None,
+        models=[model for model in backend.models if model],
+        abilities=_abilities(context, backend) if backend.answered else [],
+        slots=info.n_slots,
+        context=info.context,
+        in_flight=len(known.running),
+        others=known.others,
+        conversations=ledger.sessions.count(backend.name),
+        prefill_rate=known.prefill_rate,
+        reply_seconds=known.output_seconds or None,
     )
 
 
-def _abilities(desk: Desk, backend: Backend) -> list[str]:
-    if (description := backend.description) is None:
-        return []
-    store = desk.state.ledger.store
+def _abilities(context: Context, backend: Backend) -> list[str]:
+    store, info = context.state.ledger.store, backend.engine.info
     known = store.backends.get(backend.name) if store else None
     able = {
-        "reports_reuse": not description.silent,
-        "tokenize": bool(description.props),
-        "kv_events": backend.feed is not None,
-        "cache_salt": backend.salts,
+        "reports_reuse": info.reports_reuse,
+        "tokenize": bool(info.props),
         "prime": known is not None and known.capabilities.erases,
-        "save_restore": known is not None and known.group(desk.clock()) is not None,
+        "save_restore": known is not None and known.group(context.clock()) is not None,
     }
-    return [*(name for name, has in able.items() if has), *sorted(description.levers)]
+    return [*(name for name, has in able.items() if has), *backend.engine.abilities()]
 
 
-async def _undrain(desk: Desk, name: str) -> None:
-    if desk.state.ledger.orders.value("drain", name):
-        await desk.order("drain", name, None)
+async def _undrain(context: Context, name: str) -> None:
+    if context.state.ledger.overrides.value("drain", name):
+        await override(context, "drain", name, None)
 
 
-def _named(desk: Desk, name: str) -> Backend:
-    if (backend := desk.fleet.backends.get(name)) is None:
-        raise Refusal(404, "backend_not_found", f"No backend is named {quoted(name)}.")
+def _named(context: Context, name: str) -> Backend:
+    if (backend := context.fleet.backends.get(name)) is None:
+        raise ProxyError(404, "backend_not_found", f"No backend is named {quoted(name)}.")
     return backend

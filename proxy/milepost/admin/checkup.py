@@ -11,18 +11,16 @@ from typing import Any, Literal
 from milepost.admin.advice import SAME_FOLDER, advice
 from milepost.admin.key_file import FILE_NAME, find_key
 from milepost.config import Settings
-from milepost.config.proxy import is_loopback
-from milepost.core.compat import Capabilities, CompatGroup
-from milepost.core.drivers import SlotFolder, StepFailed
-from milepost.engines.backend import Backend, Health
-from milepost.engines.folder import MountedFolder
-from milepost.engines.link import NETWORK_ERRORS, Link, open_sessions
-from milepost.engines.probe import NotReady, probe
-from milepost.engines.slot_routes import SavesSlots, SlotRoutes
-from milepost.gateway.fleet import Fleet
-from milepost.gateway.probing import OTHER_FOLDER, founder, probe_files
+from milepost.config.settings import is_loopback
+from milepost.core.protocols import SlotFolder, StepFailed
+from milepost.core.slot_files import Capabilities, CompatGroup
+from milepost.engines.base import NotReady
+from milepost.engines.client import NETWORK_ERRORS, open_sessions
+from milepost.engines.probe import probe
+from milepost.fleet.pools import Backend, Fleet, Health
+from milepost.fleet.store_probe import OTHER_FOLDER, mounted_folder, probe_files
 from milepost.prompts import Identifier
-from milepost.state.connection import REDIS_ERRORS, connected
+from milepost.state.redis.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
 
 PATIENCE = 60.0  # for a tokenizer to load, or a trial to end
@@ -46,12 +44,12 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
     with ThreadPoolExecutor(2) as executor:
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         async with open_sessions(settings.connect_timeout, settings.idle_timeout) as sessions:
-            fleet.backends = {each.name: Backend(each, Link(each, sessions)) for each in settings.backends}
+            fleet.backends = {each.name: Backend(each, sessions) for each in settings.backends}
             groups: list[CompatGroup] = []
-            folder = MountedFolder(settings.checkpoint_dir, executor) if settings.checkpoint_dir else None
             probes = await asyncio.gather(*(_probe(backend, settings) for backend in fleet.backends.values()))
             for backend, probed in zip(fleet.backends.values(), probes, strict=True):
                 yield probed
+                folder = mounted_folder(settings, backend, executor)
                 for check in await _abilities(backend, settings, groups if trial else None, folder):
                     yield check
             fleet.regroup()
@@ -118,36 +116,34 @@ async def _redis(settings: Settings) -> Check:
 async def _probe(backend: Backend, settings: Settings) -> Check:
     try:
         async with asyncio.timeout(settings.probe_timeout):
-            found = await probe(backend.link, backend.settings)
+            engine, info, wants_key = await probe(backend.engine)
     except NotReady as error:
         return Check("problem", backend.name, f"is not ready: {error}", "Wait until its model has loaded.")
     except NETWORK_ERRORS as error:
         fix = f"Start it, or correct its URL ({backend.settings.url})."
         return Check("problem", backend.name, f"does not answer ({type(error).__name__})", fix)
-    if found.wants_key:
+    if wants_key:
         return Check("problem", backend.name, "wants a key", "Set `key` in its [[backend]] table.")
-    backend.engine, backend.description, backend.health = found.engine, found.description, Health.UP
-    models = ", ".join(card["id"] for card in found.description.cards) or "any model"
-    slots = f" in {slots} slot(s)" if (slots := found.description.slots) else ""
-    return Check("ok", backend.name, f"{found.engine.name}, serving {models}{slots}")
+    backend.engine, engine.info, backend.answered, backend.health = engine, info, True, Health.UP
+    models = ", ".join(card["id"] for card in info.cards) or "any model"
+    slots = f" in {info.n_slots} slot(s)" if info.n_slots else ""
+    return Check("ok", backend.name, f"{engine.name}, serving {models}{slots}")
 
 
 async def _abilities(
     backend: Backend, settings: Settings, groups: list[CompatGroup] | None, folder: SlotFolder | None
 ) -> list[Check]:
     """Check what a backend can do. With `groups` its files are probed, which overwrites a slot and leaves a marker."""
-    engine, description = backend.engine, backend.description
+    driver = backend.engine.driver()
     checks: list[Check] = []
     unable = None
-    if isinstance(engine, SavesSlots) and description and (groups is not None or not description.asleep):
+    if driver and (groups is not None or not backend.engine.info.asleep):
         try:
             async with asyncio.timeout(PATIENCE):
-                if not await SlotRoutes(backend.link).can_save():
+                if not await driver.can_save():
                     unable = "it has no folder for them"
                 elif groups is not None:
-                    capabilities, group = await probe_files(
-                        backend, engine, description, groups, folder, founder(settings)
-                    )
+                    capabilities, group = await probe_files(backend, groups, folder, settings)
                     unable = capabilities.reason
                     if group:
                         checks += _files(backend.name, capabilities, group, shared=group.id in {g.id for g in groups})

@@ -9,10 +9,11 @@ import os
 import re
 import secrets
 import stat
-import tempfile
 from pathlib import Path
 
 import structlog
+
+from milepost.private_files import replace_private
 
 log = structlog.get_logger()
 
@@ -44,20 +45,9 @@ def ensure_key(folder: Path | None) -> str:
             fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together must agree on one key
             if found := find_key(folder):
                 return found
-            _write(folder, made)
+            replace_private(folder / FILE_NAME, f"{made}\n".encode())
         finally:
             os.close(lock)
     except OSError as error:
         log.warning("cannot store the admin key; it will change at the next start", cause=str(error))
     return made
-
-
-def _write(folder: Path, key: str) -> None:
-    descriptor, name = tempfile.mkstemp(dir=folder, prefix=f"{FILE_NAME}.")  # which only the owner can read
-    draft = Path(name)
-    try:
-        with os.fdopen(descriptor, "w") as file:
-            file.write(f"{key}\n")
-        draft.replace(folder / FILE_NAME)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,43 +3,44 @@
 from collections.abc import Iterator
 
 from milepost.admin.advice import advice, store_advice
+from milepost.admin.calls import Call, page
 from milepost.admin.chains import chain_id
-from milepost.admin.desk import Call, Desk, page
 from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats
-from milepost.gateway.refusal import Refusal, quoted
-from milepost.insight.tally import Record
-from milepost.insight.wording import ADVICE, advice_for, sentence
+from milepost.core.errors import ProxyError, quoted
+from milepost.gateway.context import Context
+from milepost.insight.advice import ADVICE, advice_for, sentence
+from milepost.insight.history import Record
 
 ENOUGH_UNCOUNTED = 3
 
 
-async def list_requests(desk: Desk, call: Call) -> Page[RequestView]:
+async def list_requests(context: Context, call: Call) -> Page[RequestView]:
     """List recent requests, the newest first."""
-    records = reversed(desk.state.ledger.history.records)
+    records = reversed(context.state.ledger.history.records)
     wanted = [record for record in records if record.diagnosis.cause or not call.query.misses]
     wanted = [record for record in wanted if record.diagnosis.lost or not call.query.reread]
     return page(wanted, call.query, lambda shown: [*map(_view, shown)])
 
 
-async def show_request(desk: Desk, call: Call) -> RequestView:
+async def show_request(context: Context, call: Call) -> RequestView:
     """Show one request, by its `x-request-id`."""
-    for record in reversed(desk.state.ledger.history.records):
+    for record in reversed(context.state.ledger.history.records):
         if record.id == call.subject:
             return _view(record)
-    raise Refusal(404, "request_not_found", f"No recent request has the id {quoted(call.subject)}.")
+    raise ProxyError(404, "request_not_found", f"No recent request has the id {quoted(call.subject)}.")
 
 
-async def show_stats(desk: Desk, call: Call) -> Stats:
+async def show_stats(context: Context, call: Call) -> Stats:
     """Give reuse, savings, prediction error, misses by cause, and findings."""
-    state, store, tally = desk.state, desk.state.ledger.store, desk.state.ledger.history.tally
+    state, store, tally = context.state, context.state.ledger.store, context.state.ledger.history.tally
     total = tally.total
     return Stats(
         state.status,
         state.replicas,
-        desk.settings.steer,
-        desk.clock(),
+        context.settings.steer,
+        context.clock(),
         total.requests,
-        len(desk.room),
+        len(context.queue),
         total.counted,
         total.cached,
         total.seconds_saved,
@@ -48,7 +49,7 @@ async def show_stats(desk: Desk, call: Call) -> Stats:
         store.catalogue.size if store else None,
         store.rules.budget if store else None,
         dict(tally.misses),
-        [*_findings(desk)],
+        [*_findings(context)],
         [
             Period(at, sums.requests, _share(sums.cached, sums.counted), _share(sums.first_tokens, sums.timed))
             for at, sums in sorted(tally.periods.items())
@@ -56,21 +57,21 @@ async def show_stats(desk: Desk, call: Call) -> Stats:
     )
 
 
-def _findings(desk: Desk) -> Iterator[FindingView]:
-    ledger = desk.state.ledger
+def _findings(context: Context) -> Iterator[FindingView]:
+    ledger = context.state.ledger
     for kind, seen in ledger.history.tally.findings.items():
         yield FindingView(kind, *ADVICE[kind], count=seen.count, tokens_lost=seen.lost, request=seen.request)
     counted: dict[str, list[bool]] = {}
     for record in ledger.history.records:
         if record.predicted:
             counted.setdefault(record.backend, []).append(record.cached is not None)
-    for name, backend in desk.fleet.backends.items():
+    for name, backend in context.fleet.backends.items():
         known, counts = ledger.store.backends.get(name) if ledger.store else None, counted.get(name, [])
         unable = None
         if ledger.store and known:
-            unable = known.off_reason if desk.clock() < known.off_until else known.capabilities.reason
-            yield from store_advice(ledger.store, name, desk.clock())
-        yield from advice(backend, desk.settings, unable, len(counts) >= ENOUGH_UNCOUNTED and not any(counts))
+            unable = known.off_reason if context.clock() < known.off_until else known.capabilities.reason
+            yield from store_advice(ledger.store, name, context.clock())
+        yield from advice(backend, context.settings, unable, len(counts) >= ENOUGH_UNCOUNTED and not any(counts))
 
 
 def _share(part: float, whole: float) -> float | None:
@@ -84,7 +85,7 @@ def _view(record: Record) -> RequestView:
         record.at,
         record.backend,
         record.model,
-        record.route,
+        record.dialect,
         record.tenant or None,
         chain_id(record.chain),
         record.tokens,

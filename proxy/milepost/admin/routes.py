@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from milepost.admin import backends, chains, prompts, reports, schemas
-from milepost.admin.desk import Call, Desk
+from milepost.admin.calls import Call
+from milepost.gateway.context import Context
 
 InferenceBody = dict[str, Any]
 
@@ -15,7 +16,7 @@ class Route:
     method: str
     path: str  # with at most one {parameter}
     operation: str  # its id in the OpenAPI document and the log
-    handler: Callable[[Desk, Call], Awaitable[Any]]  # its docstring and return type are published
+    handler: Callable[[Context, Call], Awaitable[Any]]  # its docstring and return type are published
     query: type | None = None
     body: Any = None
     status: int = 200

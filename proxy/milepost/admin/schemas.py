@@ -4,7 +4,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from milepost.cache.entries import Pressure
+from milepost.core.retention import Pressure
 from milepost.insight.causes import Cause, Pattern
 
 T = TypeVar("T")

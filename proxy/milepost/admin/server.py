@@ -3,23 +3,22 @@
 import json
 import re
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
-import orjson
 import structlog
 from aiohttp import web
 
 from milepost.admin.access import check_access
-from milepost.admin.desk import Call, Desk
+from milepost.admin.calls import Call
 from milepost.admin.openapi import document
 from milepost.admin.page import dashboard
 from milepost.admin.routes import ROUTES, Route
-from milepost.gateway.guard import log_fault
+from milepost.core.errors import ProxyError, quoted
+from milepost.gateway.context import Context
 from milepost.gateway.reading import BOM, read_body
-from milepost.gateway.refusal import Refusal, quoted
+from milepost.metrics import log_fault
 
 log = structlog.get_logger()
 
@@ -27,32 +26,26 @@ ALWAYS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 PAGE, OPENAPI = "/admin", "/admin/openapi.json"
 
 
-def is_admin(path: str) -> bool:
-    return path.startswith("/admin/") or path == PAGE
-
-
 class Admin:
-    def __init__(self, desk: Desk, executor: Executor) -> None:
-        self._desk = desk
-        self._executor = executor
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._dashboard = dashboard()
-        self._openapi = orjson.dumps(document(ROUTES))
+        self._openapi = msgspec.json.encode(document(ROUTES))
         self._routes = [(re.compile(re.sub(r"{\w+}", "([^/]+)", route.path)), route) for route in ROUTES]
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path.rstrip("/")
         try:
-            check_access(request.headers, self._desk.settings, request.version)
+            check_access(request.headers, self._context.settings, request.version)
             return await self._answer(request, path)
-        except Refusal as refusal:
-            if refusal.status == 401 and path == PAGE and request.method == "GET":
+        except ProxyError as error:
+            if error.status == 401 and path == PAGE and request.method == "GET":
                 return self._page(401)  # it asks for the key
-            return _failure(refusal)
+            return _failure(error)
         except ConnectionError:
             raise
         except Exception as error:
-            log_fault("admin", error)
-            return _failure(Refusal(500, "internal_error", "Milepost failed on this request. Its log says where."))
+            return _failure(log_fault("admin", error))
 
     async def _answer(self, request: web.BaseRequest, path: str) -> web.Response:
         method = "GET" if request.method == "HEAD" else request.method
@@ -63,13 +56,13 @@ class Admin:
         }
         if method not in matches:
             if allowed := ", ".join(["GET"] if path in (PAGE, OPENAPI) else matches):
-                raise Refusal(405, "method_not_allowed", f"This route takes {allowed}.", {"Allow": allowed})
-            raise Refusal(404, "not_found", f"There is no admin route {quoted(path)}. See {OPENAPI}.")
+                raise ProxyError(405, "method_not_allowed", f"This route takes {allowed}.", {"Allow": allowed})
+            raise ProxyError(404, "not_found", f"There is no admin route {quoted(path)}. See {OPENAPI}.")
         route, found = matches[method]
         call = await self._read(request, route, unquote(found[1]) if found.groups() else "")
-        await self._desk.warm.wait()
-        await self._desk.state.sync()  # so that it does not matter which replica a balancer picks
-        answer = await route.handler(self._desk, call)
+        await self._context.warm.wait()
+        await self._context.state.sync()  # so that it does not matter which replica a balancer picks
+        answer = await route.handler(self._context, call)
         if method != "GET" and route.path != "/admin/explain":
             log.info("admin", action=route.operation, subject=call.subject or None)
         return _json(msgspec.json.encode(answer), route.status)
@@ -77,12 +70,11 @@ class Admin:
     async def _read(self, request: web.BaseRequest, route: Route, subject: str) -> Call:
         fields: Any = {}
         if route.body:
-            data = await read_body(request, self._desk.settings.max_body, self._executor, lambda _: None)
+            data = await read_body(request, self._context.settings.max_body, self._context.executor, lambda _: None)
             try:
-                fields = orjson.loads(data.removeprefix(BOM) or b"{}")
-                orjson.dumps(fields)  # which allows less depth
-            except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
-                raise Refusal(400, "invalid_json", f"The body is not usable JSON: {error}.") from None
+                fields = msgspec.json.decode(data.removeprefix(BOM) or b"{}")
+            except (ValueError, RecursionError) as error:
+                raise ProxyError(400, "invalid_json", f"The body is not usable JSON: {error}.") from None
         query = dict(request.query)
         if route.path == "/admin/warm" and isinstance(fields, dict):  # no inference request has these fields
             query |= {name: fields.pop(name) for name in ("pin", "ttl") if name in fields}
@@ -99,13 +91,13 @@ def _convert(given: object, kind: Any, what: str, strict: bool = True) -> Any:
     try:
         return msgspec.convert(given, kind, strict=strict) if kind else None
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(400, f"invalid_{what}", f"The {what} is wrong: {error}.") from None
+        raise ProxyError(400, f"invalid_{what}", f"The {what} is wrong: {error}.") from None
 
 
-def _failure(refusal: Refusal) -> web.Response:
-    body = json.dumps({"error": {"message": str(refusal), "code": refusal.code}}).encode()
-    response = _json(body, refusal.status, refusal.headers)
-    if refusal.close:
+def _failure(error: ProxyError) -> web.Response:
+    body = json.dumps({"error": {"message": str(error), "code": error.code}}).encode()
+    response = _json(body, error.status, error.headers)
+    if error.close:
         response.force_close()
     return response
 

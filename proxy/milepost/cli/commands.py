@@ -1,11 +1,12 @@
-"""Picks the command, and turns a mistake into one line and status 2."""
+"""Pick the command, and turn a mistake into one line and status 2."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from milepost.config.mistakes import ConfigError, nearest, quoted
+from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.logs import escape
 
 # Each is a module of this package with a `run(arguments) -> int`, imported only when called.
@@ -36,12 +37,17 @@ examples:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
     except ConfigError as mistake:
         print(f"milepost: {escape(str(mistake))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return 141
 
 
 def _dispatch(word: str = "--help", *rest: str) -> int:

@@ -1,9 +1,8 @@
-"""`milepost doctor`."""
+"""`milepost doctor` checks the settings and the backends, and prints what to change."""
 
 import asyncio
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from rich.console import Console
 from rich.text import Text
@@ -15,7 +14,7 @@ from milepost.cli.settings import read_settings
 from milepost.config import Settings
 from milepost.config.kinds import BOOLEAN
 from milepost.config.option import Option
-from milepost.config.options import CONFIG, OPTIONS
+from milepost.config.settings import CONFIG, OPTIONS
 
 TRIAL = Option("trial", BOOLEAN, "also save and restore a short prompt, which overwrites one slot on each backend")
 STYLES = {"ok": "green", "advice": "yellow", "problem": "bold red"}
@@ -25,7 +24,6 @@ def run(arguments: Sequence[str]) -> int:
     flags = read_flags(
         arguments,
         (TRIAL, CONFIG, *OPTIONS),
-        asdict(Settings(backends=())),
         prog="milepost doctor",
         usage="%(prog)s [--trial] [the flags of `milepost serve`]",
         description="Check the settings, Redis, the tokenizer and each backend. The status is 1 if there is a problem.",
@@ -46,8 +44,7 @@ async def _report(settings: Settings, warnings: Sequence[str], trial: bool) -> i
 
 
 def _show(console: Console, check: Check) -> None:
-    console.print(
-        Text.assemble((f"{check.level:<8}", STYLES[check.level]), logs.escape(f"{check.subject}: {check.message}"))
-    )
+    finding = logs.escape(f"{check.subject}: {check.message}")
+    console.print(Text.assemble((f"{check.level:<8}", STYLES[check.level]), finding))
     if check.fix:
         console.print(Text(" " * 8 + logs.escape(check.fix)))

@@ -2,16 +2,17 @@
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from milepost.config.backend_options import BACKEND_OPTIONS
+from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.config.kinds import BOOLEAN, SECRET
-from milepost.config.mistakes import ConfigError, nearest, quoted
 from milepost.config.option import Option, Source
-from milepost.config.options import BACKEND
+from milepost.config.settings import BACKEND
+from milepost.engines.settings import backend_options
 
-ADMIN_KEY = Option("admin-key", SECRET, "the key to the admin API (default: $MILEPOST_ADMIN_KEY)")
+ADMIN_KEY = Option("admin-key", SECRET, "The key to the admin API.", unset="$MILEPOST_ADMIN_KEY")
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,10 +20,8 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(message.removeprefix("argument "))
 
 
-def read_flags(
-    arguments: Sequence[str], options: Sequence[Option], defaults: Mapping[str, object], **help_text: Any
-) -> dict[str, object]:
-    """The flags that were given, unconverted, by config key."""
+def read_flags(arguments: Sequence[str], options: Sequence[Option], **help_text: Any) -> dict[str, object]:
+    """Give the flags that were set, unconverted, by config key."""
     parser = Parser(
         allow_abbrev=False,  # an abbreviation would stop working when a setting is added
         argument_default=argparse.SUPPRESS,
@@ -33,7 +32,7 @@ def read_flags(
         shape: dict[str, Any] = {"action": "append" if option.many else "store", "metavar": option.kind.metavar}
         if option.kind is BOOLEAN:
             shape = {"action": argparse.BooleanOptionalAction}
-        parser.add_argument(option.flag, dest=option.key, help=_help(option, defaults.get(option.field)), **shape)
+        parser.add_argument(option.flag, dest=option.key, help=_help(option), **shape)
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         raise _unknown(unknown[0], options)
@@ -41,15 +40,21 @@ def read_flags(
 
 
 def admin_key(flags: Source) -> str | None:
-    """For the commands that read no other variable."""
+    """Read the admin key, for the commands that read no other variable."""
     if ADMIN_KEY.key not in flags.values:
         flags = Source({ADMIN_KEY.key: os.environ.get(ADMIN_KEY.variable, "").strip()}, lambda key: key.variable, [])
     return flags.read(ADMIN_KEY) if flags.values[ADMIN_KEY.key] else None
 
 
-def _help(option: Option, default: object) -> str:
-    shown = "" if default in (None, ()) else f" (default: {option.kind.show(default)})"
-    return (option.help + shown).replace("%", "%%")
+def _help(option: Option) -> str:
+    """Give the first sentence of an option's meaning as plain text, with its default."""
+    text = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", option.help).partition(". ")[0].removesuffix(".")
+    if option.many:
+        text += "; repeatable"
+    default = option.shown_default or option.unset
+    if default not in ("none", "required"):
+        text += f" (default: {default})"
+    return text.replace("`", "").replace("%", "%%")
 
 
 def _unknown(word: str, options: Sequence[Option]) -> ConfigError:
@@ -58,7 +63,7 @@ def _unknown(word: str, options: Sequence[Option]) -> ConfigError:
             return ConfigError(f"unexpected argument {quoted(word)}; put --backend before each URL")
         return ConfigError("unexpected argument without a flag; see --help")  # not repeated: it may be a key
     flag = word.partition("=")[0]
-    if BACKEND in options and any(flag == option.flag for option in BACKEND_OPTIONS):
+    if BACKEND in options and flag.removeprefix("--") in backend_options():
         return ConfigError(f"{flag} is a backend's setting; put it in a [[backend]] table of the --config file")
     flags = [*(option.flag for option in options), "--help"]
     return ConfigError(f"unknown flag {quoted(flag)}; did you mean {nearest(flag, flags)}?")

@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import asdict
 from urllib.parse import urlencode
 
 import structlog
@@ -15,7 +14,7 @@ from milepost.cli.flags import read_flags
 from milepost.cli.running import binding, stop_signal
 from milepost.cli.settings import read_settings
 from milepost.config import Settings
-from milepost.config.options import CONFIG, OPTIONS
+from milepost.config.settings import CONFIG, OPTIONS
 
 YOUNG_OBJECTS = 5000  # between collections
 
@@ -33,7 +32,6 @@ def parse(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
     flags = read_flags(
         arguments,
         (CONFIG, *OPTIONS),
-        asdict(Settings(backends=())),
         prog="milepost serve",
         usage="%(prog)s --backend URL [--backend URL ...] [FLAG ...]",
         description="Run the proxy in front of your inference servers.",
@@ -64,9 +62,9 @@ async def _serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         with binding(settings):
             proxy = await stack.enter_async_context(serving(settings))
-        if proxy.admin_key and settings.admin_key is None:
+        if proxy.context.settings.admin_key and settings.admin_key is None:
             with suppress(OSError):  # the log goes to stderr, and never has the key
-                print(f"The dashboard is at {dashboard_link(proxy.url, proxy.admin_key)}", flush=True)
+                print(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}", flush=True)
         # What start-up made lives for good, and a request's objects are freed by their counts.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)

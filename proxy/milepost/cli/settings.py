@@ -7,15 +7,14 @@ from typing import Any
 
 from milepost.cli.config_file import read_config
 from milepost.config import Settings
-from milepost.config.backends import read_backends
-from milepost.config.mistakes import ConfigError, nearest
+from milepost.config.errors import ConfigError, nearest
 from milepost.config.option import Source
-from milepost.config.options import BACKEND, CONFIG, OPTIONS
-from milepost.config.proxy import is_loopback
+from milepost.config.settings import BACKEND, CONFIG, OPTIONS, is_loopback
+from milepost.engines.settings import read_backends
 
 
 def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """Also returns warnings, which must wait until the settings have configured the log."""
+    """Give the settings, and warnings that must wait until the settings have configured the log."""
     warnings: list[str] = []
     sources = _sources(flags, environ, warnings)
     fields: dict[str, Any] = {}

@@ -1,6 +1,10 @@
-"""Settings as values. `milepost.cli` reads them from flags, variables and the config file."""
+"""Settings as values, each declared once.
 
-from milepost.config.backend import BackendSettings, Policy
-from milepost.config.proxy import GIB, MIB, Settings, Tenant
+A field of `Settings`, of `BackendSettings` or of an engine's options is declared with `setting`: its default, its
+*kind* (how it is read) and its meaning. Its flag, its variable, its key in the config file, its line in `--help` and
+its row in the docs all follow from that. `milepost.cli.settings` reads them.
+"""
 
-__all__ = ["GIB", "MIB", "BackendSettings", "Policy", "Settings", "Tenant"]
+from milepost.config.settings import GIB, MIB, BackendSettings, Settings, Tenant
+
+__all__ = ["GIB", "MIB", "BackendSettings", "Settings", "Tenant"]

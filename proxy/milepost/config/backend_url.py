@@ -4,15 +4,15 @@ import ipaddress
 import re
 from urllib.parse import SplitResult, quote, urlsplit
 
+from milepost.config.errors import nearest, quoted
 from milepost.config.kinds import Kind, expected
-from milepost.config.mistakes import nearest, quoted
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 EXAMPLE = "a URL such as http://127.0.0.1:8080"
 
 
 def read_url(raw: object) -> str:
-    """With a scheme, and without a default port, a trailing slash or /v1."""
+    """Give the URL with a scheme, and without a default port, a trailing slash or /v1."""
     parts = _split(raw)
     if parts.scheme not in DEFAULT_PORTS:
         raise ValueError(f"{quoted(raw)} has an unknown scheme; did you mean {nearest(parts.scheme, DEFAULT_PORTS)}?")

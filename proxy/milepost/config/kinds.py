@@ -6,12 +6,13 @@ A `ValueError` says what was expected; the caller adds where the value came from
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
-from milepost.config.mistakes import nearest, quoted
+from milepost.config.errors import nearest, quoted
+from milepost.core.retention import POLICIES
 
 BYTES = {"": 1} | {
     prefix + suffix: base**power
@@ -60,7 +61,7 @@ def integer(least: int | None = None, most: int | None = None) -> Kind:
 
 
 def quantity(metavar: str, what: str, units: dict[str, Any], allowed: Callable[[float], bool]) -> Kind:
-    """A number that may be followed by one of `units`."""
+    """Take a number that may be followed by one of `units`."""
 
     def read(raw: object) -> float:
         match = re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([a-z]*)", str(raw).strip().lower())
@@ -72,21 +73,17 @@ def quantity(metavar: str, what: str, units: dict[str, Any], allowed: Callable[[
     return Kind(metavar, read, "{:g}".format)
 
 
-def choice(*choices: str) -> Kind:
+def choice(choices: Collection[str]) -> Kind:
+    """Take one of some words. The collection may grow later, as when a policy is added."""
+
     def read(raw: object) -> str:
         word = str(raw).strip().lower()
         if word not in choices:
-            raise ValueError(
-                f"{quoted(raw)} is not one of {', '.join(choices)}; did you mean {nearest(word, choices)}?"
-            )
+            listed = ", ".join(choices)
+            raise ValueError(f"{quoted(raw)} is not one of {listed}; did you mean {nearest(word, choices)}?")
         return word
 
     return Kind("|".join(choices), read)
-
-
-def one_of(owner: type, field: str) -> Kind:
-    """The choices of a field annotated with a `Literal`."""
-    return choice(*get_args(get_type_hints(owner)[field]))
 
 
 def read_boolean(raw: object) -> bool:
@@ -137,6 +134,13 @@ def read_host_name(raw: object) -> str:
     return name
 
 
+def read_redis_prefix(raw: object) -> str:
+    prefix = read_text(raw)
+    if "{" in prefix or "}" in prefix:  # it becomes the keys' hash tag
+        raise expected("a name without braces", raw)
+    return prefix
+
+
 def read_size(raw: object) -> int:
     size: float = quantity("SIZE", "a size such as 64MiB or 20GB", BYTES, lambda size: size >= 1).read(raw)
     return round(size)
@@ -147,7 +151,7 @@ def show_size(size: int) -> str:
     return f"{size // BYTES[unit.lower()]}{unit}"
 
 
-BOOLEAN = Kind("BOOL", read_boolean, lambda on: "on" if on else "off")
+BOOLEAN = Kind("BOOL", read_boolean, lambda on: "true" if on else "false")
 DIRECTORY = Kind("DIR", read_path)
 FILE = Kind("FILE", read_path)
 HOST_NAME = Kind("NAME", read_host_name)
@@ -155,6 +159,7 @@ ORIGIN = Kind("ORIGIN", read_origin)
 ROUTE = Kind("PATH", read_route)
 SECRET = Kind("KEY", read_secret)
 SIZE = Kind("SIZE", read_size, show_size)
+POLICY = choice(POLICIES)
 FRACTION = quantity("FRACTION", "a number from 0 to 1", {"": 1}, lambda share: share <= 1)
 RATE = quantity("RATE", "a number above 0", {"": 1}, lambda rate: rate > 0)
 SECONDS = quantity("SECONDS", "a time above 0, such as 3, 500ms or 30m", SECONDS_IN, lambda seconds: seconds > 0)

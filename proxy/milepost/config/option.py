@@ -1,22 +1,29 @@
-"""One setting, under its three names: flag, variable and config key."""
+"""Declare a setting, and read it from a flag, a variable or a file."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from milepost.config.kinds import Kind
-from milepost.config.mistakes import ConfigError
+from milepost.config.errors import ConfigError
+from milepost.config.kinds import SECRET, Kind
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    key: str  # as in the config file
+    """One setting, under its three names: flag, variable and config key."""
+
+    key: str
     kind: Kind
-    help: str
+    help: str  # Markdown; --help shows its first sentence
     many: bool = False  # a repeatable flag, a comma-separated variable, a TOML list
-    stored_as: str | None = None  # the field's name, where the key does not give it
+    default: object = None
+    unset: str = "none"  # what a default of None means
     raised_to: int | None = None  # a lower value draws a warning and becomes this
+    stored_as: str = ""  # the field's name, where the key does not give it
 
     @property
     def flag(self) -> str:
@@ -29,6 +36,26 @@ class Option:
     @property
     def field(self) -> str:
         return self.stored_as or self.key.replace("-", "_")
+
+    @property
+    def shown_default(self) -> str | None:
+        return None if self.default in (None, (), "") else self.kind.show(self.default)
+
+
+def setting(default: T, kind: Kind, meaning: str, *, key: str = "", **more: Any) -> T:
+    """Declare a dataclass's field as a setting. One whose default is a tuple is a list."""
+    option = Option(key, kind, meaning, many=isinstance(default, tuple), default=default, **more)
+    return dataclasses.field(default=default, repr=kind is not SECRET, metadata={"option": option})
+
+
+def options_of(*owners: Any) -> list[Option]:
+    """List the settings that dataclasses declare."""
+    return [
+        replace(option, key=option.key or each.name.replace("_", "-"), stored_as=each.name)
+        for owner in owners
+        for each in dataclasses.fields(owner)
+        if (option := each.metadata.get("option"))
+    ]
 
 
 @dataclass(frozen=True, slots=True)

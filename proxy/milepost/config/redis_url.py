@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
-from milepost.config.mistakes import nearest
+from milepost.config.errors import nearest
 
 Topology = Literal["standalone", "sentinel", "cluster"]
 
@@ -32,7 +32,7 @@ class RedisAddress:
 
 
 def read_redis_url(raw: object) -> RedisAddress:
-    """Raises ValueError, which never quotes the URL: that may hold a password."""
+    """Parse the URL. Raises ValueError, which never quotes the URL: that may hold a password."""
     if not isinstance(raw, str) or not raw.strip():
         raise ValueError("expected a URL such as redis://127.0.0.1:6379")
     scheme, _, rest = (raw.strip() if "://" in raw else f"redis://{raw.strip()}").partition("://")

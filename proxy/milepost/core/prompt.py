@@ -10,12 +10,12 @@ from milepost.core.value import value
 
 KEY_BYTES = 4
 SHORT_KEYS = 512  # bytes
-RAW_OPENING = 256  # tokens that stand for the opening of a prompt without messages
+RAW_FIRST_TURN = 256  # tokens that stand for the first turn of a prompt without messages
 
 
 @value(eq=False)
 class Prompt:
-    """Positions count tokens from the start.
+    """A row of blocks, and the places in it that matter. Positions count tokens from the start.
 
     Keys are compared in order, so a block matches only if all before it do, and prompts that
     sort next to each other by `keys` are the ones that share the most.
@@ -24,8 +24,8 @@ class Prompt:
     keys: bytes  # KEY_BYTES for each block; the first block is the scope and may hold no tokens
     ends: "array[int]"  # the position at which each block ends
     system_end: int = 0  # where the system prompt and tools end
-    first_turn_end: int = 0  # where the first user turn ends; prompts that agree this far are one conversation
-    last_message_end: int = 0  # where the last message ends; the next turn starts with this much whatever the reply
+    first_turn_end: int = 0  # where the first user turn ends; prompts that agree this far are one session
+    last_message_end: int = 0  # where the last message ends; the next turn starts with this much whatever the output
     boundaries: Sequence[int] = ()  # where messages start, ascending
     raw: bool = False  # plain text or token ids: the next prompt may continue inside the last block
 
@@ -35,19 +35,19 @@ class Prompt:
 
     @property
     def chain(self) -> int:
-        """Names the conversation: the same for all its turns and branches, while its opening stays."""
-        blocks = bisect_left(self.ends, self.first_turn_end or RAW_OPENING) + 1
+        """Name the session. The name is the same for all its turns and branches, while its first turn stays."""
+        blocks = bisect_left(self.ends, self.first_turn_end or RAW_FIRST_TURN) + 1
         return xxh3_64_intdigest(self.keys[: blocks * KEY_BYTES])
 
     def common(self, other: "Prompt") -> int:
-        """How many of this prompt's tokens `other` starts with, to the block."""
+        """Count how many of this prompt's tokens `other` starts with, to the block."""
         blocks = common_blocks(self.keys, other.keys)
         if self.raw and 1 < blocks == len(self.ends) - 1 and other.tokens > self.tokens:
             return self.tokens  # a partial last block cannot match its own extension
         return self.ends[blocks - 1] if blocks else 0
 
     def cut(self, position: int) -> "Prompt":
-        """The blocks that cover the first `position` tokens, the last of them shortened to fit."""
+        """Give the blocks that cover the first `position` tokens, the last of them shortened to fit."""
         if position >= self.tokens:
             return self
         blocks = bisect_left(self.ends, position) + 1
@@ -64,6 +64,7 @@ class Prompt:
 
 
 def common_blocks(left: bytes, right: bytes) -> int:
+    """Count the keys that two prompts start with."""
     if len(left) > len(right):
         left, right = right, left
     if right.startswith(left):

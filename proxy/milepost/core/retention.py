@@ -10,8 +10,11 @@ Milepost saves itself.
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import lcm
+from typing import Literal
 
 from milepost.core.value import value
+
+Pressure = Literal["warning", "critical"]  # on memory or a disk
 
 LOG_MAX_CHECKPOINTS = 64  # the search is quadratic
 SPREAD_MIN_CAPACITY = 4  # the root, the two most recently used, and one milestone
@@ -38,7 +41,7 @@ Policy = Callable[[Sequence[Checkpoint], Sequence[int], Retention], int]
 
 
 def thin(chain: Sequence[Checkpoint], retention: Retention) -> tuple[Checkpoint, ...]:
-    """What stays of `chain`."""
+    """Give what stays of `chain`."""
     kept = list(chain)
     while len(kept) > max(retention.capacity, 0):
         del kept[victim(kept, retention)]
@@ -46,7 +49,7 @@ def thin(chain: Sequence[Checkpoint], retention: Retention) -> tuple[Checkpoint,
 
 
 def victim(chain: Sequence[Checkpoint], retention: Retention) -> int:
-    """The index of the checkpoint that leaves a chain which is over its capacity."""
+    """Give the index of the checkpoint that leaves a chain which is over its capacity."""
     if retention.capacity < 2:
         return 0  # no room for a root beside the newest
     order = _by_use(chain)
@@ -61,7 +64,7 @@ def victim(chain: Sequence[Checkpoint], retention: Retention) -> int:
 
 
 def lru(chain: Sequence[Checkpoint], candidates: Sequence[int], retention: Retention) -> int:
-    """The least recently used leaves."""
+    """Evict the least recently used."""
     return candidates[0]
 
 
@@ -102,12 +105,12 @@ POLICIES: dict[str, Policy] = {"lru": lru, "log": log, "spread": spread}
 
 
 def _by_use(chain: Sequence[Checkpoint]) -> list[int]:
-    """Indices, least recently used first. Of those that one request used at one instant, the deepest came last."""
+    """List the indices, least recently used first. Of those used at one instant, the deepest came last."""
     return sorted(range(len(chain)), key=lambda index: chain[index].used)
 
 
 def _log_targets(count: int, root_distance: int, every: int) -> list[int]:
-    """Where `count` checkpoints would ideally lie, as ascending distances back from the chain's end."""
+    """List where `count` checkpoints would ideally lie, as ascending distances from the chain's end."""
     targets = [0]
     while len(targets) < count and (doubled := 2 * targets[-1] + every) < root_distance:
         targets.append(doubled)

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def value(*, eq: bool = True) -> Callable[[type[T]], type[T]]:
-    """A dataclass that only the type checker keeps frozen.
+    """Make a dataclass that only the type checker keeps frozen.
 
     A request makes dozens of these, and one that is frozen at run time takes three times as long to make.
     """

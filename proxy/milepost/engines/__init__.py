@@ -1,6 +1,11 @@
-"""One module for each engine: detect it, build its mirror, word its hints."""
+"""One module or folder for each kind of server, which owns all that is particular to it.
 
-from milepost.engines.engine import Engine
+An `Engine` detects its server, builds its mirror, reads and adds its request fields, lists its routes and gives its
+advice; `base` says how. To add one, write a subclass and list it in `ENGINES`. The other modules here are parts that
+several engines use: the HTTP client, the common kinds of mirror, and the index of KV events.
+"""
+
+from milepost.engines.base import Engine
 from milepost.engines.generic import Generic
 from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.mlx_lm import MlxLm
@@ -11,5 +16,4 @@ from milepost.engines.swiftlm import SwiftLm
 from milepost.engines.vllm import Vllm
 
 # In the order of detection. The last takes any server.
-ENGINES: tuple[Engine, ...] = (LlamaCpp(), Vllm(), Sglang(), Strata(), SwiftLm(), Ollama(), MlxLm(), Generic())
-KNOWN_ROUTES = tuple(engine.routes for engine in ENGINES)
+ENGINES: list[type[Engine]] = [LlamaCpp, Vllm, Sglang, Strata, SwiftLm, Ollama, MlxLm, Generic]

@@ -1,29 +1,18 @@
 """Ask a backend whether it is there and what it is, using only routes that neither generate nor wake it."""
 
-from dataclasses import dataclass
-
-from milepost.config import BackendSettings
 from milepost.engines import ENGINES
-from milepost.engines.engine import Card, Description, Engine, owned_by
-from milepost.engines.link import Link
+from milepost.engines.base import BackendInfo, Card, Engine, NotReady
 
 MOST_MODELS = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    engine: Engine
-    description: Description
-    wants_key: bool
+async def probe(current: Engine) -> tuple[Engine, BackendInfo, bool]:
+    """Give the backend's engine, which is `current` unless that has changed, what it says, and whether it wants a key.
 
-
-class NotReady(Exception):
-    """It answers, with a status that says that it cannot serve."""
-
-
-async def probe(link: Link, settings: BackendSettings) -> Found:
-    """Raises NotReady or one of the link's NETWORK_ERRORS."""
-    models = await link.call("/v1/models")
+    Raises NotReady or one of the client's NETWORK_ERRORS.
+    """
+    settings, client = current.settings, current.client
+    models = await client.call("/v1/models")
     if models.status in (429, 502, 503, 504):
         raise NotReady(f"/v1/models gave {models.status}")
     listed = models.fields.get("data")
@@ -32,14 +21,14 @@ async def probe(link: Link, settings: BackendSettings) -> Found:
         for card in (listed[:MOST_MODELS] if isinstance(listed, list) else ())
         if isinstance(card, dict) and isinstance(card.get("id"), str)
     ]
-    # SGLang answers /health by generating a token, which takes a second. A server without it is judged by the above.
-    if settings.engine != "sglang" and not owned_by(cards, "sglang"):
-        health = await link.call("/health")
-        if health.status >= 500 and health.status != 501:
-            raise NotReady(f"/health gave {health.status}")
-    for engine in ENGINES:
-        if settings.engine in ("auto", engine.name) or engine is ENGINES[-1]:
-            description = await engine.describe(link, settings, cards)
-            if description is not None:
-                return Found(engine, description, wants_key=models.status in (401, 403))
+    for kind in ENGINES:
+        if (
+            settings.engine == kind.name
+            or kind is ENGINES[-1]
+            or (settings.engine == "auto" and kind.recognises(cards))
+        ):
+            engine = current if type(current) is kind else kind(settings, client)
+            await engine.check_health()
+            if info := await engine.describe(cards):
+                return engine, info, models.status in (401, 403)
     raise AssertionError("the last engine takes any server")

@@ -27,7 +27,7 @@ def versions(*names: str) -> frozenset[str]:
 STANDARD = versions(*_STANDARD)
 TOKENIZE = versions("tokenize", "detokenize")
 SCORING = versions("rerank", "score", "classify", "pooling")
-OLLAMA_API = frozenset({"/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show"})
+OLLAMA_API = frozenset(f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "show"))  # others copy it
 
 _FILE = r"[\w.@-]+\.(html|m?js|css|svg|png|jpe?g|webp|gif|ico|woff2?|ttf|wasm|webmanifest)"
 _VERSION_FILES = r"/build\.json|/_app/version\.json"
@@ -54,6 +54,7 @@ class Routes:
     posts: frozenset[str] = STANDARD  # they run or tokenize for a model, and leave nothing but its cache changed
     reads: Mapping[str, Read] = field(default_factory=dict)
     pages: re.Pattern[str] = ROOT_ONLY  # its web UI's static files, which a browser loads without a key
+    listings: tuple[str, ...] = ()  # Milepost answers these for all backends together, from `BackendInfo.listings`
 
     def is_page(self, path: str) -> bool:
         return self.pages.fullmatch(path) is not None
@@ -69,3 +70,11 @@ def public_card(card: Document) -> Document:
     if isinstance(status := card.get("status"), dict):
         public["status"] = {name: status[name] for name in _CARD_STATUS if name in status}
     return public
+
+
+def models_in(listing: Document) -> list[Document]:
+    """Return the models in an answer on one of `Routes.listings`."""
+    models = listing.get("models")
+    if not isinstance(models, list):
+        return []
+    return [model for model in models if isinstance(model, dict) and isinstance(model.get("name"), str)]

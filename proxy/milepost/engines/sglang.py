@@ -1,83 +1,120 @@
-"""SGLang."""
+"""SGLang. Depending on its flags, a request can lower its own priority, or open a session that shields its cache."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from milepost.cache.mirror import Mirror
 from milepost.config import BackendSettings
-from milepost.engines.engine import Card, Description, EventSource, Hinting, Load, owned_by, whole_number
-from milepost.engines.link import Link
-from milepost.engines.paged import event_source, paged_mirror, port, tokenizer_props
+from milepost.core.backend_state import Load
+from milepost.core.request import Candidate, RoutingRequest
+from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
+from milepost.engines.client import BackendClient
+from milepost.engines.kv_events.feed import EventSource
+from milepost.engines.paged import PagedEngine, port, tokenizer_props
 from milepost.engines.routes import OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
-HINTED_ROUTES = ("chat", "completions", "responses")  # its Messages route has neither field
+HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has neither field
 # A node keeps the highest priority that it has seen, so raising conversations would leave dead ones on top for
 # good. Lowering side requests cannot: whatever they share with another request goes back to the default, 0.
 SIDE_PRIORITY = -1
+MOST_SESSIONS = 1024
+SESSION_IDLE_SECONDS = 600.0
+CLOSED_AT_ONCE = 64
 
 
-class Sglang:
+class Sglang(PagedEngine):
     name = "sglang"
     routes = Routes(
         STANDARD | TOKENIZE | SCORING | OLLAMA_API,
         plain_reads("/model_info", "/get_model_info", "/ping", "/docs", "/openapi.json"),
     )
+    count_flag = "--enable-cache-report"
+    events_advice = (
+        "Its events hold prompts' tokens and go out on every interface. First close port 5557 to all but "
+        """Milepost, with a firewall or a container network; then add --kv-events-config '{"publisher": "zmq"}'. """
+        "Otherwise set kv-events = false in its [[backend]] table."
+    )
 
-    async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
-        if settings.engine == "auto" and not owned_by(cards, "sglang"):
-            return None
-        report = (await link.call("/v1/loads?include=core")).fields
+    def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
+        super().__init__(settings, client)
+        self._safe_fields: set[str] = set()  # that its flags make safe to steer with
+        self._open_sessions: dict[str, float] = {}  # when each was last used
+
+    @classmethod
+    def recognises(cls, cards: Sequence[Card]) -> bool:
+        return owned_by(cards, "sglang")
+
+    async def check_health(self) -> None:
+        """Ask nothing, since it answers /health by generating a token, which takes a second."""
+
+    async def describe(self, cards: Sequence[Card]) -> BackendInfo:
+        report = (await self.client.call("/v1/loads?include=core")).fields
         instance = str(report.get("process_start_time") or "")
-        info = (await link.call_once("/server_info", instance)).fields
+        flags = (await self.client.call_once("/server_info", instance)).fields
         ranks = report["loads"] if isinstance(report.get("loads"), list) else []
         running, waiting = (
             sum(whole_number(rank, name) or 0 for rank in ranks) for name in ("num_running_reqs", "num_waiting_reqs")
         )
-        page = whole_number(info, "page_size") or None
-        capacity = 0 if info.get("disable_radix_cache") else whole_number(info, "max_total_num_tokens") or None
-        return Description(
+        self.block = whole_number(flags, "page_size") or None
+        self.capacity = 0 if flags.get("disable_radix_cache") else whole_number(flags, "max_total_num_tokens") or None
+        self.advertised = _advertised(flags.get("kv_events"))
+        self._safe_fields = _safe_fields(flags)
+        return BackendInfo(
             cards,
-            settings.slots,
+            self.settings.slots,
             whole_number(cards[0], "max_model_len") if cards else None,
-            model=repr((info.get("model_path"), page, capacity)),
+            model=repr((flags.get("model_path"), self.block, self.capacity)),
             instance=instance,
-            props=tokenizer_props(self.name, cards),
-            levers=_levers(info),
-            block=page,
-            capacity=capacity,
+            props=tokenizer_props(cards, "text", skip_special_tokens=False),
             load=Load(running, waiting),
-            events=event_source(settings, _advertised(info.get("kv_events"))),
         )
 
-    def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
-        return paged_mirror(settings, description, most_entries)
+    async def maintain(self) -> None:
+        await super().maintain()
+        since = time.time() - SESSION_IDLE_SECONDS
+        await self._close_sessions(
+            [name for name, used in self._open_sessions.items() if used < since][:CLOSED_AT_ONCE]
+        )
 
-    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
-        ask, turn, fields = hinting.demand.ask, hinting.demand.turn, hinting.fields
-        if ask is None or ask.route not in HINTED_ROUTES:
+    async def close(self) -> None:
+        await super().close()
+        await self._close_sessions(list(self._open_sessions))
+
+    def abilities(self) -> list[str]:
+        return [*super().abilities(), *sorted(self._safe_fields)]
+
+    def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
+        if request.dialect not in HINTED_DIALECTS:
             return {}
-        usable = hinting.description.levers - fields.keys()
-        if turn.side:
+        usable, prompt = self._safe_fields - fields.keys(), request.prompt
+        if request.side:
             return {"priority": SIDE_PRIORITY} if "priority" in usable else {}
-        # Only a conversation that has come back is worth a session.
-        continued = 0 < ask.prompt.first_turn_end < ask.prompt.last_message_end
-        if "session_id" in usable and "session_params" not in fields and continued and hinting.sessions is not None:
-            name = f"milepost-{xxh3_64_hexdigest(ask.prompt.cut(ask.prompt.first_turn_end).keys)}"
-            if hinting.sessions.use(name):
+        has_returned = 0 < prompt.first_turn_end < prompt.last_message_end
+        if "session_id" in usable and "session_params" not in fields and has_returned:
+            name = f"milepost-{xxh3_64_hexdigest(prompt.cut(prompt.first_turn_end).keys)}"
+            if name in self._open_sessions or len(self._open_sessions) < MOST_SESSIONS:  # or it would never be closed
+                self._open_sessions[name] = time.time()
                 return {"session_id": name}
         return {}
 
+    async def _close_sessions(self, names: Sequence[str]) -> None:
+        for name in names:
+            used = self._open_sessions[name]
+            await self.client.call("/close_session", {"session_id": name})
+            if self._open_sessions[name] == used:  # or a request has opened it again meanwhile
+                del self._open_sessions[name]
 
-def _levers(info: Mapping[str, Any]) -> frozenset[str]:
+
+def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
     # With priority scheduling the field would reorder the queue; without it, one flag makes the field an error.
-    inert = info.get("enable_priority_scheduling") is False and not info.get("abort_on_priority_when_disabled")
+    inert = flags.get("enable_priority_scheduling") is False and not flags.get("abort_on_priority_when_disabled")
     usable = {
-        "priority": inert and info.get("radix_eviction_policy") == "priority",
-        "session_id": info.get("enable_session_radix_cache") is True,
+        "priority": inert and flags.get("radix_eviction_policy") == "priority",
+        "session_id": flags.get("enable_session_radix_cache") is True,
     }
-    return frozenset(name for name, safe in usable.items() if safe)
+    return {name for name, safe in usable.items() if safe}
 
 
 def _advertised(source: Any) -> EventSource | None:

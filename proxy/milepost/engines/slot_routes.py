@@ -1,39 +1,19 @@
 """The routes that save and restore a slot, which llama.cpp defined and Strata shares."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import orjson
-
-from milepost.config import BackendSettings
-from milepost.core.compat import Capabilities, CompatGroup
-from milepost.core.drivers import SlotDriver, StepFailed, Transfer, Unreachable
-from milepost.engines.engine import Description, whole_number
-from milepost.engines.link import NETWORK_ERRORS, Answer, Link
-
-
-@runtime_checkable
-class SavesSlots(Protocol):
-    """An engine with these routes. Its mirror is a `SlotMirror`."""
-
-    def driver(self, link: Link) -> SlotDriver: ...
-
-    async def probe_capabilities(
-        self,
-        link: Link,
-        settings: BackendSettings,
-        description: Description,
-        groups: Sequence[CompatGroup],
-        founder: str,
-    ) -> tuple[Capabilities, CompatGroup | None]:
-        """Find out what its files can do, and which of `groups` it belongs to, if not a new one. Raises StepFailed."""
+from milepost.core.plan import Transfer
+from milepost.core.protocols import StepFailed, Unreachable
+from milepost.engines.base import whole_number
+from milepost.engines.client import NETWORK_ERRORS, Answer, BackendClient
 
 
 class SlotRoutes:
     """A `SlotDriver` for an engine that can save and restore, and nothing more."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: BackendClient) -> None:
+        self._client = client
 
     async def instance(self) -> str:
         return ""
@@ -45,7 +25,7 @@ class SlotRoutes:
         return ()
 
     async def can_save(self) -> bool:
-        """An engine without a save path says so before it finds the action unknown, so no slot is touched."""
+        """Ask for an unknown action. An engine without a save path says so before it finds that out."""
         return (await self.call("/slots/0?action=none", {})).status == 400
 
     async def save(self, slot: int, name: str) -> Transfer:
@@ -63,12 +43,12 @@ class SlotRoutes:
     async def erase(self, slot: int) -> None:
         await self._act(slot, "erase", {})
 
-    async def scrub(self, slot: int, adapters: object = None) -> None:
+    async def scrub(self, slot: int) -> None:
         raise StepFailed("the engine cannot scrub a slot")
 
     async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Answer:
         try:
-            return await self._link.call(path, None if body is None else orjson.dumps(body))
+            return await self._client.call(path, body)
         except NETWORK_ERRORS as error:
             raise Unreachable(type(error).__name__) from error
 

@@ -2,7 +2,7 @@
 
 import re
 
-from milepost.gateway.refusal import Refusal
+from milepost.core.errors import ProxyError
 from milepost_tokenizers.steps import Steps
 
 SHORTEST_CHECKED = 1 << 20  # bytes; no shorter body is dear enough to be worth the count
@@ -49,4 +49,8 @@ def parsed_size(body: bytes) -> Steps[int]:
 
 def _check(count: int, most: int, what: str) -> None:
     if count > most:
-        raise Refusal(413, "request_too_complex", f"The request body has over {most:,} JSON {what}.")
+        raise ProxyError(413, "request_too_complex", f"The request body has over {most:,} JSON {what}.")
+
+
+def too_large(limit: int) -> ProxyError:
+    return ProxyError(413, "request_too_large", f"The request body is over {limit} bytes. Raise Milepost's --max-body.")

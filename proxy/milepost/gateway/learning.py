@@ -1,111 +1,204 @@
-"""The learn phase: what an attempt says about the backend, and the record of the request."""
+"""The learn phase: end the lease with what the attempt says about its backend, and record the request."""
 
-from typing import Any
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import structlog
 
-from milepost.cache.mirror import Ask, Outcome, Verdict
+from milepost.core.backend_state import BackendState
+from milepost.core.protocols import StepFailed
+from milepost.core.request import Lease, Usage
+from milepost.dialects import Reply
+from milepost.engines.timing import inferred_reuse
+from milepost.gateway.choosing import note_hung
+from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
-from milepost.insight.causes import Diagnosis
-from milepost.insight.history import History
-from milepost.insight.tally import RECURRING
-from milepost.insight.wording import ADVICE
+from milepost.insight.advice import ADVICE
+from milepost.insight.history import RECURRING
 from milepost.metrics import Metrics
-from milepost.state.claims import Report
-from milepost.store.plan import Progress
 
 log = structlog.get_logger()
 
-SHORT_REPLY = 8  # tokens; an unstreamed answer this short took about as long as its prefill
+SHORT_OUTPUT = 8  # tokens; an unstreamed answer this short took about as long as its prefill
+READ_BACK_SECONDS = 1.0  # the slot stays leased meanwhile
 LOGGED_PATH = 200
 
 
-def report(attempt: Attempt, progress: Progress, arrived: float, now: float) -> Report:
+def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
+    """Release the attempt's lease. This is the one exit, and it never waits, so a cancellation cannot cut it short."""
+    usage, lease, backend = Usage(), attempt.lease, attempt.backend
+    attempt.exchange = None
+    with context.metrics.survive("learn"):
+        _stop_watching(context, exchange, attempt)
+        if lease.request and attempt.sent is not None and attempt.status in (None, 200):
+            state, reports_reuse = context.state.ledger.backends[backend.name], backend.engine.info.reports_reuse
+            complete_reply(attempt.reply, lease, state, sent=attempt.sent, reports_reuse=reports_reuse)
+            if not (attempt.broken or attempt.reply.failed):
+                timing = Timing(exchange.arrived, attempt.sent, attempt.first_byte, context.clock(), attempt.streamed)
+                usage = usage_of(lease, attempt.reply, timing)
+        if exchange.pool and exchange.identity and attempt.reply.prompt_tokens:
+            exchange.pool.identifier.observe(exchange.identity, attempt.reply.prompt_tokens)
+    if lease.candidate.read_back and usage.finished and lease.request and lease.request.steer:
+        task = asyncio.create_task(_read_back(context, attempt, usage))
+        context.reading_back.add(task)
+        task.add_done_callback(context.reading_back.discard)
+    else:
+        _release(context, attempt, usage)
+
+
+class Timing(NamedTuple):
+    """When things happened to one attempt."""
+
+    arrived: float
+    sent: float
+    first_byte: float | None
+    ended: float
+    streamed: bool
+
+
+def complete_reply(reply: Reply, lease: Lease, state: BackendState, *, sent: float, reports_reuse: bool) -> None:
+    """Fill in from timing what the engine does not say: how long it prefilled and, if need be, how much it reused."""
+    request, source = lease.request, lease.candidate.source
+    had_to_load = request and source is None and request.model in state.load_seconds
+    if reply.prefill_seconds is None and reply.first_token is not None and not had_to_load:
+        reply.prefill_seconds = reply.first_token - sent
+    if reports_reuse:
+        return
+    reply.cached_tokens = None
+    if request and source and reply.prefill_seconds is not None and state.prefill_rate:
+        tokens = reply.prompt_tokens or request.prompt.tokens
+        predicted, shared = (min(each, tokens - 1) for each in (lease.candidate.reuse, source.common(request.prompt)))
+        reused = inferred_reuse(tokens, predicted, shared, seconds=reply.prefill_seconds, rate=state.prefill_rate)
+        reply.cached_tokens, reply.inferred = reused, reused is not None
+
+
+def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
     """Sum up an attempt for the ledger, in the prompt's own tokens."""
-    ask, bid, reply = attempt.claim.demand.ask, attempt.claim.bid, attempt.reply
-    if ask is None or attempt.sent is None or attempt.broken or reply.failed or attempt.status not in (None, 200):
-        return Report()
-    if attempt.first_byte is None:
-        return Report(Outcome(_reached_when_cancelled(attempt, ask, now - attempt.sent)))
-    tokens, cached = ask.prompt.tokens, reply.cached_tokens
+    assert lease.request is not None
+    tokens, candidate = lease.request.prompt.tokens, lease.candidate
+    if timing.first_byte is None:  # engines keep the batches that they had prefilled, so a retry belongs there
+        expected = candidate.cost.prefill
+        share = min((timing.ended - timing.sent) / expected, 1.0) if expected else 1.0
+        return Usage(reached=max(candidate.reuse + int((tokens - candidate.reuse) * share), 1))
+
     scale = tokens / reply.prompt_tokens if reply.prompt_tokens else 1.0
-    cached = cached and round(cached * scale)
+    cached = reply.cached_tokens and round(reply.cached_tokens * scale)
     # The mirror was told of a restore that did not happen, and must not blame its own rules.
-    as_planned = not (bid.plan and bid.plan.restore) or progress.restored
-    output = round((reply.output_tokens or 0) * scale)
-    outcome = Outcome(tokens, output, cached if as_planned else None, reply.prompt_tokens)
+    restore_failed = candidate.plan and candidate.plan.restore and not (lease.progress and lease.progress.restored)
     prefill = reply.prefill_seconds
-    if prefill is None and not attempt.streamed and (reply.output_tokens or SHORT_REPLY + 1) <= SHORT_REPLY:
-        prefill = attempt.first_byte - attempt.sent
-    rest = now - attempt.sent - (bid.cost.read if prefill is None else prefill)
-    read = tokens - (bid.offer.reuse if cached is None else cached)
-    first = attempt.first_byte - arrived if attempt.streamed or prefill is None else attempt.sent - arrived + prefill
-    return Report(outcome, read, prefill, max(rest, 1e-3), cached, reply.finished, first, reply.inferred)
+    if prefill is None and not timing.streamed and 0 < (reply.output_tokens or 0) <= SHORT_OUTPUT:
+        prefill = timing.first_byte - timing.sent
+    first_token = timing.first_byte if timing.streamed or prefill is None else timing.sent + prefill
+    prefill_end = timing.sent + (candidate.cost.prefill if prefill is None else prefill)
+    return Usage(
+        reached=tokens,
+        output=round((reply.output_tokens or 0) * scale),
+        cached=None if restore_failed else cached,
+        counted=reply.prompt_tokens,
+        reported_cached=cached,
+        inferred=reply.inferred,
+        prefilled=tokens - (candidate.reuse if cached is None else cached),
+        prefill_seconds=prefill,
+        output_seconds=max(timing.ended - prefill_end, 1e-3),
+        first_token=first_token - timing.arrived,
+        finished=reply.finished,
+    )
 
 
-def note_finding(history: History, request: str) -> Diagnosis | None:
-    """The diagnosis of a request that has just ended. Warns if it makes a pattern a finding."""
-    if not history.records or (latest := history.records[-1]).id != request:
-        return None
-    pattern = latest.diagnosis.pattern
-    if pattern and history.tally.recurrences[pattern].count == RECURRING:
-        log.warning(ADVICE[pattern].title, fix=ADVICE[pattern].fix, id=request)
-    return latest.diagnosis
+def _stop_watching(context: Context, exchange: Exchange, attempt: Attempt) -> None:
+    """Tell the backend's health what the attempt has shown, and note whether its client gave up on a hang."""
+    backend, task = attempt.backend, asyncio.current_task()
+    if attempt not in backend.evidence.requests:
+        return
+    backend.evidence.requests.remove(attempt)
+    if attempt.heard is not None:
+        backend.evidence.note_progress(attempt.heard)
+    given_up = task and task.cancelling() and not exchange.error
+    if given_up and backend.evidence.note_given_up(
+        attempt, attempt.lease.candidate.cost.prefill, backend.client.clock.now
+    ):
+        note_hung(context, exchange, backend.name)
 
 
-def _reached_when_cancelled(attempt: Attempt, ask: Ask, seconds: float) -> int:
-    """Engines keep the batches that they had read, so a client's retry belongs on the same backend."""
-    bid = attempt.claim.bid
-    share = min(seconds / bid.cost.read, 1.0) if bid.cost.read else 1.0
-    return max(bid.offer.reuse + int((ask.prompt.tokens - bid.offer.reuse) * share), 1)
+async def _read_back(context: Context, attempt: Attempt, usage: Usage) -> None:
+    """Find out which slot the engine picked. The client has had its answer."""
+    try:
+        with suppress(StepFailed, TimeoutError):
+            if driver := attempt.backend.engine.driver():
+                usage = replace(usage, slot_lengths=await asyncio.wait_for(driver.inspect(), READ_BACK_SECONDS))
+    finally:
+        _release(context, attempt, usage)
 
 
-def record(exchange: Exchange, metrics: Metrics, now: float) -> None:
-    """One line and the counters. Neither holds prompt text, keys or the query string."""
-    request, attempt = exchange.request, exchange.attempt
-    backend = attempt.claim.bid.backend if attempt else ""
+def _release(context: Context, attempt: Attempt, usage: Usage) -> None:
+    """End the lease, take its diagnosis, and warn if that makes a client's pattern a finding."""
+    with context.metrics.survive("learn"):
+        context.state.release(attempt.lease, usage)
+        history, request = context.state.ledger.history, attempt.lease.request
+        if request and usage.first_token is not None and history.records and history.records[-1].id == request.id:
+            attempt.diagnosis = history.records[-1].diagnosis
+            pattern = attempt.diagnosis.pattern
+            if pattern and history.tally.recurrences[pattern].count == RECURRING:
+                log.warning(ADVICE[pattern].title, fix=ADVICE[pattern].fix, id=request.id)
+
+
+def record(context: Context, exchange: Exchange) -> None:
+    """Write the request's line in the log, and count it. Neither holds prompt text, keys or the query string."""
+    http, attempt, now = exchange.http, exchange.attempt, context.clock()
+    backend = attempt.backend.name if attempt else ""
     line: dict[str, Any] = {
         "id": exchange.id,
-        "method": request.method,
-        "path": request.rel_url.raw_path[:LOGGED_PATH],
+        "method": http.method,
+        "path": http.rel_url.raw_path[:LOGGED_PATH],
         "status": exchange.status,
         "seconds": round(now - exchange.arrived, 4),
         "backend": backend or None,
         "model": exchange.pool.model if exchange.pool else None,
-        "tenant": exchange.tenant.name if exchange.tenant else None,
+        "tenant": exchange.tenant_name or None,
         "error": exchange.error,
         "retried": exchange.tried or None,
     }
-    metrics.requests.labels(backend, exchange.route or "refused", exchange.status).inc()
+    context.metrics.requests.labels(backend, exchange.route or "refused", exchange.status).inc()
     if attempt and exchange.dialect:
         line |= _routing(exchange, attempt)
-        _count(exchange, attempt, metrics)
+        _count(exchange, attempt, context.metrics)
     say = log.warning if exchange.error else log.info
     say("request", **{key: value for key, value in line.items() if value is not None})
+    if context.recorder:
+        context.recorder.note(exchange, now)
+
+
+def _verdict(reply: Reply) -> str:
+    if reply.cached_tokens is None:
+        return "unknown"
+    return ("inferred_" if reply.inferred else "") + ("hit" if reply.cached_tokens else "miss")
 
 
 def _routing(exchange: Exchange, attempt: Attempt) -> dict[str, Any]:
-    bid, identity, reply = attempt.claim.bid, exchange.identity, attempt.reply
-    return {
-        "prompt_tokens": identity.prompt.tokens if identity else None,
-        "count": ("exact" if identity.exact else "approximate") if identity else None,
-        "predicted_reuse": bid.offer.reuse if identity else None,
+    candidate, reply = attempt.lease.candidate, attempt.reply
+    line: dict[str, Any] = {}
+    if identity := exchange.identity:
+        count = "exact" if identity.exact else "approximate"
+        line = {"prompt_tokens": identity.prompt.tokens, "count": count, "predicted_reuse": candidate.reuse}
+    return line | {
         "cached_tokens": None if reply.inferred else reply.cached_tokens,
-        "cache": str(Verdict.of(reply.cached_tokens, reply.inferred)),
+        "cache": _verdict(reply),
         "cause": attempt.diagnosis.cause if attempt.diagnosis else None,
-        "hint": bid.offer.hint,
-        "steps": list(bid.plan.step_names) or None if bid.plan else None,
-        "waited": round(attempt.claim.started - exchange.arrived, 4),
+        "hint": candidate.hint,
+        "steps": list(candidate.plan.step_names) or None if candidate.plan else None,
+        "waited": round(attempt.lease.started - exchange.arrived, 4),
     }
 
 
 def _count(exchange: Exchange, attempt: Attempt, metrics: Metrics) -> None:
     if attempt.status != 200 or attempt.first_byte is None:
         return
-    backend, reply = attempt.claim.bid.backend, attempt.reply
+    backend, reply = attempt.backend.name, attempt.reply
     metrics.first_byte.labels(backend).observe(attempt.first_byte - exchange.arrived)
-    metrics.lookups.labels(backend, Verdict.of(reply.cached_tokens, reply.inferred)).inc()
-    metrics.predicted_tokens.labels(backend).inc(attempt.claim.bid.offer.reuse)
+    metrics.lookups.labels(backend, _verdict(reply)).inc()
+    metrics.predicted_tokens.labels(backend).inc(attempt.lease.candidate.reuse)
     metrics.prompt_tokens.labels(backend).inc(reply.prompt_tokens or 0)
     metrics.cached_tokens.labels(backend).inc(0 if reply.inferred else reply.cached_tokens or 0)
     if attempt.diagnosis and attempt.diagnosis.cause:

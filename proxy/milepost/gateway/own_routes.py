@@ -1,88 +1,81 @@
 """The routes that Milepost answers from what it already knows."""
 
-import asyncio
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-import orjson
+import msgspec
 from aiohttp import web
 
-from milepost.config import Settings
-from milepost.gateway.access import has_any_key
-from milepost.gateway.fleet import Fleet
-from milepost.gateway.origins import check_host, check_origin, is_own_host
-from milepost.gateway.refusal import Refusal
-from milepost.gateway.traffic import Traffic
-from milepost.metrics import CONTENT_TYPE, Metrics
-from milepost.state.interface import State
+from milepost.core.errors import ProxyError
+from milepost.gateway.access import check_host, check_origin, cors_headers, has_any_key, is_own_host
+from milepost.gateway.answering import error_response
+from milepost.gateway.context import Context
+from milepost.gateway.exchange import Exchange
+from milepost.gateway.routes import is_listing
+from milepost.metrics import CONTENT_TYPE
 
 ANY_ORIGIN = {"Access-Control-Allow-Origin": "*"}
 
 
-@dataclass(frozen=True, slots=True)
-class OwnRoutes:
-    settings: Settings
-    fleet: Fleet
-    state: State
-    waiting: Sized
-    traffic: Traffic
-    metrics: Metrics
-    warm: asyncio.Event
+async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
+    fleet, cors = context.fleet, cors_headers(exchange.http.headers, context.settings)
+    if is_listing(exchange.path):
+        return _json(fleet.listing(exchange.path), headers=cors)
+    cards, wanted = fleet.cards(), exchange.path.partition("/models/")[2]
+    if not wanted:
+        return _json({"object": "list", "data": cards}, headers=cors)
+    for card in cards:
+        if card["id"] == wanted:
+            return _json(card, headers=cors)
+    raise fleet.unknown(wanted)
 
-    def answer(self, request: web.BaseRequest) -> web.Response | None:
-        """Health and metrics need no key and are not logged."""
-        if request.method not in ("GET", "HEAD"):
-            return None
-        match request.path:
-            case "/healthz":
-                return _json({"status": "ok"}, headers=ANY_ORIGIN)
-            case "/readyz" | "/health" | "/v1/health":
-                return self._readiness(request.headers)
-            case "/metrics":
-                return self._metrics(request)
-        return None
 
-    def models(self, path: str) -> web.Response:
-        if path.startswith("/api/"):
-            return _json(self.fleet.listing(path))
-        cards = self.fleet.cards()
-        wanted = path.partition("/models/")[2].rstrip("/")
-        if not wanted:
-            return _json({"object": "list", "data": cards})
-        for card in cards:
-            if card["id"] == wanted:
-                return _json(card)
-        raise self.fleet.unknown(wanted)
+async def liveness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    return _json({"status": "ok"}, headers=ANY_ORIGIN)
 
-    def _readiness(self, headers: Mapping[str, str]) -> web.Response:
-        ready = self.warm.is_set() and self.fleet.ready
-        status = "draining" if self.traffic.draining else "ok" if ready else "unavailable"
-        code = 200 if status == "ok" else 503
-        # Backends are named after their addresses, which a web page must not learn. A balancer needs only the status.
-        if "Origin" in headers or not (is_own_host(headers, self.settings) or has_any_key(headers, self.settings)):
-            return _json({"status": status}, code, ANY_ORIGIN)
-        health = {name: str(backend.health) for name, backend in self.fleet.backends.items()}
-        return _json({"status": status, "state": self.state.status, "backends": health}, code)
 
-    def _metrics(self, request: web.BaseRequest) -> web.Response:
-        if not has_any_key(request.headers, self.settings):  # the labels name the backends
-            try:
-                check_host(request.headers, self.settings)
-                check_origin(request.headers, self.settings)
-            except Refusal as refusal:
-                return refusal.response(request)
-        self.metrics.up.clear()
-        self.metrics.in_flight.clear()
-        for name, backend in self.fleet.backends.items():
-            standing = self.state.ledger.standings.get(name)
-            self.metrics.up.labels(name).set(backend.usable)
-            self.metrics.in_flight.labels(name).set(len(standing.running) if standing else 0)
-        self.metrics.waiting.set(len(self.waiting))
-        self.metrics.shared.set(self.state.status == "shared")
-        self.metrics.store_bytes.set(store.catalogue.size if (store := self.state.ledger.store) else 0)
-        return web.Response(body=self.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+async def readiness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    status = "ok" if context.warm.is_set() and context.fleet.serving(None) else "unavailable"
+    if context.traffic.draining:
+        status = "draining"
+    code, headers, settings = 200 if status == "ok" else 503, http.headers, context.settings
+    # Backends are named after their addresses, which a web page must not learn. A balancer needs only the status.
+    if "Origin" in headers or not (is_own_host(headers, settings) or has_any_key(headers, settings)):
+        return _json({"status": status}, code, ANY_ORIGIN)
+    health = {name: str(backend.health) for name, backend in context.fleet.backends.items()}
+    return _json({"status": status, "state": context.state.status, "backends": health}, code)
+
+
+async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    metrics, ledger = context.metrics, context.state.ledger
+    if not has_any_key(http.headers, context.settings):  # the labels name the backends
+        try:
+            check_host(http.headers, context.settings)
+            check_origin(http.headers, context.settings)
+        except ProxyError as error:
+            return error_response(error, http.path)
+    metrics.up.clear()
+    metrics.in_flight.clear()
+    for name, backend in context.fleet.backends.items():
+        metrics.up.labels(name).set(backend.usable)
+        metrics.in_flight.labels(name).set(len(ledger.backends[name].running) if name in ledger.backends else 0)
+    metrics.waiting.set(len(context.queue))
+    metrics.shared.set(context.state.status == "shared")
+    metrics.store_bytes.set(ledger.store.catalogue.size if ledger.store else 0)
+    return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+
+
+# These need no key.
+UNLOGGED = {
+    "/healthz": liveness,
+    "/readyz": readiness,
+    "/health": readiness,
+    "/v1/health": readiness,
+    "/metrics": scrape,
+}
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    return web.Response(status=status, body=orjson.dumps(value), content_type="application/json", headers=headers)
+    return web.Response(
+        status=status, body=msgspec.json.encode(value), content_type="application/json", headers=headers
+    )

@@ -1,156 +1,152 @@
 """The relay phase: bytes up, bytes back. Only the usage of a primed request is ever changed."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Awaitable
+from contextlib import suppress
 
 import aiohttp
-import orjson
+import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
+from milepost.core.errors import ProxyError
 from milepost.dialects import ReplyWatcher
-from milepost.dialects.priming import as_unprimed
-from milepost.engines.clock import LoopClock
-from milepost.engines.link import NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Link, Vanished
-from milepost.gateway.exchange import Attempt, Exchange
-from milepost.gateway.headers import end_to_end
-from milepost.gateway.refusal import Refusal
-from milepost.gateway.retrying import has_effects
-from milepost.state.changes import Noted
+from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Vanished
+from milepost.gateway import streams
+from milepost.gateway.choosing import has_effects
+from milepost.gateway.context import Context
+from milepost.gateway.exchange import Attempt, Exchange, NotServed
+from milepost.gateway.headers import STREAM_HEADER, end_to_end, upstream_headers
+from milepost.state.changes import ResponseStored
 
 OWN_HEADERS = "x-milepost-backend, x-milepost-prompt-tokens, x-milepost-predicted-reuse, x-request-id"
 EVENT_STREAM = "text/event-stream"
 STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
+NOT_STORED_HERE = (400, 404)
 LONGEST_ERROR = 64 * 1024
 QUOTED_ERROR = 1000
 
 
-class NotServed(Exception):
-    """Nothing of this backend's has reached the client."""
+async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse:
+    """Send the request and pass on its answer. Raises NotServed while another backend could still be asked."""
+    upstream = await _send(context, exchange, attempt)
+    try:
+        attempt.status = upstream.status
+        if upstream.status != 200 and _is_for_another(context, exchange, upstream.status):
+            raise NotServed(f"status {upstream.status}")
+        attempt.streamed = _content_type(upstream) in STREAM_TYPES
+        if exchange.dialect and upstream.status == 200 and _plain(upstream):
+            attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
+        if exchange.early:
+            await _require_events(upstream)
+        return await _copy(context, exchange, attempt, upstream)
+    finally:
+        # A socket whose response is complete is already back in the pool. Closing any other stops the engine.
+        upstream.close()
 
-    def __init__(
-        self, reason: str, *, unreachable: BaseException | None = None, lost: bool = False, untouched: bool = False
-    ) -> None:
-        super().__init__(reason)
-        self.unreachable = unreachable
-        self.lost = lost  # it was sent, and may be what broke the backend
-        self.untouched = untouched  # it was lost before the backend could have worked on it
+
+def _is_for_another(context: Context, exchange: Exchange, status: int) -> bool:
+    """Tell whether to ask the next backend. A response id that Milepost has not seen is offered to each in turn."""
+    unknown_id = exchange.response_id and not exchange.owner and status in NOT_STORED_HERE
+    return (
+        bool(status in BUSY or unknown_id)
+        and len(context.fleet.serving(exchange.pool, exchange.owner, exchange.tried)) > 1
+    )
 
 
-class Relay:
-    def __init__(self, clock: Callable[[], float], note_response: Callable[[Noted], object]) -> None:
-        self._clock = clock
-        self._note_response = note_response
+async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aiohttp.ClientResponse:
+    http, backend, settings = exchange.http, attempt.backend, context.settings
+    watched = exchange.dialect is not None
+    headers = upstream_headers(
+        http.headers, exchange.id, backend.client.credentials, own_key=settings.guarded, watched=watched
+    )
+    if stream := headers.popall(STREAM_HEADER, [""])[0]:
+        headers[STREAM_HEADER] = streams.prefix_for(exchange.tenant, settings) + stream
+        attempt.outlives_client = watched and backend.engine.resumable_streams
+    body = attempt.body if attempt.body or http.body_exists else None
+    attempt.sent = context.clock()
+    try:
+        # A pooled socket may have to be tried twice, and a request with effects must not be.
+        return await backend.client.send(
+            http.method, http.rel_url.raw_path_qs, headers, body, fresh=has_effects(exchange)
+        )
+    except NEVER_CONNECTED as error:
+        attempt.sent = None
+        raise NotServed("no connection", unreachable=error) from error
+    except Vanished as error:
+        attempt.broken = True
+        raise NotServed("no connection", unreachable=error.cause, lost=True, untouched=True) from error
+    except NETWORK_ERRORS as error:
+        attempt.broken = True
+        raise NotServed(type(error).__name__, lost=True, untouched=isinstance(error, ClosedAtOnce)) from error
 
-    async def run(
-        self,
-        exchange: Exchange,
-        attempt: Attempt,
-        link: Link,
-        headers: Mapping[str, str],
-        body: bytes,
-        pass_over: Collection[int],
-    ) -> web.StreamResponse:
-        """`pass_over` lists the statuses that another backend should be asked about."""
-        upstream = await self._open(exchange, attempt, link, headers, body)
-        try:
-            attempt.status = upstream.status
-            if upstream.status in pass_over:
-                raise NotServed(f"status {upstream.status}")
-            attempt.streamed = upstream.content_type in STREAM_TYPES
-            if exchange.dialect and upstream.status == 200 and _plain(upstream):
-                attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
-            if exchange.early:
-                await _require_events(upstream)
-            return await self._copy(exchange, attempt, upstream, link.clock)
-        finally:
-            # A socket whose response is complete is already back in the pool. Closing any other stops the engine.
-            upstream.close()
 
-    async def _open(
-        self, exchange: Exchange, attempt: Attempt, link: Link, headers: Mapping[str, str], body: bytes
-    ) -> aiohttp.ClientResponse:
-        request = exchange.request
-        payload = body if body or request.body_exists else None
-        path = request.rel_url.raw_path_qs
-        attempt.sent = self._clock()
-        try:
-            # A pooled socket may have to be tried twice, and a request with effects must not be.
-            return await link.send(request.method, path, headers, payload, fresh=has_effects(exchange))
-        except NEVER_CONNECTED as error:
-            attempt.sent = None
-            raise NotServed("no connection", unreachable=error) from error
-        except Vanished as error:
-            attempt.broken = True
-            raise NotServed("no connection", unreachable=error.cause, lost=True, untouched=True) from error
-        except NETWORK_ERRORS as error:
-            attempt.broken = True
-            raise NotServed(type(error).__name__, lost=True, untouched=isinstance(error, ClosedAtOnce)) from error
-
-    async def _copy(
-        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
-    ) -> web.StreamResponse:
-        response = exchange.response
-        if response is None:
-            response = await self._begin(exchange, attempt, upstream, clock)
-        exchange.status, events = response.status, exchange.events
-        while chunk := await self._next(exchange, attempt, upstream, clock):
-            if events:
-                events.note(chunk)
-            with _client_may_leave(attempt):
-                await response.write(chunk)
-        if attempt.watcher and attempt.streamed and not attempt.reply.finished:
-            attempt.broken = True
-        if not attempt.broken:
-            return response
-        if exchange.early and events and events.untouched:
-            raise NotServed("no body", lost=True)
-        raise Refusal(502, "backend_died", f"Backend {attempt.claim.bid.backend} stopped before the answer's end.")
-
-    async def _begin(
-        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
-    ) -> web.StreamResponse:
+async def _copy(
+    context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+) -> web.StreamResponse:
+    response, chunk = exchange.response, b""
+    if response is None:
         # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
         events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
-        chunk = b"" if attempt.streamed else await self._next(exchange, attempt, upstream, clock)
-        if attempt.broken or _takes_events(upstream):
+        if not attempt.streamed:
+            chunk = await _next(context, exchange, attempt, upstream)
+        if events and (attempt.broken or _takes_events(upstream)):
             exchange.events = events
         if attempt.broken:
             raise NotServed("no body", lost=True)
         headers = _headers(exchange, attempt, upstream)
+        if chunk and upstream.content.at_eof():  # so the headers and the body leave in one write
+            headers.popall("Content-Length", None)
+            return web.Response(status=upstream.status, headers=headers, body=chunk)
         response = exchange.response = web.StreamResponse(status=upstream.status, headers=headers)
-        with _client_may_leave(attempt):
-            await response.prepare(exchange.request)
-            if chunk:
-                await response.write(chunk)
+        await _to_client(attempt, response.prepare(exchange.http))
+
+    exchange.status, events = response.status, exchange.events
+    while chunk := chunk or await _next(context, exchange, attempt, upstream):
+        if events:
+            events.note(chunk)
+        await _to_client(attempt, response.write(chunk))
+        chunk = b""
+    if attempt.watcher and attempt.streamed and not attempt.reply.finished:
+        attempt.broken = True
+    if not attempt.broken:
         return response
-
-    async def _next(
-        self, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, clock: LoopClock
-    ) -> bytes:
-        """The next bytes, noted before the client can act on them; empty at the end."""
-        try:
-            chunk = await upstream.content.readany()
-        except NETWORK_ERRORS:
-            attempt.broken = True
-            return b""
-        attempt.heard = clock.now
-        if attempt.unprimed is not None:
-            chunk = as_unprimed(chunk, attempt.unprimed)
-        if chunk and attempt.first_byte is None:
-            attempt.first_byte = self._clock()
-        if watcher := attempt.watcher:
-            watcher.feed(chunk, self._clock())
-            attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
-            controlled = attempt.reply.completion_id if exchange.fields.get("reasoning_control") else None
-            if (name := attempt.reply.response_id or controlled) and not attempt.noted:
-                attempt.noted = True
-                self._note_response(Noted(name, attempt.claim.bid.backend, exchange.tenant_name))
-        return chunk
+    if exchange.early and events and events.untouched:
+        raise NotServed("no body", lost=True)
+    raise ProxyError(502, "backend_died", f"Backend {attempt.backend.name} stopped before the answer's end.")
 
 
-def _client_may_leave(attempt: Attempt) -> AbstractContextManager[None]:
-    return suppress(ConnectionError) if attempt.outlives_client else nullcontext()
+async def _to_client(attempt: Attempt, writing: Awaitable[object]) -> None:
+    try:
+        await writing
+    except ConnectionError:
+        if not attempt.outlives_client:
+            raise
+
+
+async def _next(context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> bytes:
+    """Give the next bytes, or none at the end. They are noted before the client can act on them."""
+    try:
+        chunk = await upstream.content.readany()
+    except NETWORK_ERRORS:
+        attempt.broken = True
+        return b""
+    attempt.heard, now = attempt.backend.client.clock.now, context.clock()
+    if attempt.unprime:
+        chunk = attempt.unprime(chunk)
+    if chunk and attempt.first_byte is None:
+        attempt.first_byte = now
+    if watcher := attempt.watcher:
+        watcher.feed(chunk, now)
+        reply = attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
+        name = reply.response_id or (reply.completion_id if exchange.fields.get("reasoning_control") else None)
+        if name and not attempt.response_stored:
+            attempt.response_stored = True
+            context.state.record(ResponseStored(name, attempt.backend.name, exchange.tenant_name))
+    return chunk
+
+
+def _content_type(upstream: aiohttp.ClientResponse) -> str:
+    return upstream.headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
 def _plain(upstream: aiohttp.ClientResponse) -> bool:
@@ -158,34 +154,36 @@ def _plain(upstream: aiohttp.ClientResponse) -> bool:
 
 
 def _takes_events(upstream: aiohttp.ClientResponse) -> bool:
-    return upstream.content_type == EVENT_STREAM and upstream.content_length is None and _plain(upstream)
+    return _content_type(upstream) == EVENT_STREAM and upstream.content_length is None and _plain(upstream)
 
 
 async def _require_events(upstream: aiohttp.ClientResponse) -> None:
-    """The client has been promised a stream of events, so any other answer becomes an error in it."""
+    """Turn any other answer into an error, since the client has been promised a stream of events."""
     if upstream.status == 200:
-        if upstream.content_type in ("application/json", "application/x-ndjson") or not _plain(upstream):
-            raise Refusal(502, "backend_did_not_stream", "The backend did not answer with a stream of events.")
+        if _content_type(upstream) in ("application/json", "application/x-ndjson") or not _plain(upstream):
+            raise ProxyError(502, "backend_did_not_stream", "The backend did not answer with a stream of events.")
         return
     body = b""
     with suppress(*NETWORK_ERRORS):
         while len(body) < LONGEST_ERROR and (chunk := await upstream.content.readany()):
             body += chunk
     error = None
-    with suppress(orjson.JSONDecodeError):
-        error = document.get("error") if isinstance(document := orjson.loads(body), dict) else None
+    with suppress(ValueError, RecursionError):
+        error = msgspec.json.decode(body, type=dict).get("error")
     message = f"The backend answered {upstream.status}: {body[:QUOTED_ERROR].decode(errors='replace')}"
-    raise Refusal(upstream.status, "backend_error", message, error=error if isinstance(error, dict) else None)
+    raise ProxyError(
+        upstream.status, "backend_error", message, backend_error=error if isinstance(error, dict) else None
+    )
 
 
 def _headers(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
     headers = end_to_end(upstream.headers)
     headers["x-request-id"] = exchange.id
-    headers["x-milepost-backend"] = attempt.claim.bid.backend
+    headers["x-milepost-backend"] = attempt.backend.name
     if exchange.identity:
         headers["x-milepost-prompt-tokens"] = str(exchange.identity.prompt.tokens)
-        headers["x-milepost-predicted-reuse"] = str(attempt.claim.bid.offer.reuse)
-    if attempt.unprimed is not None:
+        headers["x-milepost-predicted-reuse"] = str(attempt.lease.candidate.reuse)
+    if attempt.unprime:
         headers.popall("Content-Length", None)
     if attempt.streamed:
         headers["X-Accel-Buffering"] = "no"

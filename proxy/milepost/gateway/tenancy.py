@@ -1,25 +1,17 @@
-"""Keep tenants' caches apart: by the engine's salt, by backend, or on llama.cpp by slot."""
+"""Keep tenants' caches apart: by the engine's salt, by backend, or by slot."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import structlog
 
-from milepost.config import Settings, Tenant
-from milepost.core.drivers import StepFailed
-from milepost.core.isolation import SIMILARITY, stays_in_slot
-from milepost.engines.backend import Backend
-from milepost.engines.llamacpp.driver import LlamaDriver
-from milepost.engines.llamacpp.mirror import LENGTH_SLACK
-from milepost.gateway.access import salt_for
+from milepost.config import Settings
+from milepost.core.errors import ProxyError
+from milepost.fleet.pools import Backend, Pool
 from milepost.gateway.exchange import Attempt, Exchange
-from milepost.gateway.fleet import Pool
-from milepost.gateway.refusal import Refusal
-from milepost.state.claims import Claim
 from milepost.state.grants import Occupancy, grant, tenants_by_backend, to_grant
-from milepost.state.interface import State
+from milepost.state.local import State
 
 log = structlog.get_logger()
 
@@ -31,17 +23,14 @@ NO_BACKEND = (
 
 @dataclass(frozen=True, slots=True)
 class Tenancy:
-    """Whoever uses --api-key counts as one more tenant, whose name is empty."""
+    """Applies only where there are tenants. Whoever uses --api-key then counts as one more, whose name is empty."""
 
     settings: Settings
     state: State
     clock: Callable[[], float]
 
-    async def pool_for(self, tenant: Tenant | None, pool: Pool) -> Pool:
-        """Narrow a pool to the backends that a tenant may use, and give it some if it is owed any. Raises Refusal."""
-        if not self.settings.tenants:
-            return pool
-        name = tenant.name if tenant else ""
+    async def pool_for(self, name: str, pool: Pool) -> Pool:
+        """Narrow a pool to the backends that a tenant may use, and give it some if it is owed any."""
         if self._owed(name, pool):
             await self.state.sync()  # another replica may have given them away
             for backend in self._owed(name, pool):
@@ -49,13 +38,11 @@ class Tenancy:
                 log.info("backend given to a tenant", backend=backend, tenant=name)
             await self.state.sync()
         if not (backends := self.open_to(name, pool)):
-            raise Refusal(403, "no_backend_for_tenant", NO_BACKEND)
+            raise ProxyError(403, "no_backend_for_tenant", NO_BACKEND)
         return replace(pool, backends=backends)
 
     async def check_owner(self, exchange: Exchange) -> None:
         """Refuse a request that names another tenant's response, just as one that names nobody's."""
-        if not self.settings.tenants:
-            return
         name, responses = exchange.tenant_name, self.state.ledger.responses
         chosen = exchange.fields.get("request_id")  # vLLM stores a response under it, in place of any other
         if exchange.response_id and exchange.response_id not in responses:
@@ -63,32 +50,30 @@ class Tenancy:
         named = responses.get(exchange.response_id or "")
         replaced = responses.get(chosen) if isinstance(chosen, str) else None
         if (exchange.response_id and (named is None or named.tenant != name)) or (replaced and replaced.tenant != name):
-            raise Refusal(404, "response_not_found", "No response has that id.")
+            raise ProxyError(404, "response_not_found", "No response has that id.")
 
     def open_to(self, tenant: str, pool: Pool) -> list[Backend]:
         granted = {each.backend: each.admits(tenant) for each in self._occupancies(pool.backends)}
         return [each for each in pool.backends if granted.get(each.name, _is_listed(tenant, each))]
 
     def is_shared(self, *backends: Backend) -> bool:
-        return bool(self.settings.tenants) and any(each.shared for each in self._occupancies([*backends]))
+        return any(each.shared for each in self._occupancies([*backends]))
 
-    async def fields(self, exchange: Exchange, attempt: Attempt, backend: Backend) -> Mapping[str, Any]:
+    async def fields(self, exchange: Exchange, attempt: Attempt) -> Mapping[str, Any]:
         """Give the fields that keep a request from other tenants' caches. They override the client's own."""
-        if exchange.pool is None or (exchange.request.content_type == "multipart/form-data" and not exchange.dialect):
+        if exchange.pool is None or (exchange.http.content_type == "multipart/form-data" and not exchange.dialect):
             return {}
-        if backend.salts and exchange.tenant:
-            fields: dict[str, Any] = {"cache_salt": salt_for(exchange.tenant, exchange.fields)}
-        elif not self.is_shared(backend):
-            return {}
-        elif await _may_resume(attempt.claim, backend, attempt.restored):
-            fields = {"id_slot": attempt.claim.bid.offer.hint}
+        engine = attempt.backend.engine
+        if engine.salts and exchange.tenant:
+            fields = engine.salt_fields(exchange.fields, exchange.tenant.key)
+        elif self.is_shared(attempt.backend):
+            fields = await engine.isolate(
+                attempt.lease, exchange.fields, exchange.dialect.name if exchange.dialect else ""
+            )
         else:
-            fields = {"cache_prompt": False}
-            if exchange.dialect and exchange.dialect.name in ("messages", "responses"):
-                own = exchange.fields.get("extra_params")
-                fields["extra_params"] = {**(own if isinstance(own, dict) else {}), "cache_prompt": False}
+            return {}
         if not exchange.fields:
-            raise Refusal(400, "invalid_json", "The body must be a JSON object.")
+            raise ProxyError(400, "invalid_json", "The body must be a JSON object.")
         return fields
 
     def _owed(self, tenant: str, pool: Pool) -> list[str]:
@@ -97,36 +82,17 @@ class Tenancy:
         return to_grant(tenant, everyone, self._occupancies(pool.backends), has_other)
 
     def _occupancies(self, backends: list[Backend]) -> list[Occupancy]:
-        given = tenants_by_backend(self.state.ledger.orders.of("tenant").values())
+        given = tenants_by_backend(self.state.ledger.overrides.of("tenant").values())
         return [
-            Occupancy(each.name, given.get(each.name, ()), each.is_current_llama)
+            Occupancy(each.name, given.get(each.name, ()), each.engine.isolates_slots)
             for each in backends
             if _needs_grant(each)
         ]
 
 
 def _needs_grant(backend: Backend) -> bool:
-    return not backend.salts and not backend.settings.tenants
+    return not backend.engine.salts and not backend.settings.tenants
 
 
 def _is_listed(tenant: str, backend: Backend) -> bool:
     return not backend.settings.tenants or tenant in backend.settings.tenants
-
-
-async def _may_resume(claim: Claim, backend: Backend, restored: bool) -> bool:
-    """Check the slot against the engine's own account of it, since a wrong prediction would show another's prompt."""
-    ask, offer, plan = claim.demand.ask, claim.bid.offer, claim.bid.plan
-    similarity = max(backend.settings.slot_prompt_similarity or 0.0, SIMILARITY)
-    if ask is None or not ask.isolated or offer.hint is None or (held := offer.source) is None:
-        return False
-    if not stays_in_slot(ask, held, similarity=similarity):
-        return False
-    if plan and plan.restore:
-        return restored and stays_in_slot(ask, held, plan.restore.file.tokens, similarity)
-    with suppress(StepFailed, IndexError):
-        if (length := (await LlamaDriver(backend.link).inspect())[offer.hint]) is not None:
-            unchanged = length >= held.length - LENGTH_SLACK and (
-                not held.reply or length <= held.length + LENGTH_SLACK
-            )
-            return unchanged and stays_in_slot(ask, held, length, similarity)
-    return False

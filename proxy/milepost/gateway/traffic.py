@@ -13,10 +13,9 @@ from typing import Any
 import structlog
 
 from milepost.config import Settings
+from milepost.core.errors import ProxyError, unavailable
 from milepost.gateway.answering import beat
 from milepost.gateway.exchange import Exchange
-from milepost.gateway.guard import survive
-from milepost.gateway.refusal import Refusal, unavailable
 from milepost.metrics import Metrics
 
 log = structlog.get_logger()
@@ -34,17 +33,17 @@ CLIENTS_BODIES = 3 / 4
 
 
 @dataclass(slots=True)
-class Passage:
+class InFlight:
     task: "asyncio.Task[Any]"
     moved: float  # when the client last made progress, or owed none
     progress: tuple[int, int] = (0, 0)  # bytes received and sent
     held: int = 0
     client: Hashable = None  # known once it holds something
-    interruption: Refusal | None = None
+    interruption: ProxyError | None = None
 
-    def interrupt(self, refusal: Refusal) -> None:
+    def interrupt(self, error: ProxyError) -> None:
         if self.interruption is None:
-            self.interruption = refusal
+            self.interruption = error
             self.task.cancel()
 
 
@@ -53,7 +52,7 @@ class Traffic:
         self._settings = settings
         self._metrics = metrics
         self._clock = clock
-        self._passages: dict[Exchange, Passage] = {}
+        self._requests: dict[Exchange, InFlight] = {}
         self._drained = asyncio.Event()
         self._held: dict[Hashable, int] = {}  # by client
         self.buffered = 0
@@ -61,42 +60,41 @@ class Traffic:
 
     @contextmanager
     def carrying(self, exchange: Exchange) -> Iterator[None]:
-        """An interruption, in whatever phase, leaves this block as a `Refusal`."""
+        """Watch a request. An interruption, in whatever phase, leaves this block as a `ProxyError`."""
         if self.draining:
             raise _shutting_down()
         task = asyncio.current_task()
         assert task is not None
-        passage = self._passages[exchange] = Passage(task, exchange.arrived)
+        state = self._requests[exchange] = InFlight(task, exchange.arrived)
         try:
             yield
-        except Refusal as refusal:
-            clear_frames(refusal.__traceback__)  # or they keep its body in memory until the next collection
+        except ProxyError as error:
+            clear_frames(error.__traceback__)  # or they keep its body in memory until the next collection
             raise
         except asyncio.CancelledError:
-            if passage.interruption is None or task.uncancel():
+            if state.interruption is None or task.uncancel():
                 raise
-            raise passage.interruption from None
+            raise state.interruption from None
         finally:
-            del self._passages[exchange]
-            self._set_held(passage, 0)
-            if self.draining and not self._passages:
+            del self._requests[exchange]
+            self._set_held(state, 0)
+            if self.draining and not self._requests:
                 self._drained.set()
 
     def hold(self, exchange: Exchange, size: int) -> None:
-        """Its body has reached `size` bytes. A body that is alone is bounded only by --max-body."""
-        passage = self._passages[exchange]
-        if passage.client is None:
-            passage.client = exchange.client
-        others, own = self.buffered - passage.held, self._held.get(passage.client, 0) - passage.held
+        """Note that its body has reached `size` bytes. One that is alone is bounded only by --max-body."""
+        state = self._requests[exchange]
+        state.client = exchange.client
+        others, own = self.buffered - state.held, self._held.get(state.client, 0) - state.held
         if others and not has_room(size, others=others, own=own, capacity=self._settings.max_buffered):
             raise unavailable("overloaded", "Too many request bodies are in progress. Raise Milepost's --max-buffered.")
-        self._set_held(passage, size)
+        self._set_held(state, size)
 
-    def _set_held(self, passage: Passage, size: int) -> None:
-        growth, passage.held = size - passage.held, size
+    def _set_held(self, state: InFlight, size: int) -> None:
+        growth, state.held = size - state.held, size
         self.buffered += growth
-        if total := self._held.pop(passage.client, 0) + growth:
-            self._held[passage.client] = total
+        if total := self._held.pop(state.client, 0) + growth:
+            self._held[state.client] = total
 
     async def watch(self) -> None:
         silence, patience = self._settings.heartbeat, self._settings.client_timeout
@@ -104,42 +102,42 @@ class Traffic:
         while True:
             await asyncio.sleep(tick)
             now = self._clock()
-            for exchange, passage in list(self._passages.items()):
-                with survive("watch", self._metrics):
+            for exchange, state in list(self._requests.items()):
+                with self._metrics.survive("watch"):
                     if exchange.ending:
-                        passage.interrupt(exchange.ending)
-                    self._end_if_stalled(exchange, passage, now)
+                        state.interrupt(exchange.ending)
+                    self._end_if_stalled(exchange, state, now)
                     if silence:
                         await beat(exchange, now, silence)
 
     async def drain(self) -> None:
         """Refuse new requests, let the others finish, and interrupt those that outlast --drain-timeout."""
         self.draining = True
-        if not self._passages:
+        if not self._requests:
             return
-        log.info("draining", requests=len(self._passages), seconds=self._settings.drain_timeout)
+        log.info("draining", requests=len(self._requests), seconds=self._settings.drain_timeout)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout):
                 await self._drained.wait()
-        for passage in self._passages.values():
-            passage.interrupt(_shutting_down())
+        for state in self._requests.values():
+            state.interrupt(_shutting_down())
 
-    def _end_if_stalled(self, exchange: Exchange, passage: Passage, now: float) -> None:
-        request, patience = exchange.request, self._settings.client_timeout
+    def _end_if_stalled(self, exchange: Exchange, state: InFlight, now: float) -> None:
+        request, patience = exchange.http, self._settings.client_timeout
         if (transport := request.transport) is None:
             return
         uploading, unsent = not request.content.is_eof(), transport.get_write_buffer_size()
         progress = (request.content.total_bytes, request.writer.output_size - unsent)
         if uploading:
-            earned = (progress[0] - passage.progress[0]) / SLOWEST_UPLOAD
-            passage.moved = min(passage.moved + earned, now)
-        elif progress != passage.progress or not unsent:
-            passage.moved = now
-        passage.progress = progress
-        if uploading and (now - passage.moved >= patience or now - exchange.arrived >= LONGEST_UPLOAD * patience):
+            earned = (progress[0] - state.progress[0]) / SLOWEST_UPLOAD
+            state.moved = min(state.moved + earned, now)
+        elif progress != state.progress or not unsent:
+            state.moved = now
+        state.progress = progress
+        if uploading and (now - state.moved >= patience or now - exchange.arrived >= LONGEST_UPLOAD * patience):
             message = f"The request body came too slowly for Milepost's --client-timeout of {patience:g} s."
-            passage.interrupt(Refusal(408, "upload_timeout", message, close=True))
-        elif now - passage.moved >= patience:
+            state.interrupt(ProxyError(408, "upload_timeout", message, close=True))
+        elif now - state.moved >= patience:
             exchange.error = "client_stalled"
             transport.abort()  # which cancels the handler, and so frees the slot
 
@@ -156,5 +154,5 @@ def has_room(size: int, *, others: int, own: int, capacity: int) -> bool:
     return others + size <= capacity * share_of_all and (not own or own + size <= capacity * share_of_client)
 
 
-def _shutting_down() -> Refusal:
+def _shutting_down() -> ProxyError:
     return unavailable("shutting_down", "Milepost is shutting down. Send the request again.", close=True)

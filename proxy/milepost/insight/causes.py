@@ -1,4 +1,4 @@
-"""The cause of one miss."""
+"""Find the cause of one miss, by comparing a turn with its session's last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,22 +36,24 @@ class Served:
     prompt: Prompt
     message_hashes: Sequence[int]
     traits: Traits | None = None
-    route: str = "chat"
+    dialect: str = "chat"
     evicted_by: str | None = None
-    unseated_by: str | None = None  # took its slot, though the engine was expected to keep a copy
+    displaced_by: str | None = None  # took its slot, though the engine was expected to keep a copy
 
 
 @value()
 class Diagnosis:
     cause: Cause | None = None  # None for a hit
-    lost: int = 0  # tokens that had been read before
+    lost: int = 0  # tokens that had been prefilled before
     part: str | None = None  # the first that differs
     pattern: Pattern | None = None
     culprit: str | None = None  # the request that evicted it, or the backend that it left
 
 
-def diagnose(turn: Served, last: Served | None, cached: int, predicted: int, slack: int, restarted: bool) -> Diagnosis:
-    """`restarted` says that the last turn's backend has lost its cache since. Counts within `slack` are equal."""
+def diagnose(
+    turn: Served, last: Served | None, *, cached: int, predicted: int, slack: int, restarted: bool
+) -> Diagnosis:
+    """Give a miss its cause. `restarted`: the last turn's backend lost its cache. Counts within `slack` agree."""
     prompt = turn.prompt
     if last is None:
         return Diagnosis() if cached >= NEW_HIT * prompt.tokens else Diagnosis("new_conversation")
@@ -70,8 +72,8 @@ def diagnose(turn: Served, last: Served | None, cached: int, predicted: int, sla
         return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
     if common < (last.prompt.last_message_end or last.prompt.tokens) - slack:
         return Diagnosis("no_checkpoint", lost, part)
-    if last.unseated_by:
-        return Diagnosis("evicted", lost, culprit=last.unseated_by)
+    if last.displaced_by:
+        return Diagnosis("evicted", lost, culprit=last.displaced_by)
     return Diagnosis("no_checkpoint" if cached and predicted <= cached + slack else "unknown", lost)
 
 
@@ -95,16 +97,16 @@ def _difference(turn: Served, last: Served, common: int, slack: int) -> tuple[st
     reasoning = [index for index in (old.reasoning, new.reasoning) if index is not None]
     if shared is None:
         return (_part(turn, max(reasoning)), "reasoning_dropped") if reasoning else ("messages", None)
-    for index in new.systems:  # the outline leaves them out
+    for index in new.systems:  # the hashes leave them out
         shared += index <= shared
     return _part(turn, shared), None
 
 
 def _part(turn: Served, index: int, system: bool = False) -> str:
-    """Other dialects do not number their items as the template sees them."""
-    if turn.route in ("chat", "ollama-chat"):
+    """Name a message for the client. Only chat numbers its items as the template sees them."""
+    if turn.dialect in ("chat", "ollama-chat"):
         return f"messages[{index}]"
-    return ("instructions" if turn.route == "responses" else "system") if system else f"message {index}"
+    return ("instructions" if turn.dialect == "responses" else "system") if system else f"message {index}"
 
 
 def _system_pattern(new: Traits, old: Traits) -> Pattern:

@@ -1,67 +1,197 @@
-"""The last turn of each recent conversation, against which the next is judged."""
+"""Recent requests, running sums over all of them, and each session's last turn, against which the next is judged."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
 
+from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.core.value import value
+from milepost.insight.advice import ADVICE
 from milepost.insight.causes import Diagnosis, Served, diagnose
-from milepost.insight.tally import Record, Tally
 
+PERIOD = 10  # seconds
+MOST_PERIODS = 360
+RECURRING = 2
 MOST_RECORDS = 1000
 MOST_TURNS = 4096
 MOST_WEIGHT = 1_000_000  # blocks and messages, over all the turns
 MESSAGE_WEIGHT = 8  # a message's hash and boundary take this many blocks' memory
 
 
+@value()
+class Record:
+    id: str
+    at: float
+    backend: str
+    model: str
+    dialect: str
+    chain: int
+    tokens: int
+    predicted: int
+    cached: int | None  # None if the engine gave no count
+    diagnosis: Diagnosis
+    inferred: bool = False  # `cached` comes from timing
+    first_token: float | None = None  # seconds from arrival
+    steps: tuple[str, ...] = ()
+    tenant: str = ""
+
+
+@dataclass(slots=True)
+class Sums:
+    requests: int = 0
+    counted: int = 0  # prompt tokens of the requests whose reuse the engine reported
+    cached: int = 0
+    mispredicted: int = 0
+    seconds_saved: float = 0.0
+    first_tokens: float = 0.0  # seconds, over `timed` requests
+    timed: int = 0
+
+    def add(self, record: Record, rate: float | None) -> None:
+        self.requests += 1
+        if record.cached is not None:
+            self.counted += record.tokens
+            self.cached += record.cached
+            self.mispredicted += abs(record.predicted - record.cached)
+            self.seconds_saved += record.cached / rate if rate else 0.0
+        if record.first_token is not None:
+            self.first_tokens += record.first_token
+            self.timed += 1
+
+
+@value()
+class Recurrence:
+    count: int
+    lost: int
+    request: str  # the latest
+    at: float
+
+
+@dataclass(slots=True)
+class Tally:
+    total: Sums = field(default_factory=Sums)
+    periods: dict[int, Sums] = field(default_factory=dict)  # by their start
+    misses: dict[str, int] = field(default_factory=dict)  # by cause
+    recurrences: dict[str, Recurrence] = field(default_factory=dict)  # by the keys of ADVICE
+
+    def add(self, record: Record, rate: float | None) -> None:
+        self.total.add(record, rate)
+        if (start := int(record.at // PERIOD * PERIOD)) not in self.periods:
+            self.periods[start] = Sums()
+        self.periods[start].add(record, rate)
+        if len(self.periods) > MOST_PERIODS:
+            del self.periods[min(self.periods)]
+        if cause := record.diagnosis.cause:
+            self.misses[cause] = self.misses.get(cause, 0) + 1
+            if (kind := record.diagnosis.pattern or cause) in ADVICE:
+                old = self.recurrences.get(kind, Recurrence(0, 0, "", 0.0))
+                self.recurrences[kind] = Recurrence(
+                    old.count + 1, old.lost + record.diagnosis.lost, record.id, record.at
+                )
+
+    @property
+    def findings(self) -> dict[str, Recurrence]:
+        """Give what has recurred, the costliest first."""
+        ranked = sorted(self.recurrences.items(), key=lambda item: -item[1].lost)
+        return {kind: recurrence for kind, recurrence in ranked if recurrence.count >= RECURRING}
+
+
 class History:
     def __init__(self) -> None:
         self.records: deque[Record] = deque(maxlen=MOST_RECORDS)
         self.tally = Tally()
-        self.turns: OrderedDict[int, Served] = OrderedDict()  # by tip
+        self.turns: OrderedDict[int, Served] = OrderedDict()  # by their last message's hash
         self.cleared: dict[str, float] = {}  # when each backend last lost its cache
-        self._openings: dict[int, int] = {}  # the latest tip, by the first message
+        self._by_first_message: dict[int, int] = {}  # the key of the latest turn that starts so
         self._weight = 0
 
-    def judge(self, turn: Served, cached: int, predicted: int, slack: int) -> Diagnosis:
-        """Explains a turn, which then becomes its conversation's last."""
-        last_message_hash = next((key for key in reversed(turn.message_hashes) if key in self.turns), None)
-        last = self._forget(last_message_hash) if last_message_hash is not None else self._branched_from(turn)
-        restarted = last is not None and self.cleared.get(last.backend, 0.0) > last.at
-        self.remember(turn)
-        return diagnose(turn, last, cached, predicted, slack, restarted)
+    def observe(
+        self, request: RoutingRequest, chosen: Candidate, usage: Usage, *, rate: float | None, now: float
+    ) -> None:
+        """Find the cause of a request's miss, and make it its session's last turn."""
+        prompt, backend, hashes = request.prompt, chosen.backend, request.message_hashes
+        failed_restore = usage.cached is None and usage.reported_cached is not None
+        cached = 0 if failed_restore else usage.cached
 
-    def add(self, record: Record, rate: float | None) -> None:
+        turn = Served(request.id, backend, now, prompt, hashes, request.traits, request.dialect)
+        key = next((key for key in reversed(hashes) if key in self.turns), None)
+        last = self._branched_from(turn) if key is None else self._forget(key)
+        self.remember(turn)
+        diagnosis = diagnose(
+            turn,
+            last,
+            cached=chosen.reuse if cached is None else cached,
+            predicted=chosen.reuse,
+            slack=request.tolerance,
+            restarted=last is not None and self.cleared.get(last.backend, 0.0) > last.at,
+        )
+        record = Record(
+            id=request.id,
+            at=now,
+            backend=backend,
+            model=request.model,
+            dialect=request.dialect,
+            chain=prompt.chain,
+            tokens=prompt.tokens,
+            predicted=chosen.reuse,
+            cached=cached,
+            diagnosis=diagnosis,
+            inferred=usage.inferred,
+            first_token=usage.first_token,
+            steps=chosen.plan.step_names if chosen.plan else (),
+            tenant=request.tenant,
+        )
         self.records.append(record)
         self.tally.add(record, rate)
 
-    def displace(self, request: str, backend: str, evicted: Iterable[int], unseated: Iterable[int]) -> None:
-        for last_message_hash in unseated:
-            if (turn := self.turns.get(last_message_hash)) and turn.backend == backend:
-                turn.unseated_by = request
-        for last_message_hash in evicted:
-            if (turn := self.turns.get(last_message_hash)) and turn.backend == backend:
-                turn.evicted_by = request
+    def displace(self, request_id: str, lease: Lease) -> None:
+        """Note which sessions a request pushes out, in case they come back."""
+        for key in (*lease.displaces, *lease.evicts):
+            turn = self.turns.get(key)
+            if turn and turn.backend == lease.candidate.backend:
+                if key in lease.evicts:
+                    turn.evicted_by = request_id
+                else:
+                    turn.displaced_by = request_id
+
+    def restore(
+        self,
+        turns: Iterable[Served],
+        records: Iterable[Record],
+        tally: Tally | None,
+        cleared: Iterable[tuple[str, float]],
+    ) -> None:
+        for turn in turns:
+            self.remember(copy(turn))
+        self.records.extend(records)
+        self.cleared.update(cleared)
+        self.tally = deepcopy(tally) or self.tally
 
     def remember(self, turn: Served) -> None:
         if not turn.message_hashes:
             return
-        last_message_hash = turn.message_hashes[-1]
-        if last_message_hash in self.turns:
-            self._forget(last_message_hash)
-        self.turns[last_message_hash], self._openings[turn.message_hashes[0]] = turn, last_message_hash
+        key = turn.message_hashes[-1]
+        if key in self.turns:
+            self._forget(key)
+        self.turns[key], self._by_first_message[turn.message_hashes[0]] = turn, key
         self._weight += _weight(turn)
         while len(self.turns) > MOST_TURNS or (self._weight > MOST_WEIGHT and len(self.turns) > 1):
             self._forget(next(iter(self.turns)))
 
     def _branched_from(self, turn: Served) -> Served | None:
-        """Many conversations open with the same words, so a branch must share more than those."""
-        last = self.turns.get(self._openings.get(turn.message_hashes[0], 0)) if len(turn.message_hashes) > 1 else None
+        """Find the turn that this one branches from. Many open with the same words, so it must share more."""
+        last = (
+            self.turns.get(self._by_first_message.get(turn.message_hashes[0], 0))
+            if len(turn.message_hashes) > 1
+            else None
+        )
         return last if last and last.message_hashes[1:2] and last.message_hashes[1] == turn.message_hashes[1] else None
 
-    def _forget(self, last_message_hash: int) -> Served:
-        turn = self.turns.pop(last_message_hash)
+    def _forget(self, key: int) -> Served:
+        turn = self.turns.pop(key)
         self._weight -= _weight(turn)
-        if self._openings.get(turn.message_hashes[0]) == last_message_hash:
-            del self._openings[turn.message_hashes[0]]
+        if self._by_first_message.get(turn.message_hashes[0]) == key:
+            del self._by_first_message[turn.message_hashes[0]]
         return turn
 
 

@@ -123,12 +123,12 @@ class Bodies:
             del self._sorted[self._place(body.data)]
 
 
-def _integer(digits: str) -> int | float:
+def read_integer(digits: str) -> int | float:
     """Reads an integer beyond 64 bits as a float, as llama.cpp does. `int` would also take quadratic time."""
     return int(digits) if len(digits) <= 20 and -(2**63) <= int(digits) < 2**64 else float(digits)
 
 
-_decode = json.JSONDecoder(parse_int=_integer).raw_decode
+_decode = json.JSONDecoder(parse_int=read_integer).raw_decode
 
 
 class _Source:

@@ -1,34 +1,44 @@
-"""The checkpoint catalogue in the state folder. Every method blocks, and so belongs in a thread."""
+"""Keep the checkpoint catalogue in the state folder."""
 
+import asyncio
 import fcntl
-import os
-from collections.abc import Collection
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Container
+from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import structlog
 
+from milepost.core.plan import Progress
+from milepost.private_files import Write, replace_private, writing
 from milepost.state import catalogue_format
 from milepost.state.codec import Corrupt, NewerFormat
 from milepost.state.wire import StateFolder
+from milepost.store.backend import StoreBackend
+from milepost.store.catalogue import Catalogue
+from milepost.store.store import CheckpointStore
 
 log = structlog.get_logger()
 
 MOST_SHARERS = 64  # Mileposts that use one state folder
+BOOT_SLACK = 10.0  # seconds
 
 
 class CatalogueFile:
+    """One Milepost's file, locked while it is open. The methods block."""
+
     def __init__(self, folder: Path, port: int = 0, backends: Collection[str] = ()) -> None:
         self._folder = folder
         self._port = port
         self._backends = backends
         self._path: Path | None = None  # None when nothing may be written
         self._lock: IO[bytes] | None = None
-        self._failing = False
 
     def open(self) -> StateFolder | None:
-        """Never raises: without its catalogue, Milepost only starts cold."""
+        """Lock and read the file. It never raises: without its catalogue, Milepost only starts cold."""
         path = None
         try:
             path = self._path = self._take()
@@ -47,19 +57,7 @@ class CatalogueFile:
     def write(self, contents: StateFolder) -> None:
         if self._path is None:
             return
-        draft = self._path.with_suffix(".new")
-        try:
-            draft.touch(mode=0o600)
-            with draft.open("wb") as file:
-                file.write(catalogue_format.dump(replace(contents, port=self._port)))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-            self._failing = False
-        except OSError as error:
-            if not self._failing:
-                log.warning("cannot write the catalogue", cause=str(error))
-            self._failing = True
+        replace_private(self._path, catalogue_format.dump(replace(contents, port=self._port)))
 
     def close(self) -> None:
         if self._lock:
@@ -82,7 +80,7 @@ class CatalogueFile:
         raise OSError(f"{MOST_SHARERS} other Mileposts use {self._folder}")
 
     def _rank(self, path: Path) -> tuple[bool, bool, bool] | None:
-        """A Milepost is known by its backends and its port, either of which may change. None for another's file."""
+        """Say how well a file fits these backends and this port, either of which may change. None for another's."""
         try:
             found = catalogue_format.load(path.read_bytes())
         except FileNotFoundError:
@@ -90,5 +88,47 @@ class CatalogueFile:
         except (NewerFormat, Corrupt):
             return False, False, True
         same_fleet, same_port = not found.backends.keys().isdisjoint(self._backends), found.port == self._port != 0
-        unowned = found.port is None or not found.holdings.groups
+        unowned = found.port is None or not found.contents.groups
         return (same_fleet, same_port, True) if same_fleet or same_port or unowned else None
+
+
+@asynccontextmanager
+async def catalogue_kept(
+    store: CheckpointStore, file: CatalogueFile, in_use: Callable[[], Container[str]]
+) -> AsyncIterator[None]:
+    """Fill an empty store from the file, and write it back as it changes and at the end."""
+    if found := await asyncio.to_thread(file.open):
+        store.catalogue.take_in(found.contents)
+        if found.booted is not None and abs(found.booted - _booted()) > BOOT_SLACK:
+            # The machine went down under Milepost, so a file may not have reached the disk. Only a hash would show it.
+            store.catalogue.drop(each.name for each in found.contents.files if not each.hash)
+        store.catalogue.spent |= found.spent
+        store.backends |= {name: StoreBackend(capabilities) for name, capabilities in found.backends.items()}
+    written = store.catalogue.revision
+
+    def due(last: bool) -> Write | None:
+        nonlocal written
+        if store.catalogue.revision == written and not (last and store.catalogue.files):
+            return None
+        written = store.catalogue.revision
+        return partial(file.write, replace(_after_a_crash(store, in_use()), booted=None if last else _booted()))
+
+    try:
+        async with writing(due, "cannot write the catalogue"):
+            yield
+    finally:
+        file.close()
+
+
+def _booted() -> float:
+    return time.time() - time.monotonic()
+
+
+def _after_a_crash(store: CheckpointStore, in_use: Container[str]) -> StateFolder:
+    """Copy the catalogue as a crash would leave it, with whatever is being written spoilt. Safe to hand to a thread."""
+    live = store.catalogue
+    copy = Catalogue(dict(live.groups), dict(live.files), dict(live.tombstones), dict(live.plans))
+    for ticket, plan in live.plans.items():
+        copy.settle(ticket, Progress.unknown(plan))
+    backends = {name: backend.capabilities for name, backend in store.backends.items() if name in in_use}
+    return StateFolder(copy.contents(), backends, dict(live.spent))

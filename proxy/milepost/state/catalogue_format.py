@@ -9,14 +9,13 @@ from typing import Any
 
 import msgpack
 
-from milepost.cache.entry import Entry
-from milepost.core.compat import Capabilities, CompatGroup, Weights
+from milepost.core.entry import Entry
 from milepost.core.file_sizes import FileSizes
 from milepost.core.prompt import Prompt
-from milepost.state.changes import Salvaged
+from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile, Tombstone, Weights
 from milepost.state.codec import Corrupt, NewerFormat, checked, decode, encode
 from milepost.state.wire import VERSION, StateFolder
-from milepost.store.files import SlotFile, Tombstone
+from milepost.store.changes import CatalogueContents
 
 
 def dump(contents: StateFolder) -> bytes:
@@ -24,7 +23,7 @@ def dump(contents: StateFolder) -> bytes:
 
 
 def load(data: bytes) -> StateFolder:
-    """Raises NewerFormat or Corrupt."""
+    """Read any version. Raises NewerFormat or Corrupt."""
     try:
         document = msgpack.unpackb(data, use_list=False)
         if document["version"] > VERSION:
@@ -38,24 +37,24 @@ def load(data: bytes) -> StateFolder:
 
 
 def _version_1(document: Mapping[str, Any]) -> StateFolder:
-    """Each file of version 1 resumes only at its end, unless it is trimmable. Its backends are probed again."""
+    """Read version 1, whose files resume only at their end unless they are trimmable. Its backends are probed again."""
     groups, files = map(_group_1, document["vaults"]), map(_file_1, document["files"])
     tombstones = (checked(Tombstone(each["name"], str(each["vault"]), int(each["size"]))) for each in document["junk"])
     backends = {
         str(name): Capabilities(found["instance"], found["model"], found["context"], found["vault"], found["reason"])
         for name, found in document["backends"].items()
     }
-    return StateFolder(Salvaged(tuple(groups), tuple(files), tuple(tombstones)), backends, {})
+    return StateFolder(CatalogueContents(tuple(groups), tuple(files), tuple(tombstones)), backends, {})
 
 
 def _file_1(plain: Mapping[str, Any]) -> SlotFile:
-    root, opening, settled = map(int, plain["marks"])
+    system_end, first_turn_end, last_message_end = map(int, plain["marks"])
     keys, ends, boundaries = (
         bytes(memoryview(plain["keys"])),
         array("I", plain["ends"]),
         [*map(int, plain["boundaries"])],
     )
-    prompt = checked(Prompt(keys, ends, root, opening, settled, boundaries, bool(plain["raw"])))
+    prompt = checked(Prompt(keys, ends, system_end, first_turn_end, last_message_end, boundaries, bool(plain["raw"])))
     entry = Entry(prompt, float(plain["used"]), int(plain["tip"]), int(plain["reply"]))
     size, tokens, pinned_until = int(plain["size"]), int(plain["tokens"]), float(plain["pinned_until"])
     return checked(

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import msgpack
 from xxhash import xxh32_digest
 
-from milepost.core.compat import FILE_NAME, CompatGroup
 from milepost.core.prompt import KEY_BYTES, Prompt
-from milepost.state.migration import from_version_1
-from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Letter, Snapshot, StateFolder
-from milepost.store.files import SlotFile, Tombstone
+from milepost.core.slot_files import FILE_NAME, CompatGroup, SlotFile, Tombstone
+from milepost.state.migration import MIGRATIONS
+from milepost.state.wire import REQUIRED, SCHEMA, VERSION, LogEntry, Snapshot, StateFolder
 
 T = TypeVar("T")
-Document = Letter | Snapshot | StateFolder
+Document = LogEntry | Snapshot | StateFolder
 
 HEADER = 5
 POSITIONS, SET = 1, 2  # msgpack extension types; only version 1 has sets
@@ -42,7 +41,7 @@ def encode(value: Document) -> bytes:
 
 
 def decode(data: bytes) -> Document:
-    """Raises NewerFormat or Corrupt."""
+    """Read any version. Raises NewerFormat or Corrupt."""
     packed = memoryview(data)[HEADER:]
     if data[1:HEADER] != xxh32_digest(packed):
         raise Corrupt("the checksum is wrong")
@@ -83,10 +82,10 @@ def _build(flat: dict[Any, Any], version: int) -> Any:
     if not isinstance(flat.get(""), str):
         return flat
     name = flat.pop("")
-    if version == 1:
-        if (migrated := from_version_1(name, flat)) is None:
-            return None
-        name, flat = migrated
+    for migrate in MIGRATIONS[version - 1 :]:
+        name, flat = migrate(name, flat)
+        if not name:
+            return flat or None
     kind, fields = SCHEMA[name]
     attributes = {attribute: default for attribute, default in fields.values() if default is not REQUIRED}
     for stored, field in flat.items():

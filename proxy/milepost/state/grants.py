@@ -6,7 +6,7 @@ A backend that a tenant has used stays that tenant's, since Milepost cannot see 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from milepost.state.orders import Order
+from milepost.state.overrides import Override
 
 SEPARATOR = "\n"  # in neither a backend's name nor a tenant's
 
@@ -40,13 +40,13 @@ def to_grant(tenant: str, everyone: Collection[str], backends: Sequence[Occupanc
     return [] if own or has_other else [each.backend for each in backends if each.isolates]
 
 
-def grant(backend: str, tenant: str, now: float) -> Order:
-    return Order("tenant", f"{backend}{SEPARATOR}{tenant}", 1.0, now)
+def grant(backend: str, tenant: str, now: float) -> Override:
+    return Override("tenant", f"{backend}{SEPARATOR}{tenant}", 1.0, now)
 
 
-def tenants_by_backend(orders: Collection[Order]) -> dict[str, list[str]]:
+def tenants_by_backend(overrides: Collection[Override]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for order in sorted(orders, key=lambda order: (order.at, order.subject)):
-        backend, _, tenant = order.subject.partition(SEPARATOR)
+    for override in sorted(overrides, key=lambda override: (override.at, override.subject)):
+        backend, _, tenant = override.subject.partition(SEPARATOR)
         found.setdefault(backend, []).append(tenant)
     return found

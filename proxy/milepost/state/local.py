@@ -1,51 +1,60 @@
-"""State that lives in this process alone."""
+"""The one way to change the ledger. `SharedState` extends it to share each change with other replicas."""
 
 from collections.abc import Callable
 from itertools import count
 
-from milepost.routing.choice import Bid, Demand
-from milepost.routing.standing import Standing
-from milepost.state.changes import Begun, Change, Ended
-from milepost.state.claims import Claim, Report
+from milepost.core.backend_state import BackendState
+from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.state.changes import Change, LeaseBegun, LeaseEnded
 from milepost.state.ledger import Ledger
 
 
-class LocalState:
-    status = "local"
+class State:
+    """State that lives in this process alone. Whatever does not wait takes effect in `ledger` at once."""
+
     replicas = 1
 
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
-        self.ledger = ledger
+        self.ledger = ledger  # to read, never to change
         self._clock = clock
         self._tickets = count(1)
         self._watchers: list[Callable[[], None]] = []
 
+    @property
+    def status(self) -> str:
+        """Give `local`, `shared` or `offline`."""
+        return "local"
+
     def watch(self, changed: Callable[[], None]) -> None:
+        """Call back after every change, this replica's or another's."""
         self._watchers.append(changed)
 
-    def enrol(self, standing: Standing) -> None:
-        self.ledger.enrol(standing)
+    def add_backend(self, backend: BackendState) -> None:
+        self.ledger.add_backend(backend)
 
-    def dismiss(self, backend: str) -> None:
-        self.ledger.dismiss(backend)
+    async def acquire(self, request: RoutingRequest | None, candidate: Candidate) -> Lease | None:
+        """Take the place that a candidate stands for. None if someone else took it first; then decide again."""
+        lease = Lease.of(next(self._tickets), request, candidate, self._clock())
+        self.ledger.apply(LeaseBegun(lease), lease.started)
+        return lease
 
-    async def claim(self, demand: Demand, bid: Bid) -> Claim | None:
-        claim = Claim.of(next(self._tickets), demand, bid, self._clock())
-        self.ledger.apply(Begun(claim), claim.started)
-        return claim
+    def holds(self, lease: Lease) -> bool:
+        """Tell whether everyone still believes in a lease. If not, its plan must stop."""
+        return lease.ticket in self.ledger.leases
 
-    def holds(self, claim: Claim) -> bool:
-        return claim.ticket in self.ledger.claims
-
-    def release(self, claim: Claim, report: Report) -> None:
-        self.record(Ended(claim.ticket, report))
+    def release(self, lease: Lease, usage: Usage) -> None:
+        self.record(LeaseEnded(lease.ticket, usage))
 
     def record(self, change: Change) -> int:
+        """Apply a change, and return how many sessions it dropped."""
         try:
             return self.ledger.apply(change, self._clock())
         finally:
-            for changed in self._watchers:
-                changed()
+            self._changed()
 
     async def sync(self) -> None:
-        """There is nobody to hear from."""
+        """Share what has been recorded and hear what others have, if that can be done promptly."""
+
+    def _changed(self) -> None:
+        for changed in self._watchers:
+            changed()

@@ -4,87 +4,57 @@ Each line is a JSON array: the format's version, an id, its backend and its tena
 """
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import msgspec
-import structlog
 
-from milepost.state.changes import Noted
+from milepost.private_files import Write, append_private, replace_private, writing
+from milepost.state.changes import ResponseStored
 from milepost.state.ledger import MOST_RESPONSES, Ledger
 
-log = structlog.get_logger()
-
 VERSION = 1
-INTERVAL = 0.25  # seconds of responses whose owners a crash can lose
-
 _Line = tuple[int, str, str, str | None]
 
 
-class ResponsesFile:
-    """Its methods block."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lines = 0
-        self._failing = False
-
-    def read(self) -> list[Noted]:
-        found = []
-        with suppress(OSError):  # writing will report it
-            for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError):  # cut short by a crash
-                    version, response_id, backend, tenant = msgspec.json.decode(line, type=_Line)
-                    found += [Noted(response_id, backend, tenant)] if version == VERSION else []
-        self._lines = len(found)
-        return found[-MOST_RESPONSES:]
-
-    def append(self, noted: Sequence[Noted]) -> None:
-        try:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _write(self._path, noted, "ab")
-            self._lines += len(noted)
-            if self._lines > 2 * MOST_RESPONSES:
-                _write(draft := self._path.with_suffix(".new"), newest := self.read(), "wb")
-                draft.replace(self._path)
-                self._lines = len(newest)
-            self._failing = False
-        except OSError as error:
-            if not self._failing:
-                log.warning("cannot write the owners of stored responses", cause=str(error))
-            self._failing = True
+def read_responses(path: Path) -> list[ResponseStored]:
+    """Read the file, oldest first. It blocks."""
+    found = []
+    with suppress(OSError):  # writing will report it
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):  # cut short by a crash
+                version, response_id, backend, tenant = msgspec.json.decode(line, type=_Line)
+                found += [ResponseStored(response_id, backend, tenant)] if version == VERSION else []
+    return found
 
 
 @asynccontextmanager
 async def responses_kept(ledger: Ledger, folder: Path, port: int) -> AsyncIterator[None]:
-    file = ResponsesFile(folder / f"responses-{port}.jsonl")
-    for noted in await asyncio.to_thread(file.read):
-        ledger.apply(noted, 0.0)
-    written = ledger.responses_noted
-    stopping = asyncio.Event()
+    """Read the file, and append to it. Once half of it is out of date, it is written afresh."""
+    path = folder / f"responses-{port}.jsonl"
+    found = await asyncio.to_thread(read_responses, path)
+    for stored in found[-MOST_RESPONSES:]:
+        ledger.apply(stored, 0.0)
+    written, lines = ledger.responses_stored, len(found)
 
-    async def follow() -> None:
-        nonlocal written
-        while not stopping.is_set() or written != ledger.responses_noted:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), INTERVAL)
-            newest = [*islice(reversed(ledger.responses.values()), ledger.responses_noted - written)]
-            written = ledger.responses_noted
-            if newest:
-                await asyncio.to_thread(file.append, newest[::-1])
+    def due(last: bool) -> Write | None:
+        nonlocal written, lines
+        new, written = ledger.responses_stored - written, ledger.responses_stored
+        if not new:
+            return None
+        if not 0 < lines <= 2 * MOST_RESPONSES:
+            lines = len(ledger.responses)
+            return partial(_write, replace_private, path, [*ledger.responses.values()])
+        lines += new
+        return partial(_write, append_private, path, [*islice(reversed(ledger.responses.values()), new)][::-1])
 
-    following = asyncio.create_task(follow())
-    try:
+    async with writing(due, "cannot write the owners of stored responses"):
         yield
-    finally:
-        stopping.set()
-        await following
 
 
-def _write(path: Path, noted: Sequence[Noted], mode: str) -> None:
-    lines = [(VERSION, each.response_id, each.backend, each.tenant) for each in noted]
-    with open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(b"\n" + msgspec.json.Encoder().encode_lines(lines))
+def _write(how: Callable[[Path, bytes], None], path: Path, responses: Sequence[ResponseStored]) -> None:
+    lines = [(VERSION, each.response_id, each.backend, each.tenant) for each in responses]
+    how(path, b"\n" + msgspec.json.Encoder().encode_lines(lines))

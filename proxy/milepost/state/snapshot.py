@@ -1,17 +1,15 @@
-"""A ledger as the changes that would fill an empty one."""
+"""Turn a ledger, or a lease, into the changes that give another replica the same."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TypeVar
 
-from milepost.cache.contents import Held
-from milepost.cache.unseen import Unseen
 from milepost.core.prompt import KEY_BYTES
-from milepost.state.changes import Adopted, Catalogued, Change, Recalled, Remembered, Resumed, Salvaged
-from milepost.state.claims import Claim
+from milepost.core.protocols import NullMirror, SnapshotEntry
+from milepost.core.request import Candidate, Lease
+from milepost.state.changes import Change, HistoryState, LeaseResumed, MirrorState, SessionsState
 from milepost.state.ledger import Ledger
-from milepost.store.catalogue import Catalogue
 
 T = TypeVar("T")
 
@@ -22,43 +20,41 @@ NEWEST_RESPONSES = 20_000
 
 
 def as_changes(ledger: Ledger) -> list[Change]:
-    """Shares nothing that changes, so another thread may encode it."""
-    changes: list[Change] = [*ledger.sightings.values(), *ledger.orders]
-    if store := ledger.store:
-        catalogue, backends, leases = store.catalogue, deepcopy(store.backends), dict(store.leases)
-        plans, spent = dict(catalogue.plans), dict(catalogue.spent)
-        changes.append(Catalogued(holdings(catalogue), plans, backends, leases, store.quiet_until, spent))
-    for name, standing in ledger.standings.items():
-        if isinstance(standing.mirror, Unseen):
-            continue
-        contents, speed = standing.mirror.contents(), standing.speed
-        for part in _parts(_newest(contents.held, MOST_BYTES // len(ledger.standings))):
-            changes.append(Adopted(name, replace(contents, held=part), copy(speed.prefill), copy(speed.replies)))  # noqa: PERF401
-    threads, labels = ledger.threads.contents()
-    changes += [Remembered(part) for part in _parts(threads)] + [Remembered((), part) for part in _parts(labels)]
+    """List the changes that would fill an empty ledger. They are copies, so a thread may encode them."""
+    changes: list[Change] = [*ledger.seen.values(), *ledger.overrides]
+    if ledger.store:
+        changes.append(ledger.store.snapshot())
+    for name, backend in ledger.backends.items():
+        if not isinstance(backend.mirror, NullMirror):
+            snapshot, rates = backend.mirror.snapshot(), (copy(backend.prefill), copy(backend.outputs))
+            parts = _parts(_newest(snapshot.entries, MOST_BYTES // len(ledger.backends)))
+            changes += [MirrorState(name, replace(snapshot, entries=part), *rates) for part in parts]
+    sessions, labels = ledger.sessions.snapshot()
+    changes += [SessionsState(part) for part in _parts(sessions)] + [SessionsState((), part) for part in _parts(labels)]
     changes += list(ledger.responses.values())[-NEWEST_RESPONSES:]
     history = ledger.history
-    changes += [Recalled(turns=part) for part in _parts([*map(copy, history.turns.values())])]
-    changes.append(Recalled((), tuple(history.records), deepcopy(history.tally), tuple(history.cleared.items())))
-    return changes + [resumed(ledger, claim) for claim in ledger.claims.values()]
+    changes += [HistoryState(turns=part) for part in _parts([*map(copy, history.turns.values())])]
+    changes.append(HistoryState((), tuple(history.records), deepcopy(history.tally), tuple(history.cleared.items())))
+    return changes + [resumed(ledger, lease) for lease in ledger.leases.values()]
 
 
-def holdings(catalogue: Catalogue) -> Salvaged:
-    return Salvaged(
-        tuple(catalogue.groups.values()), tuple(catalogue.files.values()), tuple(catalogue.tombstones.values())
-    )
+def for_sharing(lease: Lease) -> Lease:
+    """Copy a lease without the reasons for its decision, which no other replica gets either."""
+    chosen = lease.candidate
+    candidate = Candidate(chosen.reuse, hint=chosen.hint, slot=chosen.slot, backend=chosen.backend, cost=chosen.cost)
+    candidate.plan = chosen.plan
+    return replace(lease, candidate=candidate)
 
 
-def resumed(ledger: Ledger, claim: Claim) -> Resumed:
-    """The engine has picked its slot already, and a mirror must not pick again."""
-    claim = claim.brief()
-    bid, seats = claim.bid, ledger.standings[claim.bid.backend].seats
-    if bid.offer.slot is not None and (seats or 1) > 1:
-        claim = replace(claim, bid=replace(bid, offer=replace(bid.offer, hint=bid.offer.slot)))
-    return Resumed(claim)
+def resumed(ledger: Ledger, lease: Lease) -> LeaseResumed:
+    """Announce a running lease. The engine has picked its slot already, and a mirror must not pick again."""
+    lease = for_sharing(lease)
+    if lease.candidate.slot is not None and (ledger.backends[lease.candidate.backend].n_slots or 1) > 1:
+        lease.candidate.hint = lease.candidate.slot
+    return LeaseResumed(lease)
 
 
-def _newest(held: Sequence[Held], room: int) -> Sequence[Held]:
+def _newest(held: Sequence[SnapshotEntry], room: int) -> Sequence[SnapshotEntry]:
     for kept, each in enumerate(reversed(held)):
         room -= len(each.entry.prompt.ends) * BLOCK_BYTES
         if room < 0:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from milepost.core.compat import Capabilities
-from milepost.rate import Rate
-from milepost.store.writes import DAY, Spent
+from milepost.core.backend_state import Rate
+from milepost.core.slot_files import Capabilities
+from milepost.store.limits import DAY, Spent
 
 USUAL_DISK = 3e9  # bytes a second, until measured; hopeful, or it never would be
 PRIOR_BYTES = 16e6  # what that guess counts for: the time of a tiny file says little about a large one

@@ -3,23 +3,23 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from milepost.core.compat import CompatGroup
+from milepost.core.plan import Discard, Save
+from milepost.core.protocols import ReturnChance
+from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone
 from milepost.store.catalogue import Catalogue
-from milepost.store.files import BLANK_BYTES, SlotFile, Tombstone
-from milepost.store.plan import Discard, Save
-from milepost.store.rules import Rules
-from milepost.store.tree import Chance, Tree
+from milepost.store.limits import StoreLimits
+from milepost.store.tree import FileTree
 
 HEADROOM = 0.05  # of the budget, freed while files can be blanked, for the saves that come when they cannot
 
 
 def evictions(
     catalogue: Catalogue,
-    rules: Rules,
+    rules: StoreLimits,
     drafts: Sequence[SlotFile],
     *,
     replaced: Collection[SlotFile],
-    chance: Chance,
+    p_return: ReturnChance,
     now: float,
     headroom: bool = False,
 ) -> set[SlotFile]:
@@ -34,19 +34,19 @@ def evictions(
     busy = catalogue.being_restored
     gone: set[SlotFile] = set()
     while True:
-        tree = Tree(file for file in held if file not in gone)
+        tree = FileTree(file for file in held if file not in gone)
         free = [file for file in tree.files if file.name not in busy and file.pinned_until <= now]
         over_budget = sum(file.size for file in tree.files) > limit
         if len(tree.leaves) > rules.entries and (leaves := [file for file in free if not tree.children[file]]):
             gone.add(min(leaves, key=lambda leaf: leaf.entry.used))
         elif over_budget and free:
-            densities = tree.densities(chance, now)
+            densities = tree.densities(p_return, now)
             gone.add(min(free, key=lambda file: (file not in replaced, densities[file])))
         else:
             return gone | {*drafts} if over_budget else gone
 
 
-class Folder:
+class FolderPlan:
     """The bytes on disk as a plan's steps would leave them, one after another."""
 
     def __init__(self, catalogue: Catalogue, budget: int, dropped: Collection[SlotFile], restoring: str = "") -> None:

@@ -17,17 +17,20 @@ Only a ready file is offered for a restore, so no engine ever reads one that is 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import attrgetter
 
-from milepost.cache.entries import Pressure
-from milepost.cache.entry import Entry
-from milepost.core.compat import CompatGroup
+from milepost.core.entry import Entry
+from milepost.core.plan import Discard, Plan, Progress, Save
+from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
-from milepost.store.files import BLANK_BYTES, SlotFile, Tombstone
-from milepost.store.index import FileIndex
-from milepost.store.plan import Discard, Plan, Progress, Save
+from milepost.core.retention import Pressure
+from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone
+from milepost.store.changes import CatalogueContents
+from milepost.store.limits import Spent
 from milepost.store.thinning import with_checkpoints
-from milepost.store.tree import Tree
-from milepost.store.writes import Spent
+from milepost.store.tree import FileTree
+
+NEIGHBOURS = 4  # on each side; the file that shares most may lack a checkpoint that another branch has
 
 
 @dataclass(slots=True)
@@ -38,7 +41,7 @@ class Catalogue:
     plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
     spent: dict[str, Spent] = field(default_factory=dict)  # against the daily limit, by disk
     revision: int = 0  # rises with every change that should outlive the process
-    _indexes: dict[str, FileIndex] = field(default_factory=dict, compare=False)  # by group; made on demand
+    _indexes: dict[str, PrefixIndex[SlotFile]] = field(default_factory=dict, compare=False)  # by group; made on demand
 
     @property
     def size(self) -> int:
@@ -73,7 +76,7 @@ class Catalogue:
     def matching(self, group: str, prompt: Prompt) -> list[SlotFile]:
         """List the few files among which is the one that serves a prompt best."""
         index = self._index(group)
-        return [*islice(index.along(prompt.keys), 2), *index.near(prompt.keys)]  # the first may equal the prompt
+        return [*islice(index.along(prompt.keys), 2), *index.near(prompt.keys, NEIGHBOURS)]  # the first may equal it
 
     def backing(self, group: str, entry: Entry) -> tuple[SlotFile | None, int]:
         """Find the file that has the most of what a slot holds, and how many tokens that is."""
@@ -102,20 +105,23 @@ class Catalogue:
                 self._indexes.clear()
                 self.revision += 1
 
-    def take_in(
-        self, groups: Iterable[CompatGroup], files: Iterable[SlotFile], tombstones: Iterable[Tombstone]
-    ) -> None:
+    def contents(self) -> CatalogueContents:
+        return CatalogueContents(
+            tuple(self.groups.values()), tuple(self.files.values()), tuple(self.tombstones.values())
+        )
+
+    def take_in(self, contents: CatalogueContents) -> None:
         """Add another catalogue's contents. What is already known under the same name stands."""
         names = self.names
-        self.groups = {group.id: group for group in groups} | self.groups
-        self.files |= {file.name: file for file in files if file.name not in names}
-        self.tombstones |= {each.name: each for each in tombstones if each.name not in names}
+        self.groups = {group.id: group for group in contents.groups} | self.groups
+        self.files |= {file.name: file for file in contents.files if file.name not in names}
+        self.tombstones |= {each.name: each for each in contents.tombstones if each.name not in names}
         self._indexes.clear()
         self.revision += 1
 
     def relieve(self, pressure: Pressure, now: float, group: str | None = None) -> int:
         """Drop conversations, and return how many. A warning spares the latest, and those that are pinned."""
-        tree = Tree(file for file in self.files.values() if group in (None, file.group))
+        tree = FileTree(file for file in self.files.values() if group in (None, file.group))
         leaves = sorted(tree.leaves, key=lambda leaf: leaf.entry.used)
         pinned = [file for file in tree.files if file.pinned_until > now]
         ends = (*leaves[-1:], *pinned) if pressure == "warning" else ()
@@ -123,7 +129,7 @@ class Catalogue:
         self.drop(file.name for file in tree.files if file not in spared)
         return sum(leaf not in spared for leaf in leaves)
 
-    def lease(self, ticket: int, plan: Plan) -> None:
+    def reserve(self, ticket: int, plan: Plan) -> None:
         """Reserve the names and the bytes that a plan needs."""
         if plan.touches_files:
             self.drop([*plan.drops, *(save.file.name for save in plan.saves)])
@@ -133,7 +139,7 @@ class Catalogue:
             self.revision += 1
 
     def settle(self, ticket: int, progress: Progress) -> None:
-        """End a plan's lease, and record what it did to each file."""
+        """End a plan's reservation, and record what it did to each file."""
         plan = self.plans.pop(ticket, None)
         if plan is None:
             return
@@ -150,9 +156,10 @@ class Catalogue:
                     self.drop([unlinked])
                     self.tombstones.pop(unlinked, None)
 
-    def _index(self, group: str) -> FileIndex:
+    def _index(self, group: str) -> PrefixIndex[SlotFile]:
         if group not in self._indexes:
-            self._indexes[group] = FileIndex(file for file in self.files.values() if file.group == group)
+            own = (file for file in self.files.values() if file.group == group)
+            self._indexes[group] = PrefixIndex(attrgetter("stem"), own)
         return self._indexes[group]
 
     def _confirm(self, save: Save, progress: Progress) -> None:
@@ -177,10 +184,10 @@ class Catalogue:
 
 def _as_long_as(entry: Entry, tokens: int) -> Entry:
     """Fit an entry to the length that its file turned out to have, as after a cancelled request."""
-    if not entry.checkpoints and not entry.reply and tokens > entry.length:
+    if not entry.checkpoints and not entry.output and tokens > entry.length:
         return entry  # Strata's file resumes before its reply, however long that was
     reply = max(tokens - entry.prompt.tokens, 0)
-    return replace(entry, prompt=entry.prompt.cut(tokens), reply=reply, checkpoints=entry.checkpoints_to(tokens))
+    return replace(entry, prompt=entry.prompt.cut(tokens), output=reply, checkpoints=entry.checkpoints_to(tokens))
 
 
 def _taken(plan: Plan) -> list[Tombstone]:

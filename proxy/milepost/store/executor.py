@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from milepost.core.compat import Capabilities, marker_name
-from milepost.core.drivers import SlotDriver, SlotFolder, StepFailed, Unreachable
-from milepost.store.files import SlotFile
-from milepost.store.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
-from milepost.store.rules import Rules
+from milepost.core.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
+from milepost.core.protocols import SlotDriver, SlotFolder, StepFailed, Unreachable
+from milepost.core.slot_files import Capabilities, SlotFile, marker_name
+from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
 from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
 
@@ -18,21 +17,20 @@ FILE_SECONDS = 600.0  # a save waits for the engine's current batch, and may be 
 
 
 @dataclass(slots=True)
-class Executor:
+class PlanExecutor:
     """One run of one plan. `progress` is right however the run ends."""
 
     driver: SlotDriver
     folder: SlotFolder | None = None
     capabilities: Capabilities = field(default_factory=Capabilities)
-    rules: Rules = field(default_factory=Rules)
-    adapters: object = None  # the request's `lora` field
+    rules: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
     begun: list[str] = field(default_factory=list)  # the names of the steps
     failures: list[tuple[str, str]] = field(default_factory=list)  # steps, and their causes
     _has_room: bool = True  # every file that had to make way has gone
 
     async def run(self, plan: Plan, holds: Callable[[], bool] = lambda: True) -> None:
-        """`holds` tells whether the claim still stands. Once it does not, others may be using the same names."""
+        """Take the steps for as long as `holds` says that the lease does. After that, others may use the same names."""
         progress, instance = self.progress, self.capabilities.instance
         try:
             # Probes are seconds apart, and new weights must never be given an old file.
@@ -44,7 +42,7 @@ class Executor:
                 if progress.emptied or progress.restored is False:
                     return
                 if not holds():
-                    raise StepFailed("the claim was lost")
+                    raise StepFailed("the lease was lost")
                 self.begun.append(step.name)
                 await self._take(step)
             progress.complete = not progress.emptied
@@ -56,7 +54,7 @@ class Executor:
             case Inspect():
                 self.progress.emptied = set(await self.driver.inspect()) == {0}
             case Scrub(slot):
-                await self.driver.scrub(slot, self.adapters)
+                await self.driver.scrub(slot)
             case Discard():
                 await self._unbroken(step, self._discard(step))
             case Restore():
@@ -133,7 +131,7 @@ class Executor:
         """Check a slot's length. An empty slot is no sign of another client, since the engine empties slots itself."""
         if not self.capabilities.erases:  # Strata's lengths are estimates
             expected = abs(tokens - file.tokens) <= SHORTEST_GAIN + file.tokens // 8
-        elif not file.entry.reply:  # the request may have been cancelled at any token
+        elif not file.entry.output:  # the request may have been cancelled at any token
             return 0 < tokens <= file.tokens + UNSEEN_REPLY
         else:
             expected = abs(tokens - file.tokens) <= SHORTEST_GAIN

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from milepost.store.catalogue import Catalogue
-from milepost.store.tree import Tree
+from milepost.store.tree import FileTree
 
 
 def repin(catalogue: Catalogue, pins: Mapping[int, float]) -> None:
-    """A pin holds a conversation's latest file and its root, and moves on as the conversation does."""
+    """Move each pin to its session's latest file, and to the file of its system prompt."""
     if not pins and not any(file.pinned_until for file in catalogue.files.values()):
         return
-    tree = Tree(catalogue.files.values())
+    tree = FileTree(catalogue.files.values())
     wanted: dict[str, float] = {}
     by_age = sorted(tree.files, key=lambda file: (not tree.children[file], file.entry.used))
     for (_, chain), last in {(file.group, file.entry.prompt.chain): file for file in by_age}.items():
@@ -24,8 +24,8 @@ def repin(catalogue: Catalogue, pins: Mapping[int, float]) -> None:
 
 
 def forget(catalogue: Catalogue, chain: int) -> int:
-    """Drops its files, but for those that another conversation goes on from, and returns how many."""
-    tree = Tree(catalogue.files.values())
+    """Drop a chain's files, but for those that another session goes on from, and return how many."""
+    tree = FileTree(catalogue.files.values())
     own = {each for leaf in tree.leaves if leaf.entry.prompt.chain == chain for each in tree.chain(leaf)}
     others = {each for leaf in tree.leaves if leaf.entry.prompt.chain != chain for each in tree.chain(leaf)}
     catalogue.drop(file.name for file in own - others)

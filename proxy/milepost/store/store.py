@@ -2,41 +2,35 @@
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
-from milepost.cache.mirror import Ask, Offer
-from milepost.core.compat import Capabilities, CompatGroup
-from milepost.core.slot_mirror import SlotMirror
+from milepost.core.backend_state import BackendState
+from milepost.core.plan import Inspect, Plan, Progress, Scrub
+from milepost.core.protocols import Outlook, has_slots
+from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.core.slot_files import Capabilities, CompatGroup, Tombstone
 from milepost.store.backend import SHORTEST_SLEEP, StoreBackend
 from milepost.store.catalogue import Catalogue
-from milepost.store.files import Tombstone
-from milepost.store.plan import Inspect, Plan, Progress
-from milepost.store.rules import Rules
-from milepost.store.writes import Spent, WriteLimit
+from milepost.store.changes import CatalogueContents, FilesFrozen, FilesProbed, PressureReported, StoreState
+from milepost.store.limits import Spent, StoreLimits, WriteLimit
+from milepost.store.planner import plan_request
+from milepost.store.pricing import priced_candidates
+from milepost.store.view import StoreView
 
 FAILED_SAVES = 3  # in a row, before the store gives up on a backend for a while
 MOST_NOTICES = 64
 INTRUDER = "a slot did not hold what Milepost left there, and was not saved; is another client using the engine?"
 
 
-@dataclass(frozen=True, slots=True)
-class Lease:
-    """A plan that the store has a hand in, from its claim to the end of its request."""
-
-    backend: str
-    plan: Plan
-    ask: Ask | None = None  # None for the store's own jobs
-    offer: Offer = Offer()  # noqa: RUF009 - frozen
-    progress: Progress | None = None
-
-
 @dataclass(slots=True)
-class Store:
-    rules: Rules
+class CheckpointStore:
+    """The `Store` of `--steer store`."""
+
+    rules: StoreLimits
     catalogue: Catalogue = field(default_factory=Catalogue)
     backends: dict[str, StoreBackend] = field(default_factory=dict)
-    leases: dict[int, Lease] = field(default_factory=dict)  # by ticket
     paused: bool = False  # by this replica's own reading of the host's memory
     in_ram: bool = False  # the mounted folder is, by this replica's own reading
     adrift: bool = False  # this replica cannot hear the others
@@ -49,11 +43,56 @@ class Store:
         found = (backend.capabilities for backend in self.backends.values())
         return {each.group for each in found if each.group and each.other_folder}
 
-    def group_of(self, name: str, now: float) -> CompatGroup | None:
-        """Give the group whose files a backend may use now. None while other replicas may be changing them unheard."""
-        if (backend := self.backends.get(name)) is None or self.adrift or now < self.quiet_until:
+    def view(self, state: BackendState, outlook: Outlook) -> StoreView | None:
+        """Give the view of a backend, or None if it may use no files now, as while other replicas go unheard."""
+        backend, mirror, now = self.backends.get(state.name), state.mirror, outlook.now
+        if backend is None or self.adrift or now < self.quiet_until or not has_slots(mirror):
             return None
-        return self.catalogue.groups.get(backend.group(now) or "")
+        if (group := self.catalogue.groups.get(backend.group(now) or "")) is None:
+            return None
+        return StoreView(self, backend, group, mirror, state, outlook)
+
+    def candidates(self, backend: BackendState, request: RoutingRequest, outlook: Outlook) -> list[Candidate]:
+        view = self.view(backend, outlook)
+        found = priced_candidates(view, request) if view else backend.mirror.match(request)
+        if self.is_pending(backend.name):
+            for candidate in found:
+                candidate.ready = False
+        return found
+
+    def plan(self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook) -> Plan | None:
+        if (view := self.view(backend, outlook)) is None:
+            return None if winner.scrub is None else Plan((Scrub(winner.scrub),))
+        plan = plan_request(view, request, winner)
+        # The adapters in force can change at any time, so even an empty plan is run to check them.
+        return plan if plan.step_names or plan.drops or view.capabilities.adapters else None
+
+    def apply(self, change: object, backends: Mapping[str, BackendState], now: float) -> int:
+        match change:
+            case FilesProbed(name, capabilities, group):
+                self._probed(name, capabilities, group)
+                self._calibrate(backends.get(name))
+            case PressureReported(pressure, None):
+                return self.catalogue.relieve(pressure, now)
+            case PressureReported(pressure, str(name)) if name in self.backends:
+                group_id = self.backends[name].capabilities.group
+                return self.catalogue.relieve(pressure, now, group_id) if group_id else 0
+            case FilesFrozen(quiet_until):
+                self.quiet_until = max(self.quiet_until, quiet_until)
+            case CatalogueContents():
+                self.catalogue.take_in(change)
+            case StoreState():
+                self.catalogue.take_in(change.contents)
+                self.catalogue.plans |= change.plans
+                self.catalogue.spent |= change.spent
+                self.backends |= deepcopy(change.backends)
+                self.quiet_until = change.quiet_until
+        return 0
+
+    def snapshot(self) -> StoreState:
+        catalogue = self.catalogue
+        plans, spent = dict(catalogue.plans), dict(catalogue.spent)
+        return StoreState(catalogue.contents(), plans, deepcopy(self.backends), self.quiet_until, spent)
 
     def is_pending(self, name: str) -> bool:
         """Tell whether a backend must be probed before it takes a request. No probe runs while Redis is away."""
@@ -74,15 +113,8 @@ class Store:
     def empty(self) -> None:
         self.catalogue = Catalogue(revision=self.catalogue.revision + 1)
         self.backends.clear()
-        self.leases.clear()
 
-    def dismiss(self, name: str) -> None:
-        """Forget a backend that the store no longer steers."""
-        for ticket in [ticket for ticket, lease in self.leases.items() if lease.backend == name]:
-            self.catalogue.settle(ticket, Progress.unknown(self.leases.pop(ticket).plan))
-        self.backends.pop(name, None)
-
-    def probed(self, name: str, capabilities: Capabilities, group: CompatGroup | None, mirror: SlotMirror) -> None:
+    def _probed(self, name: str, capabilities: Capabilities, group: CompatGroup | None) -> None:
         backend = self.backends.get(name, StoreBackend())
         if backend.capabilities.group != capabilities.group:
             backend = StoreBackend(spent=backend.spent)
@@ -97,23 +129,20 @@ class Store:
             self.catalogue.groups[group.id] = replace(group, members=tuple(dict.fromkeys([*known.members, name])))
         self.catalogue.revision += 1
         self._retire_groups()
-        self._calibrate(backend, mirror)
 
-    def begin(self, ticket: int, lease: Lease, now: float) -> None:
-        self.leases[ticket] = lease
-        if (restore := lease.plan.restore) and (file := self.catalogue.files.get(restore.file.name)):
-            self.catalogue.touch(file, file.entry.last_message_hash, now)
-        self.catalogue.lease(ticket, lease.plan)
-        self.backends.setdefault(lease.backend, StoreBackend())
+    def begin(self, lease: Lease, plan: Plan) -> None:
+        """Reserve what a plan needs."""
+        if plan.restore and (file := self.catalogue.files.get(plan.restore.file.name)):
+            self.catalogue.touch(file, file.entry.last_message_hash, lease.started)
+        self.catalogue.reserve(lease.ticket, plan)
+        self.backends.setdefault(lease.candidate.backend, StoreBackend())
 
-    def prepared(self, ticket: int, progress: Progress, mirror: SlotMirror, now: float) -> None:
-        lease = self.leases.get(ticket)
-        if lease is None or lease.progress is not None:
-            return
-        self.leases[ticket] = replace(lease, progress=progress)
-        backend, plan = self.backends[lease.backend], lease.plan
+    def plan_ended(self, state: BackendState, ticket: int, plan: Plan, progress: Progress, now: float) -> None:
         self.catalogue.settle(ticket, progress)
-        self._note_saves(lease, progress, now)
+        if (backend := self.backends.get(state.name)) is None:
+            return
+        if progress.begun:
+            self._note_saves(state.name, plan, progress, now)
         if plan.restore and progress.restored:
             backend.measure_restore(plan.restore.file.size, progress.restore_seconds)
         elif plan.restore and progress.restored is False:
@@ -124,36 +153,23 @@ class Store:
         if progress.readapted:
             backend.capabilities = replace(backend.capabilities, resumes=None)
         if progress.intruded:
-            self.notices.append((lease.backend, INTRUDER))
-        self._calibrate(backend, mirror)
+            self.notices.append((state.name, INTRUDER))
+        self._calibrate(state)
 
-    def finish(self, ticket: int, mirror: SlotMirror, served: bool, cached: int | None, now: float) -> None:
-        """End a lease. `cached` is the engine's count for its request."""
-        if (lease := self.leases.get(ticket)) and lease.progress is None:
-            self.prepared(ticket, Progress.unknown(lease.plan), mirror, now)
-        lease = self.leases.pop(ticket, None)
-        if lease is None or lease.progress is None or (restore := lease.plan.restore) is None:
-            return
-        backend = self.backends[lease.backend]
-        if not lease.progress.restored and not served:
-            mirror.load(restore.slot, None)
-        elif lease.progress.restored and lease.ask and cached is not None:
-            if cached >= lease.offer.reuse // 2:
-                backend.restores_work = True
-            elif not backend.restores_work and lease.offer.reuse > 2 * lease.ask.tolerance:
-                self._back_off(lease.backend, "its restores succeed but the prompt is read again all the same", now)
-
-    def follow(self, name: str, ask: Ask, message_hashes: Collection[int], now: float) -> None:
-        """Keep a conversation's last file its own while turns go by unsaved."""
+    def request_ended(self, lease: Lease, request: RoutingRequest, usage: Usage, now: float) -> None:
+        """Check that a restore was of use, and keep a session's last file its own while turns go by unsaved."""
+        name, expected, cached = lease.candidate.backend, lease.candidate.reuse, usage.reported_cached
         if backend := self.backends.get(name):
             backend.age(now)
-        for group in self.catalogue.groups:
-            for file in self.catalogue.chain(group, ask.prompt)[-1:]:
-                if (
-                    file.entry.last_message_hash != ask.last_message_hash
-                    and file.entry.last_message_hash in message_hashes
-                ):
-                    self.catalogue.touch(file, ask.last_message_hash, now)
+        if backend and lease.progress and lease.progress.restored and cached is not None:
+            if cached >= expected // 2:
+                backend.restores_work = True
+            elif not backend.restores_work and expected > 2 * request.tolerance:
+                self._back_off(name, "its restores succeed but the prompt is read again all the same", now)
+        for group in self.catalogue.groups if usage.reached else ():
+            for file in self.catalogue.chain(group, request.prompt)[-1:]:
+                if file.entry.last_message_hash in request.message_hashes[:-1]:
+                    self.catalogue.touch(file, request.last_message_hash, now)
 
     def _write_limit(self, backend: StoreBackend) -> tuple[WriteLimit | None, Spent]:
         if self.rules.writes is not None:
@@ -163,11 +179,9 @@ class Store:
             return None, Spent()
         return WriteLimit.daily(), self.catalogue.spent.get(group.disk, Spent())
 
-    def _note_saves(self, lease: Lease, progress: Progress, now: float) -> None:
-        if not progress.begun:
-            return
-        backend, total = self.backends[lease.backend], 0
-        for save in lease.plan.saves:
+    def _note_saves(self, name: str, plan: Plan, progress: Progress, now: float) -> None:
+        backend, total = self.backends[name], 0
+        for save in plan.saves:
             written, thinned = progress.written.get(save.file.name), progress.thinned.get(save.file.name)
             if written:
                 backend.measure_save(written.size, written.seconds + (thinned.seconds if thinned else 0.0), now)
@@ -184,14 +198,16 @@ class Store:
         elif progress.complete and not progress.intruded:
             backend.failed_saves += 1
         if backend.failed_saves >= FAILED_SAVES:
-            self._back_off(lease.backend, "its saves keep failing; is the folder full or read-only?", now)
+            self._back_off(name, "its saves keep failing; is the folder full or read-only?", now)
 
     def _back_off(self, name: str, reason: str, now: float) -> None:
         self.backends[name].back_off(reason, now)
         self.notices.append((name, f"saving and restoring are switched off: {reason}"))
 
-    def _calibrate(self, backend: StoreBackend, mirror: SlotMirror) -> None:
-        capabilities = backend.capabilities
+    def _calibrate(self, state: BackendState | None) -> None:
+        if state is None or not has_slots(mirror := state.mirror):
+            return
+        capabilities = self.backends[state.name].capabilities
         if capabilities.resumes and (group := self.catalogue.groups.get(capabilities.group or "")):
             sizes = group.sizes
             mirror.calibrate(capabilities.resumes == "anywhere", sizes.full_attention_per_token, sizes.checkpoint)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from milepost.cache.entry import Entry
+from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint, thin
-from milepost.store.files import SlotFile
-from milepost.store.rules import Rules
-from milepost.store.tree import Tree
+from milepost.core.slot_files import SlotFile
+from milepost.store.limits import StoreLimits
+from milepost.store.tree import FileTree
 
 TAIL_DISTANCES = (516, 1028, 2048)  # from a prompt's end, by llama.cpp's usual --ubatch-size and --batch-size
 
 
-def kept_checkpoints(positions: Sequence[int], entry: Entry, rules: Rules, context: int | None) -> list[int]:
+def kept_checkpoints(positions: Sequence[int], entry: Entry, rules: StoreLimits, context: int | None) -> list[int]:
     """Choose among the checkpoints in one file, whose positions are the engine's own, ascending.
 
     The last two are pinned, since the next turn resumes from the one before the last wherever a template rewrites the
@@ -49,7 +49,7 @@ def with_checkpoints(entry: Entry, positions: Sequence[int]) -> Entry:
 
 
 def thinned_files(
-    chain: Sequence[SlotFile], draft: SlotFile, tree: Tree, rules: Rules, context: int | None, now: float
+    chain: Sequence[SlotFile], draft: SlotFile, tree: FileTree, rules: StoreLimits, context: int | None, now: float
 ) -> list[SlotFile]:
     """List the files that leave a chain as `draft` joins it, on an engine whose files hold one checkpoint each.
 

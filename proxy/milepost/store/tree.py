@@ -3,11 +3,10 @@
 Where a file holds a whole chain, nearly every file is a leaf without a parent.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from milepost.store.files import SlotFile
-
-Chance = Callable[[int], float]  # of another turn, by a conversation's tip
+from milepost.core.protocols import ReturnChance
+from milepost.core.slot_files import SlotFile
 
 BRANCH = 0.15  # the chance that a live conversation goes back to an earlier point
 RETRY = 0.02  # that it needs one given checkpoint, however near the next
@@ -16,7 +15,7 @@ FORGOTTEN = 0.02  # that anybody returns to a file, as after a restart, when no 
 FADE_SECONDS = 3600.0
 
 
-class Tree:
+class FileTree:
     def __init__(self, files: Iterable[SlotFile]) -> None:
         self.files = sorted(files, key=lambda file: (file.group, file.stem))  # parents come before their children
         self.parent: dict[SlotFile, SlotFile | None] = {}
@@ -32,24 +31,24 @@ class Tree:
 
     @property
     def leaves(self) -> list[SlotFile]:
-        """One for each conversation."""
+        """List one file for each session."""
         return [file for file in self.files if not self.children[file]]
 
     def chain(self, file: SlotFile) -> list[SlotFile]:
-        """From the root down to `file`."""
+        """List the files from the root down to `file`."""
         chain = [file]
         while parent := self.parent[chain[-1]]:
             chain.append(parent)
         return chain[::-1]
 
-    def densities(self, chance: Chance, now: float) -> dict[SlotFile, float]:
-        """For each byte of a file, the tokens that are expected to be read again without it."""
+    def densities(self, p_return: ReturnChance, now: float) -> dict[SlotFile, float]:
+        """Give for each byte of a file the tokens that are expected to be prefilled again without it."""
         live: dict[SlotFile, float] = {}
         depth: dict[SlotFile, int] = {}
         densities = {}
         for file in reversed(self.files):
             children, parent = self.children[file], self.parent[file]
-            returns = chance(file.entry.last_message_hash)
+            returns = p_return(file.entry.last_message_hash)
             live[file] = returns + sum(live[child] for child in children)
             depth[file] = max([file.position, *(depth[child] for child in children)])
             demand = returns + FORGOTTEN / (1 + max(now - file.entry.used, 0) / FADE_SECONDS) / (1 + 3 * len(children))

@@ -1,37 +1,39 @@
 """One backend at one moment, as the store's decisions see it."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from milepost.cache.entry import Entry
-from milepost.core.compat import Capabilities, CompatGroup
-from milepost.core.slot_mirror import SlotMirror
+from milepost.core.backend_state import BackendState
+from milepost.core.entry import Entry
+from milepost.core.protocols import Outlook, SlotMirror
+from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile
 from milepost.store import older_builds
 from milepost.store.backend import StoreBackend
 from milepost.store.catalogue import Catalogue
-from milepost.store.files import SlotFile
-from milepost.store.rules import Rules
-from milepost.store.store import Store
-from milepost.store.tree import Chance
+from milepost.store.limits import StoreLimits
+
+if TYPE_CHECKING:
+    from milepost.store.store import CheckpointStore
 
 SHORTEST_GAIN = 32  # tokens; counts are no finer than this
 UNSEEN_REPLY = 4096  # tokens that are allowed for when a request was cancelled, and gave no count
 
 
 @dataclass(frozen=True, slots=True)
-class View:
-    store: Store
+class StoreView:
+    store: "CheckpointStore"
     backend: StoreBackend
     group: CompatGroup
     mirror: SlotMirror
-    chance: Chance
-    now: float
-    prefill_rate: float  # tokens a second
-    busy_slots: int = 0
-    pause: float = 0.0  # seconds since the engine last did anything for Milepost
-    parent: int | None = None  # the tip of the conversation that the request continues
+    state: BackendState
+    outlook: Outlook
 
     @property
-    def rules(self) -> Rules:
+    def prefill_rate(self) -> float:
+        return self.state.prefill_rate or self.outlook.usual_prefill_rate
+
+    @property
+    def rules(self) -> StoreLimits:
         return self.store.rules
 
     @property
@@ -60,7 +62,7 @@ class View:
             if not any(each.position == held.prompt.last_message_end for each in held.checkpoints):
                 return None
             entry = Entry(held.prompt.cut(held.prompt.last_message_end), held.used, held.last_message_hash)
-        elif capabilities.resumes == "end" and held.reply and not self.mirror.replies_return:
+        elif capabilities.resumes == "end" and held.output and not self.mirror.output_reused:
             return None
         n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
         size = self.group.sizes.at_most(longest(held), n_checkpoints)
@@ -69,7 +71,7 @@ class View:
     def save_seconds(self, draft: SlotFile) -> float:
         """Price a save by the list that the slot has now. It holds up every running request too."""
         size = self.group.sizes.expected(draft.tokens, draft.checkpoints[: self.capabilities.max_checkpoints])
-        return self.backend.save_seconds(size) * (1 + self.busy_slots)
+        return self.backend.save_seconds(size) * (1 + self.state.busy_slots)
 
     def restore_seconds(self, file: SlotFile) -> float:
         if file.name in self.catalogue.files:
@@ -94,11 +96,11 @@ class View:
         if unsaved <= SHORTEST_GAIN:
             return None
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
-        spared = (unsaved / self.prefill_rate - restoring) * self.chance(held.last_message_hash)
-        left, scarcity = self.store.allowance(self.backend, self.now)
+        spared = (unsaved / self.prefill_rate - restoring) * self.outlook.p_return(held.last_message_hash)
+        left, scarcity = self.store.allowance(self.backend, self.outlook.now)
         return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None
 
 
 def longest(held: Entry) -> int:
     """Bound the tokens that a slot really holds."""
-    return held.length + (SHORTEST_GAIN if held.reply else UNSEEN_REPLY)
+    return held.length + (SHORTEST_GAIN if held.output else UNSEEN_REPLY)

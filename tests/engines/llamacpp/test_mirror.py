@@ -8,31 +8,39 @@ import pytest
 
 from benchmarks.store import dialogue
 from milepost.app import serving
-from milepost.cache.beliefs import Habits
-from milepost.cache.entry import ATTENTION, HYBRID, Entry
-from milepost.cache.mirror import Outcome
 from milepost.config import BackendSettings, Settings
-from milepost.engines.engine import Description
+from milepost.core.entry import ATTENTION, HYBRID, Entry
+from milepost.core.request import Usage
+from milepost.engines.base import BackendInfo
 from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.llamacpp.mirror import LlamaMirror
 from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.llamacpp.slot_file import thin
+from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.settings import backend_settings
 from rig.one_server import ONE_SLOT, Rig
 from tests.support.prompts import ask, read, reuse, text
 
 A, B, C, ROOT = text("a", 12_000), text("b", 12_000), text("c", 12_000), text("r", 2_000)
 
 
-def mirror_of(slots, rewind=ATTENTION, **rules):
+def unconfigured(n_slots):
+    """The mirror of a server whose flags Milepost has not been told."""
+    engine = LlamaCpp(BackendSettings(), None)
+    engine.info = BackendInfo(n_slots=n_slots)
+    return engine.mirror(100)
+
+
+def mirror_of(slots, kind=ATTENTION, **rules):
     """Its slots are known to be empty."""
-    mirror = LlamaMirror(slots, SlotRules(**rules), Habits([rewind]))
+    mirror = LlamaMirror(slots, SlotRules(**rules), MemoryTypeEstimator([kind]))
     for slot in range(slots):
         mirror.load(slot, None)
     return mirror
 
 
 def offers(mirror, tokens, **positions):
-    return mirror.offers(replace(ask(tokens, **positions), may_hint=True))
+    return mirror.match(replace(ask(tokens, **positions), steer=True))
 
 
 def lengths(mirror):
@@ -86,17 +94,17 @@ def test_only_a_scrub_brings_back_a_chat_whose_system_prompt_is_most_of_the_slot
 
 
 def test_no_slot_is_named_while_a_request_runs_whose_slot_is_unsure():
-    mirror = LlamaMirror(3, SlotRules(), Habits([ATTENTION]))
-    mirror.begin(1, replace(ask(A[:500]), may_hint=True), None, 0)
+    mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
+    mirror.begin(1, replace(ask(A[:500]), steer=True), None, 0)
     assert {offer.hint for offer in offers(mirror, B[:500])} == {None}
-    mirror.finish(1, Outcome(500, slot_lengths=[500, 0, 0]), 1)
+    mirror.finish(1, Usage(500, slot_lengths=[500, 0, 0]), 1)
     assert offers(mirror, B[:500])[0].hint == 1
 
 
 def test_the_lengths_that_are_read_back_show_where_a_request_ran_and_what_else_is_there():
-    mirror = LlamaMirror(3, SlotRules(), Habits([ATTENTION]))
+    mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
     mirror.begin(1, ask(A[:500]), None, 0)
-    mirror.finish(1, Outcome(500, 4, slot_lengths=[9_000, 0, 503]), 1)
+    mirror.finish(1, Usage(500, 4, slot_lengths=[9_000, 0, 503]), 1)
     assert lengths(mirror) == [None, None, 503]
     assert [slot.unknown for slot in mirror.memory.slots] == [True, False, False]
 
@@ -106,15 +114,15 @@ def test_two_requests_that_took_each_other_s_slots_are_put_right(seen_first):
     mirror = mirror_of(2)
     mirror.begin(1, ask(A[:500]), None, 0)
     mirror.begin(2, ask(B[:510]), None, 0)
-    mirror.finish(1, Outcome(500, slot_lengths=seen_first), 1)
-    mirror.finish(2, Outcome(510, slot_lengths=[510, 500]), 2)
+    mirror.finish(1, Usage(500, slot_lengths=seen_first), 1)
+    mirror.finish(2, Usage(510, slot_lengths=[510, 500]), 2)
     assert lengths(mirror) == [510, 500]
 
 
 def test_a_miscounted_prompt_is_kept_at_the_engine_s_length():
     mirror = mirror_of(1, HYBRID)
     mirror.begin(1, ask(A[:2_000]), None, 0)
-    mirror.finish(1, Outcome(2_000, 4, 0, counted=2_007), 1)
+    mirror.finish(1, Usage(2_000, 4, 0, counted=2_007), 1)
     entry = mirror.memory.slots[0].entry
     assert (entry.length, entry.checkpoints[-1].position, entry.exact) == (2_010, 2_003, False)
 
@@ -122,7 +130,7 @@ def test_a_miscounted_prompt_is_kept_at_the_engine_s_length():
 def test_a_busy_slot_is_offered_with_what_it_will_hold():
     mirror = mirror_of(1)
     mirror.begin(7, ask(A[:3_000]), None, 0)
-    assert [(offer.after, offer.reuse) for offer in mirror.offers(ask(A))] == [(7, 3_000)]
+    assert [(offer.after, offer.reuse) for offer in mirror.match(ask(A))] == [(7, 3_000)]
 
 
 def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_hit():
@@ -151,7 +159,7 @@ def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_sl
     for now in range(200):
         if running and (len(running) == 4 or rng.random() < 0.5):
             seen = [rng.choice((None, 0, 60, 900)) for _ in range(4)]
-            outcome = Outcome(60, cached=rng.choice((0, 50)), slot_lengths=seen)
+            outcome = Usage(60, cached=rng.choice((0, 50)), slot_lengths=seen)
             mirror.finish(running.pop(rng.randrange(len(running))), outcome, now)
         else:
             mirror.begin(now, ask(ROOT[:50] + text(rng.choice("abcdef"), 10)), None, now)
@@ -176,17 +184,17 @@ def test_a_miss_that_still_found_the_system_prompt_casts_no_doubt_on_other_chats
 
 
 def test_a_checkpoint_just_short_of_the_match_is_no_sign_that_the_model_can_rewind():
-    mirror = LlamaMirror(1, SlotRules(), Habits([ATTENTION, HYBRID]))
+    mirror = LlamaMirror(1, SlotRules(), MemoryTypeEstimator([ATTENTION, HYBRID]))
     read(mirror, ask(A[:2_000]), cached=0)
     read(mirror, ask(A[:1_490] + B[:500]), cached=1_484)
-    assert mirror.habits.rewind == HYBRID
+    assert mirror.memory_type.current == HYBRID
 
 
 def test_a_request_that_outlives_a_restart_leaves_nothing():
-    mirror = LlamaCpp().mirror(BackendSettings("", "x"), Description(slots=1), 100)
+    mirror = unconfigured(1)
     mirror.begin(1, ask(A), None, 0)
     mirror.clear()
-    mirror.finish(1, Outcome(len(A)), 1)
+    mirror.finish(1, Usage(len(A)), 1)
     assert list(mirror.entries()) == []
 
 
@@ -226,12 +234,12 @@ def traffic(rng, requests):
 )
 async def test_it_learns_a_real_server_without_being_told_its_flags(llama, kind, flags, slots):
     server = await llama(kind, *flags)
-    mirror = LlamaCpp().mirror(BackendSettings(server.url, "x"), Description(slots=slots), 100)
+    mirror = unconfigured(slots)
     rng, right = random.Random(5), []
     async with aiohttp.ClientSession(server.url) as http:
         for number, tokens in enumerate(traffic(rng, 70)):
-            asked = replace(ask(tokens), may_hint=True)
-            choices = mirror.offers(asked)
+            asked = replace(ask(tokens), steer=True)
+            choices = mirror.match(asked)
             offer = rng.choice(choices) if rng.random() < 0.3 else choices[0]
             if offer.scrub is not None:
                 await complete(http, [5], offer.scrub, 0)
@@ -240,7 +248,7 @@ async def test_it_learns_a_real_server_without_being_told_its_flags(llama, kind,
             cached = await complete(http, tokens, offer.hint, 2)
             async with http.get("/slots") as response:
                 seen = [slot.get("n_prompt_tokens", 0) for slot in await response.json()] if offer.read_back else ()
-            mirror.finish(number, Outcome(len(tokens), 2, cached, slot_lengths=seen), number)
+            mirror.finish(number, Usage(len(tokens), 2, cached, slot_lengths=seen), number)
             right.append(abs(offer.reuse - cached) <= 4)
     assert sum(right[30:]) >= 36, "".join(".X"[not each] for each in right)
 
@@ -258,10 +266,10 @@ async def complete(http, tokens, slot, n_predict):
 async def test_it_predicts_the_checkpoints_that_a_real_server_writes_into_its_file(llama, tmp_path, flags):
     server = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path, *flags)
     told = dict(zip(("checkpoint_min_step", "ctx_checkpoints"), flags[1::2], strict=False))
-    async with serving(Settings((BackendSettings(server.url, "A", cache_ram=0, **told),), port=0)) as proxy:
+    async with serving(Settings((backend_settings(url=server.url, name="A", cache_ram=0, **told),), port=0)) as proxy:
         client, chat = Rig(server, proxy, tmp_path), dialogue(400, 4_000, 24)
         for turns in (8, *range(9, 25), 14):
             await client.send(chat[: 2 * turns])
             async with aiohttp.request("POST", f"{server.url}/slots/0?action=save", json={"filename": "f"}):
-                (entry,) = proxy.state.ledger.standings["A"].mirror.entries()
+                (entry,) = proxy.context.state.ledger.backends["A"].mirror.entries()
             assert [each.position for each in entry.checkpoints] == list(thin(tmp_path / "f", list).before)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from milepost.cache.entry import Entry
+from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint
 from milepost.engines.llamacpp.prompt_cache import LOAD_FROM, MOST_ENTRIES, Limit, PromptCache
 from tests.support.prompts import prompt, text
@@ -45,7 +45,7 @@ def test_it_keeps_and_loads_what_the_engine_would(seed, capacity):
         kept = chats[number][: rng.randrange(1, len(chats[number]))] if rng.random() < 0.2 else chats[number]
         chats[number] = [*kept, *rng.sample(range(1, 10**6), rng.randint(1, 15))]
         asked = prompt(chats[number])
-        cache = cache.save(held, limit, replies_return=True) if held else cache
+        cache = cache.save(held, limit, output_reused=True) if held else cache
         found = cache.better(held, asked, partial(common, asked), limit)
         cache = cache.without([found.entry] if found else [])
         assert (found and found.entry) is consult(listed, held, asked, capacity)
@@ -57,18 +57,18 @@ def test_it_keeps_and_loads_what_the_engine_would(seed, capacity):
 def test_a_full_cache_forgets_its_oldest_and_compares_a_stranger_with_two_entries_at_most():
     entries, cache = [Entry(prompt([number + 1] * 50), 0) for number in range(MOST_ENTRIES + 10)], PromptCache()
     for entry in entries:
-        cache = cache.save(entry, Limit(), replies_return=True)
+        cache = cache.save(entry, Limit(), output_reused=True)
     assert list(cache.entries) == entries[10:]
     compared, asked = [], prompt([100, 7, 7])
     assert cache.better(None, asked, lambda entry: compared.append(entry) or entry.common(asked), Limit()) is None
     assert len(compared) == 2
 
 
-@pytest.mark.parametrize(("replies_return", "kept"), [(True, 1), (False, 2)])
-def test_a_turn_replaces_the_one_before_only_if_its_reply_came_back(replies_return, kept):
+@pytest.mark.parametrize(("output_reused", "kept"), [(True, 1), (False, 2)])
+def test_a_turn_replaces_the_one_before_only_if_its_reply_came_back(output_reused, kept):
     cache = PromptCache()
     for length in (100, 200):
-        cache = cache.save(Entry(prompt(text("a", length)), 0, reply=5), Limit(), replies_return)
+        cache = cache.save(Entry(prompt(text("a", length)), 0, output=5), Limit(), output_reused)
     assert len(cache.entries) == kept
 
 

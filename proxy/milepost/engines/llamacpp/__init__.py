@@ -8,6 +8,7 @@ slot: it moves what the slot held into the prompt cache, and makes the next requ
     rules, prompt_cache    the engine's behaviour, as functions over values
     forecast, mirror       what each way of placing a request would reuse and destroy, under one set of rules
     estimator              which set of rules the server follows
+    isolation, priming     keeping tenants to their own slots, and getting a checkpoint after the tools
     driver, probe          its slot routes, and the test of what its files can do
     slot_file              reading and thinning the checkpoint list in a file
 """

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from milepost.core.drivers import StepFailed
-from milepost.engines.engine import whole_number
+from milepost.core.protocols import StepFailed
+from milepost.engines.base import whole_number
+from milepost.engines.client import BackendClient
 from milepost.engines.slot_routes import SlotRoutes
 
 SCRUB = [5]  # a token id that every vocabulary has
@@ -12,6 +13,12 @@ FIELDS = ("id_slot", "timings", "completion_probabilities")  # or the answer rep
 
 
 class LlamaDriver(SlotRoutes):
+    """`lora` is the field of the request for which it works: a restored slot keeps the adapters of its last task."""
+
+    def __init__(self, client: BackendClient, lora: object = None) -> None:
+        super().__init__(client)
+        self._lora = lora
+
     async def instance(self) -> str:
         return instance_of((await self.call("/props")).fields)
 
@@ -24,8 +31,8 @@ class LlamaDriver(SlotRoutes):
         listed = answer.body if answer.status == 200 and isinstance(answer.body, list) else []
         return [_length(slot) for slot in listed]
 
-    async def scrub(self, slot: int, adapters: object = None) -> None:
-        await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": adapters} if adapters else {}))
+    async def scrub(self, slot: int) -> None:
+        await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": self._lora} if self._lora else {}))
 
     async def complete(self, slot: int | None, ids: Sequence[int], **options: Any) -> Mapping[str, Any]:
         """Prefill token ids, and by default generate nothing. The answer names the slot."""

@@ -1,96 +1,194 @@
-"""Detect llama.cpp, build its mirror and word its hints."""
+"""Detect llama.cpp, build its mirror, and read and add its request fields."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from pathlib import Path
 
-from milepost.cache.entry import Rewind
-from milepost.cache.mirror import Mirror
-from milepost.config import MIB, BackendSettings
-from milepost.core.compat import Capabilities, CompatGroup
-from milepost.engines.engine import Card, Description, Hinting, habits_for
-from milepost.engines.link import Link
+from milepost.config import MIB
+from milepost.config.kinds import BOOLEAN, FRACTION, integer
+from milepost.config.option import setting
+from milepost.core.entry import MemoryType
+from milepost.core.errors import Advice
+from milepost.core.plan import Thinned
+from milepost.core.prompt import Prompt
+from milepost.core.protocols import Keep, Mirror
+from milepost.core.request import Candidate, Lease, RoutingRequest
+from milepost.core.slot_files import CompatGroup, Probed
+from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
+from milepost.engines.llamacpp import isolation, priming, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.probe import probe_capabilities
+from milepost.engines.llamacpp.probe import probe_slot_files
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import ROUTES
-from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, SIMILARITY, SlotRules, may_name_slot
+from milepost.engines.memory_type import MemoryTypeEstimator
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 MOST_SLOTS = 256
+WRAPPING_DIALECTS = ("messages", "responses")
+_PROCESSING = re.compile(r"^llamacpp:requests_processing (\d{1,9})", re.MULTILINE)
+_SLOT_COUNTERS = ("id_task", "n_prompt_tokens", "n_prompt_tokens_processed", "next_token")
 
 
-class LlamaCpp:
+@dataclass(frozen=True, slots=True)
+class LlamaOptions:
+    """Each has the name of a `llama-server` flag. The server does not report these, so repeat any that you set."""
+
+    cache_ram: int | None = setting(
+        None, integer(-1), "The prompt cache in MiB; `0` is off and `-1` unlimited.", unset="unknown"
+    )
+    kv_unified: bool | None = setting(
+        None, BOOLEAN, "Whether the slots share one KV pool, as they do unless `-np` is given.", unset="unknown"
+    )
+    cache_idle_slots: bool = setting(True, BOOLEAN, "Whether idle slots go to the prompt cache when a task starts.")
+    ctx_checkpoints: int = setting(32, integer(0), "Checkpoints a slot.")
+    checkpoint_min_step: int = setting(8192, integer(0), "The spacing of checkpoints at user messages.")
+    checkpoint_every_n_tokens: int = setting(
+        8192,
+        integer(-1),
+        "On an [older build](store.md#older-builds-of-llamacpp), the spacing of periodic checkpoints.",
+    )
+    batch_size: int = setting(2048, integer(1), "The logical batch.")
+    ubatch_size: int = setting(512, integer(1), "The physical batch, which places the checkpoints near a prompt's end.")
+    slot_prompt_similarity: float | None = setting(
+        None, FRACTION, "The share of a prompt that must match for a slot to be reused.", unset="unknown"
+    )
+
+
+class LlamaCpp(Engine):
     name = "llama.cpp"
+    options_type = LlamaOptions
+    options: LlamaOptions
     routes = ROUTES
+    always_answers = True
+    old_build = False  # its files hold no checkpoints, and Messages drops `id_slot` and `cache_prompt`
 
-    async def describe(self, link: Link, settings: BackendSettings, cards: Sequence[Card]) -> Description | None:
-        if settings.engine == "auto" and not any(card.get("owned_by") == "llamacpp" for card in cards):
-            return None
-        props = (await link.call("/props")).fields
-        slots = props.get("total_slots")
-        if not isinstance(slots, int) or not 0 < slots <= MOST_SLOTS:
+    @classmethod
+    def recognises(cls, cards: Sequence[Card]) -> bool:
+        return owned_by(cards, "llamacpp")
+
+    async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
+        props = (await self.client.call("/props")).fields
+        n_slots = whole_number(props, "total_slots")
+        if not n_slots or n_slots > MOST_SLOTS:
             return None  # its router mode, or it wants a key that Milepost lacks
-        generation = props.get("default_generation_settings")
-        context = generation.get("n_ctx") if isinstance(generation, dict) else None
+        self.old_build = "model_ftype" not in props  # build_info is no guide
+        self.isolates_slots = self.resumable_streams = not self.old_build
+        context = whole_number(props, "default_generation_settings", "n_ctx")
         shape = [card.get("meta") for card in cards]
-        return Description(
+        return BackendInfo(
             cards,
-            slots,
-            context if isinstance(context, int) else None,
-            model=repr((props.get("model_path"), shape, props.get("build_info"), slots, context)),
+            n_slots,
+            context,
+            model=repr((props.get("model_path"), shape, props.get("build_info"), n_slots, context)),
             instance=instance_of(props),
             asleep=props.get("is_sleeping") is True,
             props=props,
-            outdated="model_ftype" not in props,  # build_info is no guide
         )
 
-    def mirror(self, settings: BackendSettings, description: Description, most_entries: int) -> Mirror:
+    async def activity(self) -> Activity:
+        """Read /slots, or else /metrics. Both come from the loop that does the work, so "idle" can be believed."""
+        answer = await self.client.call("/slots")
+        if answer.status == 200 and isinstance(answer.body, list):
+            busy = [slot for slot in answer.body if isinstance(slot, dict) and slot.get("is_processing")]
+            counters = hash(repr([[slot.get(name) for name in _SLOT_COUNTERS] for slot in busy]))
+            return Activity(bool(busy), counters if busy else None)
+        found = _PROCESSING.search((await self.client.call("/metrics")).text)
+        return Activity(int(found[1]) > 0) if found else Activity()
+
+    def activity_when_mute(self) -> Activity:
+        """Take it for stuck, but for an older build, which answers between batches, and one that is waking."""
+        return Activity() if self.old_build or self.info.asleep else Activity(working=False)
+
+    def advice(self, uncounted: bool) -> Iterator[Advice]:
+        if self.old_build:
+            title = "It is an older build, whose slot files hold no checkpoints and which a repeated prompt can abort"
+            yield Advice(title, "Upgrade llama.cpp to a build of November 2026 or later.")
+
+    def mirror(self, max_entries: int) -> Mirror:
         # A slot keeps one micro-batch more than the window, and can rewind by that much.
-        habits = habits_for(settings, Rewind("window", settings.ubatch_size))
-        n_slots = description.slots or 1
-        return ConfigEstimator(n_slots, guesses(settings, n_slots, description.outdated), habits)
+        memory_type = MemoryTypeEstimator.of(self.settings, MemoryType("window", self.options.ubatch_size))
+        n_slots = self.info.n_slots or 1
+        return ConfigEstimator(n_slots, guesses(self.options, n_slots, self.old_build), memory_type)
 
-    def hint_fields(self, hinting: Hinting) -> Mapping[str, Any]:
-        ask, slot = hinting.demand.ask, hinting.offer.hint
-        return {"id_slot": slot} if ask and ask.may_hint and slot is not None else {}
+    def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
+        own, found = native_fields(fields, dialect), dict[str, object]()
+        slot = own.get("id_slot")
+        if type(slot) is int and slot >= 0:
+            found[ID_SLOT] = slot
+        elif "id_slot" in own or own.get("n") not in (None, 1) or own.get("n_cmpl") not in (None, 1):
+            found[ID_SLOT] = None  # several completions take several slots, which one hint cannot name
+        if own.get("cache_prompt") is False:
+            found[CACHE_PROMPT] = False
+        return found
 
-    def driver(self, link: Link) -> LlamaDriver:
-        return LlamaDriver(link)
+    def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
+        return {"id_slot": candidate.hint} if candidate.hint is not None and may_name_slot(request) else {}
 
-    async def probe_capabilities(
-        self,
-        link: Link,
-        settings: BackendSettings,
-        description: Description,
-        groups: Sequence[CompatGroup],
-        founder: str,
-    ) -> tuple[Capabilities, CompatGroup | None]:
-        return await probe_capabilities(self.driver(link), settings, description, groups, founder)
+    async def isolate(self, lease: Lease, fields: Fields, dialect: str) -> Fields:
+        similarity = max(self.options.slot_prompt_similarity or 0.0, SIMILARITY)
+        if await isolation.slot_is_its_own(lease, self.driver(), similarity):
+            return {"id_slot": lease.candidate.hint}
+        if dialect not in WRAPPING_DIALECTS:
+            return {"cache_prompt": False}
+        own = fields.get("extra_params")
+        return {
+            "cache_prompt": False,
+            "extra_params": {**(own if isinstance(own, dict) else {}), "cache_prompt": False},
+        }
+
+    def primer(self, fields: Fields, dialect: str) -> Fields | None:
+        return priming.tools_alone(fields) if dialect == "messages" else None
+
+    async def prime(self, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
+        return await priming.prime(self.driver(), fields, slot)
+
+    def driver(self, fields: Fields | None = None, dialect: str = "") -> LlamaDriver:
+        return LlamaDriver(self.client, native_fields(fields or {}, dialect).get("lora"))
+
+    async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
+        own_first = sorted(groups, key=lambda group: self.settings.name not in group.members)
+        found, group = await probe_slot_files(self.driver(), self.info, own_first, founder)
+        if found.resumes == "checkpoints":
+            found = replace(found, max_checkpoints=self.options.ctx_checkpoints)
+        return found, group
+
+    def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
+        return slot_file.thin(path, keep)
 
 
-def guesses(settings: BackendSettings, n_slots: int, old_build: bool) -> list[SlotRules]:
+def native_fields(fields: Fields, dialect: str) -> Fields:
+    """Give the fields that the server takes for its own, such as `id_slot` and `lora`.
+
+    Messages and Responses take them in `extra_params`. Messages passes on no other from the top but `id_slot`.
+    """
+    extra = fields.get("extra_params")
+    if dialect == "messages":
+        fields = {"id_slot": fields["id_slot"]} if "id_slot" in fields else {}
+    return {**fields, **extra} if dialect in WRAPPING_DIALECTS and isinstance(extra, dict) else fields
+
+
+def guesses(options: LlamaOptions, n_slots: int, old_build: bool) -> list[SlotRules]:
     """List the ways that the server may have been started, given what the settings say, the likeliest first."""
     plain = SlotRules(
-        checkpoints=settings.ctx_checkpoints,
-        min_step=settings.checkpoint_min_step,
-        every=settings.checkpoint_every_n_tokens,
-        batch=settings.batch_size,
-        ubatch=settings.ubatch_size,
+        checkpoints=options.ctx_checkpoints,
+        min_step=options.checkpoint_min_step,
+        every=options.checkpoint_every_n_tokens,
+        batch=options.batch_size,
+        ubatch=options.ubatch_size,
         old_build=old_build,
     )
-    if settings.cache_ram:
-        plain = replace(plain, cache_bytes=UNLIMITED if settings.cache_ram < 0 else settings.cache_ram * MIB)
-    similarities = (
-        [plain.similarity, 0.0] if settings.slot_prompt_similarity is None else [settings.slot_prompt_similarity]
-    )
-    pools = [n_slots == AUTO_SLOTS, n_slots != AUTO_SLOTS] if settings.kv_unified is None else [settings.kv_unified]
-    caches = [True, False] if settings.cache_ram is None else [settings.cache_ram != 0]
+    if options.cache_ram:
+        plain = replace(plain, cache_bytes=UNLIMITED if options.cache_ram < 0 else options.cache_ram * MIB)
+    similarities = [SIMILARITY, 0.0] if options.slot_prompt_similarity is None else [options.slot_prompt_similarity]
+    pools = [n_slots == AUTO_SLOTS, n_slots != AUTO_SLOTS] if options.kv_unified is None else [options.kv_unified]
+    caches = [True, False] if options.cache_ram is None else [options.cache_ram != 0]
     found = []
     for similarity, unified, cache in product(similarities, pools, caches):
-        idle = cache and settings.cache_idle_slots and n_slots > 1
+        idle = cache and options.cache_idle_slots and n_slots > 1
         saves, clears = idle and (unified or not old_build), idle and unified
         found.append(replace(plain, prompt_cache=cache, saves_idle=saves, clears_idle=clears, similarity=similarity))
     return list(dict.fromkeys(found))

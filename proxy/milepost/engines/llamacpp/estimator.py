@@ -1,14 +1,14 @@
 """Several guesses at how a llama.cpp server was started, of which the one that has predicted best speaks."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from milepost.cache.beliefs import Habits
-from milepost.cache.contents import Contents
-from milepost.cache.entry import Entry
-from milepost.cache.mirror import Ask, Offer, Outcome
+from milepost.core.entry import Entry
+from milepost.core.protocols import MirrorSnapshot
+from milepost.core.request import Candidate, RoutingRequest, Usage
+from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.mirror import LlamaMirror
 from milepost.engines.llamacpp.rules import SCRUBBED, SlotRules
+from milepost.engines.memory_type import MemoryTypeEstimator
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
 MEMORY = 0.97
@@ -18,22 +18,22 @@ HOPELESS = 8.0
 class ConfigEstimator:
     """A `SlotMirror` for a server whose cache flags no route shows. It runs one mirror for each guess."""
 
-    def __init__(self, n_slots: int, guesses: Sequence[SlotRules], habits: Habits) -> None:
-        self.habits = habits
+    def __init__(self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator) -> None:
+        self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
         self.clear()
 
     def clear(self) -> None:
         """Forget the contents, and the flags too: a server that has lost its cache may have been given others."""
-        mirrors = [LlamaMirror(self._n_slots, rules, self.habits) for rules in self._guesses]
+        mirrors = [LlamaMirror(self._n_slots, rules, self.memory_type) for rules in self._guesses]
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
         self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
         self.leader = mirrors[0]
 
     @property
-    def replies_return(self) -> bool:
-        return self.habits.replies_return
+    def output_reused(self) -> bool:
+        return self.memory_type.output_reused
 
     def entries(self) -> Iterable[Entry]:
         return self.leader.entries()
@@ -41,27 +41,31 @@ class ConfigEstimator:
     def idle(self) -> Sequence[tuple[int, Entry | None]]:
         return [(index, self.leader.memory.slots[index].entry) for index in self.leader.memory.idle()]
 
-    def offers(self, ask: Ask) -> Sequence[Offer]:
-        offers = self.leader.offers(ask)
-        if self._pool_is_known():
-            return offers
-        return [replace(offer, read_back=True) if self._others(offer.slot) else offer for offer in offers]
+    def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
+        return may_resume(request, entry)
 
-    def begin(self, ticket: int, ask: Ask, hint: int | None, now: float) -> None:
+    def match(self, request: RoutingRequest) -> list[Candidate]:
+        candidates = self.leader.match(request)
+        if not self._pool_is_known():
+            for candidate in candidates:
+                candidate.read_back |= bool(self._others(candidate.slot))
+        return candidates
+
+    def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
         others = [] if self._pool_is_known() else self._others(None)
         self._bystanders.clear()  # this task may overwrite them
         for mirror in self._errors:
-            mirror.begin(ticket, ask, hint, now)
+            mirror.begin(ticket, request, hint, now)
         if others := [index for index in others if self.leader.memory.slots[index].ticket is None]:
             self._bystanders[ticket] = others
 
-    def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
-        wrong = {mirror: mirror.finish(ticket, outcome, now, teach=mirror is self.leader) for mirror in self._errors}
+    def finish(self, ticket: int, usage: Usage, now: float) -> None:
+        wrong = {mirror: mirror.finish(ticket, usage, now, teach=mirror is self.leader) for mirror in self._errors}
         if len(set(wrong.values()) - {None}) > 1:
             self._rank({mirror: error * MEMORY + bool(wrong[mirror]) for mirror, error in self._errors.items()})
-        bystanders, lengths = self._bystanders.pop(ticket, ()), outcome.slot_lengths
+        bystanders, lengths = self._bystanders.pop(ticket, ()), usage.slot_lengths
         seen = [lengths[index] for index in bystanders if index < len(lengths) and lengths[index] is not None]
-        if seen and outcome.cached is not None:
+        if seen and usage.cached is not None:
             unified = not any(seen)
             fitting = {mirror: error for mirror, error in self._errors.items() if mirror.rules.clears_idle == unified}
             self._rank(fitting or self._errors)
@@ -79,17 +83,17 @@ class ConfigEstimator:
             mirror.task_started()
 
     def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
-        self.habits.settle(rewinds)
+        self.memory_type.settle(rewinds)
         for mirror in self._errors:
             mirror.calibrate(max(token_bytes, 1.0), checkpoint_bytes)
 
-    def contents(self) -> Contents:
-        return self.leader.contents()
+    def snapshot(self) -> MirrorSnapshot:
+        return self.leader.snapshot()
 
-    def adopt(self, contents: Contents) -> None:
+    def restore(self, snapshot: MirrorSnapshot) -> None:
         for mirror in self._errors:
-            mirror.adopt(contents)
-        leader = next((mirror for mirror in self._errors if mirror.rules.guess == contents.guess), self.leader)
+            mirror.restore(snapshot)
+        leader = next((mirror for mirror in self._errors if mirror.rules.guess == snapshot.guess), self.leader)
         if leader is not self.leader:
             self._errors[leader], self.leader = self._errors[self.leader] - HEAD_START, leader
 

@@ -8,11 +8,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from milepost.config import BackendSettings
-from milepost.core.compat import Capabilities, CompatGroup, Likeliest, Resumes, Weights, group_id, marker_name
-from milepost.core.drivers import StepFailed, Unreachable
 from milepost.core.file_sizes import FileSizes
-from milepost.engines.engine import Description, whole_number
+from milepost.core.protocols import StepFailed, Unreachable
+from milepost.core.slot_files import (
+    Capabilities,
+    CompatGroup,
+    Likeliest,
+    Probed,
+    Resumes,
+    Weights,
+    group_id,
+    marker_name,
+)
+from milepost.engines.base import BackendInfo, whole_number
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.engines.llamacpp.rules import LAST_TOKENS
 
@@ -25,24 +33,20 @@ WHOLE_TEXT = 'root ::= "a"'  # the engine gives no probabilities with half a cha
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
 
 
-async def probe_capabilities(
-    driver: LlamaDriver,
-    settings: BackendSettings,
-    description: Description,
-    groups: Sequence[CompatGroup],
-    founder: str,
-) -> tuple[Capabilities, CompatGroup | None]:
-    found = Capabilities(description.instance, description.model, description.context)
+async def probe_slot_files(
+    driver: LlamaDriver, info: BackendInfo, groups: Sequence[CompatGroup], founder: str
+) -> Probed:
+    found = Capabilities(info.instance, info.model, info.context)
     if not await driver.can_save():
         return replace(found, reason=NO_SAVE_PATH), None
     adapters = await driver.adapters()
     all_on = {"lora": [{"id": index, "scale": 1.0} for index in range(len(adapters))]} if adapters else {}
-    long = LONG[: (description.context or len(LONG)) - LIKELIEST]
+    long = LONG[: (info.context or len(LONG)) - LIKELIEST]
     # The slot is the engine's choice, so that what it held goes to the prompt cache.
     slot, long_answer = await _answer(driver, None, long, **all_on)
     _, answer = await _answer(driver, slot, MARKER)
-    weights = Weights(repr([card.get("meta") for card in description.cards]), answer, long_answer)
-    group = await _join(driver, slot, weights, sorted(groups, key=lambda group: settings.name not in group.members))
+    weights = Weights(repr([card.get("meta") for card in info.cards]), answer, long_answer)
+    group = await _join(driver, slot, weights, groups)
     if group is None:
         group = CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, FileSizes(0, 0))
     elif not group.weights.long_answer:
@@ -55,8 +59,7 @@ async def probe_capabilities(
     except StepFailed as error:
         return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
     await driver.erase(slot)
-    found = replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters)
-    return replace(found, max_checkpoints=settings.ctx_checkpoints if resumes == "checkpoints" else 0), group
+    return replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters), group
 
 
 async def _join(driver: LlamaDriver, slot: int, weights: Weights, groups: Sequence[CompatGroup]) -> CompatGroup | None:

@@ -1,13 +1,15 @@
-"""llama.cpp's prompt cache, as a value. Each offer tries a change to it, so no common step visits every entry."""
+"""llama.cpp's prompt cache, as a value. Each candidate tries a change to it, so no common step visits every entry."""
 
 import sys
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, takewhile
+from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
-from milepost.cache.entry import Entry
+from milepost.core.entry import Entry
+from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.value import value
 
@@ -17,6 +19,7 @@ UNLIMITED = sys.maxsize
 LOAD_FROM = 0.25  # an entry is loaded only if this much of it matches
 MOST_ENTRIES = 256
 MOST_SKIPPED = 8
+_KEYS = attrgetter("prompt.keys")
 
 
 @value()
@@ -38,7 +41,7 @@ class Cached(NamedTuple):
 
 @value(eq=False)
 class PromptCache:
-    """The cache drops its oldest first, so an entry is gone once it and all newer ones have outgrown the cache.
+    """The entries of the cache. It drops its oldest first, so one is gone once it and all newer ones outgrow it.
 
     Entries stay listed past the estimated capacity, in case a count shows that it is larger.
     """
@@ -46,14 +49,14 @@ class PromptCache:
     entries: tuple[Entry, ...] = ()  # oldest first
     _sizes: tuple[int, ...] = ()
     _peaks: tuple[int, ...] = ()  # as of the last removal; since then the sums have only grown
-    _by_keys: tuple[Entry, ...] = ()  # a prompt's neighbours here share the most with it
+    _index: PrefixIndex[Entry] = PrefixIndex(_KEYS)
     skipped: tuple[Cached, ...] = ()  # the latest that were larger than the whole cache
 
     @classmethod
     def of(cls, cached: Iterable[Cached], limit: Limit) -> "PromptCache":
         rows = list(cached)[-MOST_ENTRIES:]
         entries, peaks = tuple(row.entry for row in rows), tuple(row.peak for row in rows)
-        return cls(entries, tuple(map(limit.size, entries)), peaks, tuple(sorted(entries, key=_keys)))
+        return cls(entries, tuple(map(limit.size, entries)), peaks, PrefixIndex(_KEYS, entries))
 
     def listed(self) -> list[Cached]:
         return [*map(Cached, self.entries, self._all_peaks())]
@@ -66,8 +69,7 @@ class PromptCache:
 
     def better(self, held: Entry | None, prompt: Prompt, common: Common, limit: Limit) -> Cached | None:
         """Find what the engine would load in place of `held`: it must share more, and lose less of itself."""
-        place = bisect_left(self._by_keys, prompt.keys, key=_keys)
-        ceiling = max(map(common, self._by_keys[max(place - 1, 0) : place + 1]), default=0)
+        ceiling = max(map(common, self._index.near(prompt.keys)), default=0)
         most, share = (common(held), common(held) / max(held.length, 1)) if held else (0, -1.0)
         if ceiling <= most or ceiling < LOAD_FROM * min(entry.length for entry in self.entries):
             return None
@@ -80,37 +82,34 @@ class PromptCache:
                     break
         return Cached(best, self._peak(self.entries.index(best))) if best else None
 
-    def save(self, new: Entry, limit: Limit, replies_return: bool) -> "PromptCache":
+    def save(self, new: Entry, limit: Limit, output_reused: bool) -> "PromptCache":
         """Copy a slot in. Nothing changes if it is there already, and it replaces the entries that it contains."""
-        keys, by_keys = new.prompt.keys, self._by_keys
-        after = by_keys[bisect_left(by_keys, keys, key=_keys) :]
-        for longer in takewhile(lambda entry: entry.prompt.keys.startswith(keys), after):
-            if _contains(longer, new, replies_return) and self._peak(self.entries.index(longer)) <= limit.capacity:
+        for longer in self._index.extending(new.prompt.keys):
+            if _contains(longer, new, output_reused) and self._peak(self.entries.index(longer)) <= limit.capacity:
                 return self
         if (size := limit.size(new)) > limit.capacity:
             others = [each for each in self.skipped if each.entry is not new]
             return replace(self, skipped=(*others, Cached(new, size))[-MOST_SKIPPED:])
-        before = reversed(by_keys[: bisect_right(by_keys, keys, key=_keys)])
-        shorter = takewhile(lambda entry: keys.startswith(entry.prompt.keys), before)
-        return self.without([entry for entry in shorter if _contains(new, entry, replies_return)])._with(new, size)
+        shorter = self._index.along(new.prompt.keys)
+        return self.without([entry for entry in shorter if _contains(new, entry, output_reused)])._with(new, size)
 
     def without(self, gone: Sequence[Entry]) -> "PromptCache":
         if not gone:
             return self
-        entries, sizes, peaks, by_keys = [*self.entries], [*self._sizes], [*self._all_peaks()], [*self._by_keys]
+        entries, sizes, peaks, index = [*self.entries], [*self._sizes], [*self._all_peaks()], self._index.copy()
         for entry in filter(entries.__contains__, gone):
             place = entries.index(entry)
             del entries[place], sizes[place], peaks[place]
-            by_keys.remove(entry)
-        return PromptCache(tuple(entries), tuple(sizes), tuple(peaks), tuple(by_keys), self.skipped)
+            index.remove(entry)
+        return PromptCache(tuple(entries), tuple(sizes), tuple(peaks), index, self.skipped)
 
     def _with(self, entry: Entry, size: int) -> "PromptCache":
-        by_keys, start = [*self._by_keys], int(len(self.entries) >= MOST_ENTRIES)
+        index, start = self._index.copy(), int(len(self.entries) >= MOST_ENTRIES)
         if start:
-            del by_keys[by_keys.index(self.entries[0], bisect_left(by_keys, _keys(self.entries[0]), key=_keys))]
-        by_keys.insert(bisect_right(by_keys, entry.prompt.keys, key=_keys), entry)
+            index.remove(self.entries[0])
+        index.add(entry)
         entries, sizes = (*self.entries[start:], entry), (*self._sizes[start:], size)
-        return PromptCache(entries, sizes, (*self._peaks[start:], 0), tuple(by_keys), self.skipped)
+        return PromptCache(entries, sizes, (*self._peaks[start:], 0), index, self.skipped)
 
     def _peak(self, place: int) -> int:
         return max(self._peaks[place], sum(self._sizes[place:]))
@@ -119,12 +118,8 @@ class PromptCache:
         return map(max, self._peaks, reversed([*accumulate(reversed(self._sizes))]))
 
 
-def _contains(longer: Entry, shorter: Entry, replies_return: bool) -> bool:
+def _contains(longer: Entry, shorter: Entry, output_reused: bool) -> bool:
     """Tell whether one entry holds all of another, whose keys it starts with."""
     if len(longer.prompt.keys) == len(shorter.prompt.keys):
         return longer.length >= shorter.length
-    return replies_return or not shorter.reply
-
-
-def _keys(entry: Entry) -> bytes:
-    return entry.prompt.keys
+    return output_reused or not shorter.output

@@ -4,15 +4,19 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from milepost.cache.entry import Entry
-from milepost.cache.mirror import Ask
-from milepost.core.isolation import SAVE_BELOW, SIMILARITY
+from milepost.core.entry import Entry
 from milepost.core.prompt import KEY_BYTES, Prompt
+from milepost.core.request import RoutingRequest
 from milepost.core.value import value
 from milepost.engines.llamacpp.prompt_cache import Cached, Common, Limit, PromptCache
 
+SIMILARITY = 0.1  # the engine's default --slot-prompt-similarity
+SAVE_BELOW = 0.5  # a request that would keep less of its slot makes the engine consult the prompt cache
+LENGTH_SLACK = 32  # tokens by which a slot's length may differ from the usage, as with drafts and stop words
 LAST_TOKENS = 4  # the last checkpoint lies this far before a prompt's end
 OLD_SPACING = 64  # the least distance between an old build's checkpoints
+# In `RoutingRequest.engine`: the client's own slot, or None if none may be named; and False if it wants no reuse.
+ID_SLOT, CACHE_PROMPT = "id_slot", "cache_prompt"
 SCRUBBED = Entry(Prompt(b"\xff" * KEY_BYTES, array("I", [1])), 0.0)
 
 
@@ -84,8 +88,12 @@ class TaskStart:
         return self.memory.slots[self.slot].entry
 
 
+def may_name_slot(request: RoutingRequest) -> bool:
+    return request.steer and ID_SLOT not in request.engine
+
+
 def start_task(
-    memory: Memory, rules: SlotRules, prompt: Prompt, *, common: Common, named: int | None, replies_return: bool
+    memory: Memory, rules: SlotRules, prompt: Prompt, *, common: Common, named: int | None, output_reused: bool
 ) -> TaskStart:
     """Work out what starting a task does. Needs an idle slot."""
     chosen, consults = pick_slot(memory.slots, rules, prompt.tokens, common, named)
@@ -93,25 +101,25 @@ def start_task(
     consults = consults and rules.prompt_cache
     if consults:
         if held:  # first, so it may push out the very entry that is wanted
-            cache = cache.save(held, memory.limit, replies_return)
+            cache = cache.save(held, memory.limit, output_reused)
         if loaded := cache.better(held, prompt, common, memory.limit):
             held, cache = loaded.entry, cache.without([loaded.entry])
-    memory = save_idle(Memory(memory.slots, cache, memory.limit), rules, replies_return, sparing=chosen)
+    memory = save_idle(Memory(memory.slots, cache, memory.limit), rules, output_reused, sparing=chosen)
     return TaskStart(chosen, memory.holding(chosen, held), loaded, consults)
 
 
-def scrub(memory: Memory, rules: SlotRules, slot: int, replies_return: bool) -> Memory:
-    started = start_task(memory, rules, SCRUBBED.prompt, common=lambda _: 0, named=slot, replies_return=replies_return)
+def scrub(memory: Memory, rules: SlotRules, slot: int, output_reused: bool) -> Memory:
+    started = start_task(memory, rules, SCRUBBED.prompt, common=lambda _: 0, named=slot, output_reused=output_reused)
     return started.memory.holding(slot, SCRUBBED)
 
 
-def save_idle(memory: Memory, rules: SlotRules, replies_return: bool, sparing: int | None = None) -> Memory:
+def save_idle(memory: Memory, rules: SlotRules, output_reused: bool, sparing: int | None = None) -> Memory:
     """Apply what the start of any task does to the other slots."""
     for index, slot in enumerate(memory.slots if rules.saves_idle else ()):
         if index == sparing or slot.ticket is not None:
             continue
         if slot.entry:
-            memory = replace(memory, cache=memory.cache.save(slot.entry, memory.limit, replies_return))
+            memory = replace(memory, cache=memory.cache.save(slot.entry, memory.limit, output_reused))
         if rules.clears_idle and (slot.entry or slot.unknown):
             memory = memory.holding(index, None)
     return memory
@@ -137,17 +145,19 @@ def pick_slot(
     return min(idle, key=lambda index: (index in held or idle[index].unknown, idle[index].released)), True
 
 
-def take_checkpoints(kept: Sequence[int], ask: Ask, start: int, rules: SlotRules) -> tuple[list[int], int]:
+def take_checkpoints(
+    kept: Sequence[int], request: RoutingRequest, start: int, rules: SlotRules
+) -> tuple[list[int], int]:
     """Give a slot's checkpoints after a prefill from `start`, and how many of them that prefill made.
 
     The engine prefills in batches, which it cuts short at some user messages and twice near the end. It may take a
     checkpoint before each batch.
     """
-    positions, made, total = [*kept], set[int](), ask.prompt.tokens
-    users = [] if rules.old_build else [position for position in ask.user_starts if position >= start]
+    positions, made, total = [*kept], set[int](), request.prompt.tokens
+    users = [] if rules.old_build else [position for position in request.user_starts if position >= start]
     last_user = users[-1] if users else None
     tail = min(rules.batch, LAST_TOKENS + rules.ubatch)
-    primed = ask.primer - tail  # the one checkpoint of the primer that the request itself keeps
+    primed = request.primer - tail  # the one checkpoint of the primer that the request itself keeps
     cuts = (primed, total - tail, total - LAST_TOKENS, total)
 
     def is_due(user: int) -> bool:

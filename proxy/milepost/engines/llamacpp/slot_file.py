@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from milepost.core.drivers import Keep, Thinned
+from milepost.core.plan import Thinned
+from milepost.core.protocols import Keep
 
 FILE_MAGIC = b"qsgg"
 LIST_MAGIC = b"SCKP\1\0\0\0"

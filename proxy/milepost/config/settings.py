@@ -1,0 +1,246 @@
+"""The settings of `milepost serve`, and those of a `[[backend]]` table that all engines share.
+
+To add one, declare it here and run `make settings`, which rewrites the tables in the docs.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+from milepost.config import kinds
+from milepost.config.backend_url import URL
+from milepost.config.kinds import DIRECTORY, FILE, SECONDS, SECONDS_OR_ZERO, SECRET, SIZE, Kind, choice, integer, text
+from milepost.config.option import Option, options_of, setting
+from milepost.config.redis_url import RedisAddress, read_redis_url
+from milepost.prompts import check_tokenizer
+
+MIB = 1024**2
+GIB = 1024**3
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    key: str = field(repr=False)
+
+
+def read_tenant(raw: object) -> Tenant:
+    name, _, key = raw.strip().partition("=") if isinstance(raw, str) else ("", "", "")
+    if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key:
+        raise ValueError("expected NAME=KEY, with a name of letters, digits and . _ @ -")
+    return Tenant(name, kinds.read_secret(key))
+
+
+def read_tokenizer(raw: object) -> str:
+    spec = kinds.read_text(raw)
+    check_tokenizer(spec)
+    return spec
+
+
+@dataclass(frozen=True, slots=True)
+class BackendSettings:
+    """One `[[backend]]` table. None means: ask the engine, learn it, or use the engine's default."""
+
+    url: str = setting("", URL, "Where the server listens.", unset="required")
+    name: str = setting(
+        "",
+        Kind("NAME", kinds.read_header_value),
+        "Its name in `x-milepost-backend` and the log; printable ASCII.",
+        unset="`host:port`",
+    )
+    engine: str = setting(
+        "auto",
+        text("NAME"),
+        "The [kind of server](engines.md), or `openai` for any other compatible one. `auto` asks the server.",
+    )
+    key: str | None = setting(None, SECRET, "The key to send it.")
+    ca_file: Path | None = setting(None, FILE, "PEM certificates to trust for HTTPS.", unset="the system's")
+    models: tuple[str, ...] = setting((), text("NAME"), "Model names to serve besides those that it lists.")
+    tenants: tuple[str, ...] = setting(
+        (),
+        text("NAME"),
+        "The only [tenants](admin.md#tenants) that may use it. Unless its engine has a salt, they share its cache.",
+    )
+    slots: int | None = setting(
+        None,
+        integer(1),
+        "Requests that it runs at once, if it does not say, as with SwiftLM and Ollama.",
+        unset="as it reports",
+    )
+    model_kind: str = setting(
+        "auto",
+        choice(("auto", "attention", "hybrid", "window")),
+        "`attention` can rewind to any token; `hybrid` and `window` resume only at checkpoints. `auto` learns it.",
+    )
+    window: int | None = setting(None, integer(1), "A sliding window's length in tokens.")
+    prefill_rate: float | None = setting(
+        None, kinds.RATE, "Tokens prefilled a second, until measured.", unset="measured"
+    )
+    options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    backends: tuple[BackendSettings, ...] = setting(
+        (), URL, "An inference server. See [Backend URLs](#backend-urls).", key="backend", unset="required"
+    )
+    host: str = setting(
+        "127.0.0.1",
+        text("ADDRESS"),
+        "The address to listen on. Any but loopback draws a warning unless clients need a key.",
+    )
+    port: int = setting(8800, integer(0, 65535), "The port to listen on; `0` takes a free one.")
+    tokenizer: str = setting(
+        "auto",
+        Kind("SPEC", read_tokenizer),
+        "How prompts are [counted](#tokenizers): auto, engine, estimate, hf:NAME_OR_PATH or tiktoken:NAME_OR_PATH.",
+    )
+    strategy: str = setting(
+        "soonest",
+        choice(("soonest", "longest-prefix")),
+        "How a backend is chosen. `soonest` weighs the wait, the prefill and what would be displaced. "
+        "`longest-prefix` looks only at reuse, and breaks ties by load.",
+    )
+    steer: str = setting(
+        "hints",
+        choice(("off", "hints", "store")),
+        "How far Milepost may direct an engine's cache. `off` only chooses the backend. `hints` may also add "
+        "documented fields to a request, such as llama.cpp's `id_slot`, read that engine's `/slots`, and send it a "
+        "prompt of one token. `store` also [saves and restores checkpoints](store.md).",
+    )
+    state_dir: Path | None = setting(
+        None, DIRECTORY, "Where Milepost keeps what outlives it.", unset="`$XDG_STATE_HOME/milepost`"
+    )
+    redis: RedisAddress | None = setting(
+        None,
+        Kind("URL", read_redis_url),
+        "Share state with other [replicas](deployment.md#replicas) through this Redis or Valkey.",
+    )
+    redis_prefix: str = setting(
+        "milepost", Kind("NAME", kinds.read_redis_prefix), "Keeps deployments on one Redis apart."
+    )
+    redis_timeout: float = setting(0.5, SECONDS, "The longest wait for Redis before going on without it.")
+    claim_period: float = setting(10.0, SECONDS, "How long a dead replica's slots stay claimed.")
+    api_key: str | None = setting(
+        None,
+        SECRET,
+        "The key that clients must send. Prefer the variable or the file: other users of the machine can see flags.",
+    )
+    admin_key: str | None = setting(
+        None,
+        SECRET,
+        "The key to the [admin API](admin.md#access). It must differ from every client's.",
+        unset="made if clients need a key",
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (),
+        kinds.ORIGIN,
+        "A [web page](api.md#web-pages) that may call without a key. `*` stands for any text.",
+        key="allow-origin",
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (),
+        kinds.HOST_NAME,
+        "A [public name](api.md#web-pages) to answer to without a key. `*` stands for any text.",
+        key="allow-host",
+    )
+    tenants: tuple[Tenant, ...] = setting(
+        (), Kind("NAME=KEY", read_tenant), "A client key with [its own cache](admin.md#tenants).", key="tenant"
+    )
+    repairs: tuple[str, ...] = setting(
+        (),
+        choice(("attribution-line", "tool-order")),
+        "[Steady](admin.md#repairs) a part of prompts that keeps changing.",
+        key="repair",
+    )
+    record: Path | None = setting(
+        None, FILE, "Append a trace for [`milepost simulate`](simulate.md); it holds no prompts."
+    )
+    max_body: int = setting(64 * MIB, SIZE, "The largest request body, after decoding.")
+    passes: tuple[str, ...] = setting(
+        (),
+        kinds.ROUTE,
+        "Forward a route that is otherwise [refused or filtered](api.md#routes), such as `/slots`.",
+        key="pass",
+    )
+    max_chains: int = setting(10_000, integer(1), "Conversations remembered for each backend.")
+    connect_timeout: float = setting(
+        3.0, SECONDS, "The longest wait for a connection to a backend. Milepost's own lag does not count."
+    )
+    idle_timeout: float = setting(
+        0.0,
+        SECONDS_OR_ZERO,
+        "The longest silence from a backend; `0` is no limit. It must outlast your longest prefill and your longest "
+        "unstreamed reply.",
+    )
+    queue_timeout: float = setting(1800.0, SECONDS, "The longest that a request waits in Milepost for a free slot.")
+    client_timeout: float = setting(
+        120.0, SECONDS, "How long a client may [stall its request](api.md#limits) or leave its answer unread."
+    )
+    drain_timeout: float = setting(
+        25.0, SECONDS_OR_ZERO, "How long requests may [go on](api.md#shutdown) after SIGTERM or SIGINT."
+    )
+    heartbeat: float = setting(
+        15.0,
+        SECONDS_OR_ZERO,
+        "The silence after which a streaming client gets a [heartbeat](api.md#heartbeats); `0` is never.",
+    )
+    max_queue: int = setting(16_384, integer(0), "Requests that may [wait](api.md#waiting) for a free slot.")
+    max_buffered: int = setting(GIB, SIZE, "The most that all request bodies in progress may [take up](api.md#limits).")
+    probe_interval: float = setting(2.0, SECONDS, "The time between health probes.")
+    probe_timeout: float = setting(
+        3.0, SECONDS, "The longest wait for a probe's answer. Milepost's own lag does not count."
+    )
+    log_level: str = setting(
+        "info", choice(("debug", "info", "warning", "error")), "The least severe level that is logged."
+    )
+    log_format: str = setting(
+        "auto", choice(("auto", "console", "json")), "`auto` is `console` on a terminal, and `json` otherwise."
+    )
+    checkpoint_dir: Path | None = setting(
+        None,
+        DIRECTORY,
+        "The engines' `--slot-save-path`, where Milepost can reach it too. It then thins files, checks them, keeps "
+        "them private and deletes dropped ones.",
+    )
+    prompt_cache_policy: str = setting("log", kinds.POLICY, "Which saved checkpoints of a conversation stay.")
+    prompt_cache: int = setting(6, integer(0), "Saved checkpoints for each conversation; `0` saves none.")
+    prompt_cache_every: int | None = setting(
+        None,
+        integer(0),
+        "The spacing, in tokens, that `log` and `spread` thin to.",
+        unset="1/16 of a slot's context, up to 8,192 or the widest gap in the file",
+    )
+    prompt_cache_tail: bool = setting(
+        False, kinds.BOOLEAN, "Also keep the checkpoints that lay shortly before earlier prompts' ends."
+    )
+    prompt_cache_entries: int = setting(
+        64,
+        integer(),
+        "Conversations with saved checkpoints. A value below 1 logs a warning and becomes 1.",
+        raised_to=1,
+    )
+    prompt_cache_budget: int = setting(20 * GIB, SIZE, "The most that all saved files may take up.")
+    prompt_cache_writes: int | None = setting(
+        None, SIZE, "The most that one backend may write in an hour.", unset="400 GB a day for each disk"
+    )
+
+    @property
+    def guarded(self) -> bool:
+        """Tell whether clients need a key, which is then Milepost's own and no backend's."""
+        return self.api_key is not None or bool(self.tenants)
+
+
+OPTIONS = options_of(Settings)
+BACKEND = OPTIONS[0]
+CONFIG = Option("config", FILE, "A TOML file of settings; per-backend settings go here. It is not itself a key.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

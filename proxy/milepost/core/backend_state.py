@@ -1,0 +1,98 @@
+"""What decisions see of one backend: its mirror, its running requests and its measured speed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from milepost.core.request import Lease, Usage
+from milepost.core.value import value
+
+if TYPE_CHECKING:
+    from milepost.core.protocols import Mirror
+
+DEFAULT_PREFILL_RATE = 1000.0  # tokens a second, until some backend has been measured
+FEWEST_TIMED_TOKENS = 64  # a shorter prefill is mostly overhead
+RATE_MEMORY = 0.9
+
+
+@dataclass(slots=True)
+class Rate:
+    """An amount for each second, in which long samples weigh more and old ones fade."""
+
+    amount: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, amount: float, seconds: float) -> None:
+        if seconds > 0:
+            self.amount = self.amount * RATE_MEMORY + amount
+            self.seconds = self.seconds * RATE_MEMORY + seconds
+
+    @property
+    def value(self) -> float | None:
+        return self.amount / self.seconds if self.amount else None
+
+
+@value()
+class Load:
+    """The requests that an engine reports."""
+
+    running: int = 0
+    waiting: int = 0
+
+
+@dataclass(slots=True)
+class BackendState:
+    name: str
+    mirror: "Mirror"
+    n_slots: int | None = None  # requests that it runs at once; None if it batches whatever arrives
+    given_prefill_rate: float | None = None  # until it has been measured
+    prefill: Rate = field(default_factory=Rate)  # of tokens
+    outputs: Rate = field(default_factory=Rate)  # of whole answers
+    running: dict[int, Lease] = field(default_factory=dict)  # by ticket
+    busy_slots: int = 0  # of those, the ones with a prompt
+    prefill_until: float = 0.0  # an engine prefills one prompt after another
+    preparing: int | None = None  # the ticket of a plan in progress; no other request may start beside its steps
+    idle_since: float | None = None  # when its last request or job ended
+    # Each replica probes for itself, so these are never shared.
+    load: Load = Load()
+    others: int = 0  # of that load, the requests that did not come through Milepost
+    load_seconds: Mapping[str, float] = field(default_factory=dict)  # to load each model that is not in memory
+
+    @property
+    def prefill_rate(self) -> float | None:
+        return self.prefill.value or self.given_prefill_rate
+
+    @property
+    def output_seconds(self) -> float:
+        """Give how long a request stays after its prefill."""
+        return self.outputs.seconds / self.outputs.amount if self.outputs.amount else 0.0
+
+    def pause(self, now: float) -> float:
+        """Give the seconds for which it has had nothing to do."""
+        return 0.0 if self.running or self.idle_since is None else now - self.idle_since
+
+    def start(self, lease: Lease) -> None:
+        cost = lease.candidate.cost
+        lease.prefill_end = max(self.prefill_until, lease.started) + cost.prefill + cost.files
+        self.running[lease.ticket] = lease
+        if lease.request:
+            self.busy_slots += 1
+            self.prefill_until = lease.prefill_end
+
+    def end(self, ticket: int, usage: Usage, now: float) -> None:
+        lease = self.running.pop(ticket)
+        self.idle_since = now
+        if self.preparing == ticket:
+            self.preparing = None
+        if lease.request:
+            self.busy_slots -= 1
+            if lease.prefill_end > now:
+                self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
+        if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:
+            self.prefill.add(usage.prefilled, usage.prefill_seconds)
+        if usage.output_seconds is not None:
+            self.outputs.add(1, usage.output_seconds)
+
+    def clear(self) -> None:
+        self.mirror.clear()
+        self.running, self.busy_slots, self.prefill_until, self.preparing = {}, 0, 0.0, None

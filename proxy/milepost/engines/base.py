@@ -1,0 +1,175 @@
+"""What Milepost needs from each kind of engine, with the answers that suit a plain OpenAI server."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from milepost.config import BackendSettings
+from milepost.core.backend_state import Load
+from milepost.core.errors import Advice
+from milepost.core.plan import Thinned
+from milepost.core.prompt import Prompt
+from milepost.core.protocols import Keep, Mirror, SlotDriver
+from milepost.core.request import Candidate, Lease, RoutingRequest
+from milepost.core.slot_files import CompatGroup, Probed
+from milepost.engines.client import BackendClient
+from milepost.engines.routes import Routes
+
+Card = Mapping[str, Any]  # one item of `GET /v1/models`
+Fields = Mapping[str, Any]  # of a request's body
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    """What the latest probe found."""
+
+    cards: Sequence[Card] = ()
+    n_slots: int | None = None
+    context: int | None = None
+    model: str = ""  # changes when the weights or the way that they are cached do
+    instance: str = ""  # changes when the process does, where the engine shows that
+    served: int = 0  # requests since it started, where that is the only sign of a restart
+    asleep: bool = False
+    hides_settings: bool = False  # it looks like a known engine, which may want a key
+    props: Mapping[str, Any] = field(default_factory=dict)  # how it renders and tokenises; see `EngineRoutes`
+    paths: frozenset[str] | None = None  # the routed paths that it has, if known
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for its models, besides those on the cards
+    reports_reuse: bool = True  # otherwise reuse is inferred from timing
+    load: Load | None = None
+    load_seconds: Mapping[str, float] = field(default_factory=dict)  # to load each model that is not in memory
+    listings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # its answers on `Routes.listings`
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """What an engine says that it is doing, while the requests on it are silent."""
+
+    working: bool | None = None  # None if it does not say, or cannot be believed when it says no
+    counters: Hashable = None  # these change as the work advances, where the engine shows any
+
+
+@dataclass(frozen=True, slots=True)
+class NoOptions:
+    """The options of an engine that has none."""
+
+
+class NotReady(Exception):
+    """The server answers, with a status that says that it cannot serve."""
+
+
+class Engine:
+    """One backend's server. A subclass needs `name`, `recognises` and `mirror`; the rest is optional.
+
+    Methods that call the server may raise one of the client's NETWORK_ERRORS.
+    """
+
+    name: ClassVar[str]
+    options_type: ClassVar[Any] = NoOptions  # a dataclass of `setting`s: its keys in a [[backend]] table
+    routes = Routes()
+    always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
+    salts = False  # it keeps tenants apart by `salt_fields`
+    isolates_slots = False  # it keeps tenants apart by `isolate`
+    resumable_streams = False
+
+    def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
+        self.settings = settings
+        self.client = client
+        self.info = BackendInfo()
+        own = {each.name for each in dataclasses.fields(self.options_type)}
+        self.options = self.options_type(**{name: given for name, given in settings.options.items() if name in own})
+
+    # Finding and watching the server
+
+    @classmethod
+    def recognises(cls, cards: Sequence[Card]) -> bool:
+        """Tell whether `GET /v1/models` looks like this engine's."""
+        raise NotImplementedError
+
+    async def check_health(self) -> None:
+        """Raise NotReady if the server says that it cannot serve. One without the route passes."""
+        status = (await self.client.call("/health")).status
+        if status >= 500 and status != 501:
+            raise NotReady(f"/health gave {status}")
+
+    async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
+        """Ask the server about itself, without disturbing it or keeping it awake. None if it is another engine."""
+        return BackendInfo(cards, self.settings.slots)
+
+    async def activity(self) -> Activity:
+        """Ask whether it is working. That may wake it, so only one that has a request is asked."""
+        load = self.info.load
+        return Activity(working=True) if load and load.running + load.waiting else Activity()
+
+    def activity_when_mute(self) -> Activity:
+        """Say what it means that `activity` got no answer."""
+        return Activity()
+
+    async def maintain(self) -> None:
+        """Do whatever is due between probes."""
+
+    async def close(self) -> None:
+        """Let go of the server, which has left the fleet."""
+
+    def abilities(self) -> list[str]:
+        """Name what the admin API should say that it can do, besides what `BackendInfo` shows."""
+        return ["cache_salt"] if self.salts else []
+
+    def advice(self, uncounted: bool) -> Iterator[Advice]:
+        """Name the flags that would help. `uncounted` says that its answers have lacked a count of reuse."""
+        yield from ()
+
+    # Requests
+
+    def mirror(self, max_entries: int) -> Mirror:
+        raise NotImplementedError
+
+    def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
+        """Give what its mirror must know of a client's own fields, as plain values with no text. They are shared."""
+        return {}
+
+    def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
+        """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""
+        return {}
+
+    def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
+        """Give the fields that put a request in its tenant's own part of the cache."""
+        return {}
+
+    async def isolate(self, lease: Lease, fields: Fields, dialect: str) -> Fields:
+        """Give the fields that keep a request from other tenants' slots. Needs `isolates_slots`."""
+        raise NotImplementedError
+
+    def primer(self, fields: Fields, dialect: str) -> Fields | None:
+        """Give a start of the request that is worth a checkpoint of its own, for the store."""
+        return None
+
+    async def prime(self, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
+        """Prefill the primer, and give a function that takes it out of the answer's cached tokens again."""
+        return None
+
+    # Slot files
+
+    def driver(self, fields: Fields | None = None, dialect: str = "") -> SlotDriver | None:
+        """Give the way to work its slots, on behalf of a request if there is one. Its mirror is then a `SlotMirror`."""
+        return None
+
+    async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
+        """Find out what its files can do, and which of `groups` it belongs to, if not a new one. Raises StepFailed."""
+        raise NotImplementedError
+
+    def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
+        """Drop checkpoints from a slot file, or give None to leave it whole. It blocks, and may raise OSError."""
+        return None
+
+
+def owned_by(cards: Sequence[Card], owner: str) -> bool:
+    return any(card.get("owned_by") == owner for card in cards)
+
+
+def whole_number(holder: Any, *path: str) -> int | None:
+    """Read a count from nested objects of an engine's answer, which may have any shape."""
+    for name in path:
+        holder = holder.get(name) if isinstance(holder, dict) else None
+    return holder if type(holder) is int and 0 <= holder < 2**63 else None

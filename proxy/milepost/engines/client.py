@@ -1,0 +1,194 @@
+"""HTTP to the backends."""
+
+import asyncio
+import errno
+import json
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp.client_proto import ResponseHandler
+from yarl import URL
+
+from milepost.config import BackendSettings
+from milepost.engines.clock import LoopClock
+
+LONGEST_HEADER = 64 * 1024
+KEEPALIVE = 2.0  # below the 5 s after which uvicorn and llama.cpp close an idle socket
+LARGEST_ANSWER = 256 * 1024**2
+LONGEST_TEXT = 4 * 1024**2
+AT_ONCE = 0.2  # seconds; a socket that closes this soon after a request was closing already
+
+BUSY = (429, 503)  # statuses after which another backend is asked
+NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+
+# When this task last opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
+_connected: ContextVar[float | None] = ContextVar("connected", default=None)
+
+
+class ClosedAtOnce(aiohttp.ClientConnectionError):
+    """The backend closed a new socket before it could have worked on the request."""
+
+
+class Vanished(aiohttp.ClientConnectionError):
+    """The backend closed a pooled socket at once, and no new one could be opened."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+@lru_cache(maxsize=1024)
+def _url(text: str) -> URL:
+    """Parse a URL once, since aiohttp then finds its host and port worked out already."""
+    return URL(text, encoded=True)
+
+
+def is_own_shortage(error: BaseException) -> bool:
+    """Tell whether this machine lacked a file descriptor, a port or memory, which says nothing of the backend."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Times each new connection on the loop's clock, where aiohttp would count Milepost's own lag."""
+
+    def __init__(self, clock: LoopClock, connect_timeout: float, **options: Any) -> None:
+        super().__init__(limit=0, **options)
+        self._clock, self._connect_timeout = clock, connect_timeout
+
+    async def _create_connection(self, *arguments: Any, **options: Any) -> ResponseHandler:
+        async with self._clock.timeout(self._connect_timeout):
+            protocol = await super()._create_connection(*arguments, **options)
+        _connected.set(self._clock.now)
+        return protocol
+
+
+@dataclass(frozen=True, slots=True)
+class ClientSessions:
+    pooled: aiohttp.ClientSession
+    fresh: aiohttp.ClientSession  # opens a new socket for every request
+    clock: LoopClock
+
+
+@asynccontextmanager
+async def open_sessions(connect_timeout: float, idle_timeout: float) -> AsyncIterator[ClientSessions]:
+    def session(**pooling: Any) -> aiohttp.ClientSession:
+        made = aiohttp.ClientSession(
+            connector=_Connector(clock, connect_timeout, **pooling),
+            timeout=aiohttp.ClientTimeout(total=None, sock_read=idle_timeout or None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+            max_line_size=LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
+        )
+        made._retry_connection = False  # or aiohttp repeats a PUT or DELETE that the backend has worked on
+        return made
+
+    clock = LoopClock()
+    try:
+        async with session(keepalive_timeout=KEEPALIVE) as pooled, session(force_close=True) as fresh:
+            yield ClientSessions(pooled, fresh, clock)
+    finally:
+        clock.stop()
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    body: Any  # None unless it was JSON
+    text: str = ""  # if it was not
+    server: str = ""  # the header of that name
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """Give the object in a successful answer, or nothing."""
+        return self.body if self.status == 200 and isinstance(self.body, dict) else {}
+
+
+class BackendClient:
+    """Sends requests to one backend, with its key and its certificates."""
+
+    def __init__(self, settings: BackendSettings, sessions: ClientSessions) -> None:
+        self._base = str(URL(settings.url)).rstrip("/")
+        self._sessions = sessions
+        self.clock = sessions.clock
+        self._calls: set[asyncio.Timeout] = set()
+        self._remembered: dict[str, tuple[str, Answer]] = {}
+        self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
+        self.credentials = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
+
+    async def send(
+        self, method: str, raw_path: str, headers: Mapping[str, str], body: bytes | None, *, fresh: bool = False
+    ) -> aiohttp.ClientResponse:
+        """Send a request, and once more on a new socket if a pooled one was closed just as it was reused."""
+        session = self._sessions.fresh if fresh else self._sessions.pooled
+        url = _url(self._base + raw_path)
+        data = None if body is None else aiohttp.BytesPayload(body)
+        started = self.clock.now
+        _connected.set(None)
+        try:
+            return await session.request(
+                method, url, headers=headers, data=data, allow_redirects=False, ssl=self._tls or True
+            )
+        except _CLOSED as error:
+            connected = _connected.get()
+            if isinstance(error, NEVER_CONNECTED) or self.clock.now - (connected or started) > AT_ONCE:
+                raise
+            if connected is not None:
+                raise ClosedAtOnce from error
+        try:
+            return await self.send(method, raw_path, headers, body, fresh=True)
+        except NEVER_CONNECTED as error:
+            if is_own_shortage(error):
+                raise
+            raise Vanished(error) from error
+
+    async def call(self, path: str, body: object = None) -> Answer:
+        """Make a request of Milepost's own: a GET, or a POST of JSON or its bytes. Raises one of NETWORK_ERRORS."""
+        async with asyncio.timeout(None) as limit:
+            self._calls.add(limit)
+            try:
+                encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+                return await self._call(path, encoded)
+            finally:
+                self._calls.discard(limit)
+
+    def abandon_calls(self) -> None:
+        """Make every `call` in progress raise TimeoutError, so that nothing waits for a backend that is stuck."""
+        while self._calls:
+            self._calls.pop().reschedule(0)
+
+    async def _call(self, path: str, body: bytes | None) -> Answer:
+        method, headers = "GET", self.credentials
+        if body is not None:
+            method, headers = "POST", {**headers, "Content-Type": "application/json"}
+        async with await self.send(method, path, headers, body) as response:
+            content = bytearray()
+            async for chunk in response.content.iter_any():
+                content += chunk
+                if len(content) > LARGEST_ANSWER:
+                    raise aiohttp.ClientPayloadError("the answer is too large")
+        server = response.headers.get("Server", "")
+        try:
+            return Answer(response.status, msgspec.json.decode(content), server=server)
+        except (ValueError, RecursionError):
+            return Answer(response.status, None, content[:LONGEST_TEXT].decode(errors="replace"), server)
+
+    async def call_once(self, path: str, instance: str) -> Answer:
+        """Make a GET whose answer holds for as long as the backend's process does. `instance` names that, if known."""
+        known, answer = self._remembered.get(path, ("", None))
+        if answer is None or not instance or instance != known:
+            answer = await self.call(path)
+            if answer.status == 200:
+                self._remembered[path] = instance, answer
+        return answer

@@ -1,0 +1,90 @@
+"""Follow one backend's KV events for as long as it advertises the same source."""
+
+import asyncio
+from dataclasses import dataclass
+
+import structlog
+from yarl import URL
+
+from milepost.config import BackendSettings
+from milepost.engines.kv_events.decode import BadEvents, Cleared, decode
+from milepost.engines.kv_events.index import BlockIndex, Overflow
+
+log = structlog.get_logger()
+
+RETRY_SECONDS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class EventSource:
+    """ZeroMQ ports on the backend's own host."""
+
+    port: int
+    replay_port: int | None = None
+    topic: str = ""
+
+
+class EventLog:
+    """Applies one publisher's batches in order, and knows whether any is missing."""
+
+    def __init__(self) -> None:
+        self.index = BlockIndex()
+        self.next = 0  # the number of the batch that is due
+        self.losses = 0  # gaps that could not be filled, and batches that could not be used
+        self._unbroken = False
+
+    @property
+    def complete(self) -> bool:
+        """Tell whether the index holds all that the engine does."""
+        return self._unbroken and not self.index.strays
+
+    def add(self, number: int, payload: bytes) -> None:
+        if number < self.next:
+            return  # it has come both live and in a replay
+        if number > self.next:
+            self._lose()
+        self._unbroken |= number == 0
+        self.next = number + 1
+        try:
+            events = decode(payload)
+            self.index.apply(events)
+        except (BadEvents, Overflow):
+            self._lose()
+        else:
+            self._unbroken |= Cleared() in events
+
+    def restart(self) -> None:
+        self.index, self.next, self._unbroken = BlockIndex(), 0, False
+
+    def _lose(self) -> None:
+        """Forget every block, since what was missed may have removed any."""
+        self.index.clear()
+        self._unbroken = False
+        self.losses += 1
+
+
+class EventFeed:
+    def __init__(self, settings: BackendSettings, source: EventSource) -> None:
+        self.source = source
+        self.log = EventLog()
+        self._task = asyncio.create_task(self._follow(settings))
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _follow(self, settings: BackendSettings) -> None:
+        try:
+            from milepost.engines.kv_events.subscriber import Subscriber
+        except ImportError:
+            log.warning("backend publishes KV events; install milepost[events] to use them", backend=settings.name)
+            return
+        # Only the ports come from the server: it advertises wildcards, and Milepost dials only hosts it was given.
+        host = URL(settings.url).host_subcomponent or ""
+        log.info("following KV events", backend=settings.name, port=self.source.port, replay=self.source.replay_port)
+        while True:
+            try:
+                await Subscriber(settings.name, host, self.source, self.log).run()
+            except Exception:
+                log.exception("KV events failed", backend=settings.name)
+                await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,123 @@
+"""A cache of blocks that all requests share, and that leave in least-recently-used order."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import islice
+from operator import attrgetter
+
+from milepost.core import tuning
+from milepost.core.entry import ATTENTION, Entry
+from milepost.core.prefix_index import PrefixIndex
+from milepost.core.prompt import Prompt
+from milepost.core.protocols import SnapshotEntry
+from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.core.retention import Checkpoint
+from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirror import BaseMirror
+
+NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
+MOST_STATES = 8
+MOST_LOSSES = 16
+
+# Gives how much of a prompt the engine's KV events show, and whether they show all that it holds.
+Observed = Callable[[RoutingRequest], tuple[int, bool]]
+
+
+class PagedMirror(BaseMirror):
+    """Keeps one entry for each session, and counts a block that several of them share once."""
+
+    count_slack = 0.02
+
+    def __init__(
+        self,
+        memory_type: MemoryTypeEstimator,
+        block: int,
+        capacity: int | None,
+        max_entries: int,
+        observed: Observed | None = None,
+    ) -> None:
+        super().__init__(memory_type)
+        self._block = block
+        self._capacity = capacity
+        self._max_entries = max_entries
+        self._observed = observed
+        self.tokens = 0  # counted only where the capacity is known
+        self._empty()
+
+    def entries(self) -> Iterable[Entry]:
+        return self._by_age
+
+    def match(self, request: RoutingRequest) -> list[Candidate]:
+        """KV events outrank the mirror's own guess, except for what a running request has yet to store."""
+        prompt, pending = request.prompt, self._pending()
+        source, reuse = self._best([*self._near(prompt), *pending], prompt)
+        held, complete = self._observed(request) if self._observed else (0, False)
+        if complete:
+            _, reuse = self._best(pending, prompt)
+        fits = self._capacity is None or self.tokens + prompt.tokens <= self._capacity
+        return [Candidate(max(held, reuse), source, () if fits else self._losses(request, source, Entry(prompt, 0.0)))]
+
+    def _near(self, prompt: Prompt) -> list[Entry]:
+        plain = self.memory_type.current is ATTENTION and self._confidence.level == 1
+        return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
+
+    def _reuse(self, entry: Entry | None, prompt: Prompt) -> int:
+        return self._whole_blocks(self.memory_type.reuse(entry, prompt)) if entry else 0
+
+    def _whole_blocks(self, tokens: int) -> int:
+        return tokens - tokens % self._block
+
+    def _result(self, request: RoutingRequest, source: Entry | None, reuse: int, now: float) -> Entry:
+        # A recurrent state stays at the last whole block, and where the prompt left one that was cached before.
+        positions = {self._whole_blocks(request.prompt.tokens - 1)}
+        if source:
+            positions.add(self._whole_blocks(source.common(request.prompt)))
+            positions.update([state.position for state in source.checkpoints if state.position <= reuse])
+        kept = sorted(positions - {0})
+        del kept[1 : 1 - MOST_STATES]
+        checkpoints = tuple([Checkpoint(position, now) for position in kept])
+        return Entry(request.prompt, now, request.last_message_hash, checkpoints=checkpoints)
+
+    def _losses(self, request: RoutingRequest, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
+        excess = self.tokens + self._own_tokens(result) - (self._capacity or 0)
+        losses: list[Loss] = []
+        for entry in islice(self._by_age, MOST_LOSSES):
+            if excess <= 0:
+                break
+            own = min(self._own_tokens(entry), entry.length - entry.common(result.prompt))
+            losses.append(Loss(entry, self._confidence.scale(entry, int(min(own, excess) * tuning.DOOMED))))
+            excess -= own
+        return tuple(losses)
+
+    def _store(self, request: RoutingRequest, result: Entry, hit: Entry | None, output: int) -> None:
+        for entry in self._index.near(result.prompt.keys):
+            if entry.common(result.prompt) >= (entry.prompt.last_message_end or entry.length):
+                self._drop(entry)
+        self._add(result)
+
+    def _restore(self, stored: SnapshotEntry) -> None:
+        if stored.entry not in self._by_age:
+            self._add(stored.entry)
+
+    def _add(self, entry: Entry) -> None:
+        if self._capacity is not None:
+            self.tokens += self._own_tokens(entry)
+        self._index.add(entry)
+        self._by_age[entry] = None
+        while len(self._by_age) > self._max_entries or (len(self._by_age) > 1 and self.tokens > (self._capacity or 0)):
+            self._drop(next(iter(self._by_age)))
+
+    def _drop(self, entry: Entry) -> None:
+        if self._capacity is not None:
+            self.tokens = max(self.tokens - self._own_tokens(entry), 0)
+        self._index.remove(entry)
+        del self._by_age[entry]
+
+    def _own_tokens(self, entry: Entry) -> int:
+        others = (other for other in self._index.near(entry.prompt.keys, 2) if other is not entry)
+        return entry.length - max((entry.common(other.prompt) for other in others), default=0)
+
+    def _empty(self) -> None:
+        self._index = PrefixIndex[Entry](attrgetter("prompt.keys"))
+        self._by_age = OrderedDict[Entry, None]()
+        self.tokens = 0

@@ -1,0 +1,91 @@
+"""Read the list of backends, each a plain URL or a `[[backend]]` table with the keys that the engines declare."""
+
+import ssl
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from milepost.config import BackendSettings
+from milepost.config.backend_url import default_name
+from milepost.config.errors import ConfigError, nearest, quoted
+from milepost.config.kinds import choice
+from milepost.config.option import Option, Source, options_of
+from milepost.config.settings import BACKEND, OPTIONS
+from milepost.engines import ENGINES
+
+
+def backend_options() -> dict[str, Option]:
+    """Give the keys of a table. All engines' are allowed, since the kind of server may not be known yet."""
+    options = {option.key: option for option in options_of(BackendSettings, *(each.options_type for each in ENGINES))}
+    options["engine"] = replace(options["engine"], kind=choice(["auto", *(engine.name for engine in ENGINES)]))
+    return options
+
+
+def read_backends(source: Source) -> tuple[BackendSettings, ...]:
+    backends = tuple(_read_backend(item, number, source) for number, item in enumerate(source.items(BACKEND), 1))
+    urls, names = [backend.url for backend in backends], [backend.name for backend in backends]
+    if url := _repeated(urls):
+        raise ConfigError(f"{source.where(BACKEND)}: {url} is listed twice")
+    if name := _repeated(names):
+        raise ConfigError(
+            f"{source.where(BACKEND)}: two backends are named {quoted(name)}; "
+            "give each its own `name` in a [[backend]] table"
+        )
+    return backends
+
+
+def backend_from(table: dict[str, object]) -> BackendSettings:
+    """Read one table that came from somewhere other than the config file."""
+    return _read_backend(table, 0, Source({}, lambda _: "backend", []))
+
+
+def _read_backend(item: object, number: int, source: Source) -> BackendSettings:
+    where = source.where(BACKEND)
+    if isinstance(item, dict):
+        where = f"{where} {number}" if number else where
+        _check_keys(item, where)
+        table = Source(item, lambda option: f"{where}: {option.key}", source.warnings, source.folder)
+    else:
+        table = Source({"url": item}, lambda _: where, source.warnings)
+    given = {option.field: table.read(option) for key, option in backend_options().items() if key in table.values}
+    given.setdefault("name", default_name(given["url"]))
+    backend = backend_settings(**given)
+    if backend.ca_file:
+        _check_certificates(backend.ca_file, f"{where}: ca-file")
+    return backend
+
+
+def backend_settings(**given: Any) -> BackendSettings:
+    """Sort a table's values into those that all engines share and the engines' own."""
+    shared = {option.field: given.pop(option.field) for option in options_of(BackendSettings) if option.field in given}
+    return BackendSettings(**shared, options=given)
+
+
+def _check_keys(table: dict[str, object], where: str) -> None:
+    known = backend_options()
+    for key in table:
+        if key in known:
+            continue
+        if key == "api-key":
+            raise ConfigError(
+                f"{where}: unknown key 'api-key'; a backend's own is `key`, and Milepost's goes above the first table"
+            )
+        if any(key == option.key for option in OPTIONS):
+            # TOML puts every line after a table's header into that table.
+            raise ConfigError(f"{where}: {key} is not a backend's setting; move it above the first [[backend]]")
+        raise ConfigError(f"{where}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")
+    if "url" not in table:
+        raise ConfigError(f"{where}: url is missing")
+
+
+def _check_certificates(path: Path, where: str) -> None:
+    try:
+        ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise ConfigError(f"{where}: {path} holds no PEM certificate") from None
+    except OSError as error:
+        raise ConfigError(f"{where}: cannot read {path}: {error.strerror}") from None
+
+
+def _repeated(values: list[str]) -> str | None:
+    return next((value for value in values if values.count(value) > 1), None)

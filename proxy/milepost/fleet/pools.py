@@ -1,0 +1,220 @@
+"""The backends, grouped into one pool for each model."""
+
+import asyncio
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from milepost.config import BackendSettings
+from milepost.core.errors import ProxyError, quoted, unavailable
+from milepost.dialects import ROUTED
+from milepost.engines import ENGINES
+from milepost.engines.base import Card
+from milepost.engines.client import NETWORK_ERRORS, BackendClient, ClientSessions
+from milepost.engines.routes import models_in, public_card
+from milepost.fleet.stalls import Evidence
+from milepost.prompts import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
+
+UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
+LISTED_NAMES = 50
+
+
+class Health(StrEnum):
+    UNKNOWN = "unknown"  # not probed yet
+    UP = "up"
+    BUSY = "busy"  # it has our work and is slow to answer probes
+    LOADING = "loading"
+    DOWN = "down"
+
+
+class Backend:
+    """One inference server."""
+
+    def __init__(self, settings: BackendSettings, sessions: ClientSessions) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.client = BackendClient(settings, sessions)
+        self.engine = ENGINES[-1](settings, self.client)  # until it has answered; its `info` outlives its health
+        self.answered = False
+        self.health = Health.UNKNOWN
+        self.draining = False  # it takes no new sessions or turns
+        self.evidence = Evidence()
+
+    @property
+    def usable(self) -> bool:
+        return self.health in (Health.UP, Health.BUSY)
+
+    @property
+    def models(self) -> list[str]:
+        listed = list(dict.fromkeys([*self.settings.models, *(card["id"] for card in self.engine.info.cards)]))
+        return listed or ([UNNAMED] if self.answered else [])
+
+    def has_route(self, path: str) -> bool:
+        """Tell whether it may have a route. Only an engine that says so has Ollama's."""
+        paths = self.engine.info.paths
+        return not path.startswith("/api/") if paths is None else path in paths
+
+
+class PoolRoutes:
+    """The template and tokenize routes of whichever of a pool's backends answers."""
+
+    def __init__(self, props: Mapping[str, Any], backends: Sequence[Backend]) -> None:
+        self.props = props
+        self.backends = backends
+
+    async def post(self, path: str, body: bytes) -> Any:
+        for backend in sorted(self.backends, key=lambda backend: backend.health != Health.UP):
+            if not backend.usable:
+                continue
+            try:
+                answer = await backend.client.call(path, body)
+            except NETWORK_ERRORS:
+                continue
+            if answer.status == 200:
+                return answer.body
+            if answer.status not in (429, 502, 503, 504):
+                raise EngineRefused(f"{path} gave {answer.status}")
+        raise EngineUnavailable(path)
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    """The backends of one model, and what turns that model's requests into keys."""
+
+    model: str
+    identifier: Identifier
+    routes: PoolRoutes | None
+    backends: list[Backend] = field(default_factory=list)
+
+
+class Fleet:
+    def __init__(self, make_identifier: Callable[[str, EngineRoutes | None], Identifier]) -> None:
+        self.backends: dict[str, Backend] = {}
+        self._make_identifier = make_identifier
+        self._pools: dict[str, Pool] = {}
+        self._aliases: dict[str, Pool] = {}
+        self._loading: set[asyncio.Task[None]] = set()
+        self._stable: list[Backend] = []  # those chosen so far; engines differ in the reads that they list
+
+    @property
+    def pools(self) -> list[Pool]:
+        return list(self._pools.values())
+
+    def regroup(self) -> None:
+        """Sort the backends into pools again, after a change in what one says. One that is down keeps its models."""
+        members: dict[str, list[Backend]] = {}
+        aliases: dict[str, str] = {}
+        for backend in self.backends.values():
+            for model in backend.models:
+                members.setdefault(model, []).append(backend)
+            aliases |= backend.engine.info.aliases
+            aliases |= {alias: card["id"] for card in backend.engine.info.cards for alias in _aliases(card)}
+        self._pools = {model: self._pool(model, backends) for model, backends in members.items()}
+        self._aliases = {alias: self._pools[model] for alias, model in aliases.items() if model in self._pools}
+
+    def pool(self, model: object, path: str = "") -> Pool:
+        """Give the backends of a model, less those whose engine is known to lack the route."""
+        pool = self._named(model)
+        if not path.startswith("/api/") and path not in ROUTED:
+            return pool
+        for each in (pool, self._aliases.get(str(model), pool)):
+            if able := [backend for backend in each.backends if backend.has_route(path)]:
+                return each if len(able) == len(each.backends) else replace(each, backends=able)
+        return pool
+
+    def listing(self, path: str) -> Mapping[str, Any]:
+        """Give the answer on one of `Routes.listings`, for all the backends that have it together."""
+        listings = [each.engine.info.listings for each in self.backends.values() if each.usable]
+        answers = [each[path] for each in listings if path in each]
+        if not path.endswith("/version"):
+            merged = {model["name"]: model for answer in answers for model in models_in(answer)}
+            return {"models": list(merged.values())}
+        if not answers:
+            raise ProxyError(404, "not_ollama", "No Ollama backend is available.")
+        return answers[0]
+
+    def unknown(self, model: str) -> ProxyError:
+        known = ", ".join(sorted(self._pools.keys() - {UNNAMED})[:LISTED_NAMES])
+        return ProxyError(
+            404, "model_not_found", f"The model {quoted(model)} is not served here. Known models: {known}."
+        )
+
+    def serving(self, pool: Pool | None, owner: Backend | None = None, tried: Container[str] = ()) -> list[Backend]:
+        """List those that may take a request now."""
+        return [each for each in self.members(pool, owner, tried) if each.usable]
+
+    def members(self, pool: Pool | None, owner: Backend | None, tried: Container[str]) -> list[Backend]:
+        """List those that could, whatever their health. The `owner` of a stored response serves it even if draining."""
+        members = pool.backends if pool else list(self.backends.values())
+        members = [owner] if owner else [each for each in members if not each.draining]
+        return [each for each in members if each.name not in tried and self.backends.get(each.name) is each]
+
+    def stable(self, among: Sequence[Backend]) -> list[Backend]:
+        """Pick one backend, the same for as long as it stays healthy."""
+        serving = self.serving(None)
+        self._stable = [backend for backend in self._stable if backend in serving]
+        if not any(backend in among for backend in self._stable):
+            self._stable += among[:1]
+        return [backend for backend in self._stable if backend in among][:1]
+
+    def with_model(self, model: str | None, among: list[Backend]) -> list[Backend]:
+        """Return those of them that serve the model, or all of them if none is known to."""
+        pool = self._pools.get(model) or self._aliases.get(model) if model else None
+        return [backend for backend in among if pool and backend in pool.backends] or among
+
+    def cards(self) -> list[Card]:
+        cards: dict[str, Card] = {}
+        for backend in self.backends.values():
+            own = {card["id"]: card for card in backend.engine.info.cards}
+            for model in backend.models:
+                plain = {"id": model, "object": "model", "created": 0, "owned_by": "milepost"}
+                cards.setdefault(model, own.get(model, plain))
+        return [public_card(card) for model, card in cards.items() if model != UNNAMED]
+
+    def close(self) -> None:
+        for task in self._loading:
+            task.cancel()
+
+    def _named(self, model: object) -> Pool:
+        if not self._pools:
+            raise unavailable("no_backend", "No backend has answered yet.")
+        name = model if isinstance(model, str) else ""
+        if name and (pool := self._pools.get(name) or self._aliases.get(name)):
+            return pool
+        if len(self._pools) == 1 or not name:
+            pools = self.pools
+            return next((pool for pool in pools if any(backend.usable for backend in pool.backends)), pools[0])
+        if UNNAMED in self._pools:
+            return self._pools[UNNAMED]
+        raise self.unknown(name)
+
+    def _pool(self, model: str, backends: list[Backend]) -> Pool:
+        """Give a model's pool. It keeps its identifier, and so its keys, for as long as the template stays the same."""
+        props = {backend: backend.engine.info.props for backend in backends if backend.engine.info.props}
+        pool = self._pools.get(model)
+        if pool is None or (
+            props and not any(pool.routes and _alike(pool.routes.props, each) for each in props.values())
+        ):
+            routes = PoolRoutes(next(iter(props.values())), list(props)) if props else None
+            pool = Pool(model, self._make_identifier(model, routes), routes)
+            task = asyncio.create_task(pool.identifier.load())
+            self._loading.add(task)
+            task.add_done_callback(self._loading.discard)
+        pool.backends = backends
+        if pool.routes:
+            kind = pool.routes.props.get("tokenize")
+            pool.routes.backends = [backend for backend in props if props[backend].get("tokenize") == kind]
+        return pool
+
+
+def _alike(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:
+    return all(
+        left.get(key) == right.get(key)
+        for key in ("chat_template", "chat_template_caps", "model_path", "tokenize", "model")
+    )
+
+
+def _aliases(card: Card) -> list[str]:
+    aliases = card.get("aliases")
+    return [alias for alias in aliases if isinstance(alias, str)] if isinstance(aliases, list) else []

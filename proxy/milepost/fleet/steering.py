@@ -1,0 +1,59 @@
+"""Run a lease's plan on its backend, and record what came of it."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from milepost.core.plan import Progress
+from milepost.core.protocols import SlotDriver, SlotFolder
+from milepost.core.request import Lease
+from milepost.metrics import Metrics
+from milepost.state.changes import CacheLost, PlanEnded
+from milepost.state.local import State
+from milepost.store.executor import PlanExecutor
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Steering:
+    state: State
+    metrics: Metrics
+
+    async def run(self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None) -> Progress:
+        """Take the steps. The lease's `progress` is right, and is recorded, however this ends."""
+        name, plan, store, progress = lease.candidate.backend, lease.candidate.plan, self.state.ledger.store, Progress()
+        try:
+            with self.metrics.survive("prepare"):
+                if plan and driver:
+                    executor = PlanExecutor(driver, progress=progress)
+                    if store and (known := store.backends.get(name)):
+                        executor.capabilities, executor.rules = known.capabilities, store.rules
+                        executor.folder = None if known.capabilities.other_folder else folder
+                    try:
+                        await executor.run(plan, partial(self.state.holds, lease))
+                    finally:
+                        self._count(name, executor)
+        finally:
+            self.state.record(PlanEnded(lease.ticket, progress))
+            lease.progress = progress  # with Redis the ledger has only a copy of it
+        if progress.emptied:
+            self.state.record(CacheLost(name))
+        return progress
+
+    def _count(self, backend: str, executor: PlanExecutor) -> None:
+        metrics, progress = self.metrics, executor.progress
+        for step in executor.begun:
+            metrics.steps.labels(backend, step).inc()
+        for written in progress.written.values():
+            metrics.saved_bytes.labels(backend).inc(written.size)
+            metrics.step_seconds.labels(backend, "save").inc(written.seconds)
+        for thinned in progress.thinned.values():
+            metrics.thinned_bytes.labels(backend).inc(thinned.written)
+            metrics.step_seconds.labels(backend, "thin").inc(thinned.seconds)
+        if progress.restored:
+            metrics.step_seconds.labels(backend, "restore").inc(progress.restore_seconds)
+        for step, cause in executor.failures:
+            metrics.failures.labels("prepare").inc()
+            log.warning("steering step failed", backend=backend, step=step, cause=cause)

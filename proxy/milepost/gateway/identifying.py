@@ -1,0 +1,106 @@
+"""The identify phase: find which backends may serve a request, and reduce its prompt to keys."""
+
+from array import array
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from xxhash import xxh3_64_intdigest, xxh32_digest
+
+from milepost.core.errors import ProxyError
+from milepost.core.prompt import Prompt
+from milepost.core.request import RoutingRequest
+from milepost.dialects import Dialect, Uninterpretable
+from milepost.fleet.pools import Pool
+from milepost.gateway.context import Context
+from milepost.gateway.exchange import Exchange
+from milepost.gateway.headers import is_side_request, session_id
+from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
+
+BYTES_PER_TOKEN = 4
+PRIMER_SLACK = 256  # tokens of a primer that the request itself may lack
+
+
+async def identify(context: Context, exchange: Exchange) -> None:
+    _address(context, exchange)
+    if context.settings.tenants:
+        await context.tenancy.check_owner(exchange)
+        if exchange.pool:
+            exchange.pool = await context.tenancy.pool_for(exchange.tenant_name, exchange.pool)
+    if exchange.response_id:
+        if exchange.response_id not in context.state.ledger.responses:
+            await context.state.sync()
+        stored = context.state.ledger.responses.get(exchange.response_id)
+        exchange.owner = context.fleet.backends.get(stored.backend) if stored else None
+    if exchange.dialect and exchange.pool:
+        if not exchange.response_id:  # or most of the prompt is on the backend
+            with context.metrics.survive("identify"), suppress(Uninterpretable):
+                await identify_prompt(context, exchange, exchange.dialect, exchange.pool)
+        if exchange.request is None:  # it still takes a slot and overwrites it, but matches only itself
+            ends = array("I", [len(exchange.body) // BYTES_PER_TOKEN + 1])
+            exchange.request = RoutingRequest(Prompt(xxh32_digest(exchange.body, seed=2), ends), exact=False)
+
+
+def _address(context: Context, exchange: Exchange) -> None:
+    """Find the request's pool, or the stored response that ties it to one backend."""
+    path, fields = exchange.path, exchange.fields
+    if exchange.route is Route.RESPONSE:
+        stored = STORED_RESPONSE.fullmatch(path)
+        name = stored["id"] if stored else fields.get("id")
+        if not name or not isinstance(name, str):
+            raise ProxyError(400, "missing_id", "Name the completion in the field `id`.")
+        exchange.response_id = name
+    elif exchange.route is not Route.STABLE:
+        pool = context.fleet.pool(fields.get("model"), path)
+        able = [backend for backend in pool.backends if path in backend.engine.routes.posts]
+        if len(able) < len(pool.backends) and not is_passed(path, context.settings.passes):
+            if not able:
+                raise not_allowed("POST", path)
+            pool = replace(pool, backends=able)
+        exchange.pool = pool
+        if "responses" in path and isinstance(previous := fields.get("previous_response_id"), str):
+            exchange.response_id = previous
+
+
+async def identify_prompt(context: Context, exchange: Exchange, dialect: Dialect, pool: Pool) -> RoutingRequest:
+    """Fill in the exchange's `identity` and `request`. Raises Uninterpretable."""
+    fields, headers, tenant = exchange.fields, exchange.http.headers, exchange.tenant
+    identity = await pool.identifier.identify(dialect, fields, exchange.tenant_name)
+    prompt, steer = identity.prompt, context.settings.steer
+    isolated = bool(context.settings.tenants) and context.tenancy.is_shared(*pool.backends)
+
+    engine_part: dict[str, Any] = {}
+    primer = 0
+    for engine in {type(backend.engine): backend.engine for backend in pool.backends}.values():
+        as_sent = {**fields, **engine.salt_fields(fields, tenant.key)} if tenant else fields
+        engine_part |= engine.read_fields(as_sent, dialect.name, prompt)
+        first_turn = prompt.first_turn_end >= prompt.last_message_end
+        if steer == "store" and first_turn and not isolated and (cut := engine.primer(fields, dialect.name)):
+            start = (await pool.identifier.identify(dialect, cut, exchange.tenant_name)).prompt
+            if start.tokens - start.common(prompt) <= PRIMER_SLACK:  # or the template writes the tools further on
+                primer = start.tokens
+
+    label = None
+    if session := session_id(headers):
+        label = xxh3_64_intdigest(session.encode(errors="surrogatepass") + prompt.cut(prompt.system_end).keys)
+    exchange.identity = identity
+    exchange.request = RoutingRequest(
+        prompt,
+        identity.message_hashes,
+        exact=identity.exact,
+        steer=steer != "off",
+        engine=engine_part,
+        dialect=dialect.name,
+        model=pool.model,
+        media=identity.media,
+        user_starts=identity.user_starts,
+        side=is_side_request(headers),
+        session_label=label,
+        primer=primer,
+        isolated=isolated,
+        id=exchange.id,
+        tenant=exchange.tenant_name,
+        traits=identity.traits,
+        token_ids=identity.token_ids if identity.pieces else None,
+    )
+    return exchange.request

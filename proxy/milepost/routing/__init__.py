@@ -1,1 +1,0 @@
-"""Which backend serves a request: filter, price, pick. Pure: no I/O, and the clock is an argument."""

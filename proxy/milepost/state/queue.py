@@ -1,0 +1,133 @@
+"""The choose phase. Requests wait here, so that the choice is made late and a cancelled one is never sent."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from milepost.config import Settings
+from milepost.core.errors import RETRY_AFTER, ProxyError, unavailable
+from milepost.core.request import Candidate, Lease, RoutingRequest
+from milepost.scheduler.choice import NO_QUEUE, STRATEGIES, Queue, has_free_slot
+from milepost.scheduler.fair_queue import FIRST_ROUND, FairQueue, Place
+from milepost.state.local import State
+
+FRONT = 8  # of those that wait for one backend, how many decide again when something changes
+SAMPLE = 64  # of those ahead for one backend, how many are priced; the rest are taken to be like them
+RETHINK = 0.5  # seconds; a wait that drags on makes other backends look better
+
+Eligible = Callable[[], Sequence[str]]  # names the backends that may take a request now
+
+
+@dataclass(slots=True, eq=False)
+class Waiter(Place):
+    best: Candidate | None = None  # so far
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    ousted: bool = False
+
+
+class AdmissionQueue:
+    """Gives each request a lease. It sees as taken the slots that those ahead of it wait for."""
+
+    def __init__(self, settings: Settings, state: State, clock: Callable[[], float]) -> None:
+        self._state = state
+        self._strategy = STRATEGIES[settings.strategy]
+        self._patience = settings.queue_timeout
+        self._clock = clock
+        self._queue = FairQueue[Waiter](settings.max_queue)
+        self._by_backend = self._queue.by_backend
+        state.watch(self.notify)
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    async def admit(
+        self, request: RoutingRequest | None, eligible: Eligible, client: Hashable = None, again: bool = False
+    ) -> Lease | None:
+        """Wait for a lease, or give None once no backend is eligible. A request that comes `again` goes first."""
+        best = None
+        if not self._by_backend and (names := eligible()):
+            best = self._decide(request, names, {})[0]
+            if best.ready and (lease := await self._state.acquire(request, best)):
+                return lease
+        waiter = Waiter(client, best=best)
+        try:
+            return await self._wait(waiter, request, eligible, again)
+        finally:
+            if waiter.queued:
+                self._queue.leave(waiter)
+                self.notify()
+
+    def rank(self, request: RoutingRequest, names: Sequence[str]) -> list[Candidate]:
+        """Give what `admit` would decide now. Changes nothing."""
+        return self._decide(request, names, self._ahead_of(Waiter(None, self._queue.round_for(None, names))))
+
+    def notify(self, everyone: bool = False) -> None:
+        for waiters in self._by_backend.values():
+            for waiter in waiters if everyone else waiters[:FRONT]:
+                waiter.wake.set()
+
+    def _decide(
+        self, request: RoutingRequest | None, names: Sequence[str], queues: dict[str, Queue]
+    ) -> list[Candidate]:
+        return self._state.ledger.decide(request, names, queues=queues, strategy=self._strategy, now=self._clock())
+
+    async def _wait(
+        self, waiter: Waiter, request: RoutingRequest | None, eligible: Eligible, again: bool
+    ) -> Lease | None:
+        deadline, rethink = self._clock() + self._patience, self._clock() + RETHINK
+        while names := eligible():
+            if not waiter.queued:
+                waiter.round = FIRST_ROUND if again else self._queue.round_for(waiter.client, names)
+            queues, best = self._ahead_of(waiter), waiter.best
+            if best is None or best.ready or self._clock() >= rethink or self._has_news(best, names, queues):
+                best = waiter.best = self._decide(request, names, queues)[0]
+                rethink = self._clock() + RETHINK
+            self._queue.move(waiter, best.backend)
+            waiter.wake.clear()
+            if best.ready:
+                if lease := await self._state.acquire(request, best):
+                    return lease
+                if self._clock() < deadline:
+                    continue
+            self._keep_place(waiter)
+            await self._pause(waiter, deadline, front=queues.get(best.backend, NO_QUEUE).count < FRONT)
+        return None
+
+    def _has_news(self, best: Candidate, names: Sequence[str], queues: Mapping[str, Queue]) -> bool:
+        """Tell whether to decide again. A freed slot wakes many, and those who cannot have it keep their choice."""
+        backends = self._state.ledger.backends
+        return best.backend not in names or any(has_free_slot(backends[n], queues.get(n, NO_QUEUE)) for n in names)
+
+    def _keep_place(self, waiter: Waiter) -> None:
+        if not (waiter.queued or waiter.ousted) and (ousted := self._queue.join(waiter)):
+            ousted.ousted = True
+            ousted.wake.set()
+        if waiter.ousted:
+            message = "Too many requests are waiting for a slot. Add a backend, or raise Milepost's --max-queue."
+            raise ProxyError(429, "queue_full", message, RETRY_AFTER)
+
+    async def _pause(self, waiter: Waiter, deadline: float, front: bool) -> None:
+        left = deadline - self._clock()
+        if left <= 0:
+            message = f"No slot came free in {self._patience:g} s. Add a backend, or raise Milepost's --queue-timeout."
+            raise unavailable("queue_timeout", message)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(left, RETHINK) if front else left):
+                await waiter.wake.wait()
+
+    def _ahead_of(self, newcomer: Waiter) -> dict[str, Queue]:
+        queues = {}
+        for name, waiters in self._by_backend.items():
+            ahead = self._queue.count_ahead(newcomer, name)
+            if not ahead or (backend := self._state.ledger.backends.get(name)) is None:
+                continue
+            n_slots, sample = backend.n_slots or 1, waiters[: min(ahead, SAMPLE)]
+            chosen = [waiter.best for waiter in sample if waiter.best]
+            if len(backend.running) < n_slots:  # some pass over the free slots for one that is busy
+                chosen = [each for each in chosen if each.after not in backend.running]
+            if chosen:
+                scale = ahead / len(sample)
+                seconds = sum(each.cost.prefill for each in chosen) + len(chosen) * backend.output_seconds / n_slots
+                queues[name] = Queue(round(len(chosen) * scale), seconds * scale)
+        return queues

@@ -1,0 +1,94 @@
+"""The engines' --slot-save-path, where it is mounted here too. Its I/O runs in threads."""
+
+import asyncio
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+from xxhash import xxh3_128
+
+from milepost.core.plan import Thinned
+from milepost.core.protocols import Keep, StepFailed
+from milepost.core.slot_files import FILE_NAME
+from milepost.private_files import PRIVATE
+
+T = TypeVar("T")
+
+ROOT = 0
+
+
+@dataclass(frozen=True, slots=True)
+class MountedFolder:
+    """A `SlotFolder` on this machine."""
+
+    path: Path
+    executor: Executor
+    thin_file: Callable[[Path, Keep], Thinned | None]  # the engine's, which knows the layout
+
+    async def size(self, name: str) -> int | None:
+        try:
+            return (await self._run((self.path / name).stat)).st_size
+        except StepFailed:
+            return None
+
+    async def hash(self, name: str, instance: str) -> str:
+        def work() -> str:
+            found = (self.path / name).stat()
+            try:
+                return _hash(self.path / name, (instance, found.st_ino, found.st_size, found.st_ctime_ns))
+            except PermissionError:
+                return ""
+
+        return await self._run(work)
+
+    async def make_private(self, name: str, like: str) -> None:
+        """Make an empty private file, if the engine could write to it. It keeps the mode of a file that is there."""
+
+        def work() -> None:
+            with suppress(PermissionError, FileNotFoundError):
+                engine, folder = (self.path / like).stat().st_uid, self.path.stat().st_mode
+                if engine == os.geteuid() or (engine == ROOT and not folder & stat.S_ISVTX):
+                    (self.path / name).touch(PRIVATE)
+                    (self.path / name).chmod(PRIVATE)
+
+        await self._run(work)
+
+    async def unlink(self, name: str) -> None:
+        await self._run(lambda: (self.path / name).unlink(missing_ok=True))
+
+    async def thin(self, name: str, keep: Keep) -> Thinned | None:
+        def work() -> Thinned | None:
+            try:
+                return self.thin_file(self.path / name, keep)
+            except PermissionError:  # the engine runs as another user
+                return None
+
+        return await self._run(work)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self.executor, work)
+        except OSError as error:
+            raise StepFailed(error.strerror or type(error).__name__) from error
+
+
+@lru_cache(maxsize=4096)
+def _hash(path: Path, version: object) -> str:
+    """Read a file again only for another `version`: after a change on disk, or a restart of either program."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
+
+
+def make_all_private(folder: Path) -> None:
+    """Take from others the right to read the files that are there already, where Milepost may. It blocks."""
+    for path in folder.glob("milepost-*.bin"):
+        with suppress(PermissionError, FileNotFoundError):
+            if FILE_NAME.fullmatch(path.name) and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+                path.chmod(PRIVATE)

@@ -1,0 +1,31 @@
+"""Requests that are sent together reach the engine in the order that they were decided in."""
+
+import pytest
+
+from milepost.core.request import Candidate, Lease
+from milepost.scheduler.arrival import arrival
+
+
+def sent(tokens, now, *earlier, hint=None):
+    lease = Lease(1, None, Candidate(hint=hint), now)
+    lease.arrives, lease.hold = arrival(lease, tokens, earlier, now)
+    return lease
+
+
+def test_a_request_is_not_held_behind_one_that_arrived_long_ago():
+    assert sent(1_000, 5.0).hold == sent(1_000, 5.0, sent(50_000, 4.0)).hold == 0
+
+
+def test_a_short_request_is_held_until_the_long_one_before_it_is_parsed():
+    long = sent(10_500, 5.0)
+    short = sent(500, 5.0, long)
+    assert short.arrives > long.arrives
+    assert short.hold == pytest.approx(short.arrives - sent(500, 5.0).arrives)
+
+
+def test_requests_that_both_name_their_slots_are_not_held():
+    assert sent(500, 5.0, sent(10_500, 5.0, hint=0), hint=1).hold == 0
+
+
+def test_a_giant_prompt_holds_nobody_for_a_second():
+    assert 0 < sent(10, 5.0, sent(10**7, 5.0)).hold < 1
