@@ -4,12 +4,13 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test bench lint format engines wheel clean
+.PHONY: help demo test bench vllm lint format engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
 	@echo "make test     run the tests                          (ARGS='-k retention' picks some)"
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
+	@echo "make vllm     install vLLM (3 GB), test and measure on it (ARGS go to benchmarks.crowd)"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
 	@echo "make engines  build and install the servers that tests run"
@@ -24,6 +25,11 @@ test: $(VENV)/.dev engines
 
 bench: $(VENV)/.dev engines
 	$(BIN)/python -m benchmarks.everything $(ARGS)
+
+vllm: $(VENV)/.dev
+	@sh scripts/install-vllm.sh $(BIN)/python
+	$(BIN)/pytest tests/vllm
+	$(BIN)/python -m benchmarks.crowd $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,6 +10,8 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milepost"
 LLAMA_CPP = CACHE / "llama-cpp-python-0.3.38"  # made by scripts/build-llama-server.sh
+VLLM = CACHE / "vllm-0.32.0"  # made by scripts/install-vllm.sh
+MLX_LM = CACHE / "mlx-lm-0.32.2"  # made by scripts/install-mlx-lm.sh
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -38,6 +40,13 @@ def llama_server(old: bool = False) -> tuple[str, dict[str, str]]:
         raise Unavailable(f"{'build 9222 of ' * old}llama-server is not installed; run `make engines`")
     libraries = dict.fromkeys(("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"), str(LLAMA_CPP / "lib"))
     return str(program), {} if old else libraries
+
+
+def installed_program(environment: Path, name: str, make_target: str) -> Path:
+    """Return a program of a virtual environment, provided that its install script ran to the end."""
+    if not (environment / ".complete").exists():
+        raise Unavailable(f"{environment.name} is not installed; run `make {make_target}`")
+    return environment / "bin" / name
 
 
 def chat_template(name: str) -> Path:

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Builds llama-server, and puts the other servers that tests run in .tools/engines/bin unless they are on PATH.
+# Builds llama-server, installs mlx-lm, and puts the other servers that tests run in .tools/engines/bin
+# unless they are on PATH.
 # Most tests need none of them, so what cannot be had is reported and is no failure.
 set -u
 cd "$(dirname "$0")/.." || exit 1
@@ -23,6 +24,9 @@ fetch() {
 
 sh scripts/build-llama-server.sh .venv/bin/python ||
     echo "Tests that need llama-server will be skipped: it could not be built. That takes a C++ compiler."
+
+sh scripts/install-mlx-lm.sh .venv/bin/python ||
+    echo "Tests that need mlx-lm will be skipped: pip could not install it."
 
 # Build 9222, whose slot files hold no checkpoints, is for the tests of older engines.
 [ -x "$prefix/bin/llama-server" ] || set -- "$@" llama.cpp=9222

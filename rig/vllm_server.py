@@ -1,0 +1,89 @@
+"""This module runs a real vLLM on the CPU, on one of the models of `hf_models`."""
+
+import asyncio
+import json
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from rig.hf_models import hf_model_path
+from rig.servers import LOOPBACK, Argument, Server, counter
+from rig.tools import VLLM, installed_program
+
+FLAGS = (
+    "--served-model-name=tiny",
+    "--dtype=bfloat16",
+    "--max-model-len=16384",
+    "--enforce-eager",
+    "--distributed-executor-backend=uni",
+    "--gpu-memory-utilization=0.05",  # on a CPU, the share of RAM that must be free
+    "--enable-prompt-tokens-details",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser=hermes",
+)
+ENVIRONMENT = {
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_CACHE_ROOT": str(VLLM / "cache"),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONPATH": "",
+    "PYTHONDONTWRITEBYTECODE": "",  # it is installed uncompiled, so the first start compiles for the rest
+}
+# vLLM binds VLLM_HOST_IP for `*`, whereas it would connect to a named address. /kv_event_sources gives the ports.
+EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
+RESET_SECONDS = 30
+
+
+async def tokens_read(*engines: str) -> int:
+    """Return the prompt tokens that these vLLMs have computed since they started, by their own counters."""
+    name = "vllm:prompt_tokens_by_source_total"
+    return round(sum([await counter(engine, name, source="local_compute") for engine in engines]))
+
+
+async def reset_prefix_cache(engine: str) -> None:
+    """Empty the cache of a vLLM that runs with VLLM_SERVER_DEV_MODE=1, as soon as no request holds a block."""
+    async with asyncio.timeout(RESET_SECONDS), aiohttp.ClientSession(raise_for_status=True) as http:
+        while True:
+            async with http.post(f"{engine}/reset_prefix_cache") as response:
+                if (await response.json())["success"]:
+                    return
+            await asyncio.sleep(0.1)
+
+
+class VllmServer(Server):
+    """This is `vllm serve`, with its model named "tiny". `flags` override the defaults.
+
+    `cache` is the size of the KV cache in bytes: "10M" holds 20,480 tokens of the attention model.
+    `events` publishes KV events.
+    """
+
+    def __init__(self, kind: str, *flags: Argument, folder: Path, cache: str = "10M", events: bool = False) -> None:
+        program = installed_program(VLLM, "vllm", make_target="vllm")
+        command: list[Argument] = [program, "serve", hf_model_path(kind), *FLAGS, "--kv-cache-memory-bytes", cache]
+        if events:
+            command += ["--kv-events-config", json.dumps(EVENTS)]
+        super().__init__([*command, *flags], folder, label="vllm", env=ENVIRONMENT)
+
+    async def tokens_read(self) -> int:
+        return await tokens_read(self.url)
+
+    async def reset_prefix_cache(self) -> None:
+        await reset_prefix_cache(self.url)
+
+    async def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
+        """Stop the engine core as well, a child process that would outlive a killed server."""
+        children = psutil.Process(self.process.pid).children(recursive=True) if self.process and self.alive else []
+        await super().stop(how)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
