@@ -83,16 +83,6 @@ def test_a_refused_request_leaves_nothing_and_evicts_nothing():
     assert (reuse(mirror, A), reuse(mirror, B)) == (500, 0)
 
 
-def test_an_explicit_zero_costs_older_entries_their_credit_until_one_hits():
-    mirror = paged()
-    for tokens in (A, B[:8_000], C[:8_000]):
-        read(mirror, ask(tokens))
-    read(mirror, ask(A + B[:9]), cached=0)
-    assert (reuse(mirror, C), reuse(mirror, A + B)) == (2_000, 50_000)
-    read(mirror, ask(B[:9_000]), cached=8_000)
-    assert reuse(mirror, C) == 8_000
-
-
 def test_a_missing_count_changes_nothing():
     mirror = paged()
     read(mirror, ask(B[:8_000]))

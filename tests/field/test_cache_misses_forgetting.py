@@ -32,22 +32,6 @@ async def readiness(fleet, status):
 
 
 @ROOM_FOR_THREE
-async def test_after_a_silent_wipe_one_explicit_zero_costs_the_older_entries_their_credit(backend):
-    async with milepost(backend()) as fleet:
-        oldest, _, newest = await three_warm_chats(fleet)
-        fleet.engines["X"].wipe()
-
-        surprise = await newest.turn()
-        assert surprise.predicted > 49_000
-        assert surprise.cached == 0
-
-        forewarned = await oldest.turn()
-        assert forewarned.predicted < 25_000
-        assert forewarned.cached < 10
-        await newest.continues_warm()
-
-
-@ROOM_FOR_THREE
 async def test_a_restart_that_the_probes_see_clears_the_credit_at_once(backend):
     async with milepost(backend(), probe_interval=0.05) as fleet:
         *_, newest = await three_warm_chats(fleet)

@@ -175,7 +175,7 @@ async def test_a_request_whose_own_steps_hang_on_a_frozen_backend_is_served_by_a
     async with proxying(x := Scripted(), Scripted(), **QUICK) as milepost:
         freeze(x)
         assert (await milepost.post(chat())).backend == "Y"
-    assert [call.request.path for call in x.calls] == ["/completion"]
+    assert x.calls[-1].request.path == "/completion"  # the scrub, and never the request
 
 
 @pytest.mark.usefixtures("impatient")

@@ -60,6 +60,7 @@ class Loss:
     entry: Entry
     tokens: int  # that its session would have to prefill again
     cached: bool = False  # the engine's prompt cache should keep it, so `tokens` only prices the risk
+    inevitable: bool = False  # any next request would push it out, so it has no price
 
 
 @value()

@@ -1,11 +1,8 @@
 """Work out from an engine's counts of cached tokens what it does not say about its model."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from milepost.config import BackendSettings
-from milepost.core import tuning
 from milepost.core.entry import ATTENTION, HYBRID, Entry, MemoryType, sliding_window
 from milepost.core.file_sizes import USUAL_WINDOW
 from milepost.core.prompt import Prompt
@@ -87,25 +84,3 @@ class MemoryTypeEstimator:
             votes = self._votes[kind] + (weight if fit else -weight)
             self._votes[kind] = max(-MOST_VOTES, min(MOST_VOTES, votes))
         self.current = max(self._votes, key=self._votes.__getitem__)
-
-
-@dataclass(slots=True)
-class Confidence:
-    """Discounts what was cached before a miss that no rule explains, until some of it hits again."""
-
-    since: float = -math.inf
-    level: float = 1.0
-
-    def scale(self, entry: Entry, tokens: int) -> int:
-        return int(tokens * self.level) if entry.used < self.since else tokens
-
-    def learn(self, entry: Entry, request: RoutingRequest, *, expected: int, cached: int, now: float) -> None:
-        if expected <= 2 * request.tolerance:
-            return
-        doubted = entry.used < self.since
-        if cached < expected // 2 and doubted:
-            self.level *= tuning.DOUBT
-        elif cached < expected // 2:
-            self.level, self.since = tuning.DOUBT, now
-        elif doubted and expected > request.prompt.system_end + request.tolerance:  # anyone may have cached that much
-            self.since = entry.used

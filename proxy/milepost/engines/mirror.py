@@ -11,7 +11,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.engines.alignment import aligned
-from milepost.engines.memory_type import Confidence, MemoryTypeEstimator
+from milepost.engines.memory_type import MemoryTypeEstimator
 
 MOST_PENDING = 16  # running requests that a new one is compared with
 LARGEST_RATIO = 4  # no two tokenizers differ by more
@@ -30,7 +30,6 @@ class BaseMirror(ABC):
 
     def __init__(self, memory_type: MemoryTypeEstimator) -> None:
         self.memory_type = memory_type
-        self._confidence = Confidence()
         self._running: dict[int, Running] = {}
 
     @abstractmethod
@@ -88,7 +87,7 @@ class BaseMirror(ABC):
         if reuse is None:
             reuse = self._reuse(source, request.prompt)
         elif source:
-            self._learn(source, request, reuse, now)
+            self._learn(source, request, reuse)
         if usage.reached < request.prompt.tokens:
             request = replace(request, prompt=request.prompt.cut(usage.reached))
         self._store(request, self._result(request, source, reuse, now), source if reuse else None, usage.output)
@@ -103,7 +102,6 @@ class BaseMirror(ABC):
 
     def clear(self) -> None:
         self._running.clear()
-        self._confidence = Confidence()
         self._empty()
 
     def _needs_aligning(self, request: RoutingRequest, usage: Usage) -> bool:
@@ -114,10 +112,9 @@ class BaseMirror(ABC):
             abs(counted - tokens) > self.count_slack * tokens and 1 / LARGEST_RATIO <= counted / tokens <= LARGEST_RATIO
         )
 
-    def _learn(self, source: Entry, request: RoutingRequest, cached: int, now: float) -> None:
+    def _learn(self, source: Entry, request: RoutingRequest, cached: int) -> None:
         self.memory_type.learn(source, request, cached)
         expected = self._reuse(source, request.prompt)
-        self._confidence.learn(source, request, expected=expected, cached=cached, now=now)
         if expected > 2 * request.tolerance and cached < expected // 2:
             self._vanished(source)
 
@@ -133,7 +130,7 @@ class BaseMirror(ABC):
         for entry in entries:
             common = entry.common(prompt)
             if common and common + entry.output >= most[0]:
-                worth = self._confidence.scale(entry, self._reuse(entry, prompt)), common
+                worth = self._reuse(entry, prompt), common
                 if worth >= most:
                     best, most = entry, worth
         return best, most[0]
@@ -141,4 +138,4 @@ class BaseMirror(ABC):
     def _loss(self, entry: Entry, survivors: Iterable[Entry]) -> Loss:
         kind = self.memory_type.current
         kept = max((other.resume(other.common(entry.prompt), kind) for other in survivors), default=0)
-        return Loss(entry, self._confidence.scale(entry, max(entry.length - kept, 0)))
+        return Loss(entry, max(entry.length - kept, 0))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import attrgetter
 
-from milepost.core import tuning
 from milepost.core.entry import ATTENTION, Entry
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
@@ -15,7 +14,7 @@ from milepost.core.retention import Checkpoint
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
 
-NEIGHBOURS = 3  # the nearest entry may be doubted, or keep no state early enough
+NEIGHBOURS = 3  # the nearest entry may keep no state early enough
 MOST_STATES = 8
 MOST_LOSSES = 16
 
@@ -58,7 +57,7 @@ class PagedMirror(BaseMirror):
         return [Candidate(max(held, reuse), source, () if fits else self._losses(request, source, Entry(prompt, 0.0)))]
 
     def _near(self, prompt: Prompt) -> list[Entry]:
-        plain = self.memory_type.current is ATTENTION and self._confidence.level == 1
+        plain = self.memory_type.current is ATTENTION
         return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
 
     def _reuse(self, entry: Entry | None, prompt: Prompt) -> int:
@@ -85,7 +84,7 @@ class PagedMirror(BaseMirror):
             if excess <= 0:
                 break
             own = min(self._own_tokens(entry), entry.length - entry.common(result.prompt))
-            losses.append(Loss(entry, self._confidence.scale(entry, int(min(own, excess) * tuning.DOOMED))))
+            losses.append(Loss(entry, min(own, excess), inevitable=True))
             excess -= own
         return tuple(losses)
 

@@ -80,7 +80,7 @@ def choose(
         moves = name != affinity_backend
         free = has_free_slot(backend, queue) and backend.preparing is None
         queue_weight = 1.0 if moves or backend.n_slots is None else tuning.AFFINITY_QUEUE_WEIGHT
-        for candidate, displaced in zip(found[name], _displaced_tokens(found[name], request, outlook), strict=True):
+        for candidate, displaced in zip(found[name], _displaced_tokens(found[name], outlook), strict=True):
             crowds = name in crowding and moves and not (candidate.restore or request.continues(candidate.source))
             candidate.cost = Cost(
                 wait=_wait_seconds(backend, candidate, request, now) + queue.seconds,
@@ -119,28 +119,27 @@ def _wait_seconds(backend: BackendState, candidate: Candidate, request: RoutingR
     output = backend.output_seconds
 
     def left(lease: Lease) -> float:
-        return max(lease.prefill_end + output - now, (now - lease.started) * tuning.OVERRUN)
+        return abs(lease.prefill_end + output - now)  # one that is overdue is expected to need as long again
 
     wait = max(backend.prefill_until - now, 0.0)
     if candidate.after is not None and candidate.after in backend.running:
         wait = max(wait, left(backend.running[candidate.after]))
     elif backend.n_slots and backend.busy_slots >= backend.n_slots:
         wait = max(wait, min(left(lease) for lease in backend.running.values() if lease.request))
-    wait += backend.busy_slots * min(output * tuning.SHARED_DECODE, 0.005)
     wait += backend.load.waiting * (output or USUAL_OUTPUT_SECONDS) / max(backend.load.running, 1)
     if candidate.source is None:  # or it has served this model since it was probed
         wait += backend.load_seconds.get(request.model, 0.0)
     return wait
 
 
-def _displaced_tokens(candidates: Sequence[Candidate], request: RoutingRequest, outlook: Outlook) -> list[float]:
+def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list[float]:
     """Give for each of a backend's candidates the tokens that other sessions are expected to prefill again.
 
     Two sessions that share a slot for its system prompt overwrite each other on every turn, whereas prefilling that
     prompt a second time is paid once. So a candidate that gives a session a slot of its own is credited with that
     prefill. A new session may never return, so it is credited only for an empty slot.
     """
-    displaced = [sum([_expected_loss(loss, request, outlook) for loss in each.losses]) for each in candidates]
+    displaced = [sum([_expected_loss(loss, outlook) for loss in each.losses], 0.0) for each in candidates]
     if len(candidates) == 1:
         return displaced
     pairs = list(zip(candidates, displaced, strict=True))
@@ -154,12 +153,9 @@ def _displaced_tokens(candidates: Sequence[Candidate], request: RoutingRequest, 
     return displaced
 
 
-def _expected_loss(loss: Loss, request: RoutingRequest, outlook: Outlook) -> float:
+def _expected_loss(loss: Loss, outlook: Outlook) -> float:
     session = loss.entry.last_message_hash
-    if session == outlook.parent:
-        return 0.0
-    weight = tuning.SAME_SESSION_LOSS if request.continues(loss.entry) else 1.0
-    return loss.tokens * outlook.p_return(session) * weight
+    return 0.0 if loss.inevitable or session == outlook.parent else loss.tokens * outlook.p_return(session)
 
 
 def _crowding_tokens(

@@ -55,7 +55,7 @@ class Sessions:
         if self.pins and self.pins.get(session.chain, 0.0) > now:
             return PINNED_WEIGHT
         overdue = (self._requests - session.number) / (tuning.OVERDUE_GAPS * session.gap)
-        return session.p_return / (1 + overdue**2) / (1 + max(now - session.seen, 0) / tuning.HALF_LIFE)
+        return session.p_return / (1 + overdue**2)
 
     def count(self, backend: str) -> int:
         """Count the sessions whose last turn went to a backend, and not long ago."""
@@ -67,13 +67,12 @@ class Sessions:
             return
         self._requests += 1
         key, parent = request.last_message_hash, self.parent(request)
-        gap, p_return = float(max(sum(map(len, self._recent.values())), 2)), tuning.P_FIRST_TURN
+        gap = float(max(sum(map(len, self._recent.values())), 2))
         if parent is not None:
             before = self._forget(parent)
             gap = max(before.gap + self._requests - before.number, gap) / 2
-            p_return = before.p_return if parent == key else tuning.P_ONGOING
             self._relabel(request)
-        p_return = P_SIDE if request.side else p_return
+        p_return = P_SIDE if request.side else 1.0
         self._add(key, Session(backend, now, self._requests, gap, p_return, request.prompt.chain))
 
     def snapshot(self) -> tuple[list[tuple[int, Session]], list[tuple[int, int]]]:

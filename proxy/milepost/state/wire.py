@@ -114,7 +114,8 @@ SCHEMA: Mapping[str, Layout] = {
     "Cost": layout(Cost, "read:prefill haste:queue_weight",
                    wait=0.0, read=0.0, displaced=0.0, crowding=0.0, files=0.0, haste=1.0),
     "Report": layout(Usage,
-                     "reached reply:output own_cached:reported_cached read_tokens:prefilled reply_seconds:output_seconds",
+                     "reached reply:output own_cached:reported_cached read_tokens:prefilled "
+                     "reply_seconds:output_seconds",
                      reply=0, cached=None, counted=None, slot_lengths=(), own_cached=None, inferred=False,
                      read_tokens=0, prefill_seconds=None, reply_seconds=None, first_token=None, finished=False),
     "Thread": layout(Session, "backend seen number gap chance:p_return", chain=0),

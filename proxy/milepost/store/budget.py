@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from milepost.core.plan import Discard, Save
-from milepost.core.protocols import ReturnChance
 from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone
 from milepost.store.catalogue import Catalogue
 from milepost.store.limits import StoreLimits
@@ -19,13 +18,13 @@ def evictions(
     drafts: Sequence[SlotFile],
     *,
     replaced: Collection[SlotFile],
-    p_return: ReturnChance,
     now: float,
     headroom: bool = False,
 ) -> set[SlotFile]:
     """Choose what must go, of the files and the drafts, for the rest to keep within the limits.
 
-    The files that the drafts will replace go first, though only if there is no room for both.
+    The files that the drafts will replace go first, though only if there is no room for both. Then the least
+    recently used go.
     """
     held = [*catalogue.files.values(), *drafts]
     fixed = sum(group.marker_bytes for group in catalogue.groups.values()) + BLANK_BYTES * len(catalogue.tombstones)
@@ -40,8 +39,7 @@ def evictions(
         if len(tree.leaves) > rules.entries and (leaves := [file for file in free if not tree.children[file]]):
             gone.add(min(leaves, key=lambda leaf: leaf.entry.used))
         elif over_budget and free:
-            densities = tree.densities(p_return, now)
-            gone.add(min(free, key=lambda file: (file not in replaced, densities[file])))
+            gone.add(min(free, key=lambda file: (file not in replaced, file.entry.used)))
         else:
             return gone | {*drafts} if over_budget else gone
 

@@ -111,15 +111,7 @@ def _admit(
     kept = [draft for draft in replaced if (left := left - view.writes(draft)) >= 0]
     while True:
         older = [file for draft in kept for file in replaced[draft]]
-        gone = evictions(
-            catalogue,
-            view.rules,
-            kept,
-            replaced=older,
-            p_return=view.outlook.p_return,
-            now=view.outlook.now,
-            headroom=headroom,
-        )
+        gone = evictions(catalogue, view.rules, kept, replaced=older, now=view.outlook.now, headroom=headroom)
         if gone.isdisjoint(kept):
             return kept, [file for file in catalogue.files.values() if file in gone]
         kept = [draft for draft in kept if draft not in gone]  # and nothing gives way to those

@@ -10,8 +10,6 @@ from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
-NEARLY = 512  # tokens
-
 
 def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidate]:
     candidates = view.mirror.match(request)
@@ -44,7 +42,7 @@ class _Pricer:
     """Prices one request's candidates on one backend, and works out what they share only once."""
 
     def __init__(self, view: StoreView, request: RoutingRequest) -> None:
-        self._view, self._ask = view, request
+        self._view, self._request = view, request
         self._file, self._reuse = best_file(view, request)
         self._backing = cache(lambda entry: view.catalogue.backing(view.group.id, entry))
         self._draft = cache(self._worth_saving)
@@ -57,7 +55,8 @@ class _Pricer:
             gains = candidate.risk or self._reuse > candidate.reuse + SHORTEST_GAIN
             if self._file and gains and candidate.slot is not None and candidate.scrub is None:
                 losses = tuple(
-                    Loss(held, held.length, cached=slot != candidate.slot) for slot, held in candidate.leaving
+                    Loss(held, self._overwritten(held), cached=slot != candidate.slot)
+                    for slot, held in candidate.leaving
                 )
                 restored = replace(candidate, reuse=self._reuse, source=self._file.entry, losses=losses, risk=0.0)
                 restored.restore, restored.file_seconds = self._file, self._view.restore_seconds(self._file)
@@ -65,6 +64,10 @@ class _Pricer:
                     restored.ready = False
                     restored.file_seconds += self._view.save_seconds(self._file)
                 yield self._with_saves(restored)
+
+    def _overwritten(self, held: Entry) -> int:
+        """Count what a restore destroys of a slot. The request brings back what its own session shares with it."""
+        return held.length - (held.common(self._request.prompt) if self._request.continues(held) else 0)
 
     def _with_saves(self, candidate: Candidate) -> Candidate:
         """Fill in the saves of the slots that it overwrites, and lower its losses by what files would bring back."""
@@ -79,7 +82,7 @@ class _Pricer:
         return candidate
 
     def _worth_saving(self, held: Entry) -> SlotFile | None:
-        view, prompt = self._view, self._ask.prompt
+        view, prompt = self._view, self._request.prompt
         goes_on = held.last_message_hash == view.outlook.parent or held.common(prompt) >= (
             held.prompt.last_message_end or held.prompt.tokens
         )
@@ -97,5 +100,7 @@ class _Pricer:
         file, covered = (saved, held.length) if saved else self._backing(held)
         restoring = view.restore_seconds(file) * view.prefill_rate if file else 0.0
         # A pin weighs against losing a conversation, and one that has a file is not lost.
-        weight = max(view.outlook.p_return(held.last_message_hash), 1.0) if covered >= held.length - NEARLY else 1.0
+        weight = (
+            max(view.outlook.p_return(held.last_message_hash), 1.0) if covered >= held.length - SHORTEST_GAIN else 1.0
+        )
         return min(held.length - covered + restoring, held.length) / weight

@@ -1,18 +1,11 @@
-"""Saved files as a tree, in which each is a prefix of its children, and what each is worth.
+"""Saved files as a tree, in which each is a prefix of its children.
 
 Where a file holds a whole chain, nearly every file is a leaf without a parent.
 """
 
 from collections.abc import Iterable
 
-from milepost.core.protocols import ReturnChance
 from milepost.core.slot_files import SlotFile
-
-BRANCH = 0.15  # the chance that a live conversation goes back to an earlier point
-RETRY = 0.02  # that it needs one given checkpoint, however near the next
-NEWCOMER = 0.5  # that a system prompt in use gets another conversation
-FORGOTTEN = 0.02  # that anybody returns to a file, as after a restart, when no conversation is known to be live
-FADE_SECONDS = 3600.0
 
 
 class FileTree:
@@ -40,21 +33,3 @@ class FileTree:
         while parent := self.parent[chain[-1]]:
             chain.append(parent)
         return chain[::-1]
-
-    def densities(self, p_return: ReturnChance, now: float) -> dict[SlotFile, float]:
-        """Give for each byte of a file the tokens that are expected to be prefilled again without it."""
-        live: dict[SlotFile, float] = {}
-        depth: dict[SlotFile, int] = {}
-        densities = {}
-        for file in reversed(self.files):
-            children, parent = self.children[file], self.parent[file]
-            returns = p_return(file.entry.last_message_hash)
-            live[file] = returns + sum(live[child] for child in children)
-            depth[file] = max([file.position, *(depth[child] for child in children)])
-            demand = returns + FORGOTTEN / (1 + max(now - file.entry.used, 0) / FADE_SECONDS) / (1 + 3 * len(children))
-            for child in children:
-                demand += live[child] * (RETRY + BRANCH * (child.position - file.position) / max(depth[child], 1))
-            if file.position == file.entry.prompt.system_end:
-                demand += NEWCOMER * min(live[file], 1.0)
-            densities[file] = demand * (file.position - (parent.position if parent else 0)) / max(file.size, 1)
-        return densities

@@ -138,19 +138,10 @@ def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_h
     for name in "abcde":
         read(mirror, ask(text(name, 2_000)))
     read(mirror, ask(A[:2_100]), cached=0)
-    assert (reuse(mirror, B), reuse(mirror, C), reuse(mirror, text("e", 2_100))) == (0, 0, 2_000)
+    assert (reuse(mirror, B), reuse(mirror, text("e", 2_100))) == (0, 2_000)
+    learnt = mirror.memory.limit.capacity
     read(mirror, ask(B[:2_100]), cached=2_000)
-    assert reuse(mirror, C) == 2_000
-
-
-def test_a_miss_that_would_leave_hardly_any_prompt_cache_is_believed_the_second_time():
-    mirror = mirror_of(1)
-    for tokens in (A, B):
-        read(mirror, ask(tokens[:2_000]))
-    read(mirror, ask(A[:2_100]), cached=0)
-    assert reuse(mirror, B) == 2_000
-    read(mirror, ask(B[:2_100]), cached=0)
-    assert reuse(mirror, A) == 0
+    assert mirror.memory.limit.capacity > learnt
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -11,7 +11,6 @@ from milepost.engines.llamacpp.rules import SCRUBBED, SlotRules
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
-MEMORY = 0.97
 HOPELESS = 8.0
 
 
@@ -62,7 +61,7 @@ class ConfigEstimator:
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
         wrong = {mirror: mirror.finish(ticket, usage, now, teach=mirror is self.leader) for mirror in self._errors}
         if len(set(wrong.values()) - {None}) > 1:
-            self._rank({mirror: error * MEMORY + bool(wrong[mirror]) for mirror, error in self._errors.items()})
+            self._rank({mirror: error + bool(wrong[mirror]) for mirror, error in self._errors.items()})
         bystanders, lengths = self._bystanders.pop(ticket, ()), usage.slot_lengths
         seen = [lengths[index] for index in bystanders if index < len(lengths) and lengths[index] is not None]
         if seen and usage.cached is not None:

@@ -9,7 +9,7 @@ from milepost.core.request import Candidate, Loss, RoutingRequest
 from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.prompt_cache import PromptCache
 from milepost.engines.llamacpp.rules import CACHE_PROMPT, Memory, SlotRules, TaskStart, scrub, start_task
-from milepost.engines.memory_type import Confidence, MemoryTypeEstimator
+from milepost.engines.memory_type import MemoryTypeEstimator
 
 MOST_NAMED = 3  # of the slots that match best, and again of those idle for longest
 
@@ -21,7 +21,6 @@ class Forecast:
     request: RoutingRequest
     rules: SlotRules
     memory_type: MemoryTypeEstimator
-    confidence: Confidence
     _commons: dict[Entry, int] = field(default_factory=dict)
 
     def start(self, memory: Memory, named: int | None) -> TaskStart:
@@ -80,7 +79,7 @@ class Forecast:
             trusted = self.rules.clears_idle or started.loaded.peak <= memory.limit.proven
             risk = tuning.LEAST_RISK if trusted else tuning.UNPROVEN_RISK
         return Candidate(
-            self.confidence.scale(source, expected_reuse(self.request, source, self.memory_type)) if source else 0,
+            expected_reuse(self.request, source, self.memory_type),
             source,
             self._losses(memory, started, [entry for _, entry in leaving]),
             hint=named,
@@ -127,7 +126,7 @@ class Forecast:
         losses = []
         for entry in dict.fromkeys([*leaving, *(entry for entry in evicted if entry not in in_cache)]):
             if entry not in in_slots:
-                tokens = self.confidence.scale(entry, entry.length - self._kept(entry, started.source))
+                tokens = entry.length - self._kept(entry, started.source)
                 # The fewer entries the cache holds, the less a place in it is worth.
                 risk = min(max(after.limit.size(entry) / max(after.limit.capacity, 1), tuning.LEAST_RISK), 1.0)
                 cached = entry in in_cache and not self.request.isolated

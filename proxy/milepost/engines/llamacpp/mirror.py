@@ -24,11 +24,8 @@ from milepost.engines.llamacpp.rules import (
     TaskStart,
     may_name_slot,
 )
-from milepost.engines.memory_type import Confidence, MemoryTypeEstimator
+from milepost.engines.memory_type import MemoryTypeEstimator
 
-STEP_DOWN = 0.65  # of the way from what the prompt cache has held to what it has not; too low is slow to show
-LARGEST_CUT = 0.8  # of its capacity, by a miss that an earlier hit contradicts
-FEW_ENTRIES = 3
 SHARED_BATCHES = 2  # checkpoints that a prefill may add when it shares its batches with another
 
 
@@ -49,8 +46,6 @@ class LlamaMirror:
         self.rules = rules
         self.memory_type = memory_type
         self.memory = Memory((Slot(unknown=n_slots > 1),) * n_slots, PromptCache(), Limit())
-        self._warned = False  # by a miss that was not believed
-        self._confidence = Confidence()
         self._tasks: dict[int, Task] = {}
 
     def entries(self) -> Iterator[Entry]:
@@ -58,7 +53,7 @@ class LlamaMirror:
         return (entry for entry in dict.fromkeys(held) if entry and entry is not engine.SCRUBBED)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
-        memory, forecast = self.memory, Forecast(request, self.rules, self.memory_type, self._confidence)
+        memory, forecast = self.memory, Forecast(request, self.rules, self.memory_type)
         own = self._own_slot(request)
         idle = memory.idle()
         candidates = []
@@ -85,7 +80,7 @@ class LlamaMirror:
         idle = before.idle()
         if not idle or named not in (None, *idle):
             return  # the engine will queue it, and where it lands cannot be known
-        start = Forecast(request, self.rules, self.memory_type, self._confidence).start(before, named)
+        start = Forecast(request, self.rules, self.memory_type).start(before, named)
         unsure = (
             named is None
             and len(idle) > 1
@@ -105,7 +100,7 @@ class LlamaMirror:
             request, usage = aligned(request, usage, source)
         if usage.cached is not None and request.engine.get(CACHE_PROMPT, True):
             wrong = not self._explains(source, request, usage.cached)
-            source = self._correct(task, request, usage.cached, now, teach)
+            source = self._correct(task, request, usage.cached, teach)
         result = self._result(request, source, usage, now) if usage.reached else source
         index = next(index for index, slot in enumerate(self.memory.slots) if slot.ticket == ticket)
         self.memory = self.memory.with_slot(index, Slot(result, now))
@@ -229,42 +224,24 @@ class LlamaMirror:
     def _explains(self, source: Entry | None, request: RoutingRequest, cached: int) -> bool:
         return self.memory_type.explains(source, request, cached) if source else cached <= request.tolerance
 
-    def _correct(self, task: Task, request: RoutingRequest, cached: int, now: float, teach: bool) -> Entry | None:
+    def _correct(self, task: Task, request: RoutingRequest, cached: int, teach: bool) -> Entry | None:
         """Learn from the engine's count, and return the entry that it really resumed from."""
         source, loaded = task.start.source, task.start.loaded
         expected = expected_reuse(request, source, self.memory_type)
         gone = loaded and self.memory_type.proven and not cached and expected > request.tolerance
         if self._explains(source, request, cached) and not gone:
             if loaded and cached > request.prompt.system_end + request.tolerance:
-                self._warned = False
                 self._set_limit(proven=max(self.memory.limit.proven, loaded.peak))
             if source and teach:
                 self.memory_type.learn(source, request, cached)
-            if source:
-                expected = expected_reuse(request, source, self.memory_type)
-                self._confidence.learn(source, request, expected=expected, cached=cached, now=now)
             return source
         if cached < expected and loaded:
-            self._shrink(loaded)
+            limit = self.memory.limit
+            self._set_limit(capacity=min(limit.capacity, loaded.peak - 1), proven=min(limit.proven, loaded.peak - 1))
             return self._load_instead(task.overwritten.entry, request, cached)
         if cached > expected:
             return self._find(request, cached, task.start.consulted) or source
-        if source and cached <= request.tolerance:  # any more shows that the engine has not been emptied
-            self._confidence.learn(source, request, expected=expected, cached=cached, now=now)
         return source
-
-    def _shrink(self, lost: Cached) -> None:
-        """Lower the cache's capacity. A miss that would leave hardly any cache is believed only the second time."""
-        limit = self.memory.limit
-        if lost.peak < FEW_ENTRIES * limit.size(lost.entry) and not self._warned:
-            self._warned = True
-            return
-        if lost.peak > limit.proven:
-            held = max(limit.proven, limit.size(lost.entry))
-            capacity = int(held + STEP_DOWN * (lost.peak - held)) - 1
-        else:
-            capacity = max(lost.peak - 1, int(limit.capacity * LARGEST_CUT))
-        self._set_limit(capacity=min(capacity, limit.capacity), proven=min(limit.proven, lost.peak - 1))
 
     def _load_instead(self, held: Entry | None, request: RoutingRequest, cached: int) -> Entry | None:
         """Take out of the prompt cache what the engine loaded in place of an entry that was gone, if anything."""

@@ -146,10 +146,7 @@ class StrataMirror(BaseMirror):
     def _losses(self, request: RoutingRequest, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
         parked = self._parked_after(request, source)
         losses = (
-            Loss(
-                entry,
-                self._confidence.scale(entry, entry.length - self._still_usable(entry, source, request.prompt, result)),
-            )
+            Loss(entry, entry.length - self._still_usable(entry, source, request.prompt, result))
             for entry in self.entries()
             if entry not in parked
         )
