@@ -70,6 +70,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         maintenance = StoreMaintenance(settings, fleet, steering, executor, clock) if state.ledger.store else None
 
         def health_changed() -> None:
+            membership.follow()
             queue.notify(everyone=True)
             if maintenance:
                 maintenance.notify()

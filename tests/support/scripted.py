@@ -169,7 +169,9 @@ async def proxying(*backends, **settings):
         settings = {"port": 0, "tokenizer": "estimate", "drain_timeout": 0, **settings}
         proxy = await stack.enter_async_context(serving(Settings(tables, **settings)))
         await proxy.ready()
-        yield await stack.enter_async_context(client_of(proxy.url))
+        client = await stack.enter_async_context(client_of(proxy.url))
+        client.proxy = proxy
+        yield client
 
 
 def like_llama(backend, template=TEMPLATE, slots=1, preamble=""):

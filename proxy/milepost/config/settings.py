@@ -79,6 +79,7 @@ class BackendSettings:
     prefill_rate: float | None = setting(
         None, kinds.RATE, "Tokens prefilled a second, until measured.", unset="measured"
     )
+    part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
 
 

@@ -31,6 +31,7 @@ class BackendInfo:
     model: str = ""  # changes when the weights or the way that they are cached do
     instance: str = ""  # changes when the process does, where the engine shows that
     served: int = 0  # requests since it started, where that is the only sign of a restart
+    parts: tuple[str, ...] = ()  # its separate caches, if it has several. Each is then a backend, with `settings.part`
     asleep: bool = False
     hides_settings: bool = False  # it looks like a known engine, which may want a key
     props: Mapping[str, Any] = field(default_factory=dict)  # how it renders and tokenises; see `EngineRoutes`

@@ -43,6 +43,7 @@ class Monitor:
         self._state = state
         self._changed = changed
         self._seen: dict[str, BackendSeen] = {}
+        self.parts_revision = 0  # rises when a server's parts change
         self.probed = asyncio.Event()  # every backend has been, once
 
     async def watch(self, backend: Backend) -> None:
@@ -198,6 +199,9 @@ class Monitor:
                 self._state.record(CacheLost(backend.name))
         slotted = has_slots(self._state.ledger.backends[backend.name].mirror)
         self._see(BackendSeen(backend.name, f"{engine.name} {new.model} {new.n_slots} {new.instance}", slotted))
+        if old.parts != new.parts:
+            self.parts_revision += 1
+            self._changed()
         if not same or models != backend.models or old.instance != new.instance:
             self._fleet.regroup()
 

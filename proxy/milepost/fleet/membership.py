@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from dataclasses import replace
+from urllib.parse import quote
 
 import structlog
 
@@ -27,14 +29,21 @@ class Membership:
         self._sessions = sessions
         self._watching: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._revision: int | None = None
+        self._revision: object = None
 
     def follow(self) -> None:
-        """Add, remove and drain backends. It is cheap while no override has changed."""
+        """Add, remove and drain backends. It is cheap while nothing has changed."""
         overrides = self._state.ledger.overrides
-        if overrides.revision == self._revision:
+        revision = overrides.revision, self._monitor.parts_revision
+        if revision == self._revision:
             return
-        self._revision, wanted = overrides.revision, self._wanted()
+        self._revision, wanted = revision, self._wanted()
+        servers = {name: name for name in wanted}
+        for name, backend in self._fleet.backends.items():
+            for part in backend.engine.info.parts if name in servers and wanted[name] == backend.settings else ():
+                own = f"{name}/{quote(part, safe='')}"
+                wanted[own] = replace(backend.settings, name=own, engine=backend.engine.name, part=part)
+                servers[own] = name
         for name in [name for name, backend in self._fleet.backends.items() if wanted.get(name) != backend.settings]:
             del self._fleet.backends[name]
             self._watching.pop(name).cancel()
@@ -43,7 +52,9 @@ class Membership:
         for name, settings in wanted.items():
             if name not in self._fleet.backends:
                 self._add(Backend(settings, self._sessions))
-            self._fleet.backends[name].draining = bool(overrides.value("drain", name))
+            self._fleet.backends[name].draining = bool(
+                overrides.value("drain", name) or overrides.value("drain", servers[name])
+            )
         self._fleet.regroup()
         self._monitor.fleet_changed()
 

@@ -47,6 +47,8 @@ class Backend:
 
     @property
     def models(self) -> list[str]:
+        if self.engine.info.parts:
+            return []  # they serve in its place
         listed = list(dict.fromkeys([*self.settings.models, *(card["id"] for card in self.engine.info.cards)]))
         return listed or ([UNNAMED] if self.answered else [])
 
