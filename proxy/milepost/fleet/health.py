@@ -108,7 +108,8 @@ class Monitor:
 
     async def _briefly(self, work: Awaitable[None]) -> None:
         with suppress(*NETWORK_ERRORS):
-            await asyncio.wait_for(work, self._settings.probe_timeout)
+            async with asyncio.timeout(self._settings.probe_timeout):  # `wait_for` can swallow a cancellation
+                await work
 
     async def _probe(self, backend: Backend) -> Trouble | None:
         """Ask a backend what it is. Raises one of NETWORK_ERRORS if no connection can be made."""

@@ -69,7 +69,8 @@ class StoreMaintenance:
                 if backend := next((each for each in self._steered() if self._is_due(each)), None):
                     await self._probe(backend)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), TICK)
+                async with asyncio.timeout(TICK):
+                    await self._wake.wait()
 
     async def save_when_idle(self) -> None:
         if folder := self._settings.checkpoint_dir:

@@ -142,7 +142,8 @@ class SharedState(State):
                 await asyncio.sleep(RETRY_SECONDS)
             elif not self._outbox.asking:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), self._redis.period / RENEWALS)
+                    async with asyncio.timeout(self._redis.period / RENEWALS):
+                        await self._wake.wait()
 
     async def listen(self) -> None:
         """Wake `follow` when another replica has written."""
