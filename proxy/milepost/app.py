@@ -66,7 +66,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock))
-        queue, steering = AdmissionQueue(settings, state, clock), Steering(state, metrics)
+        queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics)
         maintenance = StoreMaintenance(settings, fleet, steering, executor, clock) if state.ledger.store else None
 
         def health_changed() -> None:

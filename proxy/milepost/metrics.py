@@ -41,6 +41,16 @@ class Metrics:
         self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
         self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
+        self.waiting_by_reason = Gauge(
+            "milepost_waiting_by_reason", "The same, by what they wait for", ["reason"], registry=self._registry
+        )
+        self.wait_seconds = _Histogram(
+            "milepost_wait_seconds",
+            "Waits that ended, by their last reason",
+            ["reason"],
+            buckets=SECONDS,
+            registry=self._registry,
+        )
         self.shared = Gauge("milepost_state_shared", "1 while state is shared through Redis", registry=self._registry)
         self.store_bytes = Gauge("milepost_store_bytes", "What saved checkpoints take up", registry=self._registry)
         self.first_byte = _Histogram(

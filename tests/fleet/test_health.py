@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 
 from milepost.core.plan import Plan, Scrub
+from milepost.core.request import RoutingRequest
 from milepost.engines.base import Activity
 from milepost.engines.generic import Generic
 from milepost.engines.llamacpp.driver import LlamaDriver
@@ -17,6 +18,7 @@ from milepost.fleet import stalls
 from milepost.fleet.stalls import Evidence, Wait, allowance, stall_reason
 from milepost.scheduler.choice import NullStore
 from tests.support.client import until
+from tests.support.prompts import prompt
 from tests.support.scripted import Scripted, answer, hang, like_llama, proxying, replying, sending
 from tests.support.wire import DONE, chat, delta, prose
 
@@ -284,4 +286,4 @@ def test_requests_that_were_given_up_count_against_a_backend_unless_an_older_one
     ],
 )
 def test_a_request_explains_the_silence_that_a_very_slow_machine_would_need(fields, rate, seconds):
-    assert allowance(fields, 6000, rate) == seconds
+    assert allowance(fields, RoutingRequest(prompt(range(6000)), max_output=fields.get("max_tokens")), rate) == seconds

@@ -5,7 +5,7 @@ from milepost.core.entry import ATTENTION
 from milepost.core.request import Lease, RoutingRequest, Usage
 from milepost.core.retention import Retention
 from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.llamacpp.mirror import LlamaMirror
+from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.paged_mirror import PagedMirror
@@ -75,7 +75,7 @@ def test_only_requests_that_race_for_a_slot_are_sent_apart():
         fleet = Fleet(seats, x=mirror)
         return [fleet.start(request([], text(name, 100))).hold for name in "abc"]
 
-    slots = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
+    slots = ConfigEstimator(3, [SlotRules()], MemoryTypeEstimator([ATTENTION]))
     assert holds(slots, 3) == pytest.approx([0, GAP_SECONDS, 2 * GAP_SECONDS])
     assert holds(pages(), None) == [0, 0, 0]
 

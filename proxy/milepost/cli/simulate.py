@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from milepost.cli.flags import read_flags
-from milepost.config import kinds
+from milepost.config import Settings, kinds
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import SIZE, choice, integer, show_size
 from milepost.config.option import Option, Source
@@ -39,6 +39,7 @@ OPTIONS = (
     Option(
         "engine", choice(("hybrid", "attention", "paged")), "llama.cpp with either kind of model, or a paged server"
     ),
+    Option("admission-wait", kinds.SECONDS_OR_ZERO, "the longest wait for room in a full cache; 0 is no admission"),
     Option("slots", integer(1, 256), "of each llama.cpp server"),
     Option("context", integer(16), "tokens in a slot; longer requests are left out"),
     Option("prefill", kinds.RATE, "tokens prefilled a second"),
@@ -57,6 +58,7 @@ OPTIONS = (
 )
 RULES = StoreLimits()
 DEFAULTS: dict[str, Any] = asdict(Machine()) | {
+    "admission_wait": Settings().admission_wait,
     "copies": 1,
     "spread": 1800,
     "seed": 1,
@@ -146,7 +148,7 @@ def _contenders(chosen: dict[str, Any], machine: Machine) -> list[Contender]:
     if machine.engine == "paged":  # it has nothing to steer
         routers = dict.fromkeys("hints" if name in STEERING else name for name in routers)
     return [
-        Contender(router, backends, rules)
+        Contender(router, backends, rules, chosen["admission_wait"])
         for backends, router in product(chosen["backends"], routers)
         for rules in (stores if router == "store" else [RULES])
     ]

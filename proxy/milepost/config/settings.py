@@ -178,6 +178,11 @@ class Settings:
         "unstreamed reply.",
     )
     queue_timeout: float = setting(1800.0, SECONDS, "The longest that a request waits in Milepost for a free slot.")
+    admission_wait: float = setting(
+        60.0,
+        SECONDS_OR_ZERO,
+        "The longest that a conversation [waits for room](scheduling.md#admission) in a full cache; `0` is no wait.",
+    )
     client_timeout: float = setting(
         120.0, SECONDS, "How long a client may [stall its request](api.md#limits) or leave its answer unread."
     )

@@ -46,6 +46,8 @@ class BackendState:
     mirror: "Mirror"
     n_slots: int | None = None  # requests that it runs at once; None if it batches whatever arrives
     given_prefill_rate: float | None = None  # until it has been measured
+    context: int | None = None  # the longest request that it takes
+    reserves_output: bool = False  # and that includes the limit on its output
     prefill: Rate = field(default_factory=Rate)  # of tokens
     outputs: Rate = field(default_factory=Rate)  # of whole answers
     running: dict[int, Lease] = field(default_factory=dict)  # by ticket

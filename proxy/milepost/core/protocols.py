@@ -1,5 +1,6 @@
 """The seams of the proxy: `Mirror` for an engine's cache, `Store` for slot files, and `SlotDriver` for slots."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeGuard
 
@@ -34,8 +35,25 @@ class MirrorSnapshot:
     capacity: int | None = None
 
 
+@value()
+class Capacity:
+    """What a cache holds at once, as far as is known."""
+
+    tokens: float = math.inf
+    entries: int = 0  # whole prompts, besides those tokens
+    tokens_per_entry: float = 0.0  # what an entry's checkpoints take up
+    shares_prefixes: bool = True
+    pooled: bool = False  # the running requests share one context, and fail if they outgrow it together
+
+
+UNBOUNDED = Capacity()
+
+
 class Mirror(Protocol):
     """Milepost's copy of one backend's cache, kept by that engine's own rules."""
+
+    @property
+    def capacity(self) -> Capacity: ...
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """List the ways to serve a request, at least one. Changes nothing."""
@@ -86,6 +104,7 @@ class NullMirror:
     """The mirror of a backend that only other replicas have reached. It holds nothing, and follows any plan."""
 
     output_reused = False
+    capacity = UNBOUNDED
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         return [Candidate()]

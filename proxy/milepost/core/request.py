@@ -3,13 +3,16 @@
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from milepost.core.entry import Entry
 from milepost.core.plan import Plan, Progress
 from milepost.core.prompt import Prompt
 from milepost.core.slot_files import SlotFile
 from milepost.core.value import value
+
+# A free slot, room in a KV pool that the slots share, room in the cache, or the store's test of a new process.
+WaitReason = Literal["slot", "kv_pool", "admission", "probe"]
 
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
@@ -29,6 +32,8 @@ class RoutingRequest:
     user_starts: Sequence[int] = ()  # where the user's messages start, at which engines may take checkpoints
     side: bool = False  # marked by the client as a title, a summary or the like
     session_label: int | None = None  # a hash of the client's id for the session: a hint, never a key
+    max_output: int | None = None  # the client's limit
+    arrived: float = 0.0
     primer: int = 0  # the length of this request cut after its tools, if that would leave a checkpoint worth having
     isolated: bool = False  # its backends have other tenants too, so it may resume only from its own slot
     # These only explain the decision afterwards.
@@ -100,7 +105,8 @@ class Candidate:
     restore: SlotFile | None = None
     saves: tuple[tuple[int, SlotFile], ...] = ()  # slots to save first
     file_seconds: float = 0.0
-    ready: bool = True  # it can be sent now
+    backed: bool = False  # what it pushes out can be saved
+    waits_for: WaitReason | None = None  # None if it can be sent now
     # From the scheduler.
     backend: str = ""
     cost: Cost = Cost()
@@ -108,6 +114,10 @@ class Candidate:
     sessions: int = 0  # that the backend has served lately
     moves: bool = False  # the session's last turn went elsewhere
     plan: Plan | None = None  # worked out for the winner alone; None if there is nothing to do first
+
+    @property
+    def ready(self) -> bool:
+        return self.waits_for is None
 
 
 @dataclass(slots=True)

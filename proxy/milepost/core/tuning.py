@@ -31,3 +31,8 @@ OVERDUE_GAPS = 20
 # been seen to hold as much as it would have to.
 LEAST_RISK = 0.1
 UNPROVEN_RISK = 0.5
+
+SMALL_PREFILL = 0.25
+BATCH_W = 1.0
+BATCH_C = 1.0
+BATCH_M = 1.0

@@ -70,6 +70,7 @@ class Engine:
     options_type: ClassVar[Any] = NoOptions  # a dataclass of `setting`s: its keys in a [[backend]] table
     routes = Routes()
     always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
+    reserves_output = False  # it refuses a request whose prompt and limit on output together exceed its context
     salts = False  # it keeps tenants apart by `salt_fields`
     isolates_slots = False  # it keeps tenants apart by `isolate`
     resumable_streams = False

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.engines.alignment import aligned
 from milepost.engines.memory_type import MemoryTypeEstimator
@@ -26,6 +26,7 @@ class Running(NamedTuple):
 class BaseMirror(ABC):
     """A `Mirror` in which a request leaves its entry only when it ends, because a refused one leaves nothing."""
 
+    capacity = UNBOUNDED
     count_slack = 0.0  # of a prompt: an estimate's error that is not worth moving every block for
 
     def __init__(self, memory_type: MemoryTypeEstimator) -> None:

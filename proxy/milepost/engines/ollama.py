@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from milepost.config import BackendSettings
 from milepost.core.entry import Entry
-from milepost.core.protocols import Mirror, MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, Mirror, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.base import BackendInfo, Card, Engine, whole_number
 from milepost.engines.client import BackendClient
@@ -64,6 +64,8 @@ class Ollama(Engine):
 
 class OllamaMirror:
     """One cache for each model. `unloaded` gives when a model was last seen out of memory."""
+
+    capacity = UNBOUNDED
 
     def __init__(self, settings: BackendSettings, unloaded: Callable[[str], float]) -> None:
         self._settings = settings

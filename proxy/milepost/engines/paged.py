@@ -43,7 +43,7 @@ class PagedEngine(Engine):
 
     options_type = PagedOptions
     options: PagedOptions
-    always_answers = salts = True
+    always_answers = reserves_output = salts = True
     count_flag: ClassVar[str]  # makes it report reuse
     events_advice: ClassVar[str]
 

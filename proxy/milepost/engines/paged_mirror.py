@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, takewhile
 from operator import attrgetter
 
 from milepost.core.entry import ATTENTION, Entry
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, Capacity, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest
 from milepost.core.retention import Checkpoint
 from milepost.engines.memory_type import MemoryTypeEstimator
@@ -17,6 +18,7 @@ from milepost.engines.mirror import BaseMirror
 NEIGHBOURS = 3  # the nearest entry may keep no state early enough
 MOST_STATES = 8
 MOST_LOSSES = 16
+MOST_COUNTED = 256  # entries, in measuring the capacity
 
 # Gives how much of a prompt the engine's KV events show, and whether they show all that it holds.
 Observed = Callable[[RoutingRequest], tuple[int, bool]]
@@ -38,6 +40,7 @@ class PagedMirror(BaseMirror):
         super().__init__(memory_type)
         self._block = block
         self._capacity = capacity
+        self.capacity = UNBOUNDED if not capacity else Capacity(capacity)
         self._max_entries = max_entries
         self._observed = observed
         self.tokens = 0  # counted only where the capacity is known
@@ -103,8 +106,39 @@ class PagedMirror(BaseMirror):
             self.tokens += self._own_tokens(entry)
         self._index.add(entry)
         self._by_age[entry] = None
-        while len(self._by_age) > self._max_entries or (len(self._by_age) > 1 and self.tokens > (self._capacity or 0)):
+        while len(self._by_age) > self._max_entries:
             self._drop(next(iter(self._by_age)))
+        while len(self._by_age) > 1 and (excess := self.tokens - (self._capacity or 0)) > 0:
+            self._evict(next(iter(self._by_age)), excess)
+
+    def _evict(self, oldest: Entry, excess: int) -> None:
+        """Free tokens from the end of an entry, since the engine evicts a prompt's last blocks first."""
+        own = self._own_tokens(oldest)
+        self._drop(oldest)
+        left = self._whole_blocks(oldest.length - excess)
+        if left > oldest.length - own:
+            rest = replace(oldest, prompt=oldest.prompt.cut(left), checkpoints=oldest.checkpoints_to(left))
+            self.tokens += left - (oldest.length - own)
+            self._index.add(rest)
+            self._by_age[rest] = None
+            self._by_age.move_to_end(rest, last=False)
+
+    def _learn(self, source: Entry, request: RoutingRequest, cached: int) -> None:
+        """Where the capacity is not given, bound it by how much had been used since an entry that hit or missed.
+
+        Only admission goes by that, so a miss with another cause costs no entries, and the next hit corrects it.
+        """
+        super()._learn(source, request, cached)
+        expected = self._reuse(source, request.prompt)
+        missed = cached < expected // 2
+        learning = self._capacity is None and (missed or self.capacity is not UNBOUNDED)
+        if learning and expected > request.prompt.system_end + 2 * request.tolerance and source in self._by_age:
+            newer = [*takewhile(lambda entry: entry is not source, islice(reversed(self._by_age), MOST_COUNTED))]
+            depth = source.length + sum(map(self._own_tokens, newer))
+            if newer and len(newer) < MOST_COUNTED:
+                self.capacity = Capacity(
+                    min(self.capacity.tokens, depth) if missed else max(self.capacity.tokens, depth)
+                )
 
     def _drop(self, entry: Entry) -> None:
         if self._capacity is not None:

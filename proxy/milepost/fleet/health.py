@@ -130,6 +130,7 @@ class Monitor:
             log.exception("probe failed", backend=backend.name)
             return Trouble(Health.DOWN, "probe failed")
         state = self._state.ledger.backends[backend.name]
+        state.context, state.reserves_output = info.context, engine.reserves_output
         state.load, state.load_seconds = info.load or Load(), info.load_seconds
         state.others = max(state.load.running + state.load.waiting - max(ours, len(state.running)), 0)
         return None

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from milepost.core.errors import ProxyError
+from milepost.core.request import RoutingRequest
 from milepost.engines.base import Activity
 
 STALL_SECONDS = 15.0  # with a round of probes that time out, this stays under 30 s
@@ -30,8 +31,6 @@ SLOWDOWN = 4.0  # of a long prefill, against the measured rate
 HUNG_SECONDS = 0.4  # beyond the expected prefill; a client that leaves sooner has only changed its mind
 HUNG_IN_ANSWER_SECONDS = 5.0
 MOST_HUNG = 2  # requests given up in a row, after which newer ones explain no silence
-
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 
 
 class Watched(Protocol):
@@ -140,10 +139,9 @@ def stall_reason(evidence: Evidence, waits: list[Wait], now: float) -> str | Non
     return "it has been silent for longer than its requests can need"
 
 
-def allowance(fields: Mapping[str, Any], prompt_tokens: int, prefill_rate: float | None) -> float:
+def allowance(fields: Mapping[str, Any], request: RoutingRequest, prefill_rate: float | None) -> float:
     """Give the longest silence that a request for text can explain, on a very slow machine."""
-    prefill = prompt_tokens / min(SLOWEST_PREFILL, (prefill_rate or math.inf) / SLOWDOWN)
+    prefill = request.prompt.tokens / min(SLOWEST_PREFILL, (prefill_rate or math.inf) / SLOWDOWN)
     if fields.get("stream") is True and not fields.get("tools"):  # some engines hold back a call until it is whole
         return prefill
-    limits = [limit for name in _OUTPUT_LIMITS if type(limit := fields.get(name)) is int and 0 < limit < 2**31]
-    return prefill + max(limits, default=math.inf) / SLOWEST_OUTPUT
+    return prefill + (request.max_output or math.inf) / SLOWEST_OUTPUT

@@ -86,10 +86,10 @@ class Attempt:
         if exchange is None or (transport := exchange.http.transport) is None or transport.get_write_buffer_size():
             return None
         loading = info.asleep or (exchange.pool and exchange.pool.model in info.load_seconds)
-        if exchange.identity is None or exchange.identity.media or loading:
+        if exchange.identity is None or exchange.request is None or exchange.request.media or loading:
             return math.inf
         steps = stalls.LONGEST_STEP if self.lease.candidate.plan else 0.0
-        return steps + stalls.allowance(exchange.fields, exchange.identity.prompt.tokens, prefill_rate)
+        return steps + stalls.allowance(exchange.fields, exchange.request, prefill_rate)
 
     def abort(self, error: ProxyError) -> None:
         """End the request, if its client could get an answer from another backend."""

@@ -18,6 +18,7 @@ from milepost.gateway.headers import is_side_request, session_id
 from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
 
 BYTES_PER_TOKEN = 4
+OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 PRIMER_SLACK = 256  # tokens of a primer that the request itself may lack
 
 
@@ -38,7 +39,9 @@ async def identify(context: Context, exchange: Exchange) -> None:
                 await identify_prompt(context, exchange, exchange.dialect, exchange.pool)
         if exchange.request is None:  # it still takes a slot and overwrites it, but matches only itself
             ends = array("I", [len(exchange.body) // BYTES_PER_TOKEN + 1])
-            exchange.request = RoutingRequest(Prompt(xxh32_digest(exchange.body, seed=2), ends), exact=False)
+            exchange.request = RoutingRequest(
+                Prompt(xxh32_digest(exchange.body, seed=2), ends), exact=False, arrived=exchange.arrived
+            )
 
 
 def _address(context: Context, exchange: Exchange) -> None:
@@ -83,6 +86,7 @@ async def identify_prompt(context: Context, exchange: Exchange, dialect: Dialect
     label = None
     if session := session_id(headers):
         label = xxh3_64_intdigest(session.encode(errors="surrogatepass") + prompt.cut(prompt.system_end).keys)
+    limits = [limit for limit in map(fields.get, OUTPUT_LIMITS) if type(limit) is int and 0 < limit < 2**31]
     exchange.identity = identity
     exchange.request = RoutingRequest(
         prompt,
@@ -96,6 +100,8 @@ async def identify_prompt(context: Context, exchange: Exchange, dialect: Dialect
         user_starts=identity.user_starts,
         side=is_side_request(headers),
         session_label=label,
+        max_output=max(limits, default=None),
+        arrived=exchange.arrived,
         primer=primer,
         isolated=isolated,
         id=exchange.id,

@@ -1,12 +1,14 @@
 """The routes that Milepost answers from what it already knows."""
 
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from aiohttp import web
 
 from milepost.core.errors import ProxyError
+from milepost.core.request import WaitReason
 from milepost.gateway.access import check_host, check_origin, cors_headers, has_any_key, is_own_host
 from milepost.gateway.answering import error_response
 from milepost.gateway.context import Context
@@ -60,6 +62,9 @@ async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
         metrics.up.labels(name).set(backend.usable)
         metrics.in_flight.labels(name).set(len(ledger.backends[name].running) if name in ledger.backends else 0)
     metrics.waiting.set(len(context.queue))
+    reasons = Counter(each.reason for each in context.queue.waiting())
+    for reason in get_args(WaitReason):
+        metrics.waiting_by_reason.labels(reason).set(reasons[reason])
     metrics.shared.set(context.state.status == "shared")
     metrics.store_bytes.set(ledger.store.catalogue.size if ledger.store else 0)
     return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE})

@@ -80,6 +80,7 @@ async def _let_in(context: Context, exchange: Exchange) -> None:
     if not exchange.keyless:
         exchange.tenant = authorise(http.headers, settings)
         exchange.tenant_name = exchange.tenant.name if exchange.tenant else ""
+        exchange.client = exchange.tenant_name or exchange.client
 
 
 async def _parse_routed(context: Context, exchange: Exchange) -> object:

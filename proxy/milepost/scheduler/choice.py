@@ -1,14 +1,17 @@
 """Price every candidate of every eligible backend, and pick one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from milepost.core import tuning
 from milepost.core.backend_state import DEFAULT_PREFILL_RATE, BackendState
 from milepost.core.plan import Plan, Scrub
-from milepost.core.protocols import Outlook, Store
-from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest
+from milepost.core.protocols import Capacity, Outlook, Store
+from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest, WaitReason
 from milepost.core.value import value
+from milepost.scheduler.admission import must_wait
+from milepost.scheduler.fit import has_room_in_pool
 from milepost.scheduler.sessions import Sessions
 
 BATCH_SLOTS = 4  # sessions that a batching server takes before it counts as crowded
@@ -21,6 +24,7 @@ class Queue:
 
     count: int = 0
     seconds: float = 0.0
+    tokens: int = 0  # of their prompts
 
 
 NO_QUEUE = Queue()
@@ -62,8 +66,9 @@ def choose(
     store: Store,
     strategy: Strategy,
     now: float,
+    may_hold: bool = False,
 ) -> list[Candidate]:
-    """Rank the ways to serve a request, the winner first and with its plan. Changes nothing."""
+    """Rank the ways to serve a request, the winner first and with its plan. `may_hold` allows a wait for admission."""
     if request is None:
         return sorted((Candidate(backend=each.name, load=len(each.running)) for each in backends), key=strategy)
 
@@ -78,12 +83,19 @@ def choose(
         name, queue = backend.name, queues.get(backend.name, NO_QUEUE)
         rate = backend.prefill_rate or usual_rate
         moves = name != affinity_backend
-        free = has_free_slot(backend, queue) and backend.preparing is None
-        queue_weight = 1.0 if moves or backend.n_slots is None else tuning.AFFINITY_QUEUE_WEIGHT
+        capacity, live = backend.mirror.capacity, sessions.live.get(name)
+        blocked = _blocked_by(backend, capacity, request, queue)
+        share = 0.0
+        if live:
+            live.expire(now)
+            share = live.share_of(capacity, request.prompt, outlook.parent)
+        queue_weight = 1.0 if moves else tuning.AFFINITY_QUEUE_WEIGHT
+        if backend.n_slots is None:
+            queue_weight = tuning.BATCH_M if moves else tuning.BATCH_W
         for candidate, displaced in zip(found[name], _displaced_tokens(found[name], outlook), strict=True):
             crowds = name in crowding and moves and not (candidate.restore or request.continues(candidate.source))
             candidate.cost = Cost(
-                wait=_wait_seconds(backend, candidate, request, now) + queue.seconds,
+                wait=_wait_seconds(backend, candidate, request, blocked, now) + queue.seconds,
                 prefill=(request.prompt.tokens - candidate.reuse) / rate,
                 displaced=displaced / rate,
                 crowding=crowding[name] / rate if crowds else 0.0,
@@ -92,9 +104,13 @@ def choose(
             )
             candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
             candidate.load = len(backend.running) + queue.count + backend.others
-            candidate.ready = candidate.ready and free and candidate.after is None
+            candidate.waits_for = candidate.waits_for or ("slot" if candidate.after is not None else blocked)
+            if may_hold and backend.busy_slots and live and must_wait(candidate, request, live, share):
+                candidate.waits_for = "admission"
 
     ranked = sorted([candidate for candidates in found.values() for candidate in candidates], key=strategy)
+    if ranked[0].waits_for == "admission":  # nothing is held while some cache has room
+        ranked.sort(key=lambda candidate: candidate.waits_for == "admission")
     winner = ranked[0]
     if winner.ready:
         chosen = next(each for each in backends if each.name == winner.backend)
@@ -106,6 +122,14 @@ def has_free_slot(backend: BackendState, queue: Queue) -> bool:
     return backend.n_slots is None or backend.busy_slots + queue.count < backend.n_slots
 
 
+def _blocked_by(backend: BackendState, capacity: Capacity, request: RoutingRequest, queue: Queue) -> WaitReason | None:
+    if not has_free_slot(backend, queue) or backend.preparing is not None:
+        return "slot"
+    if capacity.pooled and backend.context and not has_room_in_pool(request, backend, backend.context, queue.tokens):
+        return "kv_pool"
+    return None
+
+
 def _candidates(backend: BackendState, request: RoutingRequest, store: Store, outlook: Outlook) -> list[Candidate]:
     found = store.candidates(backend, request, outlook)
     if outlook.parent is None and request.prompt.first_turn_end < request.prompt.last_message_end:
@@ -114,7 +138,9 @@ def _candidates(backend: BackendState, request: RoutingRequest, store: Store, ou
     return found
 
 
-def _wait_seconds(backend: BackendState, candidate: Candidate, request: RoutingRequest, now: float) -> float:
+def _wait_seconds(
+    backend: BackendState, candidate: Candidate, request: RoutingRequest, blocked: WaitReason | None, now: float
+) -> float:
     """Estimate the wait for earlier prefills, for a slot, for the engine's own queue and for the model to load."""
     output = backend.output_seconds
 
@@ -124,7 +150,7 @@ def _wait_seconds(backend: BackendState, candidate: Candidate, request: RoutingR
     wait = max(backend.prefill_until - now, 0.0)
     if candidate.after is not None and candidate.after in backend.running:
         wait = max(wait, left(backend.running[candidate.after]))
-    elif backend.n_slots and backend.busy_slots >= backend.n_slots:
+    elif backend.busy_slots and (blocked == "kv_pool" or backend.busy_slots >= (backend.n_slots or math.inf)):
         wait = max(wait, min(left(lease) for lease in backend.running.values() if lease.request))
     wait += backend.load.waiting * (output or USUAL_OUTPUT_SECONDS) / max(backend.load.running, 1)
     if candidate.source is None:  # or it has served this model since it was probed
@@ -183,7 +209,7 @@ def _crowding_tokens(
         if here > max(least, 1.0):
             ratio = min(here / least, tuning.MOST_CROWDING)
             if backend.n_slots is None:  # with room for everyone, only the pull of the shared prompt has to be undone
-                prices[backend.name] = max((uncached[quietest] - uncached[backend.name]) * ratio, 0.0)
+                prices[backend.name] = max((uncached[quietest] - uncached[backend.name]) * ratio, 0.0) * tuning.BATCH_C
             else:
                 prices[backend.name] = max(uncached[quietest] * ratio - uncached[backend.name], 0.0)
     return prices

@@ -1,12 +1,13 @@
 """Track where each session last ran, and how likely it is to return. What nobody returns to is free to lose."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from milepost.core import tuning
 from milepost.core.request import RoutingRequest
 from milepost.core.value import value
+from milepost.scheduler.admission import LiveSessions
 
 P_SIDE = 0.02  # the client has marked it as a title, a summary or the like
 P_ABANDONED = 0.01  # the client's session has gone on in another chain
@@ -33,6 +34,7 @@ class Sessions:
         self._labels = OrderedDict[int, int]()
         self._recent: dict[str, OrderedDict[int, float]] = {}  # by backend
         self._requests = 0
+        self.live = defaultdict[str, LiveSessions](LiveSessions)  # by backend
         self.pins: dict[int, float] = {}  # when each pinned chain's pin ends
 
     def __len__(self) -> int:
@@ -60,6 +62,14 @@ class Sessions:
     def count(self, backend: str) -> int:
         """Count the sessions whose last turn went to a backend, and not long ago."""
         return len(self._recent.get(backend, ()))
+
+    def begin(self, ticket: int, request: RoutingRequest, backend: str) -> None:
+        """Note that a request has been admitted."""
+        parent = self.parent(request)
+        if parent is not None:
+            self.live[self._sessions[parent].backend].leave(parent)
+        pause = 0.0 if parent is None else max(request.arrived - self._sessions[parent].seen, 0.0)
+        self.live[backend].begin(ticket, request, pause)
 
     def advance(self, request: RoutingRequest, backend: str, now: float) -> None:
         """Note that a request has been served."""
@@ -93,7 +103,7 @@ class Sessions:
             self._forget(key)
 
     def clear(self) -> None:
-        for collection in (self._sessions, self._labels, self._recent):
+        for collection in (self._sessions, self._labels, self._recent, self.live):
             collection.clear()
         self._requests = 0
 

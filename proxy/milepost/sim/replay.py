@@ -25,6 +25,7 @@ class Contender:
     router: str  # a baseline, or a level of Milepost's steering
     backends: int
     rules: StoreLimits
+    admission_wait: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +95,6 @@ async def replay(
 
 def _router(engines: Sequence[Engine], contender: Contender) -> Callable[[Request], Awaitable[Read]]:
     if contender.router in STEERING:
-        return Router(engines, contender.router, contender.rules).serve
+        return Router(engines, contender.router, contender.rules, contender.admission_wait).serve
     choose = BASELINES[contender.router](engines)
     return lambda request: choose(request).serve(request.prompt, request.out)

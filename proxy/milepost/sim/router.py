@@ -36,15 +36,18 @@ from milepost.store.store import CheckpointStore
 class Router:
     """Serves a trace's requests as the gateway's phases would. It is told no more than a probe would tell it."""
 
-    def __init__(self, engines: Sequence[Engine], steer: str, limits: StoreLimits) -> None:
-        settings, machine = Settings((), queue_timeout=math.inf, max_queue=sys.maxsize), engines[0].machine
+    def __init__(self, engines: Sequence[Engine], steer: str, limits: StoreLimits, admission_wait: float) -> None:
+        settings, machine = (
+            Settings((), queue_timeout=math.inf, max_queue=sys.maxsize, admission_wait=admission_wait),
+            engines[0].machine,
+        )
         slotted = machine.engine != "paged"
         store = CheckpointStore(replace(limits, mounted=True)) if steer == "store" and slotted else None
         self._engines = {engine.name: engine for engine in engines}
         self._steer = steer != "off"
         self._state = State(Ledger(settings.max_chains * len(engines), store), now)
-        self._queue = AdmissionQueue(settings, self._state, now)
-        self._steering = Steering(self._state, Metrics())
+        self._queue = AdmissionQueue(settings, self._state, now, metrics := Metrics())
+        self._steering = Steering(self._state, metrics)
         for name in self._engines:
             self._state.add_backend(_as_probed(name, machine, settings.max_chains))
             self._state.record(BackendSeen(name, name, slotted))
@@ -59,6 +62,7 @@ class Router:
             dialect="chat",
             user_starts=user_starts(prompt),
             side=traced.side,
+            arrived=arrived,
             session_label=traced.label,
         )
         lease = await self._queue.admit(request, lambda: list(self._engines))

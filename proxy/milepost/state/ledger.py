@@ -1,5 +1,6 @@
 """The local copy of the fleet's state, from which decisions are made without I/O."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -14,6 +15,7 @@ from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.insight.history import History
 from milepost.scheduler.arrival import arrival
 from milepost.scheduler.choice import NullStore, Queue, Strategy, choose
+from milepost.scheduler.fit import with_room_in_context
 from milepost.scheduler.sessions import Sessions
 from milepost.scheduler.shortlist import SMALL_FLEET, Shortlist
 from milepost.state import changes
@@ -49,12 +51,25 @@ class Ledger:
         queues: Mapping[str, Queue],
         strategy: Strategy,
         now: float,
+        admission_wait: float = 0.0,
     ) -> list[Candidate]:
         """Rank the ways to serve a request on these backends, the winner first. Changes nothing."""
-        backends, sessions, store = [self.backends[name] for name in names], self.sessions, self._any_store
+        backends: Sequence[BackendState] = [self.backends[name] for name in names]
+        sessions, store = self.sessions, self._any_store
+        if request and len(backends) > 1:
+            backends = with_room_in_context(request, backends)
         if len(backends) > SMALL_FLEET and request:
             backends = self._shortlist.narrow(request, backends, queues, sessions)
-        return choose(request, backends, queues=queues, sessions=sessions, store=store, strategy=strategy, now=now)
+        return choose(
+            request,
+            backends,
+            queues=queues,
+            sessions=sessions,
+            store=store,
+            strategy=strategy,
+            now=now,
+            may_hold=bool(request and now - request.arrived < admission_wait),
+        )
 
     def job(self, backend: str, job: Job, now: float) -> Plan:
         """Plan what the store would do now on a backend, with no request to serve. Changes nothing."""
@@ -73,6 +88,7 @@ class Ledger:
         """Drop its mirror, unless a request there has yet to end."""
         if name in self.backends and not self.backends[name].running:
             del self.backends[name]
+            self.sessions.live.pop(name, None)
 
     def empty(self) -> None:
         """Make way for a snapshot. Overrides and responses stay, since hearing them again does no harm."""
@@ -163,6 +179,8 @@ class Ledger:
                 request = replace(request, primer=0)
             backend.mirror.begin(lease.ticket, request, candidate.hint, lease.started)
             self._note_sent(request.prompt, backend.name)
+            if backend.mirror.capacity.tokens < sys.maxsize:
+                self.sessions.begin(lease.ticket, request, backend.name)
             # A step reaches the engine at once, with no prompt to parse. It too must come after the earlier requests.
             _time_arrival(
                 backend, lease, 0 if backend.preparing == lease.ticket else request.prompt.tokens, lease.started
@@ -190,6 +208,8 @@ class Ledger:
         if request is None:
             return
         backend.mirror.finish(lease.ticket, usage, now)
+        if backend.name in self.sessions.live:
+            self.sessions.live[backend.name].end(lease.ticket, bool(usage.reached) and not request.side, now)
         if usage.reached:
             self.sessions.advance(request, backend.name, now)
         elif plan and plan.restore and not (lease.progress and lease.progress.restored):

@@ -61,7 +61,7 @@ class _Pricer:
                 restored = replace(candidate, reuse=self._reuse, source=self._file.entry, losses=losses, risk=0.0)
                 restored.restore, restored.file_seconds = self._file, self._view.restore_seconds(self._file)
                 if self._file.name not in self._view.catalogue.files:  # it is still being written
-                    restored.ready = False
+                    restored.waits_for = "slot"
                     restored.file_seconds += self._view.save_seconds(self._file)
                 yield self._with_saves(restored)
 
@@ -78,7 +78,7 @@ class _Pricer:
             replace(loss, tokens=min(int(self._to_recover(loss.entry, drafts.get(loss.entry))), loss.tokens))
             for loss in candidate.losses
         )
-        candidate.system_prefill = 0
+        candidate.system_prefill, candidate.backed = 0, True
         return candidate
 
     def _worth_saving(self, held: Entry) -> SlotFile | None:

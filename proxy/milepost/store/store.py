@@ -57,7 +57,7 @@ class CheckpointStore:
         found = priced_candidates(view, request) if view else backend.mirror.match(request)
         if self.is_pending(backend.name):
             for candidate in found:
-                candidate.ready = False
+                candidate.waits_for = "probe"
         return found
 
     def plan(self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook) -> Plan | None:

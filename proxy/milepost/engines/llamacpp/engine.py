@@ -112,7 +112,9 @@ class LlamaCpp(Engine):
         # A slot keeps one micro-batch more than the window, and can rewind by that much.
         memory_type = MemoryTypeEstimator.of(self.settings, MemoryType("window", self.options.ubatch_size))
         n_slots = self.info.n_slots or 1
-        return ConfigEstimator(n_slots, guesses(self.options, n_slots, self.old_build), memory_type)
+        return ConfigEstimator(
+            n_slots, guesses(self.options, n_slots, self.old_build), memory_type, self.options.kv_unified
+        )
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         own, found = native_fields(fields, dialect), dict[str, object]()

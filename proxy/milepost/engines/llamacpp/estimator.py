@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from milepost.core.entry import Entry
-from milepost.core.protocols import MirrorSnapshot
+from milepost.core.protocols import Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.mirror import LlamaMirror
@@ -17,10 +17,13 @@ HOPELESS = 8.0
 class ConfigEstimator:
     """A `SlotMirror` for a server whose cache flags no route shows. It runs one mirror for each guess."""
 
-    def __init__(self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator) -> None:
+    def __init__(
+        self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator, pooled: bool | None = None
+    ) -> None:
         self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
+        self._pooled = pooled  # None if the settings do not say
         self.clear()
 
     def clear(self) -> None:
@@ -33,6 +36,18 @@ class ConfigEstimator:
     @property
     def output_reused(self) -> bool:
         return self.memory_type.output_reused
+
+    @property
+    def capacity(self) -> Capacity:
+        rules, limit = self.leader.rules, self.leader.memory.limit
+        pooled = rules.clears_idle if self._pooled is None else self._pooled
+        return Capacity(
+            tokens=limit.capacity if rules.prompt_cache else 0,
+            entries=1 if rules.clears_idle else self._n_slots,
+            tokens_per_entry=2 * limit.checkpoint_tokens,
+            shares_prefixes=False,
+            pooled=pooled,
+        )
 
     def entries(self) -> Iterable[Entry]:
         return self.leader.entries()

@@ -55,6 +55,7 @@ class Strata(Engine):
     name = "strata"
     options_type = StrataOptions
     options: StrataOptions
+    reserves_output = True
     routes = Routes(reads={"/props": Read(public_props)}, pages=ASSET_FOLDERS)
 
     @classmethod
