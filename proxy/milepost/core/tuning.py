@@ -11,7 +11,7 @@ the store, +7%).
 
 # What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
 # elsewhere stalls all and pushes others out. At 1: traces +18%.
-AFFINITY_QUEUE_WEIGHT = 0.3
+AFFINITY_QUEUE_WEIGHT = 0.1
 
 # The most by which a fuller backend multiplies a new session's price. At 1: traces +12%. With no such price: +21%.
 MOST_CROWDING = 2.0
@@ -32,7 +32,8 @@ OVERDUE_GAPS = 20
 LEAST_RISK = 0.1
 UNPROVEN_RISK = 0.5
 
+# The least that is left of the prompt cache's proven size after one miss that contradicts it. At 0: traces +8%.
+LARGEST_CUT = 0.8
+
+# A prefill that is under this share of a live session's mean length never waits for admission.
 SMALL_PREFILL = 0.25
-BATCH_W = 1.0
-BATCH_C = 1.0
-BATCH_M = 1.0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from milepost.core import tuning
 from milepost.core.backend_state import DEFAULT_PREFILL_RATE, BackendState
@@ -77,45 +78,62 @@ def choose(
     outlook = Outlook(now, partial(sessions.p_return, now=now), sessions.parent(request), usual_rate)
     found = {each.name: _candidates(each, request, store, outlook) for each in backends}
     crowding = _crowding_tokens(request, backends, found, sessions)
-    affinity_backend = sessions.backend_of(outlook.parent)
-
+    ranked: list[Candidate] = []
     for backend in backends:
-        name, queue = backend.name, queues.get(backend.name, NO_QUEUE)
-        rate = backend.prefill_rate or usual_rate
-        moves = name != affinity_backend
-        capacity, live = backend.mirror.capacity, sessions.live.get(name)
-        blocked = _blocked_by(backend, capacity, request, queue)
-        share = 0.0
-        if live:
-            live.expire(now)
-            share = live.share_of(capacity, request.prompt, outlook.parent)
-        queue_weight = 1.0 if moves else tuning.AFFINITY_QUEUE_WEIGHT
-        if backend.n_slots is None:
-            queue_weight = tuning.BATCH_M if moves else tuning.BATCH_W
-        for candidate, displaced in zip(found[name], _displaced_tokens(found[name], outlook), strict=True):
-            crowds = name in crowding and moves and not (candidate.restore or request.continues(candidate.source))
-            candidate.cost = Cost(
-                wait=_wait_seconds(backend, candidate, request, blocked, now) + queue.seconds,
-                prefill=(request.prompt.tokens - candidate.reuse) / rate,
-                displaced=displaced / rate,
-                crowding=crowding[name] / rate if crowds else 0.0,
-                files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
-                queue_weight=queue_weight,
-            )
-            candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
-            candidate.load = len(backend.running) + queue.count + backend.others
-            candidate.waits_for = candidate.waits_for or ("slot" if candidate.after is not None else blocked)
-            if may_hold and backend.busy_slots and live and must_wait(candidate, request, live, share):
-                candidate.waits_for = "admission"
-
-    ranked = sorted([candidate for candidates in found.values() for candidate in candidates], key=strategy)
+        name = backend.name
+        situation = _Situation(backend, queues.get(name, NO_QUEUE), crowding.get(name, 0.0), may_hold)
+        _price(found[name], request, situation, sessions, outlook)
+        ranked += found[name]
+    ranked.sort(key=strategy)
     if ranked[0].waits_for == "admission":  # nothing is held while some cache has room
         ranked.sort(key=lambda candidate: candidate.waits_for == "admission")
+
     winner = ranked[0]
-    if winner.ready:
+    if winner.waits_for is None:
         chosen = next(each for each in backends if each.name == winner.backend)
         winner.plan = store.plan(chosen, request, winner, outlook)
     return ranked
+
+
+class _Situation(NamedTuple):
+    backend: BackendState
+    queue: Queue
+    crowding: float  # tokens
+    may_hold: bool
+
+
+def _price(
+    candidates: list[Candidate], request: RoutingRequest, situation: _Situation, sessions: Sessions, outlook: Outlook
+) -> None:
+    """Fill in the cost of one backend's candidates, and what each must wait for."""
+    backend, queue, crowding, may_hold = situation
+    name, capacity, rate = backend.name, backend.mirror.capacity, backend.prefill_rate or outlook.usual_prefill_rate
+    moves = name != sessions.backend_of(outlook.parent)
+    blocked = _blocked_by(backend, capacity, request, queue)
+    live, live_share = sessions.live.get(name), 0.0
+    if live:
+        live.expire(outlook.now)
+        live_share = live.share_of(capacity, request.prompt, outlook.parent)
+
+    for candidate, displaced in zip(candidates, _displaced_tokens(candidates, outlook), strict=True):
+        uncached, crowds = request.prompt.tokens - candidate.reuse, 0.0
+        if (crowding or live_share) and not request.continues(candidate.source):
+            crowds = uncached * live_share  # the fuller the cache, the more of this prefill is another session's loss
+            crowds += crowding if moves and not candidate.restore else 0.0
+        candidate.cost = Cost(
+            wait=_wait_seconds(backend, candidate, request, blocked, outlook.now) + queue.seconds,
+            prefill=uncached / rate,
+            displaced=displaced / rate,
+            crowding=crowds / rate,
+            files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
+            queue_weight=1.0 if moves else tuning.AFFINITY_QUEUE_WEIGHT,
+        )
+        candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
+        candidate.load = len(backend.running) + queue.count + backend.others
+        if may_hold and backend.busy_slots and live and must_wait(candidate, request, live, live_share):
+            candidate.waits_for = "admission"
+        elif candidate.waits_for is None:
+            candidate.waits_for = blocked if candidate.after is None else "slot"
 
 
 def has_free_slot(backend: BackendState, queue: Queue) -> bool:
@@ -209,7 +227,8 @@ def _crowding_tokens(
         if here > max(least, 1.0):
             ratio = min(here / least, tuning.MOST_CROWDING)
             if backend.n_slots is None:  # with room for everyone, only the pull of the shared prompt has to be undone
-                prices[backend.name] = max((uncached[quietest] - uncached[backend.name]) * ratio, 0.0) * tuning.BATCH_C
+                pull = min(uncached[quietest] - uncached[backend.name], request.prompt.system_end)
+                prices[backend.name] = max(pull * ratio, 0.0)
             else:
                 prices[backend.name] = max(uncached[quietest] * ratio - uncached[backend.name], 0.0)
     return prices

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.protocols import PROMPT_CACHE, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, RoutingRequest, Usage
@@ -236,12 +237,18 @@ class LlamaMirror:
                 self.memory_type.learn(source, request, cached)
             return source
         if cached < expected and loaded:
-            limit = self.memory.limit
-            self._set_limit(capacity=min(limit.capacity, loaded.peak - 1), proven=min(limit.proven, loaded.peak - 1))
+            self._shrink(loaded)
             return self._load_instead(task.overwritten.entry, request, cached)
         if cached > expected:
             return self._find(request, cached, task.start.consulted) or source
         return source
+
+    def _shrink(self, lost: Cached) -> None:
+        """Lower the cache's capacity. A miss that an earlier hit contradicts may have another cause, so it cuts little."""
+        limit, capacity = self.memory.limit, lost.peak - 1
+        if lost.peak <= limit.proven:
+            capacity = max(capacity, int(min(limit.capacity, limit.proven) * tuning.LARGEST_CUT))
+        self._set_limit(capacity=min(capacity, limit.capacity), proven=min(limit.proven, capacity))
 
     def _load_instead(self, held: Entry | None, request: RoutingRequest, cached: int) -> Entry | None:
         """Take out of the prompt cache what the engine loaded in place of an entry that was gone, if anything."""
