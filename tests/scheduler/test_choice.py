@@ -102,8 +102,8 @@ def test_a_turn_waits_for_its_backend_until_reading_again_would_be_quicker():
     fleet.start(request([], text("other", 2_000)), "x")
     turn = request([], chat, text("more", 10))
     assert (fleet.candidate(turn).backend, fleet.candidate(turn).ready) == ("x", False)
-    assert fleet.candidate(turn, queues={"x": Queue(3, 32.0)}).backend == "y"
-    fleet.now += 90
+    assert fleet.candidate(turn, queues={"x": Queue(3, 320.0)}).backend == "y"
+    fleet.now += 900
     assert (fleet.candidate(turn).backend, fleet.candidate(turn, longest_prefix).backend) == ("y", "x")
 
 

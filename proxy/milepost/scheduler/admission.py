@@ -13,6 +13,7 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from milepost.core import tuning
+from milepost.core.backend_state import BackendState
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Capacity
@@ -94,8 +95,12 @@ class LiveSessions:
         self.tokens = self.tokens + sign * self.added_by(session.prompt) if self.tokens_unshared else 0
 
 
-def must_wait(candidate: Candidate, request: RoutingRequest, live: LiveSessions, share: float) -> bool:
-    """Tell whether a candidate must wait, on a busy backend whose cache the live sessions would fill to `share`."""
-    if share <= 1 or not live or candidate.backed:
+def must_wait(candidate: Candidate, uncached: int, backend: BackendState, live: LiveSessions, now: float) -> bool:
+    """Tell whether a candidate must wait, on a backend whose cache it would overfill.
+
+    Waiting pays only while the live sessions use the time for turns of their own. Once they leave the backend idle, or
+    only generating, for long beside this prefill, it may as well go ahead.
+    """
+    if candidate.backed or uncached <= tuning.SMALL_PREFILL * live.tokens_unshared / len(live):
         return False
-    return request.prompt.tokens - candidate.reuse > tuning.SMALL_PREFILL * live.tokens_unshared / len(live)
+    return backend.busy_slots > 0 and now - backend.prefill_until < tuning.PREFILL_LULL * candidate.cost.prefill

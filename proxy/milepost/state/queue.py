@@ -125,7 +125,10 @@ class AdmissionQueue:
                     f"No slot came free in {self._patience:g} s. Add a backend, or raise Milepost's --queue-timeout."
                 )
                 raise unavailable("queue_timeout", message)
-            until = rethink if self._queue.count_ahead(waiter, best.backend) < FRONT else deadline
+            ahead = self._queue.count_ahead(waiter, best.backend)
+            until = rethink if ahead < FRONT else deadline
+            if not ahead:  # room can come with time alone, and nothing announces that
+                until = min(until, self._clock() + RETHINK)
             if waiter.request and waiter.reason == "admission":
                 until = min(until, waiter.request.arrived + self._admission_wait)
             with suppress(TimeoutError):

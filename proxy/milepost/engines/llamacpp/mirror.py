@@ -244,7 +244,7 @@ class LlamaMirror:
         return source
 
     def _shrink(self, lost: Cached) -> None:
-        """Lower the cache's capacity. A miss that an earlier hit contradicts may have another cause, so it cuts little."""
+        """Lower the capacity. A miss that an earlier hit contradicts may have another cause, and cuts less."""
         limit, capacity = self.memory.limit, lost.peak - 1
         if lost.peak <= limit.proven:
             capacity = max(capacity, int(min(limit.capacity, limit.proven) * tuning.LARGEST_CUT))

@@ -1,0 +1,143 @@
+"""Admission: a large prefill waits while it would push live sessions out of a busy backend's cache."""
+
+from itertools import count
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from milepost.core.backend_state import BackendState
+from milepost.core.entry import ATTENTION
+from milepost.core.protocols import UNBOUNDED
+from milepost.core.request import Lease, RoutingRequest, Usage
+from milepost.engines.llamacpp.estimator import ConfigEstimator
+from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.paged_mirror import PagedMirror
+from milepost.scheduler.admission import LiveSessions
+from milepost.scheduler.choice import soonest
+from milepost.state.changes import LeaseBegun, LeaseEnded
+from milepost.state.ledger import Ledger
+from tests.support.prompts import prompt, text
+
+SYSTEM = text("system", 1_000)
+
+
+def turn(name, turns=1, length=3_000, arrived=0.0):
+    """A first turn of `length` tokens after a shared system prompt, and later turns of 50."""
+    tokens = SYSTEM + text(name, length + 50 * (turns - 1))
+    whole = prompt(tokens, system_end=1_000, first_turn_end=1_000 + length, last_message_end=len(tokens))
+    return RoutingRequest(whole, [hash((name, number)) for number in range(turns)], steer=True, arrived=arrived)
+
+
+class Fleet:
+    """Paged backends whose caches hold the system prompt and three sessions."""
+
+    def __init__(self, *names, capacity=10_500):
+        self.ledger, self.now, self.tickets = Ledger(100), 0.0, count(1)
+        for name in names:
+            mirror = PagedMirror(MemoryTypeEstimator([ATTENTION]), 1, capacity, 100)
+            self.ledger.add_backend(BackendState(name, mirror))
+
+    def best(self, request, among=None):
+        names = among or [*self.ledger.backends]
+        return self.ledger.decide(request, names, queues={}, strategy=soonest, now=self.now, admission_wait=60)[0]
+
+    def start(self, request, among=None):
+        lease = Lease.of(next(self.tickets), request, self.best(request, among), self.now)
+        self.ledger.apply(LeaseBegun(lease), self.now)
+        return lease
+
+    def end(self, lease, cached=None):
+        self.ledger.apply(LeaseEnded(lease.ticket, Usage(lease.request.prompt.tokens, cached=cached)), self.now)
+
+
+@pytest.fixture
+def full():
+    """A fleet whose backend `x` runs three sessions."""
+    fleet = Fleet("x", "y")
+    fleet.leases = [fleet.start(turn(name), "x") for name in "abc"]
+    return fleet
+
+
+def test_sessions_are_admitted_until_they_fill_the_cache_with_their_shared_prefix_counted_once(full):
+    assert [lease.candidate.waits_for for lease in full.leases] == [None, None, None]
+    assert full.best(turn("d"), "x").waits_for == "admission"
+
+
+def test_nothing_is_held_while_another_backend_has_room(full):
+    assert (full.best(turn("d")).backend, full.best(turn("d")).waits_for) == ("y", None)
+
+
+def test_nothing_is_held_while_the_backend_stands_idle(full):
+    for lease in full.leases:
+        full.end(lease)
+    assert full.best(turn("d"), "x").waits_for is None
+
+
+def test_nothing_is_held_while_the_live_sessions_only_generate(full):
+    full.now = 30.0
+    assert full.best(turn("d"), "x").waits_for is None
+
+
+def test_a_cached_turn_and_a_side_request_go_past_a_full_cache(full):
+    full.end(full.leases[0])
+    assert full.best(turn("a", 14), "x").waits_for is None
+    assert full.best(turn("title", length=600), "x").waits_for is None
+
+
+def test_a_session_keeps_its_place_between_turns_until_it_is_overdue(full):
+    full.end(full.leases[0])
+    full.now = 0.5
+    assert full.best(turn("d"), "x").waits_for == "admission"
+    full.now = 1.5
+    assert full.best(turn("d"), "x").waits_for is None
+
+
+@pytest.mark.parametrize(("pause", "live"), [(5.0, 1), (300.0, 0)])
+def test_a_session_stays_live_for_its_own_pause_unless_that_is_a_persons(pause, live):
+    fleet = Fleet("x")
+    fleet.end(fleet.start(turn("a")))
+    fleet.now = pause
+    fleet.end(fleet.start(turn("a", 2, arrived=pause)))
+    fleet.ledger.sessions.live["x"].expire(pause + 5)
+    assert len(fleet.ledger.sessions.live["x"]) == live
+
+
+def test_a_request_that_has_waited_its_limit_is_admitted(full):
+    assert full.best(turn("d", arrived=-59), "x").waits_for == "admission"
+    assert full.best(turn("d", arrived=-60), "x").waits_for is None
+
+
+def test_an_unknown_capacity_is_learnt_from_a_miss_and_raised_by_a_hit():
+    fleet = Fleet("x", capacity=None)
+    mirror = fleet.ledger.backends["x"].mirror
+    for name in "abcde":
+        fleet.end(fleet.start(turn(name)), cached=0)
+    assert mirror.capacity == UNBOUNDED
+    fleet.end(fleet.start(turn("c", 2)), cached=1_000)
+    assert mirror.capacity.tokens == 10_000  # c, d and e with their system prompt
+    fleet.end(fleet.start(turn("a", 2)), cached=4_000)
+    assert mirror.capacity.tokens > 16_000
+
+
+def test_llama_cpp_without_a_store_admits_what_its_slots_and_prompt_cache_hold():
+    fleet = Fleet()
+    mirror = ConfigEstimator(2, [SlotRules(prompt_cache=False)], MemoryTypeEstimator([ATTENTION]))
+    fleet.ledger.add_backend(BackendState("x", mirror, 2))
+    first, _ = fleet.start(turn("a")), fleet.start(turn("b"))
+    fleet.end(first)
+    assert (fleet.best(turn("c")).waits_for, fleet.best(turn("a", 2)).waits_for) == ("admission", None)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=6), min_size=1, max_size=8), st.data())
+def test_live_tokens_are_the_distinct_prefixes_of_the_live_prompts(prompts, data):
+    live = LiveSessions()
+    for ticket, tokens in enumerate(prompts):
+        live.begin(ticket, RoutingRequest(prompt(tokens), [ticket]), pause=0.0)
+    ended = data.draw(st.sets(st.integers(0, len(prompts) - 1)))
+    for ticket in ended:
+        live.end(ticket, may_return=False, now=0.0)
+    left = [tokens for ticket, tokens in enumerate(prompts) if ticket not in ended]
+    assert live.tokens == len({tuple(tokens[: end + 1]) for tokens in left for end in range(len(tokens))})
