@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import structlog
 from structlog.typing import EventDict, Processor
 
@@ -139,20 +140,23 @@ def _processors(console: bool, terminal: bool) -> list[Processor]:
         _escape_event,
         structlog.dev.ConsoleRenderer(colors=colors, sort_keys=False, exception_formatter=structlog.dev.plain_traceback)
         if console
-        else structlog.processors.JSONRenderer(),
+        else _render_json,
     ]
+
+
+def _render_json(_logger: object, _method: str, event: EventDict) -> str:
+    return msgspec.json.encode(event).decode()
 
 
 def _escape_event(_logger: object, _method: str, event: EventDict) -> EventDict:
     traceback = event.pop("exception", None)
-    escaped: EventDict = {
-        key: item if type(item) in (int, float) or (type(item) is str and item.isprintable()) else _escape_value(item)
-        for key, item in event.items()
-    }
+    for key, item in event.items():
+        if not (item.isprintable() if type(item) is str else type(item) in (int, float)):
+            event[key] = _escape_value(item)
     if traceback:
         # Indented, so that no line of an exception's message can pass for a record.
-        escaped["exception"] = "\n".join(f"  {escape(line)}" for line in str(traceback).split("\n"))
-    return escaped
+        event["exception"] = "\n".join(f"  {escape(line)}" for line in str(traceback).split("\n"))
+    return event
 
 
 def _escape_value(value: object) -> Any:

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import field
 
 from xxhash import xxh3_64_intdigest
 
@@ -28,10 +29,10 @@ class Prompt:
     last_message_end: int = 0  # where the last message ends; the next turn starts with this much whatever the output
     boundaries: Sequence[int] = ()  # where messages start, ascending
     raw: bool = False  # plain text or token ids: the next prompt may continue inside the last block
+    tokens: int = field(init=False)
 
-    @property
-    def tokens(self) -> int:
-        return self.ends[-1]
+    def __post_init__(self) -> None:
+        self.tokens = self.ends[-1]  # type: ignore[misc]  # it is read far too often to be a property
 
     @property
     def chain(self) -> int:

@@ -69,13 +69,12 @@ class BaseMirror(ABC):
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         source, reuse = self._best([*self._near(request.prompt), *self._pending()], request.prompt)
-        result = self._result(request, source, self._reuse(source, request.prompt), 0.0)
+        result = self._result(request, source, reuse, 0.0)
         return [Candidate(reuse, source, self._losses(request, source, result))]
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
-        source, _ = self._best(self._near(request.prompt), request.prompt)
-        result = self._result(request, source, self._reuse(source, request.prompt), now)
-        self._running[ticket] = Running(request, source, result)
+        source, reuse = self._best(self._near(request.prompt), request.prompt)
+        self._running[ticket] = Running(request, source, self._result(request, source, reuse, now))
 
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
         running = self._running.pop(ticket, None)
@@ -129,7 +128,7 @@ class BaseMirror(ABC):
         """
         best, most = None, (0, 0)
         for entry in entries:
-            common = entry.common(prompt)
+            common = entry.prompt.common(prompt)
             if common and common + entry.output >= most[0]:
                 worth = self._reuse(entry, prompt), common
                 if worth >= most:

@@ -10,7 +10,7 @@ from milepost.core.entry import ATTENTION, Entry
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import UNBOUNDED, Capacity, SnapshotEntry
-from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.core.retention import Checkpoint
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
@@ -51,7 +51,7 @@ class PagedMirror(BaseMirror):
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """KV events outrank the mirror's own guess, except for what a running request has yet to store."""
-        prompt, pending = request.prompt, self._pending()
+        prompt, pending = request.prompt, self._pending() if self._running else []
         source, reuse = self._best([*self._near(prompt), *pending], prompt)
         held, complete = self._observed(request) if self._observed else (0, False)
         if complete:
@@ -62,6 +62,11 @@ class PagedMirror(BaseMirror):
     def _near(self, prompt: Prompt) -> list[Entry]:
         plain = self.memory_type.current is ATTENTION
         return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
+
+    def _needs_aligning(self, request: RoutingRequest, usage: Usage) -> bool:
+        return abs((usage.counted or 0) - request.prompt.tokens) > self._block and super()._needs_aligning(
+            request, usage
+        )
 
     def _reuse(self, entry: Entry | None, prompt: Prompt) -> int:
         return self._whole_blocks(self.memory_type.reuse(entry, prompt)) if entry else 0

@@ -1,7 +1,7 @@
 """Price every candidate of every eligible backend, and pick one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -183,7 +183,7 @@ def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list
     prompt a second time is paid once. So a candidate that gives a session a slot of its own is credited with that
     prefill. A new session may never return, so it is credited only for an empty slot.
     """
-    displaced = [sum([_expected_loss(loss, outlook) for loss in each.losses], 0.0) for each in candidates]
+    displaced = [_expected_loss(each.losses, outlook) if each.losses else 0.0 for each in candidates]
     if len(candidates) == 1:
         return displaced
     pairs = list(zip(candidates, displaced, strict=True))
@@ -197,9 +197,9 @@ def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list
     return displaced
 
 
-def _expected_loss(loss: Loss, outlook: Outlook) -> float:
-    session = loss.entry.last_message_hash
-    return 0.0 if loss.inevitable or session == outlook.parent else loss.tokens * outlook.p_return(session)
+def _expected_loss(losses: Iterable[Loss], outlook: Outlook) -> float:
+    priced = [loss for loss in losses if not loss.inevitable and loss.entry.last_message_hash != outlook.parent]
+    return sum([loss.tokens * outlook.p_return(loss.entry.last_message_hash) for loss in priced])
 
 
 def _crowding_tokens(

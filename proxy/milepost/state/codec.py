@@ -95,7 +95,7 @@ def _build(flat: dict[Any, Any], version: int) -> Any:
 
 def checked(value: T) -> T:
     """Raise ValueError for a value that is unsafe to use. Files are unlinked by their names, so only our own pass."""
-    if isinstance(value, Prompt) and not (value.ends and len(value.keys) == len(value.ends) * KEY_BYTES):
+    if isinstance(value, Prompt) and len(value.keys) != len(value.ends) * KEY_BYTES:
         raise ValueError("keys and positions differ in number")
     if isinstance(value, SlotFile | Tombstone) and not FILE_NAME.fullmatch(value.name):
         raise ValueError("not a checkpoint's name")
