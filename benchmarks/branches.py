@@ -11,10 +11,10 @@ import random
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from benchmarks.published import CHUNK, side_request
 from benchmarks.report import Row, print_table
 from milepost.logs import configure
 from rig.engines import ChainCache, StrataEngine
+from rig.published import CHUNK, side_request
 from rig.simulated import Rig, conversation, rigged, say
 
 PREFILL_RATE = 2860.0  # as published: 178,823 tokens in 62.5 s
@@ -73,9 +73,9 @@ def main() -> None:
     configure("warning", "console")
     columns = {
         "`--steer`": "{steer}",
-        "Read by branches": "{branches:,}",
+        "Prefilled by branches": "{branches:,}",
         "Of unsteered": "{share:.0%}",
-        "Read in all": "{total:,}",
+        "In all": "{total:,}",
         "Saves": "{saves}",
         "Reused after a side request": "{side:.1%}",
     }

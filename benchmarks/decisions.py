@@ -56,7 +56,7 @@ def main() -> None:
     row = {"backends": BACKENDS, "chains": chains, "median": 1000 * marks[49], "p99": 1000 * marks[98]}
     print_json(row := row | {"found": found / (TIMED // 2)})
     columns = {"Backends": "{backends}", "Chains": "{chains:,}", "Median": "{median:.2f} ms", "p99": "{p99:.2f} ms"}
-    print_table([row], columns | {"Next turns sent home": "{found:.1%}"})
+    print_table([row], columns | {"Next turns that stay": "{found:.1%}"})
 
 
 if __name__ == "__main__":

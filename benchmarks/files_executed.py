@@ -59,14 +59,14 @@ async def files_of_a_second_turn(folder: Path, steer: str, displaced: bool) -> s
 def main() -> None:
     logs.configure("info", "json")
     rows: list[Row] = []
-    cases = {"no flags": ("hints", False), "store": ("store", False), "store, after a side request": ("store", True)}
+    cases = {"no flags": ("hints", False), "store": ("store", False), "store after a side request": ("store", True)}
     for case, (steer, displaced) in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             files = asyncio.run(files_of_a_second_turn(Path(folder), steer, displaced))
         rows.append({"case": case, "files": len(files)})
         names = sorted(str(Path(file).relative_to(ROOT)) for file in files)
         print_json(rows[-1] | ({"names": names} if "--list" in sys.argv else {}))
-    print_table(rows, {"Second turn": "{case}", "Files executed": "{files}"})
+    print_table([{row["case"]: row["files"] for row in rows}], {case: f"{{{case}}}" for case in cases})
 
 
 if __name__ == "__main__":

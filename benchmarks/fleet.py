@@ -10,50 +10,38 @@ A router is a name, optionally followed by its own flags, in which {slots} stand
 import argparse
 import asyncio
 import shlex
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from itertools import product
-from pathlib import Path
+from statistics import fmean
 
 from benchmarks.reference import add_fleet_options, fresh_fleet
-from benchmarks.report import Row, print_json, print_table
+from benchmarks.report import Row, grouped, print_json, print_table, span
 from benchmarks.routers import ROUTERS, router_server
 from rig.agents import play
+from rig.folders import FolderGauge
 from rig.make_models import ARCHITECTURES
 from rig.redis_servers import RedisServer
 from rig.servers import counter
 
-SAMPLE_SECONDS = 0.02
 COLUMNS = {
     "Router": "{router}",
-    "Model": "{model}",
-    "Seed": "{seed}",
-    "Read": "{read:,}",
-    "Floor": "{floor:,}",
-    "Read / floor": "{read_over_floor:.2f}",
+    "Prefilled": "{read:,.0f}",
+    "Over the floor": "{over_floor}",
     "Mean (s)": "{mean_s:.3f}",
     "p95 (s)": "{p95_s:.3f}",
     "Errors": "{errors}",
 }
+AVERAGED = ("read", "read_over_floor", "mean_s", "p95_s", "least_reuse")
 
 
-class FolderGauge:
-    """The largest size that a folder was seen at. It is sampled, so a shorter-lived peak can be missed."""
-
-    def __init__(self) -> None:
-        self.peak = 0
-
-    async def watch(self, folder: Path | None, seconds: float = SAMPLE_SECONDS) -> None:
-        while folder:
-            self.peak = max(self.peak, folder_size(folder))
-            await asyncio.sleep(seconds)
-
-
-def folder_size(folder: Path) -> int:
-    size = 0
-    for path in folder.iterdir():
-        with suppress(FileNotFoundError):  # dropped since it was listed
-            size += path.stat().st_size
-    return size
+def over_seeds(runs: list[Row]) -> Row:
+    """Give the means of runs that differ only in their seed, with the sum of their errors."""
+    row: Row = runs[0] | {key: fmean(run[key] for run in runs) for key in AVERAGED}
+    row["errors"] = sum(run["errors"] for run in runs)
+    row["over_floor"] = f"{row['read_over_floor']:.2f}"
+    if len(runs) > 1:
+        row["over_floor"] += f" ({span(runs, 'read_over_floor', '.2f')})"
+    return row
 
 
 async def contest(router: str, kind: str, seed: int, options: argparse.Namespace, tenants: int = 0) -> Row:
@@ -110,11 +98,15 @@ def main() -> None:
     options = parse_options()
     rows = []
     for kind, seed, router, tenants in product(options.models, options.seeds, options.routers, options.tenants):
-        rows.append(asyncio.run(contest(router, kind, seed, options, tenants)))
-        print_json(rows[-1])
-    disk = {"Peak folder (bytes)": "{peak_folder_bytes:,}", "Written (bytes)": "{written_bytes:,}"}
-    apart = {"Tenants": "{tenants}", "Least reuse of a tenant": "{least_reuse:.1%}"}
-    print_table(rows, COLUMNS | (apart if any(options.tenants) else disk if options.save_path else {}))
+        row = asyncio.run(contest(router, kind, seed, options, tenants))
+        print_json(row)
+        rows.append(row | {"arm": (kind, router, tenants)})
+    columns = dict(COLUMNS)
+    if len(options.models) > 1:
+        columns["Model"] = "{model}"
+    if any(options.tenants):
+        columns |= {"Tenants": "{tenants}", "Least reuse of a tenant": "{least_reuse:.1%}"}
+    print_table([over_seeds(runs) for runs in grouped(rows, "arm").values()], columns)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["milepost"]):
-    from benchmarks.fuzz_targets import TARGETS, seeds
+    from rig.fuzz_targets import TARGETS, seeds
     from rig.tools import ROOT
 
 

@@ -42,7 +42,8 @@ LONGEST_REQUEST = 300  # seconds
 EVENTS, PAUSE = 10, 3.0  # of each stream, which so outlasts the opening of all the others
 AT_ONCE = 20
 DEAREST = ("one message with an emoji, gzip", "messages at the limit")
-SCALED = ("one message", "messages at the limit", "parts at the limit", "numbers at the limit")
+SHOWN = ("tiny arrays, gzip", "numbers at the limit", *DEAREST)  # one that is refused, and those that cost most
+SCALED = ("parts at the limit",)  # of those tried, its CPU grew fastest with its size
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,52 +198,38 @@ async def scaling(_: argparse.Namespace) -> AsyncIterator[Row]:
 WORKLOADS: dict[str, Callable[[argparse.Namespace], AsyncIterator[Row]]] = {
     each.__name__: each for each in (burst, streams, bodies, scaling)
 }
-COLUMNS = {
-    "burst": {
-        "Backends": "{backends}",
-        "Requests": "{requests:,}",
-        "Statuses": "{outcomes}",
-        "Marked down": "{marked_down}",
-        "Time": "{seconds} s",
-        "CPU": "{cpu_s} s",
-        "Peak memory": "{peak_mb} MB",
-    },
-    "streams": {
-        "Streams": "{streams:,}",
-        "Most open at once": "{most_open:,}",
-        "Read to the end": "{whole:,}",
-        "Marked down": "{marked_down}",
-        "Hard limit on files": "{file_limit:,}",
-        "Idle memory": "{idle_mb} MB",
-        "Peak memory": "{peak_mb} MB",
-    },
-    "bodies": {
-        "Body": "{body}",
-        "Sent": "{sent_mb} MB",
-        "Statuses": "{outcomes}",
-        "CPU each": "{cpu_s} s",
-        "Added memory": "{added_mb} MB",
-        "Others failed": "{others_failed}",
-        "Their longest wait": "{others_longest_s} s",
-        "Faults": "{faults}",
-    },
-    "scaling": {
-        "Body": "{body}",
-        "CPU": "{small_cpu_s} s, {large_cpu_s} s",
-        "Ratio of CPU": "{cpu_s_ratio}",
-        "Added memory": "{small_added_mb} MB, {large_added_mb} MB",
-        "Ratio of memory": "{added_mb_ratio}",
-    },
+HEADINGS = ("Load", "Outcome", "CPU", "Memory")
+CELLS = {
+    "burst": (
+        "{requests:,} requests at once, {backends}",
+        "{outcomes} in {seconds} s; {marked_down} marked down",
+        "{cpu_s} s",
+        "{peak_mb} MB",
+    ),
+    "streams": (
+        "{streams:,} streams, {file_limit:,} files allowed",
+        "{most_open:,} open at once; {whole:,} whole; {marked_down} marked down",
+        "",
+        "{idle_mb} to {peak_mb} MB",
+    ),
+    "bodies": (
+        "{body} ({sent_mb} MB)",
+        "{outcomes}; {faults} faults; others waited {others_longest_s} s, and {others_failed} failed",
+        "{cpu_s} s each",
+        "+{added_mb} MB",
+    ),
+    "scaling": ("{body}, against a tenth of its size", "", "{cpu_s_ratio}x", "{added_mb_ratio}x"),
 }
 
 
-async def measure(options: argparse.Namespace) -> dict[str, list[Row]]:
-    tables: dict[str, list[Row]] = {}
+async def measure(options: argparse.Namespace) -> list[Row]:
+    """Print each result as it comes, and return the table's rows."""
+    table = []
     for workload in options.workloads:
         async for row in WORKLOADS[workload](options):
             print_json({"workload": workload, **row})
-            tables.setdefault(workload, []).append(row)
-    return tables
+            table.append({key: cell.format_map(row) for key, cell in zip(HEADINGS, CELLS[workload], strict=True)})
+    return table
 
 
 def main() -> None:
@@ -250,13 +237,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--requests", type=int, default=5000, help="in the burst")
     parser.add_argument("--streams", type=int, default=10_000)
-    parser.add_argument("--bodies", nargs="+", choices=BODIES, default=list(BODIES), metavar="NAME")
+    parser.add_argument(
+        "--bodies", nargs="+", choices=BODIES, default=SHOWN, metavar="NAME", help="any of: %(choices)s"
+    )
     parser.add_argument("--llama", action="store_true", help="count the bodies' tokens with a real llama-server")
     options = parser.parse_args()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # for this client and the backends
-    for workload, rows in uvloop.run(measure(options)).items():
-        print_table(rows, COLUMNS[workload])
+    print_table(uvloop.run(measure(options)), {heading: f"{{{heading}}}" for heading in HEADINGS})
 
 
 if __name__ == "__main__":

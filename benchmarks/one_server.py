@@ -27,9 +27,9 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.fleet import folder_size
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.timed_agents import Workload, play
+from rig.folders import folder_size
 from rig.make_models import KINDS
 from rig.servers import Argument, LlamaServer, MilepostServer, counter
 
@@ -44,7 +44,7 @@ MB = 1e6
 AVERAGED = ("read_over_floor", "ttft_mean_s", "saved_mb", "thinned_mb", "kept_mb")
 COLUMNS = {
     "Arm": "{arm}",
-    "Read / floor": "{read_over_floor:.2f}",
+    "Over the floor": "{read_over_floor:.2f}",
     "Time to first token (s)": "{ttft_mean_s:.3f}",
     "Against direct": "{against_direct}",
     "Saved (MB)": "{saved_mb:.0f}",

@@ -4,102 +4,26 @@ python -m benchmarks.published
 """
 
 import asyncio
-from collections.abc import Sequence
-from typing import Literal
 
-from benchmarks.report import Row, print_table
+from benchmarks.report import grouped, print_table
 from milepost.logs import configure
-from milepost.sim.workload import Message
-from rig.engines import ChainCache, PlainEngine, StrataEngine, SwiftEngine, TurnCache
-from rig.simulated import MARKUP, Served, Told, conversation, rigged, say
+from rig.published import run
 
-Policy = Literal["lru", "log", "spread"]
-Script = Sequence[Sequence[Message]]
-
-CHUNK = 2048
-HEADER = 3  # tokens that open the reply
-
-
-def side_request() -> Script:
-    """A turn of 12.7K tokens, an unrelated request of 2.7K, and the next turn, of 14,657."""
-    first, second = conversation(9_000, [3_681, 14_657 - 12_681 - HEADER], "agent")
-    return [first, *conversation(300, [2_400], "title"), second]
-
-
-def long_document() -> Script:
-    """A system prompt of 30K tokens and a document: read, asked again, cut at 90,104 tokens, and asked in full."""
-    system, rest = say("system", 30_000, "system"), 30_000 + MARKUP + HEADER + 1
-    document = say("user", 178_823 - rest + MARKUP, "document")["content"].split()
-
-    def asking(tokens: int, question: str) -> list[Message]:
-        return [system, {"role": "user", "content": " ".join([*document[: tokens - rest], question])}]
-
-    return [asking(178_823, "OK"), asking(178_823, "YES"), asking(90_104, "OK"), asking(178_823, "NO")]
-
-
-def many_turns() -> Script:
-    """80 turns to 121K tokens, then the first 55 and a new instruction, 86,182 tokens in all."""
-    turns = conversation(5_023, [1_450] * 80, "agent")
-    return [*turns, [*turns[55][:-1], say("user", 86_182 - 5_023 - 55 * 1_450 - 11 - HEADER, "instruction")]]
-
-
-def swiftlm(entries: int) -> tuple[PlainEngine, Told]:
-    return SwiftEngine(TurnCache(entries, kind="hybrid")), {"prompt_cache_entries": entries}
-
-
-def strata(policy: Policy, checkpoints: int) -> tuple[PlainEngine, Told]:
-    engine = StrataEngine(ChainCache(checkpoints, policy=policy, chunk=CHUNK))
-    return engine, {"prompt_cache_policy": policy, "prompt_cache": checkpoints}
-
-
-async def play(backend: tuple[PlainEngine, Told], script: Script) -> list[Served]:
-    """Unsteered, as the experiments were."""
-    async with rigged(backend, steer="off", tokenizer="estimate") as rig:
-        return [await rig.chat(messages) for messages in script]
-
-
-async def run() -> list[Row]:
-    document = ("retry", "branch", "return")
-    experiments = [
-        ("SwiftLM, 4 entries", swiftlm(4), side_request(), {"next turn": 12_681}),
-        ("SwiftLM, 1 entry", swiftlm(1), side_request(), {"next turn": 0}),
-        (
-            "Strata, lru, 6",
-            strata("lru", 6),
-            long_document(),
-            dict(zip(document, (165_035, 16_384, 81_920), strict=True)),
-        ),
-        (
-            "Strata, log, 6",
-            strata("log", 6),
-            long_document(),
-            dict(zip(document, (165_035, 66_731, 83_115), strict=True)),
-        ),
-        ("Strata, lru, 14", strata("lru", 14), many_turns(), {"branch": 5_023}),
-        ("Strata, spread, 14", strata("spread", 14), many_turns(), {"branch": 83_387}),
-    ]
-    rows: list[Row] = []
-    for engine, backend, script, published in experiments:
-        last = (await play(backend, script))[-len(published) :]
-        rows += [
-            {"engine": engine, "request": request, "published": figure, "served": served}
-            for (request, figure), served in zip(published.items(), last, strict=True)
-        ]
-    return rows
+CELLS = {
+    "Requests": "{request}",
+    "Published": "{published:,}",
+    "Simulated": "{served.reused:,}",
+    "Predicted": "{served.predicted:,}",
+}
 
 
 def main() -> None:
     configure("warning", "console")
-    columns = {
-        "Engine": "{engine}",
-        "Request": "{request}",
-        "Prompt": "{served.tokens:,}",
-        "Published": "{published:,}",
-        "Simulated": "{served.reused:,}",
-        "Predicted": "{served.predicted:,}",
-        "Error": "{served.error:.2%}",
-    }
-    print_table(asyncio.run(run()), columns)
+    table = []
+    for engine, requests in grouped(asyncio.run(run()), "engine").items():
+        cells = {heading: " / ".join(map(cell.format_map, requests)) for heading, cell in CELLS.items()}
+        table.append({"Engine": engine, **cells})
+    print_table(table, {heading: f"{{{heading}}}" for heading in table[0]})
 
 
 if __name__ == "__main__":

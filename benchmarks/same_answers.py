@@ -1,6 +1,6 @@
 """Check that steering changes no answer, over random turns, retries, branches, side requests, cancels and restarts.
 
-    python -m benchmarks.same_answers [--models hybrid window attention] [--seeds 1 2 3] [--steps 120]
+    python -m benchmarks.same_answers [--models hybrid window attention] [--seeds 1 2 3] [--steps 120] [--fleets old]
 
 Each reply's first-token log-probabilities are compared with those of an engine that reads the prompt cold.
 `noise` is the largest such difference that the same engine shows with its own cache and no proxy.
@@ -8,197 +8,26 @@ Each reply's first-token log-probabilities are compared with those of an engine 
 
 import argparse
 import asyncio
-import random
-import signal
 import tempfile
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-import aiohttp
-
-from benchmarks.report import Row, print_json, print_table
-from rig.agents import Message, say
+from benchmarks.report import Row, grouped, print_json, print_table
 from rig.make_models import ARCHITECTURES
-from rig.redis_servers import RedisServer
-from rig.servers import Argument, LlamaServer, MilepostServer, Server
+from rig.same_answers import trial
+from rig.servers import Argument
 
-Logprobs = dict[int, float]
-
-CONVERSATIONS = 4
-SYSTEM_TOKENS = 1100  # past the sliding window and the engine's margin, so that every state has wrapped
-LONGEST = 16  # messages
-RECENT = 12  # prompts
-LEAST_NOISE = 0.01
-MARGIN = 3  # over the noise, since the run splits and batches its prompts in other ways
-ASIDE = [{"role": "user", "content": "Hello"}]
-REFERENCE_FLAGS = ("-np", "1", "--cache-ram", "2")
-MOVES = {"turn": 10, "retry": 2, "repeat": 3, "branch": 3, "system": 2, "side": 2, "cancel": 2, "restart": 1}
-COLUMNS = {"Model": "{model}", "Seed": "{seed}", "Replies": "{replies}", "Restarts": "{restarts}"} | {
-    "Worst difference": "{worst:.4f}",
-    "Noise": "{noise:.4f}",
-    "Same": "{same}",
-    "Errors": "{errors}",
-}
+FLEETS = {"current": (1, False), "old": (1, True), "replicas": (3, False)}  # replicas, and whether on build 9222
 
 
-@dataclass
-class Verdict:
-    replies: int = 0
-    errors: int = 0
-    restarts: int = 0
-    worst: float = 0.0
-    noise: float = 0.0
-
-    @property
-    def same(self) -> bool:
-        return self.worst <= MARGIN * max(self.noise, LEAST_NOISE)
-
-
-@dataclass
-class Run:
-    """With several URLs (replicas of one proxy), each request goes to a random one."""
-
-    urls: Sequence[str]
-    seed: int = 1
-    restart: Callable[[random.Random], Awaitable[None]] | None = None  # called while nothing is in flight
-    # Of output. After one token a slot holds just the prompt, and a repeat aborts an old build, with no proxy too.
-    limits: Sequence[int] = (1, 1, 3)
-    verdict: Verdict = field(default_factory=Verdict)
-    answers: list[tuple[list[Message], Logprobs]] = field(default_factory=list)
-    failures: list[tuple[str, float, float]] = field(default_factory=list)  # where, from and until when
-
-    async def play(self, steps: int, stop: asyncio.Event | None = None) -> None:
-        """Two conversations move at each step."""
-        rng = random.Random(self.seed)
-        systems = [say("system", SYSTEM_TOKENS, rng) for _ in range(2)]
-        histories = [[systems[n % 2], say("user", 150, rng)] for n in range(CONVERSATIONS)]
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
-            for _ in range(0, steps, 2):
-                if stop and stop.is_set():
-                    return
-                moves = rng.choices([*MOVES], [*MOVES.values()], k=2)
-                if "restart" in moves and self.restart:
-                    self.verdict.restarts += 1
-                    await self.restart(rng)
-                chosen = zip(rng.sample(histories, 2), moves, strict=True)
-                await asyncio.gather(*(self._move(http, *each, random.Random(rng.random())) for each in chosen))
-
-    async def judge(self, reference: str) -> Verdict:
-        """`reference` is an engine of its own, with the same model and REFERENCE_FLAGS."""
-        verdict = self.verdict
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
-            judged = []
-            for messages, answer in self.answers:
-                cold = await first_token(http, reference, messages, cache_prompt=False, max_tokens=2)
-                verdict.worst = max(verdict.worst, difference(answer, cold))
-                judged.append((messages, cold))
-            # In this order each prompt builds on the cache of its conversation's earlier turns, as it did in the run.
-            for messages, cold in sorted(judged, key=lambda each: [message["content"] for message in each[0]]):
-                turn = await first_token(http, reference, messages, max_tokens=2)
-                await first_token(http, reference, ASIDE, max_tokens=2)  # sends it through the prompt cache
-                retry = await first_token(http, reference, messages, max_tokens=2)
-                verdict.noise = max(verdict.noise, difference(turn, cold), difference(retry, cold))
-        return verdict
-
-    async def _move(self, http: aiohttp.ClientSession, history: list[Message], move: str, rng: random.Random) -> None:
-        if move == "side":
-            await self._ask(http, [say("system", 40, rng), say("user", rng.randint(50, 700), rng)], rng)
-            return
-        if move == "repeat" and self.answers:  # of a prompt that has probably left its slot for the prompt cache
-            await self._ask(http, rng.choice(self.answers[-RECENT:])[0], rng)
-            return
-        if move == "branch" or len(history) >= LONGEST:
-            history[1 + 2 * rng.randrange(len(history) // 2) :] = [say("user", rng.randint(20, 300), rng)]
-        elif move == "system":
-            await self._ask(http, history, rng)  # so that the edit lands inside what a slot has just been given
-            kept = history[0]["content"].split(" ")[: -rng.choice((rng.randint(5, 60), rng.randint(520, 600)))]
-            history[:] = [
-                {
-                    "role": "system",
-                    "content": " ".join(kept) + say("", max(SYSTEM_TOKENS - len(kept), 40), rng)["content"],
-                },
-                history[1],
-            ]
-        elif move == "retry":
-            await self._ask(http, history, rng)
-        else:
-            history += [say("assistant", 8, rng), say("user", rng.randint(20, 400), rng)]
-        if move == "cancel":
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._ask(http, history, rng), rng.uniform(0.005, 0.15))
-        await self._ask(http, history, rng)
-
-    async def _ask(self, http: aiohttp.ClientSession, messages: list[Message], rng: random.Random) -> None:
-        url, started = rng.choice(self.urls), time.monotonic()
-        limit = rng.choice(self.limits)
-        try:
-            answer = await first_token(http, url, messages, max_tokens=limit)
-        except aiohttp.ClientError:
-            self.verdict.errors += 1
-            self.failures.append((url, started, time.monotonic()))
-        else:
-            self.verdict.replies += 1
-            self.answers.append(([*messages], answer))
-
-
-async def first_token(http: aiohttp.ClientSession, url: str, messages: list[Message], **options: object) -> Logprobs:
-    body = {"model": "tiny", "messages": messages, "temperature": 0, "logprobs": True, "top_logprobs": 8, **options}
-    async with http.post(f"{url}/v1/chat/completions", json=body, raise_for_status=True) as response:
-        logprobs = (await response.json())["choices"][0].get("logprobs")
-    # A first token that is half a character comes with none.
-    return {top["id"]: top["logprob"] for top in logprobs["content"][0]["top_logprobs"]} if logprobs else {}
-
-
-def difference(left: Logprobs, right: Logprobs) -> float:
-    """A token that only one of them lists is at most as likely as the other's last."""
-    if not left or not right:
-        return float(bool(left or right))
-    floors = min(left.values()), min(right.values())
-    return max(abs(left.get(token, floors[0]) - right.get(token, floors[1])) for token in {*left, *right})
-
-
-async def trial(
-    kind: str,
-    seed: int,
-    steps: int,
-    folder: Path,
-    engine_flags: Sequence[Argument] = ("-np", 2),
-    replicas: int = 1,
-    old: bool = False,
-) -> Verdict:
-    """Raises if an engine aborts."""
-    slots = folder / "slots"
-    slots.mkdir()
-    async with AsyncExitStack() as stack:
-        engines = [
-            LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder, old=old) for _ in range(2)
-        ]
-        flags: list[Argument] = ["--steer", "store", "--checkpoint-dir", slots, "--prompt-cache-every", 512]
-        if replicas > 1:
-            flags += ["--redis", (await stack.enter_async_context(RedisServer(folder=folder))).url]
-        proxies = [MilepostServer([each.url for each in engines], *flags, folder=folder) for _ in range(replicas)]
-        reference = LlamaServer(kind, *REFERENCE_FLAGS, folder=folder, old=old)
-        for server in (*engines, *proxies, reference):
-            await stack.enter_async_context(server)
-
-        def check_engines() -> None:
-            if dead := [engine for engine in engines if not engine.alive]:
-                raise RuntimeError(f"an engine aborted:\n{dead[0].log()[-2000:]}")
-
-        async def restart(rng: random.Random) -> None:
-            check_engines()
-            server: Server = rng.choice([*engines, *proxies])
-            await server.stop(rng.choice((signal.SIGTERM, signal.SIGKILL)))
-            await server.start()
-
-        run = Run([proxy.url for proxy in proxies], seed, restart, limits=(2, 3) if old else (1, 1, 3))
-        await run.play(steps)
-        check_engines()
-        return await run.judge(reference.url)
+def summary(runs: list[Row]) -> Row:
+    """Add up one fleet's runs, and give each model's worst difference beside its noise."""
+    row = {key: sum(run[key] for run in runs) for key in ("replies", "restarts", "errors")}
+    for model, seeds in grouped(runs, "model").items():
+        worst, noise = max(run["worst"] for run in seeds), max(run["noise"] for run in seeds)
+        row[model] = f"{worst:.4f} ({noise:.4f})"
+    return row | {"fleet": runs[0]["fleet"], "same": all(run["same"] for run in runs)}
 
 
 def main() -> None:
@@ -207,17 +36,22 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N")
     parser.add_argument("--steps", type=int, default=120, metavar="N")
     parser.add_argument("--default-flags", action="store_true", help="start the engines without -np 2")
-    parser.add_argument("--replicas", type=int, default=1, metavar="N", help="of Milepost; several share a Redis")
-    parser.add_argument("--old", action="store_true", help="run llama.cpp build 9222")
+    meanings = "today's llama.cpp, build 9222, or three Mileposts on one Redis"
+    parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=[*FLEETS], help=meanings)
     options = parser.parse_args()
+    flags: Sequence[Argument] = () if options.default_flags else ("-np", 2)
     rows: list[Row] = []
-    for kind, seed in product(options.models, options.seeds):
+    for fleet, kind, seed in product(options.fleets, options.models, options.seeds):
+        replicas, old = FLEETS[fleet]
         with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
-            flags: Sequence[Argument] = () if options.default_flags else ("-np", 2)
-            verdict = asyncio.run(trial(kind, seed, options.steps, Path(folder), flags, options.replicas, options.old))
-        rows.append({"model": kind, "seed": seed, **vars(verdict), "same": verdict.same})
+            run = trial(kind, seed, options.steps, folder=Path(folder), engine_flags=flags, replicas=replicas, old=old)
+            verdict = asyncio.run(run)
+        rows.append({"fleet": fleet, "model": kind, "seed": seed, **vars(verdict), "same": verdict.same})
         print_json(rows[-1])
-    print_table(rows, COLUMNS)
+    columns = {"Fleet": "{fleet}", "Answers": "{replies}", "Restarts": "{restarts}"}
+    columns |= {model.capitalize(): f"{{{model}}}" for model in options.models}
+    columns |= {"Same": "{same}", "Errors": "{errors}"}
+    print_table([summary(runs) for runs in grouped(rows, "fleet").values()], columns)
 
 
 if __name__ == "__main__":

@@ -13,24 +13,22 @@ import asyncio
 import json
 import random
 import shlex
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import openai
 
 from benchmarks.reference import add_fleet_options, fresh_fleet
 from benchmarks.report import Row, print_json, print_table
+from rig.accuracy import summarise
 from rig.make_models import ARCHITECTURES, write_hf_tokenizer
 from rig.servers import MilepostServer, tokens_read
 
 Messages = list[Any]
 
 CONVERSATIONS_FILE, TOOLS_FILE = "gpt-4o-airline.json", "airline_tools.json"
-REUSE_TOLERANCE = 0.02  # of the prompt's length
 COLUMNS = {
     "Model": "{model}",
     "Tokenizer": "{tokenizer}",
@@ -41,7 +39,7 @@ COLUMNS = {
     "Median count error": "{median_count_error:.2%}",
     "Reuse within 2%": "{reuse_predicted:.1%}",
     "Prompt tokens": "{prompt:,}",
-    "Read": "{read:,}",
+    "Prefilled": "{read:,}",
 }
 
 
@@ -94,26 +92,6 @@ async def replay(url: str, conversations: list[Messages], tools: list[Any], conc
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         await asyncio.gather(*(worker(client) for _ in range(concurrency)))
     return rows
-
-
-def summarise(rows: Sequence[Row], backends: Sequence[str]) -> Row:
-    """Shares are of all requests, so an error or a missing header counts as a miss."""
-    served = [row for row in rows if "error" not in row]
-    by_backend = Counter(row["backend"] for row in served)
-    count_errors = [abs((row["counted"] or 0) - row["prompt"]) / row["prompt"] for row in served]
-    predicted = sum(
-        row["predicted"] is not None and abs(row["predicted"] - row["cached"]) <= REUSE_TOLERANCE * row["prompt"]
-        for row in served
-    )
-    return {
-        "requests": len(rows),
-        "errors": len(rows) - len(served),
-        "shares": [round(by_backend[name] / len(rows), 3) for name in backends],
-        "exact_count": round(count_errors.count(0) / len(rows), 4),
-        "median_count_error": round(median(count_errors or [1]), 4),
-        "reuse_predicted": round(predicted / len(rows), 4),
-        "prompt": sum(row["prompt"] for row in served),
-    }
 
 
 def tokenizer_setting(tokenizer: str, folder: Path) -> str:

@@ -15,8 +15,8 @@ from contextlib import AsyncExitStack
 from itertools import product
 from pathlib import Path
 
-from benchmarks.report import Row, print_json, print_table
-from benchmarks.store import aside, dialogue, extended
+from benchmarks.report import Row, print_json, print_table, span
+from rig.dialogues import aside, dialogue, extended
 from rig.make_models import ARCHITECTURES
 from rig.one_server import ONE_SLOT, STORE, Rig
 from rig.redis_servers import RedisServer
@@ -24,7 +24,7 @@ from rig.servers import Argument, LlamaServer, MilepostServer
 from rig.tools import ROOT
 
 FIRST_RELEASE = "ee8edc4f1855ecb83ef36a5d19164e88512e14ca"
-COLUMNS = {"Engine": "{engine}", "Model": "{model}", "State in": "{state}", "Reused of the earlier turn": "{share:.1%}"}
+COLUMNS = {"Runs": "{runs}", "Reused of the earlier turn": "{share}"}
 
 
 async def upgrade(earlier: Path, kind: str, old_engine: bool, redis: bool, folder: Path) -> Row:
@@ -60,7 +60,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
                 rows.append(asyncio.run(upgrade(Path(earlier), kind, old_engine, redis, Path(folder))))
             print_json(rows[-1])
-    print_table(rows, COLUMNS)
+    print_table([{"runs": len(rows), "share": span(rows, "share", ".1%")}], COLUMNS)
 
 
 if __name__ == "__main__":

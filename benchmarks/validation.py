@@ -1,6 +1,6 @@
 """Check the simulator against the real reference fleet: the tokens read, summed over seeds of the agent workload.
 
-    python -m benchmarks.validation [--seeds 1 2 3]
+    python -m benchmarks.validation [--seeds 1 2 3] [--round-robin]
 
 The simulator replays what `milepost serve --record` wrote during the real run. For round robin, which records
 nothing, it replays Milepost's recording of the same seed.
@@ -26,11 +26,13 @@ COLUMNS = {"Router": "{router}", "Real": "{real:,}", "Simulated": "{simulated:,}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, metavar="N", help="default: 1 to 18")
-    seeds, fleet, rows = parser.parse_args().seeds, parse_options(["--save-path"]), []
+    parser.add_argument("--round-robin", action="store_true", help="check that baseline too")
+    options, fleet, rows = parser.parse_args(), parse_options(["--save-path"]), []
+    routers = ["store", "hints", "round-robin"] if options.round_robin else ["store", "hints"]
     with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
-        for router in ("store", "hints", "round-robin"):
+        for router in routers:
             real = replayed = 0
-            for seed in seeds:
+            for seed in options.seeds:
                 trace = Path(folder, f"{'store' if router == 'store' else 'hints'}-{seed}.jsonl")
                 command = router if router == "round-robin" else f"milepost --steer {router} --record {trace}"
                 real += asyncio.run(contest(command, "hybrid", seed, fleet))["read"]

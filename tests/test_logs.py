@@ -18,12 +18,12 @@ def logged(script, style="json", level="info"):
     return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
-def test_a_pipe_gets_json_and_every_line_arrives_before_exit():
+def test_a_log_to_a_pipe_is_json_and_every_line_arrives_before_exit():
     lines = logged("for n in range(2000): log.info('request', n=n); log.debug('hidden')", "auto").splitlines()
     assert [json.loads(line)["n"] for line in lines] == list(range(2000))
 
 
-def test_a_terminal_gets_console_lines():
+def test_a_log_to_a_terminal_has_console_lines():
     screen, terminal = pty.openpty()
     script = PRELUDE + "logs.configure('info', 'auto'); log.info('request', n=1)"
     subprocess.run([sys.executable, "-c", script], stderr=terminal, env=os.environ | {"NO_COLOR": "1"}, check=True)
@@ -34,7 +34,7 @@ def test_a_terminal_gets_console_lines():
 
 
 @pytest.mark.parametrize("style", ["console", "json"])
-def test_a_value_cannot_forge_a_line_or_drive_the_terminal(style):
+def test_a_logged_value_cannot_forge_a_line_or_drive_the_terminal(style):
     output = logged(r"log.info('a\nb', model='\x1b[2J\r\n\u2028', nested={'id': ['\ud83d']}, fine='é')", style)
     assert output.removesuffix("\n").isprintable()
     if style == "json":

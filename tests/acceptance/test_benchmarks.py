@@ -5,8 +5,7 @@ import re
 import subprocess
 import sys
 
-from benchmarks.everything import PAGE, SECTIONS
-from benchmarks.tau import summarise
+from rig.accuracy import summarise
 from rig.make_models import model_path
 from rig.tools import ROOT, llama_server, smollm2_file
 
@@ -22,14 +21,14 @@ def benchmark(name, *arguments):
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
-def test_one_agent_behind_milepost_reads_little_more_than_the_floor():
+def test_one_agent_behind_milepost_prefills_little_more_than_the_floor():
     (result,) = benchmark("fleet", "milepost --steer hints", "--agents", "1", "--turns", "4")
     assert result["errors"] == 0
     assert result["prompt"] > 2 * result["floor"]
     assert 0.98 <= result["read_over_floor"] <= 1.1
 
 
-def test_on_one_server_a_cache_that_never_fills_reads_the_floor_and_only_the_store_writes_files():
+def test_on_one_server_a_cache_that_never_fills_prefills_the_floor_and_only_the_store_writes_files():
     sizes = "--agents 3 --turns 3 --past-turns 2 --turn-tokens 300 --system-tokens 20 --parallel 1"
     options = f"--model hybrid --seeds 1 --cache-ram 0 {sizes}".split()
     direct, unlimited, store = benchmark("one_server", "direct", "unlimited", "store", *options)
@@ -82,6 +81,8 @@ def test_errors_and_missing_headers_count_against_the_accuracy_figures():
     }
 
 
-def test_the_performance_page_has_figures_in_every_section_that_make_bench_writes():
-    filled = re.findall(r"<!-- (\S+) -->\n`python -m benchmarks", PAGE.read_text())
-    assert sorted(filled) == sorted(SECTIONS)
+def test_the_performance_page_marks_each_section_that_the_benchmarks_write_once():
+    command = [sys.executable, "-m", "benchmarks.everything", "--list"]
+    listed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    marked = re.findall(r"<!-- (\S+) -->`python -m benchmarks", (ROOT / "docs" / "performance.md").read_text())
+    assert sorted(marked) == sorted(line.split()[0] for line in listed.splitlines())

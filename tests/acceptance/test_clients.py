@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.clients import install
-from benchmarks.clients.backend import OffScript
-from benchmarks.clients.programs import CLIENTS
-from benchmarks.clients.record import record
-from benchmarks.clients.recording import load, save
-from benchmarks.clients.replay import ARMS, ratios, replay
-from benchmarks.clients.script import Read, Step, short_sessions
+from rig.clients import install
+from rig.clients.backend import OffScript
+from rig.clients.programs import CLIENTS
+from rig.clients.record import record
+from rig.clients.recording import load, save
+from rig.clients.replay import ARMS, ratios, replay
+from rig.clients.script import Read, Step, short_sessions
 from rig.tools import Unavailable
 
 SESSION_HEADERS = {"claude-code": "X-Claude-Code-Session-Id", "codex": "session-id", "opencode": "x-session-id"}
+TESTED_ARMS = ("sps0", "milepost", "store")  # -sps 0 is the better direct connection, and by far the quicker
 NO_FLAGS_TARGET = 1.05
 STORE_TARGETS = {"claude-code": 0.95, "codex": 0.9, "opencode": 0.9}
 
@@ -56,13 +57,15 @@ def test_a_recording_has_two_sessions_that_take_turns_with_tool_loops_and_a_suba
     assert len(ids) == len(set(dict(ids).values())) == 2
 
 
-async def test_milepost_reads_no_more_than_the_best_direct_connection_and_the_store_less(client, recording, tmp_path):
+async def test_real_clients_prefill_no_more_through_milepost_than_directly_and_less_with_the_store(
+    client, recording, tmp_path
+):
     async def tokens_read(arm):
         (tmp_path / arm).mkdir()
         return sum(served.read for served in await replay(recording, ARMS[arm], tmp_path / arm))
 
     async with asyncio.TaskGroup() as group:
-        runs = {arm: group.create_task(tokens_read(arm)) for arm in ARMS}
+        runs = {arm: group.create_task(tokens_read(arm)) for arm in TESTED_ARMS}
     read = {arm: run.result() for arm, run in runs.items()}
 
     assert ratios(read)["milepost"] <= NO_FLAGS_TARGET, read

@@ -32,13 +32,13 @@ def services(name):
     return json.loads(compose_config(name, USER).stdout)["services"]
 
 
-def test_hadolint_passes():
+def test_the_dockerfile_passes_hadolint():
     linted = subprocess.run([Path(sys.executable).with_name("hadolint"), ROOT / "Dockerfile"], capture_output=True)
     assert linted.returncode == 0, linted.stdout
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_only_milepost_is_published_on_loopback_and_it_needs_an_admin_key(name):
+def test_compose_publishes_only_milepost_on_loopback_and_requires_an_admin_key(name):
     published = {
         service: [port["host_ip"] for port in each["ports"]]
         for service, each in services(name).items()
@@ -49,7 +49,9 @@ def test_only_milepost_is_published_on_loopback_and_it_needs_an_admin_key(name):
 
 
 @pytest.mark.parametrize("name", FILES)
-async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(name, launch, llama, tmp_path):
+async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show_its_chain(
+    name, launch, llama, tmp_path
+):
     described = services(name)
     (tmp_path / "checkpoints").mkdir()
     places = {"/checkpoints": tmp_path / "checkpoints", "/state": tmp_path / "state", "0.0.0.0": "127.0.0.1"}

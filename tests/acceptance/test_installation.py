@@ -33,24 +33,26 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-def install(source, folder):
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    programs = folder / "venv" / "bin"
-    run(programs / "pip", "install", "--no-compile", source(folder), cwd=folder)
-    return programs
-
-
 @pytest.mark.timeout(600)  # it downloads every dependency
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-async def test_an_installed_milepost_serves_from_outside_the_checkout(source, tmp_path, llama, milepost_process):
-    engine = await llama("attention")
-    programs = await asyncio.to_thread(install, source, tmp_path)
+async def test_milepost_installed_from_a_wheel_or_from_git_serves_outside_the_checkout(
+    tmp_path, llama, milepost_process
+):
+    engine, programs = await llama("attention"), tmp_path / "venv" / "bin"
+    await asyncio.to_thread(run, sys.executable, "-m", "venv", "venv", cwd=tmp_path)
 
-    milepost = await milepost_process(engine, program=programs / "milepost", env={"PYTHONPATH": ""})
-    answer = await chat(milepost.url, stream=True)
+    def install(source):
+        """Replace Milepost alone, so that the dependencies are fetched once."""
+        run(programs / "pip", "uninstall", "--yes", "milepost", cwd=tmp_path)
+        run(programs / "pip", "install", "--no-compile", source(tmp_path), cwd=tmp_path)
 
-    assert answer.text
-    assert int(answer.headers["x-milepost-prompt-tokens"]) == answer.prompt_tokens
+    for source in (built_wheel, git_url):
+        await asyncio.to_thread(install, source)
+        milepost = await milepost_process(engine, program=programs / "milepost", env={"PYTHONPATH": ""})
+        answer = await chat(milepost.url, stream=True)
+        await milepost.stop()
+
+        assert answer.text
+        assert int(answer.headers["x-milepost-prompt-tokens"]) == answer.prompt_tokens
 
 
 def test_the_tokenizers_folder_does_not_shadow_hugging_faces_package():

@@ -41,7 +41,7 @@ async def test_the_adapter_changes_the_answer_and_the_cached_state(llama, tmp_pa
 async def test_with_the_projector_the_answer_depends_on_the_image(llama, kind):
     server = await llama(kind, "--mmproj", projector_path())
 
-    async def ask(*seeds):
+    async def send(*seeds):
         images = [{"type": "image_url", "image_url": {"url": png_data_url(seed)}} for seed in seeds]
         messages = [{"role": "user", "content": [*images, {"type": "text", "text": "What is this?"}]}]
         reply = await post(
@@ -49,7 +49,7 @@ async def test_with_the_projector_the_answer_depends_on_the_image(llama, kind):
         )
         return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]
 
-    first, other, again, no_image = await ask(1), await ask(2), await ask(1), await ask()
+    first, other, again, no_image = await send(1), await send(2), await send(1), await send()
     assert first == again
     assert first[0] != other[0]
     assert first[1] >= no_image[1] + IMAGE_TOKENS

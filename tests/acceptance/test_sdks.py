@@ -117,17 +117,19 @@ async def messages(url, stream, later=()):
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of completions, which local engines still serve
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("ask", [chat, completions, responses, messages])
-async def test_a_conversation_is_answered_as_directly_counted_exactly_and_resumed(milepost, llama, ask, stream):
-    direct = await ask((await llama("hybrid", "-np", "2")).url, stream)
+@pytest.mark.parametrize("sdk_call", [chat, completions, responses, messages])
+async def test_an_sdk_s_conversation_gets_the_direct_answer_an_exact_count_and_a_cache_hit(
+    milepost, llama, sdk_call, stream
+):
+    direct = await sdk_call((await llama("hybrid", "-np", "2")).url, stream)
 
-    first = await ask(milepost.url, stream)
+    first = await sdk_call(milepost.url, stream)
     assert len(first.text.split()) == REPLY_TOKENS
     assert (first.text, first.prompt_tokens) == (direct.text, direct.prompt_tokens)
     assert int(first.headers["x-milepost-prompt-tokens"]) == first.prompt_tokens
     assert int(first.headers["x-milepost-predicted-reuse"]) == first.cached_tokens == 0
 
-    second = await ask(milepost.url, stream, later=[{"role": "assistant", "content": first.text}, FOLLOW_UP])
+    second = await sdk_call(milepost.url, stream, later=[{"role": "assistant", "content": first.text}, FOLLOW_UP])
     assert int(second.headers["x-milepost-prompt-tokens"]) == second.prompt_tokens
     assert second.headers["x-milepost-backend"] == first.headers["x-milepost-backend"]
     assert second.cached_tokens >= 0.95 * first.prompt_tokens

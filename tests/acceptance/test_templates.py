@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.templates import measure, verdict
+from rig.tool_loops import measure, verdict
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,7 @@ from benchmarks.templates import measure, verdict
         pytest.param("openai-gpt-oss-120b", "responses", 3, id="several headers to a reply"),
     ],
 )
-async def test_each_step_of_a_tool_loop_is_read_once(tmp_path, template, dialect, steps):
+async def test_each_step_of_a_tool_loop_is_prefilled_once(tmp_path, template, dialect, steps):
     (row,) = await measure(template, [dialect], steps, tmp_path)
     assert row["verdict"] == "ok", row
 
@@ -28,5 +28,5 @@ async def test_each_step_of_a_tool_loop_is_read_once(tmp_path, template, dialect
         ("HTTP 500", "HTTP 500", "the engine refuses it"),
     ],
 )
-def test_only_a_direct_run_can_excuse_an_excess(excess, direct, expected):
+def test_a_tool_loop_s_excess_prefill_is_excused_only_if_a_direct_run_has_as_much(excess, direct, expected):
     assert verdict(excess, direct) == expected

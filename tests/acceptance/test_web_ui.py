@@ -19,6 +19,6 @@ async def test_the_engines_web_ui_completes_a_chat(page, llama, milepost_process
     assert response.status == 200
     assert response.headers["x-milepost-backend"] in {engine.name for engine in engines}
     chunks = [json.loads(line[6:]) for line in (await response.text()).splitlines() if line.startswith("data: {")]
-    reply = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
-    assert len(reply.split()) == 8
-    await expect(page.get_by_role("group", name="Assistant message")).to_contain_text(reply, timeout=30_000)
+    output = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
+    assert len(output.split()) == 8
+    await expect(page.get_by_role("group", name="Assistant message")).to_contain_text(output, timeout=30_000)

@@ -14,11 +14,11 @@ EVERY_ROUTE = [(route.method, re.sub("{.*}", "A", route.path)) for route in ROUT
 EVERY_ROUTE += [("GET", "/admin/"), ("GET", "/admin"), ("GET", "/admin/openapi.json"), ("OPTIONS", "/admin/stats")]
 
 
-@pytest.mark.parametrize("offered", [{}, {"Authorization": "Bearer client"}, {"x-api-key": "roo"}])
-async def test_every_route_is_refused_without_the_admin_key(offered):
+@pytest.mark.parametrize("credentials", [{}, {"Authorization": "Bearer client"}, {"x-api-key": "roo"}])
+async def test_every_admin_route_is_refused_without_the_admin_key(credentials):
     async with rigged(PlainEngine(PagedCache()), admin_key="root", api_key="client") as rig:
         for method, path in EVERY_ROUTE:
-            response = await rig.http.request(method, rig.proxy.url + path, headers=offered)
+            response = await rig.http.request(method, rig.proxy.url + path, headers=credentials)
             assert response.status == 401, path
             assert not [name for name in response.headers if name.lower().startswith("access-control")]
         assert (await admin(rig.proxy, "GET", "backends", **{"x-api-key": "root"}))["items"][0]["state"] == "up"
@@ -41,7 +41,7 @@ async def test_every_route_is_refused_without_the_admin_key(offered):
         ({"admin_key": "k", "host": "0.0.0.0"}, {"Host": "nas", "Origin": "https://nas", "x-api-key": "k"}, None),
     ],
 )
-def test_who_is_let_in(settings, headers, code):
+def test_admin_access_depends_on_the_request_s_headers_and_the_configured_keys(settings, headers, code):
     try:
         check_access(headers, Settings((), **settings))
         refused = None

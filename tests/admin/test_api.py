@@ -52,12 +52,12 @@ async def test_a_backend_is_added_drained_resumed_and_removed():
         ("GET", "statz", None, 404, "openapi.json"),
     ],
 )
-async def test_a_wrong_call_is_told_why(method, path, body, status, says):
+async def test_a_wrong_admin_call_gets_an_error_that_says_why(method, path, body, status, says):
     async with rigged(engine()) as rig:
         assert says in (await admin(rig.proxy, method, path, body, status))["error"]["message"]
 
 
-async def test_orders_outlive_a_restart_in_a_private_file(tmp_path):
+async def test_overrides_outlive_a_restart_in_a_private_file(tmp_path):
     first, second = engine(), engine()
     async with VllmEngine(PagedCache()) as extra:
         async with rigged(first, second, state_dir=tmp_path) as rig:
@@ -73,7 +73,7 @@ async def test_orders_outlive_a_restart_in_a_private_file(tmp_path):
     assert stat.S_IMODE((tmp_path / "orders-0.json").stat().st_mode) == 0o600
 
 
-async def test_replicas_show_and_obey_the_same(launch, milepost_process, tmp_path):
+async def test_replicas_show_the_same_state_and_obey_the_same_overrides(launch, milepost_process, tmp_path):
     redis = await launch(RedisServer(folder=tmp_path))
     async with LlamaEngine(SlotCache()) as first, VllmEngine(PagedCache()) as second:
         flags = ("--backend", first.url, "--redis", redis.url)
@@ -104,12 +104,12 @@ async def test_a_replica_that_hears_of_a_removal_and_a_return_at_once_still_uses
 
 async def test_explain_gives_the_choice_that_is_then_made_and_changes_nothing():
     async with rigged(engine(), engine()) as rig:
-        home = (await rig.chat(TURNS[0])).backend
+        affinity_backend = (await rig.chat(TURNS[0])).backend
         explained = [await admin(rig.proxy, "POST", "explain", {"messages": TURNS[1]}) for _ in range(2)]
         assert sum(len(each.served) for each in rig.engines.values()) == 1
         served = await rig.chat(TURNS[1])
     chosen, passed = explained[1]["backends"]
-    assert explained[0]["choice"] == chosen["backend"] == served.backend == home
+    assert explained[0]["choice"] == chosen["backend"] == served.backend == affinity_backend
     assert (chosen["reuse"], passed["reuse"]) == (served.predicted, 0)
     assert chosen["cost"]["total"] < passed["cost"]["total"]
 

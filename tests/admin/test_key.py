@@ -29,10 +29,10 @@ def state_home(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("clients", [{"api_key": "client"}, {"tenants": (Tenant("ann", "client"),)}])
 @pytest.mark.parametrize("stored", [True, False])
-async def test_a_loopback_caller_needs_the_made_key_once_clients_need_one(clients, stored, tmp_path, log):
+async def test_a_loopback_caller_needs_the_generated_admin_key_once_clients_need_a_key(clients, stored, tmp_path, log):
     async with rigged(PlainEngine(PagedCache()), state_dir=tmp_path if stored else None, **clients) as rig:
-        for offered in ({}, {"x-api-key": "client"}):
-            await admin(rig.proxy, "POST", "backends/A/drain", status=401, **offered)
+        for credentials in ({}, {"x-api-key": "client"}):
+            await admin(rig.proxy, "POST", "backends/A/drain", status=401, **credentials)
         assert (await admin(rig.proxy, "GET", "backends/A", **{"x-api-key": rig.proxy.context.settings.admin_key}))[
             "state"
         ] == "up"
@@ -61,13 +61,13 @@ def test_replicas_that_start_together_make_one_private_key_and_keep_it(tmp_path)
 
 
 @pytest.mark.parametrize(("text", "mode"), [("k" * 48, 0o644), ("", 0o600), ("short", 0o600)])
-def test_a_key_that_others_could_read_or_guess_is_replaced(text, mode, tmp_path):
+def test_an_admin_key_that_others_could_read_or_guess_is_replaced(text, mode, tmp_path):
     (tmp_path / "admin-key").write_text(text)
     (tmp_path / "admin-key").chmod(mode)
     assert ensure_key(tmp_path) == find_key(tmp_path) != text
 
 
-async def test_status_and_doctor_find_the_made_key(tmp_path, monkeypatch, capsys):
+async def test_status_and_doctor_find_the_generated_admin_key(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "milepost"
     (config := tmp_path / "m.toml").write_text('state-dir = "milepost"')
     async with proxying(Scripted(), api_key="client", state_dir=folder) as milepost:
@@ -86,7 +86,7 @@ async def test_status_and_doctor_find_the_made_key(tmp_path, monkeypatch, capsys
     assert find_key(folder) not in f"{checks}{capsys.readouterr()}"
 
 
-def test_a_name_that_could_be_any_host_gets_no_stored_key():
+def test_a_name_that_could_be_any_host_is_not_sent_the_stored_admin_key():
     assert status.is_this_machine("http://localhost:8800")
     assert not status.is_this_machine("http://llm.example:8800")
 
@@ -100,7 +100,7 @@ async def test_the_link_that_serve_prints_opens_the_dashboard(milepost_process, 
     assert (page.url, milepost.log().count(key)) == (f"{milepost.url}/admin/", 1)
 
 
-def test_the_link_names_an_address_that_a_browser_can_open():
+def test_the_dashboard_link_names_an_address_that_a_browser_can_open():
     assert dashboard_link("http://0.0.0.0:8800", "a&b") == "http://127.0.0.1:8800/admin/#key=a%26b"
 
 

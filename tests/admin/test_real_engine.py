@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from benchmarks.store import dialogue, extended
 from milepost.admin.checkup import checkup
 from milepost.config import BackendSettings, Settings
 from rig.agents import say
+from rig.dialogues import dialogue, extended
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from tests.support.admin import admin, findings, latest
+from tests.support.resuming import resumed_limit
 
 CHAT = dialogue(600, 1800, 3)
 
@@ -27,7 +28,7 @@ def tools(names):
 
 
 @pytest.mark.parametrize("repaired", [False, True])
-async def test_each_repair_turns_its_miss_into_a_hit(tmp_path, repaired):
+async def test_repairing_the_attribution_line_or_the_tool_order_turns_a_miss_into_a_hit(tmp_path, repaired):
     flags = ("--repair", "attribution-line", "--repair", "tool-order") if repaired else ()
     async with rig("attention", tmp_path, flags=flags) as made:
         for route in ("chat", "messages"):
@@ -52,8 +53,8 @@ async def test_a_pinned_chain_and_a_warmed_prompt_survive_a_flood_that_overruns_
         for seed in range(10, 18):
             await made.send(dialogue(300, 900, 2, seed=seed))
 
-        assert (await made.send(extended(CHAT, 100))).read < 150
-        assert (await made.send([system, say("user", 30, random.Random(1))])).read < 80
+        assert (await made.send(extended(CHAT, 100))).read < resumed_limit(100)
+        assert (await made.send([system, say("user", 30, random.Random(1))])).read < resumed_limit(30)
         assert (await latest(made.proxy))["cause"] is None
         assert (await made.send(extended(unpinned, 100))).reused < 50
 
@@ -71,11 +72,11 @@ async def test_draining_a_backend_that_shares_its_folder_loses_no_conversation(l
     assert (await admin(proxy, "POST", f"backends/{leaving.name}/drain"))["state"] == "drained"
     await leaving.stop()
 
-    assert max([(await client.send(extended(chat, 100))).read for chat in chats]) < 150
+    assert max([(await client.send(extended(chat, 100))).read for chat in chats]) < resumed_limit(100)
 
 
 @pytest.mark.parametrize("flags", [STORE, MOUNTED], ids=["blanked", "deleted"])
-async def test_forgetting_and_pressure_free_the_files(tmp_path, flags):
+async def test_forgetting_a_chain_and_memory_pressure_free_slot_files(tmp_path, flags):
     async with rig("hybrid", tmp_path, ONE_SLOT, flags) as made:
 
         def on_disk():

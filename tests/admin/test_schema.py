@@ -50,7 +50,7 @@ def explore(url, stub, known):
     return answered
 
 
-async def test_no_call_gets_a_server_error_or_an_answer_outside_the_schema():
+async def test_no_admin_call_gets_a_server_error_or_an_answer_outside_the_schema():
     engines = [LlamaEngine(SlotCache(2)) for _ in range(2)]
     async with rigged(*engines) as rig, VllmEngine(PagedCache()) as stub:
         await rig.chat(MESSAGES)

@@ -39,7 +39,7 @@ async def engine():
         yield engine
 
 
-def test_version(capsys):
+def test_the_version_flag_prints_the_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"milepost {version('milepost')}\n"
 
@@ -66,7 +66,7 @@ async def test_serve_answers_until_a_signal_and_then_leaves_cleanly(milepost, en
     assert {json.loads(line)["level"] for line in log.splitlines()} == {"info"}
 
 
-async def test_a_port_in_use_is_one_line(milepost, engine):
+async def test_a_port_in_use_is_reported_in_one_line(milepost, engine):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         process = await milepost("serve", "--backend", engine.url, "--port", str(port))

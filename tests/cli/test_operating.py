@@ -39,7 +39,7 @@ async def test_status_shows_the_fleet_as_text_and_as_json():
     assert "nothing answers" in (await milepost(*where))[1]
 
 
-async def test_doctor_names_the_missing_flags_and_reads_no_token_unless_asked(llama, launch, tmp_path):
+async def test_doctor_names_the_missing_flags_and_prefills_nothing_without_a_trial(llama, launch, tmp_path):
     plain, saving = await llama("hybrid"), await llama("hybrid", "--slot-save-path", tmp_path)
     redis = await launch(RedisServer(folder=tmp_path))
     async with VllmEngine(PagedCache()) as vllm:

@@ -73,7 +73,7 @@ def test_a_table_finds_its_ca_file_beside_the_config_file(monkeypatch):
         ("v1", "http://v1", "v1:80"),
     ],
 )
-def test_urls_as_people_type_them(typed, url, name):
+def test_backend_urls_are_accepted_as_people_type_them(typed, url, name):
     assert parse(["--backend", typed])[0].backends == (BackendSettings(url, name),)
 
 
@@ -91,13 +91,13 @@ def test_urls_as_people_type_them(typed, url, name):
         (BOOLEAN, True, True),
     ],
 )
-def test_values_with_units(kind, typed, value):
+def test_settings_accept_values_with_units(kind, typed, value):
     assert kind.read(typed) == value
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_files_from_any_editor(encoding, newline):
+def test_a_config_file_from_any_editor_is_read(encoding, newline):
     settings, _ = from_file(newline.join(["port = 9", "[[backend]]", 'url = "x"', 'models = ["é"]']), encoding=encoding)
     assert (settings.port, settings.backends[0].models) == (9, ("é",))
 
@@ -109,7 +109,7 @@ def test_utf_16_without_a_byte_order_mark_is_refused_by_name(encoding, model):
         from_file(f'backend = ["{model}"]', encoding=encoding)
 
 
-def test_too_few_entries_become_one_with_a_warning():
+def test_too_few_prompt_cache_entries_become_one_with_a_warning():
     settings, warnings = from_file('[[backend]]\nurl = "x"\nprompt-cache-entries = 0')
     assert settings.backends[0].options["prompt_cache_entries"] == 1
     assert warnings == ["m.toml: backend 1: prompt-cache-entries: 0 is too low; using 1"]

@@ -19,7 +19,7 @@ from milepost.config.redis_url import RedisAddress, read_redis_url
         ("redis+cluster://a:1,b:2", RedisAddress((("a", 1), ("b", 2)), "cluster")),
     ],
 )
-def test_the_forms_of_a_url(url, address):
+def test_each_form_of_redis_url_is_parsed(url, address):
     assert read_redis_url(url) == address
 
 
@@ -34,7 +34,7 @@ def test_the_forms_of_a_url(url, address):
         ("rediss://:hush@a?cafile=x", "ca-file"),
     ],
 )
-def test_a_wrong_url_is_explained_without_its_password(url, says):
+def test_a_wrong_redis_url_is_explained_without_its_password(url, says):
     with pytest.raises(ValueError, match=says) as raised:
         read_redis_url(url)
     assert "hush" not in str(raised.value)

@@ -16,7 +16,7 @@ def test_the_common_length_is_the_longest_common_prefix(shared, left, right):
     assert prompt(shared + left).common(prompt(shared + right)) == [*agreeing, False].index(False)
 
 
-def test_another_scope_shares_nothing():
+def test_prompts_in_different_scopes_share_no_prefix():
     ends = array("I", [0, 32])
     assert Prompt(b"saltaaaa", ends).common(Prompt(b"pepraaaa", ends)) == 0
 

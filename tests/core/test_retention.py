@@ -37,7 +37,7 @@ def grow(positions, retention):
         ("log", 1024, [30, 704, 896, 992, 1008, 1024]),
     ],
 )
-def test_a_conversation_growing_from_a_30k_root_keeps_the_published_checkpoints(policy, length, kept):
+def test_a_conversation_growing_from_a_30k_system_prompt_keeps_the_published_checkpoints(policy, length, kept):
     positions = [30 * K, *range(32 * K, length * K + 1, 16 * K)]
     assert grow(positions, Retention(policy, 6, 16 * K)) == [position * K for position in kept]
 
@@ -47,8 +47,8 @@ def test_lru_spares_a_checkpoint_that_was_resumed_from():
     assert leaver(chain_of(10, 20, 30, 40, touched=[20]), "lru") == 30
 
 
-def test_log_halves_the_nearest_widest_gap_when_doubling_reaches_the_root():
-    # The root is 500 back, so doubling gives 0, 100, 300. Of the two gaps of 200, the nearer is halved: 200, not 400.
+def test_log_halves_the_nearest_widest_gap_when_doubling_reaches_the_first_checkpoint():
+    # The first is 500 back, so doubling gives 0, 100, 300. Of the two gaps of 200, the nearer is halved: 200, not 400.
     assert leaver(chain_of(0, 100, 200, 300, 400, 500), "log") == 100
 
 
@@ -76,7 +76,7 @@ def test_spread_drops_the_least_recently_used_that_is_not_a_milestone():
     assert leaver(chain_of(*positions, touched=[150, 310, 350]), "spread") == 250
 
 
-def test_spread_counts_the_root_as_the_milestone_of_its_span():
+def test_spread_counts_the_first_checkpoint_as_the_milestone_of_its_span():
     assert leaver(chain_of(10, 99, 100, 150, 300, 400), "spread") == 99
 
 
@@ -110,13 +110,13 @@ def test_without_periodic_checkpoints_every_policy_is_lru(policy):
 
 
 @every_policy
-def test_a_capacity_of_one_keeps_the_newest_and_of_zero_nothing(policy):
+def test_a_capacity_of_one_keeps_the_newest_checkpoint_and_of_zero_nothing(policy):
     assert grow([10, 20, 30], Retention(policy, 1)) == [30]
     assert grow([10, 20, 30], Retention(policy, 0)) == []
 
 
 @every_policy
-def test_a_tail_goes_first_unless_it_is_pinned_or_the_most_recently_used(policy):
+def test_a_tail_checkpoint_is_evicted_first_unless_pinned_or_most_recently_used(policy):
     positions = (0, 690, 695, 700, 900, 1000)
     assert leaver(chain_of(*positions, tail=[900]), policy) == 900
     assert leaver(chain_of(*positions, tail=[900], pinned=[900]), policy) < 900
@@ -124,7 +124,7 @@ def test_a_tail_goes_first_unless_it_is_pinned_or_the_most_recently_used(policy)
 
 
 @every_policy
-def test_even_the_newest_leaves_before_a_pin(policy):
+def test_even_the_newest_checkpoint_is_evicted_before_a_pinned_checkpoint(policy):
     assert leaver(chain_of(0, 100, 200, 300, 400, pinned=[100, 200, 300]), policy) == 400
 
 
@@ -152,13 +152,13 @@ def test_thinning_drops_only_what_exceeds_the_capacity(chain, retention, capacit
 
 @seeded
 @given(chains, retentions)
-def test_the_root_never_leaves(chain, retention):
+def test_the_first_checkpoint_is_never_evicted(chain, retention):
     assert thin(chain, retention)[0] == chain[0]
 
 
 @seeded
 @given(chains, retentions)
-def test_pins_fill_the_places_beside_the_root_before_anything_else(chain, retention):
+def test_pinned_checkpoints_fill_the_places_after_the_first_before_any_others(chain, retention):
     pins = sum(checkpoint.pinned for checkpoint in chain[1:])
     kept = sum(checkpoint.pinned for checkpoint in thin(chain, retention)[1:])
     assert kept == min(pins, retention.capacity - 1)

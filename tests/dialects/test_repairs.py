@@ -16,12 +16,12 @@ STEADY = b"x-anthropic-billing-header: cc_version=0; cc_entrypoint=cli; cch=ffff
         b'{"input":[{"role":"developer","content":"@"}]}',
     ],
 )
-def test_only_the_line_that_opens_the_system_prompt_is_steadied(shape):
+def test_only_an_attribution_line_that_starts_the_system_prompt_is_repaired(shape):
     shape = shape.replace(b"LINE", LINE)
     assert repaired(shape.replace(b"@", LINE), BOTH) == shape.replace(b"@", STEADY)
 
 
-def test_tools_change_places_whole_in_any_dialect():
+def test_sorting_tools_moves_each_tool_whole_in_any_dialect():
     tools = [b'{"name":"a","input_schema":{"z":1.50,"a":2}}', b'{"function":{"name":"b"}}', b'{ "type":"web_search" }']
     shape = b'{"x":{"tools":[2,1]}, "tools": [ %s,%s ,\n%s], "n":1e0}'
     assert repaired(shape % (tools[2], tools[0], tools[1]), BOTH) == shape % tuple(tools)
@@ -39,5 +39,5 @@ def test_tools_change_places_whole_in_any_dialect():
     ],
     ids=range(6),
 )
-def test_anything_else_is_left_alone(body):
+def test_a_body_that_needs_no_repair_is_left_alone(body):
     assert repaired(body, BOTH) == body

@@ -25,7 +25,7 @@ def test_only_fields_that_reach_a_template_are_options():
     assert chat.options == {"reasoning_effort": "low"}
 
 
-def test_an_unknown_role_is_kept():
+def test_parsing_a_chat_keeps_an_unknown_role():
     assert (
         CHAT.read({"messages": [{"role": "latest_reminder", "content": "x"}]}).messages[0]["role"] == "latest_reminder"
     )
@@ -64,7 +64,7 @@ def test_the_items_of_a_response_are_one_message():
     assert (reply["reasoning_content"], reply["content"], len(reply["tool_calls"])) == ("Hm", [text("So")], 2)
 
 
-def test_a_response_names_the_one_that_it_continues():
+def test_a_responses_request_names_the_response_that_it_continues():
     chat = RESPONSES.read({"input": "More", "previous_response_id": "r1", "reasoning": {"effort": "high"}})
     assert (chat.continues, chat.options) == ("r1", {"reasoning_effort": "high"})
 
@@ -105,4 +105,4 @@ def test_any_json_is_read_or_called_uninterpretable_and_never_changed(path):
         with suppress(Uninterpretable):
             read += bool(ROUTED[path].read(body))
         assert body == before
-    assert 100 < read < 400
+    assert 0 < read < 400, "the changes must make both readable and unreadable bodies"

@@ -28,7 +28,7 @@ def test_a_hit_is_refreshed_and_a_rejected_candidate_is_not():
     assert [each.prompt for each in refresh(held, found, now=5)] == [rejected.prompt, other.prompt, hit.prompt]
 
 
-def test_a_capacity_below_one_keeps_one():
+def test_a_capacity_below_one_keeps_one_entry():
     new = entry(B)
     assert save((entry(A),), new, ATTENTION, capacity=0)[0] == (new,)
 
@@ -59,11 +59,11 @@ def test_a_short_differing_tail_is_replaced_only_where_it_can_be_trimmed(rewind,
 
 def test_each_kind_of_model_uses_its_longest_usable_match():
     prefix, one_over, far_over = entry(A[:70]), entry(A[:80] + B[:1]), entry(A[:90] + B[:2])
-    held, asked = (prefix, one_over, far_over), prompt(A)
-    assert best_match(held, asked, ATTENTION) == (far_over, 90)
-    assert best_match(held, asked, WINDOW) == (one_over, 80)
-    assert best_match(held, asked, HYBRID) == (prefix, 70)
-    assert best_match((far_over,), asked, HYBRID) == (None, 0)
+    held, incoming = (prefix, one_over, far_over), prompt(A)
+    assert best_match(held, incoming, ATTENTION) == (far_over, 90)
+    assert best_match(held, incoming, WINDOW) == (one_over, 80)
+    assert best_match(held, incoming, HYBRID) == (prefix, 70)
+    assert best_match((far_over,), incoming, HYBRID) == (None, 0)
 
 
 @pytest.mark.parametrize(("held", "pressure", "left"), [(3, "warning", 1), (3, "critical", 0), (0, "warning", 0)])

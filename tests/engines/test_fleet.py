@@ -75,8 +75,8 @@ async def test_a_mixed_fleet_with_two_models_routes_each_to_its_own_engines_and_
         listed = await (await rig.http.get(f"{rig.proxy.url}/v1/models")).json()
     assert [card["id"] for card in listed["data"]] == list(fleet)
     for (model, _), turns in served.items():
-        (home,) = {each.backend for each in turns}
-        assert rig.engines[home] in fleet[model]
+        (affinity_backend,) = {each.backend for each in turns}
+        assert rig.engines[affinity_backend] in fleet[model]
         assert max(each.read for each in turns[1:]) <= 520
     assert sum(bool(engine.served) for engine in rig.engines.values()) >= 5, [
         len(e.served) for e in rig.engines.values()

@@ -1,15 +1,15 @@
 import pytest
 
-from benchmarks.published import side_request
 from milepost.core.entry import ATTENTION
 from milepost.dialects import ROUTED, ReplyWatcher
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.swiftlm import SwiftLmMirror
 from milepost.engines.timing import inferred_reuse
 from rig.engines import Speed, SwiftEngine, TurnCache
+from rig.published import side_request
 from rig.simulated import conversation, rigged, say
 from tests.support.client import Client
-from tests.support.prompts import ask, read, reuse, text
+from tests.support.prompts import prefill, request_for, reuse, text
 
 TURNS = conversation(3_000, [1_000] * 14, "agent")
 
@@ -77,7 +77,7 @@ def test_comments_and_progress_are_not_the_first_token_and_a_held_tool_call_hide
     assert watcher.reply.first_token == first_token
 
 
-async def test_hits_and_losses_are_counted_as_inferred():
+async def test_swiftlm_s_hits_and_misses_are_counted_as_inferred():
     """The hit takes no time and the miss three times as long as expected, so a busy machine changes neither."""
     engine = SwiftEngine(TurnCache())
     async with rigged((engine, {"prefill_rate": 10_000})) as rig:
@@ -95,10 +95,10 @@ async def test_hits_and_losses_are_counted_as_inferred():
 
 
 @pytest.mark.parametrize(("lost", "newest_survives"), [("b", True), ("c", False)])
-def test_a_loss_is_taken_for_memory_pressure(lost, newest_survives):
+def test_an_unexpected_miss_on_swiftlm_is_taken_for_memory_pressure(lost, newest_survives):
     mirror = SwiftLmMirror(MemoryTypeEstimator([ATTENTION]), 4)
     for name in "abc":
-        read(mirror, ask(text(name, 2_000)))
-    read(mirror, ask(text(lost, 1_500)), cached=0)
+        prefill(mirror, request_for(text(name, 2_000)))
+    prefill(mirror, request_for(text(lost, 1_500)), cached=0)
     assert reuse(mirror, text("a", 2_100)) == 0
     assert any(entry.length == 2_000 for entry in mirror.entries()) == newest_survives

@@ -77,25 +77,25 @@ class Fleet:
     def __init__(self, http, url, engines):
         self.http, self.url, self.engines = http, url, engines
 
-    async def ask(self, prompt, headers=None, **fields):
+    async def send(self, prompt, headers=None, **fields):
         """Messages go to chat, and a string to completions."""
         route, field = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
         body = {"model": "sim", field: prompt, **fields}
         async with self.http.post(f"{self.url}/v1/{route}", json=body, headers=headers) as response:
             assert response.status == 200, await response.text()
-            reply = await response.json()
+            completion = await response.json()
         backend = response.headers["x-milepost-backend"]
         run = self.engines[backend].served[-1]
-        assert run.prompt_tokens == reply["usage"]["prompt_tokens"], "the header names another backend"
+        assert run.prompt_tokens == completion["usage"]["prompt_tokens"], "the header names another backend"
         counted = int(response.headers["x-milepost-prompt-tokens"])
         if isinstance(self.engines[backend], LlamaEngine):
             assert counted == run.prompt_tokens
         # An estimate is off by a factor until it is calibrated, so the prediction is taken as a share of the prompt.
         predicted = round(int(response.headers["x-milepost-predicted-reuse"]) * run.prompt_tokens / counted)
-        return Answer(backend, predicted, run.cached_tokens, run.prompt_tokens, reply["choices"][0].get("message"))
+        return Answer(backend, predicted, run.cached_tokens, run.prompt_tokens, completion["choices"][0].get("message"))
 
-    def chat(self, topic, *opening, headers=None):
-        return Chat(self, topic, list(opening), headers)
+    def chat(self, topic, *first_messages, headers=None):
+        return Chat(self, topic, list(first_messages), headers)
 
     @property
     def tokens_read(self):
@@ -112,7 +112,7 @@ class Chat:
 
     async def turn(self, tokens=200):
         self.messages.append(say("user", tokens, f"{self.topic} {len(self.messages)}"))
-        self.last = await self.fleet.ask(self.messages, self.headers)
+        self.last = await self.fleet.send(self.messages, self.headers)
         self.messages.append(self.last.message)
         return self.last
 

@@ -51,9 +51,9 @@ async def test_shuffled_chats_with_one_key_and_no_session_ids_each_stay_put(back
 async def test_a_shared_system_prompt_does_not_pull_every_chat_to_one_backend(backend):
     async with milepost(backend(), backend()) as fleet:
         chats = [fleet.chat(f"chat {number}", say("system", 20_000, "rules")) for number in range(8)]
-        homes = [(await chat.turn(5000)).backend for chat in chats]
+        backends = [(await chat.turn(5000)).backend for chat in chats]
 
-        assert Counter(homes) == {"X": 4, "Y": 4}
+        assert Counter(backends) == {"X": 4, "Y": 4}
         for chat in chats * 2:
             await chat.continues_warm()
 
@@ -67,18 +67,18 @@ def marked(messages):
 
 @pytest.mark.parametrize("backend", [llama, entries])
 async def test_chats_that_agree_for_60k_tokens_each_find_their_own_backend(backend):
-    opening = [say("system", 20_000, "rules"), say("user", 40_000, "repository"), say("assistant", 5, "ready")]
-    chats = [[*opening, say("user", 10_000, f"task {number}")] for number in range(2)]
+    first_messages = [say("system", 20_000, "rules"), say("user", 40_000, "repository"), say("assistant", 5, "ready")]
+    chats = [[*first_messages, say("user", 10_000, f"task {number}")] for number in range(2)]
     async with milepost(backend(), backend()) as fleet:
         # Starting together, on engines slow enough for the two to overlap, is what puts them apart.
         for engine in fleet.engines.values():
             engine.model.speed = Speed(prefill=100_000)
-        answers = await asyncio.gather(*(fleet.ask(marked(chat)) for chat in chats))
+        answers = await asyncio.gather(*(fleet.send(marked(chat)) for chat in chats))
         assert {answer.backend for answer in answers} == {"X", "Y"}
 
         for number in (1, 0, 0, 1):
             before = answers[number]
             chats[number] += [before.message, {"role": "user", "content": text(3000, f"after {before.length}")}]
-            answers[number] = await fleet.ask(marked(chats[number]))
+            answers[number] = await fleet.send(marked(chats[number]))
             assert answers[number].reuses(before)
             assert json.loads(fleet.engines[before.backend].last_body)["messages"] == marked(chats[number])

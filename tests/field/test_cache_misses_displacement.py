@@ -17,7 +17,7 @@ async def test_a_title_call_goes_elsewhere_and_the_next_turn_hits(headers, quote
         chat = fleet.chat("chat", headers=headers)
         first = await chat.turn(12_000)
 
-        title = await fleet.ask(flattened(chat.messages[quoted], "Write a title for this chat."), headers)
+        title = await fleet.send(flattened(chat.messages[quoted], "Write a title for this chat."), headers)
 
         assert title.backend != first.backend
         await chat.continues_warm()
@@ -27,7 +27,7 @@ async def test_with_one_entry_on_one_backend_the_turn_after_a_title_call_is_know
     async with milepost(entries(1)) as fleet:
         chat = fleet.chat("chat")
         await chat.turn(12_000)
-        await fleet.ask(flattened(chat.messages, "Write a title for this chat."))
+        await fleet.send(flattened(chat.messages, "Write a title for this chat."))
         second = await chat.turn()
     assert second.cached < 10
     assert second.foreseen
@@ -43,7 +43,7 @@ async def forty_turns(fleet, headers=None):
 async def test_compaction_is_cold_when_flattened_and_warm_when_it_extends_the_history():
     async with milepost(entries(1), entries(1)) as fleet:
         chat = await forty_turns(fleet)
-        flat = await fleet.ask(flattened(chat.messages[1:], "Summarise this conversation."))
+        flat = await fleet.send(flattened(chat.messages[1:], "Summarise this conversation."))
         assert flat.predicted < 10
         assert flat.cached < 10
         await chat.continues_warm(20)
@@ -106,8 +106,8 @@ async def test_a_shared_system_prompt_does_not_draw_a_new_chat_into_an_occupied_
 async def test_sub_agents_that_share_a_session_id_leave_their_parent_warm(shared, own):
     async with milepost(entries(2), entries(2)) as fleet:
 
-        def agent(name, *opening):
-            return fleet.chat(name, *opening, headers={shared: "session", own: name})
+        def agent(name, *first_messages):
+            return fleet.chat(name, *first_messages, headers={shared: "session", own: name})
 
         parent = agent("parent", say("system", 3000, "rules"))
         await parent.turn(9000)

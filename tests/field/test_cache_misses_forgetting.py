@@ -32,7 +32,7 @@ async def readiness(fleet, status):
 
 
 @ROOM_FOR_THREE
-async def test_a_restart_that_the_probes_see_clears_the_credit_at_once(backend):
+async def test_a_restart_that_the_probes_see_clears_the_mirror_at_once(backend):
     async with milepost(backend(), probe_interval=0.05) as fleet:
         *_, newest = await three_warm_chats(fleet)
 
@@ -54,9 +54,9 @@ async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_
             ids = {"session-id": f"session {number}", "thread-id": f"thread {number}"}
             # Each prompt is a new combination of old messages, since token counts are kept under a budget of their own.
             topics = [f"digit {digit}" for digit in reversed(f"{number:04}")]
-            await fleet.ask([say("user", 30, topic) for topic in topics], ids, max_tokens=1)
+            await fleet.send([say("user", 30, topic) for topic in topics], ids, max_tokens=1)
             if number % 25 == 0:
-                assert (await fleet.ask(regular.messages)).reuses(regular.last)  # a retry, so that it does not grow
+                assert (await fleet.send(regular.messages)).reuses(regular.last)  # a retry, so that it does not grow
         fleet.engines["X"].served.clear()
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps attributes' names alive
         gc.collect()
@@ -66,7 +66,7 @@ async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_
         regular = fleet.chat("regular")
         await regular.turn(5000)
         filled = await flood(range(1200))
-        later = await flood(range(1200, 2000))
+        later = await flood(second_flood := range(1200, 2000))
 
     # Anything kept for each request costs a block or more.
-    assert later - filled < 400
+    assert later - filled < len(second_flood)

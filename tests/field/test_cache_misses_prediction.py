@@ -27,12 +27,12 @@ async def test_a_date_that_changes_at_midnight_ends_the_reuse_there_for_one_turn
 async def tool_loop_then_a_human_message(fleet, **fields):
     """Answers to the first prompt of 32k tokens, the loop's last of 111k, and the human's next message."""
     messages = [say("user", 32_000, "task")]
-    first = last = await fleet.ask(messages, **fields)
+    first = last = await fleet.send(messages, **fields)
     for step in range(3):
         messages += tool_round(26_000, f"file {step}", reasoning_content=text(300, f"thought {step}"))
-        before, last = last, await fleet.ask(messages, **fields)
+        before, last = last, await fleet.send(messages, **fields)
         assert last.reuses(before)
-    return first, last, await fleet.ask([*messages, last.message, say("user", 50, "next task")], **fields)
+    return first, last, await fleet.send([*messages, last.message, say("user", 50, "next task")], **fields)
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
@@ -56,10 +56,10 @@ async def test_an_edit_of_an_old_tool_result_earns_only_the_last_surviving_check
         messages = [say("system", 5000, "rules"), say("user", 50, "task")]
         for turn in range(1, 81):
             messages += tool_round(1420, f"file {turn}")
-            await fleet.ask(messages)
+            await fleet.send(messages)
 
         messages[1 + 2 * 55]["content"] = "[pruned]"
-        edited = await fleet.ask(messages)
+        edited = await fleet.send(messages)
 
     assert least <= edited.cached <= most
     assert edited.foreseen
@@ -71,9 +71,9 @@ async def test_a_shorter_match_with_a_checkpoint_beats_a_longer_one_without():
 
     async with milepost(hybrid(), hybrid()) as fleet:
         # The earlier of llama.cpp's two checkpoints is 516 tokens before a prompt's end.
-        longer = await fleet.ask(text(10_000 + 516, "shared"))
-        shorter = await fleet.ask(f"{text(6000, 'shared')} {text(416, 'aside')}")
-        branch = await fleet.ask(f"{text(9000, 'shared')} {text(100, 'branch')}")
+        longer = await fleet.send(text(10_000 + 516, "shared"))
+        shorter = await fleet.send(f"{text(6000, 'shared')} {text(416, 'aside')}")
+        branch = await fleet.send(f"{text(9000, 'shared')} {text(100, 'branch')}")
 
     assert branch.backend == shorter.backend != longer.backend
     assert branch.predicted == branch.cached == 5900

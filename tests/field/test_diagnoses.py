@@ -49,9 +49,9 @@ async def test_a_changing_attribution_line_is_named_and_can_be_repaired(lines, r
     rest = [say("user", 2000, "task"), *tool_round(10, "file")]
     rest[-1]["content"] = quoted
     async with milepost(llama(), llama(), repairs=repairs) as fleet:
-        first = await fleet.ask([system(LINE.format(*lines[:2]) + text(3000, "rules")), *rest])
+        first = await fleet.send([system(LINE.format(*lines[:2]) + text(3000, "rules")), *rest])
         forwarded = json.loads(fleet.engines[first.backend].last_body)["messages"]
-        second = await fleet.ask(
+        second = await fleet.send(
             [system(LINE.format(*lines[2:]) + text(3000, "rules")), *rest, say("user", 50, "more")]
         )
         again = json.loads(fleet.engines[second.backend].last_body)["messages"]
@@ -75,7 +75,7 @@ async def test_hoisted_system_messages_draw_a_warning_that_names_the_client_s_se
                 *tool_round(1000, f"file {turn}"),
                 system(f"<total_tokens>{9 - turn} tokens left</total_tokens>"),
             ]
-            answer = await fleet.ask(messages)
+            answer = await fleet.send(messages)
         assert answer.cached < 3200
         assert json.loads(fleet.engines["X"].last_body)["messages"] == messages
         assert list(await findings(fleet)) == ["system_hoisted"]
@@ -116,7 +116,7 @@ async def test_reordered_and_removed_tools_are_told_apart_and_sorting_fixes_the_
         messages, found = [say("system", 500, "rules")], []
         for names in ("abc", "cab", "ab"):
             messages += [say("user", 1000, names)]
-            messages.append((await fleet.ask(messages, tools=[*map(tool, names)])).message)
+            messages.append((await fleet.send(messages, tools=[*map(tool, names)])).message)
             found.append(await why(fleet))
         assert found[1] == ((None,) * 3 if repairs else ("prompt_changed", "tools", "tools_reordered"))
         assert found[2] == ("prompt_changed", "tools", "tools_removed")
@@ -134,7 +134,7 @@ async def test_an_eviction_names_the_title_call_that_caused_it(backend):
     async with milepost(backend()) as fleet:
         chat = fleet.chat("chat")
         await chat.turn(12_000)
-        await fleet.ask(flattened(chat.messages, "Write a title."), {"x-request-id": "the-title"})
+        await fleet.send(flattened(chat.messages, "Write a title."), {"x-request-id": "the-title"})
         await chat.turn()
         request = await latest(fleet)
     assert (request["cause"], request["evicted_by"]) == ("evicted", "the-title")
@@ -144,7 +144,7 @@ async def test_an_eviction_names_the_title_call_that_caused_it(backend):
 async def test_a_flattened_compaction_is_a_new_conversation():
     async with milepost(entries(), entries()) as fleet:
         chat = await forty_turns(fleet)
-        await fleet.ask(flattened(chat.messages[1:], "Summarise this conversation."))
+        await fleet.send(flattened(chat.messages[1:], "Summarise this conversation."))
         assert await why(fleet) == ("new_conversation", None, None)
 
 
@@ -154,21 +154,21 @@ async def test_an_old_edit_is_put_down_to_whichever_lost_more(policy, cause):
         messages = [say("system", 5000, "rules"), say("user", 50, "task")]
         for turn in range(1, 81):
             messages += tool_round(1420, f"file {turn}")
-            await fleet.ask(messages)
+            await fleet.send(messages)
         messages[1 + 2 * 55]["content"] = "[pruned]"
-        await fleet.ask(messages)
+        await fleet.send(messages)
         assert await why(fleet) == (cause, "messages[111]", None)
 
 
 async def test_a_restart_a_move_and_a_silent_loss_are_told_apart():
     async with milepost(llama(), llama(), probe_interval=0.02) as fleet:
         chat = fleet.chat("chat")
-        home = (await chat.turn(3000)).backend
-        fleet.engines[home].wipe()
+        affinity_backend = (await chat.turn(3000)).backend
+        fleet.engines[affinity_backend].wipe()
         await chat.turn()
         assert (await why(fleet))[0] == "unknown"
 
-        await admin(fleet, "POST", f"backends/{home}/drain")
+        await admin(fleet, "POST", f"backends/{affinity_backend}/drain")
         away = (await chat.turn()).backend
         assert (await why(fleet))[0] == "moved_for_load"
 
@@ -200,6 +200,6 @@ async def test_salts_and_tenants_keep_equal_prompts_apart():
 
 async def test_a_backend_that_cannot_salt_gets_no_salt():
     async with milepost(llama(), tenants=(Tenant("ann", "key-a"),), admin_key="root") as fleet:
-        await fleet.ask([say("user", 100, "hello")], {"x-api-key": "key-a"})
+        await fleet.send([say("user", 100, "hello")], {"x-api-key": "key-a"})
         assert b"cache_salt" not in fleet.engines["X"].last_body
         await admin(fleet, "GET", "requests", status=401, **{"x-api-key": "key-a"})

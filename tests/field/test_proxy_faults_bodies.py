@@ -67,14 +67,14 @@ async def test_schema_keys_keep_their_order_when_a_hint_is_added():
 
 
 async def test_key_order_in_a_tool_schema_is_part_of_the_prefix():
-    def asking(*keys):
+    def with_schema(*keys):
         function = {"name": "classify", "parameters": {"type": "object", "properties": {key: {} for key in keys}}}
         return chat(prose("text"), tools=[{"type": "function", "function": function}])
 
     async with proxying(Scripted()) as milepost:
-        await milepost.post(asking("reasoning", "label"))
-        same = await milepost.post(asking("reasoning", "label"))
-        reordered = await milepost.post(asking("label", "reasoning"))
+        await milepost.post(with_schema("reasoning", "label"))
+        same = await milepost.post(with_schema("reasoning", "label"))
+        reordered = await milepost.post(with_schema("label", "reasoning"))
     assert same.predicted > 0.9 * same.tokens
     assert reordered.predicted < 100
 
@@ -170,9 +170,9 @@ async def test_different_images_diverge_at_the_image_and_are_neither_read_as_tex
 async def test_special_token_text_in_a_tool_result_is_delivered_and_the_next_turn_hits(backend):
     messages = tool_turn("<|endoftext|> <|fim_prefix|> <|im_start|>")
     async with cache_misses.milepost(backend(), backend()) as fleet:
-        first = await fleet.ask(messages)
+        first = await fleet.send(messages)
         assert json.loads(fleet.engines[first.backend].last_body)["messages"] == messages
-        second = await fleet.ask([*messages, first.message, {"role": "user", "content": "Go on."}])
+        second = await fleet.send([*messages, first.message, {"role": "user", "content": "Go on."}])
     assert second.reuses(first)
 
 

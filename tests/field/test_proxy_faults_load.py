@@ -134,6 +134,6 @@ async def test_probes_that_stall_with_no_work_to_explain_it_mean_down():
 async def test_an_idle_engine_is_neither_polled_for_slots_nor_made_to_generate():
     async with proxying(x := like_llama(Scripted(), slots=2), probe_interval=0.02):
         await until(lambda: len(x.probes) > 30)
-    asked = [call.request.path for call in x.probes + x.calls]
-    assert asked.count("/slots/0") <= 1  # at start-up, to learn whether it can save
-    assert set(asked) - {"/slots/0"} == {"/health", "/v1/models", "/props"}
+    paths = [call.request.path for call in x.probes + x.calls]
+    assert paths.count("/slots/0") <= 1  # at start-up, to learn whether it can save
+    assert set(paths) - {"/slots/0"} == {"/health", "/v1/models", "/props"}

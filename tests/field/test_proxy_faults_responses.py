@@ -45,7 +45,7 @@ async def test_a_follow_up_whose_backend_is_gone_gets_a_clear_error():
     assert "backend X" in result.error["message"]
 
 
-async def test_after_a_restart_an_unknown_id_is_offered_to_each_backend():
+async def test_after_a_restart_an_unknown_response_id_is_tried_on_each_backend():
     missing = replying({"error": {"message": "not found"}}, 404)
     async with proxying(x := Scripted(), y := Scripted()) as milepost:
         x.script = y.script = missing

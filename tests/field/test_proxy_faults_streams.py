@@ -158,14 +158,14 @@ async def test_150_streams_are_open_at_once_and_probes_still_get_through():
 async def test_missing_zero_and_positive_counts_are_unknown_miss_and_hit_and_only_zero_costs_credit(log):
     async with proxying(x := Scripted()) as milepost:
 
-        async def ask(topic, cached):
+        async def send(topic, cached):
             x.then(replying({"choices": [], "usage": usage(tokens, cached)}))
             return await milepost.post(chat(prose(topic)))
 
         tokens = (await milepost.post(chat(prose("a")))).tokens
         await milepost.post(chat(prose("b")))
-        await ask("a", None)
-        trusted, doubted = await ask("b", 0), await ask("a", 900)
+        await send("a", None)
+        trusted, doubted = await send("b", 0), await send("a", 900)
     assert [line["cache"] for line in requests(log)[2:]] == ["unknown", "miss", "hit"]
     assert trusted.predicted > 0.9 * tokens
     assert doubted.predicted < 0.5 * tokens

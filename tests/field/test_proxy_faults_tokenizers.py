@@ -17,7 +17,9 @@ def warnings(log):
     return [line["event"] for line in log if line["log_level"] == "warning"]
 
 
-async def test_offline_with_a_model_called_default_it_falls_back_and_still_routes_by_prefix(milepost_process, tmp_path):
+async def test_offline_with_a_model_called_default_milepost_falls_back_and_still_routes_by_prefix(
+    milepost_process, tmp_path
+):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "TIKTOKEN_CACHE_DIR": str(tmp_path)}
     async with Scripted("default") as x, Scripted("default") as y:
         process = await milepost_process(
@@ -30,7 +32,7 @@ async def test_offline_with_a_model_called_default_it_falls_back_and_still_route
     assert process.log().count("could not load the tokenizer") == 1
 
 
-async def test_a_failed_load_is_not_tried_again(monkeypatch):
+async def test_a_tokenizer_that_failed_to_load_is_not_tried_again(monkeypatch):
     def load(*arguments):
         attempts.append(arguments)
         raise OSError("offline")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.fuzz_targets import TARGETS, seeds
+from rig.fuzz_targets import TARGETS, seeds
 
 CASES = [pytest.param(name, seed, id=name) for name, found in seeds().items() for seed in found]
 CASES += [
@@ -14,5 +14,5 @@ CASES += [
 
 
 @pytest.mark.parametrize(("target", "data"), CASES)
-def test_the_parser_keeps_its_promise(target, data):
+def test_each_fuzzed_parser_survives_the_seeds_and_every_input_that_once_broke_a_parser(target, data):
     TARGETS[target](data)

@@ -103,7 +103,7 @@ async def test_a_fault_in_identifying_is_counted_and_the_request_is_served(monke
     assert "quotes the prompt" not in str(log)
 
 
-async def test_any_other_fault_is_a_500_in_the_callers_dialect(monkeypatch, log, caplog):
+async def test_an_unexpected_fault_in_the_handler_is_a_500_in_the_callers_dialect(monkeypatch, log, caplog):
     monkeypatch.setattr("milepost.gateway.handler.choose", fail)
     async with proxying(Scripted()) as milepost:
         result = await milepost.post(chat(), "/v1/messages")

@@ -9,8 +9,8 @@ import anthropic
 import openai
 import pytest
 
-from benchmarks.clients.programs import Codex
 from milepost.gateway.relay import relay
+from rig.clients.programs import Codex
 from tests.support.client import until
 from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, proxying, replying, sending
 from tests.support.wire import DONE, chat, chat_events, delta, prose, response_events
@@ -50,7 +50,7 @@ async def sdk_messages(url):
         return await stream.get_final_text()
 
 
-EVERY_SDK = pytest.mark.parametrize("ask", [sdk_chat, sdk_completions, sdk_responses, sdk_messages])
+EVERY_SDK = pytest.mark.parametrize("sdk_call", [sdk_chat, sdk_completions, sdk_responses, sdk_messages])
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
@@ -63,14 +63,14 @@ async def beats(response, beat=COMMENT, count=2):
 
 
 @EVERY_SDK
-async def test_an_sdk_outwaits_its_own_idle_limit_with_one_upstream_request(ask):
+async def test_an_sdk_outwaits_its_own_idle_limit_with_one_upstream_request(sdk_call):
     async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost:
         x.then(sending(pause(1.5 * IDLE_LIMIT), answer))
-        assert await ask(milepost.url) == "X"
+        assert await sdk_call(milepost.url) == "X"
     assert len(x.calls) == 1
 
 
-async def test_without_heartbeats_the_same_client_gives_up():
+async def test_without_heartbeats_an_sdk_gives_up_at_its_idle_limit():
     async with proxying(x := Scripted(), heartbeat=0) as milepost:
         x.then(hang)
         with pytest.raises(anthropic.APITimeoutError):
@@ -142,7 +142,7 @@ async def test_the_sdk_accepts_the_data_heartbeats_that_codex_gets():
     assert events[-1].response.output_text == "X"
 
 
-async def test_the_sdks_helper_accepts_them_once_the_response_is_created():
+async def test_the_sdks_stream_helper_accepts_data_heartbeats_once_the_response_is_created():
     created, *rest = response_events("late")
     async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost, openai_client(milepost.url) as client:
         x.then(sending(created, pause(), *rest))
@@ -236,12 +236,12 @@ async def test_after_early_headers_and_an_event_a_death_is_final():
 
 
 @EVERY_SDK
-async def test_after_early_headers_the_backends_refusal_reaches_the_sdk_as_an_error(ask, log):
+async def test_after_early_headers_the_backends_refusal_reaches_the_sdk_as_an_error(sdk_call, log):
     error = {"code": 400, "type": "exceed_context_size_error", "message": "The prompt is too long."}
     async with proxying(x := Scripted(), heartbeat=SILENCE) as milepost:
         x.then(sending(pause(), replying({"error": error}, 400)))
         with pytest.raises(SDK_ERRORS, match="The prompt is too long") as raised:
-            await ask(milepost.url)
+            await sdk_call(milepost.url)
     assert "exceed_context_size_error" in str(raised.value.body)
     assert [(line["status"], line["error"]) for line in log if line["event"] == "request"] == [(400, "backend_error")]
 
@@ -263,13 +263,13 @@ async def test_after_early_headers_no_failure_looks_like_an_empty_answer(script,
 
 
 @EVERY_SDK
-async def test_a_wait_that_runs_out_reaches_the_sdk_as_an_error(ask):
+async def test_a_wait_that_runs_out_reaches_the_sdk_as_an_error(sdk_call):
     async with proxying(x := Scripted(slots=1), heartbeat=SILENCE, queue_timeout=6 * SILENCE) as milepost:
         x.then(hang)
         milepost.start(chat("first"))
         await until(lambda: x.calls)
         with pytest.raises(SDK_ERRORS, match="--queue-timeout"):
-            await ask(milepost.url)
+            await sdk_call(milepost.url)
 
 
 async def test_a_client_that_retries_anyway_cancels_its_old_copy_and_returns_to_the_same_backend():

@@ -58,7 +58,7 @@ def test_local_pages_and_desktop_applications_are_admitted_and_other_pages_are_n
         (REBOUND, {"host": "0.0.0.0", "allowed_origins": ("*",)}, "foreign_host"),
     ],
 )
-def test_which_page_is_admitted(headers, options, code):
+def test_a_web_page_is_admitted_or_refused_by_its_origin(headers, options, code):
     assert refusal_of(headers, **options) == code
 
 

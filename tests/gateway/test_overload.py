@@ -57,7 +57,7 @@ async def test_one_clients_burst_neither_shuts_another_out_nor_keeps_it_waiting(
     assert order(x) == ["a1", "a2", "b1", "a3", "a4"]
 
 
-async def test_a_freed_slot_has_only_the_request_that_can_take_it_think_again(monkeypatch):
+async def test_a_freed_slot_wakes_only_the_request_that_can_take_it(monkeypatch):
     decide, decisions = Ledger.decide, []
     monkeypatch.setattr(Ledger, "decide", lambda *given, **more: decisions.append(given) or decide(*given, **more))
     monkeypatch.setattr("milepost.state.queue.RETHINK", 600)
@@ -174,7 +174,7 @@ async def test_sigterm_fails_readiness_refuses_new_work_and_lets_streams_finish(
     assert process.process.returncode == 0
 
 
-async def test_what_outlasts_the_drain_ends_as_an_error(milepost_process):
+async def test_a_request_that_outlasts_the_shutdown_drain_ends_as_an_error(milepost_process):
     async with Scripted() as x:
         process = await milepost_process("--backend", x.url, "--tokenizer", "estimate", "--drain-timeout", "0.5")
         x.then(hang, sending(delta("a"), hang))

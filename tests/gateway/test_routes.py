@@ -73,7 +73,7 @@ def test_a_path_that_every_engine_decodes_alike_is_matched_as_decoded():
     assert outcome("GET", "/open/%2e%2e%2fslots", ["/open"]) == 400
 
 
-async def test_an_escape_is_judged_as_it_was_sent():
+async def test_a_percent_escape_in_a_path_is_judged_as_it_was_sent():
     async with proxying(x := Scripted(), passes=("/open",)) as milepost:
         for path in ("/%u0073lots", "/open/%u002e%u002e/slots", "/v1%2Fresponses/a"):
             async with milepost.http.get(URL(milepost.url + path, encoded=True)) as response:

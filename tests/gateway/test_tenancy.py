@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from benchmarks.store import dialogue, extended
 from milepost.config import Tenant
-from rig.agents import say
+from rig.agents import FRAME_TOKENS, say
+from rig.dialogues import dialogue, extended
 from rig.one_server import MOUNTED
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, proxying
@@ -18,7 +18,8 @@ TENANTS = (Tenant("ann", "key-a"), Tenant("bob", "key-b"))
 FLAGS = ("--tenant", "ann=key-a", "--tenant", "bob=key-b")
 ANN, BOB = {"x-api-key": "key-a"}, {"x-api-key": "key-b"}
 RESPONSES = "/v1/responses"
-SECRET = dialogue(300, 1200, 2)
+SYSTEM_TOKENS = 300
+SECRET = dialogue(SYSTEM_TOKENS, 1200, 2)
 
 
 async def respond(milepost, headers, **fields):
@@ -102,16 +103,16 @@ async def test_d3_on_one_llama_cpp_a_tenant_matches_nothing_of_another_s(llama, 
             assert await cached(milepost, BOB, secret, route, **fields) == 0
 
 
-@pytest.mark.parametrize("own_reply", [4, 1500])
+@pytest.mark.parametrize("output_tokens", [4, 1500])
 async def test_d3_a_tenant_s_own_start_does_not_draw_another_s_longer_prompt_from_the_prompt_cache(
-    llama, milepost_process, own_reply
+    llama, milepost_process, output_tokens
 ):
     proxy = await milepost_process(await llama("attention", "-np", "1"), *FLAGS)
     async with client_of(proxy.url) as milepost:
         await cached(milepost, ANN, SECRET)
-        own = [SECRET[0], say("user", 900 if own_reply == 4 else 20, random.Random(9))]
-        await cached(milepost, BOB, own, max_tokens=own_reply, ignore_eos=True)
-        assert await cached(milepost, BOB, SECRET) <= 310
+        own = [SECRET[0], say("user", 900 if output_tokens == 4 else 20, random.Random(9))]
+        await cached(milepost, BOB, own, max_tokens=output_tokens, ignore_eos=True)
+        assert await cached(milepost, BOB, SECRET) <= SYSTEM_TOKENS + 2 * FRAME_TOKENS  # up to where the user speaks
 
 
 @pytest.mark.parametrize("store", [False, True])

@@ -6,8 +6,8 @@ from itertools import pairwise
 import aiohttp
 import pytest
 
-from benchmarks.templates import Loop
 from rig.servers import LlamaServer
+from rig.tool_loops import Loop
 from rig.tools import chat_template
 from tests.prompts.test_real_engine import Routes
 from tests.support.conversations import CHAT, COMPLETIONS

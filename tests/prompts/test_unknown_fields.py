@@ -5,8 +5,8 @@ import copy
 import pytest
 from xxhash import xxh3_64_hexdigest
 
-from benchmarks.templates import Loop
 from milepost.dialects import ROUTED
+from rig.tool_loops import Loop
 from tests.support.conversations import BODIES, CHAT, MESSAGES, RESPONSES, prose, talk
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"

@@ -54,7 +54,7 @@ def grown(policy):
     return cache, history
 
 
-def test_an_lru_chain_keeps_its_root_and_its_end():
+def test_an_lru_chain_keeps_its_first_and_last_checkpoints():
     cache, history = grown("lru")
     assert [position // K for position in cache.checkpoints] == [2, 16, 17, 18, 19, 20]
     assert reused(cache, history[: 13 * K] + turn("x", 9)) == 2 * K
@@ -83,7 +83,7 @@ def test_a_hybrid_slot_rewinds_only_to_a_checkpoint():
         assert reused(cache, text("a", shared) + text("b", 100)) == expected
 
 
-def test_a_slot_holds_the_reply_too():
+def test_a_simulated_slot_holds_the_output_as_well_as_the_prompt():
     cache = SlotCache(hybrid=True)
     reused(cache, text("a", 100), output=text("r", 5))
     assert reused(cache, text("a", 100) + text("r", 6) + text("b", 9)) == 105

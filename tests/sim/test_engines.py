@@ -45,10 +45,10 @@ async def test_template_and_tokenize_routes_give_the_count_that_chat_reports(htt
     async with LlamaEngine(SlotCache()) as engine:
         prompt = (await post(http, f"{engine.url}/apply-template", messages=HELLO))["prompt"]
         tokens = (await post(http, f"{engine.url}/tokenize", content=prompt, with_pieces=True))["tokens"]
-        reply = await post(http, f"{engine.url}/v1/chat/completions", messages=HELLO)
+        completion = await post(http, f"{engine.url}/v1/chat/completions", messages=HELLO)
         metrics = await (await http.get(f"{engine.url}/metrics")).text()
     assert "".join(token["piece"] for token in tokens) == prompt
-    assert reply["usage"]["prompt_tokens"] == reply["timings"]["prompt_n"] == len(tokens) == 11
+    assert completion["usage"]["prompt_tokens"] == completion["timings"]["prompt_n"] == len(tokens) == 11
     assert "llamacpp:prompt_tokens_total 11\n" in metrics
 
 
@@ -65,7 +65,7 @@ async def test_a_request_waits_for_its_busy_slot_until_the_holder_hangs_up(http)
         assert (await second)["choices"][0]["text"] == REPLY
 
 
-async def test_a_restart_keeps_the_port_and_loses_the_cache(http):
+async def test_a_simulated_engine_s_restart_keeps_the_port_and_loses_the_cache(http):
     engine, urls = PlainEngine(PagedCache(block_size=1)), set()
     for _ in range(2):
         async with engine:
@@ -78,8 +78,8 @@ async def test_a_restart_keeps_the_port_and_loses_the_cache(http):
 async def test_llama_cpp_restarted_with_a_smaller_prompt_cache_keeps_less(http):
     async def reuse_after_a_side_request():
         for prompt in ([7] * 100, [8], [7] * 101):
-            reply = await post(http, f"{engine.url}/completion", prompt=prompt, n_predict=0)
-        return reply["timings"]["cache_n"]
+            completion = await post(http, f"{engine.url}/completion", prompt=prompt, n_predict=0)
+        return completion["timings"]["cache_n"]
 
     async with LlamaEngine(SlotCache(host_tokens=1000)) as engine:
         assert await reuse_after_a_side_request() == 100
@@ -115,7 +115,7 @@ def test_reasoning_is_dropped_once_the_user_speaks_again():
     assert "hmm" in render({"messages": loop + HELLO, "chat_template_kwargs": {"preserve_thinking": True}})
 
 
-async def test_the_demos_server_chats_streamed_and_not_and_reuses_its_reply(http):
+async def test_the_demos_server_chats_streamed_and_not_and_reuses_its_output(http):
     server = LlamaServer(SlotCache(hybrid=True), name="sim")
     async with server.listening() as url, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-") as sdk:
         whole = await sdk.chat.completions.create(model="sim", messages=HELLO)

@@ -38,12 +38,12 @@ async def call(http, server, path, body=None):
 
 async def outcome(http, server, request):
     """Send a completion, and return all that a proxy can see of it."""
-    reply = await call(http, server, "/completion", {"n_predict": 0, **request})
+    completion = await call(http, server, "/completion", {"n_predict": 0, **request})
     return {
-        "id_slot": reply["id_slot"],
-        "cache_n": reply["timings"]["cache_n"],
-        "prompt_n": reply["timings"]["prompt_n"],
-        "tokens_predicted": reply["tokens_predicted"],
+        "id_slot": completion["id_slot"],
+        "cache_n": completion["timings"]["cache_n"],
+        "prompt_n": completion["timings"]["prompt_n"],
+        "tokens_predicted": completion["tokens_predicted"],
         "lengths": [slot.get("n_prompt_tokens") for slot in await call(http, server, "/slots")],
     }
 
@@ -101,7 +101,9 @@ def traffic(rng):
     ],
     ids=["no prompt cache", "a small prompt cache", "a unified pool", "checkpoints that fill the prompt cache"],
 )
-async def test_the_same_slot_is_chosen_and_the_same_tokens_reused(llama, http, kind, flags, likeness):
+async def test_the_simulated_and_the_real_llama_cpp_choose_the_same_slot_and_reuse_the_same_tokens(
+    llama, http, kind, flags, likeness
+):
     real = await llama(kind, "-np", "3", "-c", "12288", *flags.split())
     await compare(http, real, SlotCache(3, **likeness), traffic(random.Random(1)))
 
@@ -183,17 +185,19 @@ def chats(rng):
 
 
 @pytest.mark.parametrize(("limit", "min_step"), [(32, 8192), (6, 300), (2, 0), (0, 8192)])
-async def test_checkpoints_are_taken_and_evicted_at_the_same_positions(llama, http, tmp_path, limit, min_step):
+async def test_the_simulated_and_the_real_llama_cpp_take_and_evict_checkpoints_at_the_same_positions(
+    llama, http, tmp_path, limit, min_step
+):
     flags = f"-np 1 --cache-ram 0 --ctx-checkpoints {limit} --checkpoint-min-step {min_step}"
     real = await llama("hybrid", *flags.split(), "--slot-save-path", tmp_path)
     cache = SlotCache(hybrid=True, ctx_checkpoints=limit, checkpoint_min_step=min_step)
     longest = 0
     for messages in chats(random.Random(1)):
-        reply = await call(http, real, "/v1/chat/completions", {"messages": messages, "max_tokens": 0})
+        completion = await call(http, real, "/v1/chat/completions", {"messages": messages, "max_tokens": 0})
         task = await chat_task(http, real, messages)
         Slots(cache).end(task, start := Slots(cache).begin(task), ())
         checkpoints = await saved_checkpoints(http, real)
-        assert (start.cached, cache.slots[0].history.checkpoints) == (reply["timings"]["cache_n"], checkpoints)
+        assert (start.cached, cache.slots[0].history.checkpoints) == (completion["timings"]["cache_n"], checkpoints)
         longest = max(longest, len(checkpoints))
         if not limit:
             break
@@ -208,7 +212,7 @@ async def test_a_long_raw_prompt_gets_no_periodic_checkpoints(llama, http, tmp_p
     assert cache.slots[0].history.checkpoints == await saved_checkpoints(http, real) == (2484, 2996)
 
 
-async def test_both_show_the_signs_of_todays_build_and_of_a_restart(llama, http):
+async def test_the_simulated_and_the_real_llama_cpp_show_the_signs_of_todays_build_and_of_a_restart(llama, http):
     chat = {"messages": [{"role": "user", "content": "one two three"}], "max_tokens": 0}
     async with LlamaEngine(SlotCache(2)) as simulated:
         for server in (await llama("attention", "-np", "2"), simulated):

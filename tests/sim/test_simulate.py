@@ -60,7 +60,7 @@ def test_a_trace_is_read_as_people_save_it(tmp_path, saved):
 @pytest.mark.parametrize(
     "line", ["{", "[1]", '{"timestamp": 1}', json.dumps(MOONCAKE[0] | {"hash_ids": [0]}), '{"milepost": 2}']
 )
-def test_a_bad_line_is_reported_with_its_number(tmp_path, capsys, line):
+def test_a_bad_line_of_a_trace_is_reported_with_its_number(tmp_path, capsys, line):
     (path := tmp_path / "trace.jsonl").write_text(f"{json.dumps(MOONCAKE[0])}\n\n{line}\n")
     assert main(["simulate", str(path)]) == 2
     assert capsys.readouterr().err.startswith(f"milepost: {path}, line 3: ")
@@ -88,7 +88,7 @@ def test_recordings_with_global_ids_share_their_blocks_across_files(tmp_path):
     assert second.prompt.common(first.prompt) == first.prompt.tokens
 
 
-def test_the_table_shows_whole_names_and_figures_in_80_columns(tmp_path, capsys, monkeypatch):
+def test_simulate_s_table_shows_whole_names_and_figures_in_80_columns(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     assert main(["simulate", str(trace(tmp_path, [recording()] * 6)), "--prefill", "10"]) == 0
     shown = capsys.readouterr().out
@@ -132,7 +132,7 @@ def test_the_ceiling_and_the_time_to_first_token_are_what_the_trace_works_out_to
     assert report["results"][-1]["mean_first_token"] == pytest.approx((1.1 + 0.088 + 0.976) / 3)
 
 
-def test_under_pressure_the_store_reads_least_unless_its_budget_or_disk_is_too_small(tmp_path, capsys):
+def test_under_pressure_the_store_prefills_least_unless_its_budget_or_disk_is_too_small(tmp_path, capsys):
     flags = (trace(tmp_path, [recording()] * 6), "--backends", 2, "--slots", 1, "--cache-ram", 0, "--spread", 20)
     report = simulate(capsys, *flags, "--prompt-cache-budget", "1MB,50GB", "--plot", tmp_path / "plot.svg")
     *others, ample = report["results"]
@@ -144,7 +144,7 @@ def test_under_pressure_the_store_reads_least_unless_its_budget_or_disk_is_too_s
     assert store["read"] > 0.9 * hints["read"]
 
 
-async def test_a_recorded_trace_replays_to_what_the_engine_read(tmp_path, capsys, log):
+async def test_a_recorded_trace_replays_to_what_the_engine_prefilled(tmp_path, capsys, log):
     chats = [conversation(1000, [600] * 4, seed) for seed in range(3)]
     async with rigged(engine := LlamaEngine(SlotCache(2, hybrid=True)), steer="off", record=tmp_path / "t") as rig:
         for messages in [
@@ -156,13 +156,13 @@ async def test_a_recorded_trace_replays_to_what_the_engine_read(tmp_path, capsys
     assert report["results"][0]["read"] == pytest.approx(engine.tokens_read, rel=0.01)
 
 
-def test_a_save_stalls_a_reply():
-    async def reply_beside_a_save():
+def test_a_simulated_save_stalls_decoding():
+    async def decode_beside_a_save():
         processor = Processor()
-        replying = asyncio.create_task(processor.share(10))
+        decoding = asyncio.create_task(processor.share(10))
         await asyncio.sleep(4)
         await processor.occupy(3)
-        await replying
+        await decoding
         return now()
 
-    assert in_virtual_time(reply_beside_a_save()) == pytest.approx(13)
+    assert in_virtual_time(decode_beside_a_save()) == pytest.approx(13)

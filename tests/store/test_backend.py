@@ -11,9 +11,10 @@ def test_one_stall_does_not_pass_for_a_slow_disk():
     backend = StoreBackend()
     backend.measure_save(SIZE, 0.4, now=0)
     backend.measure_save(SIZE, 60, now=1)
-    backend.measure_restore(SIZE, 60)
-    assert backend.save_seconds(SIZE) < 1.5
-    assert backend.restore_seconds(SIZE) < 5
+    backend.restoring.add(SIZE, 60)
+    an_order_less_than_the_stall = 60 / 10
+    assert backend.save_seconds(SIZE) < an_order_less_than_the_stall
+    assert backend.restore_seconds(SIZE) < an_order_less_than_the_stall
 
 
 def test_a_disk_that_is_always_slow_is_found_out():

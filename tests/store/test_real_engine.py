@@ -1,4 +1,4 @@
-"""The checkpoint store on real llama-servers: small versions of `benchmarks.store`, and its faults."""
+"""The checkpoint store on real llama-servers: the experiments of `rig.dialogues` at a small size, and its faults."""
 
 import asyncio
 import random
@@ -8,19 +8,20 @@ from itertools import product
 import aiohttp
 import pytest
 
-from benchmarks.fleet import FolderGauge
-from benchmarks.store import branch, compaction, dialogue, extended, side_request
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.engines.settings import backend_settings
 from milepost.engines.slot_routes import SlotRoutes
 from milepost.fleet.steering import Steering
 from rig.agents import say
+from rig.dialogues import branch, compaction, dialogue, extended, side_request
+from rig.folders import FolderGauge
 from rig.make_models import model_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
 from rig.redis_servers import until
 from rig.servers import counter
 from tests.state.scenes import eventually
+from tests.support.resuming import resumed_limit
 
 KINDS = ["hybrid", "window", "attention"]
 ROOMY = ("-np", 2, "--cache-ram", 4096)
@@ -28,16 +29,18 @@ CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
 PING = [say("user", 300, random.Random(5))]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("route", "restart"), [("chat", False), ("messages", True), ("responses", False)])
-async def test_a_side_request_costs_the_conversation_nothing(tmp_path, kind, route, restart):
+@pytest.mark.parametrize(
+    ("kind", "route", "restart"),
+    [("hybrid", "chat", False), ("window", "responses", False), *((kind, "messages", True) for kind in KINDS)],
+)
+async def test_with_the_store_a_side_request_costs_the_conversation_nothing(tmp_path, kind, route, restart):
     async with rig(kind, tmp_path) as made:
         made.route, made.stream = route, route != "chat"
         first, last = await side_request(made, scale=0.2, restart=restart)
     assert last.reused >= 0.99 * first.prompt
 
 
-async def test_without_steering_the_side_request_costs_all_of_it(tmp_path):
+async def test_without_steering_a_side_request_costs_the_whole_conversation(tmp_path):
     async with rig("hybrid", tmp_path, flags=("--steer", "off")) as made:
         _, last = await side_request(made, scale=0.2)
     assert last.reused < 10
@@ -63,14 +66,14 @@ async def test_spread_keeps_a_checkpoint_near_a_compaction(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [STORE, MOUNTED], ids=["blanked", "deleted"])
-async def test_one_root_serves_all_and_the_folder_keeps_within_its_budget(tmp_path, flags):
+async def test_one_saved_system_prompt_serves_every_chat_and_the_folder_keeps_within_its_budget(tmp_path, flags):
     budget, reads = 1_500_000, []
     async with rig("hybrid", tmp_path, flags=(*flags, "--prompt-cache-budget", budget)) as made:
         for seed in range(10):
             reads.append((await made.send([CHAT[0], say("user", 800, random.Random(seed))])).read)
             await made.send(dialogue(60, 400, 1, seed=100 + seed))
             assert sum(path.stat().st_size for path in made.slots.iterdir()) <= budget
-    assert max(reads[1:]) < 830
+    assert max(reads[1:]) < resumed_limit(800)
 
 
 @pytest.mark.parametrize("flags", [STORE, MOUNTED], ids=["unthinned", "thinned"])
@@ -96,7 +99,7 @@ async def test_a_turn_whose_conversation_is_in_a_slot_adds_no_call(llama, tmp_pa
         monkeypatch.setattr(SlotRoutes, "call", lambda *arguments: calls.append(arguments[1]) or call(*arguments))
         for seed in range(3):
             chats = [extended(chat, 100, seed) for chat in chats]
-            assert max([(await client.send(chat)).read for chat in chats]) < 110
+            assert max([(await client.send(chat)).read for chat in chats]) < resumed_limit(100)
         assert calls == []
 
 
@@ -106,7 +109,7 @@ async def test_with_default_flags_chats_that_empty_each_other_s_slots_stay_warm(
         chats = [[CHAT[0], *dialogue(0, 2_000, 2, seed=seed)[1:]] for seed in range(3)]
         for chat in chats:
             await made.send(chat)
-        assert max([(await made.send(extended(chat, 100))).read for chat in chats]) < 150
+        assert max([(await made.send(extended(chat, 100))).read for chat in chats]) < resumed_limit(100)
 
 
 async def test_a_conversation_resumes_on_another_backend_of_the_same_folder(llama, milepost_process, tmp_path):
@@ -115,7 +118,7 @@ async def test_a_conversation_resumes_on_another_backend_of_the_same_folder(llam
     await Rig(engines[0], proxy, tmp_path).send(CHAT)
     first, second = engines if await engines[0].tokens_read() > 1_000 else engines[::-1]
     async with aiohttp.request("POST", f"{proxy.url}/admin/backends/{first.name}/drain", raise_for_status=True):
-        assert 0 < (await Rig(second, proxy, tmp_path).send(extended(CHAT, 100))).read < 200
+        assert 0 < (await Rig(second, proxy, tmp_path).send(extended(CHAT, 100))).read < resumed_limit(100)
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
@@ -128,7 +131,7 @@ async def test_a_damaged_file_costs_one_miss(tmp_path, damage):
         longer = extended(CHAT, 100)
         assert (await made.send(longer)).read > 1000
         await made.send(OTHER)
-        assert (await made.send(extended(longer, 100))).read < 150
+        assert (await made.send(extended(longer, 100))).read < resumed_limit(100)
 
 
 async def test_a_request_whose_file_is_lost_keeps_its_turn_although_the_queue_is_full(llama, tmp_path, monkeypatch):
@@ -164,7 +167,7 @@ async def test_saves_that_fail_cost_nothing_and_are_given_up_with_a_reason(tmp_p
         made.slots.rename(tmp_path / "gone")
         for seed in range(4):
             await made.send(chat := dialogue(300, 900, 2, seed=seed))
-        assert (await made.send(extended(chat, 100))).read < 150
+        assert (await made.send(extended(chat, 100))).read < resumed_limit(100)
         await eventually(lambda: "saves keep failing" in made.proxy.log())
 
 
@@ -178,7 +181,7 @@ async def test_a_cancel_in_the_middle_of_a_plan_leaves_the_engine_and_the_store_
             sending.cancel()
         await made.send(long)
         await made.send(OTHER)
-        assert (await made.send(extended(long, 100))).read < 150
+        assert (await made.send(extended(long, 100))).read < resumed_limit(100)
 
 
 async def test_a_changed_model_is_never_given_an_old_file(tmp_path):
@@ -204,7 +207,7 @@ async def test_a_slot_that_another_client_has_used_is_not_saved_and_that_is_repo
         assert made.files() == before
 
 
-async def return_to_a_parked_chat(made, length, direct):
+async def return_to_a_cached_chat(made, length, direct):
     chats = [dialogue(100, length, 2, seed=seed) for seed in range(4)]
     for chat in chats:
         await made.send(chat, direct=direct)
@@ -216,23 +219,23 @@ async def test_a_chat_in_the_prompt_cache_is_reused_no_worse_than_directly(tmp_p
     reused = {}
     for direct in (True, False):
         async with rig("attention", tmp_path / str(direct), ROOMY, ("--steer", steer)) as made:
-            reused[direct] = (await return_to_a_parked_chat(made, 900, direct)).reused
+            reused[direct] = (await return_to_a_cached_chat(made, 900, direct)).reused
             await made.send(OTHER, id_slot=1, max_tokens=7)
             async with aiohttp.ClientSession() as http, http.get(f"{made.engine.url}/slots") as slots:
                 assert (await slots.json())[1]["params"]["n_predict"] == 7
     assert reused[False] >= reused[True] > 800
 
 
-@pytest.mark.parametrize("kind", KINDS)
-async def test_against_a_roomy_prompt_cache_the_store_reads_no_more_than_a_direct_connection(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["hybrid", "window"])  # the test above has the attention model
+async def test_against_a_roomy_prompt_cache_the_store_prefills_no_more_than_a_direct_connection(tmp_path, kind):
     read = {}
     for direct in (True, False):
         async with rig(kind, tmp_path / str(direct), ROOMY) as made:
-            read[direct] = (await return_to_a_parked_chat(made, 1500, direct)).read
-    assert read[False] <= 1.05 * read[True] < 120
+            read[direct] = (await return_to_a_cached_chat(made, 1500, direct)).read
+    assert read[False] <= 1.05 * read[True] < resumed_limit(100)
 
 
-async def test_a_replica_that_has_lost_its_claim_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):
+async def test_a_replica_that_has_lost_its_lease_touches_no_file_and_still_answers(llama, tmp_path, monkeypatch):
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
     async with serving(
         Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store")

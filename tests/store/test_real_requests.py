@@ -7,14 +7,15 @@ import re
 import aiohttp
 import pytest
 
-from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token
-from benchmarks.store import dialogue, extended
 from rig.agents import say
+from rig.dialogues import dialogue, extended
 from rig.make_models import adapter_path, model_path, projector_path
 from rig.one_server import MOUNTED, ONE_SLOT, rig
 from rig.pictures import png_data_url
+from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token
 from rig.servers import counter
 from rig.tools import chat_template
+from tests.support.resuming import resumed_limit
 
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
 ON, OFF = [{"id": 0, "scale": 1.0}], [{"id": 0, "scale": 0.0}]
@@ -40,11 +41,11 @@ async def test_conversations_with_adapters_are_stored_apart_and_the_others_are_u
         for adapters in (ON, OFF):
             before = await made.engine.tokens_read()
             answers.append(await first_token(http, made.proxy.url, longer, lora=adapters, max_tokens=2))
-            assert await made.engine.tokens_read() - before < 150
+            assert await made.engine.tokens_read() - before < resumed_limit(100)
             wanted = await first_token(http, cold.url, longer, lora=adapters, max_tokens=2)
             assert difference(answers[-1], wanted) <= MARGIN * LEAST_NOISE
         assert difference(*answers) > 10 * MARGIN * LEAST_NOISE
-        assert (await made.send(extended(OTHER, 100))).read < 150
+        assert (await made.send(extended(OTHER, 100))).read < resumed_limit(100)
         assert warnings(made) == []
 
 
@@ -74,7 +75,7 @@ async def test_a_conversation_with_an_image_is_saved_and_restored_like_any_other
         for seed in range(3):
             await made.send(dialogue(60, 700, 1, seed=10 + seed))
             read = (await made.send(chat := extended(chat, 500, seed))).read
-            assert seed == 0 or read < 550
+            assert seed == 0 or read < resumed_limit(500)
         await made.send(OTHER)
         assert 590 < (await made.send(showing(2))).reused < 1_200
         assert warnings(made) == []
@@ -89,7 +90,7 @@ async def test_a_draft_model_s_state_survives_thinning(tmp_path):
         assert await counter(made.proxy.url, "milepost_thinned_bytes_total") > 0
         assert warnings(made) == []
     timings = answer["timings"]
-    assert timings["prompt_n"] < 150
+    assert timings["prompt_n"] < resumed_limit(100)
     assert timings["draft_n_accepted"] > 0.8 * timings["draft_n"] > 0
 
 
@@ -102,7 +103,7 @@ async def test_a_turn_just_after_the_engine_falls_asleep_is_restored(tmp_path):
             while not (await (await http.get("/props")).json())["is_sleeping"]:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
         answer = await post(made, "/v1/chat/completions", messages=extended(CHAT, 100), max_tokens=4)
-        assert answer["timings"]["prompt_n"] < 150
+        assert answer["timings"]["prompt_n"] < resumed_limit(100)
         assert warnings(made) == []
 
 
@@ -115,17 +116,17 @@ async def test_a_client_s_own_slot_is_respected_on_messages(tmp_path, fields):
         last = await made.send(extended(CHAT, 100), **fields)
         async with aiohttp.request("GET", f"{made.engine.url}/slots") as response:
             assert (await response.json())[1]["n_prompt_tokens"] == last.prompt + 3
-    assert (first.read, last.read < 150) == (first.prompt, True)
+    assert (first.read, last.read < resumed_limit(100)) == (first.prompt, True)
 
 
-async def test_usage_says_that_a_new_prompt_was_read(tmp_path):
+async def test_usage_says_that_a_new_prompt_was_prefilled(tmp_path):
     async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
         answer = await post(made, "/v1/chat/completions", messages=dialogue(1000, 6143, 6), max_tokens=4)
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_claude_code_s_sessions_share_their_tools_and_usage_says_what_was_read(tmp_path, stream):
+async def test_claude_code_s_sessions_share_their_tools_and_usage_says_what_was_prefilled(tmp_path, stream):
     rng = random.Random(1)
     tools = [{"name": f"t{n}", "description": say("", 800, rng)["content"], "input_schema": {}} for n in range(4)]
 

@@ -7,11 +7,12 @@ import stat
 import aiohttp
 import pytest
 
-from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token
-from benchmarks.store import dialogue, extended
 from milepost.core.slot_files import Weights
+from rig.dialogues import dialogue, extended
 from rig.make_models import adapter_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
+from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token
+from tests.support.resuming import resumed_limit
 
 CHAT, OTHER = dialogue(600, 1400, 2), dialogue(60, 700, 1, seed=3)
 LONGER = extended(CHAT, 50)
@@ -95,7 +96,7 @@ async def test_d9_a_file_made_while_an_adapter_was_switched_on_is_not_used_witho
         answers = [await first_token(http, url, LONGER, max_tokens=2) for url in (made.proxy.url, cold.url)]
         assert difference(*answers) <= MARGIN * LEAST_NOISE
         await made.send(OTHER)
-        assert (await made.send(extended(LONGER, 50))).read < 150
+        assert (await made.send(extended(LONGER, 50))).read < resumed_limit(50)
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -127,7 +128,7 @@ async def test_d17_two_mileposts_on_one_state_folder_and_one_slot_folder_keep_th
     await asyncio.gather(*(made.proxy.stop() for made in rigs))
     for made, chat in reversed([*zip(rigs, chats, strict=True)]):
         await made.proxy.start()
-        assert (await made.send(extended(chat, 50))).read < 150
+        assert (await made.send(extended(chat, 50))).read < resumed_limit(50)
 
 
 async def test_d17_two_mileposts_whose_backends_have_one_name_use_different_file_names(

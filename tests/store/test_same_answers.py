@@ -5,15 +5,15 @@ import random
 import aiohttp
 import pytest
 
-from benchmarks.faults import FAULTS, fault_run
-from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
-from benchmarks.store import extended
 from milepost.app import serving
 from milepost.config import Settings
 from milepost.engines.settings import backend_settings
 from milepost.store import older_builds
 from rig.agents import say
+from rig.dialogues import extended
+from rig.faults import FAULTS, fault_run
 from rig.one_server import ONE_SLOT
+from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
 
 
 @pytest.mark.parametrize(
@@ -27,9 +27,9 @@ async def test_random_traffic_gets_a_cold_engine_s_answers(tmp_path, kind, repli
 
 
 @pytest.mark.timeout(300)
-async def test_no_fault_fails_a_request_or_changes_an_answer(tmp_path):
+async def test_no_fault_of_redis_a_replica_or_a_backend_fails_a_bystander_or_changes_an_answer(tmp_path):
     found = await fault_run("hybrid", [*FAULTS], seconds=1, turns=4, folder=tmp_path)
-    assert (found["unexcused"], found["aborted"], found["claims"], found["same"]) == (0, 0, 0, True)
+    assert (found["unexcused"], found["aborted"], found["leases"], found["same"]) == (0, 0, 0, True)
     assert found["after"] >= 0.9 * found["before"]
 
 

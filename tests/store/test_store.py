@@ -107,7 +107,7 @@ async def test_at_a_real_size_a_full_list_is_saved_only_if_that_costs_less_than_
     assert ("save" in steps(state, turn("b"))) == saved
 
 
-async def test_nothing_is_saved_where_the_disk_is_no_faster_than_reading():
+async def test_nothing_is_saved_where_the_disk_is_no_faster_than_prefill():
     state = add(fleet(), "slots", sizes=FileSizes(0, 100_000))
     for _ in range(20):
         state.ledger.store.backends["slots"].measure_save(10**8, 2.0, time.time())
@@ -225,16 +225,17 @@ words = strategies.lists(strategies.integers(1, 3), min_size=1, max_size=6)
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(strategies.lists(words, unique_by=tuple, max_size=16), words, strategies.booleans())
 def test_the_index_finds_what_looking_at_every_file_would(saved, tokens, trimmable):
-    catalogue, asked = Catalogue(), prompt(tokens)
+    catalogue, incoming = Catalogue(), prompt(tokens)
     for number, each in enumerate(saved):
         catalogue.put(
             SlotFile(str(number), "v", Entry(prompt(each, last_message_end=len(each)), 0.0), 1, len(each), trimmable)
         )
     found, every = (
-        [file.reuse(asked) for file in among] for among in (catalogue.matching("v", asked), catalogue.files.values())
+        [file.reuse(incoming) for file in among]
+        for among in (catalogue.matching("v", incoming), catalogue.files.values())
     )
     assert max(found, default=0) == max(every, default=0)
-    assert [file.position for file in catalogue.chain("v", asked)] == sorted(
+    assert [file.position for file in catalogue.chain("v", incoming)] == sorted(
         len(e) for e in saved if tokens[: len(e)] == e
     )
 
@@ -246,6 +247,6 @@ def test_space_is_short_only_as_both_a_share_and_a_size(free, total, found):
     assert level(free * GIB, total * GIB) == found
 
 
-def test_low_memory_drops_files_only_if_they_are_in_it():
+def test_low_memory_drops_slot_files_only_if_their_folder_is_in_ram():
     assert (Gauges(memory="warning").pressure, Gauges(memory="warning").pause) == (None, True)
     assert Gauges(memory="warning", in_ram=True).pressure == "warning"

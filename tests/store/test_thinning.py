@@ -20,7 +20,7 @@ def catalogue_kept(positions, entry=ENTRY, **rules):
     ("policy", "middle"),
     [("lru", [8_000, 9_000, 10_000]), ("log", [5_000, 7_000, 9_000]), ("spread", [5_000, 7_000, 9_000])],
 )
-def test_each_policy_chooses_between_the_root_and_the_last_two(policy, middle):
+def test_each_policy_chooses_among_the_checkpoints_between_the_system_prompt_and_the_last_two(policy, middle):
     assert catalogue_kept(TURNS, policy=policy) == [1_000, *middle, 11_000, 11_996]
 
 
@@ -29,16 +29,16 @@ def test_spread_keeps_milestones_as_far_apart_as_the_engine_left_them():
     assert catalogue_kept([*milestones, *recent], policy="spread") == [*milestones, 4_800, 4_900]
 
 
-def test_the_root_is_the_system_prompt_s_end_and_not_the_engine_s_first():
+def test_thinning_keeps_the_checkpoint_at_the_system_prompt_s_end_and_not_the_engine_s_first():
     assert catalogue_kept([798, *TURNS], capacity=3) == [1_000, 11_000, 11_996]
 
 
-def test_a_checkpoint_well_inside_the_system_prompt_stays_beside_the_root():
+def test_a_checkpoint_well_inside_the_system_prompt_stays_beside_the_checkpoint_at_its_end():
     assert catalogue_kept([300, *TURNS], capacity=4) == [300, 1_000, 11_000, 11_996]
 
 
 @pytest.mark.parametrize(("tail", "capacity", "stays"), [(False, 6, False), (True, 6, True), (True, 4, False)])
-def test_the_tail_stays_only_if_asked_for_and_goes_first(tail, capacity, stays):
+def test_a_tail_checkpoint_stays_only_if_configured_and_is_evicted_first(tail, capacity, stays):
     found = catalogue_kept([1_000, 2_000, 11_484, 11_800, 11_996], tail=tail, capacity=capacity)
     assert found == [1_000, 2_000, *[11_484] * stays, 11_800, 11_996]
 

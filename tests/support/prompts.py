@@ -20,16 +20,16 @@ def prompt(tokens, **positions):
     return Prompt(keys, array("I", range(len(tokens) + 1)), **positions)
 
 
-def ask(tokens, **positions):
+def request_for(tokens, **positions):
     return RoutingRequest(prompt(tokens, **positions))
 
 
-def read(mirror, asked, cached=None, reply=0, hint=None):
+def prefill(mirror, request, cached=None, output=0, hint=None):
     """Put one request through a mirror. The ticket serves as the clock."""
     ticket = next(_tickets)
-    mirror.begin(ticket, asked, hint, ticket)
-    mirror.finish(ticket, Usage(asked.prompt.tokens, reply, cached), ticket)
+    mirror.begin(ticket, request, hint, ticket)
+    mirror.finish(ticket, Usage(request.prompt.tokens, output, cached), ticket)
 
 
 def reuse(mirror, tokens, **positions):
-    return mirror.match(ask(tokens, **positions))[0].reuse
+    return mirror.match(request_for(tokens, **positions))[0].reuse

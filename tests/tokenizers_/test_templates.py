@@ -26,7 +26,7 @@ def test_a_system_prompt_joins_the_first_message_where_there_is_no_such_role():
     assert template.render([{"role": "system", "content": "Rules"}, USER, USER]) == "Rules\nHi;Hi;"
 
 
-def test_a_last_reply_is_left_open():
+def test_a_final_assistant_message_is_rendered_open_for_continuation():
     assert ChatTemplate(PLAIN).render([USER, {"role": "assistant", "content": "Well"}]) == "[user]Hi[go]Well"
 
 
@@ -44,7 +44,7 @@ def test_a_tool_prepared_once_is_still_written_in_each_style_asked_for():
     assert first == finish(template.render_in_steps([USER], tools, {}, known=prepared))[0] == '{"a": 1}{\n "a": 1\n}'
 
 
-def test_requests_with_tools_take_the_second_template():
+def test_requests_with_tools_take_the_tool_use_template():
     template = ChatTemplate("plain", tool_source="tools")
     assert (template.render([USER]), template.render([USER], [{"a": 1}])) == ("plain", "tools")
 

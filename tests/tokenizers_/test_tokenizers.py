@@ -46,13 +46,13 @@ async def test_a_tokenizer_that_starts_every_text_with_a_space_is_not_cut_betwee
     assert not (await Vocabulary.discover(Spacing(), "")).has_seams
 
 
-def test_a_layout_is_learned_from_one_sample(model, vocabulary):
+def test_a_template_s_layout_is_learned_from_one_sample(model, vocabulary):
     layout = Layout.learn(model[1].render(SAMPLE), vocabulary)
     assert layout == Layout(("<|im_start|>",), "<|im_start|>user", "<|im_start|>assistant", "<|im_start|>assistant\n")
     assert Layout.learn("a template that drops the messages", vocabulary) == Layout()
 
 
-async def test_a_folder_may_have_a_template_file_and_ask_for_bos(folder, tmp_path):
+async def test_a_tokenizer_folder_may_have_a_template_file_and_require_bos(folder, tmp_path):
     shutil.copy(folder / "tokenizer.json", tmp_path)
     config = {"add_bos_token": True, "bos_token": {"content": "<|im_start|>"}, "chat_template": "old"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
@@ -64,17 +64,17 @@ async def test_a_folder_may_have_a_template_file_and_ask_for_bos(folder, tmp_pat
 
 @pytest.mark.parametrize(("batched", "calls"), [(True, 1), (False, 3)])
 async def test_the_engine_is_asked_for_several_texts_at_once(batched, calls):
-    asked = []
+    contents = []
 
     async def post(_, body):
-        asked.append(content := json.loads(body)["content"])
+        contents.append(content := json.loads(body)["content"])
         items = content if isinstance(content, list) else [content]
         return {"tokens": [token for item in items for token in (item.encode() if isinstance(item, str) else [item])]}
 
     tokenizer = EngineTokenizer(SimpleNamespace(post=post))
     tokenizer.batched = batched
     results = await tokenizer.encode(["ab", "", "c"])
-    assert ([ids.tolist() for ids in results], len(asked)) == ([[97, 98], [], [99]], calls)
+    assert ([ids.tolist() for ids in results], len(contents)) == ([[97, 98], [], [99]], calls)
 
 
 def test_a_rank_file_that_would_make_tiktoken_panic_is_refused(tmp_path):

@@ -6,7 +6,6 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
-from benchmarks.store import dialogue
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.core.entry import ATTENTION, HYBRID, Entry
@@ -18,10 +17,11 @@ from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.llamacpp.slot_file import thin
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.settings import backend_settings
+from rig.dialogues import dialogue
 from rig.one_server import ONE_SLOT, Rig
-from tests.support.prompts import ask, read, reuse, text
+from tests.support.prompts import prefill, request_for, reuse, text
 
-A, B, C, ROOT = text("a", 12_000), text("b", 12_000), text("c", 12_000), text("r", 2_000)
+A, B, C, SYSTEM = text("a", 12_000), text("b", 12_000), text("c", 12_000), text("r", 2_000)
 
 
 def unconfigured(n_slots):
@@ -39,8 +39,8 @@ def mirror_of(slots, kind=ATTENTION, **rules):
     return mirror
 
 
-def offers(mirror, tokens, **positions):
-    return mirror.match(replace(ask(tokens, **positions), steer=True))
+def candidates(mirror, tokens, **positions):
+    return mirror.match(replace(request_for(tokens, **positions), steer=True))
 
 
 def lengths(mirror):
@@ -50,13 +50,13 @@ def lengths(mirror):
 @pytest.mark.parametrize(("old_build", "deep"), [(False, 0), (True, 8_192)])
 def test_a_hybrid_resumes_near_the_end_and_only_an_old_build_has_periodic_checkpoints(old_build, deep):
     mirror = mirror_of(1, HYBRID, old_build=old_build)
-    read(mirror, ask(A[:11_000]))
+    prefill(mirror, request_for(A[:11_000]))
     assert [reuse(mirror, A[:at] + B[:20]) for at in (10_999, 10_995, 9_000, 8_000)] == [10_996, 10_484, deep, 0]
 
 
 def test_the_first_and_the_last_user_message_get_checkpoints_and_others_only_a_step_apart():
     mirror = mirror_of(1, HYBRID, min_step=3_000)
-    read(mirror, replace(ask(A[:11_000]), user_starts=range(1_000, 11_000, 1_000)))
+    prefill(mirror, replace(request_for(A[:11_000]), user_starts=range(1_000, 11_000, 1_000)))
     assert [each.position for each in mirror.memory.slots[0].entry.checkpoints] == [
         1_000,
         5_000,
@@ -70,40 +70,46 @@ def test_the_first_and_the_last_user_message_get_checkpoints_and_others_only_a_s
 def test_the_prompt_cache_keeps_a_conversation_through_a_side_request():
     for prompt_cache, kept in ((True, 3_000), (False, 0)):
         mirror = mirror_of(1, prompt_cache=prompt_cache)
-        read(mirror, ask(A[:3_000]))
-        read(mirror, ask(B[:300]))
+        prefill(mirror, request_for(A[:3_000]))
+        prefill(mirror, request_for(B[:300]))
         assert reuse(mirror, A) == kept
 
 
 def test_a_chat_is_spared_by_naming_an_empty_slot_or_by_a_scrub_that_copies_it_to_the_prompt_cache():
     mirror = mirror_of(2, saves_idle=True)
-    read(mirror, ask(ROOT + A[:500]), hint=0)
+    prefill(mirror, request_for(SYSTEM + A[:500]), hint=0)
     found = {
-        (offer.hint, offer.scrub): (offer.reuse, [loss.tokens for loss in offer.losses if not loss.cached])
-        for offer in offers(mirror, ROOT + B[:100])
+        (candidate.hint, candidate.scrub): (
+            candidate.reuse,
+            [loss.tokens for loss in candidate.losses if not loss.cached],
+        )
+        for candidate in candidates(mirror, SYSTEM + B[:100])
     }
     assert found == {(None, None): (2_000, [500]), (0, None): (2_000, [500]), (1, None): (0, []), (0, 1): (2_000, [])}
 
 
 def test_only_a_scrub_brings_back_a_chat_whose_system_prompt_is_most_of_the_slot():
     mirror = mirror_of(1)
-    for tokens in (ROOT + A[:500], C[:100]):
-        read(mirror, ask(tokens))
-    mirror.load(0, Entry(ask(ROOT + B[:100]).prompt, 0.0))
-    assert {offer.scrub: offer.reuse for offer in offers(mirror, ROOT + A[:600])} == {None: 2_000, 0: 2_500}
+    for tokens in (SYSTEM + A[:500], C[:100]):
+        prefill(mirror, request_for(tokens))
+    mirror.load(0, Entry(request_for(SYSTEM + B[:100]).prompt, 0.0))
+    assert {candidate.scrub: candidate.reuse for candidate in candidates(mirror, SYSTEM + A[:600])} == {
+        None: 2_000,
+        0: 2_500,
+    }
 
 
 def test_no_slot_is_named_while_a_request_runs_whose_slot_is_unsure():
     mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
-    mirror.begin(1, replace(ask(A[:500]), steer=True), None, 0)
-    assert {offer.hint for offer in offers(mirror, B[:500])} == {None}
+    mirror.begin(1, replace(request_for(A[:500]), steer=True), None, 0)
+    assert {candidate.hint for candidate in candidates(mirror, B[:500])} == {None}
     mirror.finish(1, Usage(500, slot_lengths=[500, 0, 0]), 1)
-    assert offers(mirror, B[:500])[0].hint == 1
+    assert candidates(mirror, B[:500])[0].hint == 1
 
 
 def test_the_lengths_that_are_read_back_show_where_a_request_ran_and_what_else_is_there():
     mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
-    mirror.begin(1, ask(A[:500]), None, 0)
+    mirror.begin(1, request_for(A[:500]), None, 0)
     mirror.finish(1, Usage(500, 4, slot_lengths=[9_000, 0, 503]), 1)
     assert lengths(mirror) == [None, None, 503]
     assert [slot.unknown for slot in mirror.memory.slots] == [True, False, False]
@@ -112,8 +118,8 @@ def test_the_lengths_that_are_read_back_show_where_a_request_ran_and_what_else_i
 @pytest.mark.parametrize("seen_first", [[510, 500], [None, 500]], ids=["both have ended", "one still runs"])
 def test_two_requests_that_took_each_other_s_slots_are_put_right(seen_first):
     mirror = mirror_of(2)
-    mirror.begin(1, ask(A[:500]), None, 0)
-    mirror.begin(2, ask(B[:510]), None, 0)
+    mirror.begin(1, request_for(A[:500]), None, 0)
+    mirror.begin(2, request_for(B[:510]), None, 0)
     mirror.finish(1, Usage(500, slot_lengths=seen_first), 1)
     mirror.finish(2, Usage(510, slot_lengths=[510, 500]), 2)
     assert lengths(mirror) == [510, 500]
@@ -121,26 +127,26 @@ def test_two_requests_that_took_each_other_s_slots_are_put_right(seen_first):
 
 def test_a_miscounted_prompt_is_kept_at_the_engine_s_length():
     mirror = mirror_of(1, HYBRID)
-    mirror.begin(1, ask(A[:2_000]), None, 0)
+    mirror.begin(1, request_for(A[:2_000]), None, 0)
     mirror.finish(1, Usage(2_000, 4, 0, counted=2_007), 1)
     entry = mirror.memory.slots[0].entry
     assert (entry.length, entry.checkpoints[-1].position, entry.exact) == (2_010, 2_003, False)
 
 
-def test_a_busy_slot_is_offered_with_what_it_will_hold():
+def test_a_busy_slot_is_a_candidate_with_the_prompt_that_it_will_hold():
     mirror = mirror_of(1)
-    mirror.begin(7, ask(A[:3_000]), None, 0)
-    assert [(offer.after, offer.reuse) for offer in mirror.match(ask(A))] == [(7, 3_000)]
+    mirror.begin(7, request_for(A[:3_000]), None, 0)
+    assert [(candidate.after, candidate.reuse) for candidate in mirror.match(request_for(A))] == [(7, 3_000)]
 
 
 def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_hit():
     mirror = mirror_of(1)
     for name in "abcde":
-        read(mirror, ask(text(name, 2_000)))
-    read(mirror, ask(A[:2_100]), cached=0)
+        prefill(mirror, request_for(text(name, 2_000)))
+    prefill(mirror, request_for(A[:2_100]), cached=0)
     assert (reuse(mirror, B), reuse(mirror, text("e", 2_100))) == (0, 2_000)
     learnt = mirror.memory.limit.capacity
-    read(mirror, ask(B[:2_100]), cached=2_000)
+    prefill(mirror, request_for(B[:2_100]), cached=2_000)
     assert mirror.memory.limit.capacity > learnt
 
 
@@ -153,37 +159,37 @@ def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_sl
             outcome = Usage(60, cached=rng.choice((0, 50)), slot_lengths=seen)
             mirror.finish(running.pop(rng.randrange(len(running))), outcome, now)
         else:
-            mirror.begin(now, ask(ROOT[:50] + text(rng.choice("abcdef"), 10)), None, now)
+            mirror.begin(now, request_for(SYSTEM[:50] + text(rng.choice("abcdef"), 10)), None, now)
             running.append(now)
         assert sorted(slot.ticket for slot in mirror.memory.slots if slot.ticket is not None) == running
 
 
 def test_a_count_reveals_a_checkpoint_in_the_system_prompt_that_the_mirror_had_missed():
     mirror = mirror_of(1, HYBRID, prompt_cache=False)
-    read(mirror, ask(ROOT + A[:100], system_end=2_000), cached=0)
-    assert reuse(mirror, ROOT + C[:900]) == 1_584
-    read(mirror, ask(ROOT + B[:900], system_end=2_000), cached=1_990)
-    assert reuse(mirror, ROOT + C[:900]) == 1_990
+    prefill(mirror, request_for(SYSTEM + A[:100], system_end=2_000), cached=0)
+    assert reuse(mirror, SYSTEM + C[:900]) == 1_584
+    prefill(mirror, request_for(SYSTEM + B[:900], system_end=2_000), cached=1_990)
+    assert reuse(mirror, SYSTEM + C[:900]) == 1_990
 
 
 def test_a_miss_that_still_found_the_system_prompt_casts_no_doubt_on_other_chats():
     mirror = mirror_of(2)
-    read(mirror, ask(ROOT + A[:5_000]), hint=0)
-    read(mirror, ask(ROOT + B[:5_000]), hint=1)
-    read(mirror, ask(ROOT + A[:5_100]), cached=2_000)
-    assert reuse(mirror, ROOT + B) == 7_000
+    prefill(mirror, request_for(SYSTEM + A[:5_000]), hint=0)
+    prefill(mirror, request_for(SYSTEM + B[:5_000]), hint=1)
+    prefill(mirror, request_for(SYSTEM + A[:5_100]), cached=2_000)
+    assert reuse(mirror, SYSTEM + B) == 7_000
 
 
 def test_a_checkpoint_just_short_of_the_match_is_no_sign_that_the_model_can_rewind():
     mirror = LlamaMirror(1, SlotRules(), MemoryTypeEstimator([ATTENTION, HYBRID]))
-    read(mirror, ask(A[:2_000]), cached=0)
-    read(mirror, ask(A[:1_490] + B[:500]), cached=1_484)
+    prefill(mirror, request_for(A[:2_000]), cached=0)
+    prefill(mirror, request_for(A[:1_490] + B[:500]), cached=1_484)
     assert mirror.memory_type.current == HYBRID
 
 
-def test_a_request_that_outlives_a_restart_leaves_nothing():
+def test_a_request_that_outlives_an_engine_restart_leaves_nothing_in_the_mirror():
     mirror = unconfigured(1)
-    mirror.begin(1, ask(A), None, 0)
+    mirror.begin(1, request_for(A), None, 0)
     mirror.clear()
     mirror.finish(1, Usage(len(A)), 1)
     assert list(mirror.entries()) == []
@@ -223,24 +229,24 @@ def traffic(rng, requests):
         ("hybrid", ("-np", "2", "-sps", "0"), 2),
     ],
 )
-async def test_it_learns_a_real_server_without_being_told_its_flags(llama, kind, flags, slots):
+async def test_the_mirror_learns_a_real_llama_server_without_being_told_the_flags(llama, kind, flags, slots):
     server = await llama(kind, *flags)
     mirror = unconfigured(slots)
     rng, right = random.Random(5), []
     async with aiohttp.ClientSession(server.url) as http:
         for number, tokens in enumerate(traffic(rng, 70)):
-            asked = replace(ask(tokens), steer=True)
-            choices = mirror.match(asked)
-            offer = rng.choice(choices) if rng.random() < 0.3 else choices[0]
-            if offer.scrub is not None:
-                await complete(http, [5], offer.scrub, 0)
-                mirror.scrub(offer.scrub)
-            mirror.begin(number, asked, offer.hint, number)
-            cached = await complete(http, tokens, offer.hint, 2)
+            request = replace(request_for(tokens), steer=True)
+            choices = mirror.match(request)
+            candidate = rng.choice(choices) if rng.random() < 0.3 else choices[0]
+            if candidate.scrub is not None:
+                await complete(http, [5], candidate.scrub, 0)
+                mirror.scrub(candidate.scrub)
+            mirror.begin(number, request, candidate.hint, number)
+            cached = await complete(http, tokens, candidate.hint, 2)
             async with http.get("/slots") as response:
-                seen = [slot.get("n_prompt_tokens", 0) for slot in await response.json()] if offer.read_back else ()
+                seen = [slot.get("n_prompt_tokens", 0) for slot in await response.json()] if candidate.read_back else ()
             mirror.finish(number, Usage(len(tokens), 2, cached, slot_lengths=seen), number)
-            right.append(abs(offer.reuse - cached) <= 4)
+            right.append(abs(candidate.reuse - cached) <= 4)
     assert sum(right[30:]) >= 36, "".join(".X"[not each] for each in right)
 
 
@@ -254,7 +260,7 @@ async def complete(http, tokens, slot, n_predict):
 @pytest.mark.parametrize(
     "flags", [("--checkpoint-min-step", 8192), ("--checkpoint-min-step", 300, "--ctx-checkpoints", 8)]
 )
-async def test_it_predicts_the_checkpoints_that_a_real_server_writes_into_its_file(llama, tmp_path, flags):
+async def test_the_mirror_predicts_the_checkpoints_that_a_real_llama_server_saves(llama, tmp_path, flags):
     server = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path, *flags)
     told = dict(zip(("checkpoint_min_step", "ctx_checkpoints"), flags[1::2], strict=False))
     async with serving(Settings((backend_settings(url=server.url, name="A", cache_ram=0, **told),), port=0)) as proxy:

@@ -11,24 +11,24 @@ from milepost.engines.llamacpp.prompt_cache import LOAD_FROM, MOST_ENTRIES, Limi
 from tests.support.prompts import prompt, text
 
 
-def common(asked, entry):
-    return entry.common(asked)
+def common(incoming, entry):
+    return entry.common(incoming)
 
 
 def contains(longer, shorter):
     return longer.prompt.keys.startswith(shorter.prompt.keys)
 
 
-def consult(listed, held, asked, capacity):
+def consult(listed, held, incoming, capacity):
     """Saves `held`, and gives what is loaded in its place."""
     if held and held.length <= capacity and not any(contains(entry, held) for entry in listed):
         listed[:] = [*(entry for entry in listed if not contains(held, entry)), held]
     while sum(entry.length for entry in listed) > capacity:
         del listed[0]
     best = None
-    most, share = (held.common(asked), held.common(asked) / held.length) if held else (0, -1)
+    most, share = (held.common(incoming), held.common(incoming) / held.length) if held else (0, -1)
     for entry in listed:
-        match = entry.common(asked)
+        match = entry.common(incoming)
         if match > most and match / entry.length > share and match / entry.length >= LOAD_FROM:
             best, most, share = entry, match, match / entry.length
     listed[:] = [entry for entry in listed if entry is not best]
@@ -37,20 +37,20 @@ def consult(listed, held, asked, capacity):
 
 @pytest.mark.parametrize("capacity", [10, 150, 600, 10**9])
 @pytest.mark.parametrize("seed", range(5))
-def test_it_keeps_and_loads_what_the_engine_would(seed, capacity):
+def test_the_mirrored_prompt_cache_keeps_and_loads_what_llama_cpp_would(seed, capacity):
     rng, cache, listed, held, limit = random.Random(seed), PromptCache(), [], None, Limit(capacity)
     chats = [text(rng.choice("rs"), 20) for _ in range(8)]
     for _ in range(200):
         number = rng.randrange(len(chats))
         kept = chats[number][: rng.randrange(1, len(chats[number]))] if rng.random() < 0.2 else chats[number]
         chats[number] = [*kept, *rng.sample(range(1, 10**6), rng.randint(1, 15))]
-        asked = prompt(chats[number])
+        incoming = prompt(chats[number])
         cache = cache.save(held, limit, output_reused=True) if held else cache
-        found = cache.better(held, asked, partial(common, asked), limit)
+        found = cache.better(held, incoming, partial(common, incoming), limit)
         cache = cache.without([found.entry] if found else [])
-        assert (found and found.entry) is consult(listed, held, asked, capacity)
+        assert (found and found.entry) is consult(listed, held, incoming, capacity)
         assert list(cache.surviving(limit)) == listed
-        held = Entry(asked, 0)
+        held = Entry(incoming, 0)
     assert list(PromptCache.of(cache.listed(), limit).surviving(limit)) == listed
 
 
@@ -59,13 +59,13 @@ def test_a_full_cache_forgets_its_oldest_and_compares_a_stranger_with_two_entrie
     for entry in entries:
         cache = cache.save(entry, Limit(), output_reused=True)
     assert list(cache.entries) == entries[10:]
-    compared, asked = [], prompt([100, 7, 7])
-    assert cache.better(None, asked, lambda entry: compared.append(entry) or entry.common(asked), Limit()) is None
+    compared, incoming = [], prompt([100, 7, 7])
+    assert cache.better(None, incoming, lambda entry: compared.append(entry) or entry.common(incoming), Limit()) is None
     assert len(compared) == 2
 
 
 @pytest.mark.parametrize(("output_reused", "kept"), [(True, 1), (False, 2)])
-def test_a_turn_replaces_the_one_before_only_if_its_reply_came_back(output_reused, kept):
+def test_a_turn_replaces_the_previous_entry_only_if_the_output_came_back(output_reused, kept):
     cache = PromptCache()
     for length in (100, 200):
         cache = cache.save(Entry(prompt(text("a", length)), 0, output=5), Limit(), output_reused)

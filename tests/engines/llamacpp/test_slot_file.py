@@ -8,11 +8,11 @@ from itertools import count
 import aiohttp
 import pytest
 
-from benchmarks.same_answers import LEAST_NOISE, MARGIN, difference
 from milepost.engines.llamacpp import slot_file
 from milepost.engines.llamacpp.slot_file import LIST_MAGIC, thin
 from rig.make_models import model_path
 from rig.one_server import ONE_SLOT
+from rig.same_answers import LEAST_NOISE, MARGIN, difference
 
 TOKENS = random.Random(1).choices(range(100, 40_000), k=3_000)
 BRANCH = [*TOKENS[:1_700], 7, 8, 9]
@@ -62,7 +62,7 @@ async def test_a_thinned_file_restores_whole_and_resumes_from_what_was_kept(llam
     assert difference(answer, cold) <= MARGIN * LEAST_NOISE
 
 
-async def test_a_kill_at_any_write_leaves_a_file_that_gives_the_right_answer(llama, tmp_path, monkeypatch):
+async def test_a_kill_at_any_write_of_thinning_leaves_a_file_that_gives_the_right_answer(llama, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass
 
@@ -99,7 +99,7 @@ async def test_a_kill_at_any_write_leaves_a_file_that_gives_the_right_answer(lla
     assert resumed == [1_283, *[0] * (len(resumed) - 2), 1_195]
 
 
-async def test_a_layout_that_is_not_known_is_left_whole(llama, tmp_path):
+async def test_a_slot_file_of_unknown_layout_is_left_whole(llama, tmp_path):
     await Slot(await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)).fill("f")
     data = (path := tmp_path / "f").read_bytes()
     later_version = data.replace(LIST_MAGIC, b"SCKP\2\0\0\0")

@@ -9,10 +9,10 @@ from contextlib import suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from benchmarks.clients.backend import OffScript, ScriptedBackend
-from benchmarks.clients.programs import Client
-from benchmarks.clients.recording import Request
-from benchmarks.clients.script import Session
+from rig.clients.backend import OffScript, ScriptedBackend
+from rig.clients.programs import Client
+from rig.clients.recording import Request
+from rig.clients.script import Session
 from rig.servers import LOOPBACK
 
 TURN_SECONDS = 120

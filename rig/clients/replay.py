@@ -9,9 +9,9 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.clients.programs import MODEL
-from benchmarks.clients.recording import Request
-from benchmarks.clients.streams import Json
+from rig.clients.programs import MODEL
+from rig.clients.recording import Request
+from rig.clients.streams import Json
 from rig.servers import Argument, LlamaServer, MilepostServer
 from rig.tools import chat_template
 

@@ -14,12 +14,12 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.clients.programs import CLIENTS
-from benchmarks.clients.record import record
-from benchmarks.clients.recording import Request, load, save
-from benchmarks.clients.replay import ARMS, ratios, replay
-from benchmarks.clients.script import full_sessions, short_sessions
 from benchmarks.report import Row, print_json, print_table
+from rig.clients.programs import CLIENTS
+from rig.clients.record import record
+from rig.clients.recording import Request, load, save
+from rig.clients.replay import ARMS, ratios, replay
+from rig.clients.script import full_sessions, short_sessions
 
 RATIO_HEADINGS = {"milepost": "Milepost / best direct", "store": "Store / best direct"}
 

@@ -1,4 +1,4 @@
-"""The benchmark on real clients: Claude Code, Codex and OpenCode.
+"""This package runs real clients: Claude Code, Codex and OpenCode.
 
 A *script* says what the model answers at each step of a *session*, which is one user's work on one project.
 Each client runs two sessions against a backend that follows the script, and really runs the tools that it is told to.

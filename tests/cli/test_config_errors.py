@@ -1,4 +1,4 @@
-"""Every mistake gets one line that names it, status 2, and no echo of a secret."""
+"""Every configuration error gets one line that names it, status 2, and no echo of a secret."""
 
 import shlex
 from pathlib import Path
@@ -61,7 +61,7 @@ def complaint(capsys):
         ("demo --kep", "did you mean --keep?"),
     ],
 )
-def test_on_the_command_line(complaint, command, expected):
+def test_a_wrong_flag_gets_one_line_that_names_the_error(complaint, command, expected):
     assert expected in complaint(command)
 
 
@@ -90,12 +90,12 @@ def test_on_the_command_line(complaint, command, expected):
         (TABLE + 'ca-file = "m.toml"', "holds no PEM certificate"),
     ],
 )
-def test_in_the_config_file(complaint, text, expected):
+def test_a_wrong_config_file_gets_one_line_that_names_the_error(complaint, text, expected):
     Path("m.toml").write_bytes(text.encode("latin-1"))
     assert expected in complaint("serve --config m.toml")
 
 
-def test_in_a_variable(complaint, monkeypatch):
+def test_a_wrong_environment_variable_gets_one_line_that_names_the_error(complaint, monkeypatch):
     monkeypatch.setenv("MILEPOST_STEER", "hint")
     line = complaint("serve --backend x")
     assert line.startswith("milepost: MILEPOST_STEER: 'hint'")

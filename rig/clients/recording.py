@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.clients.streams import Json
+from rig.clients.streams import Json
 
 Kind = Literal["main", "subagent", "side"]
 

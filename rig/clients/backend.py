@@ -9,10 +9,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from benchmarks.clients.programs import Client
-from benchmarks.clients.recording import Kind, Request
-from benchmarks.clients.script import Delegate, Turn
-from benchmarks.clients.streams import WRITERS, Reply, event_stream
+from rig.clients.programs import Client
+from rig.clients.recording import Kind, Request
+from rig.clients.script import Delegate, Turn
+from rig.clients.streams import WRITERS, Reply, event_stream
 from rig.servers import LOOPBACK
 
 CONNECTION_HEADERS = {"connection", "content-encoding", "content-length", "host", "transfer-encoding"}

@@ -9,9 +9,9 @@ import shlex
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from benchmarks.clients.install import NpmPackage
-from benchmarks.clients.script import Action, Delegate, Edit, Read, Shell
-from benchmarks.clients.streams import ToolCall
+from rig.clients.install import NpmPackage
+from rig.clients.script import Action, Delegate, Edit, Read, Shell
+from rig.clients.streams import ToolCall
 
 MODEL = "tiny"
 

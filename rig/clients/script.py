@@ -4,7 +4,7 @@ import shlex
 import sys
 from dataclasses import dataclass
 
-from benchmarks.clients.projects import BUG, FIX, RAILWAY, SHOP, Project
+from rig.clients.projects import BUG, FIX, RAILWAY, SHOP, Project
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from rig.simulated import ANSWER, conversation, rigged, say
 
 SIDE = {"x-claude-code-request-class": "auxiliary"}
 TURNS = conversation(3_000, [1_000] * 20, "agent")
-PARKING = {"conversation_cache_mib": 8192, "conversation_cache_slots": 2}
+CONVERSATION_CACHE = {"conversation_cache_mib": 8192, "conversation_cache_slots": 2}
 
 
 def strata(told=None, **rules):
@@ -32,10 +32,10 @@ def edit(turn):
         ({"tail": True, "chunk": 512}, {"prompt_cache_tail": True, "prefill": 512}),
         ({"shortest_root": 0, "checkpoints": 3}, {"prompt_cache_root": 0, "prompt_cache": 3}),
         ({"checkpoints": 0}, {"prompt_cache": 0}),
-        ({"parked": 2}, PARKING),
+        ({"parked": 2}, CONVERSATION_CACHE),
     ],
 )
-async def test_predictions_follow_the_engine_through_turns_retries_edits_and_switches(rules, told):
+async def test_predictions_follow_strata_through_turns_retries_edits_and_switches(rules, told):
     rng, served = random.Random(3), []
     chats = [[say("system", 3_000, "shared")] for _ in range(3)]
     async with rigged(strata(told, **rules)) as rig:
@@ -68,7 +68,7 @@ async def test_a_long_history_that_arrives_at_once_is_pinned_in_its_middle_by_me
     assert hints(backend[0]) == {"strata_prefix": {"messages": 20}}
 
 
-async def test_a_hint_disturbs_no_other_byte():
+async def test_a_strata_hint_disturbs_no_other_byte_of_the_body():
     body = b'{ "messages" :' + json.dumps(TURNS[0]).encode() + b', "temperature":1.0e0,"x":"\\u00e9" }\n'
     async with rigged(backend := strata()) as rig:
         await rig.http.post(f"{rig.proxy.url}/v1/chat/completions", data=body, headers=SIDE)
@@ -76,8 +76,8 @@ async def test_a_hint_disturbs_no_other_byte():
 
 
 @pytest.mark.parametrize(("headers", "reused"), [(SIDE, 4_008), ({}, 0)])
-async def test_marked_side_requests_do_not_push_a_conversation_out_of_the_parking(headers, reused):
-    async with rigged(strata(PARKING, parked=2)) as rig:
+async def test_marked_side_requests_do_not_push_a_conversation_out_of_strata_s_conversation_cache(headers, reused):
+    async with rigged(strata(CONVERSATION_CACHE, parked=2)) as rig:
         await rig.chat(TURNS[0])
         for number in range(4):
             await rig.chat(conversation(100, [300], number)[0], headers)
@@ -99,14 +99,14 @@ async def test_a_clients_hints_win_now_and_for_as_long_as_its_pin_lasts():
     assert branch.error < 0.01
 
 
-@pytest.mark.parametrize("told", [PARKING, {"prompt_cache_policy": "log"}, {"prompt_cache": 3}])
+@pytest.mark.parametrize("told", [CONVERSATION_CACHE, {"prompt_cache_policy": "log"}, {"prompt_cache": 3}])
 async def test_nothing_is_pinned_where_a_pin_could_cost_more_than_it_saves(told):
     async with rigged(backend := strata(told)) as rig:
         await rig.chat(TURNS[-1])
     assert hints(backend[0]) == {}
 
 
-async def test_an_unload_clears_the_mirror():
+async def test_unloading_strata_s_model_clears_the_mirror():
     async with rigged(backend := strata()) as rig:
         await rig.chat(TURNS[0])
         backend[0].unload()

@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from benchmarks.store import dialogue, extended
 from rig.agents import say
+from rig.dialogues import dialogue, extended
 from rig.engines import LlamaEngine, SlotCache
 from rig.one_server import Rig, rig
 from rig.simulated import conversation, rigged
+from tests.support.resuming import resumed_limit
 
 SYSTEM = say("system", 6_000, random.Random(1))
 
@@ -35,16 +36,16 @@ async def test_two_conversations_that_share_a_system_prompt_get_a_slot_each(llam
 async def test_new_conversations_that_never_return_share_the_system_prompt_as_they_would_directly(tmp_path):
     async with rig("hybrid", tmp_path, ("-np", 4), flags=()) as made:
         reads = [(await made.send([SYSTEM, say("user", 300, random.Random(seed))])).read for seed in range(6)]
-    assert max(reads[1:]) < 320
+    assert max(reads[1:]) < resumed_limit(300)
 
 
-async def test_a_marked_side_request_s_slot_is_the_one_that_the_next_takes():
+async def test_marked_side_requests_reuse_each_other_s_slot_and_spare_the_chat():
     chat, side = conversation(500, [1_000] * 3, "chat"), {"x-claude-code-request-class": "auxiliary"}
     async with rigged((LlamaEngine(SlotCache(2)), {"cache_ram": 0})) as simulated:
-        await simulated.chat(chat[0])
+        first = await simulated.chat(chat[0])
         for number in range(3):
             await simulated.chat(conversation(100, [2_000], number)[0], side)
-        assert (await simulated.chat(chat[1])).reused > 1_490
+        assert (await simulated.chat(chat[1])).reused >= first.tokens
 
 
 async def test_after_milepost_restarts_conversations_are_found_in_the_slots_that_they_were_left_in(tmp_path):
@@ -55,7 +56,7 @@ async def test_after_milepost_restarts_conversations_are_found_in_the_slots_that
         await made.proxy.restart()
         for seed in range(3):
             chats = [extended(chat, 100, seed) for chat in chats]
-            assert max([(await made.send(chat)).read for chat in chats]) < 110
+            assert max([(await made.send(chat)).read for chat in chats]) < resumed_limit(100)
 
 
 async def test_what_was_learnt_of_an_engine_s_flags_is_forgotten_when_it_restarts():
