@@ -10,7 +10,7 @@ help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
 	@echo "make test     run the tests                          (ARGS='-k retention' picks some)"
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
-	@echo "make vllm     install vLLM (3 GB), test and measure on it (ARGS go to benchmarks.crowd)"
+	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
 	@echo "make settings rewrite the tables of settings in docs/"
@@ -30,7 +30,7 @@ bench: $(VENV)/.dev engines
 vllm: $(VENV)/.dev
 	@sh scripts/install-vllm.sh $(BIN)/python
 	$(BIN)/pytest tests/vllm
-	$(BIN)/python -m benchmarks.crowd $(ARGS)
+	$(BIN)/python -m benchmarks.everything crowd
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
