@@ -37,7 +37,7 @@ import uvloop
 from benchmarks import traffic
 from benchmarks.instant import DONE
 from benchmarks.reference import Fleet
-from benchmarks.report import Row, print_json, print_table
+from benchmarks.report import Row, grouped, print_json, print_table
 from benchmarks.routers import router_server
 from rig.make_models import write_hf_tokenizer
 from rig.redis_servers import RedisServer
@@ -178,13 +178,7 @@ async def distinct(bench: Bench) -> Row:
 WORKLOADS: dict[str, Callable[[Bench], Awaitable[Row]]] = {
     each.__name__: each for each in (agent, short, stream, huge, crowd, distinct)
 }
-COST_COLUMNS = {
-    "Workload": "{workload}",
-    "Router": "{router}",
-    "CPU a request": "{cpu_ms:.2f} ms",
-    "Against SMG": "{against_smg}",
-    "Added latency": "{added_ms:.2f} ms",
-}
+COST_CELL = "{cpu_ms:.2f} ms, {against_smg}, +{added_ms:.2f} ms"
 MEASURES = {
     "cpu_ms_100k": "CPU for 100,000 new tokens (ms)",
     "cpu_ms_1m": "CPU for 1,000,000 (ms)",
@@ -261,12 +255,15 @@ def main() -> None:
     smg = {row["workload"]: row["cpu_ms"] for row in costs if row["router"] == "smg"}
     for row in costs:
         row["against_smg"] = f"{row['cpu_ms'] / smg[row['workload']]:.2f}x" if smg else ""
-    if costs:
-        print_table(sorted(costs, key=lambda row: row["workload"]), COST_COLUMNS)
-    others = [(row, key) for row in rows if "cpu_ms" not in row for key in row if key not in ("router", "workload")]
-    if others:
-        columns = {"Workload": "{workload}", "Router": "{router}", "Measure": "{measure}", "Value": "{value}"}
-        print_table([row | {"measure": MEASURES[key], "value": row[key]} for row, key in others], columns)
+    table = []
+    for router, results in grouped(rows, "router").items():
+        cells = {"Router": router}
+        for row in results:
+            if "cpu_ms" in row:
+                cells[row["workload"]] = COST_CELL.format_map(row)
+            cells |= {heading: row[key] for key, heading in MEASURES.items() if key in row and "cpu_ms" not in row}
+        table.append(cells)
+    print_table(table, {heading: f"{{{heading}}}" for heading in table[0]})
 
 
 if __name__ == "__main__":

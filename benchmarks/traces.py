@@ -27,8 +27,8 @@ def agents(backends: int) -> list[Argument]:
     return ["--backends", backends, "--copies", backends // 4, *store]
 
 
-def disk(size: str, speed: str) -> list[Argument]:
-    return [*agents(4), "--token-bytes", size, "--disk", speed, "--routers", "hints,store"]
+def disk(size: str, speed: str, routers: str) -> list[Argument]:
+    return [*agents(4), "--token-bytes", size, "--disk", speed, "--routers", routers]
 
 
 PAGED: list[Argument] = [
@@ -43,10 +43,12 @@ PAGED: list[Argument] = [
     "--cache-ram",
     "20GB",
 ]
+# Routing alone uses no disk, and `agents` has the figures for 20 kB at 3 GB/s.
+DISKS = [("20kB", "0.5GB", "store"), ("260kB", "3GB", "hints,store"), ("260kB", "0.5GB", "store")]
 # The trace, and for each case its name, flags and number of seeds.
 EXPERIMENTS: dict[str, tuple[str, list[tuple[str, list[Argument], int]]]] = {
-    "agents": ("claude-code", [("", agents(4), 3), ("", agents(16), 1)]),
-    "disks": ("claude-code", [(f"{s}, {d}/s", disk(s, d), 3) for s in ("20kB", "260kB") for d in ("3GB", "0.5GB")]),
+    "agents": ("claude-code", [("", agents(4), 3), ("", [*agents(16), "--routers", "smg,lmetric,hints,store"], 1)]),
+    "disks": ("claude-code", [(f"{size}, {speed}/s", disk(size, speed, routers), 3) for size, speed, routers in DISKS]),
     "chat": ("mooncake", [("", PAGED, 1)]),
 }
 
