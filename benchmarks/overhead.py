@@ -254,7 +254,7 @@ def main() -> None:
     costs = [row for row in rows if "cpu_ms" in row]
     smg = {row["workload"]: row["cpu_ms"] for row in costs if row["router"] == "smg"}
     for row in costs:
-        row["against_smg"] = f"{row['cpu_ms'] / smg[row['workload']]:.2f}x" if smg else ""
+        row["against_smg"] = f"{row['cpu_ms'] / smg[row['workload']]:.2f}x" if smg else "no ratio"
     table = []
     for router, results in grouped(rows, "router").items():
         cells = {"Router": router}
