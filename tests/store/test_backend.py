@@ -11,7 +11,7 @@ def test_one_stall_does_not_pass_for_a_slow_disk():
     backend = StoreBackend()
     backend.measure_save(SIZE, 0.4, now=0)
     backend.measure_save(SIZE, 60, now=1)
-    backend.restoring.add(SIZE, 60)
+    backend.measure_restore(SIZE, 60)
     an_order_less_than_the_stall = 60 / 10
     assert backend.save_seconds(SIZE) < an_order_less_than_the_stall
     assert backend.restore_seconds(SIZE) < an_order_less_than_the_stall

@@ -9,6 +9,7 @@ from milepost.store.limits import DAY, Spent
 USUAL_DISK = 3e9  # bytes a second, until measured; hopeful, or it never would be
 PRIOR_BYTES = 16e6  # what that guess counts for: the time of a tiny file says little about a large one
 STEP_SECONDS = 0.002  # a round trip
+STALL = 4  # times the expected time, at most: one stall must not end the saves that would correct it
 BACK_OFF = 600.0  # seconds, doubled each time
 SHORTEST_SLEEP = 1.0  # seconds; llama.cpp's --sleep-idle-seconds can be no less
 
@@ -39,8 +40,11 @@ class StoreBackend:
         return STEP_SECONDS + size / _speed(self.restoring if self.restoring.value else self.saving)
 
     def measure_save(self, size: int, seconds: float, now: float) -> None:
-        self.saving.add(size, seconds)
+        self.saving.add(size, min(seconds, STALL * self.save_seconds(size)))
         self.measured_at = now
+
+    def measure_restore(self, size: int, seconds: float) -> None:
+        self.restoring.add(size, min(seconds, STALL * self.restore_seconds(size)))
 
     def age(self, now: float) -> None:
         """Forget a day-old measurement, so that a disk which was once too slow to save on gets another chance."""

@@ -144,7 +144,7 @@ class CheckpointStore:
         if progress.begun:
             self._note_saves(state.name, plan, progress, now)
         if plan.restore and progress.restored:
-            backend.restoring.add(plan.restore.file.size, progress.restore_seconds)
+            backend.measure_restore(plan.restore.file.size, progress.restore_seconds)
         elif plan.restore and progress.restored is False:
             self.catalogue.drop([plan.restore.file.name])
         for step in plan.steps if progress.complete else ():
