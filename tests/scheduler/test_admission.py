@@ -72,6 +72,7 @@ def test_nothing_is_held_while_another_backend_has_room(full):
 def test_nothing_is_held_while_the_backend_stands_idle(full):
     for lease in full.leases:
         full.end(lease)
+    full.now = 0.5
     assert full.best(turn("d"), "x").waits_for is None
 
 

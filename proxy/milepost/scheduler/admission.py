@@ -5,7 +5,7 @@ eviction control that every engine obeys is to let fewer of them run at a time.
 
 A session is *live* while it has a request running, and afterwards until it is overdue by its own last pause. So a
 session needs no header, one that has ended or turned slow soon gives up its place, and a slow chat holds none.
-A turn that is cached always goes ahead. Only a large prefill waits, and only while the backend has other work.
+Only a large prefill waits, and only while the backend has other work. A session that waits is no longer live.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, RoutingRequest
 
+IDLE_SECONDS = 0.25  # answers of one batch end together, so a backend is often without a request for a moment
 LEAST_LIVE_SECONDS = 1.0
 LONGEST_LIVE_PAUSE = 30.0  # a client that pauses for longer is not waiting on a tool
 MOST_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
@@ -95,12 +96,21 @@ class LiveSessions:
         self.tokens = self.tokens + sign * self.added_by(session.prompt) if self.tokens_unshared else 0
 
 
-def must_wait(candidate: Candidate, uncached: int, backend: BackendState, live: LiveSessions, now: float) -> bool:
-    """Tell whether a candidate must wait, on a backend whose cache it would overfill.
+def must_wait(
+    candidate: Candidate, request: RoutingRequest, backend: BackendState, live: LiveSessions, share: float, now: float
+) -> bool:
+    """Tell whether a candidate must wait, on a backend whose cache it would fill to `share`.
 
-    Waiting pays only while the live sessions use the time for turns of their own. Once they leave the backend idle, or
-    only generating, for long beside this prefill, it may as well go ahead.
+    In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
+    counts them as prefill. Waiting pays only while the live sessions use the time for turns of their own. Once they
+    leave the backend idle, or only generating for long beside this prefill, it may as well go ahead.
     """
-    if candidate.backed or uncached <= tuning.SMALL_PREFILL * live.tokens_unshared / len(live):
+    if share <= 1 or candidate.backed:
         return False
-    return backend.busy_slots > 0 and now - backend.prefill_until < tuning.PREFILL_LULL * candidate.cost.prefill
+    excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0
+    at_risk = max(candidate.reuse - request.prompt.system_end, 0)
+    prefill = request.prompt.tokens - candidate.reuse + min(excess, at_risk)
+    if prefill <= tuning.SMALL_PREFILL * live.tokens_unshared / len(live):
+        return False
+    lull = now - max(backend.prefill_until, backend.idle_since or 0.0)
+    return lull < IDLE_SECONDS or (backend.busy_slots > 0 and lull < tuning.PREFILL_LULL * candidate.cost.prefill)

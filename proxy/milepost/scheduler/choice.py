@@ -130,7 +130,7 @@ def _price(
         )
         candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
         candidate.load = len(backend.running) + queue.count + backend.others
-        if may_hold and live and live_share > 1 and must_wait(candidate, uncached, backend, live, outlook.now):
+        if may_hold and live and must_wait(candidate, request, backend, live, live_share, outlook.now):
             candidate.waits_for = "admission"
         elif candidate.waits_for is None:
             candidate.waits_for = blocked if candidate.after is None else "slot"

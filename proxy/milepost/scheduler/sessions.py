@@ -63,11 +63,16 @@ class Sessions:
         """Count the sessions whose last turn went to a backend, and not long ago."""
         return len(self._recent.get(backend, ()))
 
+    def leave(self, key: int) -> None:
+        """Note that a session is no longer live."""
+        if key in self._sessions:
+            self.live[self._sessions[key].backend].leave(key)
+
     def begin(self, ticket: int, request: RoutingRequest, backend: str) -> None:
         """Note that a request has been admitted."""
         parent = self.parent(request)
         if parent is not None:
-            self.live[self._sessions[parent].backend].leave(parent)
+            self.leave(parent)
         pause = 0.0 if parent is None else max(request.arrived - self._sessions[parent].seen, 0.0)
         self.live[backend].begin(ticket, request, pause)
 

@@ -32,6 +32,13 @@ class LeaseEnded:
 
 
 @value()
+class SessionHeld:
+    """A session waits for admission, and so gives up its room to the others."""
+
+    key: int
+
+
+@value()
 class ResponseStored:
     """A backend has given a tenant an id that later requests can name: a stored response's, or a completion's."""
 
@@ -106,6 +113,7 @@ Change = (
     LeaseBegun
     | PlanEnded
     | LeaseEnded
+    | SessionHeld
     | ResponseStored
     | BackendSeen
     | CacheLost

@@ -118,6 +118,8 @@ class Ledger:
             case changes.ReplicaLost(replica):
                 for lease in [lease for lease in self.leases.values() if lease.replica == replica]:
                     self._finish(self.leases.pop(lease.ticket), Usage(), now)
+            case changes.SessionHeld(key):
+                self.sessions.leave(key)
             case changes.ResponseStored():
                 self._store_response(change)
             case changes.BackendSeen() if self.seen.get(change.backend) != change:

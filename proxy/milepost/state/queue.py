@@ -10,8 +10,10 @@ from milepost.config import Settings
 from milepost.core.errors import RETRY_AFTER, ProxyError, unavailable
 from milepost.core.request import Candidate, Lease, RoutingRequest, WaitReason
 from milepost.metrics import Metrics
+from milepost.scheduler.admission import IDLE_SECONDS
 from milepost.scheduler.choice import NO_QUEUE, STRATEGIES, Queue, has_free_slot
 from milepost.scheduler.fair_queue import FIRST_ROUND, FairQueue, Place
+from milepost.state.changes import SessionHeld
 from milepost.state.local import State
 
 FRONT = 8  # of those that wait for one backend, how many decide again when something changes
@@ -117,7 +119,7 @@ class AdmissionQueue:
                     return lease
                 if self._clock() < deadline:
                     continue
-            waiter.reason = best.waits_for or waiter.reason
+            self._note_reason(waiter, best.waits_for or waiter.reason)
             if not self._keep_place(waiter):
                 continue
             if self._clock() >= deadline:
@@ -128,13 +130,20 @@ class AdmissionQueue:
             ahead = self._queue.count_ahead(waiter, best.backend)
             until = rethink if ahead < FRONT else deadline
             if not ahead:  # room can come with time alone, and nothing announces that
-                until = min(until, self._clock() + RETHINK)
+                until = min(until, self._clock() + (IDLE_SECONDS / 2 if waiter.reason == "admission" else RETHINK))
             if waiter.request and waiter.reason == "admission":
                 until = min(until, waiter.request.arrived + self._admission_wait)
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(min(until, deadline) - self._clock(), 0.001)):
                     await waiter.wake.wait()
         return None
+
+    def _note_reason(self, waiter: Waiter, reason: WaitReason) -> None:
+        if reason == "admission" != waiter.reason and waiter.request:
+            parent = self._state.ledger.sessions.parent(waiter.request)
+            if parent is not None:
+                self._state.record(SessionHeld(parent))
+        waiter.reason = reason
 
     def _has_news(self, best: Candidate, names: Sequence[str], queues: Mapping[str, Queue]) -> bool:
         """Tell whether to decide again. A freed slot wakes many, and those who cannot have it keep their choice."""

@@ -89,6 +89,7 @@ SCHEMA: Mapping[str, Layout] = {
     "Begun": layout(changes.LeaseBegun, "claim:lease"),
     "Prepared": layout(changes.PlanEnded, "ticket progress"),
     "Ended": layout(changes.LeaseEnded, "ticket report:usage"),
+    "SessionHeld": layout(changes.SessionHeld, "key"),
     "Noted": layout(changes.ResponseStored, "response_id backend", tenant=None),
     "Sighted": layout(changes.BackendSeen, "backend identity", slotted=False),
     "Cleared": layout(changes.CacheLost, "backend"),
