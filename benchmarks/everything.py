@@ -72,6 +72,8 @@ SECTIONS = {
     "tau": Section("tau {data}/tau-bench --models hybrid"),
     "clients": Section("clients"),
     "templates": Section("templates"),
+    "agents-paged": Section("traces {data} agents-paged"),
+    "sweep": Section("traces {data} sweep"),
     "chat": Section("traces {data} chat"),
     "upgrade": Section("upgrade"),
     "published": Section("published"),

@@ -1,6 +1,6 @@
 """Public traces through `milepost simulate`, on the halves that were not used for tuning. All of it is simulated.
 
-    python -m benchmarks.traces FOLDER agents|disks|chat
+    python -m benchmarks.traces FOLDER agents|agents-paged|sweep|disks|chat
 
 FOLDER holds claude-code/*.jsonl (Callan Fox's kv-cache-tester recordings) and mooncake/*.jsonl (Mooncake's
 conversation trace, by Moonshot AI and Tsinghua University). Figures are means over seeded starting times.
@@ -11,13 +11,20 @@ import json
 import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.report import Row, print_json, print_table
 from milepost.cli.simulate import COLUMNS, cells
+from milepost.sim.engines import Machine
+from milepost.sim.trace import half, read_trace, staggered
+from rig.clients.recording import Request
 from rig.servers import MILEPOST, Argument
 
+Case = tuple[str, list[Argument], int]  # its name, its flags and its number of seeds
+
+SWEEP_COPIES, SWEEP_SPREAD = 2, 600
 MEASURES = ("reuse", "beyond_ceiling", "mean_first_token", "p95_first_token", "per_output_token", "written_per_hour")
 
 
@@ -31,26 +38,57 @@ def disk(size: str, speed: str, routers: str) -> list[Argument]:
     return [*agents(4), "--token-bytes", size, "--disk", speed, "--routers", routers]
 
 
-PAGED: list[Argument] = [
-    "--engine",
-    "paged",
-    "--backends",
-    8,
-    "--prefill",
-    12_000,
-    "--decode",
-    50,
-    "--cache-ram",
-    "20GB",
-]
+def paged(backends: int, cache: Argument, *more: Argument) -> list[Argument]:
+    return [
+        "--engine",
+        "paged",
+        "--backends",
+        backends,
+        "--prefill",
+        12_000,
+        "--decode",
+        50,
+        "--cache-ram",
+        cache,
+        *more,
+    ]
+
+
+def sweep(traces: Sequence[Path]) -> list[Case]:
+    """Size two paged backends so that the live conversations' peak is from half to four times what they hold."""
+    requests = staggered(half(read_trace(traces), "second"), SWEEP_COPIES, SWEEP_SPREAD)
+    peak_bytes = peak_live_tokens(requests) * Machine().token_bytes
+    flags: list[Argument] = ["--copies", SWEEP_COPIES, "--spread", SWEEP_SPREAD, "--routers", "hints"]
+    return [
+        (
+            f"{load:g}, {'on' if wait else 'off'}",
+            paged(2, round(peak_bytes / load / 2), *flags, "--admission-wait", wait),
+            1,
+        )
+        for load in (0.5, 1, 2, 4)
+        for wait in (0, 60)
+    ]
+
+
+def peak_live_tokens(requests: Sequence[Request]) -> int:
+    """Find the most tokens, at the recorded times, of conversations whose next turn is at most a minute away."""
+    changes = []
+    for request in requests:
+        if (before := request.after) and request.at - before.at <= 60:
+            changes += [(before.at, before.prompt.tokens), (request.at, -before.prompt.tokens)]
+    return max(accumulate(tokens for _, tokens in sorted(changes)))
+
+
 # Routing alone uses no disk, and `agents` has the figures for 20 kB at 3 GB/s.
 DISKS = [("20kB", "0.5GB", "store"), ("260kB", "3GB", "hints,store"), ("260kB", "0.5GB", "store")]
-# The trace, and for each case its name, flags and number of seeds.
-EXPERIMENTS: dict[str, tuple[str, list[tuple[str, list[Argument], int]]]] = {
-    "agents": ("claude-code", [("", agents(4), 3), ("", [*agents(16), "--routers", "smg,lmetric,hints,store"], 1)]),
-    "disks": ("claude-code", [(f"{size}, {speed}/s", disk(size, speed, routers), 3) for size, speed, routers in DISKS]),
-    "chat": ("mooncake", [("", PAGED, 1)]),
+PEERS: list[Argument] = ["--routers", "smg,lmetric,hints"]
+CASES: dict[str, list[Case]] = {
+    "agents": [("", agents(4), 3), ("", [*agents(16), "--routers", "smg,lmetric,hints,store"], 1)],
+    "agents-paged": [("", paged(4, "10GB", *PEERS), 3)],
+    "disks": [(f"{size}, {speed}/s", disk(size, speed, routers), 3) for size, speed, routers in DISKS],
+    "chat": [("", paged(8, "20GB"), 1)],
 }
+CASE_TITLES = {"disks": "A token, disk", "sweep": "Load / capacity, admission"}
 
 
 def simulated(traces: Sequence[Path], flags: Sequence[Argument]) -> list[Row]:
@@ -62,10 +100,11 @@ def simulated(traces: Sequence[Path], flags: Sequence[Argument]) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("experiment", choices=[*CASES, "sweep"])
     options = parser.parse_args()
-    name, cases = EXPERIMENTS[options.experiment]
+    name = "mooncake" if options.experiment == "chat" else "claude-code"
     traces, rows = sorted((options.folder / name).glob("*.jsonl")), []
+    cases = CASES.get(options.experiment) or sweep(traces)
     with ThreadPoolExecutor(2) as pool:
         runs = [
             [pool.submit(simulated, traces, [*flags, "--half", "second", "--seed", seed + 1]) for seed in range(seeds)]
@@ -77,7 +116,7 @@ def main() -> None:
                 label = row["label"].partition(",")[0]
                 rows.append(cells(row | {"case": case, "label": label, "beyond_ceiling": round(row["beyond_ceiling"])}))
                 print_json(rows[-1])
-    print_table(rows, ({"A token, disk": "{case}"} if options.experiment == "disks" else {}) | COLUMNS)
+    print_table(rows, ({title: "{case}"} if (title := CASE_TITLES.get(options.experiment)) else {}) | COLUMNS)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.paged_mirror import PagedMirror
 from milepost.scheduler.admission import LiveSessions
 from milepost.scheduler.choice import soonest
-from milepost.state.changes import LeaseBegun, LeaseEnded
+from milepost.state.changes import LeaseBegun, LeaseEnded, SessionHeld
 from milepost.state.ledger import Ledger
 from tests.support.prompts import prompt, text
 
@@ -76,15 +76,20 @@ def test_nothing_is_held_while_the_backend_stands_idle(full):
     assert full.best(turn("d"), "x").waits_for is None
 
 
-def test_nothing_is_held_while_the_live_sessions_only_generate(full):
-    full.now = 30.0
-    assert full.best(turn("d"), "x").waits_for is None
-
-
 def test_a_cached_turn_and_a_side_request_go_past_a_full_cache(full):
     full.end(full.leases[0])
     assert full.best(turn("a", 14), "x").waits_for is None
     assert full.best(turn("title", length=600), "x").waits_for is None
+
+
+def test_a_session_whose_growth_overfills_the_cache_waits_and_leaves_its_room_to_the_others(full):
+    for lease in full.leases[:2]:
+        full.end(lease)
+    full.start(turn("a", 40), "x")
+    assert full.best(turn("b", 2), "x").waits_for == "admission"
+    full.ledger.apply(SessionHeld(turn("b").last_message_hash), full.now)
+    full.end(full.leases[2])
+    assert full.best(turn("c", 2), "x").waits_for is None
 
 
 def test_a_session_keeps_its_place_between_turns_until_it_is_overdue(full):

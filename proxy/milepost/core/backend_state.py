@@ -89,7 +89,7 @@ class BackendState:
         if lease.request:
             self.busy_slots -= 1
             if lease.prefill_end > now:  # it took less than was expected
-                self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else now
+                self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
         if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:
             self.prefill.add(usage.prefilled, usage.prefill_seconds)
         if usage.output_seconds is not None:

@@ -37,4 +37,3 @@ LARGEST_CUT = 0.8
 
 # A prefill that is under this share of a live session's mean length never waits for admission.
 SMALL_PREFILL = 0.25
-PREFILL_LULL = 0.25

@@ -102,15 +102,12 @@ def must_wait(
     """Tell whether a candidate must wait, on a backend whose cache it would fill to `share`.
 
     In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
-    counts them as prefill. Waiting pays only while the live sessions use the time for turns of their own. Once they
-    leave the backend idle, or only generating for long beside this prefill, it may as well go ahead.
+    counts them as prefill.
     """
-    if share <= 1 or candidate.backed:
+    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= IDLE_SECONDS
+    if share <= 1 or idle or candidate.backed:
         return False
     excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0
     at_risk = max(candidate.reuse - request.prompt.system_end, 0)
     prefill = request.prompt.tokens - candidate.reuse + min(excess, at_risk)
-    if prefill <= tuning.SMALL_PREFILL * live.tokens_unshared / len(live):
-        return False
-    lull = now - max(backend.prefill_until, backend.idle_since or 0.0)
-    return lull < IDLE_SECONDS or (backend.busy_slots > 0 and lull < tuning.PREFILL_LULL * candidate.cost.prefill)
+    return prefill > tuning.SMALL_PREFILL * live.tokens_unshared / len(live)

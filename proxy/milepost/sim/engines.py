@@ -70,19 +70,38 @@ class Engine(ABC):
 
 
 class PagedEngine(Engine):
+    """As in vLLM, a request waits in turn until its blocks fit beside the running ones, and only then is looked up."""
+
     def __init__(self, name: str, machine: Machine) -> None:
         super().__init__(name, machine)
         self._pool = BlockPool(machine.cache_ram // machine.token_bytes)
+        self._scheduling = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._running_tokens = 0
 
     def peek(self, prompt: Prompt) -> int:
         return min(self._pool.match(block_hashes(prompt)), prompt.tokens - 1)
 
     async def serve(self, prompt: Prompt, out: int, slot: int | None = None) -> Read:
+        hashes = block_hashes(prompt)
+        expected = prompt.tokens - self._pool.match(hashes)
         self.in_flight += 1
-        cached = self.peek(prompt)
-        self._pool.store(block_hashes(prompt), prompt.ends)
-        self._pool.evict()
+        self.queued += expected
+        async with self._scheduling:
+            await asyncio.sleep(self.processor.backlog)
+            while self._running_tokens and self._running_tokens + prompt.tokens > self._pool.capacity:
+                self._freed.clear()
+                await self._freed.wait()
+            self.queued -= expected
+            self._running_tokens += prompt.tokens
+            cached = min(self._pool.match(hashes), prompt.tokens - 1)
+            self._pool.store(hashes, prompt.ends)
+            self._pool.evict()
         read = await self._compute(prompt, cached, out)
+        self._pool.store(hashes, prompt.ends)  # blocks age from their release
+        self._pool.evict()
+        self._running_tokens -= prompt.tokens
+        self._freed.set()
         self.in_flight -= 1
         return read
 
