@@ -6,9 +6,12 @@ from milepost.admin.schemas import FindingView
 from milepost.config import Settings
 from milepost.fleet.pools import Backend
 from milepost.fleet.store_probe import OTHER_FOLDER
+from milepost.insight.advice import lacks_folder
 from milepost.store.limits import DAILY_BYTES
 from milepost.store.store import CheckpointStore
 
+SAVE_PATH = "Start it with --slot-save-path DIR, one writable folder for all servers of a model."
+FAILING_SAVES = "Check that its folder is writable and has room. Its own log may say more."
 SAME_FOLDER = "Give --checkpoint-dir the engines' --slot-save-path, or leave it out."
 
 
@@ -35,7 +38,7 @@ def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: 
     if not backend.answered:
         return
     if unable:
-        fix = "Start it with --slot-save-path DIR, one writable folder for all servers of a model."
+        fix = SAVE_PATH if lacks_folder(unable) else FAILING_SAVES
         yield FindingView("engine_flag", f"It saves no checkpoints: {unable}", fix, name)
     for title, fix in engine.advice(uncounted):
         yield FindingView("engine_flag", title, fix, name)

@@ -3,7 +3,8 @@
 import asyncio
 import re
 import sys
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from milepost.admin.calls import Call, override, page
 from milepost.admin.schemas import Chain, Dropped, Holder, Page, SavedCheckpoint
@@ -11,6 +12,8 @@ from milepost.core.entry import Entry
 from milepost.core.errors import ProxyError, quoted
 from milepost.core.slot_files import SlotFile
 from milepost.gateway.context import Context
+from milepost.insight.history import Record
+from milepost.scheduler.sessions import Session
 from milepost.state.changes import ChainForgotten
 from milepost.state.ledger import Ledger
 from milepost.store.planner import Job
@@ -18,6 +21,7 @@ from milepost.store.tree import FileTree
 
 FOR_EVER = sys.float_info.max
 MOST_PINS = 1024
+MOST_WORDS = 8  # of a search
 SAVE_SECONDS = 30.0
 
 
@@ -25,11 +29,18 @@ def chain_id(chain: int) -> str:
     return f"{chain:016x}"
 
 
+def parse_chain_id(name: str) -> int | None:
+    return int(name, 16) if re.fullmatch("[0-9a-f]{16}", name) else None
+
+
 async def list_chains(context: Context, call: Call) -> Page[Chain]:
     """List the conversations: the pinned ones, then the most recently used."""
     ledger, now = context.state.ledger, context.clock()
     known = _last_uses(ledger)
-    ranked = list(dict.fromkeys([*(chain for chain in ledger.sessions.pins if chain in known), *known]))
+    pinned = [chain for chain, until in ledger.sessions.pins.items() if until > now]
+    ranked = pinned if call.query.pinned else list(dict.fromkeys([*pinned, *known]))
+    for word in call.query.search.lower().split()[:MOST_WORDS]:
+        ranked = _matching(ledger, ranked, word)
     return page(ranked, call.query, lambda shown: _views(ledger, {chain: known[chain] for chain in shown}, now))
 
 
@@ -85,7 +96,7 @@ async def save_now(context: Context) -> None:
 
 
 def _named(context: Context, name: str) -> tuple[int, float]:
-    chain = int(name, 16) if re.fullmatch("[0-9a-f]{16}", name) else None
+    chain = parse_chain_id(name)
     if chain is None or (used := _last_uses(context.state.ledger).get(chain)) is None:
         raise ProxyError(404, "chain_not_found", f"No chain has the id {quoted(name)}.")
     return chain, used
@@ -107,60 +118,71 @@ def _tree(ledger: Ledger) -> FileTree:
     return FileTree(ledger.store.catalogue.files.values() if ledger.store else ())
 
 
+def _matching(ledger: Ledger, chains: Sequence[int], word: str) -> list[int]:
+    """Keep the chains that a word of a search finds. No prompt's text is kept, so it can find only names and ids."""
+    found = {session.chain for _, session in ledger.sessions.newest() if word in session.backend.lower()}
+    for record in ledger.history.records:
+        if word in f"{record.id} {record.model} {record.tenant} {record.diagnosis.cause or ''}".lower():
+            found.add(record.chain)
+    return [chain for chain in chains if chain in found or chain_id(chain).startswith(word)]
+
+
 def _views(ledger: Ledger, uses: dict[int, float], now: float) -> list[Chain]:
-    chain_of = {
-        last_message_hash: session.chain
-        for last_message_hash, session in ledger.sessions.newest()
-        if session.chain in uses
-    }
-    held: dict[int, dict[str, Entry]] = {chain: {} for chain in uses}
-    for name, backend in ledger.backends.items():
-        for entry in backend.mirror.entries():
-            if (chain := chain_of.get(entry.last_message_hash)) is not None and entry.used >= held[chain].get(
-                name, entry
-            ).used:
-                held[chain][name] = entry
-    tree = _tree(ledger)
-    owners: dict[SlotFile, set[int]] = {}
-    for leaf in tree.leaves:
-        for file in tree.chain(leaf):
-            owners.setdefault(file, set()).add(leaf.entry.prompt.chain)
+    sessions = {key: session for key, session in ledger.sessions.newest() if session.chain in uses}
+    backends = {session.chain: session.backend for session in reversed(sessions.values())}
+    held = _held(ledger, sessions)
+    files, owners = _saved(ledger)
+    records = defaultdict[int, list[Record]](list)
+    for record in ledger.history.records:
+        if record.chain in uses:
+            records[record.chain].append(record)
+
     views = []
     for chain, used in uses.items():
-        files = sorted((file for file, chains in owners.items() if chain in chains), key=lambda file: file.position)
-        saved = [SavedCheckpoint(f.position, f.size, _restorers(ledger, f), len(owners[f]) > 1) for f in files]
-        views.append(_view(chain, used, held[chain], files, saved, ledger.sessions.pins.get(chain, 0.0), now))
+        own = sorted(files[chain], key=lambda file: file.position)
+        holders = [Holder(name, e.length, [mark.position for mark in e.checkpoints]) for name, e in held[chain].items()]
+        entries = [*held[chain].values(), *(file.entry for file in own)]
+        checkpoints = {mark for holder in holders for mark in holder.checkpoints}
+        checkpoints |= {at for file in own for at in (*file.checkpoints, file.position)}
+        until = ledger.sessions.pins.get(chain, 0.0)
+        latest = records[chain][-1] if records[chain] else None
+        view = Chain(
+            id=chain_id(chain),
+            tokens=max((entry.length for entry in entries), default=0),
+            root=max((entry.prompt.system_end for entry in entries), default=0),
+            checkpoints=sorted(checkpoints),
+            holders=holders,
+            saved=[SavedCheckpoint(f.position, f.size, _restorers(ledger, f), owners[f] > 1) for f in own],
+            bytes=sum(file.size for file in own),
+            last_used=used,
+            pinned=until > now,
+            pinned_until=until if now < until < FOR_EVER else None,
+            backend=backends.get(chain),
+            model=latest.model if latest else None,
+            tenant=latest.tenant or None if latest else None,
+            requests=len(records[chain]),
+        )
+        views.append(view)
     return views
 
 
-def _view(
-    chain: int,
-    used: float,
-    held: dict[str, Entry],
-    files: Sequence[SlotFile],
-    saved: list[SavedCheckpoint],
-    until: float,
-    now: float,
-) -> Chain:
-    holders = [Holder(name, e.length, [mark.position for mark in e.checkpoints]) for name, e in held.items()]
-    entries = [*held.values(), *(file.entry for file in files)]
-    return Chain(
-        chain_id(chain),
-        max((entry.length for entry in entries), default=0),
-        max((entry.prompt.system_end for entry in entries), default=0),
-        sorted(
-            {
-                *(mark for holder in holders for mark in holder.checkpoints),
-                *(at for file in files for at in (*file.checkpoints, file.position)),
-            }
-        ),
-        holders,
-        saved,
-        sum(file.size for file in files),
-        used,
-        until > now,
-        until if now < until < FOR_EVER else None,
-    )
+def _held(ledger: Ledger, sessions: Mapping[int, Session]) -> dict[int, dict[str, Entry]]:
+    """Give, for the chain of each of these sessions, the newest entry of it on each backend."""
+    held = defaultdict[int, dict[str, Entry]](dict)
+    for name, backend in ledger.backends.items():
+        for entry in backend.mirror.entries():
+            session = sessions.get(entry.last_message_hash)
+            if session and entry.used >= held[session.chain].get(name, entry).used:
+                held[session.chain][name] = entry
+    return held
+
+
+def _saved(ledger: Ledger) -> tuple[dict[int, set[SlotFile]], Counter[SlotFile]]:
+    """Give the files of each chain, and the number of chains that each file serves."""
+    tree, files = _tree(ledger), defaultdict[int, set[SlotFile]](set)
+    for leaf in tree.leaves:
+        files[leaf.entry.prompt.chain].update(tree.chain(leaf))
+    return files, Counter(file for own in files.values() for file in own)
 
 
 def _restorers(ledger: Ledger, file: SlotFile) -> list[str]:

@@ -23,6 +23,7 @@ from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.identifying import identify_prompt
+from milepost.insight.gain import WARMING
 
 
 async def explain(context: Context, call: Call) -> Explanation:
@@ -47,7 +48,7 @@ async def warm(context: Context, call: Call) -> Warmed:
     """Have a backend read a prompt now. A system prompt and tools alone will do."""
     fields = dialect_for(call.query.path).warm_fields(call.fields)
     _, identified = await _identify(context, call, fields)
-    chain, request = identified.prompt.chain, f"warm-{secrets.token_hex(8)}"
+    chain, request = identified.prompt.chain, WARMING + secrets.token_hex(8)
     pinned, wanted = chain in context.state.ledger.sessions.pins, call.query.pin or call.query.ttl is not None
     if wanted:  # first, so that it is placed and saved as a pinned one
         await pin(context, chain, call.query.ttl)

@@ -30,7 +30,7 @@ ROUTES = (
     Route("POST", "/admin/backends/{name}/drain", "drain", backends.drain),
     Route("POST", "/admin/backends/{name}/resume", "resume", backends.resume),
     Route("POST", "/admin/backends/{name}/pressure", "press", backends.press, body=schemas.PressureLevel),
-    Route("GET", "/admin/chains", "list_chains", chains.list_chains, schemas.Paging),
+    Route("GET", "/admin/chains", "list_chains", chains.list_chains, schemas.ChainFilter),
     Route("GET", "/admin/chains/{id}", "show_chain", chains.show_chain),
     Route("DELETE", "/admin/chains/{id}", "forget_chain", chains.forget_chain),
     Route("PUT", "/admin/chains/{id}/pin", "pin_chain", chains.pin_chain, body=schemas.PinRequest),
@@ -39,5 +39,6 @@ ROUTES = (
     Route("POST", "/admin/explain", "explain", prompts.explain, schemas.PromptQuery, InferenceBody),
     Route("GET", "/admin/requests", "list_requests", reports.list_requests, schemas.RequestFilter),
     Route("GET", "/admin/requests/{id}", "show_request", reports.show_request),
+    Route("GET", "/admin/queue", "list_waiting", reports.list_waiting, schemas.Paging),
     Route("GET", "/admin/stats", "show_stats", reports.show_stats),
 )

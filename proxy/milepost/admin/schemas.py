@@ -4,12 +4,17 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from milepost.core.request import WaitReason
 from milepost.core.retention import Pressure
 from milepost.insight.causes import Cause, Pattern
 
 T = TypeVar("T")
 
 LONGEST_PIN = 100 * 365 * 86_400
+SEARCH = (
+    "Words that must all be found, in any case: each at the start of the chain's id, or within the name of its backend "
+    "or the id, model, tenant or cause of one of its recent requests."
+)
 Lifetime = Annotated[float, Meta(gt=0, le=LONGEST_PIN, description="Seconds; without it the pin does not end.")]
 
 
@@ -21,6 +26,12 @@ class Paging(Struct):
 class RequestFilter(Paging):
     misses: Annotated[bool, Meta(description="Leave out the hits.")] = False
     reread: Annotated[bool, Meta(description="Leave out the new conversations too.")] = False
+    chain: Annotated[str, Meta(description="Only the requests of the chain with this id.")] = ""
+
+
+class ChainFilter(Paging):
+    search: Annotated[str, Meta(max_length=256, description=SEARCH)] = ""
+    pinned: Annotated[bool, Meta(description="Only the pinned ones.")] = False
 
 
 class PromptQuery(Struct):
@@ -107,7 +118,11 @@ class SavedCheckpoint(Struct):
 
 
 class Chain(Struct):
-    """A conversation. Positions count tokens, and times are Unix seconds."""
+    """A conversation. Positions count tokens, and times are Unix seconds.
+
+    `backend` served its last turn. `requests` counts those that `/admin/requests` still lists, and `model` and `tenant`
+    are from the latest of them.
+    """
 
     id: str
     tokens: int
@@ -119,6 +134,10 @@ class Chain(Struct):
     last_used: float
     pinned: bool
     pinned_until: float | None
+    backend: str | None
+    model: str | None
+    tenant: str | None
+    requests: int
 
 
 class RequestView(Struct):
@@ -142,8 +161,22 @@ class RequestView(Struct):
     pattern: Pattern | None
     evicted_by: str | None
     tokens_lost: int
+    tokens_saved: int
     explanation: str | None
     fix: str | None
+
+
+class WaitingView(Struct):
+    """A request that waits in Milepost. One without a prompt, such as an embedding, has only the last three fields."""
+
+    id: str | None
+    chain: str | None
+    model: str | None
+    tenant: str | None
+    prompt_tokens: int | None
+    backend: str
+    reason: WaitReason
+    seconds: float
 
 
 class FindingView(Struct):
@@ -164,7 +197,11 @@ class Period(Struct):
 
 
 class Stats(Struct):
-    """`reuse` and `prediction_error` are shares of the prompt tokens for which an engine gave a count."""
+    """`reuse` and `prediction_error` are shares of the prompt tokens for which an engine gave a count.
+
+    `tokens_reused` is all that the engines did not prefill. `tokens_saved` is Milepost's own gain: an estimate of how
+    much more a direct connection would have prefilled. It is negative if Milepost did worse.
+    """
 
     state: str
     replicas: int
@@ -173,6 +210,8 @@ class Stats(Struct):
     requests: int
     waiting: int
     prompt_tokens: int
+    tokens_reused: int
+    seconds_reused: float
     tokens_saved: int
     seconds_saved: float
     reuse: float | None

@@ -39,6 +39,15 @@ class Served:
     dialect: str = "chat"
     evicted_by: str | None = None
     displaced_by: str | None = None  # took its slot, though the engine was expected to keep a copy
+    held_blindly: int | None = None  # what a backend picked at random would hold of it, in a pool of several
+
+
+@value()
+class CacheKind:
+    """How a backend's cache can fall short of a prompt that it has seen."""
+
+    rewinds: bool = False  # the model resumes at any token, so it needs no checkpoint
+    block: int = 0  # above 0 for a paged cache, which keeps only whole blocks and evicts them from a prompt's end
 
 
 @value()
@@ -51,18 +60,20 @@ class Diagnosis:
 
 
 def diagnose(
-    turn: Served, last: Served | None, *, cached: int, predicted: int, slack: int, restarted: bool
+    turn: Served, last: Served | None, *, cache: CacheKind, cached: int, predicted: int, slack: int, restarted: bool
 ) -> Diagnosis:
     """Give a miss its cause. `restarted`: the last turn's backend lost its cache. Counts within `slack` agree."""
     prompt = turn.prompt
     if last is None:
         return Diagnosis() if cached >= NEW_HIT * prompt.tokens else Diagnosis("new_conversation")
     had = min(last.prompt.last_message_end or last.prompt.tokens, prompt.last_message_end or prompt.tokens)
-    if (lost := had - cached) <= slack:
+    if (lost := had - cached) <= slack + cache.block:
         return Diagnosis()
     common = min(prompt.common(last.prompt), had)
-    part, pattern = _difference(turn, last, common, slack) if common < had - slack else (None, None)
-    if part and (pattern or had - common >= common - cached):
+    # However little follows a change in the system prompt, a model that cannot rewind may lose all before it.
+    changed = common < had - slack or (common < had and _system_changed(turn, last))
+    part, pattern = _difference(turn, last, common, slack) if changed else (None, None)
+    if part and (pattern or had - common >= common - cached - cache.block):
         return Diagnosis("prompt_changed", lost, part, pattern)
     if restarted:
         return Diagnosis("backend_restarted", lost, part, culprit=last.backend)
@@ -70,11 +81,18 @@ def diagnose(
         return Diagnosis("evicted", lost, part, culprit=last.evicted_by)
     if turn.backend != last.backend:
         return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
-    if common < (last.prompt.last_message_end or last.prompt.tokens) - slack:
+    branches = common < (last.prompt.last_message_end or last.prompt.tokens) - slack
+    if branches and not cache.rewinds:
         return Diagnosis("no_checkpoint", lost, part)
-    if last.displaced_by:
-        return Diagnosis("evicted", lost, culprit=last.displaced_by)
-    return Diagnosis("no_checkpoint" if cached and predicted <= cached + slack else "unknown", lost)
+    if last.displaced_by or cache.block:
+        return Diagnosis("evicted", lost, part, culprit=last.displaced_by)
+    if not cached or predicted > cached + slack:
+        return Diagnosis("unknown", lost)
+    return Diagnosis("evicted" if cache.rewinds else "no_checkpoint", lost, part)
+
+
+def _system_changed(turn: Served, last: Served) -> bool:
+    return turn.traits is not None and last.traits is not None and turn.traits.system != last.traits.system
 
 
 def _difference(turn: Served, last: Served, common: int, slack: int) -> tuple[str, Pattern | None]:

@@ -5,15 +5,18 @@ from collections.abc import Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 
+from milepost.core.backend_state import BackendState
+from milepost.core.entry import ATTENTION
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.core.value import value
-from milepost.insight.advice import ADVICE
-from milepost.insight.causes import Diagnosis, Served, diagnose
+from milepost.insight.advice import kind_of
+from milepost.insight.causes import CacheKind, Diagnosis, Served, diagnose
+from milepost.insight.gain import blind_pick
 
 PERIOD = 10  # seconds
 MOST_PERIODS = 360
 RECURRING = 2
-MOST_RECORDS = 1000
+MOST_RECORDS = 5000
 MOST_TURNS = 4096
 MOST_WEIGHT = 1_000_000  # blocks and messages, over all the turns
 MESSAGE_WEIGHT = 8  # a message's hash and boundary take this many blocks' memory
@@ -35,6 +38,7 @@ class Record:
     first_token: float | None = None  # seconds from arrival
     steps: tuple[str, ...] = ()
     tenant: str = ""
+    gain: int = 0  # tokens of prefill that a direct connection would have needed besides; negative if fewer
 
 
 @dataclass(slots=True)
@@ -43,17 +47,21 @@ class Sums:
     counted: int = 0  # prompt tokens of the requests whose reuse the engine reported
     cached: int = 0
     mispredicted: int = 0
-    seconds_saved: float = 0.0
+    seconds_reused: float = 0.0
+    gain: int = 0
+    seconds_gained: float = 0.0
     first_tokens: float = 0.0  # seconds, over `timed` requests
     timed: int = 0
 
     def add(self, record: Record, rate: float | None) -> None:
         self.requests += 1
+        self.gain += record.gain
+        self.seconds_gained += record.gain / rate if rate else 0.0
         if record.cached is not None:
             self.counted += record.tokens
             self.cached += record.cached
             self.mispredicted += abs(record.predicted - record.cached)
-            self.seconds_saved += record.cached / rate if rate else 0.0
+            self.seconds_reused += record.cached / rate if rate else 0.0
         if record.first_token is not None:
             self.first_tokens += record.first_token
             self.timed += 1
@@ -65,6 +73,7 @@ class Recurrence:
     lost: int
     request: str  # the latest
     at: float
+    backend: str = ""
 
 
 @dataclass(slots=True)
@@ -72,7 +81,7 @@ class Tally:
     total: Sums = field(default_factory=Sums)
     periods: dict[int, Sums] = field(default_factory=dict)  # by their start
     misses: dict[str, int] = field(default_factory=dict)  # by cause
-    recurrences: dict[str, Recurrence] = field(default_factory=dict)  # by the keys of ADVICE
+    recurrences: dict[str, Recurrence] = field(default_factory=dict)  # by the keys of `advice.TITLES`
 
     def add(self, record: Record, rate: float | None) -> None:
         self.total.add(record, rate)
@@ -83,10 +92,10 @@ class Tally:
             del self.periods[min(self.periods)]
         if cause := record.diagnosis.cause:
             self.misses[cause] = self.misses.get(cause, 0) + 1
-            if (kind := record.diagnosis.pattern or cause) in ADVICE:
+            if kind := kind_of(record.diagnosis):
                 old = self.recurrences.get(kind, Recurrence(0, 0, "", 0.0))
                 self.recurrences[kind] = Recurrence(
-                    old.count + 1, old.lost + record.diagnosis.lost, record.id, record.at
+                    old.count + 1, old.lost + record.diagnosis.lost, record.id, record.at, record.backend
                 )
 
     @property
@@ -106,9 +115,9 @@ class History:
         self._weight = 0
 
     def observe(
-        self, request: RoutingRequest, chosen: Candidate, usage: Usage, *, rate: float | None, now: float
+        self, request: RoutingRequest, chosen: Candidate, usage: Usage, *, state: BackendState, gain: int, now: float
     ) -> None:
-        """Find the cause of a request's miss, and make it its session's last turn."""
+        """Find the cause of a request's miss, and make it its session's last turn. `gain` is from steering."""
         prompt, backend, hashes = request.prompt, chosen.backend, request.message_hashes
         failed_restore = usage.cached is None and usage.reported_cached is not None
         cached = 0 if failed_restore else usage.cached
@@ -117,10 +126,14 @@ class History:
         key = next((key for key in reversed(hashes) if key in self.turns), None)
         last = self._branched_from(turn) if key is None else self._forget(key)
         self.remember(turn)
+        reused = chosen.reuse if cached is None else cached
+        if chosen.choices > 1:
+            gain += _placement_gain(turn, last, unsteered=max(reused - gain, 0), choices=chosen.choices)
         diagnosis = diagnose(
             turn,
             last,
-            cached=chosen.reuse if cached is None else cached,
+            cache=_cache_kind(state),
+            cached=reused,
             predicted=chosen.reuse,
             slack=request.tolerance,
             restarted=last is not None and self.cleared.get(last.backend, 0.0) > last.at,
@@ -140,9 +153,10 @@ class History:
             first_token=usage.first_token,
             steps=chosen.plan.step_names if chosen.plan else (),
             tenant=request.tenant,
+            gain=gain,
         )
         self.records.append(record)
-        self.tally.add(record, rate)
+        self.tally.add(record, state.prefill_rate)
 
     def displace(self, request_id: str, lease: Lease) -> None:
         """Note which sessions a request pushes out, in case they come back."""
@@ -193,6 +207,22 @@ class History:
         if self._by_first_message.get(turn.message_hashes[0]) == key:
             del self._by_first_message[turn.message_hashes[0]]
         return turn
+
+
+def _placement_gain(turn: Served, last: Served | None, *, unsteered: int, choices: int) -> int:
+    """Give what the chosen backend reuses beyond one picked at random, and note on the turn what that one holds."""
+    offered, held = unsteered, last.held_blindly if last else None
+    if last and last.backend != turn.backend:
+        offered = max(offered, turn.prompt.common(last.prompt))
+    blind, turn.held_blindly = blind_pick(turn.prompt, offered, held=held, choices=choices)
+    return unsteered - blind
+
+
+def _cache_kind(state: BackendState) -> CacheKind:
+    """Read what a mirror knows of its engine's cache. Only a paged one has a `block`, and some have no model."""
+    memory_type = getattr(state.mirror, "memory_type", None)
+    rewinds = memory_type is not None and memory_type.current == ATTENTION
+    return CacheKind(rewinds, getattr(state.mirror, "block", 0))
 
 
 def _weight(turn: Served) -> int:

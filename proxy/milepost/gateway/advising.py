@@ -1,0 +1,34 @@
+"""Give the advice on a cause or a pattern that suits the way in which Milepost and a backend were started."""
+
+from dataclasses import asdict
+
+from milepost.core.errors import Advice
+from milepost.core.protocols import has_slots
+from milepost.gateway.context import Context
+from milepost.insight.advice import Setup, advice_for, lacks_folder
+
+
+def advise(context: Context, kind: str, backend: str) -> Advice:
+    return advice_for(kind, _setup(context, backend))
+
+
+def _setup(context: Context, name: str) -> Setup:
+    settings, ledger = context.settings, context.state.ledger
+    backend, state = context.fleet.backends.get(name), ledger.backends.get(name)
+    if backend is None or state is None:  # it has left the fleet
+        return Setup(strategy=settings.strategy, repairs=settings.repairs)
+    can_save = backend.can_save
+    if ledger.store and (probed := ledger.store.backends.get(name)):
+        can_save = not lacks_folder(probed.capabilities.reason or "")
+    return Setup(
+        engine=backend.engine.name,
+        options=asdict(backend.engine.options),
+        template=str(backend.engine.info.props.get("chat_template") or ""),
+        has_slots=has_slots(state.mirror),
+        can_save=can_save,
+        store=ledger.store is not None,
+        thins=settings.checkpoint_dir is not None,
+        policy=settings.prompt_cache_policy,
+        strategy=settings.strategy,
+        repairs=settings.repairs,
+    )
