@@ -35,6 +35,7 @@ PARTS = {
     "stats": "stats",
     "backends": "backends?limit=1000",
     "chains": "chains?limit=10",
+    "queue": "queue?limit=10",
     "misses": "requests?reread=true&limit=10",
 }
 TIMEOUT_SECONDS = 15
@@ -98,13 +99,16 @@ def _show(console: Console, found: dict[str, Any]) -> None:
     stats = found["stats"]
     console.print(
         f"{stats['requests']:,} requests, {_percent(stats['reuse'])} of prompt tokens reused, "
-        f"{stats['tokens_saved']:,} tokens and {stats['seconds_saved']:,.0f} s saved, "
         f"prediction error {_percent(stats['prediction_error'])}.\n"
+        f"Milepost's own gain over a direct connection: about {stats['tokens_saved']:,} tokens "
+        f"and {stats['seconds_saved']:,.0f} s.\n"
         f"Steering: {stats['steer']}. State: {stats['state']}. Replicas: {stats['replicas']}. "
         f"Waiting: {stats['waiting']}."
     )
     backends = [_backend_row(backend) for backend in found["backends"]["items"]]
     _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
+    waiting = [_waiting_row(each) for each in found["queue"]["items"]]
+    _table(console, ("Waiting", "For", "On", "Seconds"), waiting)
     longest = max((chain["tokens"] for chain in found["chains"]["items"]), default=0) or 1
     chains = [_chain_row(chain, longest) for chain in found["chains"]["items"]]
     _table(console, ("Chain (* pinned)", "| checkpoint, o saved", "Tokens", "Held by"), chains)
@@ -120,6 +124,10 @@ def _show(console: Console, found: dict[str, Any]) -> None:
 def _backend_row(backend: dict[str, Any]) -> Sequence[object]:
     models, rate = ", ".join(backend["models"]), f"{backend['prefill_rate'] or 0:,.0f}"
     return backend["name"], backend["state"], backend["engine"] or "", models, backend["in_flight"], rate
+
+
+def _waiting_row(waiting: dict[str, Any]) -> Sequence[object]:
+    return waiting["id"] or "", waiting["reason"].replace("_", " "), waiting["backend"], f"{waiting['seconds']:.1f}"
 
 
 def _chain_row(chain: dict[str, Any], longest: int) -> Sequence[object]:
