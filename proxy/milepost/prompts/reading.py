@@ -32,6 +32,7 @@ _DATE_HINTS = ("date", "today", "time", " 20")
 _MOST_MENTIONS = 64
 _LONGEST_DATED = 200  # characters in a line
 _DATE_WORD = re.compile(rf"\d+|\b(?:{_NAMES})[a-z]*|\b[ap]m\b")
+_CLOCK_OR_DATE = re.compile(r"\d:\d\d|\d{4}-\d\d-\d")
 _LONGEST_STUDIED = 128 * 1024  # characters of a system prompt
 
 
@@ -204,7 +205,10 @@ def _system(text: str, whole: int) -> System:
         if end - line < _LONGEST_DATED:
             undated += [lowered[at:line], _DATE_WORD.sub("", lowered[line:end])]
             at = end
-    undated += [lowered[at:], rest]
+    # A time at the very end may close a long line. The cut is rounded, so that a longer date seldom moves it.
+    tail = max(at, (len(lowered) // _LONGEST_DATED - 1) * _LONGEST_DATED)
+    dated = _CLOCK_OR_DATE.search(lowered, tail)
+    undated += [lowered[at:tail], _DATE_WORD.sub("", lowered[tail:]) if dated else lowered[tail:], rest]
     return System(whole, xxh32_intdigest(utf8(plain + rest)), xxh32_intdigest(utf8("".join(undated))))
 
 
