@@ -4,7 +4,7 @@
     python -m benchmarks.clients codex --arms sps0 store --recordings /tmp/recordings --each-request
 
 The clients are installed from npm on first use. The table gives the tokens that the engine read, and Milepost's as a
-multiple of the better direct connection's.
+multiple of the better direct connection's. The gain is against the plain one: as Milepost claims it, and as measured.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from benchmarks.clients.script import full_sessions, short_sessions
 from benchmarks.report import Row, print_json, print_table
 
 RATIO_HEADINGS = {"milepost": "Milepost / best direct", "store": "Store / best direct"}
+GAIN_HEADINGS = {"milepost": "Gain, claimed / measured", "store": "Store's gain, claimed / measured"}
 
 
 def recording_of(name: str, options: argparse.Namespace) -> list[Request]:
@@ -55,6 +56,7 @@ def run(name: str, arm: str, requests: list[Request], options: argparse.Namespac
         "requests": len(served),
         "prompt": sum(cost.prompt for cost in served),
         "read": sum(cost.read for cost in served),
+        "claimed": sum(cost.claimed for cost in served),
         "seconds": round(sum(cost.seconds for cost in served), 1),
     }
 
@@ -63,6 +65,9 @@ def summary(name: str, runs: list[Row]) -> Row:
     """Returns a client's row of the table."""
     read = {result["arm"]: result["read"] for result in runs}
     client = {"client": f"{CLIENTS[name].title} {runs[0]['version']}", "requests": runs[0]["requests"]}
+    for result in runs:
+        if result["arm"] in GAIN_HEADINGS and "direct" in read:
+            client[f"{result['arm']}_gain"] = f"{result['claimed']:,} / {read['direct'] - result['read']:,}"
     return client | read | {f"{arm}_ratio": ratio for arm, ratio in ratios(read).items()}
 
 
@@ -97,6 +102,7 @@ def main() -> None:
     columns = {"Client": "{client}", "Requests": "{requests}"}
     columns |= {ARMS[arm].title: f"{{{arm}:,}}" for arm in options.arms}
     columns |= {heading: f"{{{arm}_ratio:.2f}}" for arm, heading in RATIO_HEADINGS.items() if f"{arm}_ratio" in rows[0]}
+    columns |= {heading: f"{{{arm}_gain}}" for arm, heading in GAIN_HEADINGS.items() if f"{arm}_gain" in rows[0]}
     print_table(rows, columns)
 
 

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -49,6 +49,7 @@ class Served:
     prompt: int
     read: int
     seconds: float
+    claimed: int = 0  # the gain that Milepost claims for it
 
 
 async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Served]:
@@ -71,6 +72,8 @@ async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Se
             seconds = time.perf_counter() - started
             total = await engine.tokens_read()
             served.append(Served(_prompt_tokens(stream), total - before, seconds))
+        if arm.milepost_flags is not None:
+            served = [replace(cost, claimed=gain) for cost, gain in zip(served, await _gains(http), strict=True)]
     return served
 
 
@@ -107,6 +110,13 @@ async def _post(http: aiohttp.ClientSession, path: str, *, body: Json, headers: 
     if response.status != 200:
         raise RuntimeError(f"{path} gave {response.status}: {text[:1000]}")
     return text
+
+
+async def _gains(http: aiohttp.ClientSession) -> list[int]:
+    """Returns the gain that Milepost claims for each request after the greeting."""
+    async with http.get("/admin/requests?limit=1000", raise_for_status=True) as response:
+        newest_first = (await response.json())["items"]
+    return [request["tokens_saved"] for request in reversed(newest_first)][1:]
 
 
 def _prompt_tokens(stream: str) -> int:
