@@ -4,11 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import aiohttp
 import pytest
 
+from rig.engines import PagedCache, VllmEngine
 from rig.make_models import model_path
 from rig.redis_servers import RedisServer, until
 from rig.servers import MILEPOST, Server
@@ -19,6 +21,7 @@ USER = {
     "MILEPOST_ADMIN_KEY": "sesame",
     "MILEPOST_BACKEND": "http://own:8080",
     "MODEL_FILE": "/m.gguf",
+    "MODEL_DIR": "/m",
     "CONTEXT": "4096",
 }
 
@@ -30,6 +33,12 @@ def compose_config(name, env):
 
 def services(name):
     return json.loads(compose_config(name, USER).stdout)["services"]
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as entered:
+        yield entered
 
 
 def test_hadolint_passes():
@@ -49,7 +58,7 @@ def test_only_milepost_is_published_on_loopback_and_it_needs_an_admin_key(name):
 
 
 @pytest.mark.parametrize("name", FILES)
-async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(name, launch, llama, tmp_path):
+async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(name, stack, launch, llama, tmp_path):
     described = services(name)
     (tmp_path / "checkpoints").mkdir()
     places = {"/checkpoints": tmp_path / "checkpoints", "/state": tmp_path / "state", "0.0.0.0": "127.0.0.1"}
@@ -62,6 +71,9 @@ async def test_each_file_s_own_command_and_environment_serve_and_show_the_chain(
         places["redis:6379"] = (await launch(RedisServer(*described["redis"]["command"][1:], folder=tmp_path))).name
     if name == "compose.yaml":
         places["own:8080"] = (await llama("hybrid")).name
+    if "vllm" in described:
+        vllm = await stack.enter_async_context(VllmEngine(PagedCache()))
+        places["vllm:8000"] = f"127.0.0.1:{vllm.port}"
     for engine in (service for service in described if service.startswith("llama")):
         program, libraries = llama_server()
         command = [program, *map(here, described[engine]["command"]), "-t", 1]
