@@ -30,6 +30,8 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens that backends reported", "backend")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
         self.predicted_tokens = self._counter("predicted_tokens", "Reuse that Milepost predicted", "backend")
+        self.gained_tokens = self._counter("gained_tokens", "Prefill spared, against a direct connection", "backend")
+        self.lost_tokens = self._counter("lost_tokens", "Prefill added, against a direct connection", "backend")
         self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
         self.misses = self._counter("cache_misses", "Served prompts that missed, by cause", "backend", "cause")
         self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")

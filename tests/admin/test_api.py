@@ -148,8 +148,8 @@ async def test_stats_add_up_to_the_engine_s_own_counts_and_metrics_have_the_caus
         served = [await rig.chat(messages) for messages in TURNS]
         stats = await admin(rig.proxy, "GET", "stats")
         metrics = await (await rig.http.get(f"{rig.proxy.url}/metrics")).text()
-    assert stats["tokens_saved"] == sum(each.reused for each in served)
-    assert stats["reuse"] == stats["tokens_saved"] / sum(each.tokens for each in served)
+    assert stats["tokens_reused"] == sum(each.reused for each in served)
+    assert stats["reuse"] == stats["tokens_reused"] / sum(each.tokens for each in served)
     assert (stats["requests"], stats["misses"]) == (3, {"new_conversation": 1})
     assert stats["prediction_error"] < 0.01
     assert 'milepost_cache_misses_total{backend="A",cause="new_conversation"} 1.0' in metrics

@@ -22,7 +22,7 @@ async def test_it_follows_traffic_and_pins_and_drains(page):
     page.on("request", lambda request: fetched.append(request.url))
     async with rigged(engine()) as rig:
         await page.goto(f"{rig.proxy.url}/admin/")
-        await expect(page.get_by_text("Nothing is cached here yet.")).to_be_visible()
+        await expect(page.get_by_text("There are no conversations yet.")).to_be_visible()
 
         for messages in TURNS:
             await rig.chat([say("user", 300, len(messages))], {"x-request-id": f"title-{len(messages)}"})
@@ -34,7 +34,7 @@ async def test_it_follows_traffic_and_pins_and_drains(page):
         await expect(page.locator(".backend")).to_contain_text(MODEL)
         assert (await page.title(), await page.locator("img, b").count()) == ("Milepost", 0)
 
-        await page.get_by_role("button", name="Pin", exact=True).click()
+        await page.get_by_role("button", name="Pin", exact=True).first.click()
         await expect(page.get_by_role("button", name="Unpin")).to_be_visible()
         await page.get_by_role("button", name="Drain").click()
         await expect(page.get_by_role("button", name="Resume")).to_be_visible()

@@ -112,6 +112,7 @@ class Candidate:
     cost: Cost = Cost()
     load: int = 0  # requests on that backend, or queued for it
     sessions: int = 0  # that the backend has served lately
+    choices: int = 1  # backends that could have taken the request; given for the winner alone
     moves: bool = False  # the session's last turn went elsewhere
     plan: Plan | None = None  # worked out for the winner alone; None if there is nothing to do first
 

@@ -38,7 +38,7 @@ class PagedMirror(BaseMirror):
         observed: Observed | None = None,
     ) -> None:
         super().__init__(memory_type)
-        self._block = block
+        self.block = block
         self._capacity = capacity
         self.capacity = UNBOUNDED if not capacity else Capacity(capacity)
         self._max_entries = max_entries
@@ -67,7 +67,7 @@ class PagedMirror(BaseMirror):
         return self._whole_blocks(self.memory_type.reuse(entry, prompt)) if entry else 0
 
     def _whole_blocks(self, tokens: int) -> int:
-        return tokens - tokens % self._block
+        return tokens - tokens % self.block
 
     def _result(self, request: RoutingRequest, source: Entry | None, reuse: int, now: float) -> Entry:
         # A recurrent state stays at the last whole block, and where the prompt left one that was cached before.

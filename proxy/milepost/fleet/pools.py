@@ -40,6 +40,7 @@ class Backend:
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
         self.evidence = Evidence()
+        self.can_save = False  # without the store: it was seen to have a folder for slot files
 
     @property
     def usable(self) -> bool:

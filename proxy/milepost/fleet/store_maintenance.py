@@ -209,5 +209,6 @@ async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
         with suppress(StepFailed):
             if driver and backend.usable and not backend.engine.info.asleep and await driver.can_save():
                 able.append(backend.name)
+                backend.can_save = True
     if able:
         log.info("these backends can save checkpoints; --steer store would spare them most re-reading", backends=able)

@@ -12,11 +12,11 @@ from milepost.core.protocols import StepFailed
 from milepost.core.request import Lease, Usage
 from milepost.dialects import Reply
 from milepost.engines.timing import inferred_reuse
+from milepost.gateway.advising import advise
 from milepost.gateway.choosing import note_hung
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
-from milepost.insight.advice import ADVICE
-from milepost.insight.history import RECURRING
+from milepost.insight.history import RECURRING, Record
 from milepost.metrics import Metrics
 
 log = structlog.get_logger()
@@ -139,9 +139,11 @@ def _release(context: Context, attempt: Attempt, usage: Usage) -> None:
         history, request = context.state.ledger.history, attempt.lease.request
         if request and usage.first_token is not None and history.records and history.records[-1].id == request.id:
             attempt.diagnosis = history.records[-1].diagnosis
+            _count_outcome(history.records[-1], context.metrics)
             pattern = attempt.diagnosis.pattern
             if pattern and history.tally.recurrences[pattern].count == RECURRING:
-                log.warning(ADVICE[pattern].title, fix=ADVICE[pattern].fix, id=request.id)
+                advice = advise(context, pattern, attempt.backend.name)
+                log.warning(advice.title, fix=advice.fix, id=request.id)
 
 
 def record(context: Context, exchange: Exchange) -> None:
@@ -201,5 +203,12 @@ def _count(exchange: Exchange, attempt: Attempt, metrics: Metrics) -> None:
     metrics.predicted_tokens.labels(backend).inc(attempt.lease.candidate.reuse)
     metrics.prompt_tokens.labels(backend).inc(reply.prompt_tokens or 0)
     metrics.cached_tokens.labels(backend).inc(0 if reply.inferred else reply.cached_tokens or 0)
-    if attempt.diagnosis and attempt.diagnosis.cause:
-        metrics.misses.labels(backend, attempt.diagnosis.cause).inc()
+
+
+def _count_outcome(served: Record, metrics: Metrics) -> None:
+    """Count a request's gain and its miss. Where slots are read back, these are known only after it has been logged."""
+    if served.gain:
+        counter = metrics.gained_tokens if served.gain > 0 else metrics.lost_tokens
+        counter.labels(served.backend).inc(abs(served.gain))
+    if served.diagnosis.cause:
+        metrics.misses.labels(served.backend, served.diagnosis.cause).inc()

@@ -12,6 +12,7 @@ from milepost.core.plan import Discard, Plan, Progress, Restore, Scrub
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import NullMirror, Outlook, SlotMirror, Store, has_slots
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.insight.gain import direct_of
 from milepost.insight.history import History
 from milepost.scheduler.arrival import arrival
 from milepost.scheduler.choice import NullStore, Queue, Strategy, choose
@@ -60,7 +61,7 @@ class Ledger:
             backends = with_room_in_context(request, backends)
         if len(backends) > SMALL_FLEET and request:
             backends = self._shortlist.narrow(request, backends, queues, sessions)
-        return choose(
+        ranked = choose(
             request,
             backends,
             queues=queues,
@@ -70,6 +71,8 @@ class Ledger:
             now=now,
             may_hold=bool(request and now - request.arrived < admission_wait),
         )
+        ranked[0].choices = len(names)
+        return ranked
 
     def job(self, backend: str, job: Job, now: float) -> Plan:
         """Plan what the store would do now on a backend, with no request to serve. Changes nothing."""
@@ -134,6 +137,8 @@ class Ledger:
             case changes.MirrorState(name, snapshot, prefill, outputs):
                 backend = self._backend(name)
                 backend.mirror.restore(snapshot)
+                if direct := direct_of(backend.mirror):
+                    direct.mirror.restore(snapshot)
                 backend.prefill, backend.outputs = copy(prefill), copy(outputs)
                 for stored in snapshot.entries:
                     self._note_sent(stored.entry.prompt, name)
@@ -178,6 +183,8 @@ class Ledger:
             if request.primer and not (candidate.plan and candidate.plan.primes):
                 request = replace(request, primer=0)
             backend.mirror.begin(lease.ticket, request, candidate.hint, lease.started)
+            if direct := direct_of(backend.mirror):
+                direct.begin(lease)
             self._note_sent(request.prompt, backend.name)
             if backend.mirror.capacity.tokens < sys.maxsize:
                 self.sessions.begin(lease.ticket, request, backend.name)
@@ -208,6 +215,8 @@ class Ledger:
         if request is None:
             return
         backend.mirror.finish(lease.ticket, usage, now)
+        direct = direct_of(backend.mirror)
+        gain = direct.finish(lease, usage, now) if direct else 0
         if backend.name in self.sessions.live:
             self.sessions.live[backend.name].end(lease.ticket, bool(usage.reached) and not request.side, now)
         if usage.reached:
@@ -217,7 +226,7 @@ class Ledger:
         if self.store:
             self.store.request_ended(lease, request, usage, now)
         if usage.first_token is not None:
-            self.history.observe(request, lease.candidate, usage, rate=backend.prefill_rate, now=now)
+            self.history.observe(request, lease.candidate, usage, state=backend, gain=gain, now=now)
 
     def _obey(self, override: Override, now: float) -> None:
         if override.kind == "pin":

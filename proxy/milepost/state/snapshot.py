@@ -42,7 +42,7 @@ def for_sharing(lease: Lease) -> Lease:
     """Copy a lease without the reasons for its decision, which no other replica gets either."""
     chosen = lease.candidate
     candidate = Candidate(chosen.reuse, hint=chosen.hint, slot=chosen.slot, backend=chosen.backend, cost=chosen.cost)
-    candidate.plan = chosen.plan
+    candidate.plan, candidate.choices = chosen.plan, chosen.choices
     return replace(lease, candidate=candidate)
 
 

@@ -7,8 +7,10 @@ from milepost.core.protocols import Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.mirror import LlamaMirror
-from milepost.engines.llamacpp.rules import SCRUBBED, SlotRules
+from milepost.engines.llamacpp.rules import LAST_TOKENS, SCRUBBED, SlotRules
+from milepost.engines.llamacpp.unsteered import UnsteeredMirror
 from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.insight.gain import DirectMirror
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
 HOPELESS = 8.0
@@ -32,6 +34,8 @@ class ConfigEstimator:
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
         self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
         self.leader = mirrors[0]
+        unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
+        self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
 
     @property
     def output_reused(self) -> bool:

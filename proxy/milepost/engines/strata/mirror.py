@@ -12,6 +12,7 @@ from milepost.engines.alignment import moved
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
 from milepost.engines.strata.checkpoints import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stops
+from milepost.insight.gain import DirectMirror
 
 PIN, CHECKPOINT = "strata_prefix", "strata_checkpoint"  # in `RoutingRequest.engine`, a position and a boolean
 NO_CHECKPOINTS = -1  # the hint for a request that nothing will continue; any other is a position to pin
@@ -45,6 +46,7 @@ class StrataMirror(BaseMirror):
         self._live_is_transient = False
         self._client_pinned = False  # the latest pin was the client's own
         self._parked: tuple[Entry, ...] = ()  # oldest first
+        self.direct = self._new_direct()
 
     def entries(self) -> tuple[Entry, ...]:
         return (*self._parked, self._live) if self._live else self._parked  # the live one is last, to win a tie
@@ -89,6 +91,15 @@ class StrataMirror(BaseMirror):
 
     def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
         """Strata never rewinds, whatever its model, and its parking is counted in conversations."""
+
+    def clear(self) -> None:
+        super().clear()
+        self.direct = self._new_direct()
+
+    def _new_direct(self) -> DirectMirror | None:
+        if not self._rules.steerable:
+            return None
+        return DirectMirror(StrataMirror(self._retention, self._spacing.tail, replace(self._rules, steerable=False)))
 
     def _hint(self, request: RoutingRequest, source: Entry | None) -> int | None:
         if not request.steer or PIN in request.engine or CHECKPOINT in request.engine:
