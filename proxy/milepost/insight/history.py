@@ -212,7 +212,7 @@ class History:
 def _placement_gain(turn: Served, last: Served | None, *, unsteered: int, choices: int) -> int:
     """Give what the chosen backend reuses beyond one picked at random, and note on the turn what that one holds."""
     offered, held = unsteered, last.held_blindly if last else None
-    if last and last.backend != turn.backend:
+    if last and last.backend != turn.backend and not (last.evicted_by or last.displaced_by):  # it left its cache behind
         offered = max(offered, turn.prompt.common(last.prompt))
     blind, turn.held_blindly = blind_pick(turn.prompt, offered, held=held, choices=choices)
     return unsteered - blind

@@ -78,7 +78,7 @@ function figures(stats) {
   const figure = (label, value, note) => make("div", { class: "card" }, make("span", {}, label), make("strong", {}, value), make("span", { class: "quiet" }, note));
   return [
     figure("Reused", percent(stats.reuse), `${count(stats.tokens_reused)} tokens in all`),
-    figure("Milepost's gain", count(stats.tokens_saved), "tokens, against a direct connection"),
+    figure("Milepost's gain", count(stats.tokens_saved), "tokens, compared with direct"),
     figure("Time gained", duration(stats.seconds_saved), "of prefill"),
     figure("Prediction error", percent(stats.prediction_error), "of prompt tokens"),
     figure("Requests", count(stats.requests), `${whole(stats.waiting)} waiting`),
@@ -142,8 +142,8 @@ function backendCard(backend) {
   const busy = backend.slots ? `${backend.in_flight} of ${plural(backend.slots, "slot")} busy` : `${backend.in_flight} running`;
   return make("article", { class: "card backend" },
     make("div", { class: "backend-head" }, make("h3", {}, backend.name), make("span", { class: `tag ${backend.state}` }, backend.state), make("button", action, drained ? "Resume" : "Drain")),
-    make("p", { class: "quiet" }, facts(backend.engine, backend.models.join(", "), busy, plural(backend.conversations, "recent conversation"),
-      backend.prefill_rate && `prefills ${count(backend.prefill_rate)} tokens/s`)));
+    make("p", { class: "quiet" }, facts(backend.engine, backend.models.join(", "), busy, plural(backend.conversations, "conversation"),
+      backend.prefill_rate && `${count(backend.prefill_rate)} tokens/s prefill`)));
 }
 
 function waitingRow(waiting) {
