@@ -18,8 +18,7 @@ from statistics import fmean
 from benchmarks.report import Row, print_json, print_table
 from milepost.cli.simulate import COLUMNS, cells
 from milepost.sim.engines import Machine
-from milepost.sim.trace import half, read_trace, staggered
-from rig.clients.recording import Request
+from milepost.sim.trace import Request, half, read_trace, staggered
 from rig.servers import MILEPOST, Argument
 
 Case = tuple[str, list[Argument], int]  # its name, its flags and its number of seeds

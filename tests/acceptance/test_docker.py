@@ -4,11 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import aiohttp
 import pytest
 
+from rig.engines import PagedCache, VllmEngine
 from rig.make_models import model_path
 from rig.redis_servers import RedisServer, until
 from rig.servers import MILEPOST, Server
@@ -19,6 +21,7 @@ USER = {
     "MILEPOST_ADMIN_KEY": "sesame",
     "MILEPOST_BACKEND": "http://own:8080",
     "MODEL_FILE": "/m.gguf",
+    "MODEL_DIR": "/m",
     "CONTEXT": "4096",
 }
 
@@ -30,6 +33,12 @@ def compose_config(name, env):
 
 def services(name):
     return json.loads(compose_config(name, USER).stdout)["services"]
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as entered:
+        yield entered
 
 
 def test_the_dockerfile_passes_hadolint():
@@ -50,7 +59,7 @@ def test_compose_publishes_only_milepost_on_loopback_and_requires_an_admin_key(n
 
 @pytest.mark.parametrize("name", FILES)
 async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show_its_chain(
-    name, launch, llama, tmp_path
+    name, stack, launch, llama, tmp_path
 ):
     described = services(name)
     (tmp_path / "checkpoints").mkdir()
@@ -64,6 +73,9 @@ async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show
         places["redis:6379"] = (await launch(RedisServer(*described["redis"]["command"][1:], folder=tmp_path))).name
     if name == "compose.yaml":
         places["own:8080"] = (await llama("hybrid")).name
+    if "vllm" in described:
+        vllm = await stack.enter_async_context(VllmEngine(PagedCache()))
+        places["vllm:8000"] = f"127.0.0.1:{vllm.port}"
     for engine in (service for service in described if service.startswith("llama")):
         program, libraries = llama_server()
         command = [program, *map(here, described[engine]["command"]), "-t", 1]
