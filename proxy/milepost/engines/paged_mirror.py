@@ -64,7 +64,7 @@ class PagedMirror(BaseMirror):
         return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
 
     def _needs_aligning(self, request: RoutingRequest, usage: Usage) -> bool:
-        return abs((usage.counted or 0) - request.prompt.tokens) > self._block and super()._needs_aligning(
+        return abs((usage.counted or 0) - request.prompt.tokens) > self.block and super()._needs_aligning(
             request, usage
         )
 
