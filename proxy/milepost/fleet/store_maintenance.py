@@ -211,4 +211,6 @@ async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
                 able.append(backend.name)
                 backend.can_save = True
     if able:
-        log.info("these backends can save checkpoints; --steer store would spare them most re-reading", backends=able)
+        log.info(
+            "these backends can save checkpoints; --steer store would spare them most repeated prefills", backends=able
+        )

@@ -185,9 +185,9 @@ class Catalogue:
 def _as_long_as(entry: Entry, tokens: int) -> Entry:
     """Fit an entry to the length that its file turned out to have, as after a cancelled request."""
     if not entry.checkpoints and not entry.output and tokens > entry.length:
-        return entry  # Strata's file resumes before its reply, however long that was
-    reply = max(tokens - entry.prompt.tokens, 0)
-    return replace(entry, prompt=entry.prompt.cut(tokens), output=reply, checkpoints=entry.checkpoints_to(tokens))
+        return entry  # Strata's file resumes before its output, however long that was
+    output = max(tokens - entry.prompt.tokens, 0)
+    return replace(entry, prompt=entry.prompt.cut(tokens), output=output, checkpoints=entry.checkpoints_to(tokens))
 
 
 def _taken(plan: Plan) -> list[Tombstone]:

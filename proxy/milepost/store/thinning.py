@@ -13,24 +13,24 @@ from milepost.store.tree import FileTree
 TAIL_DISTANCES = (516, 1028, 2048)  # from a prompt's end, by llama.cpp's usual --ubatch-size and --batch-size
 
 
-def kept_checkpoints(positions: Sequence[int], entry: Entry, rules: StoreLimits, context: int | None) -> list[int]:
+def kept_checkpoints(positions: Sequence[int], entry: Entry, limits: StoreLimits, context: int | None) -> list[int]:
     """Choose among the checkpoints in one file, whose positions are the engine's own, ascending.
 
     The last two are pinned, since the next turn resumes from the one before the last wherever a template rewrites the
-    start of the reply. The root is the last within the system prompt. An earlier one is worth its place only if it lies
-    well before that, as after the tools, and the root is then pinned.
+    start of the output. So is the last within the system prompt, from which new conversations start. One before that is
+    worth its place only if it lies well before, as after the tools.
     """
-    root = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.system_end), default=0)
-    pins = {root, *positions[-2:]}
+    system_end = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.system_end), default=0)
+    pins = {system_end, *positions[-2:]}
     chain = [
         # Resuming drops all later checkpoints, so the deepest is always the most recently used.
         Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at in TAIL_DISTANCES)
         for at in positions
-        if not root - TAIL_DISTANCES[0] <= at < root
+        if not system_end - TAIL_DISTANCES[0] <= at < system_end
     ]
     widest_gap = max((later.position - earlier.position for earlier, later in pairwise(chain)), default=0)
-    chain[1:] = [each for each in chain[1:] if rules.tail or each.pinned or not each.tail]
-    return [each.position for each in thin(chain, rules.retention(context, widest_gap))]
+    chain[1:] = [each for each in chain[1:] if limits.tail or each.pinned or not each.tail]
+    return [each.position for each in thin(chain, limits.retention(context, widest_gap))]
 
 
 def as_in_entry(position: int, entry: Entry) -> int:
@@ -49,7 +49,7 @@ def with_checkpoints(entry: Entry, positions: Sequence[int]) -> Entry:
 
 
 def thinned_files(
-    chain: Sequence[SlotFile], draft: SlotFile, tree: FileTree, rules: StoreLimits, context: int | None, now: float
+    chain: Sequence[SlotFile], draft: SlotFile, tree: FileTree, limits: StoreLimits, context: int | None, now: float
 ) -> list[SlotFile]:
     """List the files that leave a chain as `draft` joins it, on an engine whose files hold one checkpoint each.
 
@@ -57,6 +57,6 @@ def thinned_files(
     """
     marks = {file.position: Checkpoint(file.position, file.entry.used, file.pinned_until > now) for file in chain}
     marks[draft.position] = Checkpoint(draft.position, now)
-    kept = {mark.position for mark in thin([marks[at] for at in sorted(marks)], rules.retention(context))}
+    kept = {mark.position for mark in thin([marks[at] for at in sorted(marks)], limits.retention(context))}
     forks = [file.position for file in chain if any(child not in chain for child in tree.children[file])]
     return [file for file in chain if file.position not in kept and file.position > max(forks, default=0)]

@@ -38,7 +38,7 @@ class Forecast:
         return common
 
     def placements(self, memory: Memory) -> list[Candidate]:
-        """List the offers for a request that may name any idle slot. Of equal ones the first should win.
+        """List the candidates of a request that may name any idle slot. Of equal ones the first should win.
 
         Naming a slot makes the outcome certain, so it comes first. Not so where another request may empty the slot on
         the way, since a named empty slot never consults the prompt cache, nor where the engine may know better.

@@ -159,7 +159,7 @@ class LlamaMirror:
         return not in_session and any(slot.unknown for slot in self.memory.slots)
 
     def _mark_unnamed(self, candidate: Candidate, request: RoutingRequest) -> None:
-        """Mark an offer whose slot the engine picks. Unless that is for the slot's contents, the pick is read back."""
+        """Mark a candidate whose slot the engine picks. Unless that is for its contents, the pick is read back."""
         unknown = self._may_know_better(request, candidate.source)
         by_contents = candidate.source is not None and candidate.reuse > 0 and not candidate.risk
         candidate.unknown_slots = unknown
