@@ -22,6 +22,7 @@ FLAGS = (
     "--distributed-executor-backend=uni",
     "--gpu-memory-utilization=0.05",  # on a CPU, the share of RAM that must be free
     "--enable-prompt-tokens-details",
+    "--enable-scale-out",  # for the routes that give a request's tokens
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
 )

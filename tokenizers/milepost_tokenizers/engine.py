@@ -3,14 +3,13 @@
 import asyncio
 from array import array
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, Protocol
 
 import msgspec
 
 from milepost_tokenizers.steps import batches
 
-_CALL_SECONDS = 5.0
+_CALL_SECONDS = 1.0  # a request that waits longer goes on with an estimate
 _BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
 _REST_SECONDS = 5.0
 # llama-server has four threads besides its slots', and each open connection keeps one, idle or not. Past that, a new
@@ -35,24 +34,25 @@ class EngineRoutes(Protocol):
     def props(self) -> Mapping[str, Any]:
         """Describes the routes, in one of two forms.
 
-        An engine that shows its template gives the answer to llama.cpp's `GET /props`. One whose /tokenize takes a
-        whole chat gives `{"model": ID, "tokenize": {"text_field": NAME, "detokenize_options": FIELDS}}`, where NAME
-        holds the text in an answer from /detokenize, and FIELDS make that route keep special tokens.
+        An engine that shows its template gives the answer to llama.cpp's `GET /props`. One that hides it gives
+        `{"tokenize": {"drops_attribution": BOOL}}`, and is never called through these routes.
         """
 
     async def post(self, path: str, body: bytes) -> Any:
         """Sends JSON and returns the parsed answer, or raises one of the two errors above."""
 
 
-class _Caller:
-    """Calls routes within a time limit. After a timeout it rests, or every request would wait as long."""
+class EngineTokenizer:
+    """Renders through /apply-template and tokenises text through /tokenize, as llama.cpp offers them."""
 
-    def __init__(self, routes: EngineRoutes, at_once: int | None = None) -> None:
+    def __init__(self, routes: EngineRoutes) -> None:
         self._routes = routes
-        self._turn = nullcontext() if at_once is None else asyncio.Semaphore(at_once)
+        self._turn = asyncio.Semaphore(_SPARE_THREADS)
         self._resting_until = 0.0
+        self.batched = True  # several texts may go in one call
 
     async def _post(self, path: str, request: Mapping[str, Any]) -> Any:
+        """Calls a route within a time limit. After a timeout it rests, or every request would wait as long."""
         loop, body = asyncio.get_running_loop(), msgspec.json.encode(request)
         if loop.time() < self._resting_until:
             raise EngineUnavailable("an earlier call timed out")
@@ -62,14 +62,6 @@ class _Caller:
         except TimeoutError:
             self._resting_until = loop.time() + _REST_SECONDS
             raise EngineUnavailable(f"{path} timed out") from None
-
-
-class EngineTokenizer(_Caller):
-    """Renders through /apply-template and tokenises text through /tokenize, as llama.cpp offers them."""
-
-    def __init__(self, routes: EngineRoutes) -> None:
-        super().__init__(routes, _SPARE_THREADS)
-        self.batched = True  # several texts may go in one call
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
         results = []
@@ -91,25 +83,3 @@ class EngineTokenizer(_Caller):
         if not isinstance(prompt, str):
             raise TypeError("/apply-template gave no text")
         return prompt
-
-
-class ChatTokenizer(_Caller):
-    """Tokenises whole chat requests, through an engine that does not show its template, such as vLLM or SGLang."""
-
-    async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
-        if not parse_special:  # the route always parses them, and with no tokens no marker will seem plain
-            return [array("I") for _ in texts]
-        return [await self.encode_request({"prompt": text, "add_special_tokens": False}) for text in texts]
-
-    async def encode_prompt(self, text: str) -> "array[int]":
-        return await self.encode_request({"prompt": text, "add_special_tokens": True})
-
-    async def encode_request(self, request: Mapping[str, Any]) -> "array[int]":
-        return array("I", (await self._post("/tokenize", {"model": self._routes.props["model"], **request}))["tokens"])
-
-    async def decode(self, ids: "array[int]") -> str:
-        model, route = self._routes.props["model"], self._routes.props["tokenize"]
-        answer = await self._post(
-            "/detokenize", {"model": model, "tokens": ids.tolist(), **route["detokenize_options"]}
-        )
-        return str(answer[route["text_field"]])

@@ -1,7 +1,8 @@
 """What vLLM and SGLang have in common: a paged cache, a salt, and KV events."""
 
 import hmac
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,11 +14,12 @@ from milepost.core.errors import Advice
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Mirror
 from milepost.core.request import RoutingRequest
-from milepost.engines.base import Card, Engine, Fields
+from milepost.engines.base import Engine, Fields
 from milepost.engines.kv_events.feed import EventFeed, EventSource
 from milepost.engines.kv_events.index import block_origin
+from milepost.engines.kv_events.mirror import EventMirror
 from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost_tokenizers.steps import sliced
 
 log = structlog.get_logger()
 
@@ -60,6 +62,15 @@ class PagedEngine(Engine):
             return EventSource(self.options.kv_events_port, self.options.kv_events_replay_port)
         return self.advertised
 
+    @property
+    def follows_events(self) -> bool:
+        return self.feed is not None and self.feed.log.connected
+
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        if dialect not in ("chat", "completions"):
+            return None
+        return token_ids((await self.client.call("/tokenize", body)).fields.get("tokens"))
+
     async def maintain(self) -> None:
         source = self.event_source
         if self.feed and self.feed.source != source:
@@ -73,7 +84,7 @@ class PagedEngine(Engine):
             await self.feed.close()
 
     def abilities(self) -> list[str]:
-        return ["kv_events"] * (self.feed is not None) + super().abilities()
+        return ["kv_events"] * self.follows_events + super().abilities()
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
         if uncounted:
@@ -83,12 +94,12 @@ class PagedEngine(Engine):
 
     def mirror(self, max_entries: int) -> Mirror:
         capacity = self.options.cache_tokens if self.capacity is None else self.capacity
-        return PagedMirror(
+        return EventMirror(
+            lambda: self.feed.log if self.feed else None,
             MemoryTypeEstimator.of(self.settings),
             block=self.block or self.options.block_size,
             capacity=capacity,
             max_entries=0 if capacity == 0 else max_entries,
-            observed=self._observed,
         )
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
@@ -104,11 +115,10 @@ class PagedEngine(Engine):
         own = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
         return {"cache_salt": hmac.digest(tenant_key.encode(), b"cache_salt\0" + own, "sha256").hex()}
 
-    def _observed(self, request: RoutingRequest) -> tuple[int, bool]:
+    async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
         origin = request.engine.get("block_origin")
-        if self.feed is None or request.token_ids is None or origin is None:
-            return 0, False
-        return self.feed.log.index.held(request.token_ids(), origin), self.feed.log.complete
+        if self.feed and origin is not None:
+            await sliced(self.feed.log.index.adopt(ids, origin))
 
 
 def port(value: Any) -> int | None:
@@ -117,8 +127,9 @@ def port(value: Any) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= 5 and 0 < int(text) < 2**16 else None
 
 
-def tokenizer_props(cards: Sequence[Card], text_field: str, **detokenize_options: object) -> Mapping[str, Any]:
-    """Describe the /tokenize route. Adapters are listed beside their base model, which has no parent."""
-    base = next((card["id"] for card in cards if not card.get("parent")), None)
-    route = {"text_field": text_field, "detokenize_options": detokenize_options}
-    return {"tokenize": route, "model": base} if base else {}
+def token_ids(value: Any) -> "array[int] | None":
+    """Read a list of token ids from an answer, which may have any shape."""
+    try:
+        return array("I", value) if isinstance(value, list) else None
+    except (TypeError, OverflowError):
+        return None

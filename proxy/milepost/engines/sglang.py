@@ -12,7 +12,7 @@ from milepost.core.request import Candidate, RoutingRequest
 from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, port, tokenizer_props
+from milepost.engines.paged import PagedEngine, port
 from milepost.engines.routes import OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has neither field
@@ -67,7 +67,7 @@ class Sglang(PagedEngine):
             whole_number(cards[0], "max_model_len") if cards else None,
             model=repr((flags.get("model_path"), self.block, self.capacity)),
             instance=instance,
-            props=tokenizer_props(cards, "text", skip_special_tokens=False),
+            props={"tokenize": {"drops_attribution": False}},
             load=Load(running, waiting),
         )
 

@@ -1,19 +1,27 @@
 """vLLM. No field of a request affects what it keeps."""
 
 import re
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.core.backend_state import Load
 from milepost.engines.base import BackendInfo, Card, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, port, tokenizer_props
+from milepost.engines.paged import PagedEngine, port, token_ids
 from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 _REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})")
+# These give a request's tokens just as its own route would make them. They need --enable-scale-out.
+_RENDER_PATHS = {
+    "chat": "/v1/chat/completions/render",
+    "messages": "/v1/messages/render",
+    "responses": "/v1/responses/render",
+}
+_NO_ROUTE = (403, 404, 405)
 
 
 class Vllm(PagedEngine):
@@ -30,6 +38,8 @@ class Vllm(PagedEngine):
         "Events hold prompts' tokens, so from another host use an address that only Milepost can reach."
     )
 
+    _closed_paths: frozenset[str] = frozenset()  # render routes that this process has refused
+
     @classmethod
     def recognises(cls, cards: Sequence[Card]) -> bool:
         return owned_by(cards, "vllm")
@@ -37,6 +47,8 @@ class Vllm(PagedEngine):
     async def describe(self, cards: Sequence[Card]) -> BackendInfo:
         metrics = "\n" + (await self.client.call("/metrics")).text
         instance = started[1] if (started := _STARTED.search(metrics)) else ""
+        if instance != self.info.instance:
+            self._closed_paths = frozenset()
         counts = _REQUESTS.findall(metrics)
         running, waiting = (sum(int(n) for state, n in counts if state == name) for name in ("running", "waiting"))
         self.block, self.capacity = _cache(metrics)
@@ -47,9 +59,19 @@ class Vllm(PagedEngine):
             whole_number(cards[0], "max_model_len") if cards else None,
             model=repr(([card.get("root") for card in cards if not card.get("parent")], self.block, self.capacity)),
             instance=instance,
-            props=tokenizer_props(cards, "prompt"),
+            props={"tokenize": {"drops_attribution": True}},
             load=Load(running, waiting),
         )
+
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        path = _RENDER_PATHS.get(dialect)
+        if path and path not in self._closed_paths:
+            answer = await self.client.call(path, body)
+            is_unknown_model = answer.status == 404 and isinstance(answer.body, dict) and "error" in answer.body
+            if answer.status not in _NO_ROUTE or is_unknown_model:
+                return token_ids(answer.fields.get("token_ids"))
+            self._closed_paths |= {path}
+        return await super().tokenize(dialect, body)
 
 
 def _cache(metrics: str) -> tuple[int | None, int | None]:

@@ -1,9 +1,9 @@
 """Turns a request into its `Identity`: a key for each block of its tokens, and where its messages start.
 
 `identifier` leads. It first has the body converted and hashed (`reading`). With the model's template and tokenizer,
-the keys then come from the rendered prompt (`rendered`), or from an engine that tokenises whole chats (`delegated`).
-Without them they come from the request's structure, and the counts are estimates (`structural`). When tokenising fails
-for one request, `lineage` continues from the conversation's last good prompt.
+the keys then come from the rendered prompt (`rendered`). Without them they come from the request's structure, and the
+counts are estimates (`structural`), except as far as an engine has counted the conversation before (`counts`). When
+tokenising fails for one request, `lineage` continues from the conversation's last good prompt.
 
 Either way a prompt is a row of *pieces*, such as one message's text, each worked out once and cached (`pieces`). Its
 first block is its *scope*: the model, tenant, salt, adapters and unknown fields, which keep equal prompts apart.

@@ -1,6 +1,7 @@
 """Takes one model's requests to their identities, with whichever tokenizer can be had."""
 
 import asyncio
+from array import array
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import structlog
 from milepost.dialects import Chat, Dialect, Raw, Traits, Uninterpretable
 from milepost.dialects.request import Json
 from milepost.prompts.bodies import Body
+from milepost.prompts.counts import Counts
 from milepost.prompts.identity import Identity
 from milepost.prompts.lineage import Lineage
 from milepost.prompts.loading import Loader
@@ -51,6 +53,11 @@ class Identifier:
         """Names what counts tokens at present."""
         return self._loader.mode
 
+    @property
+    def learns(self) -> bool:
+        """Tells whether the engine's counts are learnt behind each request."""
+        return self._loader.structural.counts is not None
+
     async def load(self) -> None:
         """Loads the tokenizer. It never raises, and loads once, unless the engine could not be reached."""
         await asyncio.shield(self._loader.start())
@@ -78,17 +85,24 @@ class Identifier:
 
         A count that should have been exact only draws a warning, since the cause may lie in this one request.
         """
-        counted = identity.unscaled
+        counted, structural = identity.unscaled, self._loader.structural
+        if structural.counts and identity.learns and prompt_tokens > 0:
+            structural.counts.learn_count(identity.prompt, prompt_tokens, identity.closed_loop)
         if prompt_tokens <= 0 or not counted:
             return
         if not identity.exact:
-            self._loader.structural.calibrate(counted, prompt_tokens)
+            structural.calibrate(counted, prompt_tokens - identity.counted)
         elif counted != prompt_tokens:
             self._disagreements += 1
             if self._disagreements.bit_count() == 1:  # ever more rarely
                 hint = "check that --tokenizer has the backend's own tokenizer and chat template"
                 counts = {"counted": counted, "reported": prompt_tokens, "n": self._disagreements}
                 log.warning("token counts disagree with the backend", model=self._model, **counts, hint=hint)
+
+    def observe_ids(self, identity: Identity, ids: "array[int]") -> None:
+        """Takes the engine's own tokens for a prompt that wanted them."""
+        if counts := self._loader.structural.counts:
+            counts.learn_ids(identity.prompt, ids, identity.closed_loop, identity.earlier_ids or array("I"))
 
     async def _read(self, dialect: Dialect, body: Json, tenant: str, *, earlier: _Turn | None) -> _Turn:
         loader = self._loader
@@ -140,19 +154,42 @@ class Identifier:
             before = earlier.estimate if earlier else None
             estimate = turn.estimate = await sliced(structural.chat(turn.scope, request, before, reading.kept or 0))
         unscaled = estimate.row.ends[-1] if calibrates else 0
-        return Identity(
+        identity = Identity(
             estimate.prompt,
             reading.message_hashes,
             media=request.media,
             user_starts=estimate.user_starts,
             unscaled=unscaled,
         )
+        if structural.counts and (isinstance(request, Chat) or request.verbatim):
+            _add_what_is_known(identity, request, estimate, structural.counts)
+        return identity
 
     def _note_failure(self, error: Exception) -> None:
         self.failures += 1
         if self.failures.bit_count() == 1:  # ever more rarely
             cause = str(error) if isinstance(error, RenderError) else type(error).__name__
             log.warning("could not tokenise a request; estimated it", model=self._model, cause=cause, n=self.failures)
+
+
+def _add_what_is_known(identity: Identity, request: Chat | Raw, estimate: Estimate, counts: Counts) -> None:
+    """Gives an estimate the tokens that are known of it, and says what is left to learn."""
+    prompt = identity.prompt
+    if isinstance(request, Raw) and all(isinstance(part, list) for part in request.parts):
+        identity.pieces = [array("I", part) for part in request.parts if isinstance(part, list)]
+        identity.exact = True
+        return
+    identity.learns, identity.closed_loop = True, estimate.closed_loop
+    if estimate.counted and identity.unscaled:
+        identity.counted = prompt.ends[estimate.counted - 1]
+        identity.unscaled -= estimate.row.ends[estimate.counted - 1]
+    if request.media:  # a picture's tokens do not tell it from another
+        return
+    ids = counts.token_ids(prompt, estimate.closed_loop)
+    identity.pieces = [ids] if ids else ()
+    identity.wants_ids = estimate.counted < len(prompt.ends) or len(ids) < prompt.tokens
+    if estimate.closed_loop is not None:
+        identity.earlier_ids = counts.token_ids(prompt, None)
 
 
 def _is_whole(request: Chat | Raw) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from array import array
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -11,12 +10,12 @@ from typing import TypeVar
 import structlog
 
 from milepost.dialects import Chat
-from milepost.prompts.delegated import Delegated
+from milepost.prompts.counts import Counts
 from milepost.prompts.pieces import Encoder
 from milepost.prompts.rendered import Rendered, Renderer, Rendering
 from milepost.prompts.structural import Structural
 from milepost_tokenizers import counters, hf
-from milepost_tokenizers.engine import ChatTokenizer, EngineRefused, EngineRoutes, EngineTokenizer, EngineUnavailable
+from milepost_tokenizers.engine import EngineRefused, EngineRoutes, EngineTokenizer, EngineUnavailable
 from milepost_tokenizers.families import family_of
 from milepost_tokenizers.layout import SAMPLE, Layout
 from milepost_tokenizers.template import Build, ChatTemplate, RenderError
@@ -26,7 +25,9 @@ log = structlog.get_logger()
 
 _Result = TypeVar("_Result")
 
-_WAIT_SECONDS = 3.0  # counted from the start of the load, so a slow one delays only the first requests
+# Keys change when a tokenizer loads, so a request that goes before it finds none of its saved files. That is worth a
+# moment, counted from the start of the load, and no more.
+_WAIT_SECONDS = 0.25
 _RETRY_SECONDS = 1.0
 _SAMPLES = [Chat(messages, (), {}) for messages in (SAMPLE, SAMPLE[1:])]  # some templates refuse a system message
 
@@ -37,7 +38,7 @@ class Loader:
     def __init__(self, spec: str, model: str, *, engine: EngineRoutes | None, executor: Executor) -> None:
         self._spec, self._model, self._engine, self._executor = spec, model, engine, executor
         self.mode = "estimate"
-        self.exact: Rendered | Delegated | None = None
+        self.exact: Rendered | None = None
         self.structural = Structural(counters.estimate)
         self.is_final = False  # nothing more will load
         # The engine converts requests as the dialects do, and so drops a chat's `skipped` fields.
@@ -45,6 +46,10 @@ class Loader:
         self._task: asyncio.Task[None] | None = None
         self._wait_until = self._retry_at = 0.0
         self._warned = False
+        if engine and not self.shows_template and spec in ("auto", "engine"):  # there is nothing to load
+            drops_attribution = engine.props["tokenize"]["drops_attribution"]
+            self.structural = Structural(counters.estimate, Counts(), drops_attribution=drops_attribution)
+            self.mode, self.is_final = "engine", True
 
     def start(self) -> "asyncio.Task[None]":
         """Returns the task that loads. A new one starts only if the last could not reach the engine."""
@@ -62,6 +67,8 @@ class Loader:
                 await asyncio.wait([task], timeout=self._wait_until - now)
 
     async def _load(self) -> None:
+        if self.is_final:
+            return
         kind, _, name = self._spec.partition(":")
         loop = asyncio.get_running_loop()
         started, self._retry_at = loop.time(), 0.0
@@ -95,11 +102,9 @@ class Loader:
         samples = f"{template.bos} {template.eos} {source}" if template else ""
         return await _study(Renderer(template, None, build), tokenizer, samples=samples, source=source)
 
-    async def _load_engine(self) -> Rendered | Delegated:
+    async def _load_engine(self) -> Rendered:
         if self._engine is None:
             raise EngineRefused("no backend offers a tokenizer")
-        if not self.shows_template:
-            return await _study_chats(ChatTokenizer(self._engine))
         props, template, tokenizer = self._engine.props, None, EngineTokenizer(self._engine)
         with suppress(RenderError):  # Jinja that only the engine understands
             template = await asyncio.get_running_loop().run_in_executor(self._executor, ChatTemplate.from_props, props)
@@ -150,15 +155,3 @@ async def _study(renderer: Renderer, tokenizer: Tokenizer, *, samples: str, sour
     user = layout.user if family.user_delimiter is None else family.user_delimiter
     delimiters = await tokenizer.encode([user, family.tool_delimiter])
     return Rendered(renderer, Encoder(tokenizer, vocabulary), layout, delimiters)
-
-
-async def _study_chats(tokenizer: ChatTokenizer) -> Delegated:
-    """Learns the same of a hidden template, by having a sample chat tokenised and turned back into text."""
-    text = ""
-    for chat in _SAMPLES:
-        with suppress(EngineRefused):
-            text = text or await tokenizer.decode(await tokenizer.encode_request(chat.as_body()))
-    vocabulary = await Vocabulary.discover(tokenizer, text)
-    layout = Layout.learn(text, vocabulary)
-    roles = await tokenizer.encode([layout.user, layout.assistant]) if layout.user else [array("I")] * 2
-    return Delegated(tokenizer, Encoder(tokenizer, vocabulary), layout, roles)

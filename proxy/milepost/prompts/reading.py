@@ -26,7 +26,7 @@ _ITEMS_PER_RUN = 32
 _SCOPING = frozenset([*SCOPE_FIELDS, "extra_params"])
 _RAW_STEP, _RAW_MARKS_PER_STEP = 256, 16
 _MOST_TRAITS = 256  # of tools, and of system messages
-_ATTRIBUTION = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*")
+ATTRIBUTION = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*")
 _NAMES = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun"
 _DATE_HINTS = ("date", "today", "time", " 20")
 _MOST_MENTIONS = 64
@@ -197,7 +197,7 @@ def _system(text: str, whole: int) -> System:
     if not text:
         return System()
     head, rest = text[:_LONGEST_STUDIED], text[_LONGEST_STUDIED:]
-    plain = _ATTRIBUTION.sub("", head, count=1) if "x-anthropic-billing" in head else head
+    plain = ATTRIBUTION.sub("", head, count=1) if "x-anthropic-billing" in head else head
     lowered, undated, at = plain.lower(), [], 0
     for line in _lines_with_dates(lowered):
         end = lowered.find("\n", line) % (len(lowered) + 1)

@@ -14,7 +14,9 @@ from xxhash import xxh3_128_intdigest, xxh32_digest
 from milepost.core.prompt import Prompt
 from milepost.dialects import SYSTEM_ROLES, Chat, Raw
 from milepost.dialects.request import MARKER, MEDIA_TOKENS, UNKNOWN, Message, texts, utf8
+from milepost.prompts.counts import Counts
 from milepost.prompts.pieces import ByteCache, Piece, Row
+from milepost.prompts.reading import ATTRIBUTION
 from milepost_tokenizers.counters import Counter
 from milepost_tokenizers.steps import Steps
 
@@ -42,11 +44,14 @@ class Estimate(NamedTuple):
     scale: float
     row: Row  # before calibration
     blocks: list[int]  # how many precede each message, and then how many precede the reply
+    counted: int = 0  # how many blocks end where the engine has said
+    closed_loop: int | None = None  # see `_closed_loop`
 
 
 class Structural:
-    def __init__(self, count: Counter) -> None:
-        self._count = count
+    def __init__(self, count: Counter, counts: Counts | None = None, *, drops_attribution: bool = False) -> None:
+        """`drops_attribution` says that the engine leaves Claude Code's billing line out of the system prompt."""
+        self._count, self.counts, self._drops_attribution = count, counts, drops_attribution
         self._pieces = ByteCache(_CACHE_BYTES, Piece.weight)
         self._scale = 1.0
         self._counted = self._reported = 0.0
@@ -68,11 +73,12 @@ class Structural:
                 yield from self._add(row, _text(part, request.media))
             else:
                 yield from row.add_each([Piece.of_ids(array("I", part))])
-        ends = yield from _scaled_ends(row, scale, None)
+        counted = self.counts.positions(bytes(row.keys)) if self.counts else array("I")
+        ends = yield from _continued_ends(row, scale, counted) if counted else _scaled_ends(row, scale, None)
         prompt = Row(row.keys, ends).raw_prompt()
         if scale != 1:
             ends[-1] = max(ends[-1], prompt.last_message_end + 1)
-        return Estimate(prompt, [], scale, row, [])
+        return Estimate(prompt, [], scale, row, [], len(counted))
 
     def chat(self, scope: bytes, chat: Chat, earlier: Estimate | None = None, kept: int = 0) -> Steps[Estimate]:
         """Estimates a chat. `earlier` has the same scope, tools, options and first `kept` messages."""
@@ -85,17 +91,26 @@ class Structural:
                 yield from self._add(row, (utf8(json.dumps(tool, ensure_ascii=False)) for tool in chat.tools))
             if chat.options:
                 row.add(Piece.opaque(json.dumps(chat.options, sort_keys=True).encode()))
-        # The earlier prompt's last end may have been raised, as it is below.
-        known = earlier.prompt.ends[:-1][: len(row.ends)] if earlier and earlier.scale == scale else None
+        blocks_before = len(row.ends)
         blocks += yield from self._add_messages(row, chat, len(blocks))
-        ends = yield from _scaled_ends(row, scale, known)
+        keys = bytes(row.keys)
+        counted = self.counts.positions(keys) if self.counts else array("I")
+        if counted:
+            ends = yield from _continued_ends(row, scale, counted)
+        elif earlier and earlier.scale == scale and not earlier.counted:
+            # The earlier prompt's last end may have been raised, as it is below.
+            ends = yield from _scaled_ends(row, scale, earlier.prompt.ends[:-1][:blocks_before])
+        else:
+            ends = yield from _scaled_ends(row, scale, None)
         starts = _starts(ends, chat, blocks)
         system_end, first_turn_end = _first_turn(starts, chat.messages)
         if scale != 1:
             ends[-1] = max(ends[-1], starts[-1] + 1)
         boundaries = starts if row.ends[blocks[0] - 1] else starts[1:]
-        prompt = Prompt(bytes(row.keys), ends, system_end, first_turn_end, starts[-1], boundaries)
-        return Estimate(prompt, _user_starts(starts, chat.messages), scale, row, blocks)
+        prompt = Prompt(keys, ends, system_end, first_turn_end, starts[-1], boundaries)
+        closed_loop = _closed_loop(starts, chat.messages, counted[-1]) if counted else None
+        user_starts = _user_starts(starts, chat.messages)
+        return Estimate(prompt, user_starts, scale, row, blocks, counted=len(counted), closed_loop=closed_loop)
 
     def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Steps[tuple[Prompt, list[int]]]:
         """Returns `earlier`, which holds the first `covered` messages, with the rest, and the user starts in those."""
@@ -122,7 +137,8 @@ class Structural:
         blocks = []
         for message in chat.messages[start:]:
             blocks.append(len(row.ends))
-            parts = _parts(message, chat.media)
+            is_attributed = self._drops_attribution and message["role"] == "system"
+            parts = _parts(_unattributed(message) if is_attributed else message, chat.media)
             yield from self._add(row, parts[1:] if opened else parts)  # an opened reply has its header already
             opened = False
         blocks.append(len(row.ends))
@@ -153,6 +169,15 @@ class Structural:
             piece = Piece(b"".join(map(xxh32_digest, blocks)), array("I", map(self._count, blocks)), array("I"))
             self._pieces.put(digest, piece)
         return piece
+
+
+def _unattributed(message: Message) -> Message:
+    first, *others = texts(message) or [""]
+    line = ATTRIBUTION.match(first)
+    if line is None:
+        return message
+    kept = filter(None, [first[line.end() :].removeprefix("\n"), *others])
+    return {**message, "content": [{"type": "text", "text": text} for text in kept]}
 
 
 def _parts(message: Message, media: bool) -> list[Piece | bytes]:
@@ -188,6 +213,30 @@ def _scaled_ends(row: Row, scale: float, known: "array[int] | None") -> "Steps[a
         ends.fromlist([int(end * scale + 0.5) for end in row.ends[start : start + _BLOCKS_PER_STEP]])
         yield
     return ends
+
+
+def _continued_ends(row: Row, scale: float, counted: "array[int]") -> "Steps[array[int]]":
+    """Returns the ends that the engine has `counted`, and then the row's others, calibrated."""
+    ends, estimated, known = counted[:], row.ends[len(counted) - 1], counted[-1]
+    for start in range(len(ends), len(row.ends), _BLOCKS_PER_STEP):
+        batch = row.ends[start : start + _BLOCKS_PER_STEP]
+        ends.fromlist([known + int((end - estimated) * scale + 0.5) for end in batch])
+        yield
+    return ends
+
+
+def _closed_loop(starts: Sequence[int], messages: Sequence[Message], known: int) -> int | None:
+    """Returns where the replies to the last question before `known` start, if another question has come since."""
+    asked, first_reply = False, None
+    for index in reversed(range(len(messages))):
+        role = messages[index]["role"]
+        if starts[index] >= known:
+            asked = asked or role == "user"
+        elif role == "user" or not asked:
+            break
+        elif role == "assistant":
+            first_reply = starts[index]
+    return first_reply
 
 
 def _starts(ends: "array[int]", chat: Chat, blocks: Sequence[int]) -> list[int]:

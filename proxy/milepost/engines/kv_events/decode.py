@@ -1,7 +1,7 @@
 """The KV events of vLLM and SGLang, decoded."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +53,19 @@ class Cleared:
 Event = Stored | Removed | Cleared
 
 
-def decode(payload: bytes) -> list[Event]:
-    """Kinds of event that are not known, and those of storage that the engine does not own, are left out."""
+def decode(payload: bytes) -> Iterator[Event]:
+    """Yield a batch's events, each parsed only then, so that a long batch can be read in slices.
+
+    Kinds of event that are not known, and those of storage that the engine does not own, are left out.
+    """
     try:
-        events = map(_event, msgpack.unpackb(payload, strict_map_key=False)[1])
-        return [event for event in events if event is not None]
+        unpacker = msgpack.Unpacker(strict_map_key=False)
+        unpacker.feed(payload)
+        unpacker.read_array_header()
+        unpacker.skip()  # the time
+        for _ in range(unpacker.read_array_header()):
+            if event := _event(unpacker.unpack()):
+                yield event
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, msgpack.UnpackException) as error:
         raise BadEvents(type(error).__name__) from None
 

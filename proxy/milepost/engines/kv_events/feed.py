@@ -9,10 +9,12 @@ from yarl import URL
 from milepost.config import BackendSettings
 from milepost.engines.kv_events.decode import BadEvents, Cleared, decode
 from milepost.engines.kv_events.index import BlockIndex, Overflow
+from milepost_tokenizers.steps import Steps
 
 log = structlog.get_logger()
 
 RETRY_SECONDS = 5.0
+RECONNECT_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,35 +33,34 @@ class EventLog:
         self.index = BlockIndex()
         self.next = 0  # the number of the batch that is due
         self.losses = 0  # gaps that could not be filled, and batches that could not be used
-        self._unbroken = False
+        self.complete = False  # it has had every batch since the engine's cache was last empty
+        self.connected = False
 
-    @property
-    def complete(self) -> bool:
-        """Tell whether the index holds all that the engine does."""
-        return self._unbroken and not self.index.strays
-
-    def add(self, number: int, payload: bytes) -> None:
+    def add(self, number: int, payload: bytes) -> Steps[None]:
         if number < self.next:
             return  # it has come both live and in a replay
         if number > self.next:
             self._lose()
-        self._unbroken |= number == 0
+        self.complete |= number == 0
         self.next = number + 1
         try:
-            events = decode(payload)
-            self.index.apply(events)
+            events = []
+            for event in decode(payload):
+                events.append(event)
+                yield
+            yield from self.index.applying(events)
         except (BadEvents, Overflow):
             self._lose()
         else:
-            self._unbroken |= Cleared() in events
+            self.complete |= Cleared() in events
 
     def restart(self) -> None:
-        self.index, self.next, self._unbroken = BlockIndex(), 0, False
+        self.index, self.next, self.complete = BlockIndex(), 0, False
 
     def _lose(self) -> None:
-        """Forget every block, since what was missed may have removed any."""
+        """Forget every block, since what was missed may have removed any. `BlockIndex.adopt` fills it again."""
         self.index.clear()
-        self._unbroken = False
+        self.complete = False
         self.losses += 1
 
 
@@ -67,6 +68,7 @@ class EventFeed:
     def __init__(self, settings: BackendSettings, source: EventSource) -> None:
         self.source = source
         self.log = EventLog()
+        self.lacks_pyzmq = False
         self._task = asyncio.create_task(self._follow(settings))
 
     async def close(self) -> None:
@@ -77,6 +79,7 @@ class EventFeed:
         try:
             from milepost.engines.kv_events.subscriber import Subscriber
         except ImportError:
+            self.lacks_pyzmq = True
             log.warning("backend publishes KV events; install milepost[events] to use them", backend=settings.name)
             return
         # Only the ports come from the server: it advertises wildcards, and Milepost dials only hosts it was given.
@@ -85,6 +88,7 @@ class EventFeed:
         while True:
             try:
                 await Subscriber(settings.name, host, self.source, self.log).run()
+                await asyncio.sleep(RECONNECT_SECONDS)  # or a port that hangs up at once would keep a core busy
             except Exception:
                 log.exception("KV events failed", backend=settings.name)
                 await asyncio.sleep(RETRY_SECONDS)

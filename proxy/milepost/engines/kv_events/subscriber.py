@@ -5,8 +5,10 @@ import asyncio
 import structlog
 import zmq
 from zmq.asyncio import Context, Poller, Socket
+from zmq.utils.monitor import parse_monitor_message
 
 from milepost.engines.kv_events.feed import EventLog, EventSource
+from milepost_tokenizers.steps import sliced
 
 log = structlog.get_logger()
 
@@ -14,6 +16,7 @@ QUIET_MS = 1000  # after this much silence the replay is asked whether the last 
 REPLAY_MS = 2000
 PING_MS = 5000
 LARGEST_BATCH = 64 * 1024**2
+WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 END_OF_REPLAY = b"\xff" * 8
 
 
@@ -23,21 +26,26 @@ class Subscriber:
 
     async def run(self) -> None:
         """Returns when the publisher has gone or started again, and leaves the log empty."""
-        with self._socket(zmq.SUB) as live, live.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hangups:
+        with self._socket(zmq.SUB) as live, live.get_monitor_socket(WATCHED) as monitor:
             live.subscribe(self._source.topic.encode())
             live.connect(f"tcp://{self._host}:{self._source.port}")
             try:
-                await self._listen(live, hangups)
+                await self._listen(live, monitor)
             finally:
                 live.disable_monitor()
+                self._events.connected = False
                 self._events.restart()
 
-    async def _listen(self, live: Socket, hangups: Socket) -> None:
+    async def _listen(self, live: Socket, monitor: Socket) -> None:
         poller, latest = Poller(), -1
-        for socket in (live, hangups):
+        for socket in (live, monitor):
             poller.register(socket, zmq.POLLIN)
-        await self._catch_up()
-        while hangups not in (ready := dict(await poller.poll(QUIET_MS))):
+        while True:
+            ready = dict(await poller.poll(QUIET_MS))
+            if monitor in ready:
+                if parse_monitor_message(await monitor.recv_multipart())["event"] == zmq.EVENT_DISCONNECTED:
+                    return
+                self._events.connected = True
             if live not in ready:
                 await self._catch_up()
                 continue
@@ -53,7 +61,7 @@ class Subscriber:
             await self._add(number, frames[2])
 
     async def _catch_up(self) -> None:
-        if self._source.replay_port is None:
+        if self._source.replay_port is None or not self._events.connected:
             return
         # A socket of its own each time, so that a late answer to one request cannot pass for the next.
         with self._socket(zmq.DEALER) as replay:
@@ -67,7 +75,7 @@ class Subscriber:
 
     async def _add(self, number: int, payload: bytes) -> None:
         losses = self._events.losses
-        self._events.add(number, payload)
+        await sliced(self._events.add(number, payload))
         if self._events.losses > losses and self._events.losses.bit_count() == 1:  # ever more rarely
             log.warning("KV events are incomplete; estimating the rest", backend=self._backend, n=self._events.losses)
         await asyncio.sleep(0)  # a socket with a backlog never yields by itself
