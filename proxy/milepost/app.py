@@ -41,6 +41,7 @@ from milepost.store.store import CheckpointStore
 log = structlog.get_logger()
 
 WORKERS = 4
+TOKENIZER_SECONDS = 3.0  # for which /readyz waits for them; requests do not
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +50,8 @@ class Proxy:
     context: Context
 
     async def ready(self) -> None:
-        """Wait until every backend has been probed once, and the other replicas have been heard."""
-        await self.context.warm.wait()
+        """Wait until every backend has been probed once, the other replicas heard and the tokenizers loaded."""
+        await self.context.ready.wait()
 
 
 @asynccontextmanager
@@ -137,6 +138,8 @@ async def _warm_up(context: Context, membership: Membership) -> None:
     await context.monitor.probed.wait()
     await context.state.sync()  # for what their new mirrors hold
     context.warm.set()
+    await context.fleet.tokenizers_loaded(TOKENIZER_SECONDS)
+    context.ready.set()
 
 
 def store_limits(settings: Settings) -> StoreLimits:

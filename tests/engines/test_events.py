@@ -9,7 +9,8 @@ import pytest
 
 from milepost.engines.kv_events.decode import BadEvents, Cleared, Removed, Stored, decode
 from milepost.engines.kv_events.feed import EventLog
-from milepost.engines.kv_events.index import BlockIndex, block_origin
+from milepost.engines.kv_events.index import SPAN, BlockIndex, block_origin
+from milepost_tokenizers.steps import finish
 
 # Encoded by the event classes in each release's own wheel.
 PAYLOADS = json.loads(Path(__file__).with_name("event_payloads.json").read_text())
@@ -45,7 +46,7 @@ def test_each_releases_own_payload_is_understood(release):
         ]
     elif release.startswith("sglang 1"):  # its payload also has a block of someone else's storage
         expected += [Stored((first, 7), None, FOUR, 2, "CPU_PINNED", adapter="tuned", salt="pepper")]
-    assert decode(bytes.fromhex(PAYLOADS[release])) == expected
+    assert list(decode(bytes.fromhex(PAYLOADS[release]))) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_each_releases_own_payload_is_understood(release):
 )
 def test_a_broken_payload_is_refused(payload):
     with pytest.raises(BadEvents):
-        decode(payload)
+        list(decode(payload))
 
 
 def test_a_prompt_reuses_whole_blocks_up_to_the_first_that_is_missing_and_never_its_last_token():
@@ -63,10 +64,10 @@ def test_a_prompt_reuses_whole_blocks_up_to_the_first_that_is_missing_and_never_
     assert index.held(PROMPT) == 50
 
 
-def test_a_long_prompt_in_pages_of_one_token_is_matched_exactly():
+def test_a_long_prompt_in_pages_of_one_token_is_matched_to_the_span():
     tokens = array("I", range(20_000))
     index = index_of(Stored(tuple(range(12_345)), None, tokens[:12_345], 1))
-    assert index.held(tokens) == 12_345
+    assert index.held(tokens) == 12_345 // SPAN * SPAN
 
 
 def test_salts_and_adapters_keep_equal_prompts_apart():
@@ -101,17 +102,17 @@ def test_a_sliding_window_needs_all_the_blocks_of_its_window():
 
 def test_after_a_gap_nothing_is_vouched_for_until_the_engine_clears_its_cache():
     log, block = EventLog(), ["BlockStored", [1], None, [0, 1], 2, None]
-    log.add(0, batch(block))
+    finish(log.add(0, batch(block)))
     assert (log.complete, log.index.held(PROMPT)) == (True, 2)
-    log.add(2, batch(["SomethingNew"]))
+    finish(log.add(2, batch(["SomethingNew"])))
     assert (log.complete, log.index.held(PROMPT)) == (False, 0)
-    log.add(3, batch(["AllBlocksCleared"], block))
-    log.add(3, batch(["AllBlocksCleared"]))
+    finish(log.add(3, batch(["AllBlocksCleared"], block)))
+    finish(log.add(3, batch(["AllBlocksCleared"])))
     assert (log.complete, log.index.held(PROMPT)) == (True, 2)
 
 
 def test_the_index_is_bounded(monkeypatch):
     monkeypatch.setattr("milepost.engines.kv_events.index.MOST_BLOCKS", 3)
     log = EventLog()
-    log.add(0, batch(["BlockStored", [1, 2, 3, 4], None, [0, 1, 2, 3], 1, None]))
+    finish(log.add(0, batch(["BlockStored", [1, 2, 3, 4], None, [0, 1, 2, 3] * 2, 2, None])))
     assert (log.complete, log.index.tiers) == (False, {})

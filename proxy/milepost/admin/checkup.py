@@ -177,6 +177,8 @@ async def _tokenizer(model: str, identifier: Identifier, spec: str) -> Check:
     wanted, mode = spec.partition(":")[0], identifier.mode
     if wanted not in ("auto", mode):
         return Check("problem", subject, f"{spec} did not load, so Milepost would use {mode}", "Check --tokenizer.")
+    if identifier.learns:
+        return Check("ok", subject, "engine, learnt behind each request")
     if mode in ("engine", "hf"):
         return Check("ok", subject, f"{mode}, exact")
     return Check("advice", subject, f"{mode}, approximate", "For exact counts, use --tokenizer hf:NAME_OR_PATH.")

@@ -21,6 +21,7 @@ from milepost.dialects.repairs import repaired
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
+from milepost.gateway.counting import with_engines_tokens
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.identifying import identify_prompt
 
@@ -30,6 +31,7 @@ async def explain(context: Context, call: Call) -> Explanation:
     pool, request = await _identify(context, call, call.fields)
     if not (backends := context.fleet.serving(pool)):
         raise unavailable("no_backend", "No backend is available for that model.")
+    request = await with_engines_tokens(pool, request, msgspec.json.encode(call.fields))
     ranked = context.queue.rank(request, [backend.name for backend in backends])
     best = {candidate.backend: candidate for candidate in reversed(ranked)}
     return Explanation(

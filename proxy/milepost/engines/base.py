@@ -1,6 +1,7 @@
 """What Milepost needs from each kind of engine, with the answers that suit a plain OpenAI server."""
 
 import dataclasses
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +79,7 @@ class Engine:
         self.settings = settings
         self.client = client
         self.info = BackendInfo()
+        self.counts_reuse: bool | None = None  # as its answers have shown; None until one has
         own = {each.name for each in dataclasses.fields(self.options_type)}
         self.options = self.options_type(**{name: given for name, given in settings.options.items() if name in own})
 
@@ -129,6 +131,18 @@ class Engine:
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         """Give what its mirror must know of a client's own fields, as plain values with no text. They are shared."""
         return {}
+
+    @property
+    def follows_events(self) -> bool:
+        """Tell whether its KV events are arriving, so that prompts' token ids are worth asking for."""
+        return False
+
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        """Give the tokens of a request as the client sent it, if the engine hides its template but has a route."""
+        return None
+
+    async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
+        """Take the tokens of a request that it has just prefilled."""
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""

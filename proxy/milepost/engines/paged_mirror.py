@@ -1,7 +1,7 @@
 """A cache of blocks that all requests share, and that leave in least-recently-used order."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
 
@@ -18,14 +18,9 @@ NEIGHBOURS = 3  # the nearest entry may keep no state early enough
 MOST_STATES = 8
 MOST_LOSSES = 16
 
-# Gives how much of a prompt the engine's KV events show, and whether they show all that it holds.
-Observed = Callable[[RoutingRequest], tuple[int, bool]]
-
 
 class PagedMirror(BaseMirror):
     """Keeps one entry for each session, and counts a block that several of them share once."""
-
-    count_slack = 0.02
 
     def __init__(
         self,
@@ -33,13 +28,11 @@ class PagedMirror(BaseMirror):
         block: int,
         capacity: int | None,
         max_entries: int,
-        observed: Observed | None = None,
     ) -> None:
         super().__init__(memory_type)
         self._block = block
         self._capacity = capacity
         self._max_entries = max_entries
-        self._observed = observed
         self.tokens = 0  # counted only where the capacity is known
         self._empty()
 
@@ -47,14 +40,10 @@ class PagedMirror(BaseMirror):
         return self._by_age
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
-        """KV events outrank the mirror's own guess, except for what a running request has yet to store."""
-        prompt, pending = request.prompt, self._pending()
-        source, reuse = self._best([*self._near(prompt), *pending], prompt)
-        held, complete = self._observed(request) if self._observed else (0, False)
-        if complete:
-            _, reuse = self._best(pending, prompt)
+        prompt = request.prompt
+        source, reuse = self._best([*self._near(prompt), *self._pending()], prompt)
         fits = self._capacity is None or self.tokens + prompt.tokens <= self._capacity
-        return [Candidate(max(held, reuse), source, () if fits else self._losses(request, source, Entry(prompt, 0.0)))]
+        return [Candidate(reuse, source, () if fits else self._losses(request, source, Entry(prompt, 0.0)))]
 
     def _near(self, prompt: Prompt) -> list[Entry]:
         plain = self.memory_type.current is ATTENTION

@@ -174,6 +174,10 @@ class Fleet:
                 cards.setdefault(model, own.get(model, plain))
         return [public_card(card) for model, card in cards.items() if model != UNNAMED]
 
+    async def tokenizers_loaded(self, patience: float) -> None:
+        if self._loading:
+            await asyncio.wait(self._loading, timeout=patience)
+
     def close(self) -> None:
         for task in self._loading:
             task.cancel()

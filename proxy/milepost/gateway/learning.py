@@ -12,6 +12,7 @@ from milepost.core.protocols import StepFailed
 from milepost.core.request import Lease, Usage
 from milepost.dialects import Reply
 from milepost.engines.timing import inferred_reuse
+from milepost.gateway import counting
 from milepost.gateway.choosing import note_hung
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
@@ -32,14 +33,14 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
     attempt.exchange = None
     with context.metrics.survive("learn"):
         _stop_watching(context, exchange, attempt)
+        counting.answer_ended(context, exchange, attempt)
         if lease.request and attempt.sent is not None and attempt.status in (None, 200):
-            state, reports_reuse = context.state.ledger.backends[backend.name], backend.engine.info.reports_reuse
+            state = context.state.ledger.backends[backend.name]
+            reports_reuse = backend.engine.info.reports_reuse or bool(backend.engine.counts_reuse)
             complete_reply(attempt.reply, lease, state, sent=attempt.sent, reports_reuse=reports_reuse)
             if not (attempt.broken or attempt.reply.failed):
                 timing = Timing(exchange.arrived, attempt.sent, attempt.first_byte, context.clock(), attempt.streamed)
                 usage = usage_of(lease, attempt.reply, timing)
-        if exchange.pool and exchange.identity and attempt.reply.prompt_tokens:
-            exchange.pool.identifier.observe(exchange.identity, attempt.reply.prompt_tokens)
     if lease.candidate.read_back and usage.finished and lease.request and lease.request.steer:
         task = asyncio.create_task(_read_back(context, attempt, usage))
         context.reading_back.add(task)
@@ -183,6 +184,7 @@ def _routing(exchange: Exchange, attempt: Attempt) -> dict[str, Any]:
         count = "exact" if identity.exact else "approximate"
         line = {"prompt_tokens": identity.prompt.tokens, "count": count, "predicted_reuse": candidate.reuse}
     return line | {
+        "counted_tokens": reply.prompt_tokens,
         "cached_tokens": None if reply.inferred else reply.cached_tokens,
         "cache": _verdict(reply),
         "cause": attempt.diagnosis.cause if attempt.diagnosis else None,

@@ -35,7 +35,7 @@ async def liveness(context: Context, http: web.BaseRequest) -> web.StreamRespons
 
 
 async def readiness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
-    status = "ok" if context.warm.is_set() and context.fleet.serving(None) else "unavailable"
+    status = "ok" if context.ready.is_set() and context.fleet.serving(None) else "unavailable"
     if context.traffic.draining:
         status = "draining"
     code, headers, settings = 200 if status == "ok" else 503, http.headers, context.settings

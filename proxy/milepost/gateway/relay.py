@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 from milepost.core.errors import ProxyError
 from milepost.dialects import ReplyWatcher
 from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Vanished
-from milepost.gateway import streams
+from milepost.gateway import counting, streams
 from milepost.gateway.choosing import has_effects
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, NotServed
@@ -135,6 +135,7 @@ async def _next(context: Context, exchange: Exchange, attempt: Attempt, upstream
         chunk = attempt.unprime(chunk)
     if chunk and attempt.first_byte is None:
         attempt.first_byte = now
+        counting.answer_began(context, exchange, attempt)
     if watcher := attempt.watcher:
         watcher.feed(chunk, now)
         reply = attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
