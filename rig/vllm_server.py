@@ -43,6 +43,21 @@ ENVIRONMENT = {
 # vLLM binds VLLM_HOST_IP for `*`, whereas it would connect to a named address. /kv_event_sources gives the ports.
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
 RESET_SECONDS = 30
+# With data-parallel ranks vLLM opens a TCPStore, which listens on every interface unless it is handed a socket.
+LAUNCHER = f"""
+import socket
+from vllm.distributed import utils
+from vllm.entrypoints.cli.main import main
+
+def on_loopback(host, port, listen_socket=None, create=utils.create_tcp_store, **options):
+    if options.get("is_master") and listen_socket is None:
+        listen_socket = socket.create_server(("{LOOPBACK}", port))
+        port = listen_socket.getsockname()[1]
+    return create(host, port, listen_socket, **options)
+
+utils.create_tcp_store = on_loopback
+main()
+"""
 
 
 async def tokens_read(*engines: str) -> int:
@@ -70,7 +85,8 @@ class VllmServer(Server):
 
     def __init__(self, kind: str, *flags: Argument, folder: Path, cache: str = "10M", events: bool = False) -> None:
         program = installed_program(VLLM, "vllm", make_target="vllm")
-        command: list[Argument] = [program, "serve", hf_model_path(kind), *FLAGS, "--kv-cache-memory-bytes", cache]
+        command: list[Argument] = [program.with_name("python"), "-c", LAUNCHER]
+        command += ["serve", hf_model_path(kind), *FLAGS, "--kv-cache-memory-bytes", cache]
         if events:
             command += ["--kv-events-config", json.dumps(EVENTS)]
         super().__init__([*command, *flags], folder, label="vllm", env=ENVIRONMENT)

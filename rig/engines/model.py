@@ -59,7 +59,8 @@ class Model:
             yield run
         finally:
             self.running -= 1
-            self.cache.end(task, start, tokenize(run.text)[:-1])
+            output = tokenize(run.text)
+            self.cache.end(task, start, output if self.cache.holds_last_token else output[:-1])
             self._freed.set()
 
     async def generate(self, run: Run, max_tokens: int | None) -> AsyncIterator[str]:

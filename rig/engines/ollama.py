@@ -30,9 +30,10 @@ class Runners(Cache):
 
 
 class OllamaEngine(PlainEngine):
-    def __init__(self, models: Sequence[str] = ("sim:latest",), *, speed: Speed = INSTANT) -> None:
+    def __init__(self, models: Sequence[str] = ("sim:latest",), *, speed: Speed = INSTANT, newer: bool = False) -> None:
+        """A `newer` release reports reuse."""
         self.models, self.runners = models, Runners()
-        super().__init__(self.runners, speed=speed, name=models[0])
+        super().__init__(self.runners, speed=speed, name=models[0], reports_cached=newer)
 
     def _routes(self) -> list[web.RouteDef]:
         return [
@@ -54,7 +55,7 @@ class OllamaEngine(PlainEngine):
         return replace(super()._task(body, chat), model=model)
 
     def _usage(self, run: Run) -> Json:
-        return {name: count for name, count in super()._usage(run).items() if name != "prompt_tokens_details"}
+        return {name: count for name, count in super()._usage(run).items() if count is not None}
 
     async def _version(self, _: web.Request) -> web.Response:
         return web.json_response({"version": "0.24.0"})
@@ -87,5 +88,7 @@ class OllamaEngine(PlainEngine):
             "prompt_eval_duration": round(run.prefill_seconds * 1e9),
             "eval_count": run.completion_tokens,
         }
+        if self.reports_cached:
+            counts["prompt_eval_cached_count"] = run.cached_tokens
         await response.write_eof(json.dumps(part("" if streamed else run.text, True) | counts).encode() + b"\n")
         return response

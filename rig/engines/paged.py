@@ -1,50 +1,62 @@
-"""Look-alikes of vLLM 0.35 and SGLang 1.0, started with their flags for reporting cached tokens."""
+"""Look-alikes of vLLM 0.32 and SGLang 1.0, started with their flags for reporting cached tokens."""
 
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from aiohttp import web
 
-from milepost.sim.model import pieces, tokenize
+from milepost.sim.model import tokenize
 from rig.engines.caches.base import Task
 from rig.engines.caches.paged import Event, PagedCache
 from rig.engines.model import Speed
 from rig.engines.plain import INSTANT, PlainEngine, refusing_malformed
-from rig.engines.template import render
 from rig.engines.wire import Json
 
 if TYPE_CHECKING:
     from rig.engines.publisher import Publisher
 
-MOST_WORDS = 100_000
+ATTRIBUTION = "x-anthropic-billing-header"
 
 
 class PagedEngine(PlainEngine):
-    detokenized = "prompt"  # the field that holds the text
-
     def __init__(
-        self, cache: PagedCache, *, publisher: "Publisher | None" = None, speed: Speed = INSTANT, name: str = "sim"
+        self,
+        cache: PagedCache,
+        *,
+        publisher: "Publisher | None" = None,
+        other_ranks: Sequence["PagedEngine"] = (),
+        speed: Speed = INSTANT,
+        name: str = "sim",
     ) -> None:
+        """This is data-parallel rank 0. It hands requests to the `other_ranks`, which have no port of their own."""
         super().__init__(cache, parallel=256, speed=speed, name=name)
-        self.cache, self.publisher = cache, publisher
+        self.cache, self.publisher, self.ranks = cache, publisher, [self, *other_ranks]
         self.other_load = (0, 0)  # running and waiting requests of clients that connect directly
-        self._words: dict[int, str] = {}
+        self.calls = Counter[str]()  # by path, of the routes that describe it or tokenise
+        self.tokenizer_free = asyncio.Event()  # clear it to hold up those that tokenise
+        self.tokenizer_free.set()
         if publisher:
             cache.announce = lambda events: publisher.publish([self._worded(event) for event in events])
 
     async def __aenter__(self) -> Self:
-        if self.publisher:
-            await self.publisher.__aenter__()
+        for publisher in self._publishers:
+            await publisher.__aenter__()
         return await super().__aenter__()
 
     async def __aexit__(self, *error: object) -> None:
-        if not self.publisher:
-            return await super().__aexit__(*error)
-        self.publisher.muted = True  # a process that ends does not announce that its cache goes
+        for publisher in self._publishers:
+            publisher.muted = True  # a process that ends does not announce that its cache goes
         await super().__aexit__(*error)
-        await self.publisher.__aexit__()
-        self.publisher.muted = False
-        return None
+        for publisher in self._publishers:
+            await publisher.__aexit__()
+            publisher.muted = False
+
+    @property
+    def _publishers(self) -> list["Publisher"]:
+        return [rank.publisher for rank in self.ranks if rank.publisher]
 
     @property
     def _load(self) -> tuple[int, int]:
@@ -54,7 +66,7 @@ class PagedEngine(PlainEngine):
         return event
 
     def _routes(self) -> list[web.RouteDef]:
-        return [*super()._routes(), web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
+        return [*super()._routes(), web.post("/tokenize", self._tokenize)]
 
     def _cards(self) -> list[Json]:
         return [{**card, "root": self.name, "parent": None, "max_model_len": self.context} for card in super()._cards()]
@@ -62,27 +74,52 @@ class PagedEngine(PlainEngine):
     def _task(self, body: Json, chat: bool) -> Task:
         return Task(super()._task(body, chat).tokens, salt=body.get("cache_salt") or "")
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
+    async def _named_rank(self, request: web.Request) -> int | None:
+        raise NotImplementedError
+
+    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+        """A request that names no rank goes to the one that has served the fewest, whatever each has cached."""
+        with refusing_malformed():
+            named = await self._named_rank(request)
+            rank = min(self.ranks, key=lambda rank: len(rank.served)) if named is None else self.ranks[named]
+        return await PlainEngine._complete(rank, request, chat)
+
+    async def _tokens(self, request: web.Request) -> Sequence[int]:
+        self.calls[request.path] += 1
+        await self.tokenizer_free.wait()
         with refusing_malformed():
             body = await request.json()
-            text = render(body) if "messages" in body else body["prompt"]
-            tokens = tokenize(text)
-        if len(self._words) < MOST_WORDS:
-            self._words.update(zip(tokens, pieces(text), strict=True))
-        return web.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
+            return self._task(body, chat=True).tokens if "messages" in body else tokenize(body["prompt"])
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        """Tokens are hashes, so only words that it has tokenised can be given back."""
-        with refusing_malformed():
-            text = "".join(self._words.get(token, "?") for token in (await request.json())["tokens"])
-        return web.json_response({self.detokenized: text})
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        tokens = await self._tokens(request)
+        return web.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
 
 
 class VllmEngine(PagedEngine):
     owner = "vllm"
 
+    def __init__(self, cache: PagedCache, *, scale_out: bool = True, **options: Any) -> None:
+        super().__init__(cache, **options)
+        self.scale_out, cache.keeps_copies = scale_out, True
+
     def _routes(self) -> list[web.RouteDef]:
-        return [*super()._routes(), web.get("/metrics", self._metrics), web.get("/kv_event_sources", self._sources)]
+        own = web.get("/metrics", self._metrics), web.get("/kv_event_sources", self._sources)
+        return [*super()._routes(), *own, web.post("/v1/chat/completions/render", self._render)]
+
+    def _task(self, body: Json, chat: bool) -> Task:
+        if chat:
+            body = {**body, "messages": [*map(_unattributed, body["messages"])]}
+        return super()._task(body, chat)
+
+    async def _named_rank(self, request: web.Request) -> int | None:
+        named = request.headers.get("X-data-parallel-rank")
+        return None if named is None else int(named)
+
+    async def _render(self, request: web.Request) -> web.Response:
+        if not self.scale_out:
+            return web.json_response({"error": {"type": "PermissionDeniedError", "code": 403}}, status=403)
+        return web.json_response({"token_ids": await self._tokens(request)})
 
     def _worded(self, event: Event) -> Event:
         worded = {name: value for name, value in event.items() if name != "cache_salt"}
@@ -95,34 +132,43 @@ class VllmEngine(PagedEngine):
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        size, labels = self.cache.block_size, f'engine="0",model_name="{self.name}"'
-        lines = [
-            f"process_start_time_seconds {1.7e9 + self.starts}",
-            "# TYPE vllm:num_requests_running gauge",
-            f"vllm:num_requests_running{{{labels}}} {self._load[0]:.1f}",
-            f"vllm:num_requests_waiting{{{labels}}} {self._load[1]:.1f}",
-            f'vllm:cache_config_info{{block_size="{size}",enable_prefix_caching="True",engine="0",'
-            f'num_gpu_blocks="{self.cache.capacity // size}",prefix_match_unit="None"}} 1.0',
-        ]
+    async def _metrics(self, request: web.Request) -> web.Response:
+        self.calls[request.path] += 1
+        size, lines = self.cache.block_size, [f"process_start_time_seconds {1.7e9 + self.starts}"]
+        for number, rank in enumerate(self.ranks):
+            labels = f'engine="{number}",model_name="{self.name}"'
+            lines += [
+                f"vllm:num_requests_running{{{labels}}} {rank._load[0]:.1f}",
+                f"vllm:num_requests_waiting{{{labels}}} {rank._load[1]:.1f}",
+                f'vllm:cache_config_info{{block_size="{size}",enable_prefix_caching="True",engine="{number}",'
+                f'num_gpu_blocks="{self.cache.capacity // size}",prefix_match_unit="None"}} 1.0',
+            ]
         return web.Response(text="\n".join(lines) + "\n")
 
     async def _sources(self, _: web.Request) -> web.Response:
-        if not (publisher := self.publisher):
-            return web.json_response({})
-        source = {
-            "enable_kv_cache_events": True,
-            "publisher": "zmq",
-            "endpoint": f"tcp://*:{publisher.port}",
-            "replay_endpoint": f"tcp://*:{publisher.replay_port}" if publisher.replays else None,
-            "topic": "",
-        }
-        return web.json_response({"0": source})
+        sources = [
+            {
+                "enable_kv_cache_events": True,
+                "publisher": "zmq",
+                "endpoint": f"tcp://*:{publisher.port}",
+                "replay_endpoint": f"tcp://*:{publisher.replay_port}" if publisher.replays else None,
+                "topic": "",
+            }
+            for publisher in self._publishers
+        ]
+        return web.json_response(dict(enumerate(sources)))
+
+
+def _unattributed(message: Json) -> Json:
+    """vLLM drops the line with which Claude Code starts a system message."""
+    content = message.get("content")
+    if message["role"] == "system" and isinstance(content, str) and content.startswith(ATTRIBUTION):
+        return {**message, "content": content.partition("\n")[2]}
+    return message
 
 
 class SglangEngine(PagedEngine):
     owner = "sglang"
-    detokenized = "text"
 
     def __init__(self, cache: PagedCache, *, flags: Json | None = None, **options: Any) -> None:
         """`flags` are launch settings, by their names in /server_info."""
@@ -157,6 +203,10 @@ class SglangEngine(PagedEngine):
         session = body.get("session_id") if self.flags["enable_session_radix_cache"] else None
         return replace(super()._task(body, chat), priority=priority, session=session)
 
+    async def _named_rank(self, request: web.Request) -> int | None:
+        named = (await request.json()).get("routed_dp_rank")
+        return None if named is None else int(named)
+
     async def _health(self, _: web.Request) -> web.Response:
         self.health_checks += 1
         return web.Response()
@@ -165,14 +215,20 @@ class SglangEngine(PagedEngine):
         events = None
         if publisher := self.publisher:
             events = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": publisher.port, "topic": ""}
-            events |= {"block_size": self.cache.block_size, "dp_size": 1}
+            events |= {"block_size": self.cache.block_size, "dp_size": len(self.ranks)}
             events |= {"replay_endpoint_port_base": publisher.replay_port} if publisher.replays else {}
+        launch = {"random_seed": self.starts, "enable_cache_report": self.reports_cached}
         sizes = {"page_size": self.cache.block_size, "max_total_num_tokens": self.cache.capacity}
-        return web.json_response({"model_path": self.name, **self.flags, **sizes, "kv_events": events})
+        return web.json_response({"model_path": self.name, **launch, **self.flags, **sizes, "kv_events": events})
 
-    async def _loads(self, _: web.Request) -> web.Response:
-        rank = {"dp_rank": 0, "num_running_reqs": self._load[0], "num_waiting_reqs": self._load[1]}
-        return web.json_response({"process_start_time": 1.7e9 + self.starts, "loads": [rank]})
+    async def _loads(self, request: web.Request) -> web.Response:
+        self.calls[request.path] += 1
+        worker = self.calls[request.path] % self.flags.get("tokenizer_worker_num", 1)  # each has its own start time
+        loads = [
+            {"dp_rank": number, "num_running_reqs": rank._load[0], "num_waiting_reqs": rank._load[1]}
+            for number, rank in enumerate(self.ranks)
+        ]
+        return web.json_response({"process_start_time": 1.7e9 + self.starts + worker / 10, "loads": loads})
 
     async def _close_session(self, request: web.Request) -> web.Response:
         with refusing_malformed():

@@ -9,19 +9,21 @@ from xxhash import xxh3_64_hexdigest
 from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
 from milepost.core.request import Candidate, RoutingRequest
-from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
+from milepost.engines.base import BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, port
+from milepost.engines.paged import PagedEngine, Rank, port
 from milepost.engines.routes import OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
-HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has neither field
+HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has none of the fields
 # A node keeps the highest priority that it has seen, so raising conversations would leave dead ones on top for
 # good. Lowering side requests cannot: whatever they share with another request goes back to the default, 0.
 SIDE_PRIORITY = -1
 MOST_SESSIONS = 1024
 SESSION_IDLE_SECONDS = 600.0
 CLOSED_AT_ONCE = 64
+MOST_RANKS = 1000
+RANK_FIELD = "routed_dp_rank"
 
 
 class Sglang(PagedEngine):
@@ -30,6 +32,7 @@ class Sglang(PagedEngine):
         STANDARD | TOKENIZE | SCORING | OLLAMA_API,
         plain_reads("/model_info", "/get_model_info", "/ping", "/docs", "/openapi.json"),
     )
+    events_show_states = False
     count_flag = "--enable-cache-report"
     events_advice = (
         "Its events hold prompts' tokens and go out on every interface. First close port 5557 to all but "
@@ -53,13 +56,14 @@ class Sglang(PagedEngine):
         report = (await self.client.call("/v1/loads?include=core")).fields
         instance = str(report.get("process_start_time") or "")
         flags = (await self.client.call_once("/server_info", instance)).fields
-        ranks = report["loads"] if isinstance(report.get("loads"), list) else []
-        running, waiting = (
-            sum(whole_number(rank, name) or 0 for rank in ranks) for name in ("num_running_reqs", "num_waiting_reqs")
-        )
+        if (whole_number(flags, "tokenizer_worker_num") or 1) > 1:
+            # Each worker has a start time of its own. The seed is the server's, and is drawn anew at each launch.
+            instance = f"seed {flags.get('random_seed')}"
+        if isinstance(reports := flags.get("enable_cache_report"), bool):
+            self.counts_reuse = reports
         self.block = whole_number(flags, "page_size") or None
         self.capacity = 0 if flags.get("disable_radix_cache") else whole_number(flags, "max_total_num_tokens") or None
-        self.advertised = _advertised(flags.get("kv_events"))
+        self.ranks = _ranks(report.get("loads"), _advertised(flags.get("kv_events")))
         self._safe_fields = _safe_fields(flags)
         return BackendInfo(
             cards,
@@ -68,8 +72,14 @@ class Sglang(PagedEngine):
             model=repr((flags.get("model_path"), self.block, self.capacity)),
             instance=instance,
             props={"tokenize": {"drops_attribution": False}},
-            load=Load(running, waiting),
+            load=self.load,
+            parts=self.parts,
         )
+
+    def describe_part(self, server: Engine) -> BackendInfo:
+        assert isinstance(server, Sglang)
+        self._safe_fields, self.counts_reuse = server._safe_fields, server.counts_reuse
+        return super().describe_part(server)
 
     async def maintain(self) -> None:
         await super().maintain()
@@ -85,9 +95,18 @@ class Sglang(PagedEngine):
     def abilities(self) -> list[str]:
         return [*super().abilities(), *sorted(self._safe_fields)]
 
+    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+        return bool(self.settings.part) and str(fields.get(RANK_FIELD)) == self.settings.part
+
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         if request.dialect not in HINTED_DIALECTS:
             return {}
+        hints = dict(self._cache_hints(request, fields))
+        if self.settings.part and fields.get(RANK_FIELD) is None:
+            hints[RANK_FIELD] = int(self.settings.part)
+        return hints
+
+    def _cache_hints(self, request: RoutingRequest, fields: Fields) -> Fields:
         usable, prompt = self._safe_fields - fields.keys(), request.prompt
         if request.side:
             return {"priority": SIDE_PRIORITY} if "priority" in usable else {}
@@ -117,8 +136,17 @@ def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
     return {name for name, safe in usable.items() if safe}
 
 
+def _ranks(loads: Any, first: EventSource | None) -> dict[str, Rank]:
+    ranks = {}
+    for each in loads[:MOST_RANKS] if isinstance(loads, list) else ():
+        number = whole_number(each, "dp_rank") or 0
+        load = Load(whole_number(each, "num_running_reqs") or 0, whole_number(each, "num_waiting_reqs") or 0)
+        ranks[number] = Rank(load, first.of_rank(number) if first else None)
+    return {str(number): ranks[number] for number in sorted(ranks)} or {"0": Rank(Load(), first)}
+
+
 def _advertised(source: Any) -> EventSource | None:
-    if not isinstance(source, dict) or source.get("dp_size", 1) != 1:
+    if not isinstance(source, dict):
         return None
     number, replay = port(source.get("endpoint_port_base")), port(source.get("replay_endpoint_port_base"))
     return EventSource(number, replay, str(source.get("topic") or "")) if number else None

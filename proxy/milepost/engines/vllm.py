@@ -2,19 +2,22 @@
 
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from milepost.core.backend_state import Load
-from milepost.engines.base import BackendInfo, Card, owned_by, whole_number
+from milepost.core.errors import Advice
+from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, port, token_ids
+from milepost.engines.paged import PagedEngine, Rank, port, token_ids
 from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
-_REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})")
+_REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(\{.*\})? (\d{1,9})")
+_RANK_HEADER = "X-data-parallel-rank"
 # These give a request's tokens just as its own route would make them. They need --enable-scale-out.
 _RENDER_PATHS = {
     "chat": "/v1/chat/completions/render",
@@ -30,6 +33,7 @@ class Vllm(PagedEngine):
         STANDARD | TOKENIZE | SCORING,
         plain_reads("/version", "/ping", "/tokenizer_info", "/docs", "/openapi.json"),
     )
+    events_show_states = True
     count_flag = "--enable-prompt-tokens-details"
     # With port 0 it binds only VLLM_HOST_IP, and says which port it took. Given an address it would connect, not bind.
     events_advice = (
@@ -49,10 +53,13 @@ class Vllm(PagedEngine):
         instance = started[1] if (started := _STARTED.search(metrics)) else ""
         if instance != self.info.instance:
             self._closed_paths = frozenset()
-        counts = _REQUESTS.findall(metrics)
-        running, waiting = (sum(int(n) for state, n in counts if state == name) for name in ("running", "waiting"))
         self.block, self.capacity = _cache(metrics)
-        self.advertised = _advertised((await self.client.call_once("/kv_event_sources", instance)).fields)
+        sources = (await self.client.call_once("/kv_event_sources", instance)).fields
+        # The header counts the ranks behind this port from 0, whatever numbers they have in the whole deployment.
+        self.ranks = {
+            str(place): Rank(load, _advertised(sources.get(str(number))))
+            for place, (number, load) in enumerate(sorted(_loads(metrics).items()))
+        }
         return BackendInfo(
             cards,
             self.settings.slots,
@@ -60,8 +67,33 @@ class Vllm(PagedEngine):
             model=repr(([card.get("root") for card in cards if not card.get("parent")], self.block, self.capacity)),
             instance=instance,
             props={"tokenize": {"drops_attribution": True}},
-            load=Load(running, waiting),
+            load=self.load,
+            parts=self.parts,
         )
+
+    async def examine(self) -> None:
+        """Find out whether it reports reuse, which no route says. Older releases leave out a count of zero."""
+        await super().examine()
+        for length in (1, (self.block or 1) + 1, (self.block or 1) + 1):
+            request = {"prompt": [0] * length, "max_tokens": 1}
+            answer = (await self.client.call("/v1/completions", request)).fields
+            if whole_number(answer, "usage", "prompt_tokens") is None:
+                return
+            self.counts_reuse = whole_number(answer, "usage", "prompt_tokens_details", "cached_tokens") is not None
+            if self.counts_reuse:
+                return
+
+    def advice(self, uncounted: bool) -> Iterator[Advice]:
+        yield from super().advice(uncounted)
+        if self.follows_events and self._closed_paths - {_RENDER_PATHS["chat"]}:
+            title = "It gives no tokens for Messages or Responses, so KV events cannot be matched with them"
+            yield Advice(title, "Start it with --enable-scale-out.")
+
+    def part_headers(self) -> Mapping[str, str]:
+        return {_RANK_HEADER: self.settings.part} if self.settings.part else {}
+
+    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+        return bool(self.settings.part) and headers.get(_RANK_HEADER) == self.settings.part
 
     async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
         path = _RENDER_PATHS.get(dialect)
@@ -86,9 +118,16 @@ def _cache(metrics: str) -> tuple[int | None, int | None]:
     return numbers.get("prefix_match_unit") or block, capacity or None
 
 
-def _advertised(sources: Mapping[str, Any]) -> EventSource | None:
-    """Give its one publisher. With several data-parallel ranks, what any of them holds promises nothing."""
-    source = next(iter(sources.values())) if len(sources) == 1 else None
+def _loads(metrics: str) -> dict[int, Load]:
+    """Give each rank's load, by its number. A server that shows none has one rank."""
+    counts: dict[int, Counter[str]] = {}
+    for state, labels, requests in _REQUESTS.findall(metrics):
+        rank = dict(_LABEL.findall(labels)).get("engine", "")
+        counts.setdefault(int(rank) if rank.isdecimal() and len(rank) < 4 else 0, Counter())[state] += int(requests)
+    return {rank: Load(each["running"], each["waiting"]) for rank, each in counts.items()} or {0: Load()}
+
+
+def _advertised(source: Any) -> EventSource | None:
     if not isinstance(source, dict) or not source.get("enable_kv_cache_events") or source.get("publisher") != "zmq":
         return None
     number = port(source.get("endpoint"))

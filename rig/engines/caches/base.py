@@ -34,6 +34,8 @@ class Start(NamedTuple):
 class Cache(ABC):
     """`begin` takes the prompt as read. A cancelled request therefore leaves all of it, unlike a real engine's."""
 
+    holds_last_token = False  # of the output, which most engines never feed back
+
     def can_begin(self, task: Task) -> bool:
         return True
 
@@ -42,7 +44,7 @@ class Cache(ABC):
 
     @abstractmethod
     def end(self, task: Task, start: Start, output: Tokens) -> None:
-        """`output` is what was generated and fed back: all but the last token."""
+        """`output` is what was generated and fed back."""
 
     @abstractmethod
     def wipe(self) -> None: ...

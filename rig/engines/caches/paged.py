@@ -16,6 +16,8 @@ class PagedCache(BlockPool, Cache):
         """`capacity` is in tokens. A hybrid model resumes only at the last whole block of an earlier prompt."""
         super().__init__(capacity)
         self.block_size, self.hybrid = block_size, hybrid
+        self.keeps_copies = False  # as vLLM does of a block that it generates again
+        self.spares: list[int] = []  # the older copies, which are the first to go
         self.priorities: dict[int, int] = {}
         self.states: set[int] = set()
         self.sessions: dict[str, list[int]] = {}
@@ -31,12 +33,16 @@ class PagedCache(BlockPool, Cache):
 
     def end(self, task: Task, start: Start, output: Tokens) -> None:
         keys = self._keys(task.tokens + output, task.salt)
+        prefilled = (len(task.tokens) - 1) // self.block_size
+        if self.keeps_copies and (again := keys[prefilled : self._held(keys)]):
+            self.spares += again
+            self.announce([self._stored(task, task.tokens + output, keys[: prefilled + len(again)], prefilled)])
         if task.session:
             self.sessions[task.session] = keys
         self._keep(task, task.tokens + output, keys, with_state=False)
 
     def wipe(self) -> None:
-        for each in (self.blocks, self.priorities, self.states, self.sessions):
+        for each in (self.blocks, self.priorities, self.spares, self.states, self.sessions):
             each.clear()
         self.n_tokens = 0
         self.announce([{"type": "AllBlocksCleared"}])
@@ -76,8 +82,11 @@ class PagedCache(BlockPool, Cache):
 
     def _evict(self) -> list[Event]:
         excess = len(self.blocks) - int(self.capacity // self.block_size)
+        events: list[Event] = []
+        while self.spares and excess + len(self.spares) > 0:
+            events.append({"type": "BlockRemoved", "block_hashes": [self.spares.pop(0)], "medium": "GPU"})
         if excess <= 0:
-            return []
+            return events
         shielded = {key for keys in self.sessions.values() for key in keys}
         if shielded or any(self.priorities.values()):
             victims = sorted(self.blocks, key=lambda key: (key in shielded, self.priorities[key]))[:excess]
@@ -86,8 +95,8 @@ class PagedCache(BlockPool, Cache):
         leaving = self.evict()
         for key in leaving:
             del self.priorities[key]
-        events: list[Event] = [{"type": "BlockRemoved", "block_hashes": leaving, "medium": "GPU"}]
+        events.append({"type": "BlockRemoved", "block_hashes": leaving, "medium": "GPU"})
         if states := self.states.intersection(leaving):
             self.states -= states
-            events.append(events[0] | {"block_hashes": sorted(states), "group_idx": 1})
+            events.append(events[-1] | {"block_hashes": sorted(states), "group_idx": 1})
         return events

@@ -6,6 +6,8 @@ from rig.engines.tokens import common_prefix, starts_with
 
 
 class TypedCache(Cache):
+    holds_last_token = True
+
     def __init__(self, size: int = 10, *, trimmable: bool = True) -> None:
         self._size, self._trimmable = size, trimmable
         self.queues: dict[str, list[Tokens]] = {"assistant": [], "user": [], "system": []}
@@ -17,11 +19,10 @@ class TypedCache(Cache):
             if self._trimmable or shared == len(entry):
                 cached = max(cached, shared)
         turns = task.turn_starts()
-        if task.user_last:
-            if len(turns) > 2 and turns[1] > cached:
-                self._insert("system", prompt[: turns[1]])
-            if len(prompt) - 1 > cached:
-                self._insert("user", prompt[:-1])
+        if task.user_last and len(turns) > 2 and turns[1] > cached:
+            self._insert("system", prompt[: turns[1]])
+        if len(prompt) - 1 > cached:
+            self._insert("user" if task.user_last else "assistant", prompt[:-1])
         return Start(cached)
 
     def end(self, task: Task, start: Start, output: Tokens) -> None:

@@ -25,6 +25,10 @@ class EventSource:
     replay_port: int | None = None
     topic: str = ""
 
+    def of_rank(self, rank: int) -> "EventSource":
+        """Give the ports of a data-parallel rank, which follow those of the first."""
+        return EventSource(self.port + rank, self.replay_port and self.replay_port + rank, self.topic)
+
 
 class EventLog:
     """Applies one publisher's batches in order, and knows whether any is missing."""

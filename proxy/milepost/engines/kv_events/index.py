@@ -4,7 +4,7 @@ An engine's hashes are opaque, so each block is also given a key: a checksum of 
 Checksums can be continued from a parent's, and do not depend on how the tokens were cut into blocks.
 
 SGLang's default page is one token, and an object for each would take 280 bytes. Such pages are packed into *spans*,
-which take 8 bytes a token and otherwise pass for blocks. A span goes by the hash of its last page.
+which take about 13 bytes a token and otherwise pass for blocks. A span goes by the hash of its last page.
 
 An event whose parent was never seen, because it went out before the subscription or in a gap, is an *orphan*. It waits
 until a prompt's tokens show where it belongs.
@@ -79,11 +79,6 @@ class BlockIndex:
         self._reaches: dict[int, int] = {}  # by group, for those that keep only recent state
         self._orphans = FIFOCache[Hash, Stored](MOST_ORPHAN_TOKENS, lambda event: len(event.tokens))  # by last hash
         self._implied = FIFOCache[int, None](MOST_IMPLIED)  # the keys of unseen blocks that an orphan followed
-
-    @property
-    def shows_states(self) -> bool:
-        """Tell whether the events cover recurrent and sliding-window layers. SGLang's do not."""
-        return bool(self._reaches)
 
     def apply(self, events: Iterable[Event]) -> None:
         finish(self.applying(events))

@@ -12,10 +12,15 @@ MOST_CONFIDENCE = 3  # either side can win back the say in this many requests an
 
 
 class EventMirror(PagedMirror):
-    def __init__(self, events: Callable[[], EventLog | None], *arguments: Any, **options: Any) -> None:
-        """`events` gives the log that is being followed at present. The rest is for `PagedMirror`."""
+    def __init__(
+        self, events: Callable[[], EventLog | None], *arguments: Any, shows_states: bool, **options: Any
+    ) -> None:
+        """`events` gives the log that is being followed at present.
+
+        `shows_states` says that they cover recurrent and sliding-window layers. The rest is for `PagedMirror`.
+        """
         super().__init__(*arguments, **options)
-        self._events = events
+        self._events, self._shows_states = events, shows_states
         self._confidence = 0  # the disputes that the events have won, less those lost; below 0 they are not heeded
         self._losses_seen = 0
         self._disputes: dict[int, tuple[int, int, int]] = {}  # by ticket: the guess, the events' figure, the tolerance
@@ -64,7 +69,7 @@ class EventMirror(PagedMirror):
             return guess.reuse
         ran_out = len(known) - matched < index.unit  # it holds all that is known of the prompt, and perhaps more
         kind = self.memory_type.current
-        if kind != ATTENTION and not index.shows_states:  # so the events give only an upper bound
+        if kind != ATTENTION and not self._shows_states:  # so the events give only an upper bound
             resumable = guess.source.resume(matched, kind) if guess.source else 0
             reusable = guess.reuse if ran_out else min(guess.reuse, resumable)
         else:
