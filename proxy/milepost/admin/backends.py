@@ -114,7 +114,7 @@ def _abilities(context: Context, backend: Backend) -> list[str]:
     store, info = context.state.ledger.store, backend.engine.info
     known = store.backends.get(backend.name) if store else None
     able = {
-        "reports_reuse": info.reports_reuse,
+        "reports_reuse": info.reports_reuse if backend.engine.counts_reuse is None else backend.engine.counts_reuse,
         "tokenize": bool(info.props),
         "prime": known is not None and known.capabilities.erases,
         "save_restore": known is not None and known.group(context.clock()) is not None,

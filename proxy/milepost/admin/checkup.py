@@ -1,9 +1,10 @@
-"""What `milepost doctor` checks. Nothing here reads a prompt or touches a slot unless a trial is asked for."""
+"""What `milepost doctor` checks. Nothing here touches a slot unless a trial is asked for."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -152,6 +153,9 @@ async def _abilities(
             unable = f"asking it failed ({str(error) or type(error).__name__})"
         if not unable and settings.steer != "store":
             checks.append(Check("advice", backend.name, "can save checkpoints", "Start Milepost with --steer store."))
+    if backend.answered:
+        with suppress(*NETWORK_ERRORS):
+            await asyncio.wait_for(backend.engine.examine(), PATIENCE)
     found = advice(backend, settings, unable, uncounted=False)
     return checks + [Check("advice", backend.name, each.title[0].lower() + each.title[1:], each.fix) for each in found]
 

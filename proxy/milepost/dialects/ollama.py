@@ -75,6 +75,7 @@ def _read_usage(reply: Reply, document: Json, _: dict[str, int]) -> None:
         return
     reply.finished = True
     reply.prompt_tokens = count(document, "prompt_eval_count")  # the whole prompt, on a hit too
+    reply.cached_tokens = count(document, "prompt_eval_cached_count")  # only in newer releases
     reply.output_tokens = count(document, "eval_count")
     nanoseconds = document.get("prompt_eval_duration")
     if type(nanoseconds) is int and 0 <= nanoseconds < 1e18:
@@ -86,7 +87,7 @@ OLLAMA_CHAT = Dialect(
     read=read_chat,
     warm_fields=_warm_fields,
     reply_marks=marks(rb'done"\s*:\s*true'),
-    reply_fields=("done", "prompt_eval_count", "prompt_eval_duration", "eval_count"),
+    reply_fields=("done", "prompt_eval_count", "prompt_eval_cached_count", "prompt_eval_duration", "eval_count"),
     read_usage=_read_usage,
     error=lambda status, message, code: json.dumps({"error": message}).encode(),
     error_event=None,  # nothing can be added to its lines of JSON

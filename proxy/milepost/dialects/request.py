@@ -52,7 +52,7 @@ _OUTPUT = """
 _SERVING = """
     background cache_control cache_prompt id_slot keep_alive kv_bits kv_transfer_params model n_cache_reuse priority
     prompt_cache_key prompt_cache_options prompt_cache_retention promptCacheKey service_tier store strata_checkpoint
-    strata_prefix
+    routed_dp_rank strata_prefix
 """
 _LABELS = """
     chat_id client_metadata conversation_id id litellm_metadata litellm_session_id metadata request_id rid

@@ -100,6 +100,13 @@ class Engine:
         """Ask the server about itself, without disturbing it or keeping it awake. None if it is another engine."""
         return BackendInfo(cards, self.settings.slots)
 
+    def describe_part(self, server: "Engine") -> BackendInfo:
+        """Describe `settings.part`, from what the latest probe of its whole server found."""
+        return dataclasses.replace(server.info, parts=())
+
+    async def examine(self) -> None:
+        """Find out now what traffic would show in time, so that `advice` can say it. Only the doctor asks."""
+
     async def activity(self) -> Activity:
         """Ask whether it is working. That may wake it, so only one that has a request is asked."""
         load = self.info.load
@@ -143,6 +150,14 @@ class Engine:
 
     async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
         """Take the tokens of a request that it has just prefilled."""
+
+    def part_headers(self) -> Mapping[str, str]:
+        """Give the headers that send a request to `settings.part`, unless the client has sent its own."""
+        return {}
+
+    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+        """Tell whether a client has itself asked for `settings.part`."""
+        return False
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""

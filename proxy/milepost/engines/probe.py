@@ -6,12 +6,15 @@ from milepost.engines.base import BackendInfo, Card, Engine, NotReady
 MOST_MODELS = 1024
 
 
-async def probe(current: Engine) -> tuple[Engine, BackendInfo, bool]:
+async def probe(current: Engine, server: Engine | None = None) -> tuple[Engine, BackendInfo, bool]:
     """Give the backend's engine, which is `current` unless that has changed, what it says, and whether it wants a key.
 
-    Raises NotReady or one of the client's NETWORK_ERRORS.
+    A part of a `server` asks nothing. Raises NotReady or one of the client's NETWORK_ERRORS.
     """
     settings, client = current.settings, current.client
+    if server:
+        part = current if type(current) is type(server) else type(server)(settings, client)
+        return part, part.describe_part(server), False
     models = await client.call("/v1/models")
     if models.status in (429, 502, 503, 504):
         raise NotReady(f"/v1/models gave {models.status}")

@@ -51,10 +51,15 @@ class Monitor:
             while True:
                 await self.check(backend)
                 self._note_probed()
+                backend.checked.set()
+                backend.checked.clear()
                 if backend.usable:
                     await self._briefly(backend.engine.maintain())
                 interval = self._settings.probe_interval
-                await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
+                if backend.server:
+                    await backend.server.checked.wait()
+                else:
+                    await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
         finally:
             self._seen.pop(backend.name, None)
             await self._briefly(backend.engine.close())
@@ -97,6 +102,8 @@ class Monitor:
         if self._fleet.backends.get(backend.name) is not backend or isinstance(error, TimeoutError):
             return
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+        for part in [each for each in self._fleet.backends.values() if each.server is backend]:
+            self.unreachable(part, error)
         if isinstance(cause, ConnectionRefusedError):
             self._see(BackendSeen(backend.name, ""))
             backend.evidence.note_progress(backend.client.clock.now)  # the next process starts afresh
@@ -113,10 +120,12 @@ class Monitor:
 
     async def _probe(self, backend: Backend) -> Trouble | None:
         """Ask a backend what it is. Raises one of NETWORK_ERRORS if no connection can be made."""
-        ours = self._running(backend)
+        ours, server = self._running(backend), backend.server
+        if server and (server.evidence.failures or not server.usable):
+            return Trouble(Health.DOWN, "its server does not answer")
         try:
             async with backend.client.clock.timeout(self._settings.probe_timeout):
-                engine, info, wants_key = await probe(backend.engine)
+                engine, info, wants_key = await probe(backend.engine, server.engine if server else None)
             if engine is not backend.engine:
                 await self._briefly(backend.engine.close())
             self._answered(backend, engine, info, wants_key)

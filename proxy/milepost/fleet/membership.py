@@ -52,6 +52,8 @@ class Membership:
         for name, settings in wanted.items():
             if name not in self._fleet.backends:
                 self._add(Backend(settings, self._sessions))
+            if settings.part:
+                self._fleet.backends[name].server = self._fleet.backends[servers[name]]
             self._fleet.backends[name].draining = bool(
                 overrides.value("drain", name) or overrides.value("drain", servers[name])
             )

@@ -40,6 +40,8 @@ class Backend:
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
         self.evidence = Evidence()
+        self.server: Backend | None = None  # if it is a part of one, whose probes then serve it too
+        self.checked = asyncio.Event()  # set for a moment after each probe
 
     @property
     def usable(self) -> bool:

@@ -57,6 +57,8 @@ def _address(context: Context, exchange: Exchange) -> None:
             if not able:
                 raise not_allowed("POST", path)
             pool = replace(pool, backends=able)
+        if named := [each for each in pool.backends if each.engine.is_named(exchange.http.headers, fields)]:
+            pool = replace(pool, backends=named)
         exchange.pool = pool
         if "responses" in path and isinstance(previous := fields.get("previous_response_id"), str):
             exchange.response_id = previous

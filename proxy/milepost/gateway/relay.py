@@ -59,6 +59,8 @@ async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aioht
     headers = upstream_headers(
         http.headers, exchange.id, backend.client.credentials, own_key=settings.guarded, watched=watched
     )
+    for name, value in backend.engine.part_headers().items():
+        headers.setdefault(name, value)
     if stream := headers.popall(STREAM_HEADER, [""])[0]:
         headers[STREAM_HEADER] = streams.prefix_for(exchange.tenant, settings) + stream
         attempt.outlives_client = watched and backend.engine.resumable_streams
