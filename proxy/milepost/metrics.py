@@ -30,6 +30,8 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens that backends reported", "backend")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
         self.predicted_tokens = self._counter("predicted_tokens", "Reuse that Milepost predicted", "backend")
+        self.gained_tokens = self._counter("gained_tokens", "Prefill spared, against a direct connection", "backend")
+        self.lost_tokens = self._counter("lost_tokens", "Prefill added, against a direct connection", "backend")
         self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
         self.misses = self._counter("cache_misses", "Served prompts that missed, by cause", "backend", "cause")
         self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")
@@ -41,6 +43,16 @@ class Metrics:
         self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
         self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
         self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
+        self.waiting_by_reason = Gauge(
+            "milepost_waiting_by_reason", "The same, by what they wait for", ["reason"], registry=self._registry
+        )
+        self.wait_seconds = _Histogram(
+            "milepost_wait_seconds",
+            "Waits that ended, by their last reason",
+            ["reason"],
+            buckets=SECONDS,
+            registry=self._registry,
+        )
         self.shared = Gauge("milepost_state_shared", "1 while state is shared through Redis", registry=self._registry)
         self.store_bytes = Gauge("milepost_store_bytes", "What saved checkpoints take up", registry=self._registry)
         self.first_byte = _Histogram(

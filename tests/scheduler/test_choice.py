@@ -5,7 +5,7 @@ from milepost.core.entry import ATTENTION
 from milepost.core.request import Lease, RoutingRequest, Usage
 from milepost.core.retention import Retention
 from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.llamacpp.mirror import LlamaMirror
+from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.paged_mirror import PagedMirror
@@ -75,7 +75,7 @@ def test_only_requests_that_race_for_a_slot_are_sent_apart():
         fleet = Fleet(seats, x=mirror)
         return [fleet.start(request([], text(name, 100))).hold for name in "abc"]
 
-    slots = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
+    slots = ConfigEstimator(3, [SlotRules()], MemoryTypeEstimator([ATTENTION]))
     assert holds(slots, 3) == pytest.approx([0, GAP_SECONDS, 2 * GAP_SECONDS])
     assert holds(pages(), None) == [0, 0, 0]
 
@@ -102,8 +102,8 @@ def test_a_turn_waits_for_its_backend_until_reading_again_would_be_quicker():
     fleet.start(request([], text("other", 2_000)), "x")
     turn = request([], chat, text("more", 10))
     assert (fleet.candidate(turn).backend, fleet.candidate(turn).ready) == ("x", False)
-    assert fleet.candidate(turn, queues={"x": Queue(3, 32.0)}).backend == "y"
-    fleet.now += 90
+    assert fleet.candidate(turn, queues={"x": Queue(3, 320.0)}).backend == "y"
+    fleet.now += 900
     assert (fleet.candidate(turn).backend, fleet.candidate(turn, longest_prefix).backend) == ("y", "x")
 
 

@@ -46,6 +46,8 @@ class BackendState:
     mirror: "Mirror"
     n_slots: int | None = None  # requests that it runs at once; None if it batches whatever arrives
     given_prefill_rate: float | None = None  # until it has been measured
+    context: int | None = None  # the longest request that it takes
+    reserves_output: bool = False  # and that includes the limit on its output
     prefill: Rate = field(default_factory=Rate)  # of tokens
     outputs: Rate = field(default_factory=Rate)  # of whole answers
     running: dict[int, Lease] = field(default_factory=dict)  # by ticket
@@ -86,7 +88,7 @@ class BackendState:
             self.preparing = None
         if lease.request:
             self.busy_slots -= 1
-            if lease.prefill_end > now:
+            if lease.prefill_end > now:  # it took less than was expected
                 self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
         if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:
             self.prefill.add(usage.prefilled, usage.prefill_seconds)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.engines.alignment import aligned
 from milepost.engines.memory_type import MemoryTypeEstimator
@@ -26,6 +26,7 @@ class Running(NamedTuple):
 class BaseMirror(ABC):
     """A `Mirror` in which a request leaves its entry only when it ends, because a refused one leaves nothing."""
 
+    capacity = UNBOUNDED
     count_slack = 0.0  # of a prompt: an estimate's error that is not worth moving every block for
 
     def __init__(self, memory_type: MemoryTypeEstimator) -> None:
@@ -68,13 +69,12 @@ class BaseMirror(ABC):
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         source, reuse = self._best([*self._near(request.prompt), *self._pending()], request.prompt)
-        result = self._result(request, source, self._reuse(source, request.prompt), 0.0)
+        result = self._result(request, source, reuse, 0.0)
         return [Candidate(reuse, source, self._losses(request, source, result))]
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
-        source, _ = self._best(self._near(request.prompt), request.prompt)
-        result = self._result(request, source, self._reuse(source, request.prompt), now)
-        self._running[ticket] = Running(request, source, result)
+        source, reuse = self._best(self._near(request.prompt), request.prompt)
+        self._running[ticket] = Running(request, source, self._result(request, source, reuse, now))
 
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
         running = self._running.pop(ticket, None)
@@ -128,7 +128,7 @@ class BaseMirror(ABC):
         """
         best, most = None, (0, 0)
         for entry in entries:
-            common = entry.common(prompt)
+            common = entry.prompt.common(prompt)
             if common and common + entry.output >= most[0]:
                 worth = self._reuse(entry, prompt), common
                 if worth >= most:

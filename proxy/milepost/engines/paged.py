@@ -53,7 +53,7 @@ class PagedEngine(Engine):
 
     options_type = PagedOptions
     options: PagedOptions
-    always_answers = salts = True
+    always_answers = reserves_output = salts = True
     count_flag: ClassVar[str]  # makes it report reuse
     events_advice: ClassVar[str]
     events_show_states: ClassVar[bool]  # of recurrent and sliding-window layers, and not only attention blocks

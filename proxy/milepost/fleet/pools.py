@@ -42,6 +42,7 @@ class Backend:
         self.evidence = Evidence()
         self.server: Backend | None = None  # if it is a part of one, whose probes then serve it too
         self.checked = asyncio.Event()  # set for a moment after each probe
+        self.can_save = False  # without the store: it was seen to have a folder for slot files
 
     @property
     def usable(self) -> bool:

@@ -1,14 +1,18 @@
 """Price every candidate of every eligible backend, and pick one."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from milepost.core import tuning
 from milepost.core.backend_state import DEFAULT_PREFILL_RATE, BackendState
 from milepost.core.plan import Plan, Scrub
-from milepost.core.protocols import Outlook, Store
-from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest
+from milepost.core.protocols import Capacity, Outlook, Store
+from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest, WaitReason
 from milepost.core.value import value
+from milepost.scheduler.admission import must_wait
+from milepost.scheduler.fit import has_room_in_pool
 from milepost.scheduler.sessions import Sessions
 
 BATCH_SLOTS = 4  # sessions that a batching server takes before it counts as crowded
@@ -21,6 +25,7 @@ class Queue:
 
     count: int = 0
     seconds: float = 0.0
+    tokens: int = 0  # of their prompts
 
 
 NO_QUEUE = Queue()
@@ -62,8 +67,9 @@ def choose(
     store: Store,
     strategy: Strategy,
     now: float,
+    may_hold: bool = False,
 ) -> list[Candidate]:
-    """Rank the ways to serve a request, the winner first and with its plan. Changes nothing."""
+    """Rank the ways to serve a request, the winner first and with its plan. `may_hold` allows a wait for admission."""
     if request is None:
         return sorted((Candidate(backend=each.name, load=len(each.running)) for each in backends), key=strategy)
 
@@ -72,38 +78,74 @@ def choose(
     outlook = Outlook(now, partial(sessions.p_return, now=now), sessions.parent(request), usual_rate)
     found = {each.name: _candidates(each, request, store, outlook) for each in backends}
     crowding = _crowding_tokens(request, backends, found, sessions)
-    affinity_backend = sessions.backend_of(outlook.parent)
-
+    ranked: list[Candidate] = []
     for backend in backends:
-        name, queue = backend.name, queues.get(backend.name, NO_QUEUE)
-        rate = backend.prefill_rate or usual_rate
-        moves = name != affinity_backend
-        free = has_free_slot(backend, queue) and backend.preparing is None
-        queue_weight = 1.0 if moves or backend.n_slots is None else tuning.AFFINITY_QUEUE_WEIGHT
-        for candidate, displaced in zip(found[name], _displaced_tokens(found[name], outlook), strict=True):
-            crowds = name in crowding and moves and not (candidate.restore or request.continues(candidate.source))
-            candidate.cost = Cost(
-                wait=_wait_seconds(backend, candidate, request, now) + queue.seconds,
-                prefill=(request.prompt.tokens - candidate.reuse) / rate,
-                displaced=displaced / rate,
-                crowding=crowding[name] / rate if crowds else 0.0,
-                files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
-                queue_weight=queue_weight,
-            )
-            candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
-            candidate.load = len(backend.running) + queue.count + backend.others
-            candidate.ready = candidate.ready and free and candidate.after is None
+        name = backend.name
+        situation = _Situation(backend, queues.get(name, NO_QUEUE), crowding.get(name, 0.0), may_hold)
+        _price(found[name], request, situation, sessions, outlook)
+        ranked += found[name]
+    ranked.sort(key=strategy)
+    if ranked[0].waits_for == "admission":  # nothing is held while some cache has room
+        ranked.sort(key=lambda candidate: candidate.waits_for == "admission")
 
-    ranked = sorted([candidate for candidates in found.values() for candidate in candidates], key=strategy)
     winner = ranked[0]
-    if winner.ready:
+    if winner.waits_for is None:
         chosen = next(each for each in backends if each.name == winner.backend)
         winner.plan = store.plan(chosen, request, winner, outlook)
     return ranked
 
 
+class _Situation(NamedTuple):
+    backend: BackendState
+    queue: Queue
+    crowding: float  # tokens
+    may_hold: bool
+
+
+def _price(
+    candidates: list[Candidate], request: RoutingRequest, situation: _Situation, sessions: Sessions, outlook: Outlook
+) -> None:
+    """Fill in the cost of one backend's candidates, and what each must wait for."""
+    backend, queue, crowding, may_hold = situation
+    name, capacity, rate = backend.name, backend.mirror.capacity, backend.prefill_rate or outlook.usual_prefill_rate
+    moves = name != sessions.backend_of(outlook.parent)
+    blocked = _blocked_by(backend, capacity, request, queue)
+    live, live_share = sessions.live.get(name), 0.0
+    if live:
+        live.expire(outlook.now)
+        live_share = live.share_of(capacity, request.prompt, outlook.parent)
+
+    for candidate, displaced in zip(candidates, _displaced_tokens(candidates, outlook), strict=True):
+        uncached, crowds = request.prompt.tokens - candidate.reuse, 0.0
+        if (crowding or live_share) and not request.continues(candidate.source):
+            crowds = uncached * live_share  # the fuller the cache, the more of this prefill is another session's loss
+            crowds += crowding if moves and not candidate.restore else 0.0
+        candidate.cost = Cost(
+            wait=_wait_seconds(backend, candidate, request, blocked, outlook.now) + queue.seconds,
+            prefill=uncached / rate,
+            displaced=displaced / rate,
+            crowding=crowds / rate,
+            files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
+            queue_weight=1.0 if moves else tuning.AFFINITY_QUEUE_WEIGHT,
+        )
+        candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
+        candidate.load = len(backend.running) + queue.count + backend.others
+        if may_hold and live and must_wait(candidate, request, backend, live, live_share, outlook.now):
+            candidate.waits_for = "admission"
+        elif candidate.waits_for is None:
+            candidate.waits_for = blocked if candidate.after is None else "slot"
+
+
 def has_free_slot(backend: BackendState, queue: Queue) -> bool:
     return backend.n_slots is None or backend.busy_slots + queue.count < backend.n_slots
+
+
+def _blocked_by(backend: BackendState, capacity: Capacity, request: RoutingRequest, queue: Queue) -> WaitReason | None:
+    if not has_free_slot(backend, queue) or backend.preparing is not None:
+        return "slot"
+    if capacity.pooled and backend.context and not has_room_in_pool(request, backend, backend.context, queue.tokens):
+        return "kv_pool"
+    return None
 
 
 def _candidates(backend: BackendState, request: RoutingRequest, store: Store, outlook: Outlook) -> list[Candidate]:
@@ -114,7 +156,9 @@ def _candidates(backend: BackendState, request: RoutingRequest, store: Store, ou
     return found
 
 
-def _wait_seconds(backend: BackendState, candidate: Candidate, request: RoutingRequest, now: float) -> float:
+def _wait_seconds(
+    backend: BackendState, candidate: Candidate, request: RoutingRequest, blocked: WaitReason | None, now: float
+) -> float:
     """Estimate the wait for earlier prefills, for a slot, for the engine's own queue and for the model to load."""
     output = backend.output_seconds
 
@@ -124,7 +168,7 @@ def _wait_seconds(backend: BackendState, candidate: Candidate, request: RoutingR
     wait = max(backend.prefill_until - now, 0.0)
     if candidate.after is not None and candidate.after in backend.running:
         wait = max(wait, left(backend.running[candidate.after]))
-    elif backend.n_slots and backend.busy_slots >= backend.n_slots:
+    elif backend.busy_slots and (blocked == "kv_pool" or backend.busy_slots >= (backend.n_slots or math.inf)):
         wait = max(wait, min(left(lease) for lease in backend.running.values() if lease.request))
     wait += backend.load.waiting * (output or USUAL_OUTPUT_SECONDS) / max(backend.load.running, 1)
     if candidate.source is None:  # or it has served this model since it was probed
@@ -139,7 +183,7 @@ def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list
     prompt a second time is paid once. So a candidate that gives a session a slot of its own is credited with that
     prefill. A new session may never return, so it is credited only for an empty slot.
     """
-    displaced = [sum([_expected_loss(loss, outlook) for loss in each.losses], 0.0) for each in candidates]
+    displaced = [_expected_loss(each.losses, outlook) if each.losses else 0.0 for each in candidates]
     if len(candidates) == 1:
         return displaced
     pairs = list(zip(candidates, displaced, strict=True))
@@ -153,9 +197,9 @@ def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list
     return displaced
 
 
-def _expected_loss(loss: Loss, outlook: Outlook) -> float:
-    session = loss.entry.last_message_hash
-    return 0.0 if loss.inevitable or session == outlook.parent else loss.tokens * outlook.p_return(session)
+def _expected_loss(losses: Iterable[Loss], outlook: Outlook) -> float:
+    priced = [loss for loss in losses if not loss.inevitable and loss.entry.last_message_hash != outlook.parent]
+    return sum([loss.tokens * outlook.p_return(loss.entry.last_message_hash) for loss in priced])
 
 
 def _crowding_tokens(
@@ -183,7 +227,8 @@ def _crowding_tokens(
         if here > max(least, 1.0):
             ratio = min(here / least, tuning.MOST_CROWDING)
             if backend.n_slots is None:  # with room for everyone, only the pull of the shared prompt has to be undone
-                prices[backend.name] = max((uncached[quietest] - uncached[backend.name]) * ratio, 0.0)
+                pull = min(uncached[quietest] - uncached[backend.name], request.prompt.system_end)
+                prices[backend.name] = max(pull * ratio, 0.0)
             else:
                 prices[backend.name] = max(uncached[quietest] * ratio - uncached[backend.name], 0.0)
     return prices

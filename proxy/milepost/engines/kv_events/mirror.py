@@ -74,7 +74,7 @@ class EventMirror(PagedMirror):
             reusable = guess.reuse if ran_out else min(guess.reuse, resumable)
         else:
             goes_further = ran_out and guess.reuse > matched and len(known) < prompt.tokens - 1
-            is_finer = index.unit > self._block and 0 < guess.reuse - reusable < index.unit  # than a span
+            is_finer = index.unit > self.block and 0 < guess.reuse - reusable < index.unit  # than a span
             if goes_further or is_finer:
                 reusable = guess.reuse
         _, coming = self._best(self._pending(), prompt)  # what a running request has yet to store

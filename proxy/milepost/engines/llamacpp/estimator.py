@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from milepost.core.entry import Entry
-from milepost.core.protocols import MirrorSnapshot
+from milepost.core.protocols import Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.mirror import LlamaMirror
-from milepost.engines.llamacpp.rules import SCRUBBED, SlotRules
+from milepost.engines.llamacpp.rules import LAST_TOKENS, SCRUBBED, SlotRules
+from milepost.engines.llamacpp.unsteered import UnsteeredMirror
 from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.insight.gain import DirectMirror
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
 HOPELESS = 8.0
@@ -17,10 +19,13 @@ HOPELESS = 8.0
 class ConfigEstimator:
     """A `SlotMirror` for a server whose cache flags no route shows. It runs one mirror for each guess."""
 
-    def __init__(self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator) -> None:
+    def __init__(
+        self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator, pooled: bool | None = None
+    ) -> None:
         self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
+        self._pooled = pooled  # None if the settings do not say
         self.clear()
 
     def clear(self) -> None:
@@ -29,10 +34,24 @@ class ConfigEstimator:
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
         self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
         self.leader = mirrors[0]
+        unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
+        self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
 
     @property
     def output_reused(self) -> bool:
         return self.memory_type.output_reused
+
+    @property
+    def capacity(self) -> Capacity:
+        rules, limit = self.leader.rules, self.leader.memory.limit
+        pooled = rules.clears_idle if self._pooled is None else self._pooled
+        return Capacity(
+            tokens=limit.capacity if rules.prompt_cache else 0,
+            entries=1 if rules.clears_idle else self._n_slots,
+            tokens_per_entry=2 * limit.checkpoint_tokens,
+            shares_prefixes=False,
+            pooled=pooled,
+        )
 
     def entries(self) -> Iterable[Entry]:
         return self.leader.entries()
