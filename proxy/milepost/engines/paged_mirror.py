@@ -10,7 +10,7 @@ from milepost.core.entry import ATTENTION, Entry
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import UNBOUNDED, Capacity, SnapshotEntry
-from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.core.retention import Checkpoint
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
@@ -51,6 +51,11 @@ class PagedMirror(BaseMirror):
     def _near(self, prompt: Prompt) -> list[Entry]:
         plain = self.memory_type.current is ATTENTION
         return sorted(self._index.near(prompt.keys, 1 if plain else NEIGHBOURS), key=attrgetter("used"))
+
+    def _needs_aligning(self, request: RoutingRequest, usage: Usage) -> bool:
+        return abs((usage.counted or 0) - request.prompt.tokens) > self.block and super()._needs_aligning(
+            request, usage
+        )
 
     def _reuse(self, entry: Entry | None, prompt: Prompt) -> int:
         return self._whole_blocks(self.memory_type.reuse(entry, prompt)) if entry else 0
