@@ -21,11 +21,11 @@ from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.clients.__main__ import recording_of
-from benchmarks.clients.programs import CLIENTS
-from benchmarks.clients.recording import Request
-from benchmarks.clients.replay import REFUSAL, SYSTEM_TURN
+from benchmarks.clients import recording_of
 from benchmarks.report import Row, print_table
+from rig.clients.programs import CLIENTS
+from rig.clients.recording import Request
+from rig.clients.replay import REFUSAL, SYSTEM_TURN
 from rig.servers import MilepostServer
 from rig.tools import chat_template
 from rig.vllm_server import VllmServer, reset_prefix_cache
