@@ -1,6 +1,7 @@
 """What Milepost needs from each kind of engine, with the answers that suit a plain OpenAI server."""
 
 import dataclasses
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,6 +80,7 @@ class Engine:
         self.settings = settings
         self.client = client
         self.info = BackendInfo()
+        self.counts_reuse: bool | None = None  # as its answers have shown; None until one has
         own = {each.name for each in dataclasses.fields(self.options_type)}
         self.options = self.options_type(**{name: given for name, given in settings.options.items() if name in own})
 
@@ -98,6 +100,13 @@ class Engine:
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
         """Ask the server about itself, without disturbing it or keeping it awake. None if it is another engine."""
         return BackendInfo(cards, self.settings.slots)
+
+    def describe_part(self, server: "Engine") -> BackendInfo:
+        """Describe `settings.part`, from what the latest probe of its whole server found."""
+        return dataclasses.replace(server.info, parts=())
+
+    async def examine(self) -> None:
+        """Find out now what traffic would show in time, so that `advice` can say it. Only the doctor asks."""
 
     async def activity(self) -> Activity:
         """Ask whether it is working. That may wake it, so only one that has a request is asked."""
@@ -130,6 +139,26 @@ class Engine:
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         """Give what its mirror must know of a client's own fields, as plain values with no text. They are shared."""
         return {}
+
+    @property
+    def follows_events(self) -> bool:
+        """Tell whether its KV events are arriving, so that prompts' token ids are worth asking for."""
+        return False
+
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        """Give the tokens of a request as the client sent it, if the engine hides its template but has a route."""
+        return None
+
+    async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
+        """Take the tokens of a request that it has just prefilled."""
+
+    def part_headers(self) -> Mapping[str, str]:
+        """Give the headers that send a request to `settings.part`, unless the client has sent its own."""
+        return {}
+
+    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+        """Tell whether a client has itself asked for `settings.part`."""
+        return False
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""

@@ -40,6 +40,8 @@ class Backend:
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
         self.evidence = Evidence()
+        self.server: Backend | None = None  # if it is a part of one, whose probes then serve it too
+        self.checked = asyncio.Event()  # set for a moment after each probe
         self.can_save = False  # without the store: it was seen to have a folder for slot files
 
     @property
@@ -174,6 +176,10 @@ class Fleet:
                 plain = {"id": model, "object": "model", "created": 0, "owned_by": "milepost"}
                 cards.setdefault(model, own.get(model, plain))
         return [public_card(card) for model, card in cards.items() if model != UNNAMED]
+
+    async def tokenizers_loaded(self, patience: float) -> None:
+        if self._loading:
+            await asyncio.wait(self._loading, timeout=patience)
 
     def close(self) -> None:
         for task in self._loading:
