@@ -99,3 +99,20 @@ def test_the_first_branch_shows_whether_the_model_can_rewind(cached, kind, next_
     prefill(mirror, request_for(A[:3_000] + B[:100]), cached=cached)
     assert (mirror.memory_type.current, reuse(mirror, A[:1_000] + B[:5])) == (kind, next_branch)
     assert reuse(mirror, C) == 5_000  # the miss was explained, so nothing else is doubted
+
+
+def test_pages_hold_the_output_for_the_next_turn_and_lose_it_first():
+    mirror = paged(capacity=3_008)
+    mirror.begin(1, request_for(A[:1_600]), None, 0)
+    mirror.finish(1, Usage(reached=1_600, output=800), 0)
+    assert (mirror.tokens, reuse(mirror, A[:2_500])) == (2_400, 2_400)
+    prefill(mirror, request_for(B[:1_008]))
+    assert reuse(mirror, A[:2_500]) == 2_000
+
+
+def test_a_count_that_is_rounded_to_blocks_does_not_pass_for_a_model_that_cannot_rewind():
+    mirror = paged(ATTENTION, HYBRID)
+    prefill(mirror, request_for(A[:1_610]))
+    mirror.begin(2, request_for(A[:2_000]), None, 0)
+    mirror.finish(2, Usage(reached=2_000, cached=1_600), 0)
+    assert reuse(mirror, A[:800] + B[:100]) == 800

@@ -20,6 +20,7 @@ class MemoryTypeEstimator:
         self._votes = dict.fromkeys(kinds, 0)
         self.current = kinds[0]
         self.output_reused = True
+        self.block = 1  # the engine reuses only whole blocks of this many tokens
 
     @classmethod
     def of(cls, settings: BackendSettings, window: MemoryType | None = None) -> "MemoryTypeEstimator":
@@ -70,7 +71,7 @@ class MemoryTypeEstimator:
         if max(cached, most) <= tolerance:
             return  # too short to tell the kinds apart
         fits = {kind: abs(self.reuse(entry, prompt, kind) - cached) <= tolerance for kind in self._votes}
-        if ATTENTION in fits and request.exact and cached < min(entry.common(prompt), prompt.tokens - 1):
+        if ATTENTION in fits and request.exact and cached + self.block <= min(entry.common(prompt), prompt.tokens - 1):
             fits[ATTENTION] = False  # exact keys never match more than the tokens do
         if all(fits.values()) or not any(fits.values()):
             return

@@ -32,7 +32,7 @@ class PagedMirror(BaseMirror):
         max_entries: int,
     ) -> None:
         super().__init__(memory_type)
-        self.block = block
+        self.block = memory_type.block = block
         self._capacity = capacity
         self.capacity = UNBOUNDED if not capacity else Capacity(capacity)
         self._max_entries = max_entries
@@ -89,7 +89,7 @@ class PagedMirror(BaseMirror):
         for entry in self._index.near(result.prompt.keys):
             if entry.common(result.prompt) >= (entry.prompt.last_message_end or entry.length):
                 self._drop(entry)
-        self._add(result)
+        self._add(replace(result, output=output) if output >= self.block else result)
 
     def _restore(self, stored: SnapshotEntry) -> None:
         if stored.entry not in self._by_age:
@@ -111,7 +111,8 @@ class PagedMirror(BaseMirror):
         self._drop(oldest)
         left = self._whole_blocks(oldest.length - excess)
         if left > oldest.length - own:
-            rest = replace(oldest, prompt=oldest.prompt.cut(left), checkpoints=oldest.checkpoints_to(left))
+            prompt = oldest.prompt.cut(left)
+            rest = replace(oldest, prompt=prompt, output=left - prompt.tokens, checkpoints=oldest.checkpoints_to(left))
             self.tokens += left - (oldest.length - own)
             self._index.add(rest)
             self._by_age[rest] = None
