@@ -11,6 +11,7 @@ from milepost.config import Tenant
 from milepost.core.errors import ProxyError
 from milepost.core.request import Lease, RoutingRequest
 from milepost.dialects import Dialect, EventStream, Reply, ReplyWatcher
+from milepost.dialects.folding import Fold
 from milepost.fleet import stalls
 from milepost.fleet.pools import Backend, Pool
 from milepost.gateway.routes import Route
@@ -37,6 +38,7 @@ class Exchange:
     # Identify
     dialect: Dialect | None = None  # for routed requests
     pool: Pool | None = None
+    fold: Fold | None = None  # of its system messages, tried since the template refused it
     identity: Identity | None = None
     request: RoutingRequest | None = None
     response_id: str | None = None  # of a stored response that it needs
