@@ -36,6 +36,8 @@ class Dialect:
 
     read: Callable[[Json], Chat | Raw]  # raises Uninterpretable, and never changes the body
     history: str = ""  # the field of a list that grows turn by turn, if runs of its items can be read apart
+    system: str = ""  # the field that holds a system prompt ahead of that list
+    text_part: str = "text"  # the type of a part of a user's message that is text
     joins_next: Callable[[Any], bool] | None = None  # tells if the next item of that list may join this one's message
     adapters: Callable[[Json], Any] = lambda body: body.get("lora")  # the LoRA adapters that an engine will apply
     warm_fields: Callable[[Json], dict[str, Any]]  # gives the request that prefills a prompt with the least output

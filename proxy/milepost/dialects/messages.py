@@ -184,6 +184,7 @@ MESSAGES = Dialect(
     name="messages",
     read=read,
     history="messages",
+    system="system",
     adapters=lambda body: request.child(body, "extra_params").get("lora"),  # one at the top is dropped
     warm_fields=partial(warm_body, history="messages"),
     reply_marks=marks(rb'message_stop"'),

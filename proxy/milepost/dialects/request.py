@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 Json = Mapping[str, Any]
@@ -260,6 +261,26 @@ def function_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     text = arguments if isinstance(arguments, str) else compact(arguments)
     call = {"type": "function", "function": {"name": name, "arguments": text}}
     return {**call, "id": call_id} if call_id else call
+
+
+def replace_fields(body: bytes, fields: Json, changes: Json) -> bytes:
+    """Returns a body, which was parsed as `fields`, with new values for some of them.
+
+    The other values keep their bytes, and so do the items of a changed list that are the same objects as before.
+    """
+    try:
+        members = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except ValueError:  # it has NaN, half a character or a byte order mark
+        return json.dumps({**fields, **changes}).encode()
+    for name, value in changes.items():
+        if isinstance(value, list) and isinstance(fields.get(name), list):
+            items = msgspec.json.decode(members[name], type=list[msgspec.Raw])
+            before = dict(zip(map(id, fields[name]), items, strict=True))
+            written = [before.get(id(item)) or msgspec.Raw(json.dumps(item)) for item in value]
+            members[name] = msgspec.Raw(msgspec.json.encode(written))
+        else:
+            members[name] = msgspec.Raw(json.dumps(value))
+    return msgspec.json.encode(members)
 
 
 def add_fields(body: bytes, fields: Json) -> bytes:

@@ -165,6 +165,8 @@ RESPONSES = Dialect(
     name="responses",
     read=read,
     history="input",
+    system="instructions",
+    text_part="input_text",
     joins_next=_is_part_of_reply,
     adapters=lambda body: request.child(body, "extra_params").get("lora", body.get("lora")),
     warm_fields=partial(warm_body, limit="max_output_tokens", history="input", item={"type": "message"}),

@@ -184,6 +184,7 @@ class Monitor:
 
     def _answered(self, backend: Backend, engine: Engine, new: BackendInfo, wants_key: bool) -> None:
         old, models = backend.engine.info, backend.models
+        retemplated = old.props.get("chat_template") != new.props.get("chat_template")
         same = backend.answered and engine is backend.engine and (old.model, old.n_slots) == (new.model, new.n_slots)
         backend.engine, backend.answered, engine.info = engine, True, new
         if not same:
@@ -203,7 +204,7 @@ class Monitor:
         if old.parts != new.parts:
             self.parts_revision += 1
             self._changed()
-        if not same or models != backend.models or old.instance != new.instance:
+        if not same or models != backend.models or old.instance != new.instance or retemplated:
             self._fleet.regroup()
 
     def _see(self, seen: BackendSeen) -> None:

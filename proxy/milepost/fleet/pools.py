@@ -1,14 +1,18 @@
 """The backends, grouped into one pool for each model."""
 
 import asyncio
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from cachetools import TTLCache
+
 from milepost.config import BackendSettings
 from milepost.core.errors import ProxyError, quoted, unavailable
 from milepost.dialects import ROUTED
+from milepost.dialects.folding import Fold
 from milepost.engines import ENGINES
 from milepost.engines.base import Card
 from milepost.engines.client import NETWORK_ERRORS, BackendClient, ClientSessions
@@ -18,6 +22,8 @@ from milepost.prompts import EngineRefused, EngineRoutes, EngineUnavailable, Ide
 
 UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
 LISTED_NAMES = 50
+MOST_FOLDS = 32
+FOLD_SECONDS = 600.0  # for which a fold is remembered, where a change of template cannot be seen
 
 
 class Health(StrEnum):
@@ -87,6 +93,7 @@ class Pool:
     model: str
     identifier: Identifier
     routes: PoolRoutes | None
+    folds: TTLCache[Fold, bool]  # of the system messages that its template refuses
     backends: list[Backend] = field(default_factory=list)
 
 
@@ -199,7 +206,9 @@ class Fleet:
             props and not any(pool.routes and _alike(pool.routes.props, each) for each in props.values())
         ):
             routes = PoolRoutes(next(iter(props.values())), list(props)) if props else None
-            pool = Pool(model, self._make_identifier(model, routes), routes)
+            shows_template = routes is not None and "chat_template" in routes.props
+            folds: TTLCache[Fold, bool] = TTLCache(MOST_FOLDS, math.inf if shows_template else FOLD_SECONDS)
+            pool = Pool(model, self._make_identifier(model, routes), routes, folds)
             task = asyncio.create_task(pool.identifier.load())
             self._loading.add(task)
             task.add_done_callback(self._loading.discard)

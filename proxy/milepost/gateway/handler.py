@@ -17,7 +17,7 @@ from milepost.gateway.identifying import identify
 from milepost.gateway.learning import learn, record
 from milepost.gateway.preparing import prepare
 from milepost.gateway.reading import read
-from milepost.gateway.relay import relay
+from milepost.gateway.relay import TemplateRefused, relay
 from milepost.gateway.routes import READS, Route
 from milepost.metrics import log_fault
 
@@ -39,7 +39,9 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
             exchange.failure = failure
         finally:
             learn(context, exchange, attempt)
-        if not await may_retry(context, exchange, attempt.backend, exchange.failure):
+        if isinstance(exchange.failure, TemplateRefused):
+            await identify(context, exchange)
+        elif not await may_retry(context, exchange, attempt.backend, exchange.failure):
             break
     raise unserved(exchange)
 

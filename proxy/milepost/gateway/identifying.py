@@ -14,6 +14,7 @@ from milepost.dialects import Dialect, Uninterpretable
 from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
+from milepost.gateway.folding import fold
 from milepost.gateway.headers import is_side_request, session_id
 from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
 
@@ -32,7 +33,10 @@ async def identify(context: Context, exchange: Exchange) -> None:
             await context.state.sync()
         stored = context.state.ledger.responses.get(exchange.response_id)
         exchange.owner = context.fleet.backends.get(stored.backend) if stored else None
+    with context.metrics.survive("identify"):
+        await fold(context, exchange)
     if exchange.dialect and exchange.pool:
+        exchange.identity = exchange.request = None
         if not exchange.response_id:  # or most of the prompt is on the backend
             with context.metrics.survive("identify"), suppress(Uninterpretable):
                 await identify_prompt(context, exchange, exchange.dialect, exchange.pool)

@@ -5,18 +5,23 @@ from contextlib import suppress
 
 import aiohttp
 import msgspec
+import structlog
 from aiohttp import web
 from multidict import CIMultiDict
 
 from milepost.core.errors import ProxyError
 from milepost.dialects import ReplyWatcher
+from milepost.dialects.errors import error_message, safe_reason
 from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Vanished
 from milepost.gateway import streams
 from milepost.gateway.choosing import has_effects
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, NotServed
+from milepost.gateway.folding import fold_to_try, note_served
 from milepost.gateway.headers import STREAM_HEADER, end_to_end, upstream_headers
 from milepost.state.changes import ResponseStored
+
+log = structlog.get_logger()
 
 OWN_HEADERS = "x-milepost-backend, x-milepost-prompt-tokens, x-milepost-predicted-reuse, x-request-id"
 EVENT_STREAM = "text/event-stream"
@@ -24,6 +29,10 @@ STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
 NOT_STORED_HERE = (400, 404)
 LONGEST_ERROR = 64 * 1024
 QUOTED_ERROR = 1000
+
+
+class TemplateRefused(NotServed):
+    """The chat template refused a system message. The request is to be folded, and may go to the same backend."""
 
 
 async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse:
@@ -36,9 +45,14 @@ async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.S
         attempt.streamed = _content_type(upstream) in STREAM_TYPES
         if exchange.dialect and upstream.status == 200 and _plain(upstream):
             attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
+        error = b""
+        if upstream.status == 200:
+            note_served(exchange)
+        elif exchange.early or (exchange.pool and not attempt.streamed):
+            error = await _read_error(context, exchange, attempt, upstream)
         if exchange.early:
-            await _require_events(upstream)
-        return await _copy(context, exchange, attempt, upstream)
+            _require_events(upstream, error)
+        return await _copy(context, exchange, attempt, upstream, chunk=error)
     finally:
         # A socket whose response is complete is already back in the pool. Closing any other stops the engine.
         upstream.close()
@@ -51,6 +65,25 @@ def _is_for_another(context: Context, exchange: Exchange, status: int) -> bool:
         bool(status in BUSY or unknown_id)
         and len(context.fleet.serving(exchange.pool, exchange.owner, exchange.tried)) > 1
     )
+
+
+async def _read_error(
+    context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+) -> bytes:
+    """Give the start of an error's body, and log its reason. Raises NotServed if the request can be mended."""
+    body = b""
+    while len(body) < LONGEST_ERROR and (chunk := await _next(context, exchange, attempt, upstream)):
+        body += chunk
+    message, fold = "", None
+    with context.metrics.survive("identify"):
+        message = error_message(body) if _plain(upstream) else ""
+        fold = fold_to_try(exchange, message)
+    if fold:
+        exchange.fold = fold
+        raise TemplateRefused(f"status {upstream.status}")
+    reason = safe_reason(message, exchange.body)
+    log.warning("backend error", id=exchange.id, backend=attempt.backend.name, status=upstream.status, reason=reason)
+    return body
 
 
 async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aiohttp.ClientResponse:
@@ -81,13 +114,14 @@ async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aioht
 
 
 async def _copy(
-    context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+    context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse, *, chunk: bytes
 ) -> web.StreamResponse:
-    response, chunk = exchange.response, b""
+    """Pass on an answer, of which `chunk` has been read already."""
+    response = exchange.response
     if response is None:
         # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
         events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
-        if not attempt.streamed:
+        if not (attempt.streamed or chunk or attempt.broken):
             chunk = await _next(context, exchange, attempt, upstream)
         if events and (attempt.broken or _takes_events(upstream)):
             exchange.events = events
@@ -157,16 +191,12 @@ def _takes_events(upstream: aiohttp.ClientResponse) -> bool:
     return _content_type(upstream) == EVENT_STREAM and upstream.content_length is None and _plain(upstream)
 
 
-async def _require_events(upstream: aiohttp.ClientResponse) -> None:
+def _require_events(upstream: aiohttp.ClientResponse, body: bytes) -> None:
     """Turn any other answer into an error, since the client has been promised a stream of events."""
     if upstream.status == 200:
         if _content_type(upstream) in ("application/json", "application/x-ndjson") or not _plain(upstream):
             raise ProxyError(502, "backend_did_not_stream", "The backend did not answer with a stream of events.")
         return
-    body = b""
-    with suppress(*NETWORK_ERRORS):
-        while len(body) < LONGEST_ERROR and (chunk := await upstream.content.readany()):
-            body += chunk
     error = None
     with suppress(ValueError, RecursionError):
         error = msgspec.json.decode(body, type=dict).get("error")
