@@ -87,9 +87,11 @@ async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, s
     """Starts the arm's servers, and gives the engine and the URL for clients."""
     slots = folder / "slots"
     slots.mkdir()
-    template = folder / "template.jinja"
-    # Qwen3.5's template refuses a system message after the first, which Claude Code and Codex both send.
-    template.write_text(chat_template("Qwen3.5-4B").read_text().replace(REFUSAL, SYSTEM_TURN))
+    template = stock = chat_template("Qwen3.5-4B")
+    if arm.milepost_flags is None:
+        # The template refuses a system message after the first, so Claude Code and Codex would get no answer directly.
+        template = folder / "template.jinja"
+        template.write_text(stock.read_text().replace(REFUSAL, SYSTEM_TURN))
 
     flags = [*ENGINE_FLAGS, "--chat-template-file", template, *(flag.format(slots=slots) for flag in arm.engine_flags)]
     async with AsyncExitStack() as stack:
