@@ -36,9 +36,9 @@ async def tokens_read(*engines: str) -> int:
     return round(sum([await counter(engine, "llamacpp:prompt_tokens_total") for engine in engines]))
 
 
-async def counter(url: str, name: str, **labels: str) -> float:
+async def counter(url: str, name: str, query: str = "", /, **labels: str) -> float:
     """Return the sum of a Prometheus metric's samples, or of those that have these `labels`."""
-    async with aiohttp.ClientSession() as http, http.get(f"{url}/metrics", raise_for_status=True) as response:
+    async with aiohttp.ClientSession() as http, http.get(f"{url}/metrics{query}", raise_for_status=True) as response:
         lines = (await response.text()).splitlines()
     samples = [line for line in lines if line.startswith((f"{name} ", f"{name}{{"))]
     for label, value in labels.items():

@@ -19,6 +19,7 @@ from milepost.fleet.membership import Membership
 from milepost.fleet.pools import Fleet
 from milepost.fleet.steering import Steering
 from milepost.fleet.store_maintenance import StoreMaintenance, suggest_store
+from milepost.fleet.swaps import Swaps
 from milepost.gateway.context import Context
 from milepost.gateway.handler import Handler
 from milepost.gateway.recording import Recorder
@@ -78,6 +79,8 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         monitor = Monitor(settings, fleet, state, changed=health_changed)
         membership = Membership(settings, fleet, state, monitor, sessions)
         stack.push_async_callback(membership.close)
+        swaps = Swaps(settings, fleet, state, monitor, maintenance)
+        stack.callback(swaps.close)
         recorder = Recorder(settings.record) if settings.record else None
         if recorder:
             await stack.enter_async_context(writing(recorder.due, "cannot write the trace of --record"))
@@ -89,6 +92,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
             monitor=monitor,
             steering=steering,
             maintenance=maintenance,
+            swaps=swaps,
             tenancy=Tenancy(settings, state, clock),
             traffic=Traffic(settings, metrics, clock),
             recorder=recorder,

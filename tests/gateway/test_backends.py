@@ -6,7 +6,7 @@ import ssl
 import pytest
 import trustme
 
-from tests.support.scripted import Scripted, proxying
+from tests.support.scripted import Scripted, proxying, replying
 from tests.support.wire import chat
 
 
@@ -25,7 +25,10 @@ async def test_each_model_has_its_own_pool_and_the_list_is_merged():
 
 
 async def test_an_unknown_model_gets_a_404_that_lists_the_known_ones():
-    async with proxying(Scripted("small"), Scripted("large")) as milepost:
+    backends = Scripted("small"), Scripted("large")
+    for backend in backends:
+        backend.script = replying({"error": "no such model"}, 404)
+    async with proxying(*backends) as milepost:
         result = await milepost.post(chat(model="medium"))
     assert result.status == 404
     assert "large, small" in result.error["message"]

@@ -11,12 +11,14 @@ from typing import Any, Literal
 from milepost.admin.advice import SAME_FOLDER, advice
 from milepost.admin.key_file import FILE_NAME, find_key
 from milepost.config import Settings
+from milepost.config.backend_url import DNS
 from milepost.config.settings import is_loopback
 from milepost.core.protocols import SlotFolder, StepFailed
 from milepost.core.slot_files import Capabilities, CompatGroup
 from milepost.engines.base import NotReady
-from milepost.engines.client import NETWORK_ERRORS, open_sessions
+from milepost.engines.client import NETWORK_ERRORS, ClientSessions, open_sessions
 from milepost.engines.probe import probe
+from milepost.fleet.discovery import look_up
 from milepost.fleet.pools import Backend, Fleet, Health
 from milepost.fleet.store_probe import OTHER_FOLDER, mounted_folder, probe_files
 from milepost.prompts import Identifier
@@ -44,9 +46,13 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
     with ThreadPoolExecutor(2) as executor:
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         async with open_sessions(settings.connect_timeout, settings.idle_timeout) as sessions:
-            fleet.backends = {each.name: Backend(each, sessions) for each in settings.backends}
+            for check in await _add_backends(fleet, settings, sessions):
+                yield check
             groups: list[CompatGroup] = []
             probes = await asyncio.gather(*(_probe(backend, settings) for backend in fleet.backends.values()))
+            parts = [Backend(each, sessions, server) for server in fleet.backends.values() for each in server.parts]
+            fleet.backends |= {part.name: part for part in parts}
+            probes += await asyncio.gather(*(_probe(part, settings) for part in parts))
             for backend, probed in zip(fleet.backends.values(), probes, strict=True):
                 yield probed
                 folder = mounted_folder(settings, backend, executor)
@@ -54,8 +60,21 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
                     yield check
             fleet.regroup()
             for pool in fleet.pools:
-                yield await _tokenizer(pool.model, pool.identifier, settings.tokenizer)
+                if fleet.serving(pool):
+                    yield await _tokenizer(pool.model, pool.identifier, settings.tokenizer)
             fleet.close()
+
+
+async def _add_backends(fleet: Fleet, settings: Settings, sessions: ClientSessions) -> list[Check]:
+    """Fill the fleet, and report the names that could not be looked up."""
+    checks = []
+    for given in settings.backends:
+        try:
+            found = await look_up(given) if given.url.startswith(DNS) else [given]
+            fleet.backends |= {each.name: Backend(each, sessions) for each in found}
+        except OSError as error:
+            checks.append(Check("problem", given.name, f"has no address ({error})", "Correct its URL, or start it."))
+    return checks
 
 
 def _settings(settings: Settings) -> list[Check]:
@@ -125,6 +144,9 @@ async def _probe(backend: Backend, settings: Settings) -> Check:
     if wants_key:
         return Check("problem", backend.name, "wants a key", "Set `key` in its [[backend]] table.")
     backend.engine, engine.info, backend.answered, backend.health = engine, info, True, Health.UP
+    if backend.unloaded:
+        backend.health = Health.UNLOADED
+        return Check("ok", backend.name, "is not loaded, so its slots and tokenizer were not checked")
     models = ", ".join(card["id"] for card in info.cards) or "any model"
     slots = f" in {info.n_slots} slot(s)" if info.n_slots else ""
     return Check("ok", backend.name, f"{engine.name}, serving {models}{slots}")
@@ -137,7 +159,7 @@ async def _abilities(
     driver = backend.engine.driver()
     checks: list[Check] = []
     unable = None
-    if driver and (groups is not None or not backend.engine.info.asleep):
+    if driver and backend.usable and not backend.parts and (groups is not None or not backend.engine.info.asleep):
         try:
             async with asyncio.timeout(PATIENCE):
                 if not await driver.can_save():

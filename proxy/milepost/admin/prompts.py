@@ -22,7 +22,9 @@ from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
+from milepost.gateway.folding import fold
 from milepost.gateway.identifying import identify_prompt
+from milepost.gateway.naming import find_pool
 
 
 async def explain(context: Context, call: Call) -> Explanation:
@@ -72,8 +74,11 @@ async def _identify(context: Context, call: Call, fields: Mapping[str, Any]) -> 
         raise ProxyError(400, "invalid_path", f"`path` must be one of {', '.join(ROUTED)}.")
     if context.settings.repairs:
         fields = msgspec.json.decode(repaired(msgspec.json.encode(fields), context.settings.repairs))
-    pool, tenant = context.fleet.pool(fields.get("model"), call.query.path), _tenant(context, call)
+    tenant = _tenant(context, call)
     exchange = Exchange(call.request, "", 0.0, tenant=tenant, tenant_name=call.query.tenant, fields=fields)
+    exchange.path, exchange.dialect = call.query.path, dialect
+    pool = exchange.pool = await find_pool(context, exchange)
+    await fold(context, exchange)
     if context.settings.tenants:  # a tenant that has not been given backends yet may get any
         pool = replace(pool, backends=context.tenancy.open_to(call.query.tenant, pool) or pool.backends)
     try:

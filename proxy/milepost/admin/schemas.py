@@ -76,7 +76,7 @@ class BackendView(Struct):
 
     name: str
     url: str
-    state: Literal["unknown", "up", "busy", "loading", "down", "draining", "drained"]
+    state: Literal["unknown", "up", "busy", "loading", "unloaded", "down", "draining", "drained"]
     engine: str | None
     models: list[str]
     abilities: list[str]

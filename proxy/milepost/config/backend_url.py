@@ -8,11 +8,14 @@ from milepost.config.errors import nearest, quoted
 from milepost.config.kinds import Kind, expected
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+DNS = "dns+"  # before a scheme: each address of the host is a backend
 EXAMPLE = "a URL such as http://127.0.0.1:8080"
 
 
 def read_url(raw: object) -> str:
     """Give the URL with a scheme, and without a default port, a trailing slash or /v1."""
+    if isinstance(raw, str) and raw.strip().lower().startswith(f"{DNS}http"):
+        return DNS + read_url(raw.strip()[len(DNS) :])
     parts = _split(raw)
     if parts.scheme not in DEFAULT_PORTS:
         raise ValueError(f"{quoted(raw)} has an unknown scheme; did you mean {nearest(parts.scheme, DEFAULT_PORTS)}?")
@@ -23,7 +26,7 @@ def read_url(raw: object) -> str:
 
 
 def default_name(url: str) -> str:
-    parts = urlsplit(url)
+    parts = urlsplit(url.removeprefix(DNS))
     return parts.netloc if parts.port else f"{parts.netloc}:{DEFAULT_PORTS[parts.scheme]}"
 
 

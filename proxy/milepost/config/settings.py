@@ -34,6 +34,13 @@ def read_tenant(raw: object) -> Tenant:
     return Tenant(name, kinds.read_secret(key))
 
 
+def read_alias(raw: object) -> tuple[str, str]:
+    name, _, model = (part.strip() for part in kinds.read_text(raw).partition("="))
+    if not name or not model:
+        raise kinds.expected("NAME=MODEL, such as claude-*=qwen", raw)
+    return name, model
+
+
 def read_tokenizer(raw: object) -> str:
     spec = kinds.read_text(raw)
     check_tokenizer(spec)
@@ -80,6 +87,7 @@ class BackendSettings:
         None, kinds.RATE, "Tokens prefilled a second, until measured.", unset="measured"
     )
     part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
+    host: str = ""  # for one address of a `dns+` URL: that URL's name and port, which its certificate must match
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
 
 
@@ -150,6 +158,12 @@ class Settings:
     )
     tenants: tuple[Tenant, ...] = setting(
         (), Kind("NAME=KEY", read_tenant), "A client key with [its own cache](admin.md#tenants).", key="tenant"
+    )
+    aliases: tuple[tuple[str, str], ...] = setting(
+        (),
+        Kind("NAME=MODEL", read_alias),
+        "Another [name for a model](api.md#model-names). `*` in it stands for any text.",
+        key="alias",
     )
     repairs: tuple[str, ...] = setting(
         (),

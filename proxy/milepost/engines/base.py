@@ -32,6 +32,8 @@ class BackendInfo:
     instance: str = ""  # changes when the process does, where the engine shows that
     served: int = 0  # requests since it started, where that is the only sign of a restart
     parts: tuple[str, ...] = ()  # its separate caches, if it has several. Each is then a backend, with `settings.part`
+    unloaded: frozenset[str] = frozenset()  # the parts that are models which a request would first have to `load`
+    max_loaded: int = 0  # of those models, how many it holds at once; 0 for no limit
     asleep: bool = False
     hides_settings: bool = False  # it looks like a known engine, which may want a key
     props: Mapping[str, Any] = field(default_factory=dict)  # how it renders and tokenises; see `EngineRoutes`
@@ -74,6 +76,8 @@ class Engine:
     salts = False  # it keeps tenants apart by `salt_fields`
     isolates_slots = False  # it keeps tenants apart by `isolate`
     resumable_streams = False
+    swaps_models = False  # it is a server whose parts are models that it loads and unloads, or one of those parts
+    takes_any_name = False  # it ignores a request's `model`
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
         self.settings = settings
@@ -107,6 +111,14 @@ class Engine:
     def activity_when_mute(self) -> Activity:
         """Say what it means that `activity` got no answer."""
         return Activity()
+
+    async def load(self, part: str, *, insist: bool) -> None:
+        """Load a model as a request would, or raise ProxyError. `insist` overrides a setting against loading."""
+        raise NotImplementedError
+
+    async def may_take(self, name: str, path: str) -> bool:
+        """Tell whether a request for a model that it does not list is worth sending to it."""
+        return self.takes_any_name
 
     async def maintain(self) -> None:
         """Do whatever is due between probes."""

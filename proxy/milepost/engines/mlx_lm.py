@@ -41,6 +41,9 @@ class MlxLm(Engine):
             return None
         return BackendInfo(cards, self.settings.slots, paths=PATHS)
 
+    async def may_take(self, name: str, path: str) -> bool:
+        return name == "default_model"  # for any other it would unload its model, and look for one to download
+
     def mirror(self, max_entries: int) -> Mirror:
         return MlxLmMirror(MemoryTypeEstimator.of(self.settings), min(self.options.prompt_cache_size, max_entries))
 

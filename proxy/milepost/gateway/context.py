@@ -12,6 +12,7 @@ from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Fleet
 from milepost.fleet.steering import Steering
 from milepost.fleet.store_maintenance import StoreMaintenance
+from milepost.fleet.swaps import Swaps
 from milepost.gateway.recording import Recorder
 from milepost.gateway.tenancy import Tenancy
 from milepost.gateway.traffic import Traffic
@@ -30,6 +31,7 @@ class Context:
     monitor: Monitor
     steering: Steering
     maintenance: StoreMaintenance | None  # with --steer store
+    swaps: Swaps
     tenancy: Tenancy
     traffic: Traffic
     recorder: Recorder | None

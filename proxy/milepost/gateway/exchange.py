@@ -38,6 +38,7 @@ class Exchange:
     # Identify
     dialect: Dialect | None = None  # for routed requests
     pool: Pool | None = None
+    alias_of: str | None = None  # the model that its own name for one stands for, by --alias
     fold: Fold | None = None  # of its system messages, tried since the template refused it
     identity: Identity | None = None
     request: RoutingRequest | None = None

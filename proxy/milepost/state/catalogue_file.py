@@ -87,7 +87,9 @@ class CatalogueFile:
             return False, False, False
         except (NewerFormat, Corrupt):
             return False, False, True
-        same_fleet, same_port = not found.backends.keys().isdisjoint(self._backends), found.port == self._port != 0
+        parts = tuple(f"{name}/" for name in self._backends)
+        same_fleet = any(f"{name}/".startswith(parts) for name in found.backends)
+        same_port = found.port == self._port != 0
         unowned = found.port is None or not found.contents.groups
         return (same_fleet, same_port, True) if same_fleet or same_port or unowned else None
 
