@@ -3,20 +3,24 @@
 import asyncio
 import errno
 import json
+import re
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
 from aiohttp.client_proto import ResponseHandler
+from multidict import CIMultiDict
 from yarl import URL
 
 from milepost.config import BackendSettings
+from milepost.dialects import add_fields
 from milepost.engines.clock import LoopClock
 
 LONGEST_HEADER = 64 * 1024
@@ -29,6 +33,7 @@ BUSY = (429, 503)  # statuses after which another backend is asked
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
+_NOT_LOADED = re.compile(r"model .*is not (loaded|running)")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 # When this task last opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
@@ -45,6 +50,10 @@ class Vanished(aiohttp.ClientConnectionError):
     def __init__(self, cause: BaseException) -> None:
         super().__init__(str(cause))
         self.cause = cause
+
+
+class NotLoaded(aiohttp.ClientConnectionError):
+    """A router has no process for the model, so a call did not reach one."""
 
 
 @lru_cache(maxsize=1024)
@@ -126,6 +135,9 @@ class BackendClient:
         self._remembered: dict[str, tuple[str, Answer]] = {}
         self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
         self.credentials = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
+        self._host = settings.host
+        self._tls_name = URL(f"//{settings.host}").raw_host if settings.host and "https:" in self._base else None
+        self.model = ""  # on llama.cpp's router, the model that each `call` is for, and which none may load
 
     async def send(
         self, method: str, raw_path: str, headers: Mapping[str, str], body: bytes | None, *, fresh: bool = False
@@ -133,12 +145,19 @@ class BackendClient:
         """Send a request, and once more on a new socket if a pooled one was closed just as it was reused."""
         session = self._sessions.fresh if fresh else self._sessions.pooled
         url = _url(self._base + raw_path)
+        headers = self._addressed(headers)
         data = None if body is None else aiohttp.BytesPayload(body)
         started = self.clock.now
         _connected.set(None)
         try:
             return await session.request(
-                method, url, headers=headers, data=data, allow_redirects=False, ssl=self._tls or True
+                method,
+                url,
+                headers=headers,
+                data=data,
+                allow_redirects=False,
+                ssl=self._tls or True,
+                server_hostname=self._tls_name,
             )
         except _CLOSED as error:
             connected = _connected.get()
@@ -153,13 +172,34 @@ class BackendClient:
                 raise
             raise Vanished(error) from error
 
+    async def open_socket(
+        self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], *, largest: int
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Open a WebSocket that takes messages of up to `largest` bytes. Raises one of NETWORK_ERRORS."""
+        return await self._sessions.fresh.ws_connect(
+            _url(self._base + raw_path),
+            headers=self._addressed(headers),
+            protocols=protocols,
+            max_msg_size=largest,
+            ssl=self._tls or True,
+            server_hostname=self._tls_name,
+        )
+
+    def _addressed(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """Name the host that was looked up, where the URL has only one of its addresses."""
+        if not self._host:
+            return headers
+        named = CIMultiDict(headers)
+        named["Host"] = self._host
+        return named
+
     async def call(self, path: str, body: object = None) -> Answer:
         """Make a request of Milepost's own: a GET, or a POST of JSON or its bytes. Raises one of NETWORK_ERRORS."""
         async with asyncio.timeout(None) as limit:
             self._calls.add(limit)
             try:
                 encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-                return await self._call(path, encoded)
+                return await (self._call_model if self.model else self._call)(path, encoded)
             finally:
                 self._calls.discard(limit)
 
@@ -167,6 +207,15 @@ class BackendClient:
         """Make every `call` in progress raise TimeoutError, so that nothing waits for a backend that is stuck."""
         while self._calls:
             self._calls.pop().reschedule(0)
+
+    async def _call_model(self, path: str, body: bytes | None) -> Answer:
+        """Call one of a router's models. It reads the name from the query of a GET, and from the body of a POST."""
+        query = urlencode({"model": self.model, "autoload": "false"})
+        named = body and add_fields(body, {"model": self.model})
+        answer = await self._call(f"{path}{'&' if '?' in path else '?'}{query}", named)
+        if answer.status == 400 and _NOT_LOADED.search(str(answer.body)):
+            raise NotLoaded(self.model)
+        return answer
 
     async def _call(self, path: str, body: bytes | None) -> Answer:
         method, headers = "GET", self.credentials

@@ -48,6 +48,9 @@ class Generic(Engine):
         n_slots = self.settings.slots or (None if self.options.cache == "paged" else 1)
         return BackendInfo(cards, n_slots, hides_settings=is_llama and self.settings.engine != self.name)
 
+    async def may_take(self, name: str, path: str) -> bool:
+        return True  # it may have aliases, as llama-swap does
+
     def mirror(self, max_entries: int) -> Mirror:
         options, memory_type = self.options, MemoryTypeEstimator.of(self.settings)
         if options.cache == "chain":

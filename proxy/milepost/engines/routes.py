@@ -55,6 +55,7 @@ class Routes:
     reads: Mapping[str, Read] = field(default_factory=dict)
     pages: re.Pattern[str] = ROOT_ONLY  # its web UI's static files, which a browser loads without a key
     listings: tuple[str, ...] = ()  # Milepost answers these for all backends together, from `BackendInfo.listings`
+    unloads: tuple[str, ...] = ()  # these need --pass, and may unload a model, so its slots are saved first
 
     def is_page(self, path: str) -> bool:
         return self.pages.fullmatch(path) is not None

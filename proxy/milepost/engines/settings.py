@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.config import BackendSettings
-from milepost.config.backend_url import default_name
+from milepost.config.backend_url import DNS, default_name
 from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.config.kinds import choice
 from milepost.config.option import Option, Source, options_of
@@ -36,7 +36,10 @@ def read_backends(source: Source) -> tuple[BackendSettings, ...]:
 
 def backend_from(table: dict[str, object]) -> BackendSettings:
     """Read one table that came from somewhere other than the config file."""
-    return _read_backend(table, 0, Source({}, lambda _: "backend", []))
+    backend = _read_backend(table, 0, Source({}, lambda _: "backend", []))
+    if backend.url.startswith(DNS):
+        raise ConfigError(f"backend: a {DNS} URL can be given only in the settings")
+    return backend
 
 
 def _read_backend(item: object, number: int, source: Source) -> BackendSettings:

@@ -34,6 +34,18 @@ class Trouble(NamedTuple):
     reason: str
 
 
+def _is_sound(backend: Backend) -> bool:
+    return backend.usable or backend.health is Health.UNLOADED
+
+
+def _stays_unloaded(backend: Backend) -> bool:
+    """Tell whether its server's own probes make a model's needless. A router may list dozens that it has not loaded."""
+    server = backend.server
+    if server is None or backend.health is not Health.UNLOADED:
+        return False
+    return server.usable and backend.settings.part in server.engine.info.unloaded
+
+
 class Monitor:
     """Watches the backends' health. `changed` is called whenever that changes, or the fleet does."""
 
@@ -45,16 +57,18 @@ class Monitor:
         self._seen: dict[str, BackendSeen] = {}
         self.parts_revision = 0  # rises when a server's parts change
         self.probed = asyncio.Event()  # every backend has been, once
+        self.complete = True  # no backend is still being looked up
 
     async def watch(self, backend: Backend) -> None:
         try:
             while True:
-                await self.check(backend)
+                if not _stays_unloaded(backend):
+                    await self.check(backend)
                 self._note_probed()
                 if backend.usable:
                     await self._briefly(backend.engine.maintain())
                 interval = self._settings.probe_interval
-                await asyncio.sleep(interval if backend.usable else min(interval, RETRY_SOON))
+                await asyncio.sleep(interval if _is_sound(backend) else min(interval, RETRY_SOON))
         finally:
             self._seen.pop(backend.name, None)
             await self._briefly(backend.engine.close())
@@ -65,6 +79,11 @@ class Monitor:
 
     async def check(self, backend: Backend) -> None:
         """Probe a backend once, and set its health by that and by what its requests show."""
+        async with backend.probing:
+            if self._fleet.backends.get(backend.name) is backend:
+                await self._check(backend)
+
+    async def _check(self, backend: Backend) -> None:
         evidence, asked = backend.evidence, backend.client.clock.now
         try:
             trouble = await self._probe(backend)
@@ -103,7 +122,7 @@ class Monitor:
         self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
 
     def _note_probed(self) -> None:
-        if all(backend.health != Health.UNKNOWN for backend in self._fleet.backends.values()):
+        if self.complete and all(backend.health != Health.UNKNOWN for backend in self._fleet.backends.values()):
             self.probed.set()
 
     async def _briefly(self, work: Awaitable[None]) -> None:
@@ -166,7 +185,8 @@ class Monitor:
                 evidence.resting_until = now + stalls.REST_SECONDS
                 if not waits:  # it can show nothing more until it is tried again
                     evidence.hung, evidence.hung_since = 0, math.inf
-            self._set(backend, Health.DOWN if now < evidence.resting_until else Health.UP, stall)
+            sound = Health.UNLOADED if backend.unloaded else Health.UP
+            self._set(backend, Health.DOWN if now < evidence.resting_until else sound, stall)
         elif backend.usable and self._running(backend) and not stall:
             evidence.failures = 0
             self._set(backend, Health.BUSY, trouble.reason)
@@ -196,11 +216,13 @@ class Monitor:
             )
             if wants_key or new.hides_settings:
                 log.warning("backend does not show its settings; if it needs a key, set `key`", backend=backend.name)
+        elif old.unloaded != new.unloaded and not new.parts:
+            log.info("model unloaded" if new.unloaded else "model loaded", backend=backend.name)
         elif old.instance != new.instance or new.served < old.served or (new.asleep and not old.asleep):
             log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
             if old.instance == new.instance:
                 self._state.record(CacheLost(backend.name))
-        slotted = has_slots(self._state.ledger.backends[backend.name].mirror)
+        slotted = has_slots(self._state.ledger.backends[backend.name].mirror) and not new.parts
         self._see(BackendSeen(backend.name, f"{engine.name} {new.model} {new.n_slots} {new.instance}", slotted))
         if old.parts != new.parts:
             self.parts_revision += 1
@@ -218,6 +240,6 @@ class Monitor:
         if health == backend.health:
             return
         backend.health = health
-        say = log.info if backend.usable else log.warning
+        say = log.info if _is_sound(backend) else log.warning
         say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
         self._changed()

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import quote
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from milepost.config import BackendSettings
 from milepost.core.errors import ProxyError, quoted, unavailable
@@ -22,6 +24,8 @@ from milepost.prompts import EngineRefused, EngineRoutes, EngineUnavailable, Ide
 
 UNNAMED = ""  # the pool of backends that list no model; it takes every name that no other pool does
 LISTED_NAMES = 50
+MOST_UNLISTED = 64  # names whose pools are kept
+LONGEST_NAME = 1024
 MOST_FOLDS = 32
 FOLD_SECONDS = 600.0  # for which a fold is remembered, where a change of template cannot be seen
 
@@ -31,13 +35,15 @@ class Health(StrEnum):
     UP = "up"
     BUSY = "busy"  # it has our work and is slow to answer probes
     LOADING = "loading"
+    UNLOADED = "unloaded"  # a model that its server will load for the next request
     DOWN = "down"
 
 
 class Backend:
-    """One inference server."""
+    """One inference server, or one of the parts of a `server`."""
 
-    def __init__(self, settings: BackendSettings, sessions: ClientSessions) -> None:
+    def __init__(self, settings: BackendSettings, sessions: ClientSessions, server: "Backend | None" = None) -> None:
+        self.server = server
         self.settings = settings
         self.name = settings.name
         self.client = BackendClient(settings, sessions)
@@ -46,15 +52,35 @@ class Backend:
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
         self.evidence = Evidence()
+        self.probing = asyncio.Lock()  # so that an older answer never overwrites a newer one
+        self.swapping = asyncio.Lock()  # a server loads one model at a time
+        self.last_wanted = 0.0  # when a request last came for a model that can be swapped out
 
     @property
     def usable(self) -> bool:
         return self.health in (Health.UP, Health.BUSY)
 
     @property
+    def swappable(self) -> bool:
+        return self.server is not None and self.server.engine.swaps_models
+
+    @property
+    def unloaded(self) -> bool:
+        return self.settings.part in self.engine.info.unloaded
+
+    @property
+    def parts(self) -> list[BackendSettings]:
+        return [
+            replace(self.settings, name=f"{self.name}/{quote(part, safe='')}", engine=self.engine.name, part=part)
+            for part in self.engine.info.parts
+        ]
+
+    @property
     def models(self) -> list[str]:
-        if self.engine.info.parts:
-            return []  # they serve in its place
+        if self.engine.info.parts or (self.engine.swaps_models and not self.server):
+            return []  # its parts serve in its place
+        if self.swappable:
+            return [self.settings.part]
         listed = list(dict.fromkeys([*self.settings.models, *(card["id"] for card in self.engine.info.cards)]))
         return listed or ([UNNAMED] if self.answered else [])
 
@@ -95,6 +121,7 @@ class Pool:
     routes: PoolRoutes | None
     folds: TTLCache[Fold, bool]  # of the system messages that its template refuses
     backends: list[Backend] = field(default_factory=list)
+    listed: bool = True  # otherwise its backends are only being offered the name
 
 
 class Fleet:
@@ -103,6 +130,7 @@ class Fleet:
         self._make_identifier = make_identifier
         self._pools: dict[str, Pool] = {}
         self._aliases: dict[str, Pool] = {}
+        self._unlisted: LRUCache[str, Pool] = LRUCache(MOST_UNLISTED)
         self._loading: set[asyncio.Task[None]] = set()
         self._stable: list[Backend] = []  # those chosen so far; engines differ in the reads that they list
 
@@ -121,6 +149,27 @@ class Fleet:
             aliases |= {alias: card["id"] for card in backend.engine.info.cards for alias in _aliases(card)}
         self._pools = {model: self._pool(model, backends) for model, backends in members.items()}
         self._aliases = {alias: self._pools[model] for alias, model in aliases.items() if model in self._pools}
+
+    def resolve(self, model: object, aliases: Sequence[tuple[str, str]]) -> str | None:
+        """Give the model that a request's field stands for. A name that a backend lists is never an alias."""
+        if not isinstance(model, str):
+            return None
+        if model in self._pools or model in self._aliases or len(model) > LONGEST_NAME:
+            return model
+        return next((real for alias, real in aliases if fnmatchcase(model, alias.replace("[", "[[]"))), model)
+
+    def has_pool(self, name: str) -> bool:
+        """Tell whether `pool` has an answer for a name, other than that it is unknown."""
+        takes_all = UNNAMED in self._pools or (len(self._pools) == 1 and bool(self._defaults()))
+        return takes_all or not self._pools or name in self._pools or name in self._aliases
+
+    def unlisted(self, name: str, backends: list[Backend]) -> Pool:
+        """Give the pool for a name that these backends may take. Its prompts are counted as their first model's."""
+        name = name[:LONGEST_NAME]
+        if name not in self._unlisted:
+            identifier = self._pools[backends[0].models[0]].identifier
+            self._unlisted[name] = Pool(name, identifier, None, TTLCache(MOST_FOLDS, FOLD_SECONDS), listed=False)
+        return replace(self._unlisted[name], backends=backends)
 
     def pool(self, model: object, path: str = "") -> Pool:
         """Give the backends of a model, less those whose engine is known to lack the route."""
@@ -170,12 +219,13 @@ class Fleet:
     def with_model(self, model: str | None, among: list[Backend]) -> list[Backend]:
         """Return those of them that serve the model, or all of them if none is known to."""
         pool = self._pools.get(model) or self._aliases.get(model) if model else None
-        return [backend for backend in among if pool and backend in pool.backends] or among
+        servers = [backend.server or backend for backend in pool.backends] if pool else []
+        return [backend for backend in among if backend in servers] or among
 
     def cards(self) -> list[Card]:
         cards: dict[str, Card] = {}
         for backend in self.backends.values():
-            own = {card["id"]: card for card in backend.engine.info.cards}
+            own = {card["id"]: card for card in (backend.server or backend).engine.info.cards}
             for model in backend.models:
                 plain = {"id": model, "object": "model", "created": 0, "owned_by": "milepost"}
                 cards.setdefault(model, own.get(model, plain))
@@ -191,12 +241,15 @@ class Fleet:
         name = model if isinstance(model, str) else ""
         if name and (pool := self._pools.get(name) or self._aliases.get(name)):
             return pool
-        if len(self._pools) == 1 or not name:
-            pools = self.pools
+        if (len(self._pools) == 1 or not name) and (pools := self._defaults()):
             return next((pool for pool in pools if any(backend.usable for backend in pool.backends)), pools[0])
         if UNNAMED in self._pools:
             return self._pools[UNNAMED]
         raise self.unknown(name)
+
+    def _defaults(self) -> list[Pool]:
+        """List the pools that may stand in for a missing or unknown name. A router would refuse it, so none of its."""
+        return [pool for pool in self._pools.values() if not pool.backends[0].swappable]
 
     def _pool(self, model: str, backends: list[Backend]) -> Pool:
         """Give a model's pool. It keeps its identifier, and so its keys, for as long as the template stays the same."""

@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 TICK = 0.5
 IDLE_SECONDS = 2.0  # short, because an engine that falls asleep drops its slots unsaved
-PROBE_SECONDS = 300.0  # it prefills about 1,100 tokens, perhaps on a CPU
+PROBE_SECONDS = 300.0  # it may prefill about 1,100 tokens, perhaps on a CPU
 LEAVING_SECONDS = 10.0
 RETRY_SECONDS = 30.0  # after a probe that got no answer
 GATE_POLL = 0.02
@@ -120,15 +120,17 @@ class StoreMaintenance:
             self._jobs[key].add_done_callback(lambda _: self._jobs.pop(key))
         return self._jobs[key]
 
-    async def run_job(self, backend: Backend, job: Job) -> None:
+    async def run_job(self, backend: Backend, job: Job) -> bool:
+        """Run a job once the backend is free for it, and tell whether there was anything to do."""
         while backend.usable and (plan := self._state.ledger.job(backend.name, job, self._clock())).steps:
             if lease := await self._acquire(backend, plan):
                 try:
                     await self._steering.run(lease, backend.engine.driver(), self._folder_of(backend))
                 finally:
                     self._state.release(lease, Usage())
-                return
+                return True
             await asyncio.sleep(GATE_POLL)
+        return False
 
     async def _run_job_safely(self, backend: Backend, job: Job) -> None:
         with self._survive():
@@ -205,7 +207,7 @@ async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
     await probed.wait()
     able: list[str] = []
     for backend in list(fleet.backends.values()):
-        driver = backend.engine.driver()
+        driver = None if backend.parts else backend.engine.driver()
         with suppress(StepFailed):
             if driver and backend.usable and not backend.engine.info.asleep and await driver.can_save():
                 able.append(backend.name)

@@ -6,21 +6,24 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from milepost.core.errors import ProxyError
+from milepost.fleet.pools import Health
 from milepost.gateway import own_routes, reads, streams
 from milepost.gateway.access import cors_headers
 from milepost.gateway.answering import refuse
 from milepost.gateway.choosing import choose, may_retry, unserved
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import CLIENT_LEFT, Exchange, NotServed
+from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
 from milepost.gateway.headers import STREAM_HEADER, request_id
-from milepost.gateway.identifying import identify
+from milepost.gateway.identifying import address, identify
 from milepost.gateway.learning import learn, record
 from milepost.gateway.preparing import prepare
 from milepost.gateway.reading import read
 from milepost.gateway.relay import TemplateRefused, relay
 from milepost.gateway.routes import READS, Route
+from milepost.gateway.sockets import relay_socket
 from milepost.metrics import log_fault
 
+MOST_LOADS = 3  # of a request's model, which something else may keep unloading
 WITHOUT_A_MODEL = {Route.MODELS: own_routes.models, Route.READ: reads.serve, Route.STREAM: streams.serve}
 
 
@@ -29,9 +32,10 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     route = await read(context, exchange)
     if route in WITHOUT_A_MODEL:
         return await WITHOUT_A_MODEL[route](context, exchange)
-    await identify(context, exchange)
-    while attempt := await choose(context, exchange):
+    while attempt := await _identify_and_choose(context, exchange):
         try:
+            if route is Route.SOCKET:
+                return await relay_socket(context, exchange, attempt)
             if not await prepare(context, exchange, attempt):
                 continue
             return await relay(context, exchange, attempt)
@@ -40,10 +44,28 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
         finally:
             learn(context, exchange, attempt)
         if isinstance(exchange.failure, TemplateRefused):
-            await identify(context, exchange)
-        elif not await may_retry(context, exchange, attempt.backend, exchange.failure):
+            continue
+        if not await may_retry(context, exchange, attempt.backend, exchange.failure):
             break
     raise unserved(exchange)
+
+
+async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt | None:
+    """Give a request its next attempt. On a router, its model is loaded first, since both phases need that."""
+    await address(context, exchange)
+    if exchange.pool is None or not any(each.swappable for each in exchange.pool.backends):
+        await identify(context, exchange)
+        return await choose(context, exchange)
+    backends = context.fleet.members(exchange.pool, exchange.owner, exchange.tried)
+    with context.swaps.wanting(backends):
+        for _ in range(MOST_LOADS):
+            await context.swaps.load(backends, exchange.http.query.get("autoload"))
+            await address(context, exchange)  # a model's pool is made anew once its template is known
+            await identify(context, exchange)
+            attempt = await choose(context, exchange)
+            if attempt or not any(each.health is Health.UNLOADED for each in backends):
+                return attempt
+    return None
 
 
 class Handler:

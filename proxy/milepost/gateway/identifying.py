@@ -16,6 +16,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.folding import fold
 from milepost.gateway.headers import is_side_request, session_id
+from milepost.gateway.naming import find_pool
 from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
 
 BYTES_PER_TOKEN = 4
@@ -23,8 +24,9 @@ OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_
 PRIMER_SLACK = 256  # tokens of a primer that the request itself may lack
 
 
-async def identify(context: Context, exchange: Exchange) -> None:
-    _address(context, exchange)
+async def address(context: Context, exchange: Exchange) -> None:
+    """Find which backends may serve a request."""
+    await _find_target(context, exchange)
     if context.settings.tenants:
         await context.tenancy.check_owner(exchange)
         if exchange.pool:
@@ -34,6 +36,10 @@ async def identify(context: Context, exchange: Exchange) -> None:
             await context.state.sync()
         stored = context.state.ledger.responses.get(exchange.response_id)
         exchange.owner = context.fleet.backends.get(stored.backend) if stored else None
+
+
+async def identify(context: Context, exchange: Exchange) -> None:
+    """Reduce a request's prompt to keys, as it will be sent."""
     with context.metrics.survive("identify"):
         await fold(context, exchange)
     if exchange.dialect and exchange.pool:
@@ -48,7 +54,7 @@ async def identify(context: Context, exchange: Exchange) -> None:
             )
 
 
-def _address(context: Context, exchange: Exchange) -> None:
+async def _find_target(context: Context, exchange: Exchange) -> None:
     """Find the request's pool, or the stored response that ties it to one backend."""
     path, fields = exchange.path, exchange.fields
     if exchange.route is Route.RESPONSE:
@@ -58,9 +64,13 @@ def _address(context: Context, exchange: Exchange) -> None:
             raise ProxyError(400, "missing_id", "Name the completion in the field `id`.")
         exchange.response_id = name
     elif exchange.route is not Route.STABLE:
-        pool = context.fleet.pool(fields.get("model"), path)
+        pool = await find_pool(context, exchange)
         able = [backend for backend in pool.backends if path in backend.engine.routes.posts]
-        if len(able) < len(pool.backends) and not is_passed(path, context.settings.passes):
+        if (
+            len(able) < len(pool.backends)
+            and exchange.route is not Route.SOCKET
+            and not is_passed(path, context.settings.passes)
+        ):
             if not able:
                 raise not_allowed("POST", path)
             pool = replace(pool, backends=able)

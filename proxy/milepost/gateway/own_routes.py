@@ -9,6 +9,7 @@ from aiohttp import web
 
 from milepost.core.errors import ProxyError
 from milepost.core.request import WaitReason
+from milepost.fleet.pools import Health
 from milepost.gateway.access import check_host, check_origin, cors_headers, has_any_key, is_own_host
 from milepost.gateway.answering import error_response
 from milepost.gateway.context import Context
@@ -27,7 +28,7 @@ async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
     if not wanted:
         return _json({"object": "list", "data": cards}, headers=cors)
     for card in cards:
-        if card["id"] == wanted:
+        if card["id"] == fleet.resolve(wanted, context.settings.aliases):
             return _json(card, headers=cors)
     raise fleet.unknown(wanted)
 
@@ -59,7 +60,7 @@ async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
     metrics.up.clear()
     metrics.in_flight.clear()
     for name, backend in context.fleet.backends.items():
-        metrics.up.labels(name).set(backend.usable)
+        metrics.up.labels(name).set(backend.usable or backend.health is Health.UNLOADED)
         metrics.in_flight.labels(name).set(len(ledger.backends[name].running) if name in ledger.backends else 0)
     metrics.waiting.set(len(context.queue))
     reasons = Counter(each.reason for each in context.queue.waiting())

@@ -6,6 +6,7 @@ from milepost.dialects import add_fields
 from milepost.fleet.store_probe import mounted_folder
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.naming import with_real_name
 
 
 async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
@@ -30,7 +31,11 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
     if was_usable and not backend.usable:
         return False
 
-    attempt.body = exchange.body
+    if exchange.path in engine.routes.unloads:
+        with context.metrics.survive("prepare"):
+            await context.swaps.save_beside(backend)
+
+    attempt.body = with_real_name(exchange, backend)
     if lease.request and lease.request.steer:
         with context.metrics.survive("prepare"):
             if hints := engine.hint_fields(lease.request, lease.candidate, exchange.fields):

@@ -23,7 +23,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.decompression import decompressed
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.headers import is_official_sdk
-from milepost.gateway.routes import READS, Route, classify, is_page, is_passed
+from milepost.gateway.routes import READS, Route, classify, classify_socket, is_page, is_passed
 from milepost.prompts.bodies import read_integer
 from milepost_tokenizers.steps import sliced
 
@@ -41,6 +41,11 @@ async def read(context: Context, exchange: Exchange) -> Route:
     exchange.path = http.path.rstrip("/") or "/"
     exchange.client = hash((http.remote, http.headers.get("Authorization"), http.headers.get("x-api-key")))
     await _let_in(context, exchange)
+    if http.method == "GET" and http.headers.get("Upgrade", "").lower() == "websocket":
+        exchange.route = classify_socket(http.rel_url.raw_path)
+        exchange.fields = {"model": http.query.get("model")}
+        await context.warm.wait()
+        return exchange.route
     route = classify(http.method, http.rel_url.raw_path, settings.passes)
     if route is Route.READ and not exchange.keyless and is_passed(http.path, settings.passes):
         route = Route.STABLE

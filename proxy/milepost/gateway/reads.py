@@ -29,7 +29,7 @@ PARTIAL = ("Range", "If-Range", "If-None-Match", "If-Modified-Since")  # a docum
 async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     """Forward a read. A caller that showed no key, where one is needed, is told no backend's name."""
     request = exchange.http
-    listing = [backend for backend in context.fleet.backends.values() if _read_for(backend, request)]
+    listing = [each for each in context.fleet.backends.values() if not each.server and _read_for(each, request)]
     if not listing and any(backend.answered for backend in context.fleet.backends.values()):
         raise not_allowed(request.method, request.path_qs)
     listing = context.fleet.with_model(request.query.get("model"), listing)

@@ -19,6 +19,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, NotServed
 from milepost.gateway.folding import fold_to_try, note_served
 from milepost.gateway.headers import STREAM_HEADER, end_to_end, upstream_headers
+from milepost.gateway.naming import is_name_refused
 from milepost.state.changes import ResponseStored
 
 log = structlog.get_logger()
@@ -81,6 +82,8 @@ async def _read_error(
     if fold:
         exchange.fold = fold
         raise TemplateRefused(f"status {upstream.status}")
+    if is_name_refused(exchange.pool, upstream.status, body):
+        raise NotServed(f"status {upstream.status}")
     reason = safe_reason(message, exchange.body)
     log.warning("backend error", id=exchange.id, backend=attempt.backend.name, status=upstream.status, reason=reason)
     return body

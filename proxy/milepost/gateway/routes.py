@@ -15,6 +15,7 @@ class Route(StrEnum):
     INFERENCE = "inference"  # by model and load
     RESPONSE = "response"  # to the backend that stores that response, or runs that completion
     STREAM = "stream"  # to the backend that has that resumable stream
+    SOCKET = "socket"  # a WebSocket: by the model in its query, and by load
     MODELS = "models"
     READ = "read"  # a page, a listed read or a preflight: to one backend, so that a page and its assets belong together
     STABLE = "stable"  # opened by --pass: to that same backend, unchanged
@@ -24,6 +25,7 @@ READS = ("GET", "HEAD")
 HEALTH = ("/healthz", "/readyz", "/health", "/v1/health")
 STORED_RESPONSE = re.compile(r"/v1/responses/(?P<id>[^/]+)(/cancel|/input_items)?")
 STREAM, STREAM_LOOKUP, CONTROL = "/v1/stream", "/v1/streams/lookup", "/v1/chat/completions/control"
+REALTIME, RESPONSES = "/v1/realtime", ("/v1/responses", "/responses")
 STREAM_CALLS = (("GET", STREAM), ("DELETE", STREAM), ("POST", STREAM_LOOKUP))
 # What is left of `%u0073`, of a second round of escapes or of bytes that are not UTF-8, and what may end a path early.
 AMBIGUOUS = re.compile("[%?#\x00-\x1f\x7f\ufffd\ud800-\udfff]")
@@ -57,6 +59,15 @@ def classify(method: str, raw_path: str, passes: Sequence[str]) -> Route:
     if passed:
         return Route.STABLE
     raise not_allowed(method, path)
+
+
+def classify_socket(raw_path: str) -> Route:
+    """Classify a request to open a WebSocket."""
+    if raw_path.rstrip("/") == REALTIME:
+        return Route.SOCKET
+    if raw_path.rstrip("/") in RESPONSES:  # on this status, and no other, Codex falls back to HTTP at once
+        raise ProxyError(426, "websocket_not_supported", "Milepost routes Responses by its prompt, so POST it.")
+    raise ProxyError(403, "route_not_allowed", f"Milepost forwards no WebSocket but {REALTIME}.")
 
 
 def is_passed(path: str, passes: Sequence[str]) -> bool:

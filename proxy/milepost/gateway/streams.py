@@ -69,7 +69,8 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
 
 async def _find(context: Context, ids: list[str]) -> list[tuple[Backend, Stream]]:
     """List the streams with those ids, the oldest first."""
-    backends = [each for each in context.fleet.backends.values() if each.usable and each.engine.resumable_streams]
+    servers = [each for each in context.fleet.backends.values() if each.server is None]
+    backends = [each for each in servers if each.usable and each.engine.resumable_streams]
     answers = await asyncio.gather(*(_ask(context, backend, ids) for backend in backends if ids))
     found = [(backend, each) for backend, listed in zip(backends, answers, strict=False) for each in listed]
     return sorted(found, key=lambda each: (each[1].get("started_at") or 0, not each[1].get("is_done")))

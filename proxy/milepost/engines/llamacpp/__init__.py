@@ -10,6 +10,7 @@ slot: it moves what the slot held into the prompt cache, and makes the next requ
     estimator              which set of rules the server follows
     isolation, priming     keeping tenants to their own slots, and getting a checkpoint after the tools
     driver, probe          its slot routes, and the test of what its files can do
+    router                 what router mode lists of its models, and their flags
     slot_file              reading and thinning the checkpoint list in a file
 """
 

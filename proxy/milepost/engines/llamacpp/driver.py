@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from milepost.core.protocols import StepFailed
+from milepost.core.protocols import StepFailed, Unreachable
 from milepost.engines.base import whole_number
-from milepost.engines.client import BackendClient
+from milepost.engines.client import BackendClient, NotLoaded
 from milepost.engines.slot_routes import SlotRoutes
 
+UNLOADED = "unloaded"  # in place of an instance, for a router's model that has no process
 SCRUB = [5]  # a token id that every vocabulary has
 FIELDS = ("id_slot", "timings", "completion_probabilities")  # or the answer repeats the prompt and every setting
 
@@ -20,7 +21,13 @@ class LlamaDriver(SlotRoutes):
         self._lora = lora
 
     async def instance(self) -> str:
-        return instance_of((await self.call("/props")).fields)
+        try:
+            instance = instance_of((await self.call("/props")).fields)
+        except Unreachable as error:
+            if not isinstance(error.__cause__, NotLoaded):
+                raise
+            instance = ""
+        return instance or (UNLOADED if self._client.model else "")
 
     async def adapters(self) -> tuple[float, ...]:
         listed = (await self.call("/lora-adapters")).body

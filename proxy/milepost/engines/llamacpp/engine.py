@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from urllib.parse import urlencode
 
 from milepost.config import MIB
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
 from milepost.core.entry import MemoryType
-from milepost.core.errors import Advice
+from milepost.core.errors import Advice, ProxyError, quoted
 from milepost.core.plan import Thinned
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror
 from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
-from milepost.engines.llamacpp import isolation, priming, slot_file
+from milepost.engines.client import NotLoaded
+from milepost.engines.llamacpp import isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.probe import probe_slot_files
@@ -25,10 +28,12 @@ from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import ROUTES
 from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, SIMILARITY, SlotRules, may_name_slot
 from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.routes import versions
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 MOST_SLOTS = 256
 WRAPPING_DIALECTS = ("messages", "responses")
+EMBEDDING_ROUTES = versions("embedding", "embeddings", "rerank", "reranking")
 _PROCESSING = re.compile(r"^llamacpp:requests_processing (\d{1,9})", re.MULTILINE)
 _SLOT_COUNTERS = ("id_task", "n_prompt_tokens", "n_prompt_tokens_processed", "next_token")
 
@@ -65,16 +70,39 @@ class LlamaCpp(Engine):
     routes = ROUTES
     always_answers = True
     old_build = False  # its files hold no checkpoints, and Messages drops `id_slot` and `cache_prompt`
+    _embeds: tuple[str, bool] | None = None  # whether that instance was started for embeddings
 
     @classmethod
     def recognises(cls, cards: Sequence[Card]) -> bool:
         return owned_by(cards, "llamacpp")
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
+        if self.settings.part:
+            return await self._describe_model([card for card in cards if card["id"] == self.settings.part])
         props = (await self.client.call("/props")).fields
+        self.swaps_models = props.get("role") == "router"
+        self.takes_any_name = not self.swaps_models
+        if self.swaps_models:
+            self.resumable_streams = True
+            return router.describe_router(cards, props)
+        return self._describe_process(cards, props)
+
+    async def _describe_model(self, cards: Sequence[Card]) -> BackendInfo:
+        """Describe one of a router's models. While it is unloaded, what was last found of it stands."""
+        self.client.model, self.swaps_models, info = self.settings.part, True, None
+        if cards and router.is_loaded(cards[0]):
+            with suppress(NotLoaded):
+                info = self._describe_process(cards, (await self.client.call("/props")).fields)
+        if info is None:
+            return replace(self.info, cards=cards, instance="", asleep=False, unloaded=frozenset([self.settings.part]))
+        told = {name: given for name, given in self.settings.options.items() if hasattr(self.options, name)}
+        self.options = LlamaOptions(**router.options_in(router.command_line(cards[0])) | told)
+        return replace(info, model=f"{info.model} {self.options}")
+
+    def _describe_process(self, cards: Sequence[Card], props: Fields) -> BackendInfo | None:
         n_slots = whole_number(props, "total_slots")
         if not n_slots or n_slots > MOST_SLOTS:
-            return None  # its router mode, or it wants a key that Milepost lacks
+            return None  # it wants a key that Milepost lacks
         self.old_build = "model_ftype" not in props  # build_info is no guide
         self.isolates_slots = self.resumable_streams = not self.old_build
         context = whole_number(props, "default_generation_settings", "n_ctx")
@@ -88,6 +116,23 @@ class LlamaCpp(Engine):
             asleep=props.get("is_sleeping") is True,
             props=props,
         )
+
+    async def load(self, part: str, *, insist: bool) -> None:
+        """Read the model's /props. The router queues that as it would a request, until the model is loaded."""
+        query = {"model": part} | ({"autoload": "true"} if insist else {})
+        answer = await self.client.call(f"/props?{urlencode(query)}")
+        if answer.status != 200:
+            error = answer.body.get("error") if isinstance(answer.body, dict) else None
+            reason = error.get("message") if isinstance(error, dict) else answer.status
+            raise ProxyError(answer.status, "model_not_loaded", f"The router did not load {quoted(part)}: {reason}.")
+
+    async def may_take(self, name: str, path: str) -> bool:
+        """Keep embeddings and text apart. No read shows which it was started for, so it is asked to embed nothing."""
+        if not self.takes_any_name:
+            return False
+        if self._embeds is None or self._embeds[0] != self.info.instance:
+            self._embeds = self.info.instance, (await self.client.call("/embeddings", {})).status == 400
+        return self._embeds[1] == (path in EMBEDDING_ROUTES)
 
     async def activity(self) -> Activity:
         """Read /slots, or else /metrics. Both come from the loop that does the work, so "idle" can be believed."""
@@ -104,6 +149,9 @@ class LlamaCpp(Engine):
         return Activity() if self.old_build or self.info.asleep else Activity(working=False)
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
+        arguments = router.command_line(self.info.cards[0]) if self.settings.part and self.info.cards else []
+        if self.info.unloaded and arguments and "--slot-save-path" not in arguments:  # a loaded model is asked
+            yield Advice("Its conversations cannot outlast a swap", "Start the router with --slot-save-path DIR.")
         if self.old_build:
             title = "It is an older build, whose slot files hold no checkpoints and which a repeated prompt can abort"
             yield Advice(title, "Upgrade llama.cpp to a build of November 2026 or later.")

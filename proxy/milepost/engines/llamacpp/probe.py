@@ -2,6 +2,10 @@
 
 The test overwrites one slot with a few prompts. It never repeats a prompt with the cache on, which would abort
 an older build on a hybrid model.
+
+Every restart and model swap makes a new process, and the whole test prefills about 1,100 tokens. So a process that
+gives the short prompt's answer on record to the last bit is taken to compute as that one did. The long prompt serves to
+tell other RoPE settings from other hardware's rounding, and with no difference at all there is nothing to tell apart.
 """
 
 from collections.abc import Sequence
@@ -40,12 +44,17 @@ async def probe_slot_files(
     if not await driver.can_save():
         return replace(found, reason=NO_SAVE_PATH), None
     adapters = await driver.adapters()
+    # The slot is the engine's choice, so that what it held goes to the prompt cache.
+    slot, answer = await _answer(driver, None, MARKER)
+    shape = repr([card.get("meta") for card in info.cards])
+    for known in groups:
+        unchanged = (known.weights.shape, known.weights.answer) == (shape, answer) and known.weights.long_answer
+        if unchanged and not adapters and (resumes := await _recheck(driver, slot, known)):
+            return replace(found, group=known.id, resumes=resumes, erases=True), known
     all_on = {"lora": [{"id": index, "scale": 1.0} for index in range(len(adapters))]} if adapters else {}
     long = LONG[: (info.context or len(LONG)) - LIKELIEST]
-    # The slot is the engine's choice, so that what it held goes to the prompt cache.
-    slot, long_answer = await _answer(driver, None, long, **all_on)
-    _, answer = await _answer(driver, slot, MARKER)
-    weights = Weights(repr([card.get("meta") for card in info.cards]), answer, long_answer)
+    _, long_answer = await _answer(driver, slot, long, **all_on)
+    weights = Weights(shape, answer, long_answer)
     group = await _join(driver, slot, weights, groups)
     if group is None:
         group = CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, FileSizes(0, 0))
@@ -60,6 +69,23 @@ async def probe_slot_files(
         return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
     await driver.erase(slot)
     return replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters), group
+
+
+async def _recheck(driver: LlamaDriver, slot: int, group: CompatGroup) -> Resumes | None:
+    """Check that the engine reads and writes a group's marker as it is on record. None calls for the whole test."""
+    if await _join(driver, slot, group.weights, [group]) is None:
+        return None
+    try:
+        await driver.complete(slot, MARKER, cache_prompt=False)
+        if (await driver.save(slot, group.marker)).size != group.marker_bytes:
+            return None
+        resumes = await _resumes(driver, slot, group.marker)
+    except Unreachable:
+        raise
+    except StepFailed:
+        return None
+    await driver.erase(slot)
+    return resumes
 
 
 async def _join(driver: LlamaDriver, slot: int, weights: Weights, groups: Sequence[CompatGroup]) -> CompatGroup | None:

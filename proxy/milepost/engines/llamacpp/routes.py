@@ -33,7 +33,8 @@ ROUTES = Routes(
     posts=STANDARD
     | TOKENIZE
     | versions("embedding", "rerank", "reranking", "apply-template")
-    | {"/completion", "/infill"},
+    | {"/completion", "/infill", "/tts", "/v1/systemone"},
     reads={"/props": Read(public_props, model_query={"autoload": "false"}), "/models/sse": Read()},
     pages=ANY_FOLDER,
+    unloads=("/models/load", "/models/unload"),
 )
