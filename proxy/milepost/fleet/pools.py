@@ -55,6 +55,7 @@ class Backend:
         self.probing = asyncio.Lock()  # so that an older answer never overwrites a newer one
         self.swapping = asyncio.Lock()  # a server loads one model at a time
         self.last_wanted = 0.0  # when a request last came for a model that can be swapped out
+        self.can_save = False  # without the store: it was seen to have a folder for slot files
 
     @property
     def usable(self) -> bool:

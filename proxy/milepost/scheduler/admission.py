@@ -5,7 +5,7 @@ eviction control that every engine obeys is to let fewer of them run at a time.
 
 A session is *live* while it has a request running, and afterwards until it is overdue by its own last pause. So a
 session needs no header, one that has ended or turned slow soon gives up its place, and a slow chat holds none.
-A turn that is cached always goes ahead. Only a large prefill waits, and only while the backend has other work.
+Only a large prefill waits, and only while the backend has other work. A session that waits is no longer live.
 """
 
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from milepost.core import tuning
+from milepost.core.backend_state import BackendState
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, RoutingRequest
 
+IDLE_SECONDS = 0.25  # answers of one batch end together, so a backend is often without a request for a moment
 LEAST_LIVE_SECONDS = 1.0
 LONGEST_LIVE_PAUSE = 30.0  # a client that pauses for longer is not waiting on a tool
 MOST_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
@@ -94,8 +96,18 @@ class LiveSessions:
         self.tokens = self.tokens + sign * self.added_by(session.prompt) if self.tokens_unshared else 0
 
 
-def must_wait(candidate: Candidate, request: RoutingRequest, live: LiveSessions, share: float) -> bool:
-    """Tell whether a candidate must wait, on a busy backend whose cache the live sessions would fill to `share`."""
-    if share <= 1 or not live or candidate.backed:
+def must_wait(
+    candidate: Candidate, request: RoutingRequest, backend: BackendState, live: LiveSessions, share: float, now: float
+) -> bool:
+    """Tell whether a candidate must wait, on a backend whose cache it would fill to `share`.
+
+    In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
+    counts them as prefill.
+    """
+    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= IDLE_SECONDS
+    if share <= 1 or idle or candidate.backed:
         return False
-    return request.prompt.tokens - candidate.reuse > tuning.SMALL_PREFILL * live.tokens_unshared / len(live)
+    excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0
+    at_risk = max(candidate.reuse - request.prompt.system_end, 0)
+    prefill = request.prompt.tokens - candidate.reuse + min(excess, at_risk)
+    return prefill > tuning.SMALL_PREFILL * live.tokens_unshared / len(live)
