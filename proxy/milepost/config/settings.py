@@ -87,6 +87,7 @@ class BackendSettings:
         None, kinds.RATE, "Tokens prefilled a second, until measured.", unset="measured"
     )
     part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
+    command: tuple[str, ...] = field(default=(), repr=False)  # the user's own, where Milepost starts the engine
     host: str = ""  # for one address of a `dns+` URL: that URL's name and port, which its certificate must match
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
 

@@ -64,6 +64,7 @@ class CompatGroup:
     marker_bytes: int = 0  # 0 where engines cannot be probed, and each has a group of its own
     members: tuple[str, ...] = ()  # backends that have reached the folder, whatever they run now
     disk: str = ""  # the host whose disk holds the folder; empty for Milepost's own
+    probed: tuple[str, ...] = ()  # digests of the latest set-ups of its engines that have passed the whole probe
 
     @property
     def marker(self) -> str:

@@ -157,7 +157,7 @@ SCHEMA: Mapping[str, Layout] = {
     "Thinned": layout(Thinned, "before after size written seconds"),
     "Saved": layout(SlotFile, "name vault:group entry size tokens", trimmable=False, pinned_until=0.0, hash=""),
     "Junk": layout(Tombstone, "name vault:group size"),
-    "Vault": layout(CompatGroup, "id weights sizes", marker_bytes=0, members=(), disk=""),
+    "Vault": layout(CompatGroup, "id weights sizes", marker_bytes=0, members=(), disk="", probed=()),
     "Weights": layout(Weights, "shape", answer=(), long_answer=()),
     "Sizes": layout(FileSizes, "base per_token",
                     checkpoint_base=0, checkpoint_per_token=0.0, window=None, scale=1.0, excess=1.0),
