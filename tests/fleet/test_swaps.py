@@ -4,6 +4,8 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
+import pytest
+
 from milepost.admin.checkup import checkup
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
@@ -37,7 +39,8 @@ async def resumes(conversation, milepost):
 async def test_conversations_outlast_swaps_and_unloads_and_nothing_but_a_request_loads_a_model(launch, tmp_path):
     router = await launch(LlamaRouter({"a": "hybrid", "b": "attention"}, "--models-max", 1, *FLAGS, folder=tmp_path))
     a, b = Conversation.begin("a", 1500), Conversation.begin("b", 1500)
-    async with in_front_of(router, passes=("/models/unload",), aliases=(("claude-*", "b"),)) as milepost:
+    kept = {"state_dir": tmp_path / "state", "aliases": (("claude-*", "b"),)}
+    async with in_front_of(router, passes=("/models/unload",), **kept) as milepost:
         assert await milepost.health() == {"R": "up", "R/a": "unloaded", "R/b": "unloaded"}
         assert (await milepost.post(chat(model="c"))).status == 404
         assert (await milepost.post(chat(model="a"), params={"autoload": "false"})).status == 400
@@ -55,6 +58,11 @@ async def test_conversations_outlast_swaps_and_unloads_and_nothing_but_a_request
         assert (await milepost.post({"model": "b"}, "/models/unload")).status == 200
         await until(lambda: milepost.backends["R/b"].unloaded)
         assert await resumes(b, milepost)
+
+    async with in_front_of(router, **kept) as milepost:
+        assert await resumes(a, milepost)
+        assert await router.tokens_read("a") - (a.tokens - a.cached) < len(LONG) / 10
+        await milepost.post(chat(model="b", max_tokens=1))
 
     checks = {each.subject: each.message async for each in checkup(settings_for(router, steer="hints"), trial=False)}
     assert "is not loaded" in checks["R/a"]
@@ -86,6 +94,23 @@ async def test_saving_the_least_recently_used_model_does_not_get_another_evicted
             await milepost.post(chat(model=model, max_tokens=1))
         assert await router.loaded() == ["b", "c"]
         assert await resumes(a, milepost)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [(["--override-kv", "gemma3.attention.sliding_window=int:500"], {}), ([], {"LLAMA_ARG_ROPE_FREQ_SCALE": "0.99"})],
+)
+async def test_a_model_that_comes_back_with_other_settings_gets_no_earlier_file(launch, tmp_path, flags, variables):
+    router, a = await launch(LlamaRouter({"a": "window"}, *FLAGS, folder=tmp_path)), Conversation.begin("a", 1500)
+    async with in_front_of(router, state_dir=tmp_path / "state") as milepost:
+        await a.turn(milepost.url, 200)
+    assert len(list(router.slots.iterdir())) == 2  # with the marker
+    router.command += flags
+    router.env |= variables
+    await router.restart()
+    async with in_front_of(router, state_dir=tmp_path / "state") as milepost:
+        await a.turn(milepost.url, 200)
+    assert a.cached == 0
 
 
 async def test_a_model_that_cannot_be_loaded_gets_the_routers_error(launch, tmp_path):

@@ -76,6 +76,13 @@ class LlamaCpp(Engine):
     def recognises(cls, cards: Sequence[Card]) -> bool:
         return owned_by(cards, "llamacpp")
 
+    @property
+    def _command(self) -> Sequence[str]:
+        """Give the command line of its process, or nothing if that is unknown."""
+        if self.settings.part:
+            return router.command_line(self.info.cards[0]) if self.info.cards else ()
+        return self.settings.command
+
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
         if self.settings.part:
             return await self._describe_model([card for card in cards if card["id"] == self.settings.part])
@@ -149,8 +156,9 @@ class LlamaCpp(Engine):
         return Activity() if self.old_build or self.info.asleep else Activity(working=False)
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
-        arguments = router.command_line(self.info.cards[0]) if self.settings.part and self.info.cards else []
-        if self.info.unloaded and arguments and "--slot-save-path" not in arguments:  # a loaded model is asked
+        if (
+            self.settings.part in self.info.unloaded and "--slot-save-path" not in self._command
+        ):  # a loaded one is asked
             yield Advice("Its conversations cannot outlast a swap", "Start the router with --slot-save-path DIR.")
         if self.old_build:
             title = "It is an older build, whose slot files hold no checkpoints and which a repeated prompt can abort"
@@ -201,7 +209,9 @@ class LlamaCpp(Engine):
 
     async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
         own_first = sorted(groups, key=lambda group: self.settings.name not in group.members)
-        found, group = await probe_slot_files(self.driver(), self.info, own_first, founder)
+        found, group = await probe_slot_files(
+            self.driver(), self.info, own_first, founder=founder, command=self._command
+        )
         if found.resumes == "checkpoints":
             found = replace(found, max_checkpoints=self.options.ctx_checkpoints)
         return found, group

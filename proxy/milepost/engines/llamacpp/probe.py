@@ -3,13 +3,17 @@
 The test overwrites one slot with a few prompts. It never repeats a prompt with the cache on, which would abort
 an older build on a hybrid model.
 
-Every restart and model swap makes a new process, and the whole test prefills about 1,100 tokens. So a process that
-gives the short prompt's answer on record to the last bit is taken to compute as that one did. The long prompt serves to
-tell other RoPE settings from other hardware's rounding, and with no difference at all there is nothing to tell apart.
+Every restart and model swap makes a new process, and the whole test prefills about 1,100 tokens. So the long prompt
+is left out for a *set-up* that has passed before: the same command line, model file and build, and the same answer to
+the short prompt to the last bit. That answer shows RoPE settings from the environment, which a command line does not.
 """
 
+import asyncio
+import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from milepost.core.file_sizes import FileSizes
@@ -33,28 +37,29 @@ LONGER = [*MARKER, *range(220, 252)]
 BRANCH_AT = 10  # past the marker's one checkpoint, and short of its end
 LONG = [100 + index // 8 for index in range(1024)]  # a RoPE base 1% off turns some angles by 0.4 over it
 LIKELIEST = 4
+MOST_SETUPS = 32  # on record for a group
 WHOLE_TEXT = 'root ::= "a"'  # the engine gives no probabilities with half a character; they are from before sampling
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
 
 
 async def probe_slot_files(
-    driver: LlamaDriver, info: BackendInfo, groups: Sequence[CompatGroup], founder: str
+    driver: LlamaDriver, info: BackendInfo, groups: Sequence[CompatGroup], *, founder: str, command: Sequence[str]
 ) -> Probed:
+    """Find a server's group and what its files can do. `command` is how it was started, or empty if that is unknown."""
     found = Capabilities(info.instance, info.model, info.context)
     if not await driver.can_save():
         return replace(found, reason=NO_SAVE_PATH), None
     adapters = await driver.adapters()
     # The slot is the engine's choice, so that what it held goes to the prompt cache.
     slot, answer = await _answer(driver, None, MARKER)
-    shape = repr([card.get("meta") for card in info.cards])
+    setup = await asyncio.to_thread(_setup, command, info, answer) if command and not adapters else None
     for known in groups:
-        unchanged = (known.weights.shape, known.weights.answer) == (shape, answer) and known.weights.long_answer
-        if unchanged and not adapters and (resumes := await _recheck(driver, slot, known)):
+        if setup in known.probed and (resumes := await _recheck(driver, slot, known)):
             return replace(found, group=known.id, resumes=resumes, erases=True), known
     all_on = {"lora": [{"id": index, "scale": 1.0} for index in range(len(adapters))]} if adapters else {}
     long = LONG[: (info.context or len(LONG)) - LIKELIEST]
     _, long_answer = await _answer(driver, slot, long, **all_on)
-    weights = Weights(shape, answer, long_answer)
+    weights = Weights(repr([card.get("meta") for card in info.cards]), answer, long_answer)
     group = await _join(driver, slot, weights, groups)
     if group is None:
         group = CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, FileSizes(0, 0))
@@ -68,7 +73,17 @@ async def probe_slot_files(
     except StepFailed as error:
         return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
     await driver.erase(slot)
+    if setup and setup not in group.probed:
+        group = replace(group, probed=(setup, *group.probed)[:MOST_SETUPS])
     return replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters), group
+
+
+def _setup(command: Sequence[str], info: BackendInfo, answer: Likeliest) -> str:
+    """Give a set-up's digest. It blocks, to find when the model's file was written, if that is on this machine."""
+    written = None
+    with suppress(OSError, ValueError):
+        written = Path(str(info.props.get("model_path"))).stat().st_mtime_ns
+    return hashlib.sha256(repr((list(command), info.model, written, answer)).encode()).hexdigest()[:32]
 
 
 async def _recheck(driver: LlamaDriver, slot: int, group: CompatGroup) -> Resumes | None:

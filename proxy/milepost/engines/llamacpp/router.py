@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from milepost.engines.base import BackendInfo, Card, whole_number
@@ -34,14 +35,16 @@ def is_loaded(card: Card) -> bool:
 
 
 def command_line(card: Card) -> list[str]:
-    arguments = _status(card).get("args")
-    return [str(each) for each in arguments] if isinstance(arguments, list) else []
+    """Give a model's command line without its port, which is another at each load."""
+    listed = _status(card).get("args")
+    arguments = [str(each) for each in listed] if isinstance(listed, list) else []
+    return [each for before, each in pairwise(["", *arguments]) if "--port" not in (before, each)]
 
 
 def options_in(arguments: Sequence[str]) -> dict[str, Any]:
     """Give the values of `LlamaOptions` that a model's command line sets, or leaves at the server's default."""
     options: dict[str, Any] = dict(DEFAULTS)
-    following = dict(zip(arguments, [*arguments[1:], ""], strict=False))
+    following = dict(pairwise([*arguments, ""]))
     for flag, (name, read) in NUMBERS.items():
         with suppress(KeyError, ValueError):
             options[name] = read(following[flag])
