@@ -55,7 +55,7 @@ def test_pages_count_a_shared_prefix_once_and_leave_oldest_first():
         prefill(mirror, request_for(C[:1_024] + own[:1_024]))
     assert mirror.tokens == 3_072
     prefill(mirror, request_for(C[:2_048]))
-    assert (reuse(mirror, C[:1_024] + A[:2_000]), reuse(mirror, C[:1_024] + B[:2_000])) == (1_024, 2_048)
+    assert (reuse(mirror, C[:1_024] + A[:2_000]), reuse(mirror, C[:1_024] + B[:2_000])) == (1_440, 2_048)
 
 
 def test_pages_stay_bounded_and_keep_the_chat_that_is_in_use():

@@ -58,6 +58,9 @@ class MlxLm(Engine):
         aliases = {"default_model": own} if own else {}
         return BackendInfo(cards, self.settings.slots, paths=PATHS, aliases=aliases, load_seconds=self._load_seconds)
 
+    async def may_take(self, name: str, path: str) -> bool:
+        return name == "default_model"  # for any other it would unload its model, and look for one to download
+
     def mirror(self, max_entries: int) -> Mirror:
         capacity = min(self.options.prompt_cache_size, max_entries)
         return MlxLmMirror(MemoryTypeEstimator.of(self.settings), capacity, self._note_model)

@@ -116,7 +116,7 @@ class PlanExecutor:
             raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
         if self.folder and self.capabilities.resumes == "checkpoints":
             self.begun.append("thin")
-            keep = partial(kept_checkpoints, entry=file.entry, rules=self.rules, context=self.capabilities.context)
+            keep = partial(kept_checkpoints, entry=file.entry, limits=self.rules, context=self.capabilities.context)
             if thinned := await self.folder.thin(file.name, keep):
                 progress.thinned[file.name] = thinned
         if self.folder:
