@@ -24,7 +24,7 @@ def store_advice(store: CheckpointStore, name: str, now: float) -> Iterator[Find
         title = "Saves are paused: the folder's disk or the host's memory is nearly full"
         yield FindingView("store_limited", title, "Free some space, or lower --prompt-cache-budget.", name)
     if store.allowance(backend, now)[1] > 1:
-        hourly = store.rules.writes
+        hourly = store.limits.writes
         limit = f"{DAILY_BYTES / 1e9:,.0f} GB a day" if hourly is None else f"{hourly / 1e9:,.3g} GB an hour"
         fix = "Raise --prompt-cache-writes, or put the folder in RAM and mount it with --checkpoint-dir."
         yield FindingView(

@@ -59,7 +59,7 @@ async def show_stats(context: Context, call: Call) -> Stats:
         reuse=_share(total.cached, total.counted),
         prediction_error=_share(total.mispredicted, total.counted),
         store_bytes=store.catalogue.size if store else None,
-        store_budget=store.rules.budget if store else None,
+        store_budget=store.limits.budget if store else None,
         misses=dict(tally.misses),
         findings=[*_findings(context)],
         timeline=[

@@ -33,7 +33,7 @@ class BackendInfo:
     instance: str = ""  # changes when the process does, where the engine shows that
     served: int = 0  # requests since it started, where that is the only sign of a restart
     parts: tuple[str, ...] = ()  # its separate caches, if it has several. Each is then a backend, with `settings.part`
-    unloaded: frozenset[str] = frozenset()  # the parts that are models which a request would first have to `load`
+    unloaded: frozenset[str] = frozenset()  # the parts that are models which a request would first have to load
     max_loaded: int = 0  # of those models, how many it holds at once; 0 for no limit
     asleep: bool = False
     hides_settings: bool = False  # it looks like a known engine, which may want a key
@@ -121,7 +121,7 @@ class Engine:
         """Say what it means that `activity` got no answer."""
         return Activity()
 
-    async def load(self, part: str, *, insist: bool) -> None:
+    async def load_model(self, part: str, *, insist: bool) -> None:
         """Load a model as a request would, or raise ProxyError. `insist` overrides a setting against loading."""
         raise NotImplementedError
 

@@ -139,7 +139,8 @@ class Monitor:
 
     async def _probe(self, backend: Backend) -> Trouble | None:
         """Ask a backend what it is. Raises one of NETWORK_ERRORS if no connection can be made."""
-        ours, server = self._running(backend), backend.server
+        ours = self._running(backend)
+        server = None if backend.swappable else backend.server  # a router's model answers for itself
         if server and (server.evidence.failures or not server.usable):
             return Trouble(Health.DOWN, "its server does not answer")
         try:

@@ -29,7 +29,7 @@ class Steering:
                 if plan and driver:
                     executor = PlanExecutor(driver, progress=progress)
                     if store and (known := store.backends.get(name)):
-                        executor.capabilities, executor.rules = known.capabilities, store.rules
+                        executor.capabilities, executor.limits = known.capabilities, store.limits
                         executor.folder = None if known.capabilities.other_folder else folder
                     try:
                         await executor.run(plan, partial(self.state.holds, lease))

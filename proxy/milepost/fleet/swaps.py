@@ -114,7 +114,7 @@ class Swaps:
                 log.info("loading a model", backend=backend.name)
                 try:
                     with suppress(*NETWORK_ERRORS):  # the probes find out what is wrong
-                        await server.engine.load(backend.settings.part, insist=insist)
+                        await server.engine.load_model(backend.settings.part, insist=insist)
                 finally:
                     if not task.cancelling():
                         await asyncio.gather(*map(self._monitor.check, {server, backend, *self._loaded_beside(server)}))

@@ -24,7 +24,7 @@ ROUTERS = (*BASELINES, *STEERING)
 class Contender:
     router: str  # a baseline, or a level of Milepost's steering
     backends: int
-    rules: StoreLimits
+    limits: StoreLimits
     admission_wait: float = 0.0
 
 
@@ -95,6 +95,6 @@ async def replay(
 
 def _router(engines: Sequence[Engine], contender: Contender) -> Callable[[Request], Awaitable[Read]]:
     if contender.router in STEERING:
-        return Router(engines, contender.router, contender.rules, contender.admission_wait).serve
+        return Router(engines, contender.router, contender.limits, contender.admission_wait).serve
     choose = BASELINES[contender.router](engines)
     return lambda request: choose(request).serve(request.prompt, request.out)

@@ -14,7 +14,7 @@ HEADROOM = 0.05  # of the budget, freed while files can be blanked, for the save
 
 def evictions(
     catalogue: Catalogue,
-    rules: StoreLimits,
+    limits: StoreLimits,
     drafts: Sequence[SlotFile],
     *,
     replaced: Collection[SlotFile],
@@ -29,14 +29,14 @@ def evictions(
     held = [*catalogue.files.values(), *drafts]
     fixed = sum(group.marker_bytes for group in catalogue.groups.values()) + BLANK_BYTES * len(catalogue.tombstones)
     fixed += sum(file.size for file in catalogue.being_written)
-    limit = rules.budget * (1 - HEADROOM * headroom) - fixed
+    limit = limits.budget * (1 - HEADROOM * headroom) - fixed
     busy = catalogue.being_restored
     gone: set[SlotFile] = set()
     while True:
         tree = FileTree(file for file in held if file not in gone)
         free = [file for file in tree.files if file.name not in busy and file.pinned_until <= now]
         over_budget = sum(file.size for file in tree.files) > limit
-        if len(tree.leaves) > rules.entries and (leaves := [file for file in free if not tree.children[file]]):
+        if len(tree.leaves) > limits.entries and (leaves := [file for file in free if not tree.children[file]]):
             gone.add(min(leaves, key=lambda leaf: leaf.entry.used))
         elif over_budget and free:
             gone.add(min(free, key=lambda file: (file not in replaced, file.entry.used)))

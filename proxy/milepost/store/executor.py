@@ -23,7 +23,7 @@ class PlanExecutor:
     driver: SlotDriver
     folder: SlotFolder | None = None
     capabilities: Capabilities = field(default_factory=Capabilities)
-    rules: StoreLimits = field(default_factory=StoreLimits)
+    limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
     begun: list[str] = field(default_factory=list)  # the names of the steps
     failures: list[tuple[str, str]] = field(default_factory=list)  # steps, and their causes
@@ -116,7 +116,7 @@ class PlanExecutor:
             raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
         if self.folder and self.capabilities.resumes == "checkpoints":
             self.begun.append("thin")
-            keep = partial(kept_checkpoints, entry=file.entry, limits=self.rules, context=self.capabilities.context)
+            keep = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=self.capabilities.context)
             if thinned := await self.folder.thin(file.name, keep):
                 progress.thinned[file.name] = thinned
         if self.folder:

@@ -79,7 +79,7 @@ def plan_files(
     busy = {*view.catalogue.being_restored, restore.name if restore else ""}
     replaced = {draft: [file for file in _replaced_by(view, draft) if file.name not in busy] for _, draft in drafts}
     kept, dropped = _admit(view, replaced, headroom=blanks)
-    folder = FolderPlan(view.catalogue, view.rules.budget, dropped, restoring=restore.name if restore else "")
+    folder = FolderPlan(view.catalogue, view.limits.budget, dropped, restoring=restore.name if restore else "")
     steps: list[Step] = [*folder.unlink(sparing=view.store.other_folders)] if view.mounted else []
     for slot, draft in drafts:
         older = [file for file in replaced[draft] if file not in dropped]
@@ -97,7 +97,7 @@ def _replaced_by(view: StoreView, draft: SlotFile) -> list[SlotFile]:
     if view.capabilities.resumes != "end":
         return chain
     tree = FileTree(catalogue.files.values())
-    return thinned_files(chain, draft, tree, view.rules, view.capabilities.context, view.outlook.now)
+    return thinned_files(chain, draft, tree, view.limits, view.capabilities.context, view.outlook.now)
 
 
 def _admit(
@@ -105,13 +105,13 @@ def _admit(
 ) -> tuple[list[SlotFile], list[SlotFile]]:
     """Choose the drafts to save and the files to drop, under the write limit and the budget."""
     catalogue = view.catalogue
-    if not replaced and catalogue.size <= view.rules.budget:
+    if not replaced and catalogue.size <= view.limits.budget:
         return [], []
     left, _ = view.store.allowance(view.backend, view.outlook.now)
     kept = [draft for draft in replaced if (left := left - view.writes(draft)) >= 0]
     while True:
         older = [file for draft in kept for file in replaced[draft]]
-        gone = evictions(catalogue, view.rules, kept, replaced=older, now=view.outlook.now, headroom=headroom)
+        gone = evictions(catalogue, view.limits, kept, replaced=older, now=view.outlook.now, headroom=headroom)
         if gone.isdisjoint(kept):
             return kept, [file for file in catalogue.files.values() if file in gone]
         kept = [draft for draft in kept if draft not in gone]  # and nothing gives way to those

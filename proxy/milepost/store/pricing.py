@@ -91,7 +91,7 @@ class _Pricer:
         if view.capabilities.resumes != "end":
             return None
         # Where a file holds one checkpoint, a chain is a row of files, which can only be saved between turns.
-        due = held.length - self._backing(held)[1] >= view.rules.retention(view.capabilities.context).every // 2
+        due = held.length - self._backing(held)[1] >= view.limits.retention(view.capabilities.context).every // 2
         return view.worth_saving(held) if due else None
 
     def _to_recover(self, held: Entry, saved: SlotFile | None) -> float:

@@ -28,7 +28,7 @@ INTRUDER = "a slot did not hold what Milepost left there, and was not saved; is 
 class CheckpointStore:
     """The `Store` of `--steer store`."""
 
-    rules: StoreLimits
+    limits: StoreLimits
     catalogue: Catalogue = field(default_factory=Catalogue)
     backends: dict[str, StoreBackend] = field(default_factory=dict)
     paused: bool = False  # by this replica's own reading of the host's memory
@@ -172,8 +172,8 @@ class CheckpointStore:
                     self.catalogue.touch(file, request.last_message_hash, now)
 
     def _write_limit(self, backend: StoreBackend) -> tuple[WriteLimit | None, Spent]:
-        if self.rules.writes is not None:
-            return WriteLimit.hourly(self.rules.writes), backend.spent
+        if self.limits.writes is not None:
+            return WriteLimit.hourly(self.limits.writes), backend.spent
         group = self.catalogue.groups.get(backend.capabilities.group or "")
         if group is None or (self.in_ram and not backend.capabilities.other_folder):
             return None, Spent()
@@ -189,7 +189,7 @@ class CheckpointStore:
             elif save.file.name in progress.begun:
                 total += save.file.size
         limit, spent = self._write_limit(backend)
-        if limit and self.rules.writes is not None:
+        if limit and self.limits.writes is not None:
             backend.spent = limit.spend(spent, total, now)
         elif limit and (group := self.catalogue.groups.get(backend.capabilities.group or "")):
             self.catalogue.spent[group.disk] = limit.spend(spent, total, now)

@@ -33,8 +33,8 @@ class StoreView:
         return self.state.prefill_rate or self.outlook.usual_prefill_rate
 
     @property
-    def rules(self) -> StoreLimits:
-        return self.store.rules
+    def limits(self) -> StoreLimits:
+        return self.store.limits
 
     @property
     def catalogue(self) -> Catalogue:
@@ -46,7 +46,7 @@ class StoreView:
 
     @property
     def mounted(self) -> bool:
-        return self.rules.mounted and not self.capabilities.other_folder
+        return self.limits.mounted and not self.capabilities.other_folder
 
     @property
     def scrubs(self) -> bool:
@@ -76,12 +76,12 @@ class StoreView:
     def restore_seconds(self, file: SlotFile) -> float:
         if file.name in self.catalogue.files:
             return self.backend.restore_seconds(file.size)
-        kept = file.checkpoints[: self.rules.capacity if self.mounted else None]
+        kept = file.checkpoints[: self.limits.capacity if self.mounted else None]
         return self.backend.restore_seconds(self.group.sizes.expected(file.tokens, kept))
 
     def writes(self, draft: SlotFile) -> int:
         """Bound the bytes that a save writes, with those that thinning moves."""
-        moved = min(self.rules.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
+        moved = min(self.limits.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
         return draft.size + moved
 
     def worth_saving(self, held: Entry) -> SlotFile | None:
@@ -89,7 +89,7 @@ class StoreView:
 
         The engine's prompt cache is not counted on: what has gone there can no longer be saved, and may be dropped.
         """
-        if self.store.paused or not self.rules.capacity or (draft := self.draft(held)) is None:
+        if self.store.paused or not self.limits.capacity or (draft := self.draft(held)) is None:
             return None
         older, covered = self.catalogue.backing(self.group.id, draft.entry)
         unsaved = draft.entry.length - covered

@@ -124,7 +124,7 @@ class LlamaCpp(Engine):
             props=props,
         )
 
-    async def load(self, part: str, *, insist: bool) -> None:
+    async def load_model(self, part: str, *, insist: bool) -> None:
         """Read the model's /props. The router queues that as it would a request, until the model is loaded."""
         query = {"model": part} | ({"autoload": "true"} if insist else {})
         answer = await self.client.call(f"/props?{urlencode(query)}")
