@@ -155,12 +155,15 @@ def _contenders(chosen: dict[str, Any], machine: Machine) -> list[Contender]:
 
 
 def _row(contender: Contender, result: Result, *, tokens: int, least: int) -> dict[str, Any]:
-    rules, label = contender.rules, f"Milepost {contender.router}" if contender.router in STEERING else contender.router
-    store = {"policy": rules.policy, "budget": rules.budget} if contender.router == "store" else {}
+    limits, label = (
+        contender.limits,
+        f"Milepost {contender.router}" if contender.router in STEERING else contender.router,
+    )
+    store = {"policy": limits.policy, "budget": limits.budget} if contender.router == "store" else {}
     return {
         "backends": contender.backends,
         "router": contender.router,
-        "label": label + (f", {rules.policy}, {show_size(rules.budget)}" if store else ""),
+        "label": label + (f", {limits.policy}, {show_size(limits.budget)}" if store else ""),
         **store,
         **asdict(result),
         "reuse": 1 - result.read / tokens,
