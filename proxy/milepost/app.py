@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import structlog
 
 from milepost.admin.key_file import ensure_key
 from milepost.admin.server import Admin
 from milepost.config import Settings
+from milepost.config.errors import ConfigError
+from milepost.config.settings import OPTIONS, is_loopback
 from milepost.engines.client import open_sessions
 from milepost.fleet.health import Monitor
 from milepost.fleet.membership import Membership
@@ -25,7 +28,9 @@ from milepost.gateway.handler import Handler
 from milepost.gateway.recording import Recorder
 from milepost.gateway.server import listening
 from milepost.gateway.tenancy import Tenancy
+from milepost.gateway.tls import Tls, load_certificate
 from milepost.gateway.traffic import Traffic
+from milepost.gateway.waiting import POLL_SECONDS, is_ready
 from milepost.metrics import Metrics
 from milepost.private_files import writing
 from milepost.prompts import Identifier
@@ -37,6 +42,7 @@ from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
 from milepost.store.limits import StoreLimits
+from milepost.store.planner import Job
 from milepost.store.store import CheckpointStore
 
 log = structlog.get_logger()
@@ -44,21 +50,78 @@ log = structlog.get_logger()
 WORKERS = 4
 
 
+# These are built into the port, the state or the connections to the backends.
+NEED_A_RESTART = frozenset(
+    {"host", "port", "tokenizer", "steer", "state-dir", "checkpoint-dir", "record", "max-chains"}
+    | {"redis", "redis-prefix", "redis-timeout", "claim-period", "connect-timeout", "idle-timeout"}
+)
+
+
 @dataclass(frozen=True, slots=True)
 class Proxy:
     url: str
     context: Context
+    membership: Membership
+    tls: Tls | None
 
     async def ready(self) -> None:
         """Wait until every backend has been probed once, and the other replicas have been heard."""
         await self.context.warm.wait()
 
+    async def backend_up(self) -> None:
+        """Wait until a backend can serve."""
+        await self.ready()
+        while not is_ready(self.context.fleet):  # noqa: ASYNC110 - the probes that change this are polls themselves
+            await asyncio.sleep(POLL_SECONDS)
+
+    def note_engine_exit(self) -> None:
+        """Forget the backends' caches now, since a quick restart could fall between two probes."""
+        for backend in list(self.context.fleet.backends.values()):
+            self.context.monitor.unreachable(backend, ConnectionRefusedError("its process has ended"))
+
+    async def reconfigure(self, new: Settings) -> tuple[list[str], list[str]]:
+        """Take new settings, and return the keys that changed and those that need a restart.
+
+        Raises ConfigError, and then changes nothing.
+        """
+        old, fixed = self.context.settings, NEED_A_RESTART
+        if old.guarded and not new.guarded and old.host != new.host and not is_loopback(old.host):
+            raise ConfigError(f"clients would need no key on {old.host}, since a new host needs a restart")
+        certificate = await asyncio.to_thread(load_certificate, new)
+        new = await _with_admin_key(new, old.state_dir)
+        if self.tls and certificate:
+            self.tls.current = certificate
+        else:
+            fixed |= {"tls-cert", "tls-key"}
+        changed = [option for option in OPTIONS if getattr(old, option.field) != getattr(new, option.field)]
+        live = [option for option in changed if option.key not in fixed]
+        self.update(**{option.field: getattr(new, option.field) for option in live})
+        return [option.key for option in live], [option.key for option in changed if option.key in fixed]
+
+    def update(self, **fields: object) -> None:
+        """Change the shared settings in one step, and tell the parts that have derived something from them."""
+        context, settings = self.context, self.context.settings
+        if all(getattr(settings, name) == value for name, value in fields.items()):
+            return
+        for name, value in fields.items():
+            setattr(settings, name, value)
+        context.queue.configure(settings)
+        self.membership.follow()
+        if (store := context.state.ledger.store) and context.maintenance:
+            store.rules = store_limits(settings)
+            for backend in context.fleet.serving(None) if store.catalogue.size > store.rules.budget else ():
+                context.maintenance.soon(backend, Job.PURGE)
+
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[Proxy]:
-    """Run the proxy for the length of the block. Raises OSError if the port cannot be bound."""
-    if settings.guarded and settings.admin_key is None:
-        settings = replace(settings, admin_key=await asyncio.to_thread(ensure_key, settings.state_dir))
+async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIterator[Proxy]:
+    """Run the proxy for the length of the block. Raises ConfigError, or OSError if the port cannot be bound.
+
+    With an `own_folder`, which no other Milepost uses, its state is kept there and found again under any port.
+    """
+    certificate = await asyncio.to_thread(load_certificate, settings)
+    tls = Tls(certificate) if certificate else None
+    settings = await _with_admin_key(settings, settings.state_dir)
     clock, metrics, warm = time.time, Metrics(), asyncio.Event()
     async with AsyncExitStack() as stack:
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
@@ -66,7 +129,7 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
         sessions = await stack.enter_async_context(open_sessions(settings.connect_timeout, settings.idle_timeout))
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         stack.callback(fleet.close)
-        state = await stack.enter_async_context(_state(settings, fleet, clock))
+        state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
         queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics)
         maintenance = StoreMaintenance(settings, fleet, steering, executor, clock) if state.ledger.store else None
 
@@ -111,26 +174,37 @@ async def serving(settings: Settings) -> AsyncIterator[Proxy]:
             work.append(partial(suggest_store, fleet, warm))
         # Last in, so that everything else keeps running while it drains.
         handler = Handler(context, Admin(context).handle)
-        url = await stack.enter_async_context(listening(settings, handler, context.traffic))
+        url = await stack.enter_async_context(listening(settings, handler, context.traffic, tls=certificate))
         _announce(url, settings)
         tasks += [asyncio.create_task(each()) for each in work]
-        yield Proxy(url, context)
+        yield Proxy(url, context, membership, tls)
+
+
+async def _with_admin_key(settings: Settings, folder: Path | None) -> Settings:
+    """Return a copy, with an admin key if clients need a key."""
+    key = settings.admin_key
+    if settings.guarded and key is None:
+        key = await asyncio.to_thread(ensure_key, folder)
+    return replace(settings, admin_key=key)
 
 
 @asynccontextmanager
-async def _state(settings: Settings, fleet: Fleet, clock: Callable[[], float]) -> AsyncIterator[State]:
+async def _state(
+    settings: Settings, fleet: Fleet, clock: Callable[[], float], *, own_folder: Path | None
+) -> AsyncIterator[State]:
+    folder, port = (own_folder, 0) if own_folder else (settings.state_dir, settings.port)
     async with AsyncExitStack() as stack:
         store = CheckpointStore(store_limits(settings)) if settings.steer == "store" else None
-        if store and settings.state_dir:
-            file = CatalogueFile(settings.state_dir, settings.port, [each.name for each in settings.backends])
+        if store and folder:
+            file = CatalogueFile(folder, port, [each.name for each in settings.backends])
             await stack.enter_async_context(catalogue_kept(store, file, lambda: fleet.backends))
         ledger = Ledger(settings.max_chains * len(settings.backends), store)
         state = State(ledger, clock)
         if settings.redis:
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
-        if settings.state_dir:
-            await stack.enter_async_context(overrides_kept(state, settings.state_dir, settings.port))
-            await stack.enter_async_context(responses_kept(ledger, settings.state_dir, settings.port))
+        if folder:
+            await stack.enter_async_context(overrides_kept(state, folder, port))
+            await stack.enter_async_context(responses_kept(ledger, folder, port))
         yield state
 
 

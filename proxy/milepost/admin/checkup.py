@@ -12,6 +12,7 @@ from milepost.admin.advice import SAME_FOLDER, advice
 from milepost.admin.key_file import FILE_NAME, find_key
 from milepost.config import Settings
 from milepost.config.backend_url import DNS
+from milepost.config.errors import ConfigError
 from milepost.config.settings import is_loopback
 from milepost.core.protocols import SlotFolder, StepFailed
 from milepost.core.slot_files import Capabilities, CompatGroup
@@ -21,6 +22,7 @@ from milepost.engines.probe import probe
 from milepost.fleet.discovery import look_up
 from milepost.fleet.pools import Backend, Fleet, Health
 from milepost.fleet.store_probe import OTHER_FOLDER, mounted_folder, probe_files
+from milepost.gateway.tls import load_certificate
 from milepost.prompts import Identifier
 from milepost.state.redis.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
@@ -81,6 +83,10 @@ def _settings(settings: Settings) -> list[Check]:
     checks = [Check("ok", "config", f"{len(settings.backends)} backend(s), --steer {settings.steer}")]
     if settings.admin_key is None:
         checks += _admin_key(settings)
+    try:
+        load_certificate(settings)
+    except ConfigError as mistake:
+        checks.append(Check("problem", "config", str(mistake)))
     if settings.state_dir and not _can_create(settings.state_dir):
         checks.append(
             Check("problem", "config", f"cannot write in {settings.state_dir}", "Choose another --state-dir.")

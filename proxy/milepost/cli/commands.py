@@ -11,6 +11,7 @@ from milepost.logs import escape
 
 # Each is a module of this package with a `run(arguments) -> int`, imported only when called.
 COMMANDS = {
+    "run": "start llama-server, vLLM or mlx-lm, and serve in its place",
     "serve": "run the proxy in front of your inference servers",
     "demo": "compare Milepost with round robin on simulated engines; needs no GPU",
     "doctor": "check the settings and backends, and name the engine flags that would help",
@@ -31,6 +32,7 @@ options:
   --version   show the version
 
 examples:
+  milepost run -- llama-server -m model.gguf
   milepost demo
   milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081"""
 

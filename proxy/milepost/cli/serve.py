@@ -1,27 +1,22 @@
 """`milepost serve`."""
 
-import gc
+import asyncio
 import os
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
-from urllib.parse import urlencode
+from functools import partial
 
-import structlog
 import uvloop
 
-from milepost import logs
 from milepost.cli.flags import read_flags
-from milepost.cli.running import binding, stop_signal
+from milepost.cli.service import Service, start_log
 from milepost.cli.settings import read_settings
 from milepost.config import Settings
 from milepost.config.settings import CONFIG, OPTIONS
 
-YOUNG_OBJECTS = 5000  # between collections
-
 EPILOG = """\
 Each flag is also a variable (--max-body is MILEPOST_MAX_BODY; lists are
 comma-separated) and a key in the config file (max-body = "64MiB"). A flag
-beats a variable, which beats the file.
+beats a variable, which beats the file. SIGHUP reads the file again.
 
 examples:
   milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081
@@ -42,31 +37,16 @@ def parse(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
 
 def run(arguments: Sequence[str]) -> int:
     settings, warnings = parse(arguments)
-    logs.configure(settings.log_level, settings.log_format)
-    for warning in warnings:
-        structlog.get_logger().warning(warning)
-    uvloop.run(_serve(settings))
+    start_log(settings, warnings)
+    uvloop.run(_serve(settings, arguments))
     return 0
 
 
-def dashboard_link(url: str, key: str) -> str:
-    """Return a link that opens the dashboard on this machine. A browser sends its fragment to no server."""
-    local = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    return f"{local}/admin/#{urlencode({'key': key})}"
-
-
-async def _serve(settings: Settings) -> None:
-    from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
-
-    stop = stop_signal()
-    async with AsyncExitStack() as stack:
-        with binding(settings):
-            proxy = await stack.enter_async_context(serving(settings))
-        if proxy.context.settings.admin_key and settings.admin_key is None:
-            with suppress(OSError):  # the log goes to stderr, and never has the key
-                print(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}", flush=True)
-        # What start-up made lives for good, and a request's objects are freed by their counts.
-        gc.freeze()
-        gc.set_threshold(YOUNG_OBJECTS)
-        await stop.wait()
-        structlog.get_logger().info("stopping")
+async def _serve(settings: Settings, arguments: Sequence[str]) -> None:
+    service = Service(partial(parse, arguments))
+    async with service.serving(settings) as proxy:
+        waits = [asyncio.create_task(service.stop.wait()), asyncio.create_task(proxy.ready())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if not service.stop.is_set():
+            service.ready()
+            await service.stop.wait()

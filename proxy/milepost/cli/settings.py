@@ -13,10 +13,12 @@ from milepost.config.settings import BACKEND, CONFIG, OPTIONS, is_loopback
 from milepost.engines.settings import read_backends
 
 
-def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+def read_settings(
+    flags: Mapping[str, object], environ: Mapping[str, str], defaults: Mapping[str, object] | None = None
+) -> tuple[Settings, list[str]]:
     """Give the settings, and warnings that must wait until the settings have configured the log."""
     warnings: list[str] = []
-    sources = _sources(flags, environ, warnings)
+    sources = [*_sources(flags, environ, warnings), Source(defaults or {}, lambda option: option.flag, warnings)]
     fields: dict[str, Any] = {}
     for option in OPTIONS:
         if giving := [source for source in sources if option.key in source.values]:
@@ -31,21 +33,21 @@ def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tu
         raise ConfigError("--tenant: each tenant needs a key of its own, which is not --api-key either")
     if fields.get("admin_key") in keys:
         raise ConfigError("--admin-key: the admin API needs a key of its own, which no client has")
-    settings = Settings(**{"state_dir": _state_home(environ) / "milepost", **fields})
+    settings = Settings(**{"state_dir": _state_dir(environ), **fields})
     if not settings.guarded and not is_loopback(settings.host):
         warnings.append(f"anyone who can reach {settings.host}:{settings.port} can use the backends; set --api-key")
     return settings, warnings
 
 
-def read_admin_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[str | None, Path]:
-    """Return the admin key and the state folder that `milepost serve` would have with these flags."""
+def read_admin_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """Return the settings by which the admin API of `milepost serve` is reached, and defaults for the others."""
     sources = _sources(flags, environ, [])
-    fields: dict[str, Any] = {"admin_key": None, "state_dir": _state_home(environ) / "milepost"}
+    fields: dict[str, Any] = {"admin_key": None, "state_dir": _state_dir(environ), "tls_cert": None}
     for option in OPTIONS:
         giving = [source for source in sources if option.key in source.values]
         if giving and option.field in fields:
             fields[option.field] = giving[0].read(option)
-    return fields["admin_key"], fields["state_dir"]
+    return Settings(**fields)
 
 
 def _sources(flags: Mapping[str, object], environ: Mapping[str, str], warnings: list[str]) -> list[Source]:
@@ -55,9 +57,14 @@ def _sources(flags: Mapping[str, object], environ: Mapping[str, str], warnings: 
     return sources
 
 
-def _state_home(environ: Mapping[str, str]) -> Path:
-    given = Path(environ.get("XDG_STATE_HOME", ""))  # the specification says to ignore a relative one
-    return given if given.is_absolute() else Path(expanduser("~/.local/state"))  # noqa: PTH111 - Path's may raise
+def user_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path:
+    """Return one of the XDG base folders."""
+    given = Path(environ.get(variable, ""))  # the specification says to ignore a relative one
+    return given if given.is_absolute() else Path(expanduser(usual))  # noqa: PTH111 - Path's may raise
+
+
+def _state_dir(environ: Mapping[str, str]) -> Path:
+    return user_folder(environ, "XDG_STATE_HOME", "~/.local/state") / "milepost"
 
 
 def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:

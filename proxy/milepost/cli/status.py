@@ -1,10 +1,13 @@
 """`milepost status` prints what the dashboard shows."""
 
 import asyncio
+import hashlib
 import json
 import os
 import socket
+import ssl
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,7 +31,8 @@ WHERE = Option("url", URL, "where Milepost listens")
 PORT = Option("port", integer(1, 65535), "its port, in place of the one in --url")
 JSON = Option("json", BOOLEAN, "print the admin API's own answers")
 STATE_DIR = Option("state-dir", DIRECTORY, "the state folder with the admin key that Milepost made")
-CONFIG = Option("config", FILE, "the config file of `milepost serve`, for its admin-key or state-dir")
+TLS_CERT = Option("tls-cert", FILE, "its certificate: use HTTPS, and trust that one alone")
+CONFIG = Option("config", FILE, "its config file, for its admin-key, state-dir or tls-cert")
 
 DEFAULTS = {"url": "http://127.0.0.1:8800"}
 PARTS = {
@@ -44,16 +48,20 @@ TRACK = 32  # characters
 
 def run(arguments: Sequence[str]) -> int:
     description = "Show a running Milepost's backends, chains, misses and findings."
-    options = (WHERE, PORT, ADMIN_KEY, STATE_DIR, CONFIG, JSON)
+    options = (WHERE, PORT, ADMIN_KEY, STATE_DIR, TLS_CERT, CONFIG, JSON)
     given = read_flags(arguments, options, prog="milepost status", description=description)
     flags = Source({**DEFAULTS, "json": False, **given}, lambda option: option.flag, [])
     url, key = flags.read(WHERE), admin_key(flags)
     if PORT.key in given:
         url = str(yarl.URL(url).with_port(flags.read(PORT)))
-    if key is None and is_this_machine(url):  # a key that was not given for this call is sent to no other host
-        configured, folder = read_admin_settings(given, os.environ)
-        key = configured or find_key(folder)
-    found = asyncio.run(_fetch(url, key))
+    certificate = flags.read(TLS_CERT) if TLS_CERT.key in given else None
+    if is_this_machine(url):  # a key that was not given for this call is sent to no other host
+        own = read_admin_settings(given, os.environ)
+        key = key or own.admin_key or (find_key(own.state_dir) if own.state_dir else None)
+        certificate = own.tls_cert
+    if certificate:
+        url = str(yarl.URL(url).with_scheme("https"))
+    found = asyncio.run(_fetch(url, key, _pinned(certificate) if certificate else True))
     if flags.read(JSON):
         print(json.dumps(found, indent=2))
     else:
@@ -75,12 +83,24 @@ def is_this_machine(url: str) -> bool:
     return True
 
 
-async def _fetch(url: str, key: str | None) -> dict[str, Any]:
+def _pinned(path: Path) -> aiohttp.Fingerprint:
+    """Trust the first certificate of a file, whoever signed it. It may not name the address that is called."""
+    try:
+        text = path.read_text(errors="replace")
+        first = text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
+        return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(first)).digest())
+    except OSError as error:
+        raise ConfigError(f"--tls-cert: cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"--tls-cert: {path} holds no PEM certificate") from None
+
+
+async def _fetch(url: str, key: str | None, trust: aiohttp.Fingerprint | bool) -> dict[str, Any]:
     found, headers = {}, {"Authorization": f"Bearer {key}"} if key else {}
     try:
         async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as http:
             for name, path in PARTS.items():
-                async with http.get(f"{url}/admin/{path}", allow_redirects=False) as response:
+                async with http.get(f"{url}/admin/{path}", allow_redirects=False, ssl=trust) as response:
                     body = found[name] = await response.json()
                 if response.status == 401:
                     raise ConfigError(f"{url} needs its admin key; give --admin-key, or its --state-dir")
@@ -88,6 +108,10 @@ async def _fetch(url: str, key: str | None) -> dict[str, Any]:
                     raise ConfigError(str(body["error"]["message"]))
                 if ("timeline" if name == "stats" else "items") not in body:
                     raise LookupError(name)
+    except (aiohttp.ClientConnectorCertificateError, aiohttp.ServerFingerprintMismatch):
+        raise ConfigError(f"{url} has a certificate that is not trusted; give it as --tls-cert") from None
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientConnectorSSLError):
+        raise ConfigError(f"{url} closed the connection; give --tls-cert if, and only if, it serves HTTPS") from None
     except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
         raise ConfigError(f"{url} does not answer like Milepost; check --url") from None
     except (aiohttp.ClientError, TimeoutError):

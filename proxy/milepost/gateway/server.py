@@ -4,6 +4,7 @@ import asyncio
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from ssl import SSLContext
 from time import monotonic
 from typing import Any
 
@@ -71,23 +72,22 @@ class Server(web.Server):
         self,
         handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
         *,
-        header_timeout: float,
+        settings: Settings,
         file_limit: int,
         **options: Any,
     ) -> None:
         super().__init__(handle, handler_cancellation=True)  # a client that leaves takes its upstream request with it
         self._options = options
-        self._header_timeout = header_timeout
+        self._settings = settings
         self._most_files = file_limit - SPARE_FILES
 
     def __call__(self) -> Connection:
         return Connection(self, loop=asyncio.get_running_loop(), **self._options)
 
     async def watch(self) -> None:
-        tick = min(LONGEST_TICK, self._header_timeout / TICKS_IN_A_LIMIT)
         now = monotonic()
         while True:
-            await asyncio.sleep(tick)
+            await asyncio.sleep(min(LONGEST_TICK, self._settings.client_timeout / TICKS_IN_A_LIMIT))
             # Judged as of the sweep before, so that what arrived while the loop was behind has been read since.
             self._sweep(now)
             now = monotonic()
@@ -99,7 +99,7 @@ class Server(web.Server):
         if excess > 0:
             waiting.sort(key=lambda each: (each.due_since is None, each.last_request))
         for each in waiting:
-            late = each.due_since is not None and now - each.due_since >= self._header_timeout
+            late = each.due_since is not None and now - each.due_since >= self._settings.client_timeout
             if late or (excess > 0 and now - (each.due_since or each.last_request) >= SHORTEST_WAIT):
                 each.force_close()
                 excess -= 1
@@ -107,12 +107,16 @@ class Server(web.Server):
 
 @asynccontextmanager
 async def listening(
-    settings: Settings, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], traffic: Traffic
+    settings: Settings,
+    handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+    traffic: Traffic,
+    *,
+    tls: SSLContext | None = None,
 ) -> AsyncIterator[str]:
     """Open the port and give its URL, or raise OSError. Leaving drains the requests in progress."""
     server = Server(
         handle,
-        header_timeout=settings.client_timeout,
+        settings=settings,
         file_limit=raise_file_limit(),
         access_log=None,
         auto_decompress=False,
@@ -124,8 +128,8 @@ async def listening(
     await runner.setup()
     sweeps = [asyncio.create_task(traffic.watch()), asyncio.create_task(server.watch())]
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
-        yield str(URL.build(scheme="http", host=settings.host, port=runner.addresses[0][1]))
+        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
+        yield str(URL.build(scheme="https" if tls else "http", host=settings.host, port=runner.addresses[0][1]))
         await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
     finally:
         for sweep in sweeps:

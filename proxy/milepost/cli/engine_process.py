@@ -1,0 +1,45 @@
+"""Run an engine as a child process that cannot outlive Milepost."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from milepost.config.errors import ConfigError, quoted
+
+STOP_SECONDS = 5.0  # between SIGTERM and SIGKILL
+# The pipe closes however Milepost ends, and `kill 0` reaches the whole process group, grandchildren included.
+GUARD = ("/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0")
+
+
+class EngineProcess:
+    """The engine, in a process group of its own, so that Ctrl-C does not stop it before its slots are saved.
+
+    A shell leads that group and kills it when Milepost is gone. Linux has a signal for a parent's death, but macOS has
+    none, and it would not reach a router's children. The engine writes to Milepost's own stdout and stderr.
+    """
+
+    def __init__(self, words: Sequence[str], environ: Mapping[str, str]) -> None:
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, env={}, process_group=0)
+        try:
+            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, env=environ, process_group=self._guard.pid)
+        except OSError as error:
+            self._guard.communicate()
+            raise ConfigError(f"cannot run {quoted(words[0])}: {error.strerror}") from None
+        self._process = process
+        self.exited = asyncio.create_task(asyncio.to_thread(process.wait))  # gives the status, negative for a signal
+
+    async def stop(self) -> None:
+        """End the engine if it still runs, and whatever it has started."""
+        with suppress(ProcessLookupError):
+            self._process.terminate()
+        try:
+            await asyncio.wait([self.exited], timeout=STOP_SECONDS)
+        finally:
+            if self._guard.returncode is None:  # once it has been reaped, its number may be another's
+                with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+                    os.killpg(self._guard.pid, signal.SIGKILL)
+        await asyncio.to_thread(self._guard.communicate)
+        await self.exited

@@ -1,0 +1,124 @@
+"""Run the proxy as a service: read the settings again on SIGHUP, and tell systemd how it stands."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlencode
+
+import structlog
+
+from milepost import logs
+from milepost.cli.running import binding, stop_signal
+from milepost.config import Settings
+from milepost.config.errors import ConfigError
+
+if TYPE_CHECKING:
+    from milepost.app import Proxy
+
+log = structlog.get_logger()
+
+YOUNG_OBJECTS = 5000  # between collections
+
+ReadSettings = Callable[[], tuple[Settings, list[str]]]  # with warnings; it blocks, and raises ConfigError
+
+
+def start_log(settings: Settings, warnings: Sequence[str]) -> None:
+    logs.configure(settings.log_level, settings.log_format)
+    for warning in warnings:
+        log.warning(warning)
+
+
+def notify_systemd(message: str) -> None:
+    """Send a message as sd_notify does, if systemd has asked for them."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.setblocking(False)
+            sender.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)
+
+
+def local_url(url: str) -> str:
+    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
+def dashboard_link(url: str, key: str) -> str:
+    """Return a link that opens the dashboard on this machine. A browser sends its fragment to no server."""
+    return f"{local_url(url)}/admin/#{urlencode({'key': key})}"
+
+
+def say(text: str) -> None:
+    """Print on stdout, apart from the log, which goes to stderr and never has a key."""
+    with suppress(OSError):
+        print(text, flush=True)
+
+
+class Service:
+    """Takes over the signals as soon as it is made, so that none ends the process while it starts."""
+
+    def __init__(self, read: ReadSettings) -> None:
+        self.stop = stop_signal()
+        self._read = read
+        self._reload_due = asyncio.Event()
+        self._ready = False
+        self._had_terminal = os.isatty(logs.STDERR)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
+
+    @asynccontextmanager
+    async def serving(self, settings: Settings, own_folder: Path | None = None) -> AsyncIterator["Proxy"]:
+        from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
+
+        async with AsyncExitStack() as stack:
+            with binding(settings):
+                proxy = await stack.enter_async_context(serving(settings, own_folder))
+            if proxy.context.settings.admin_key and settings.admin_key is None:
+                say(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}")
+            # What start-up made lives for good, and a request's objects are freed by their counts.
+            gc.freeze()
+            gc.set_threshold(YOUNG_OBJECTS)
+            stack.callback(asyncio.create_task(self._reload_when_asked(proxy)).cancel)
+            yield proxy
+            log.info("stopping")
+            notify_systemd("STOPPING=1")
+
+    def ready(self) -> None:
+        self._ready = True
+        notify_systemd("READY=1")
+
+    def _on_hangup(self) -> None:
+        """Tell a terminal that has been closed, after which nobody could press Ctrl-C, from a request to reload."""
+        if self._had_terminal and not os.isatty(logs.STDERR):
+            self.stop.set()
+        else:
+            self._reload_due.set()
+
+    async def _reload_when_asked(self, proxy: "Proxy") -> None:
+        while True:
+            await self._reload_due.wait()
+            self._reload_due.clear()
+            if self._ready:
+                notify_systemd(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                await self._reload(proxy)
+            except ConfigError as mistake:
+                log.error("the new settings are bad, so the old ones stay", cause=str(mistake))
+            except Exception:
+                log.exception("the settings could not be reloaded")
+            if self._ready:
+                self.ready()
+
+    async def _reload(self, proxy: "Proxy") -> None:
+        settings, warnings = await asyncio.to_thread(self._read)
+        applied, postponed = await proxy.reconfigure(settings)
+        if {"log-level", "log-format"} & {*applied}:
+            await asyncio.to_thread(logs.configure, settings.log_level, settings.log_format)
+        for warning in warnings:
+            log.warning(warning)
+        if postponed:
+            log.warning("some new settings need a restart", settings=postponed)
+        log.info("settings reloaded", changed=applied)
