@@ -11,7 +11,8 @@ import pytest
 from milepost.admin.checkup import checkup
 from milepost.admin.key_file import ensure_key, find_key
 from milepost.cli import status
-from milepost.cli.serve import dashboard_link, parse
+from milepost.cli.serve import parse
+from milepost.cli.service import dashboard_link
 from milepost.config import BackendSettings, Settings, Tenant
 from milepost.config.errors import ConfigError
 from rig.engines import PagedCache, PlainEngine, SglangEngine, VllmEngine

@@ -103,13 +103,14 @@ async def _send(context: Context, call: Call, fields: Mapping[str, Any], request
     if (key := tenant.key if tenant else context.settings.api_key) is None and context.settings.guarded:
         raise ProxyError(400, "tenant_needed", "Name the tenant to warm it for, as in ?tenant=NAME.")
     host, port, *_ = call.request.get_extra_info("sockname")
-    url = URL.build(scheme="http", host=host, port=port, path=call.query.path)
+    url = URL.build(scheme=call.request.scheme, host=host, port=port, path=call.query.path)
     headers = {"x-request-id": request, "Content-Type": "application/json"}
     headers |= {"Authorization": f"Bearer {key}"} if key else {}
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
-            http.post(url, data=msgspec.json.encode(fields), headers=headers) as response,
+            # This is its own socket, which the certificate need not name.
+            http.post(url, data=msgspec.json.encode(fields), headers=headers, ssl=False) as response,
         ):
             said = (await response.text(errors="replace"))[:500]
     except NETWORK_ERRORS as error:

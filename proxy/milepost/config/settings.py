@@ -92,8 +92,10 @@ class BackendSettings:
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Settings:
+    """All parts of a running proxy share one, which a reload changes in place. So read a setting where it is used."""
+
     backends: tuple[BackendSettings, ...] = setting(
         (), URL, "An inference server. See [Backend URLs](#backend-urls).", key="backend", unset="required"
     )
@@ -103,6 +105,8 @@ class Settings:
         "The address to listen on. Any but loopback draws a warning unless clients need a key.",
     )
     port: int = setting(8800, integer(0, 65535), "The port to listen on; `0` takes a free one.")
+    tls_cert: Path | None = setting(None, FILE, "Serve [HTTPS](deployment.md#tls) with this PEM certificate chain.")
+    tls_key: Path | None = setting(None, FILE, "Its private key, unencrypted.", unset="in the certificate's file")
     tokenizer: str = setting(
         "auto",
         Kind("SPEC", read_tokenizer),
@@ -197,6 +201,11 @@ class Settings:
         60.0,
         SECONDS_OR_ZERO,
         "The longest that a conversation [waits for room](scheduling.md#admission) in a full cache; `0` is no wait.",
+    )
+    backend_wait: float = setting(
+        0.0,
+        SECONDS_OR_ZERO,
+        "The longest that a request waits while no backend is up. `milepost run` makes it 30 minutes.",
     )
     client_timeout: float = setting(
         120.0, SECONDS, "How long a client may [stall its request](api.md#limits) or leave its answer unread."

@@ -15,6 +15,7 @@ from milepost.core.protocols import Keep, Mirror, SlotDriver
 from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.client import BackendClient
+from milepost.engines.launch import Launcher
 from milepost.engines.routes import Routes
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
@@ -70,6 +71,7 @@ class Engine:
 
     name: ClassVar[str]
     options_type: ClassVar[Any] = NoOptions  # a dataclass of `setting`s: its keys in a [[backend]] table
+    launcher: ClassVar[type[Launcher] | None] = None  # its command line, if `milepost run` can start it
     routes = Routes()
     always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
     reserves_output = False  # it refuses a request whose prompt and limit on output together exceed its context

@@ -12,6 +12,7 @@ from milepost.core.request import Loss, RoutingRequest
 from milepost.engines.base import BackendInfo, Card, Engine, Fields
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
+from milepost.engines.mlx_lm_launch import MlxLmLauncher
 
 PATHS = frozenset({"/v1/chat/completions", "/chat/completions", "/v1/completions"})
 ASSISTANT, USER, SYSTEM = range(3)
@@ -28,6 +29,7 @@ class MlxLmOptions:
 
 class MlxLm(Engine):
     name = "mlx-lm"
+    launcher = MlxLmLauncher
     options_type = MlxLmOptions
     options: MlxLmOptions
 

@@ -9,6 +9,7 @@ from milepost.engines.base import BackendInfo, Card, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import PagedEngine, port, tokenizer_props
 from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
+from milepost.engines.vllm_launch import VllmLauncher
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
@@ -18,6 +19,7 @@ _REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,
 
 class Vllm(PagedEngine):
     name = "vllm"
+    launcher = VllmLauncher
     routes = Routes(
         STANDARD | TOKENIZE | SCORING,
         plain_reads("/version", "/ping", "/tokenizer_info", "/docs", "/openapi.json"),

@@ -240,6 +240,7 @@ class Monitor:
         if health == backend.health:
             return
         backend.health = health
-        say = log.info if _is_sound(backend) else log.warning
+        starting = self._settings.backend_wait and not backend.answered
+        say = log.info if _is_sound(backend) or starting else log.warning
         say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
         self._changed()

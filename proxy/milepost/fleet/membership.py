@@ -22,8 +22,7 @@ class Membership:
     def __init__(
         self, settings: Settings, fleet: Fleet, state: State, monitor: Monitor, sessions: ClientSessions
     ) -> None:
-        self._configured = {backend.name: backend for backend in settings.backends}
-        self._lookup_interval = settings.probe_interval
+        self._settings = settings
         self._discoveries: dict[str, Discovery] = {}
         self._fleet = fleet
         self._state = state
@@ -33,10 +32,14 @@ class Membership:
         self._tasks: set[asyncio.Task[None]] = set()
         self._revision: object = None
 
+    @property
+    def _configured(self) -> dict[str, BackendSettings]:
+        return {backend.name: backend for backend in self._settings.backends}
+
     def follow(self) -> None:
         """Add, remove and drain backends. It is cheap while nothing has changed."""
         overrides = self._state.ledger.overrides
-        revision = overrides.revision, self._monitor.parts_revision
+        revision = overrides.revision, self._monitor.parts_revision, self._settings.backends
         if revision == self._revision:
             return
         self._revision = revision
@@ -74,7 +77,7 @@ class Membership:
             self._discoveries.pop(name).task.cancel()
         for name, settings in self._configured.items():
             if settings.url.startswith(DNS) and name not in self._discoveries:
-                self._discoveries[name] = Discovery(settings, self._lookup_interval, self._addresses_changed)
+                self._discoveries[name] = Discovery(settings, self._settings.probe_interval, self._addresses_changed)
                 self._keep(self._discoveries[name].task)
         self._monitor.complete = all(each.backends is not None for each in self._discoveries.values())
 

@@ -89,7 +89,7 @@ def note_hung(context: Context, exchange: Exchange, backend: str) -> None:
 
 
 def unserved(exchange: Exchange) -> ProxyError:
-    if exchange.failure and exchange.failure.lost:
+    if exchange.tried and exchange.failure and exchange.failure.lost:
         return ProxyError(502, "backend_failed", f"Backend {exchange.tried[-1]} gave no answer ({exchange.failure}).")
     if owner := exchange.owner:
         message = f"That response is stored on backend {owner.name}, which is down. Send the whole conversation again."

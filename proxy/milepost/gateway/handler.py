@@ -21,6 +21,7 @@ from milepost.gateway.reading import read
 from milepost.gateway.relay import TemplateRefused, relay
 from milepost.gateway.routes import READS, Route
 from milepost.gateway.sockets import relay_socket
+from milepost.gateway.waiting import wait_to_retry
 from milepost.metrics import log_fault
 
 MOST_LOADS = 3  # of a request's model, which something else may keep unloading
@@ -32,7 +33,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     route = await read(context, exchange)
     if route in WITHOUT_A_MODEL:
         return await WITHOUT_A_MODEL[route](context, exchange)
-    while attempt := await _identify_and_choose(context, exchange):
+    while attempt := await _next_attempt(context, exchange):
         try:
             if route is Route.SOCKET:
                 return await relay_socket(context, exchange, attempt)
@@ -48,6 +49,14 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
         if not await may_retry(context, exchange, attempt.backend, exchange.failure):
             break
     raise unserved(exchange)
+
+
+async def _next_attempt(context: Context, exchange: Exchange) -> Attempt | None:
+    """If no backend is left, wait for one and start afresh, since it may come back with another model."""
+    while True:
+        attempt = await _identify_and_choose(context, exchange)
+        if attempt or not await wait_to_retry(context, exchange):
+            return attempt
 
 
 async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt | None:

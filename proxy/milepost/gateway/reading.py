@@ -24,6 +24,7 @@ from milepost.gateway.decompression import decompressed
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.headers import is_official_sdk
 from milepost.gateway.routes import READS, Route, classify, classify_socket, is_page, is_passed
+from milepost.gateway.waiting import wait_for_backend
 from milepost.prompts.bodies import read_integer
 from milepost_tokenizers.steps import sliced
 
@@ -65,6 +66,7 @@ async def read(context: Context, exchange: Exchange) -> Route:
             sdk = is_official_sdk(http.headers)
             exchange.events = expected_stream(exchange.dialect, exchange.fields, sdk, context.clock())
     await context.warm.wait()
+    await wait_for_backend(context, exchange)
     return route
 
 

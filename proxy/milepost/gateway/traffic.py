@@ -97,9 +97,9 @@ class Traffic:
             self._held[state.client] = total
 
     async def watch(self) -> None:
-        silence, patience = self._settings.heartbeat, self._settings.client_timeout
-        tick = min(LONGEST_TICK, min(silence or patience, patience) / TICKS_IN_A_LIMIT)
         while True:
+            silence, patience = self._settings.heartbeat, self._settings.client_timeout
+            tick = min(LONGEST_TICK, min(silence or patience, patience) / TICKS_IN_A_LIMIT)
             await asyncio.sleep(tick)
             now = self._clock()
             for exchange, state in list(self._requests.items()):

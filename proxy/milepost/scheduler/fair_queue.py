@@ -37,7 +37,7 @@ class FairQueue(Generic[_Place]):
     """Keeps the places in order for each backend and each client, so that no step walks a queue of thousands."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._length = 0
         self._arrivals = count()
         self._by_backend: dict[str, list[_Place]] = {}
@@ -70,7 +70,7 @@ class FairQueue(Generic[_Place]):
     def join(self, newcomer: _Place) -> _Place | None:
         """Add a place, and give whoever must leave a full queue: the last request of the client with the most."""
         ousted = None
-        if self._length >= self._capacity:
+        if self._length >= self.capacity:
             most = max(self._counts.values(), default=0)
             if most <= self._counts[newcomer.client] + 1:
                 return newcomer

@@ -48,13 +48,17 @@ class AdmissionQueue:
     def __init__(self, settings: Settings, state: State, clock: Callable[[], float], metrics: Metrics) -> None:
         self._state = state
         self._metrics = metrics
-        self._admission_wait = min(settings.admission_wait, settings.queue_timeout / 2)  # so that it fails no request
-        self._strategy = STRATEGIES[settings.strategy]
-        self._patience = settings.queue_timeout
         self._clock = clock
         self._queue = FairQueue[Waiter](settings.max_queue)
         self._by_backend = self._queue.by_backend
+        self.configure(settings)
         state.watch(self.notify)
+
+    def configure(self, settings: Settings) -> None:
+        self._admission_wait = min(settings.admission_wait, settings.queue_timeout / 2)  # so that it fails no request
+        self._strategy = STRATEGIES[settings.strategy]
+        self._patience = settings.queue_timeout
+        self._queue.capacity = settings.max_queue
 
     def __len__(self) -> int:
         return len(self._queue)

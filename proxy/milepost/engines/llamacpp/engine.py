@@ -23,6 +23,7 @@ from milepost.engines.client import NotLoaded
 from milepost.engines.llamacpp import isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
+from milepost.engines.llamacpp.launch import LlamaLauncher
 from milepost.engines.llamacpp.probe import probe_slot_files
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import ROUTES
@@ -67,6 +68,7 @@ class LlamaCpp(Engine):
     name = "llama.cpp"
     options_type = LlamaOptions
     options: LlamaOptions
+    launcher = LlamaLauncher
     routes = ROUTES
     always_answers = True
     old_build = False  # its files hold no checkpoints, and Messages drops `id_slot` and `cache_prompt`
