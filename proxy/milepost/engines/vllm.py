@@ -12,6 +12,7 @@ from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_num
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import PagedEngine, Rank, port, token_ids
 from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
+from milepost.engines.vllm_launch import VllmLauncher
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
@@ -29,6 +30,7 @@ _NO_ROUTE = (403, 404, 405)
 
 class Vllm(PagedEngine):
     name = "vllm"
+    launcher = VllmLauncher
     routes = Routes(
         STANDARD | TOKENIZE | SCORING,
         plain_reads("/version", "/ping", "/tokenizer_info", "/docs", "/openapi.json"),
