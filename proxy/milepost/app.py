@@ -109,8 +109,8 @@ class Proxy:
         context.queue.configure(settings)
         self.membership.follow()
         if (store := context.state.ledger.store) and context.maintenance:
-            store.rules = store_limits(settings)
-            for backend in context.fleet.serving(None) if store.catalogue.size > store.rules.budget else ():
+            store.limits = store_limits(settings)
+            for backend in context.fleet.serving(None) if store.catalogue.size > store.limits.budget else ():
                 context.maintenance.soon(backend, Job.PURGE)
 
 

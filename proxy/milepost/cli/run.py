@@ -142,6 +142,7 @@ async def _keep_to_budget(sidecar: Sidecar, proxy: "Proxy") -> None:
 def _welcome(sidecar: Sidecar, proxy: "Proxy") -> str:
     settings, url = proxy.context.settings, local_url(proxy.url)
     lines = ["", f"Milepost is serving at {url}/v1, with its dashboard at {url}/admin/"]
+    lines.append(f"To see it in a terminal: milepost status --url {url}")
     lines.append(f"It started the engine with: {' '.join(sidecar.command.added)}")
     if settings.steer == "store":
         size = f"{sidecar.budget / 1024**3:.3g} GiB" + " for all models together" * sidecar.shares_budget

@@ -64,7 +64,7 @@ class Sidecar:
         return self._launcher_type(Command(*self._as_typed))
 
     def _read(self) -> tuple[Settings, list[str]]:
-        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT}
+        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT, "port": self._launcher_type.default_port}
         if self._launcher_type.saves_slots:
             defaults["steer"] = "store"
             defaults["checkpoint-dir"] = str(self.folder.path)

@@ -99,6 +99,7 @@ class Launcher:
     reported: ClassVar[Mapping[str, Flag]] = {}  # by the key of the engine's option
     key_variable: ClassVar[str] = ""  # gives the engine a key without showing it to other users of the machine
     saves_slots: ClassVar[bool] = False
+    default_port: ClassVar[int] = 8080  # where its clients look if the command names none
 
     def __init__(self, command: Command) -> None:
         self.command = command

@@ -28,6 +28,7 @@ class VllmLauncher(Launcher):
     }
     refused = (Flag(("--uds",)), Flag(("--ssl-cert-reqs",)))
     key_variable = "VLLM_API_KEY"
+    default_port = 8000
 
     def model(self) -> str:
         return super().model() or next((word for word in self.command.arguments[1:2] if word[:1] != "-"), "")
