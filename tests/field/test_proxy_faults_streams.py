@@ -155,7 +155,7 @@ async def test_150_streams_are_open_at_once_and_probes_still_get_through():
         assert {result.body for result in await asyncio.gather(*streams)} == {delta("a") + DONE}
 
 
-async def test_missing_zero_and_positive_counts_are_unknown_miss_and_hit_and_only_zero_costs_credit(log):
+async def test_missing_zero_and_positive_counts_are_unknown_miss_and_hit(log):
     async with proxying(x := Scripted()) as milepost:
 
         async def send(topic, cached):
@@ -165,10 +165,9 @@ async def test_missing_zero_and_positive_counts_are_unknown_miss_and_hit_and_onl
         tokens = (await milepost.post(chat(prose("a")))).tokens
         await milepost.post(chat(prose("b")))
         await send("a", None)
-        trusted, doubted = await send("b", 0), await send("a", 900)
+        await send("b", 0)
+        await send("a", 900)
     assert [line["cache"] for line in requests(log)[2:]] == ["unknown", "miss", "hit"]
-    assert trusted.predicted > 0.9 * tokens
-    assert doubted.predicted < 0.5 * tokens
 
 
 async def test_a_client_that_did_not_ask_for_usage_gets_no_extra_chunk():

@@ -51,9 +51,9 @@ async def test_preserve_thinking_is_advised_only_for_a_template_that_has_it(has_
         messages = []
         for turn in range(3):
             messages.append(say("user", 300, f"task {turn}"))
-            await fleet.ask(messages, chat_template_kwargs={"preserve_thinking": False})
+            await fleet.send(messages, chat_template_kwargs={"preserve_thinking": False})
             messages += tool_round(1000, f"file {turn}", reasoning_content="Let me think. " * 50)
-            await fleet.ask(messages, chat_template_kwargs={"preserve_thinking": False})
+            await fleet.send(messages, chat_template_kwargs={"preserve_thinking": False})
         miss = (await admin(fleet, "GET", "requests?reread=true"))["items"][0]
         fixes = [miss["fix"], (await findings(fleet))["reasoning_dropped"]["fix"]]
     fixes += [record["fix"] for record in log if "fix" in record]

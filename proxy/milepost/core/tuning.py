@@ -11,7 +11,7 @@ the store, +7%).
 
 # What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
 # elsewhere stalls all and pushes others out. At 1: traces +18%.
-AFFINITY_QUEUE_WEIGHT = 0.1
+AFFINITY_QUEUE_WEIGHT = 0.05
 
 # The most by which a fuller backend multiplies a new session's price. At 1: traces +12%. With no such price: +21%.
 MOST_CROWDING = 2.0

@@ -114,12 +114,16 @@ def _price(
     if live:
         live.expire(outlook.now)
         live_share = live.share_of(capacity, request.prompt, outlook.parent)
+    # The fuller the cache, the more of a prefill is another session's loss, whichever slot it runs in. A session that
+    # stays in a cache of whole entries only replaces its own.
+    pushed_out = 0.0
+    if live_share and (moves or capacity.shares_prefixes):
+        pushed_out = live_share * (request.prompt.tokens - max([each.reuse for each in candidates]))
 
     for candidate, displaced in zip(candidates, _displaced_tokens(candidates, outlook), strict=True):
         uncached, crowds = request.prompt.tokens - candidate.reuse, 0.0
-        if (crowding or live_share) and not request.continues(candidate.source):
-            crowds = uncached * live_share  # the fuller the cache, the more of this prefill is another session's loss
-            crowds += crowding if moves and not candidate.restore else 0.0
+        if (crowding or pushed_out) and not request.continues(candidate.source):
+            crowds = pushed_out + (crowding if moves and not candidate.restore else 0.0)
         candidate.cost = Cost(
             wait=_wait_seconds(backend, candidate, request, blocked, outlook.now) + queue.seconds,
             prefill=uncached / rate,
