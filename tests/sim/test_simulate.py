@@ -140,8 +140,8 @@ def test_under_pressure_the_store_prefills_least_unless_its_budget_or_disk_is_to
     assert ample["written"] > 0 == others[-1]["written"]
     assert "2: round-robin" in [text.text for text in ElementTree.parse(tmp_path / "plot.svg").iter()]
 
-    hints, store = simulate(capsys, *flags, "--routers", "hints,store", "--disk", "50MB")["results"]
-    assert store["read"] > 0.9 * hints["read"]
+    (slow,) = simulate(capsys, *flags, "--routers", "store", "--disk", "10MB")["results"]
+    assert slow["written"] * 5 < ample["written"]
 
 
 async def test_a_recorded_trace_replays_to_what_the_engine_prefilled(tmp_path, capsys, log):

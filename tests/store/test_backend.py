@@ -17,6 +17,13 @@ def test_one_stall_does_not_pass_for_a_slow_disk():
     assert backend.restore_seconds(SIZE) < an_order_less_than_the_stall
 
 
+def test_a_second_stall_in_a_row_is_believed():
+    backend = StoreBackend()
+    for now in range(2):
+        backend.measure_save(SIZE, 600, now)
+    assert backend.save_seconds(SIZE) > 600 / 3
+
+
 def test_a_disk_that_is_always_slow_is_found_out():
     backend = StoreBackend()
     for now in range(20):

@@ -165,7 +165,7 @@ SCHEMA: Mapping[str, Layout] = {
                       resumes=None, erases=False, adapters=(), max_checkpoints=0, other_folder=False),
     "Stance": layout(StoreBackend, "finding:capabilities saving restoring spent",
                      pending=True, measured_at=0.0, restores_work=False, failed_saves=0, back_offs=0,
-                     off_until=0.0, off_reason=None, longest_pause=1.0),
+                     off_until=0.0, off_reason=None, longest_pause=1.0, stalled=False),
     "Spent": layout(Spent, size=0.0, at=0.0),
 }
 # fmt: on

@@ -21,6 +21,7 @@ class StoreBackend:
     saving: Rate = field(default_factory=Rate)  # thinning included
     restoring: Rate = field(default_factory=Rate)
     measured_at: float = 0.0
+    stalled: bool = False  # its last save took far longer than expected
     spent: Spent = field(default_factory=Spent)  # against --prompt-cache-writes
     restores_work: bool = False  # one has been seen to spare a prefill
     failed_saves: int = 0  # in a row
@@ -40,8 +41,10 @@ class StoreBackend:
         return STEP_SECONDS + size / _speed(self.restoring if self.restoring.value else self.saving)
 
     def measure_save(self, size: int, seconds: float, now: float) -> None:
-        self.saving.add(size, min(seconds, STALL * self.save_seconds(size)))
-        self.measured_at = now
+        """Take a save's time. One stall counts for little, but a second in a row is the disk's true speed."""
+        most = STALL * self.save_seconds(size)
+        self.saving.add(size, seconds if self.stalled else min(seconds, most))
+        self.measured_at, self.stalled = now, seconds > most
 
     def measure_restore(self, size: int, seconds: float) -> None:
         self.restoring.add(size, min(seconds, STALL * self.restore_seconds(size)))
