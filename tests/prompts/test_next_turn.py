@@ -67,7 +67,7 @@ def changed(body, field, item, rng):
     """Mostly the next turn; sometimes an edit, a branch, a retry or another setting."""
     body = copy.deepcopy(body)
     items = body[field]
-    match rng.randrange(20):
+    match rng.randrange(24):
         case 0:
             items[rng.randrange(len(items))] = item(rng)
         case 1:
@@ -88,6 +88,10 @@ def changed(body, field, item, rng):
             items.append({**item(rng), "novel": rng.choice("ab")})
         case 9:
             body[rng.choice(["novel", "thinking"])] = rng.choice([None, {"type": "a"}, {"type": "b"}])
+        case 10:
+            body.pop(rng.choice([name for name in body if name != field] or [""]), None)
+        case 11:
+            body[rng.choice(["user", "metadata", "add_generation_prompt"])] = rng.choice([1, 10, True, False])
         case _:
             items += [item(rng) for _ in range(rng.choice([1, 2, 2, 5]))]
     return body

@@ -59,6 +59,7 @@ _LABELS = """
     chat_id client_metadata conversation_id id litellm_metadata litellm_session_id metadata request_id rid
     safety_identifier session_id user
 """
+LABELS = frozenset(_LABELS.split())  # these may change on every turn, and no dialect reads them
 _IGNORED_IN_BODY = frozenset(f"{_SAMPLING} {_LIMITS} {_OUTPUT} {_SERVING} {_LABELS}".split())
 # Clients move cache marks from turn to turn, and SDKs send a reply back with all that the response said about it.
 _IGNORED_IN_ITEMS = """

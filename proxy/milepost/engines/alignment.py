@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -27,16 +27,17 @@ def aligned(request: RoutingRequest, usage: Usage, source: Entry | None) -> tupl
     ends.extend([now + round((end - was) * stretch) for end in old.ends[len(ends) :]])
 
     move = partial(moved, old.ends, ends)
-    marks = move(old.system_end), move(old.first_turn_end), move(old.last_message_end)
-    prompt = Prompt(old.keys, ends, *marks, [*map(move, old.boundaries)], old.raw)
+    system_end, first_turn_end, last_message_end = move((old.system_end, old.first_turn_end, old.last_message_end))
+    prompt = Prompt(old.keys, ends, system_end, first_turn_end, last_message_end, move(old.boundaries), old.raw)
     scale = counted / old.tokens
     cached = usage.cached and round(usage.cached * scale)
     return (
-        replace(request, prompt=prompt, user_starts=[*map(move, request.user_starts)], exact=False),
+        replace(request, prompt=prompt, user_starts=move(request.user_starts), exact=False),
         replace(usage, reached=counted, output=round(usage.output * scale), cached=cached),
     )
 
 
-def moved(old_ends: Sequence[int], new_ends: Sequence[int], position: int) -> int:
-    """Give the new end of the block that a position lay in."""
-    return new_ends[min(bisect_left(old_ends, position), len(new_ends) - 1)] if position else 0
+def moved(old_ends: Sequence[int], new_ends: Sequence[int], positions: Iterable[int]) -> list[int]:
+    """Give the new end of the block that each position lay in."""
+    last = len(new_ends) - 1
+    return [at and new_ends[bisect_left(old_ends, at, 0, last)] for at in positions]

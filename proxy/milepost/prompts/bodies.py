@@ -41,6 +41,7 @@ class _Span:
     weights: list[int]  # the memory that the value takes, so far after each item of a history
     ends: list[int] = field(default_factory=list)  # of a history's items, counted from `start`
     shared: int = 0  # how many of those items are the earlier body's own
+    unchanged: bool = False  # the earlier body has the same bytes for it
 
 
 class Body(dict[str, Any]):
@@ -56,6 +57,11 @@ class Body(dict[str, Any]):
     def shared(self, history: str) -> int:
         """Returns how many of this list's first items the earlier body had too."""
         return self.spans[history].shared
+
+    def changed_fields(self) -> set[str]:
+        """Names the fields that the earlier body lacks, has besides, or writes otherwise."""
+        earlier = self.earlier.spans if self.earlier else {}
+        return {name for name, span in self.spans.items() if not span.unchanged} | (earlier.keys() - self.spans.keys())
 
     def keep(self, notes: object, weight: int) -> None:
         """Keeps the body for the conversation's next turn, with notes that take `weight` bytes."""
@@ -92,8 +98,10 @@ class Bodies:
             return None
         place = self._place(data)
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
-        if len(neighbours) == 2 and common_length(neighbours[1].data, data) > common_length(neighbours[0].data, data):
-            neighbours.reverse()
+        if len(neighbours) == 2:  # the turn before nearly always sorts first, so only the other is compared in full
+            start = memoryview(data)[: common_length(neighbours[1].data, data)]
+            if not neighbours[0].data.startswith(start):
+                neighbours.reverse()
         earlier = neighbours[0] if neighbours else None
         try:
             return Body(data, await sliced(_scan(data, earlier)), earlier, self)
@@ -178,10 +186,11 @@ def _scan(data: bytes, earlier: Body | None) -> Steps[dict[str, _Span]]:
             same = common_length(old_data, data, before.start, at) if before else 0
             span = yield from _scan_history(source, at, before, same)
         elif before and type(before.value) in _CLOSED and data.startswith(old, at):
-            span = _Span(at, at + len(old), before.value, before.weights)
+            span = _Span(at, at + len(old), before.value, before.weights, unchanged=True)
         else:
             value, end = source.value(at)
-            span = _Span(at, end, value, [(yield from _weigh(value))])
+            unchanged = len(old) == end - at and data.startswith(old, at)
+            span = _Span(at, end, value, [(yield from _weigh(value))], unchanged=unchanged)
         spans[name] = span
         at, mark = source.past(span.end, b",}")
         if mark == b"}":

@@ -18,7 +18,7 @@ import msgspec
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh32_intdigest
 
 from milepost.dialects import SYSTEM_ROLES, Chat, Dialect, Raw, System, Traits, Uninterpretable
-from milepost.dialects.request import SCOPE_FIELDS, UNKNOWN, Json, Message, child, texts, utf8
+from milepost.dialects.request import LABELS, SCOPE_FIELDS, UNKNOWN, Json, Message, child, texts, utf8
 from milepost.prompts.bodies import Body
 from milepost_tokenizers.steps import Steps
 
@@ -53,6 +53,7 @@ class Reading:
     kept: int | None = None  # how many messages are the earlier reading's; None unless all else is the same too
     frame: tuple[object, ...] = ()  # all else: what the body says besides its history
     runs: Sequence[_Run] = ()
+    rest: Chat | None = None  # the body without its history
 
 
 def scope_of(model: str, tenant: str, dialect: Dialect, body: Json) -> bytes:
@@ -87,9 +88,17 @@ def read(dialect: Dialect, body: Json, scope: bytes, earlier: Reading | None) ->
 def _read_history(dialect: Dialect, body: Body, scope: bytes, earlier: Reading | None) -> Steps[Reading]:
     """Reads the body without its history, and then the history in runs, from the first run that has changed."""
     items, joins_next = body[dialect.history], dialect.joins_next or (lambda _: False)
-    rest = _chat(dialect, {**body, dialect.history: [{"role": "user", "content": ""}]})
+    if (
+        earlier
+        and earlier.rest
+        and earlier.frame[0] == dialect.name
+        and body.changed_fields() - LABELS <= {dialect.history}
+    ):
+        rest, settings = earlier.rest, earlier.settings  # an agent's tools are not read again on every turn
+    else:
+        rest = _chat(dialect, {**body, dialect.history: [{"role": "user", "content": ""}]})
+        settings = _settings(rest)
     messages = list(rest.messages[:-1])  # such as a system prompt with a field of its own
-    settings = _settings(rest)
     frame = (dialect.name, scope, settings, rest.unknown, rest.skipped, messages.copy())
     runs, hashes, kept = [_Run(0, len(messages), False)], [], None
     if earlier and earlier.frame == frame and isinstance(earlier.request, Chat):
@@ -115,7 +124,7 @@ def _read_history(dialect: Dialect, body: Body, scope: bytes, earlier: Reading |
     if earlier and earlier.request.media != media:  # text that looks like a marker has changed its meaning
         kept = None
     chat = replace(rest, messages=messages, media=media)
-    return Reading(scope, chat, hashes, settings=settings, kept=kept, frame=frame, runs=runs)
+    return Reading(scope, chat, hashes, settings=settings, kept=kept, frame=frame, runs=runs, rest=rest)
 
 
 def _chat(dialect: Dialect, body: Json) -> Chat:

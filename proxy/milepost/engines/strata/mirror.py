@@ -129,7 +129,7 @@ class StrataMirror(BaseMirror):
     def _aligned(self, request: RoutingRequest, usage: Usage, source: Entry | None) -> tuple[RoutingRequest, Usage]:
         new, usage = super()._aligned(request, usage, source)
         if pin := request.engine.get(PIN):
-            new = replace(new, engine={**new.engine, PIN: moved(request.prompt.ends, new.prompt.ends, pin)})
+            new = replace(new, engine={**new.engine, PIN: moved(request.prompt.ends, new.prompt.ends, [pin])[0]})
         return new, usage
 
     def _result(self, request: RoutingRequest, source: Entry | None, reuse: int, now: float) -> Entry:
