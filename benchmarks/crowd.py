@@ -22,6 +22,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, median
 
@@ -38,12 +39,14 @@ SYSTEM_TOKENS, TURN_TOKENS = 600, 200
 PAUSE_SECONDS = 0.1
 DEFAULT_ROUTERS = ("milepost", "smg", "smg-tuned", "vllm-router", "vllm-router-tuned")
 AVERAGED = ("read_over_floor", "mean_s", "median_s", "p95_s", "longest_s", "wall_s")
+READ = itemgetter("read_over_floor")
 COLUMNS = {
     "Router": "{router}",
     "At once": "{at_once}",
     "Seeds": "{seeds}",
-    "Read / floor": "{read_over_floor:.2f}",
-    "Mean (s)": "{mean_s:.2f}",
+    "Prefilled / floor": "{read_over_floor:.2f}",
+    "Range": "{least_read:.2f} to {most_read:.2f}",
+    "Mean (s)": "{mean_s:.3f}",
     "Median (s)": "{median_s:.2f}",
     "p95 (s)": "{p95_s:.2f}",
     "Longest (s)": "{longest_s:.1f}",
@@ -125,6 +128,7 @@ def over_seeds(rows: list[Row]) -> list[Row]:
     return [
         {"router": router, "at_once": at_once, "seeds": len(runs), "errors": sum(run["errors"] for run in runs)}
         | {name: fmean(run[name] for run in runs) for name in AVERAGED}
+        | {"least_read": min(map(READ, runs)), "most_read": max(map(READ, runs))}
         for (at_once, router), runs in groups.items()
     ]
 

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 async def fold(context: Context, exchange: Exchange) -> None:
     """Make the folds that the model is known to need, and the one that this request is trying."""
     known = exchange.pool.folds if exchange.pool else ()
-    if not (known or exchange.fold) or (dialect := _dialect(exchange)) is None:
+    if (dialect := _dialect(exchange)) is None:
         return
     fields = exchange.fields
     if folds := [each for each in possible_folds(dialect, fields) if each in known or each == exchange.fold]:

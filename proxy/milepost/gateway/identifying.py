@@ -40,8 +40,9 @@ async def address(context: Context, exchange: Exchange) -> None:
 
 async def identify(context: Context, exchange: Exchange) -> None:
     """Reduce a request's prompt to keys, as it will be sent."""
-    with context.metrics.survive("identify"):
-        await fold(context, exchange)
+    if exchange.fold or (exchange.pool and exchange.pool.folds):
+        with context.metrics.survive("identify"):
+            await fold(context, exchange)
     if exchange.dialect and exchange.pool:
         exchange.identity = exchange.request = None
         if not exchange.response_id:  # or most of the prompt is on the backend

@@ -66,7 +66,8 @@ async def read(context: Context, exchange: Exchange) -> Route:
             sdk = is_official_sdk(http.headers)
             exchange.events = expected_stream(exchange.dialect, exchange.fields, sdk, context.clock())
     await context.warm.wait()
-    await wait_for_backend(context, exchange)
+    if settings.backend_wait:
+        await wait_for_backend(context, exchange)
     return route
 
 

@@ -48,7 +48,8 @@ async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.S
             attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
         error = b""
         if upstream.status == 200:
-            note_served(exchange)
+            if exchange.fold:
+                note_served(exchange)
         elif exchange.early or (exchange.pool and not attempt.streamed):
             error = await _read_error(context, exchange, attempt, upstream)
         if exchange.early:
