@@ -53,8 +53,9 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
-async def test_version_2_of_the_redis_state_opens_whole(redis, join, log):
-    await fill(redis, "redis-2.msgpack")
+@pytest.mark.parametrize("version", [2, 3])
+async def test_later_versions_of_the_redis_state_open_whole(redis, join, log, version):
+    await fill(redis, f"redis-{version}.msgpack")
     state = await join(redis.url, redis_prefix="old")
 
     assert log == []
@@ -62,8 +63,9 @@ async def test_version_2_of_the_redis_state_opens_whole(redis, join, log):
     assert state.ledger.responses["resp_1"].tenant == "ann"
 
 
-def test_version_2_of_the_state_folder_opens_whole(tmp_path, log):
-    shutil.copy(FIXTURES / "catalogue-2.msgpack", tmp_path / "catalogue.msgpack")
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_versions_of_the_state_folder_open_whole(tmp_path, log, version):
+    shutil.copy(FIXTURES / f"catalogue-{version}.msgpack", tmp_path / "catalogue.msgpack")
     found = (file := CatalogueFile(tmp_path, 8800)).open()
     file.close()
     assert max(each.reuse(turn("a", 3).prompt) for each in found.contents.files) > 2500
@@ -80,8 +82,8 @@ def stored_fields():
     }
 
 
-@pytest.mark.parametrize("version", range(1, wire.VERSION))
-def test_every_field_of_an_earlier_version_keeps_its_default_or_is_migrated(version):
+@pytest.mark.parametrize("version", range(1, wire.VERSION + 1))
+def test_every_field_of_each_version_keeps_its_default_or_is_migrated(version):
     """Defaults are not stored, so changing one would change what old values mean."""
     now = {line.partition("(")[0] for line in stored_fields()}
     joined_into = {"Ask": "Demand", "Turn": "Demand", "Offer": "Bid", "Outcome": "Report"}
