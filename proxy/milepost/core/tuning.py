@@ -30,7 +30,6 @@ OVERDUE_GAPS = 20
 # The chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry; and the same while it has never
 # been seen to hold as much as it would have to.
 LEAST_RISK = 0.1
-UNPROVEN_RISK = 0.5
 
 # The least that is left of the prompt cache's proven size after one miss that contradicts it. At 0: traces +8%.
 LARGEST_CUT = 0.8
