@@ -150,6 +150,17 @@ def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_h
     assert mirror.memory.limit.capacity > learnt
 
 
+@pytest.mark.parametrize("beside_another", [False, True])
+def test_on_a_unified_pool_only_a_miss_that_ran_alone_shows_the_prompt_cache_to_be_small(beside_another):
+    mirror = mirror_of(4, saves_idle=True, clears_idle=True)
+    for name in "abcde":
+        prefill(mirror, request_for(text(name, 2_000)))
+    if beside_another:
+        mirror.begin(0, request_for(text("f", 2_000)), None, 0)
+    prefill(mirror, request_for(A[:2_100]), cached=0)
+    assert (mirror.memory.limit.capacity > 10_000) == beside_another
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_in_whatever_order_requests_arrive_and_end_just_the_running_ones_hold_slots(seed):
     rng, mirror, running = random.Random(seed), mirror_of(4), []

@@ -38,6 +38,7 @@ class Task:
     start: TaskStart
     overwritten: Slot  # as it was before any load from the prompt cache
     unsure: bool  # the engine may have put it in another slot
+    racing: bool  # on a unified pool, the order of its neighbours' starts and ends decides which slots it finds full
 
 
 class LlamaMirror:
@@ -87,9 +88,10 @@ class LlamaMirror:
             and len(idle) > 1
             and (not may_name_slot(request) or self._may_know_better(request, start.source))
         )
+        racing = self.rules.clears_idle and named is None and bool(self._tasks)
         if request.isolated and (named is None or not may_resume(request, start.source)):
             request = replace(request, engine={**request.engine, CACHE_PROMPT: False})
-        self._tasks[ticket] = Task(request, start, before.slots[start.slot], unsure)
+        self._tasks[ticket] = Task(request, start, before.slots[start.slot], unsure, racing)
         self.memory = start.memory.with_slot(start.slot, Slot(start.source, now, ticket))
 
     def finish(self, ticket: int, usage: Usage, now: float, *, teach: bool = True) -> bool | None:
@@ -101,6 +103,8 @@ class LlamaMirror:
             request, usage = aligned(request, usage, source)
         if usage.cached is not None and request.engine.get(CACHE_PROMPT, True):
             wrong = not self._explains(source, request, usage.cached)
+            if wrong and task.racing and usage.cached < expected_reuse(request, source, self.memory_type):
+                wrong = None  # that says nothing of the flags
             source = self._correct(task, request, usage.cached, teach)
         result = self._result(request, source, usage, now) if usage.reached else source
         index = next(index for index, slot in enumerate(self.memory.slots) if slot.ticket == ticket)
@@ -237,7 +241,8 @@ class LlamaMirror:
                 self.memory_type.learn(source, request, cached)
             return source
         if cached < expected and loaded:
-            self._shrink(loaded)
+            if not task.racing:
+                self._shrink(loaded)
             return self._load_instead(task.overwritten.entry, request, cached)
         if cached > expected:
             return self._find(request, cached, task.start.consulted) or source
