@@ -31,6 +31,10 @@ OVERDUE_GAPS = 20
 # The chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry. At 0: fleet with the store +9%.
 LEAST_RISK = 0.1
 
+# The same, while it has never been seen to hold as much as it would have to. At 0.1 the store trusts a cache that
+# `--cache-ram 0` has switched off, and the turn after a first side request is prefilled whole.
+UNPROVEN_RISK = 0.5
+
 # The least that is left of the prompt cache's proven size after one miss that contradicts it. At 0: fleet +10%.
 LARGEST_CUT = 0.8
 

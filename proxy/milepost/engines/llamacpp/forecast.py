@@ -73,6 +73,11 @@ class Forecast:
             for index, slot in enumerate(memory.slots)
             if slot.entry and slot.ticket is None and (index == started.slot or after[index].entry is not slot.entry)
         )
+        risk = 0.0
+        if started.loaded:
+            # A unified pool moves turns to the prompt cache before they can be saved, so there it has to be tried.
+            trusted = self.rules.clears_idle or started.loaded.peak <= memory.limit.proven
+            risk = tuning.LEAST_RISK if trusted else tuning.UNPROVEN_RISK
         return Candidate(
             expected_reuse(self.request, source, self.memory_type),
             source,
@@ -81,7 +86,7 @@ class Forecast:
             slot=started.slot,
             leaving=leaving,
             scrub=scrubbed,
-            risk=tuning.LEAST_RISK if started.loaded else 0.0,
+            risk=risk,
         )
 
     def _match(self, entry: Entry | None) -> int:
