@@ -109,6 +109,7 @@ def _price(
     backend, queue, crowding, may_hold = situation
     name, capacity, rate = backend.name, backend.mirror.capacity, backend.prefill_rate or outlook.usual_prefill_rate
     moves = name != sessions.backend_of(outlook.parent)
+    affinity_weight = tuning.SLOT_AFFINITY_WEIGHT if backend.n_slots else tuning.BATCH_AFFINITY_WEIGHT
     blocked = _blocked_by(backend, capacity, request, queue)
     live, live_share = sessions.live.get(name), 0.0
     if live:
@@ -130,7 +131,7 @@ def _price(
             displaced=displaced / rate,
             crowding=crowds / rate,
             files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
-            queue_weight=1.0 if moves else tuning.AFFINITY_QUEUE_WEIGHT,
+            queue_weight=1.0 if moves else affinity_weight,
         )
         candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
         candidate.load = len(backend.running) + queue.count + backend.others
