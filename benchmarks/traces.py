@@ -62,7 +62,7 @@ def sweep(traces: Sequence[Path]) -> list[Case]:
         (
             f"{load:g}, {'on' if wait else 'off'}",
             paged(2, round(peak_bytes / load / 2), *flags, "--admission-wait", wait),
-            1,
+            3 if load <= 1 else 1,  # an overloaded fleet takes long to simulate
         )
         for load in (0.5, 1, 2, 4)
         for wait in (0, 60)

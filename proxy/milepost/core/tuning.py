@@ -10,8 +10,8 @@ the store, +7%).
 """
 
 # What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
-# elsewhere stalls all and pushes others out. On a server with slots, at 1: agents +7%; at 0.05 they prefill no less, and
-# wait a tenth longer. On one that batches, at 1: chat +4%, and 3 points less reuse than SMG's rule.
+# elsewhere stalls all and pushes others out. On a server with slots, at 1: agents +7%; at 0.05 they prefill no less,
+# and wait a tenth longer. On one that batches, at 1: chat +4%, and 3 points less reuse than SMG's rule.
 SLOT_AFFINITY_WEIGHT = 0.3
 BATCH_AFFINITY_WEIGHT = 0.05
 
