@@ -76,6 +76,14 @@ def test_nothing_is_held_while_the_backend_stands_idle(full):
     assert full.best(turn("d"), "x").waits_for is None
 
 
+@pytest.mark.parametrize(("n_slots", "waits_for"), [(None, "admission"), (4, None)])
+def test_only_a_server_that_batches_gets_a_moment_for_its_sessions_to_come_back(full, n_slots, waits_for):
+    full.ledger.backends["x"].n_slots = n_slots
+    for lease in full.leases:
+        full.end(lease)
+    assert full.best(turn("d"), "x").waits_for == waits_for
+
+
 def test_a_cached_turn_and_a_side_request_go_past_a_full_cache(full):
     full.end(full.leases[0])
     assert full.best(turn("a", 14), "x").waits_for is None

@@ -19,7 +19,9 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, RoutingRequest
 
-IDLE_SECONDS = 0.25  # answers of one batch end together, so a backend is often without a request for a moment
+IDLE_SECONDS = (
+    0.25  # answers of one batch end together, so a server that batches is often without a request for a moment
+)
 LEAST_LIVE_SECONDS = 1.0
 LONGEST_LIVE_PAUSE = 30.0  # a client that pauses for longer is not waiting on a tool
 MOST_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
@@ -104,7 +106,8 @@ def must_wait(
     In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
     counts them as prefill.
     """
-    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= IDLE_SECONDS
+    moment = 0.0 if backend.n_slots else IDLE_SECONDS
+    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= moment
     if share <= 1 or idle or candidate.backed:
         return False
     excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0
