@@ -76,12 +76,14 @@ def test_nothing_is_held_while_the_backend_stands_idle(full):
     assert full.best(turn("d"), "x").waits_for is None
 
 
-@pytest.mark.parametrize(("n_slots", "waits_for"), [(None, "admission"), (4, None)])
-def test_only_a_server_that_batches_gets_a_moment_for_its_sessions_to_come_back(full, n_slots, waits_for):
-    full.ledger.backends["x"].n_slots = n_slots
+@pytest.mark.parametrize(("pause", "waits_for"), [(0.1, "admission"), (0.9, None)])
+def test_an_empty_backend_waits_a_moment_only_for_sessions_that_return_that_soon(full, pause, waits_for):
     for lease in full.leases:
         full.end(lease)
-    assert full.best(turn("d"), "x").waits_for == waits_for
+    full.now = pause
+    for name in "abc":
+        full.end(full.start(turn(name, 2, arrived=pause), "x"))
+    assert full.best(turn("d", arrived=pause), "x").waits_for == waits_for
 
 
 def test_a_cached_turn_and_a_side_request_go_past_a_full_cache(full):

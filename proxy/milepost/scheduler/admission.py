@@ -8,9 +8,11 @@ session needs no header, one that has ended or turned slow soon gives up its pla
 Only a large prefill waits, and only while the backend has other work. A session that waits is no longer live.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from operator import attrgetter
+from statistics import median
 
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
@@ -19,11 +21,10 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, RoutingRequest
 
-IDLE_SECONDS = (
-    0.25  # answers of one batch end together, so a server that batches is often without a request for a moment
-)
+IDLE_SECONDS = 0.25  # the longest that a backend is left empty while a request waits
 LEAST_LIVE_SECONDS = 1.0
 LONGEST_LIVE_PAUSE = 30.0  # a client that pauses for longer is not waiting on a tool
+MOST_PAUSES = 16
 MOST_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
 
 
@@ -40,6 +41,7 @@ class LiveSessions:
     def __init__(self) -> None:
         self.tokens = 0
         self.tokens_unshared = 0  # as in a cache that keeps a whole copy of each
+        self._pauses = deque[float](maxlen=MOST_PAUSES)  # the latest
         self._index = PrefixIndex[LiveSession](attrgetter("prompt.keys"))
         self._running: dict[int, LiveSession] = {}  # by ticket
         self._idle: dict[int, LiveSession] = {}  # by key
@@ -48,8 +50,19 @@ class LiveSessions:
     def __len__(self) -> int:
         return len(self._running) + len(self._idle)
 
+    @property
+    def idle_after(self) -> float:
+        """Give the seconds with no request after which the backend counts as idle.
+
+        Answers of one batch end together, so it is often empty while its sessions are just about to return.
+        """
+        usual = median(self._pauses) if self._pauses else IDLE_SECONDS
+        return min(2 * usual, IDLE_SECONDS) if usual <= IDLE_SECONDS else 0.0
+
     def begin(self, ticket: int, request: RoutingRequest, pause: float) -> None:
         session = self._running[ticket] = LiveSession(request.prompt, request.last_message_hash, pause)
+        if pause:
+            self._pauses.append(pause)
         self._count(session, 1)
         self._index.add(session)
 
@@ -106,8 +119,7 @@ def must_wait(
     In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
     counts them as prefill.
     """
-    moment = 0.0 if backend.n_slots else IDLE_SECONDS
-    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= moment
+    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= live.idle_after
     if share <= 1 or idle or candidate.backed:
         return False
     excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0

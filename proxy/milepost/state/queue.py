@@ -19,6 +19,7 @@ from milepost.state.local import State
 FRONT = 8  # of those that wait for one backend, how many decide again when something changes
 SAMPLE = 64  # of those ahead for one backend, how many are priced; the rest are taken to be like them
 RETHINK = 0.5  # seconds, or a quarter of the wait so far; a wait that drags on makes other backends look better
+EMPTY_POLL = 0.02  # seconds between looks at a backend that has no request, and is about to count as idle
 
 Eligible = Callable[[], Sequence[str]]  # names the backends that may take a request now
 
@@ -134,13 +135,19 @@ class AdmissionQueue:
             ahead = self._queue.count_ahead(waiter, best.backend)
             until = rethink if ahead < FRONT else deadline
             if not ahead:  # room can come with time alone, and nothing announces that
-                until = min(until, self._clock() + (IDLE_SECONDS / 2 if waiter.reason == "admission" else RETHINK))
+                until = min(until, self._clock() + self._poll_seconds(waiter))
             if waiter.request and waiter.reason == "admission":
                 until = min(until, waiter.request.arrived + self._admission_wait)
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(min(until, deadline) - self._clock(), 0.001)):
                     await waiter.wake.wait()
         return None
+
+    def _poll_seconds(self, first: Waiter) -> float:
+        if first.reason != "admission":
+            return RETHINK
+        backend = self._state.ledger.backends.get(first.backend)
+        return IDLE_SECONDS / 2 if backend and backend.busy_slots else EMPTY_POLL
 
     def _note_reason(self, waiter: Waiter, reason: WaitReason) -> None:
         if reason == "admission" != waiter.reason and waiter.request:

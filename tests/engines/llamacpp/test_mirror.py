@@ -150,15 +150,20 @@ def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_h
     assert mirror.memory.limit.capacity > learnt
 
 
-@pytest.mark.parametrize("beside_another", [False, True])
-def test_on_a_unified_pool_only_a_miss_that_ran_alone_shows_the_prompt_cache_to_be_small(beside_another):
+@pytest.mark.parametrize(
+    ("beside_another", "missed", "small"), [(False, "a", True), (True, "ab", False), (True, "abc", True)]
+)
+def test_on_a_unified_pool_a_miss_beside_another_request_shows_a_small_cache_only_if_it_recurs(
+    beside_another, missed, small
+):
     mirror = mirror_of(4, saves_idle=True, clears_idle=True)
     for name in "abcde":
         prefill(mirror, request_for(text(name, 2_000)))
     if beside_another:
         mirror.begin(0, request_for(text("f", 2_000)), None, 0)
-    prefill(mirror, request_for(A[:2_100]), cached=0)
-    assert (mirror.memory.limit.capacity > 10_000) == beside_another
+    for name in missed:
+        prefill(mirror, request_for(text(name, 2_100)), cached=0)
+    assert (mirror.memory.limit.capacity < 20_000) == small
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -28,6 +28,7 @@ from milepost.engines.llamacpp.rules import (
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 SHARED_BATCHES = 2  # checkpoints that a prefill may add when it shares its batches with another
+MISSES_BEYOND_RACES = 3  # in a row; fewer may come from the order in which requests reached a unified pool
 
 
 @value()
@@ -49,6 +50,7 @@ class LlamaMirror:
         self.memory_type = memory_type
         self.memory = Memory((Slot(unknown=n_slots > 1),) * n_slots, PromptCache(), Limit())
         self._tasks: dict[int, Task] = {}
+        self._missed_loads = 0  # from the prompt cache, in a row
 
     def entries(self) -> Iterator[Entry]:
         held = [*(slot.entry for slot in self.memory.slots), *self.memory.cache.surviving(self.memory.limit)]
@@ -236,12 +238,14 @@ class LlamaMirror:
         gone = loaded and self.memory_type.proven and not cached and expected > request.tolerance
         if self._explains(source, request, cached) and not gone:
             if loaded and cached > request.prompt.system_end + request.tolerance:
+                self._missed_loads = 0
                 self._set_limit(proven=max(self.memory.limit.proven, loaded.peak))
             if source and teach:
                 self.memory_type.learn(source, request, cached)
             return source
         if cached < expected and loaded:
-            if not task.racing:
+            self._missed_loads += 1
+            if not task.racing or self._missed_loads >= MISSES_BEYOND_RACES:
                 self._shrink(loaded)
             return self._load_instead(task.overwritten.entry, request, cached)
         if cached > expected:
