@@ -46,6 +46,7 @@ class _Pricer:
         self._file, self._reuse = best_file(view, request)
         self._backing = cache(lambda entry: view.catalogue.backing(view.group.id, entry))
         self._draft = cache(self._worth_saving)
+        self._saves_freely = view.saves_freely
 
     def price(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
@@ -78,7 +79,7 @@ class _Pricer:
             replace(loss, tokens=min(int(self._to_recover(loss.entry, drafts.get(loss.entry))), loss.tokens))
             for loss in candidate.losses
         )
-        candidate.system_prefill, candidate.backed = 0, True
+        candidate.system_prefill, candidate.backed = 0, self._saves_freely
         return candidate
 
     def _worth_saving(self, held: Entry) -> SlotFile | None:

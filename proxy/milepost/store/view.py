@@ -53,6 +53,12 @@ class StoreView:
         """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
         return bool(self.capabilities.adapters) or older_builds.scrubs_before_restore(self.capabilities)
 
+    @property
+    def saves_freely(self) -> bool:
+        """Tell whether every slot that repays its save gets one. Otherwise what is pushed out may be lost."""
+        _, scarcity = self.store.allowance(self.backend, self.outlook.now)
+        return scarcity <= 1 and self.limits.capacity > 0 and not self.store.paused
+
     def draft(self, held: Entry) -> SlotFile | None:
         """Describe the file that saving an idle slot would give. None if no later turn could use it."""
         capabilities, entry = self.capabilities, held
