@@ -102,6 +102,15 @@ def test_a_session_whose_growth_overfills_the_cache_waits_and_leaves_its_room_to
     assert full.best(turn("c", 2), "x").waits_for is None
 
 
+@pytest.mark.parametrize(("pause", "waits_for"), [(0.1, "admission"), (0.9, None)])
+def test_a_cached_turn_waits_only_where_the_other_sessions_return_at_once(full, pause, waits_for):
+    for lease in full.leases[:2]:
+        full.end(lease)
+    full.now = pause
+    full.start(turn("a", 40, arrived=pause), "x")
+    assert full.best(turn("b", 2, arrived=pause), "x").waits_for == waits_for
+
+
 def test_a_session_keeps_its_place_between_turns_until_it_is_overdue(full):
     full.end(full.leases[0])
     full.now = 0.5

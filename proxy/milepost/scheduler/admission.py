@@ -51,13 +51,20 @@ class LiveSessions:
         return len(self._running) + len(self._idle)
 
     @property
+    def usual_pause(self) -> float:
+        return median(self._pauses) if self._pauses else IDLE_SECONDS
+
+    @property
+    def return_at_once(self) -> bool:
+        return self.usual_pause <= IDLE_SECONDS
+
+    @property
     def idle_after(self) -> float:
         """Give the seconds with no request after which the backend counts as idle.
 
         Answers of one batch end together, so it is often empty while its sessions are just about to return.
         """
-        usual = median(self._pauses) if self._pauses else IDLE_SECONDS
-        return min(2 * usual, IDLE_SECONDS) if usual <= IDLE_SECONDS else 0.0
+        return min(2 * self.usual_pause, IDLE_SECONDS) if self.return_at_once else 0.0
 
     def begin(self, ticket: int, request: RoutingRequest, pause: float) -> None:
         session = self._running[ticket] = LiveSession(request.prompt, request.last_message_hash, pause)
@@ -117,12 +124,14 @@ def must_wait(
     """Tell whether a candidate must wait, on a backend whose cache it would fill to `share`.
 
     In a cache that is overfull by some tokens, every session loses that many between its turns, so even a cached turn
-    counts them as prefill.
+    counts them as prefill. That is certain only where sessions return at once. With longer pauses the live ones are a
+    guess, and a cached turn that waits loses more than it spares.
     """
     idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= live.idle_after
     if share <= 1 or idle or candidate.backed:
         return False
-    excess = live.tokens * (1 - 1 / share) if backend.mirror.capacity.shares_prefixes else 0
+    thrashing = backend.mirror.capacity.shares_prefixes and live.return_at_once
+    excess = live.tokens * (1 - 1 / share) if thrashing else 0
     at_risk = max(candidate.reuse - request.prompt.system_end, 0)
     prefill = request.prompt.tokens - candidate.reuse + min(excess, at_risk)
     return prefill > tuning.SMALL_PREFILL * live.tokens_unshared / len(live)
