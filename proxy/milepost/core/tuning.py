@@ -5,8 +5,9 @@ run; with the store it moves by 2%. *Agents* and *chat* are `milepost simulate -
 the Claude Code and Mooncake traces. Any small change moves agents by about 3%.
 
 These mechanisms have no constant, and stay for the same reason: the price of displaced sessions (fleet +29%), scrubs
-(fleet +27%), keeping requests in order (fleet +29%), and the rising bar for saves under the write limit (agents with
-the store, +7%).
+(fleet +27%), keeping requests in order (fleet +29%), the rising bar for saves under the write limit (agents with the
+store, +7%), admission while that limit binds (agents with the store at 260 kB a token, +20%), and holding a cached turn
+in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
 """
 
 # What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
