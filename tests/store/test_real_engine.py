@@ -115,8 +115,9 @@ async def test_with_default_flags_chats_that_empty_each_other_s_slots_stay_warm(
 async def test_a_conversation_resumes_on_another_backend_of_the_same_folder(llama, milepost_process, tmp_path):
     engines = [await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path) for _ in range(2)]
     proxy = await milepost_process(*engines, *STORE, "--checkpoint-dir", tmp_path)
-    await Rig(engines[0], proxy, tmp_path).send(CHAT)
-    first, second = engines if await engines[0].tokens_read() > 1_000 else engines[::-1]
+    await eventually(lambda: proxy.log().count("backend saves checkpoints") == 2)  # a probe counts as prefill
+    served = await Rig(engines[0], proxy, tmp_path).send(CHAT)
+    first, second = engines if served.read else engines[::-1]
     async with aiohttp.request("POST", f"{proxy.url}/admin/backends/{first.name}/drain", raise_for_status=True):
         assert 0 < (await Rig(second, proxy, tmp_path).send(extended(CHAT, 100))).read < resumed_limit(100)
 
