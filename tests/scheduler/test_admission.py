@@ -69,6 +69,14 @@ def test_nothing_is_held_while_another_backend_has_room(full):
     assert (full.best(turn("d")).backend, full.best(turn("d")).waits_for) == ("y", None)
 
 
+def test_a_cached_turn_waits_out_an_empty_backend_s_moment_rather_than_move(full):
+    full.end(full.leases[0])
+    for lease in (full.start(turn("a", 40), "x"), *full.leases[1:]):
+        full.end(lease)
+    best = full.best(turn("b", 2))
+    assert (best.backend, best.waits_for) == ("x", "admission")
+
+
 def test_nothing_is_held_while_the_backend_stands_idle(full):
     for lease in full.leases:
         full.end(lease)

@@ -85,7 +85,8 @@ def choose(
         _price(found[name], request, situation, sessions, outlook)
         ranked += found[name]
     ranked.sort(key=strategy)
-    if ranked[0].waits_for == "admission":  # nothing is held while some cache has room
+    # Nothing is held while another backend would take it. An empty backend's hold is too short to be worth a move.
+    if ranked[0].waits_for == "admission" and any(b.busy_slots for b in backends if b.name == ranked[0].backend):
         ranked.sort(key=lambda candidate: candidate.waits_for == "admission")
 
     winner = ranked[0]
