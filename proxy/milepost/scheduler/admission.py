@@ -127,8 +127,9 @@ def must_wait(
     counts them as prefill. That is certain only where sessions return at once. With longer pauses the live ones are a
     guess, and a cached turn that waits loses more than it spares.
     """
-    idle = not backend.busy_slots and now - (backend.idle_since or 0.0) >= live.idle_after
-    if share <= 1 or idle or candidate.backed:
+    if share <= 1 or candidate.backed:
+        return False
+    if not backend.busy_slots and now - (backend.idle_since or 0.0) >= live.idle_after:
         return False
     thrashing = backend.mirror.capacity.shares_prefixes and live.return_at_once
     excess = live.tokens * (1 - 1 / share) if thrashing else 0
