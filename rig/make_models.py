@@ -7,6 +7,7 @@ nonsense, but llama-server caches them exactly as it caches a large model of the
 same kind: trimmable, recurrent + attention, and sliding-window.
 hybrid-scale has a real hybrid model's proportions at an eighth of the length.
 hybrid-27b, hybrid-9b and attention-8b are full-size (4 to 15 GB), for a GPU.
+thin-35b, thin-27b and thin-8b have a full-size cache and almost no weights, for rig.paced.
 smollm2 is the real SmolLM2-135M-Instruct, for readable answers.
 Each is made once, in $MILEPOST_TEST_MODELS or .tools/models.
 """

@@ -15,6 +15,7 @@ from typing import Self
 import aiohttp
 
 from rig.make_models import model_path
+from rig.paced import Pace
 from rig.tools import llama_server
 
 LOOPBACK = "127.0.0.1"
@@ -132,11 +133,13 @@ class Server:
 class LlamaServer(Server):
     """llama-server on one of the models of `make_models`, serving it as "tiny".
 
-    `flags` override the defaults. `old` runs build 9222 in place of today's.
+    `flags` override the defaults. `old` runs build 9222 in place of today's. With a `pace` it is the paced engine.
     """
 
-    def __init__(self, kind: str, *flags: Argument, folder: Path, old: bool = False) -> None:
+    def __init__(self, kind: str, *flags: Argument, folder: Path, old: bool = False, pace: Pace | None = None) -> None:
         program, env = llama_server(old)
+        if pace:
+            env = env | pace.environment()
         command: list[Argument] = [program, "-m", model_path(kind).absolute(), "--metrics"]
         for short, long, value in (("-a", "--alias", "tiny"), ("-t", "--threads", "1"), ("-c", "--ctx-size", "32768")):
             if short not in flags and long not in flags:

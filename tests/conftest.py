@@ -51,8 +51,8 @@ async def launch():
 def llama(launch, tmp_path):
     """`await llama("hybrid", "-np", "2")` gives a running llama-server."""
 
-    def start(kind, *flags, old=False):
-        return launch(LlamaServer(kind, *flags, folder=tmp_path, old=old))
+    def start(kind, *flags, **options):
+        return launch(LlamaServer(kind, *flags, folder=tmp_path, **options))
 
     return start
 

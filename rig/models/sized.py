@@ -4,7 +4,8 @@ The tiny models' checkpoints cost almost nothing, which hides what a store write
 hybrid-9b and attention-8b have the layer shapes of Qwen3.5-27B, Qwen3.5-9B and Llama-3-8B, so on a
 GPU they prefill, decode and save as those models do. hybrid-scale is for two CPU cores. It has the
 27B's architecture, with a recurrent state that is worth an eighth as many tokens, for workloads an
-eighth as long.
+eighth as long. thin-35b, thin-27b and thin-8b have the caches of Qwen3.5-35B-A3B, Qwen3.5-27B and
+Llama-3-8B, and almost no weights. They are for the paced engine of `rig.paced`.
 """
 
 from dataclasses import dataclass
@@ -36,6 +37,9 @@ SHAPES = {
     "hybrid-27b": Shape(64, 5120, 17408, 24, 4, 256, value_heads=48),
     "hybrid-9b": Shape(32, 4096, 12288, 16, 4, 256, value_heads=32),
     "attention-8b": Shape(32, 4096, 14336, 32, 8, 128),
+    "thin-35b": Shape(40, 64, 64, 2, 2, 256, value_heads=32),
+    "thin-27b": Shape(64, 64, 64, 4, 4, 256, value_heads=48),
+    "thin-8b": Shape(32, 64, 64, 8, 8, 128),
     "hybrid-scale": Shape(4, 64, 128, 1, 1, 64, value_heads=6, key_heads=2, state=32),
 }
 BLOCK, BLOCK_BYTES = 32, 18  # Q4_0: a half-precision scale, then 32 nibbles
