@@ -14,9 +14,9 @@ from milepost.dialects import Reply
 from milepost.engines.timing import inferred_reuse
 from milepost.gateway import counting
 from milepost.gateway.advising import advise
-from milepost.gateway.choosing import note_hung
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.watching import stop_watching
 from milepost.insight.history import RECURRING, Record
 from milepost.metrics import Metrics
 
@@ -32,7 +32,7 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
     usage, lease, backend = Usage(), attempt.lease, attempt.backend
     attempt.exchange = None
     with context.metrics.survive("learn"):
-        _stop_watching(context, exchange, attempt)
+        stop_watching(context, exchange, attempt)
         counting.answer_ended(context, exchange, attempt)
         if lease.request and attempt.sent is not None and attempt.status in (None, 200):
             state = context.state.ledger.backends[backend.name]
@@ -106,21 +106,6 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
         first_token=first_token - timing.arrived,
         finished=reply.finished,
     )
-
-
-def _stop_watching(context: Context, exchange: Exchange, attempt: Attempt) -> None:
-    """Tell the backend's health what the attempt has shown, and note whether its client gave up on a hang."""
-    backend, task = attempt.backend, asyncio.current_task()
-    if attempt not in backend.evidence.requests:
-        return
-    backend.evidence.requests.remove(attempt)
-    if attempt.heard is not None:
-        backend.evidence.note_progress(attempt.heard)
-    given_up = task and task.cancelling() and not exchange.error
-    if given_up and backend.evidence.note_given_up(
-        attempt, attempt.lease.candidate.cost.prefill, backend.client.clock.now
-    ):
-        note_hung(context, exchange, backend.name)
 
 
 async def _read_back(context: Context, attempt: Attempt, usage: Usage) -> None:
