@@ -126,6 +126,7 @@ class Monitor:
         if isinstance(cause, ConnectionRefusedError):
             self._see(BackendSeen(backend.name, ""))
             backend.evidence.note_progress(backend.client.clock.now)  # the next process starts afresh
+            backend.frozen.clear()
         self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
 
     def _note_probed(self) -> None:
@@ -204,7 +205,9 @@ class Monitor:
             self._set(backend, trouble.health, stall or trouble.reason)
         if stall or (trouble and not backend.usable):
             backend.client.abandon_calls()
+        backend.frozen.clear()
         if stall and backend.engine.always_answers and evidence.mute_for(now) >= stalls.GIVE_UP_SECONDS:
+            backend.frozen.set()
             message = f"Backend {backend.name} has stopped answering. Send the request again."
             for request in evidence.requests:  # or heartbeats would keep their clients waiting for ever
                 request.abort(ProxyError(504, "backend_stalled", message))

@@ -52,6 +52,7 @@ class Backend:
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
         self.evidence = Evidence()
+        self.frozen = asyncio.Event()  # set while the engine is so surely frozen that whoever started it may kill it
         self.checked = asyncio.Event()  # set for a moment after each probe
         self.probing = asyncio.Lock()  # so that an older answer never overwrites a newer one
         self.swapping = asyncio.Lock()  # a server loads one model at a time
