@@ -2,9 +2,10 @@
 
 import traceback
 from functools import lru_cache
+from importlib.metadata import version
 
 import structlog
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
 
 from milepost.core.errors import ProxyError
 
@@ -26,6 +27,7 @@ class _Histogram(Histogram):
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
+        Info("milepost_build", "The release", registry=self._registry).info({"version": version("milepost")})
         self.requests = self._counter("requests", "Requests that ended", "backend", "route", "status")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens that backends reported", "backend")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
