@@ -4,6 +4,7 @@ import dataclasses
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.client import BackendClient
 from milepost.engines.launch import Launcher
-from milepost.engines.routes import Routes
+from milepost.engines.routes import TOKENS_ONLY, Routes
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
 Fields = Mapping[str, Any]  # of a request's body
@@ -37,6 +38,7 @@ class BackendInfo:
     unloaded: frozenset[str] = frozenset()  # the parts that are models which a request would first have to load
     max_loaded: int = 0  # of those models, how many it holds at once; 0 for no limit
     asleep: bool = False
+    unused: bool | None = None  # this probe found that it has cached nothing yet; None if the engine cannot show that
     hides_settings: bool = False  # it looks like a known engine, which may want a key
     props: Mapping[str, Any] = field(default_factory=dict)  # how it renders and tokenises; see `EngineRoutes`
     paths: frozenset[str] | None = None  # the routed paths that it has, if known
@@ -60,6 +62,14 @@ class NoOptions:
     """The options of an engine that has none."""
 
 
+class CacheUse(Enum):
+    """What a route does with the engine's cache, and so what it takes to keep tenants apart on it."""
+
+    NONE = auto()  # it neither reuses nor leaves anything
+    SALTED = auto()  # it keeps to the part that `salt_fields` name
+    SHARED = auto()  # it may reuse what any other such request has left
+
+
 class NotReady(Exception):
     """The server answers, with a status that says that it cannot serve."""
 
@@ -76,8 +86,8 @@ class Engine:
     routes = Routes()
     always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
     reserves_output = False  # it refuses a request whose prompt and limit on output together exceed its context
-    salts = False  # it keeps tenants apart by `salt_fields`
-    isolates_slots = False  # it keeps tenants apart by `isolate`
+    salts = False  # it keeps tenants apart by `salt_fields`, on `Routes.salted`
+    isolates_slots: Any = False  # tenants can take turns in its slots; None until its process is tested
     resumable_streams = False
     swaps_models = False  # it is a server whose parts are models that it loads and unloads, or one of those parts
     takes_any_name = False  # it ignores a request's `model`
@@ -178,12 +188,28 @@ class Engine:
         """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""
         return {}
 
+    def cache_use(self, path: str) -> CacheUse:
+        if path in TOKENS_ONLY or path in self.routes.uncached:
+            return CacheUse.NONE
+        return CacheUse.SALTED if path in self.routes.salted else CacheUse.SHARED
+
     def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
         """Give the fields that put a request in its tenant's own part of the cache."""
         return {}
 
     async def isolate(self, lease: Lease, fields: Fields, dialect: str) -> Fields:
-        """Give the fields that keep a request from other tenants' slots. Needs `isolates_slots`."""
+        raise NotImplementedError
+
+    async def may_isolate_slots(self) -> bool:
+        """Tell whether `test_isolation` is worth a slot. If not, `isolates_slots` is settled. Raises StepFailed."""
+        return False
+
+    async def test_isolation(self, slot: int) -> None:
+        """Settle `isolates_slots`, by a test that overwrites this slot. Raises StepFailed."""
+        raise NotImplementedError
+
+    def slot_fields(self, fields: Fields, slot: int, *, reuses: bool) -> Fields:
+        """Return the fields that send a request to one slot, whatever its own say. Needs `isolates_slots`."""
         raise NotImplementedError
 
     def primer(self, fields: Fields, dialect: str) -> Fields | None:

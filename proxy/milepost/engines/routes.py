@@ -26,6 +26,12 @@ def versions(*names: str) -> frozenset[str]:
 
 STANDARD = versions(*_STANDARD)
 TOKENIZE = versions("tokenize", "detokenize")
+TOKENS_ONLY = (
+    TOKENIZE
+    | versions("apply-template", "chat/completions/input_tokens", "messages/count_tokens", "responses/input_tokens")
+    | {"/api/show"}
+)  # these run no model
+GENERATION = versions("chat/completions", "completions", "messages", "responses")
 SCORING = versions("rerank", "score", "classify", "pooling")
 OLLAMA_API = frozenset(f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "show"))  # others copy it
 
@@ -56,6 +62,8 @@ class Routes:
     pages: re.Pattern[str] = ROOT_ONLY  # its web UI's static files, which a browser loads without a key
     listings: tuple[str, ...] = ()  # Milepost answers these for all backends together, from `BackendInfo.listings`
     unloads: tuple[str, ...] = ()  # these need --pass, and may unload a model, so its slots are saved first
+    salted: frozenset[str] = frozenset()  # of the posts, those that the engine's source shows to obey `cache_salt`
+    uncached: frozenset[str] = frozenset()  # and those that neither reuse a cache nor leave anything in it
 
     def is_page(self, path: str) -> bool:
         return self.pages.fullmatch(path) is not None
