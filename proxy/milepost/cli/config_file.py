@@ -8,6 +8,7 @@ import webencodings
 
 from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.config.option import Source
+from milepost.config.pipes import rereadable
 from milepost.config.settings import OPTIONS
 from milepost.engines.settings import backend_options
 
@@ -15,8 +16,9 @@ LARGEST_FILE = 1024**2
 
 
 def read_config(path: Path, warnings: list[str]) -> Source:
+    readable = rereadable(path)
     try:
-        with path.open("rb") as file:
+        with readable.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
@@ -34,7 +36,10 @@ def read_config(path: Path, warnings: list[str]) -> Source:
         cause = "it has zero bytes, like UTF-16 with no byte order mark; save it as UTF-8" if 0 in data[:2] else error
         raise ConfigError(f"{path} is not valid TOML: {cause}") from None
     _check_keys(values, path)
-    return Source(values, lambda option: f"{path}: {option.key}", warnings, path.parent)
+    folder = path.parent
+    if readable != path:  # a pipe lies in no folder that its relative paths could mean
+        folder = Path()
+    return Source(values, lambda option: f"{path}: {option.key}", warnings, folder)
 
 
 def _check_keys(values: dict[str, object], path: Path) -> None:

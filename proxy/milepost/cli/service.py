@@ -18,6 +18,7 @@ from milepost import logs
 from milepost.cli.running import binding, stop_signal
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
+from milepost.config.reloading import check_reload
 
 if TYPE_CHECKING:
     from milepost.app import Proxy
@@ -81,7 +82,7 @@ class Service:
             # What start-up made lives for good, and a request's objects are freed by their counts.
             gc.freeze()
             gc.set_threshold(YOUNG_OBJECTS)
-            stack.callback(asyncio.create_task(self._reload_when_asked(proxy)).cancel)
+            stack.callback(asyncio.create_task(self._reload_when_asked(proxy, settings)).cancel)
             yield proxy
             log.info("stopping")
             notify_systemd("STOPPING=1")
@@ -97,14 +98,14 @@ class Service:
         else:
             self._reload_due.set()
 
-    async def _reload_when_asked(self, proxy: "Proxy") -> None:
+    async def _reload_when_asked(self, proxy: "Proxy", settings: Settings) -> None:
         while True:
             await self._reload_due.wait()
             self._reload_due.clear()
             if self._ready:
                 notify_systemd(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
-                await self._reload(proxy)
+                settings = await self._reload(proxy, settings)
             except ConfigError as mistake:
                 log.error("the new settings are bad, so the old ones stay", cause=str(mistake))
             except Exception:
@@ -112,8 +113,10 @@ class Service:
             if self._ready:
                 self.ready()
 
-    async def _reload(self, proxy: "Proxy") -> None:
+    async def _reload(self, proxy: "Proxy", old: Settings) -> Settings:
+        """Read the settings again, apply them and return them. `old` are as they were read, with no made key."""
         settings, warnings = await asyncio.to_thread(self._read)
+        check_reload(old, settings)
         applied, postponed = await proxy.reconfigure(settings)
         if {"log-level", "log-format"} & {*applied}:
             await asyncio.to_thread(logs.configure, settings.log_level, settings.log_format)
@@ -122,3 +125,4 @@ class Service:
         if postponed:
             log.warning("some new settings need a restart", settings=postponed)
         log.info("settings reloaded", changed=applied)
+        return settings

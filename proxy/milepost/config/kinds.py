@@ -154,6 +154,7 @@ def show_size(size: int) -> str:
 BOOLEAN = Kind("BOOL", read_boolean, lambda on: "true" if on else "false")
 DIRECTORY = Kind("DIR", read_path)
 FILE = Kind("FILE", read_path)
+INPUT_FILE = Kind("FILE", read_path)  # it may be a pipe, which is then read once
 HOST_NAME = Kind("NAME", read_host_name)
 ORIGIN = Kind("ORIGIN", read_origin)
 ROUTE = Kind("PATH", read_route)

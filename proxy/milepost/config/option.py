@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from milepost.config.errors import ConfigError
-from milepost.config.kinds import SECRET, Kind
+from milepost.config.kinds import INPUT_FILE, SECRET, Kind
+from milepost.config.pipes import rereadable
 
 T = TypeVar("T")
 
@@ -84,4 +85,8 @@ class Source:
         if option.raised_to is not None and value < option.raised_to:
             self.warnings.append(f"{self.where(option)}: {value} is too low; using {option.raised_to}")
             return option.raised_to
-        return self.folder / value if isinstance(value, Path) else value
+        if option.kind is INPUT_FILE:
+            return rereadable(self.folder / value)
+        if isinstance(value, Path):
+            return self.folder / value
+        return value

@@ -12,7 +12,20 @@ from typing import Any
 
 from milepost.config import kinds
 from milepost.config.backend_url import URL
-from milepost.config.kinds import DIRECTORY, FILE, SECONDS, SECONDS_OR_ZERO, SECRET, SIZE, Kind, choice, integer, text
+from milepost.config.engine_link import EngineLink
+from milepost.config.kinds import (
+    DIRECTORY,
+    FILE,
+    INPUT_FILE,
+    SECONDS,
+    SECONDS_OR_ZERO,
+    SECRET,
+    SIZE,
+    Kind,
+    choice,
+    integer,
+    text,
+)
 from milepost.config.option import Option, options_of, setting
 from milepost.config.redis_url import RedisAddress, read_redis_url
 from milepost.prompts import check_tokenizer
@@ -64,7 +77,7 @@ class BackendSettings:
         "The [kind of server](engines.md), or `openai` for any other compatible one. `auto` asks the server.",
     )
     key: str | None = setting(None, SECRET, "The key to send it.")
-    ca_file: Path | None = setting(None, FILE, "PEM certificates to trust for HTTPS.", unset="the system's")
+    ca_file: Path | None = setting(None, INPUT_FILE, "PEM certificates to trust for HTTPS.", unset="the system's")
     models: tuple[str, ...] = setting((), text("NAME"), "Model names to serve besides those that it lists.")
     tenants: tuple[str, ...] = setting(
         (),
@@ -88,6 +101,7 @@ class BackendSettings:
     )
     part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
     command: tuple[str, ...] = field(default=(), repr=False)  # the user's own, where Milepost starts the engine
+    link: EngineLink | None = field(default=None, repr=False)  # where Milepost starts the engine
     host: str = ""  # for one address of a `dns+` URL: that URL's name and port, which its certificate must match
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
 
@@ -105,8 +119,10 @@ class Settings:
         "The address to listen on. Any but loopback draws a warning unless clients need a key.",
     )
     port: int = setting(8800, integer(0, 65535), "The port to listen on; `0` takes a free one.")
-    tls_cert: Path | None = setting(None, FILE, "Serve [HTTPS](deployment.md#tls) with this PEM certificate chain.")
-    tls_key: Path | None = setting(None, FILE, "Its private key, unencrypted.", unset="in the certificate's file")
+    tls_cert: Path | None = setting(
+        None, INPUT_FILE, "Serve [HTTPS](deployment.md#tls) with this PEM certificate chain."
+    )
+    tls_key: Path | None = setting(None, INPUT_FILE, "Its private key, unencrypted.", unset="in the certificate's file")
     tokenizer: str = setting(
         "auto",
         Kind("SPEC", read_tokenizer),

@@ -1,0 +1,48 @@
+"""The rule that a reload never opens what was closed.
+
+A file that an editor or a secrets manager is still writing reads as empty or cut short, and is valid all the same. So
+a reload may add or change a key or a certificate, but only a restart takes one away.
+"""
+
+from milepost.config.errors import ConfigError, quoted
+from milepost.config.settings import BackendSettings, Settings
+
+
+def check_reload(old: Settings, new: Settings) -> None:
+    """Raise ConfigError if the new settings lack a protection that the old ones have."""
+    if lost := lost_protections(old, new):
+        raise ConfigError(f"they lack {', '.join(lost)}, which only a restart takes away")
+
+
+def lost_protections(old: Settings, new: Settings) -> list[str]:
+    lost = []
+    if old.api_key is not None and not new.guarded:
+        lost.append("api-key")
+    if old.tenants and not new.tenants:
+        lost.append("every tenant")
+    if old.admin_key is not None and new.admin_key is None:
+        lost.append("admin-key")
+    if old.tls_cert and not new.tls_cert:
+        lost.append("tls-cert")
+    for before in old.backends:
+        for after in new.backends:
+            if before.name == after.name or _address(before) == _address(after):
+                lost += [f"the {what} of backend {quoted(before.name)}" for what in _lost_by_backend(before, after)]
+    return lost
+
+
+def _lost_by_backend(old: BackendSettings, new: BackendSettings) -> list[str]:
+    lost = []
+    if old.key and not new.key:
+        lost.append("key")
+    if old.ca_file and not new.ca_file:
+        lost.append("ca-file")
+    if old.tenants and not new.tenants:
+        lost.append("tenants")
+    if "https://" in old.url and "https://" not in new.url:
+        lost.append("https")
+    return lost
+
+
+def _address(backend: BackendSettings) -> str:
+    return backend.url.partition("://")[2]
