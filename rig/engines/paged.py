@@ -174,6 +174,9 @@ class SglangEngine(PagedEngine):
         """`flags` are launch settings, by their names in /server_info."""
         super().__init__(cache, **options)
         self.health_checks = 0  # each makes the real server generate a token
+        self.writes_snapshots = True  # of its load, even while it is idle
+        self.scheduler_runs = True
+        self._snapshot_time = 1.7e9
         self.flags = {
             "radix_eviction_policy": "lru",
             "enable_priority_scheduling": False,
@@ -209,7 +212,12 @@ class SglangEngine(PagedEngine):
 
     async def _health(self, _: web.Request) -> web.Response:
         self.health_checks += 1
-        return web.Response()
+        return web.Response(status=200 if self.scheduler_runs else 503)
+
+    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+        if not self.scheduler_runs:
+            await asyncio.Event().wait()
+        return await super()._complete(request, chat)
 
     async def _info(self, _: web.Request) -> web.Response:
         events = None
@@ -224,8 +232,11 @@ class SglangEngine(PagedEngine):
     async def _loads(self, request: web.Request) -> web.Response:
         self.calls[request.path] += 1
         worker = self.calls[request.path] % self.flags.get("tokenizer_worker_num", 1)  # each has its own start time
+        if self.scheduler_runs and self.writes_snapshots:
+            self._snapshot_time += 1
         loads = [
             {"dp_rank": number, "num_running_reqs": rank._load[0], "num_waiting_reqs": rank._load[1]}
+            | {"timestamp": self._snapshot_time}
             for number, rank in enumerate(self.ranks)
         ]
         return web.json_response({"process_start_time": 1.7e9 + self.starts + worker / 10, "loads": loads})

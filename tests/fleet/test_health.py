@@ -15,12 +15,13 @@ from milepost.engines.base import Activity
 from milepost.engines.generic import Generic
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.fleet import stalls
-from milepost.fleet.stalls import Evidence, Wait, allowance, stall_reason
+from milepost.fleet.stalls import Evidence, Probe, Unanswered, Wait, allowance, find_stall
 from milepost.scheduler.choice import NullStore
+from tests.support.admin import findings
 from tests.support.client import until
 from tests.support.prompts import prompt
-from tests.support.scripted import Scripted, answer, hang, like_llama, proxying, replying, sending
-from tests.support.wire import DONE, chat, delta, prose
+from tests.support.scripted import Scripted, answer, hang, like_llama, loop_time_passes, proxying, replying, sending
+from tests.support.wire import DONE, chat, chat_events, delta, prose
 
 QUICK = {"probe_interval": 0.02, "probe_timeout": 0.1}
 STALL = 0.2
@@ -140,31 +141,158 @@ async def test_a_backend_that_is_down_is_tried_when_it_is_the_last():
         assert (await milepost.post(chat())).backend == "Y"
 
 
+def backend_x(milepost):
+    return milepost.proxy.context.fleet.backends["X"]
+
+
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("script", [hang, sending(delta("a"), hang)], ids=["in prefill", "in mid-answer"])
-async def test_a_backend_that_freezes_with_a_request_is_left_out_until_it_thaws(script):
+async def test_a_backend_that_freezes_in_mid_answer_is_left_out_until_it_thaws():
     async with proxying(x := Scripted(), y := Scripted(), **QUICK) as milepost:
-        x.then(script)
-        stuck = milepost.start(chat(prose("long"), stream=True))
-        await until(lambda: x.calls)
-        routes = freeze(x)
-        await milepost.health_reaches(X="down")
-        await asyncio.gather(*(milepost.post(chat(prose("long"))) for _ in range(3)))
-        assert (len(y.calls), stuck.done()) == (3, False)
-        x.routes = routes
-        await milepost.health_reaches(X="up")
+        x.then(sending(delta("a"), hang))
+        async with milepost.open(chat(prose("long"), stream=True)) as stuck:
+            await stuck.content.readany()
+            routes = freeze(x)
+            await milepost.health_reaches(X="down")
+            await asyncio.gather(*(milepost.post(chat(prose("long"))) for _ in range(3)))
+            assert (len(y.calls), x.calls[0].abandoned) == (3, False)
+            x.routes = routes
+            await milepost.health_reaches(X="up")
 
 
 @pytest.mark.usefixtures("impatient")
-async def test_a_request_on_an_engine_that_stays_frozen_is_ended_so_that_its_client_can_retry(monkeypatch):
-    monkeypatch.setattr(stalls, "GIVE_UP_SECONDS", STALL)
-    idle = replying([])
-    async with proxying(x := llama(idle), llama(idle), client_timeout=0.4, **QUICK) as milepost:
-        x.then(hang)
-        stuck = milepost.start(chat())
+@pytest.mark.parametrize("script", [hang, sending(b":\n\n", hang)], ids=["no headers", "headers and a ping"])
+async def test_a_request_of_which_the_client_has_seen_nothing_moves_off_a_backend_that_freezes(script):
+    async with proxying(x := llama(hang), llama(replying([])), **QUICK) as milepost:
+        x.then(script)
+        request = milepost.start(chat(prose("long"), stream=True))
         await until(lambda: x.calls)
         freeze(x)
-        assert ((await stuck).status, (await stuck).error["code"]) == (504, "backend_stalled")
+        assert (await request).body.endswith(b"".join(chat_events("Y")))
+        assert (await findings(milepost))["backend_down"]["backend"] == "X"
+
+
+def stop_the_work_loop(backend):
+    backend.routes["/slots"] = hang
+
+
+def hang_in_a_step(backend):
+    backend.routes["/slots"] = replying([{"is_processing": True, "next_token": [{"n_decoded": 7}]}])
+
+
+async def pinging(call):
+    await call.send(delta("a"))
+    while True:
+        await call.send(b":\n\n")
+        await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+def quick_to_kill(monkeypatch, impatient):
+    monkeypatch.setattr(stalls, "MUTE_FROZEN_SECONDS", 2 * STALL)
+    monkeypatch.setattr(stalls, "FROZEN_SECONDS", 2 * STALL)
+
+
+@pytest.mark.usefixtures("quick_to_kill")
+@pytest.mark.parametrize("fault", [freeze, stop_the_work_loop])
+async def test_the_requests_on_the_only_backend_end_when_it_is_frozen(fault):
+    async with proxying(x := llama(replying([{"is_processing": True}])), **QUICK) as milepost:
+        x.then(hang, pinging)
+        unbegun = milepost.start(chat())
+        await until(lambda: x.calls)
+        async with milepost.open(chat("another", stream=True)) as begun:
+            fault(x)
+            with pytest.raises(aiohttp.ClientPayloadError):
+                await begun.read()
+        assert ((await unbegun).status, (await unbegun).error["code"]) == (504, "backend_stalled")
+        assert backend_x(milepost).frozen.is_set()
+        assert "backend_frozen" in await findings(milepost)
+
+
+@pytest.mark.usefixtures("quick_to_kill")
+async def test_a_request_on_a_frozen_engine_is_served_once_that_has_been_restarted():
+    async with proxying(x := llama(replying([])), backend_wait=60, **QUICK) as milepost:
+        routes = freeze(x)
+        request = milepost.start(chat())
+        await until(backend_x(milepost).frozen.is_set)
+        await x.stop()
+        milepost.proxy.note_engine_exit()
+        x.routes, x.script = routes, answer
+        await x.start()
+        assert (await request).status == 200
+        assert not backend_x(milepost).frozen.is_set()
+
+
+@pytest.mark.usefixtures("quick_to_kill")
+@pytest.mark.parametrize("script", [replying({}, 503), hang], ids=["says so", "says nothing"])
+async def test_an_engine_that_is_loading_is_never_taken_for_frozen(script):
+    async with proxying(x := llama(replying([])), **QUICK) as milepost:
+        x.routes["/v1/models"] = script
+        if script is hang:
+            await until(lambda: x.probes[-1].abandoned)
+            milepost.proxy.note_engine_exit()
+        await loop_time_passes(milepost, 5 * STALL)
+        assert not backend_x(milepost).frozen.is_set()
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("script", [hang, sending(delta("a"), hang)], ids=["in prefill", "in mid-answer"])
+async def test_cancelled_requests_are_no_evidence_against_a_backend(monkeypatch, log, script):
+    monkeypatch.setattr(stalls, "SLOWEST_PREFILL", 0.01)
+    async with proxying(x := Scripted(), Scripted("other"), probe_interval=0.02) as milepost:
+        x.then(script, script)
+        for number in range(2):
+            request = milepost.start(chat(f"{number}", stream=True))
+            await until(lambda number=number: len(x.calls) > number)
+            await loop_time_passes(milepost, 0.5)
+            request.cancel()
+        await loop_time_passes(milepost, 2 * STALL)
+    assert went_down(log) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "script"),
+    [("/health", hang), ("/health", replying({}, 500)), ("/v1/models", hang)],
+    ids=["health hangs", "health fails", "models hang"],
+)
+async def test_the_only_backend_is_tried_whatever_its_health(path, script):
+    async with proxying(x := Scripted(), backend_wait=1800, **QUICK) as milepost:
+        x.routes[path] = script
+        await until(lambda: not backend_x(milepost).usable)
+        assert [(await milepost.post(chat())).status, (await milepost.get("/")).status] == [200, 200]
+
+
+async def test_a_backend_that_says_that_it_is_loading_is_waited_for():
+    async with proxying(x := Scripted(), backend_wait=1800, **QUICK) as milepost:
+        healthy = x.routes["/health"]
+        x.routes["/health"] = x.script = replying({}, 503)
+        await milepost.health_reaches(X="loading")
+        request = milepost.start(chat())
+        await until(lambda: x.calls)
+        x.routes["/health"], x.script = healthy, answer
+        assert (await request).status == 200
+
+
+@pytest.mark.parametrize("backend_wait", [0, 1800])
+async def test_a_backend_that_has_come_back_serves_without_waiting_for_the_next_probe(monkeypatch, backend_wait):
+    monkeypatch.setattr("milepost.fleet.health.RETRY_SOON", 600)
+    async with proxying(Scripted(), probe_interval=600, backend_wait=backend_wait) as milepost:
+        milepost.proxy.note_engine_exit()
+        assert (await milepost.post(chat())).status == 200
+
+
+@pytest.mark.usefixtures("quick_to_kill")
+@pytest.mark.parametrize(("props", "health"), [({}, "busy")])
+async def test_an_engine_whose_health_route_waits_for_the_batch_stays_in(log, props, health):
+    x = like_llama(Scripted())
+    x.routes |= {"/props": replying({"total_slots": 1} | props), "/slots": hang}
+    async with proxying(x, probe_interval=0.02, probe_timeout=0.3) as milepost:
+        x.script = hang
+        milepost.start(chat(prose("long"), stream=True))
+        await until(lambda: x.calls)
+        x.routes["/health"] = hang
+        await loop_time_passes(milepost, 8 * STALL)
+        await milepost.health_reaches(X=health)
+    assert went_down(log) == []
 
 
 @pytest.mark.usefixtures("impatient")
@@ -226,7 +354,7 @@ async def test_a_silent_backend_stays_in_while_it_shows_work_or_its_request_expl
             backend.script = hang
             milepost.start(chat(stream=True) | fields)
             await until(lambda: backend.calls)
-            await asyncio.sleep(4 * STALL)
+            await loop_time_passes(milepost, 4 * STALL)
             return (await milepost.health())["X"]
 
     healths = await asyncio.gather(*(health_in_prefill(*make()) for make in WORKING.values()))
@@ -259,21 +387,42 @@ async def test_a_client_that_stops_reading_does_not_make_its_backend_look_stuck(
             assert await milepost.health() == {"X": "up"}
 
 
-def test_a_slot_may_be_busy_for_ten_minutes_on_one_batch_but_not_for_ever():
-    evidence, waits = Evidence(), [Wait(0, 1)]
-    evidence.note_activity(Activity(True, counters=1), 5)
-    assert stall_reason(evidence, waits, 600) is None
-    assert stall_reason(evidence, waits, 1000)
-    evidence.note_activity(Activity(True, counters=2), 1000)
-    assert stall_reason(evidence, waits, 1600) is None
+def verdict(evidence, now, *, waits=(Wait(0, 1),), always_answers=True, rate=None):  # noqa: B008
+    stall = find_stall(evidence, list(waits), now, always_answers=always_answers, prefill_rate=rate)
+    return stall and ("frozen" if stall.frozen else "stalled")
 
 
-def test_requests_that_were_given_up_count_against_a_backend_unless_an_older_one_held_them_back():
-    evidence = Evidence(hung=2, hung_since=10)
-    assert stall_reason(evidence, [Wait(20, math.inf)], 30)
-    assert stall_reason(evidence, [Wait(5, 600), Wait(20, math.inf)], 30) is None
-    evidence.note_progress(21)
-    assert stall_reason(evidence, [Wait(20, math.inf)], 60) is None
+@pytest.mark.parametrize(
+    ("activity", "rate", "verdicts"),
+    [
+        (Activity(True, 1), None, {1700: None, 1900: "frozen"}),
+        (Activity(True, 1), 3, {10_000: None}),
+        (Activity(True, 1), 4000, {10: None, 20: "stalled", 130: "frozen"}),
+        (Activity(False, Unanswered.UNEXPLAINED), None, {100: "stalled", 130: "frozen"}),
+        (Activity(None, Unanswered.DURING_STEP), 4000, {1700: "stalled", 1900: "frozen"}),
+    ],
+    ids=["unknown speed", "slow", "fast", "a dead loop", "a long save"],
+)
+def test_counters_may_stand_still_for_as_long_as_one_step_can_take(activity, rate, verdicts):
+    evidence = Evidence()
+    evidence.note_activity(activity, 0)
+    assert {now: verdict(evidence, now, rate=rate) for now in verdicts} == verdicts
+
+
+def test_an_image_may_take_far_longer_than_the_measured_rate_says():
+    evidence = Evidence()
+    evidence.note_activity(Activity(True, 1), 0)
+    assert verdict(evidence, 600, waits=[Wait(0, math.inf, plain=False)], rate=4000) is None
+
+
+def test_a_server_that_computes_on_its_http_thread_is_allowed_the_pauses_that_it_has_come_back_from():
+    evidence = Evidence()
+    for asked, probe in ((0, Probe.MUTE), (5, Probe.MUTE)):
+        evidence.note_probe(asked, probe)
+    assert verdict(evidence, 50, always_answers=False) == "stalled"
+    for asked, probe in ((50, Probe.ANSWERED), (100, Probe.MUTE), (105, Probe.MUTE)):
+        evidence.note_probe(asked, probe)
+    assert [verdict(evidence, 160, always_answers=answers) for answers in (False, True)] == [None, "frozen"]
 
 
 @pytest.mark.parametrize(

@@ -44,12 +44,6 @@ async def test_an_unlisted_name_is_served_by_the_backend_that_takes_it_whose_oth
     assert [(result.status, result.backend) for result in results] == [(200, "Y"), (400, "Y")]
 
 
-async def test_a_name_is_not_offered_around_while_a_backend_that_may_list_it_has_never_answered():
-    await (absent := await Scripted("medium").start()).stop()
-    async with proxying(Scripted("small"), Scripted("large"), absent) as milepost:
-        assert (await milepost.post(chat(model="medium"))).status == 404
-
-
 async def test_beside_a_real_embedding_server_an_unlisted_name_goes_by_its_route(llama, milepost_process):
     embedder = await llama("attention", "-a", "embedder", "--embeddings", "--pooling", "mean", "-c", 512)
     writer = await llama("attention", "-c", 512)

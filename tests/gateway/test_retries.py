@@ -1,12 +1,12 @@
-"""Milepost repeats no request that a backend has worked on, and a client's own retry avoids where it hung."""
+"""A request moves while its client has had nothing, unless it has effects. A client's retry avoids where it hung."""
 
 import asyncio
 
 import pytest
 
 from tests.support.client import until
-from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, proxying, sending
-from tests.support.wire import chat, prose
+from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, loop_time_passes, proxying, sending
+from tests.support.wire import chat, chat_events, prose
 
 
 def work(_call):
@@ -14,21 +14,26 @@ def work(_call):
 
 
 @pytest.mark.parametrize("pooled", [False, True], ids=["new socket", "pooled socket"])
-async def test_a_request_that_a_backend_worked_on_and_dropped_is_not_sent_again(monkeypatch, pooled):
+async def test_a_request_that_a_live_backend_drops_goes_to_another_and_not_back(monkeypatch, pooled):
     monkeypatch.setattr("milepost.engines.client.KEEPALIVE", 2 if pooled else 0.0001)
-    async with proxying(x := Scripted(), y := Scripted(), probe_interval=60) as milepost:
+    async with proxying(x := Scripted(), Scripted(), probe_interval=60) as milepost:
         x.then(sending(work, die))
-        result = await milepost.post(chat(prose("once")))
-        assert (result.status, result.error["code"], len(x.calls), y.calls) == (502, "backend_failed", 1, [])
-        assert (x.calls[0].socket is x.probes[-2].socket) == pooled
-        assert (await milepost.post(chat(prose("once")))).backend == "Y"
+        assert ((await milepost.post(chat(prose("once")))).backend, len(x.calls)) == ("Y", 1)
 
 
-async def test_a_backend_that_sent_headers_has_worked_on_the_request():
-    async with proxying(x := Scripted(), y := Scripted(), heartbeat=0.05) as milepost:
-        x.then(sending(work, headers_only, die))
-        assert b"backend_failed" in (await milepost.post(chat(stream=True))).body
-    assert (len(x.calls), y.calls) == (1, [])
+async def test_a_request_that_the_only_backend_drops_and_outlives_is_sent_once():
+    async with proxying(x := Scripted(), backend_wait=60) as milepost:
+        x.then(sending(work, die))
+        result = await milepost.post(chat())
+    assert (result.status, result.error["code"], len(x.calls)) == (502, "backend_failed", 1)
+
+
+async def test_a_stream_whose_headers_have_reached_the_client_can_still_move():
+    async with proxying(x := Scripted(), Scripted()) as milepost:
+        x.then(sending(headers_only, seen := asyncio.Event(), die))
+        async with milepost.open(chat(stream=True)) as response:
+            seen.set()
+            assert await response.read() == b"".join(chat_events("Y"))
 
 
 async def test_a_new_socket_that_is_closed_at_once_is_not_tried_twice(monkeypatch):
@@ -69,13 +74,14 @@ async def test_a_request_with_effects_is_sent_once_however_soon_its_socket_close
     ],
 )
 async def test_a_clients_retry_of_a_request_that_hung_goes_elsewhere(monkeypatch, path, first, retry):
-    monkeypatch.setattr("milepost.fleet.stalls.HUNG_SECONDS", 0.02)
-    async with proxying(x := Scripted(), y := Scripted()) as milepost:
+    monkeypatch.setattr("milepost.fleet.stalls.STALL_SECONDS", 0)
+    monkeypatch.setattr("milepost.fleet.stalls.SLOWDOWN", 1e-9)
+    async with proxying(x := Scripted(), y := Scripted(), probe_interval=60) as milepost:
         for backend in (x, y):
             backend.then(hang)
             request = milepost.start(first, path)
             await until(lambda backend=backend: backend.calls)
-            await asyncio.sleep(0.15)
+            await loop_time_passes(milepost, 0.05)
             request.cancel()
             await until(lambda backend=backend: backend.calls[0].abandoned)
             if backend is x:

@@ -15,7 +15,7 @@ from aiohttp import web
 from milepost.app import serving
 from milepost.config import Settings
 from milepost.engines.settings import backend_settings
-from tests.support.client import client_of
+from tests.support.client import client_of, until
 from tests.support.wire import chat_events, completion_events, message_events, response_events, stored_response
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
@@ -172,6 +172,13 @@ async def proxying(*backends, **settings):
         client = await stack.enter_async_context(client_of(proxy.url))
         client.proxy = proxy
         yield client
+
+
+async def loop_time_passes(milepost, seconds):
+    """Waits on the clock by which Milepost judges its backends, which a busy machine slows down."""
+    clock = next(iter(milepost.proxy.context.fleet.backends.values())).client.clock
+    end = clock.now + seconds
+    await until(lambda: clock.now >= end)
 
 
 def like_llama(backend, template=TEMPLATE, slots=1, preamble=""):

@@ -1,8 +1,9 @@
 """/admin/requests, /admin/queue and /admin/stats."""
 
 from collections.abc import Iterator
+from importlib.metadata import version
 
-from milepost.admin.advice import advice, store_advice
+from milepost.admin.advice import advice, fleet_advice, store_advice
 from milepost.admin.calls import Call, page
 from milepost.admin.chains import chain_id, parse_chain_id
 from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats, WaitingView
@@ -14,6 +15,7 @@ from milepost.insight.history import Record
 from milepost.state.queue import Waiting
 
 ENOUGH_UNCOUNTED = 3
+VERSION = version("milepost")
 
 
 async def list_requests(context: Context, call: Call) -> Page[RequestView]:
@@ -45,6 +47,7 @@ async def show_stats(context: Context, call: Call) -> Stats:
     state, store, tally = context.state, context.state.ledger.store, context.state.ledger.history.tally
     total = tally.total
     return Stats(
+        version=VERSION,
         state=state.status,
         replicas=state.replicas,
         steer=context.settings.steer,
@@ -71,6 +74,7 @@ async def show_stats(context: Context, call: Call) -> Stats:
 
 def _findings(context: Context) -> Iterator[FindingView]:
     ledger = context.state.ledger
+    yield from fleet_advice(context.fleet)
     for kind, seen in ledger.history.tally.findings.items():
         title, fix = advise(context, kind, seen.backend)
         yield FindingView(kind, title, fix, count=seen.count, tokens_lost=seen.lost, request=seen.request)

@@ -203,6 +203,7 @@ class Stats(Struct):
     much more a direct connection would have prefilled. It is negative if Milepost did worse.
     """
 
+    version: str
     state: str
     replicas: int
     steer: str

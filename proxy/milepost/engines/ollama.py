@@ -1,9 +1,9 @@
 """Ollama. It loads models on demand, and a model's cache goes when it is unloaded."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 
+from milepost.clock import now
 from milepost.config import BackendSettings
 from milepost.core.entry import Entry
 from milepost.core.protocols import UNBOUNDED, Mirror, MirrorSnapshot, SnapshotEntry
@@ -35,7 +35,7 @@ class Ollama(Engine):
         return bool(cards) and all(":" in card["id"] for card in cards)
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
-        asked = time.time()
+        asked = now()
         listings = {path: (await self.client.call(path)).fields for path in self.routes.listings}
         if self.settings.engine == "auto" and not all(listings.values()):
             return None
@@ -51,6 +51,7 @@ class Ollama(Engine):
             cards,
             self.settings.slots if len(cards) == 1 else None,  # its limit is for each model, so with several it queues
             asleep=not loaded,
+            unused=False,  # it shows an empty cache by being asleep
             paths=PATHS,
             aliases={card["id"].removesuffix(DEFAULT_TAG): card["id"] for card in cards},
             reports_reuse=False,

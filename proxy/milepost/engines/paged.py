@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ from milepost.core.errors import Advice
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Mirror
 from milepost.core.request import RoutingRequest
-from milepost.engines.base import BackendInfo, Engine, Fields
+from milepost.engines.base import BackendInfo, CacheUse, Engine, Fields
 from milepost.engines.kv_events.feed import EventFeed, EventSource
 from milepost.engines.kv_events.index import block_origin
 from milepost.engines.kv_events.mirror import EventMirror
@@ -46,6 +46,7 @@ class Rank(NamedTuple):
 
     load: Load
     events: EventSource | None = None  # as it is advertised
+    progress: Hashable = None  # this changes at each step of its scheduler, if the server shows that
 
 
 class PagedEngine(Engine):
@@ -164,6 +165,9 @@ class PagedEngine(Engine):
             return {}  # events do not show SGLang's other ways of setting a request apart
         is_adapter = any(card["id"] == model and card.get("parent") for card in self.info.cards)
         return {"block_origin": block_origin(str(model) if is_adapter else "", salt)}
+
+    def cache_use(self, path: str) -> CacheUse:
+        return CacheUse.NONE if self.capacity == 0 else super().cache_use(path)
 
     def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
         """Derive the salt from the key, since a caller could name another's. Its own still divides its cache."""

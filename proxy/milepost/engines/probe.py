@@ -1,21 +1,27 @@
 """Ask a backend whether it is there and what it is, using only routes that neither generate nor wake it."""
 
+from collections.abc import Callable
+
 from milepost.engines import ENGINES
 from milepost.engines.base import BackendInfo, Card, Engine, NotReady
 
 MOST_MODELS = 1024
 
 
-async def probe(current: Engine, server: Engine | None = None) -> tuple[Engine, BackendInfo, bool]:
-    """Give the backend's engine, which is `current` unless that has changed, what it says, and whether it wants a key.
+async def probe(
+    current: Engine, server: Engine | None = None, heard: Callable[[], None] = lambda: None
+) -> tuple[Engine, BackendInfo, bool]:
+    """Return the backend's engine, which is `current` unless it has changed, what it says, and if it wants a key.
 
-    A part of a `server` asks nothing. Raises NotReady or one of the client's NETWORK_ERRORS.
+    A part of a `server` asks nothing. `heard` is called at the first answer, which shows that the process runs.
+    Raises NotReady or one of the client's NETWORK_ERRORS.
     """
     settings, client = current.settings, current.client
     if server:
         part = current if type(current) is type(server) else type(server)(settings, client)
         return part, part.describe_part(server), False
     models = await client.call("/v1/models")
+    heard()
     if models.status in (429, 502, 503, 504):
         raise NotReady(f"/v1/models gave {models.status}")
     listed = models.fields.get("data")

@@ -1,19 +1,20 @@
 """SGLang. Depending on its flags, a request can lower its own priority, or open a session that shields its cache."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import aiohttp
 from xxhash import xxh3_64_hexdigest
 
 from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
 from milepost.core.request import Candidate, RoutingRequest
-from milepost.engines.base import BackendInfo, Card, Engine, Fields, owned_by, whole_number
+from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import PagedEngine, Rank, port
-from milepost.engines.routes import OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
+from milepost.engines.routes import GENERATION, OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
 
 HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has none of the fields
 # A node keeps the highest priority that it has seen, so raising conversations would leave dead ones on top for
@@ -24,6 +25,11 @@ SESSION_IDLE_SECONDS = 600.0
 CLOSED_AT_ONCE = 64
 MOST_RANKS = 1000
 RANK_FIELD = "routed_dp_rank"
+STALE_SECONDS = 5.0  # for which a scheduler has written no snapshot of its load; it writes one every few batches
+
+
+class SchedulerStopped(aiohttp.ClientError):
+    """The server says that its scheduler generates nothing."""
 
 
 class Sglang(PagedEngine):
@@ -31,6 +37,7 @@ class Sglang(PagedEngine):
     routes = Routes(
         STANDARD | TOKENIZE | SCORING | OLLAMA_API,
         plain_reads("/model_info", "/get_model_info", "/ping", "/docs", "/openapi.json"),
+        salted=GENERATION,
     )
     events_show_states = False
     count_flag = "--enable-cache-report"
@@ -44,6 +51,9 @@ class Sglang(PagedEngine):
         super().__init__(settings, client)
         self._safe_fields: set[str] = set()  # that its flags make safe to steer with
         self._open_sessions: dict[str, float] = {}  # when each was last used
+        self._snapshots: Hashable = None  # the times of its schedulers' latest ones
+        self._snapshots_seen = 0.0  # when those were first seen
+        self._generated = 0.0  # when /health last succeeded
 
     @classmethod
     def recognises(cls, cards: Sequence[Card]) -> bool:
@@ -51,6 +61,30 @@ class Sglang(PagedEngine):
 
     async def check_health(self) -> None:
         """Ask nothing, since it answers /health by generating a token, which takes a second."""
+
+    async def activity(self) -> Activity:
+        """Go by the age of the load's snapshot, which the HTTP server repeats for ever once its scheduler stops."""
+        if self._is_stale:
+            return Activity(working=False, counters=self._snapshots)
+        return await super().activity()
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._snapshots is not None and self.client.clock.now - self._snapshots_seen >= STALE_SECONDS
+
+    def _note_snapshots(self) -> None:
+        times = tuple(rank.progress for rank in self.ranks.values() if rank.progress) or None
+        if times != self._snapshots:
+            self._snapshots = times
+            self._snapshots_seen = self.client.clock.now
+
+    async def _confirm_scheduler(self) -> None:
+        """Have a scheduler whose snapshot is stale generate a token, since it may only be idle."""
+        if not self._is_stale or self.client.clock.now - self._generated < STALE_SECONDS:
+            return
+        if (await self.client.call("/health")).status >= 500:
+            raise SchedulerStopped
+        self._generated = self.client.clock.now
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo:
         report = (await self.client.call("/v1/loads?include=core")).fields
@@ -65,6 +99,8 @@ class Sglang(PagedEngine):
         self.capacity = 0 if flags.get("disable_radix_cache") else whole_number(flags, "max_total_num_tokens") or None
         self.ranks = _ranks(report.get("loads"), _advertised(flags.get("kv_events")))
         self._safe_fields = _safe_fields(flags)
+        self._note_snapshots()
+        await self._confirm_scheduler()
         return BackendInfo(
             cards,
             self.settings.slots,
@@ -79,11 +115,13 @@ class Sglang(PagedEngine):
     def describe_part(self, server: Engine) -> BackendInfo:
         assert isinstance(server, Sglang)
         self._safe_fields, self.counts_reuse = server._safe_fields, server.counts_reuse
-        return super().describe_part(server)
+        info = super().describe_part(server)
+        self._note_snapshots()
+        return info
 
     async def maintain(self) -> None:
         await super().maintain()
-        since = time.time() - SESSION_IDLE_SECONDS
+        since = time.monotonic() - SESSION_IDLE_SECONDS
         await self._close_sessions(
             [name for name, used in self._open_sessions.items() if used < since][:CLOSED_AT_ONCE]
         )
@@ -114,7 +152,7 @@ class Sglang(PagedEngine):
         if "session_id" in usable and "session_params" not in fields and has_returned:
             name = f"milepost-{xxh3_64_hexdigest(prompt.cut(prompt.first_turn_end).keys)}"
             if name in self._open_sessions or len(self._open_sessions) < MOST_SESSIONS:  # or it would never be closed
-                self._open_sessions[name] = time.time()
+                self._open_sessions[name] = time.monotonic()
                 return {"session_id": name}
         return {}
 
@@ -138,10 +176,12 @@ def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
 
 def _ranks(loads: Any, first: EventSource | None) -> dict[str, Rank]:
     ranks = {}
-    for each in loads[:MOST_RANKS] if isinstance(loads, list) else ():
-        number = whole_number(each, "dp_rank") or 0
-        load = Load(whole_number(each, "num_running_reqs") or 0, whole_number(each, "num_waiting_reqs") or 0)
-        ranks[number] = Rank(load, first.of_rank(number) if first else None)
+    for snapshot in loads[:MOST_RANKS] if isinstance(loads, list) else ():
+        number = whole_number(snapshot, "dp_rank") or 0
+        load = Load(whole_number(snapshot, "num_running_reqs") or 0, whole_number(snapshot, "num_waiting_reqs") or 0)
+        written = snapshot.get("timestamp") if isinstance(snapshot, dict) else None
+        progress = written if isinstance(written, int | float) else None
+        ranks[number] = Rank(load, first.of_rank(number) if first else None, progress)
     return {str(number): ranks[number] for number in sorted(ranks)} or {"0": Rank(Load(), first)}
 
 

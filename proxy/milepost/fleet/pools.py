@@ -17,8 +17,10 @@ from milepost.dialects import ROUTED
 from milepost.dialects.folding import Fold
 from milepost.engines import ENGINES
 from milepost.engines.base import Card
-from milepost.engines.client import NETWORK_ERRORS, BackendClient, ClientSessions
+from milepost.engines.client import NETWORK_ERRORS, NEVER_CONNECTED, BackendClient, ClientSessions
 from milepost.engines.routes import models_in, public_card
+from milepost.fleet.crashes import Crashes, Process
+from milepost.fleet.failures import Failure, Standing
 from milepost.fleet.stalls import Evidence
 from milepost.prompts import EngineRefused, EngineRoutes, EngineUnavailable, Identifier
 
@@ -26,6 +28,9 @@ UNNAMED = ""  # the pool of backends that list no model; it takes every name tha
 LISTED_NAMES = 50
 MOST_UNLISTED = 64  # names whose pools are kept
 LONGEST_NAME = 1024
+MAX_KNOWN_NAMES = 4096
+MAX_FAILED_REQUESTS = 4096
+FAILURE_MEMORY_SECONDS = 600.0
 MOST_FOLDS = 32
 FOLD_SECONDS = 600.0  # for which a fold is remembered, where a change of template cannot be seen
 
@@ -51,7 +56,11 @@ class Backend:
         self.answered = False
         self.health = Health.UNKNOWN
         self.draining = False  # it takes no new sessions or turns
+        self.reason: str | None = None  # for its health, when that is not good
         self.evidence = Evidence()
+        self.standing = Standing()
+        self.process = Process(ended_at=-math.inf)  # the latest that has answered
+        self.wanted = asyncio.Event()  # set to have it probed now
         self.frozen = asyncio.Event()  # set while the engine is so surely frozen that whoever started it may kill it
         self.checked = asyncio.Event()  # set for a moment after each probe
         self.probing = asyncio.Lock()  # so that an older answer never overwrites a newer one
@@ -62,6 +71,23 @@ class Backend:
     @property
     def usable(self) -> bool:
         return self.health in (Health.UP, Health.BUSY)
+
+    @property
+    def running(self) -> bool:
+        """Tell whether the process that last answered a probe is still there, for all that is known."""
+        return self.process.ended_at is None
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.evidence.unanswered > 0
+
+    @property
+    def is_due_for_trial(self) -> bool:
+        """Tell whether it is left out only for what its requests got, and has rested."""
+        if not self.standing.is_due(self.client.clock.now):
+            return False
+        is_idle = not self.evidence.requests and not self.evidence.failures
+        return self.health is Health.DOWN and self.running and is_idle and not self.draining
 
     @property
     def swappable(self) -> bool:
@@ -101,12 +127,16 @@ class PoolRoutes:
         self.backends = backends
 
     async def post(self, path: str, body: bytes) -> Any:
-        for backend in sorted(self.backends, key=lambda backend: backend.health != Health.UP):
+        for backend in sorted(self.backends, key=lambda backend: (backend.health != Health.UP, backend.in_doubt)):
             if not backend.usable:
                 continue
+            process = backend.process
             try:
                 answer = await backend.client.call(path, body)
+            except NEVER_CONNECTED:
+                continue
             except NETWORK_ERRORS:
+                process.dropped_calls += 1
                 continue
             if answer.status == 200:
                 return answer.body
@@ -130,7 +160,13 @@ class Pool:
 class Fleet:
     def __init__(self, make_identifier: Callable[[str, EngineRoutes | None], Identifier]) -> None:
         self.backends: dict[str, Backend] = {}
+        self.revision = 0  # rises when a name may lead to other backends than before
+        self.crashes = Crashes()
+        # For each recent request, the backends that failed it. They are to blame if another serves it.
+        self.failures: TTLCache[int, dict[str, Failure]] = TTLCache(MAX_FAILED_REQUESTS, FAILURE_MEMORY_SECONDS)
         self._make_identifier = make_identifier
+        self._layout: object = None
+        self._listers: LRUCache[str, set[str]] = LRUCache(MAX_KNOWN_NAMES)  # the backends that have listed each name
         self._pools: dict[str, Pool] = {}
         self._aliases: dict[str, Pool] = {}
         self._unlisted: LRUCache[str, Pool] = LRUCache(MOST_UNLISTED)
@@ -152,6 +188,13 @@ class Fleet:
             aliases |= {alias: card["id"] for card in backend.engine.info.cards for alias in _aliases(card)}
         self._pools = {model: self._pool(model, backends) for model, backends in members.items()}
         self._aliases = {alias: self._pools[model] for alias, model in aliases.items() if model in self._pools}
+        for name, pool in (self._aliases | self._pools).items():
+            earlier = self._listers.get(name, set()) & self.backends.keys()
+            self._listers[name] = earlier | {backend.name for backend in pool.backends}
+        layout = members, aliases, [(backend, backend.engine) for backend in self.backends.values()]
+        if layout != self._layout:
+            self._layout = layout
+            self.revision += 1
 
     def resolve(self, model: object, aliases: Sequence[tuple[str, str]]) -> str | None:
         """Give the model that a request's field stands for. A name that a backend lists is never an alias."""
@@ -161,10 +204,21 @@ class Fleet:
             return model
         return next((real for alias, real in aliases if fnmatchcase(model, alias.replace("[", "[[]"))), model)
 
-    def has_pool(self, name: str) -> bool:
-        """Tell whether `pool` has an answer for a name, other than that it is unknown."""
-        takes_all = UNNAMED in self._pools or (len(self._pools) == 1 and bool(self._defaults()))
-        return takes_all or not self._pools or name in self._pools or name in self._aliases
+    def lists(self, name: str) -> bool:
+        """Tell whether a name is that of a model here, or one of the aliases that its backends give."""
+        return name in self._pools or name in self._aliases
+
+    def former_listers(self, name: str) -> set[str] | None:
+        """Name the backends that once listed a name, or return None if none ever has."""
+        return self._listers.get(name)
+
+    def catch_all(self) -> Pool | None:
+        """Return the pool that takes every name: that of the backends which list no model, or the only one."""
+        if UNNAMED in self._pools:
+            return self._pools[UNNAMED]
+        if len(self._pools) == 1 and self._defaults():
+            return self.pools[0]
+        return None
 
     def unlisted(self, name: str, backends: list[Backend]) -> Pool:
         """Give the pool for a name that these backends may take. Its prompts are counted as their first model's."""
@@ -204,6 +258,23 @@ class Fleet:
     def serving(self, pool: Pool | None, owner: Backend | None = None, tried: Container[str] = ()) -> list[Backend]:
         """List those that may take a request now."""
         return [each for each in self.members(pool, owner, tried) if each.usable]
+
+    def candidates(self, pool: Pool | None, owner: Backend | None = None, tried: Container[str] = ()) -> list[Backend]:
+        """List those that may take a request now or, with none, any that runs, since its health is only a guess."""
+        members = self.members(pool, owner, tried)
+        if usable := [backend for backend in members if backend.usable]:
+            return usable
+        return [backend for backend in members if backend.running and backend.health is not Health.UNLOADED]
+
+    def has_stand_in(self, backend: Backend) -> bool:
+        """Tell whether each of a backend's models has another backend that is usable."""
+        pools = [self._pools[model] for model in backend.models if model in self._pools]
+        return bool(pools) and all(self.serving(pool, tried=[backend.name]) for pool in pools)
+
+    def is_drained(self, pool: Pool | None) -> bool:
+        """Tell whether a pool, or else the fleet, has backends and all of them are drained."""
+        backends = pool.backends if pool else self.backends.values()
+        return bool(backends) and all(backend.draining for backend in backends)
 
     def members(self, pool: Pool | None, owner: Backend | None, tried: Container[str]) -> list[Backend]:
         """List those that could, whatever their health. The `owner` of a stored response serves it even if draining."""

@@ -3,108 +3,59 @@
 The evidence, strongest first:
 
 1. A byte of any answer is progress.
-2. The engine says that it is working, or that it is not (`Engine.activity`).
+2. The engine says that it is working, or that it is not (`Engine.activity`), and its counters move or stand still.
 3. A backend that answers no probe cannot show anything.
 4. One that answers probes and says no more is believed for as long as its requests could need.
 
-Times are on the `LoopClock`, which leaves out Milepost's own lag.
+A client that leaves is no evidence. There are two verdicts. A *stalled* backend is passed over where there is another,
+which costs little if that is wrong. A *frozen* one has its requests ended, and may be killed, so that takes far longer.
+
+Times are on the `LoopClock`, which leaves out Milepost's own lag and the time for which its machine slept.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
-from milepost.core.errors import ProxyError
 from milepost.core.request import RoutingRequest
 from milepost.engines.base import Activity
 
 STALL_SECONDS = 15.0  # with a round of probes that time out, this stays under 30 s
 ASK_SECONDS = 5.0  # of silence, after which the engine is asked what it is doing
-LONGEST_BATCH = 900.0  # seconds for which a busy slot's counters may stand still
-LONGEST_STEP = 120.0  # seconds that a save or a restore may explain
-REST_SECONDS = 60.0  # before a backend that answered probes while it was stuck is given requests again
-GIVE_UP_SECONDS = 120.0  # of no answer at all, after which the requests on a backend are ended
+MUTE_FROZEN_SECONDS = 45.0  # without any answer, from an engine that serves HTTP apart from its computing
+FROZEN_SECONDS = 120.0  # the least, on any other evidence
+MAX_BATCH_SECONDS = 1800.0  # for one batch at an unknown speed, or one save
+MAX_STEP_SECONDS = 120.0  # of silence that a save or a restore adds to its request's
+BATCH_TOKENS = 2048
+BATCH_SLOWDOWN = 20.0  # of a larger batch, deep in a long prompt, against the measured rate
 SLOWEST_PREFILL = 10.0  # tokens a second, unless the backend has been measured to be near that
 SLOWEST_OUTPUT = 1.0
 SLOWDOWN = 4.0  # of a long prefill, against the measured rate
-HUNG_SECONDS = 0.4  # beyond the expected prefill; a client that leaves sooner has only changed its mind
-HUNG_IN_ANSWER_SECONDS = 5.0
-MOST_HUNG = 2  # requests given up in a row, after which newer ones explain no silence
 
 
-class Watched(Protocol):
-    """A request that a backend is working on."""
+class Probe(Enum):
+    """How a probe ended."""
 
-    begun: float
-    heard: float | None  # when the latest bytes of its answer came
-
-    def allowance(self, prefill_rate: float | None) -> float | None:
-        """Give the seconds of silence that it can explain, or None while it waits for its client instead."""
-
-    def abort(self, error: ProxyError) -> None: ...
+    ANSWERED = auto()
+    SLOW = auto()  # the process answered, and a later call timed out, as one does that waits for the batch
+    REFUSED = auto()  # the process answered that it cannot serve, or broke off
+    MUTE = auto()  # nothing came
 
 
-@dataclass(slots=True)
-class Evidence:
-    """What one backend has lately shown."""
+class Unanswered(Enum):
+    """These stand for the counters of an engine whose work loop gave no answer."""
 
-    mute_since: float = math.inf  # when the first of the probes that it has left unanswered was sent
-    unanswered: int = 0  # probes in a row
-    failures: int = 0  # the same, leaving out those while it was busy
-    heard: float = -math.inf  # when it last sent a byte of an answer
-    advanced: float = -math.inf  # when its counters were last seen to move
-    counted: float = 0.0  # when they were first seen at their present values
-    activity: Activity = field(default_factory=Activity)
-    hung: int = 0  # requests whose clients have given up since it last made progress
-    hung_since: float = math.inf  # when the first of those began
-    resting_until: float = -math.inf
-    requests: set[Watched] = field(default_factory=set)
+    UNEXPLAINED = auto()
+    DURING_STEP = auto()  # a save or a restore was holding it
 
-    def waits(self, prefill_rate: float | None) -> list["Wait"]:
-        """Note the progress of its requests, and list those that wait for it."""
-        for request in self.requests:
-            if request.heard is not None:
-                self.note_progress(request.heard)
-        allowances = ((request.begun, request.allowance(prefill_rate)) for request in self.requests)
-        return [Wait(begun, seconds) for begun, seconds in allowances if seconds is not None]
 
-    def note_given_up(self, request: Watched, prefill_seconds: float, now: float) -> bool:
-        """Note that a request's client has left, and tell whether the request had hung."""
-        if request.heard is not None:
-            hung = self.advanced < request.heard and now - request.heard >= HUNG_IN_ANSWER_SECONDS
-        else:
-            hung = self.advanced < request.begun and now - request.begun >= HUNG_SECONDS + prefill_seconds
-        if hung and self.heard < request.begun:
-            self.hung += 1
-            self.hung_since = min(self.hung_since, request.begun)
-        return hung
-
-    def note_progress(self, when: float) -> None:
-        if when > self.heard:
-            self.heard = when
-            self.hung, self.hung_since, self.resting_until = 0, math.inf, -math.inf
-
-    def note_probe(self, asked: float, answered: bool) -> None:
-        if answered:
-            self.mute_since, self.unanswered = math.inf, 0
-        else:
-            self.mute_since, self.unanswered = min(self.mute_since, asked), self.unanswered + 1
-
-    def mute_for(self, now: float) -> float:
-        """Give the seconds for which it has answered neither probes nor requests. One timeout counts for nothing."""
-        return now - max(self.mute_since, self.heard) if self.unanswered > 1 else 0.0
-
-    def note_activity(self, activity: Activity, now: float) -> None:
-        if activity.counters != self.activity.counters:
-            self.counted = now
-            if activity.counters is not None and self.activity.counters is not None:
-                self.advanced = now
-        self.activity = activity
-
-    def is_working(self, now: float) -> bool:
-        stuck = self.activity.counters is not None and now - self.counted >= LONGEST_BATCH
-        return bool(self.activity.working) and not stuck
+@dataclass(frozen=True, slots=True)
+class Stall:
+    reason: str
+    certain: bool = False  # no prefill can explain it
+    frozen: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,34 +64,143 @@ class Wait:
 
     since: float
     allowance: float  # the seconds of silence that it can explain
+    plain: bool = True  # it is text for a loaded model, so the measured rate applies to it
+
+
+class Watched(Protocol):
+    """A request that a backend is working on."""
+
+    heard: float | None  # when the latest bytes of its answer came
+
+    def wait(self, prefill_rate: float | None) -> Wait | None:
+        """Return what the backend owes it, or None while it waits for its client instead."""
+
+    def escape(self, stall: Stall) -> None:
+        """Leave the stalled backend, if that is better than staying."""
+
+
+@dataclass(slots=True)
+class Evidence:
+    """What one backend has lately shown."""
+
+    probe: Probe = Probe.ANSWERED  # the latest
+    failing_since: float = math.inf  # when the first of the probes that it has failed was sent
+    mute_since: float = math.inf  # the same, for those to which nothing came
+    unanswered: int = 0  # probes in a row
+    failures: int = 0  # the same, leaving out those while it was busy
+    longest_pause: float = 0.0  # for which it was mute and then went on
+    heard: float = -math.inf  # when it last sent a byte of an answer
+    counted: float = 0.0  # when its counters were first seen at their present values
+    activity: Activity = field(default_factory=Activity)
+    requests: set[Watched] = field(default_factory=set)
+
+    def waits(self, prefill_rate: float | None) -> list[Wait]:
+        """Note the progress of its requests, and list those that wait for it."""
+        for request in self.requests:
+            if request.heard is not None:
+                self.note_progress(request.heard)
+        return [wait for request in self.requests if (wait := request.wait(prefill_rate))]
+
+    def note_progress(self, when: float) -> None:
+        self.heard = max(self.heard, when)
+
+    def note_probe(self, asked: float, probe: Probe) -> None:
+        self.probe = probe
+        if probe is Probe.MUTE:
+            self.mute_since = min(self.mute_since, asked)
+        else:
+            self.longest_pause = max(self.longest_pause, asked - self.mute_since)
+            self.mute_since = math.inf
+        if probe in (Probe.MUTE, Probe.REFUSED):
+            self.failing_since = min(self.failing_since, asked)
+            self.unanswered += 1
+        else:
+            self.failing_since = math.inf
+            self.unanswered = 0
+
+    def note_activity(self, activity: Activity, now: float) -> None:
+        if activity.counters != self.activity.counters:
+            self.counted = now
+        self.activity = activity
+
+    def note_exit(self) -> None:
+        """Forget what a process showed that has ended."""
+        self.failing_since = self.mute_since = math.inf
+        self.unanswered = 0
+        self.activity = Activity()
+
+    @property
+    def has_open_question(self) -> bool:
+        """Tell whether its last report may be the start of a freeze. It is then asked again, with a request or none."""
+        activity = self.activity
+        if activity.counters is None or self.heard > self.counted:
+            return False
+        return activity.working is not None or activity.counters is Unanswered.DURING_STEP
 
 
 def silence(evidence: Evidence, waits: list[Wait], now: float) -> float:
-    """Give the seconds for which the backend has owed a byte and sent none."""
-    since = min([evidence.hung_since if evidence.hung >= MOST_HUNG else now, *(wait.since for wait in waits)])
+    """Return the seconds for which the backend has owed a byte and sent none."""
+    since = min((wait.since for wait in waits), default=now)
     return now - max(since, evidence.heard)
 
 
-def stall_reason(evidence: Evidence, waits: list[Wait], now: float) -> str | None:
-    """Say why the backend must be left out, or give None."""
-    if evidence.is_working(now):
+def find_stall(
+    evidence: Evidence, waits: list[Wait], now: float, *, always_answers: bool, prefill_rate: float | None
+) -> Stall | None:
+    """Return why the backend must be passed over, or None."""
+    if stall := _standstill(evidence, waits, now, prefill_rate):
+        return stall
+    if evidence.activity.working:
         return None
     if evidence.unanswered:
-        return "it answers neither requests nor probes" if evidence.mute_for(now) >= STALL_SECONDS else None
+        return _unanswered_probes(evidence, waits, now, always_answers)
     quiet = silence(evidence, waits, now)
     if quiet < STALL_SECONDS:
         return None
-    if evidence.activity.working is not None:
-        return "it has requests and shows no work on them"
-    if evidence.hung >= MOST_HUNG:
-        waits = [wait for wait in waits if wait.since < evidence.hung_since]  # the others may have queued behind one
+    if evidence.activity.working is False:
+        return Stall("it has requests and shows no work on them")
     if quiet < sum(wait.allowance for wait in waits):
         return None
-    return "it has been silent for longer than its requests can need"
+    return Stall("it has been silent for longer than its requests can need")
+
+
+def _standstill(evidence: Evidence, waits: list[Wait], now: float, prefill_rate: float | None) -> Stall | None:
+    """Judge an engine whose counters stand still for longer than one step of its work can take."""
+    activity = evidence.activity
+    if activity.counters is None:
+        return None
+    if activity.counters is Unanswered.UNEXPLAINED:
+        step_seconds = 0.0
+    elif activity.counters is Unanswered.DURING_STEP or not prefill_rate or not all(wait.plain for wait in waits):
+        step_seconds = MAX_BATCH_SECONDS
+    else:
+        step_seconds = BATCH_SLOWDOWN * BATCH_TOKENS / prefill_rate
+    still = now - max(evidence.counted, evidence.heard)
+    if still < max(step_seconds, STALL_SECONDS):
+        return None
+    return Stall("its work has stood still, although it answers probes", certain=True, frozen=still >= FROZEN_SECONDS)
+
+
+def _unanswered_probes(evidence: Evidence, waits: list[Wait], now: float, always_answers: bool) -> Stall | None:
+    """Judge a backend that fails its probes. One failure counts for nothing.
+
+    An engine that may compute on its HTTP thread is allowed twice the longest pause from which it has come back.
+    """
+    stall_after = STALL_SECONDS
+    frozen_after = MUTE_FROZEN_SECONDS
+    if not always_answers:
+        pause = min(2 * evidence.longest_pause, MAX_BATCH_SECONDS)
+        need = min(sum(wait.allowance for wait in waits), MAX_BATCH_SECONDS)
+        stall_after = max(STALL_SECONDS, pause)
+        frozen_after = max(FROZEN_SECONDS, pause, need)
+    if evidence.unanswered < 2 or now - max(evidence.failing_since, evidence.heard) < stall_after:
+        return None
+    frozen = now - max(evidence.mute_since, evidence.heard) >= frozen_after
+    return Stall("it answers neither requests nor probes", certain=always_answers, frozen=frozen)
 
 
 def allowance(fields: Mapping[str, Any], request: RoutingRequest, prefill_rate: float | None) -> float:
-    """Give the longest silence that a request for text can explain, on a very slow machine."""
+    """Return the longest silence that a request for text can explain, on a very slow machine."""
     prefill = request.prompt.tokens / min(SLOWEST_PREFILL, (prefill_rate or math.inf) / SLOWDOWN)
     if fields.get("stream") is True and not fields.get("tools"):  # some engines hold back a call until it is whole
         return prefill

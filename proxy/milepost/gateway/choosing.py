@@ -5,29 +5,31 @@ import random
 from functools import partial
 
 import aiohttp
-from xxhash import xxh3_64_intdigest
 
 from milepost.core.errors import ProxyError, unavailable
 from milepost.core.request import Usage
 from milepost.engines.client import is_own_shortage
 from milepost.fleet.pools import Backend
+from milepost.gateway import suspects
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Attempt, Exchange, NotServed
-from milepost.gateway.routes import READS, Route
+from milepost.gateway.exchange import MAX_FAILED_BACKENDS, Attempt, Exchange, NotServed, has_effects
+from milepost.gateway.headers import STREAM_HEADER
+from milepost.gateway.routes import Route
+from milepost.gateway.watching import avoided_backends, start_watching
 
 READ_BACK_WAIT = 0.05  # seconds
-MOST_LOST = 2  # backends that one request may be sent to and vanish on: it may be what kills them
+MAX_KILLED = 2  # backends that may end under one request: it may be what kills them
 MOST_CONNECT_TIMEOUTS = 3  # for one request on one backend, whose queue of new connections a burst can overflow
 SHORTAGE_PAUSE = 0.5  # seconds, on average, between tries while Milepost has no file descriptor to spare
 SHORTAGE_SECONDS = 30.0
-SAFE_METHODS = (*READS, "OPTIONS")
 
 
 async def choose(context: Context, exchange: Exchange) -> Attempt | None:
-    """Wait for a lease. None once no backend is left."""
+    """Wait for a lease. None once no backend is left, or the fleet has changed so that the pool must be found again."""
     again, names = exchange.attempt is not None, partial(_eligible, context, exchange)
-    if not again and context.hung:
-        exchange.avoided = context.hung.get(_retry_key(exchange), ())
+    if not again:
+        exchange.avoided = avoided_backends(context, exchange)
+    await suspects.wait_for_turn(context, exchange)
     if context.reading_back:  # an agent's next request can be quicker, and would be placed on a guess
         await asyncio.wait(context.reading_back, timeout=READ_BACK_WAIT)
     while True:
@@ -41,20 +43,19 @@ async def choose(context: Context, exchange: Exchange) -> Attempt | None:
             lease = await context.queue.admit(None, names, exchange.client, again)  # by load alone
         if lease is None:
             return None
-        if backend := context.fleet.backends.get(lease.candidate.backend):
-            exchange.attempt = Attempt(lease, backend, exchange, backend.client.clock.now)
-            if exchange.pool:  # other routes say nothing of the engine's progress
-                backend.evidence.requests.add(exchange.attempt)
+        backend = context.fleet.backends.get(lease.candidate.backend)
+        if backend and exchange.revision == context.fleet.revision:
+            exchange.attempt = start_watching(context, exchange, lease, backend)
             return exchange.attempt
-        context.state.release(lease, Usage())  # it was removed while Redis answered
+        context.state.release(lease, Usage())  # the fleet changed while Redis answered
 
 
-async def may_retry(context: Context, exchange: Exchange, backend: Backend, failure: NotServed) -> bool:
+async def may_retry(context: Context, exchange: Exchange, attempt: Attempt, failure: NotServed) -> bool:
     """Note a failed attempt, and tell whether the request may be sent again.
 
-    It may if the backend has done nothing with it, or has died, which undoes whatever it had computed.
+    It may unless it has effects, or looks like the cause. It goes back to a backend that took it only after a restart.
     """
-    exchange.lost += failure.lost
+    backend = attempt.backend
     if failure.unreachable and is_own_shortage(failure.unreachable):
         await _wait_out_shortage(exchange, context.clock())
         return True
@@ -64,60 +65,78 @@ async def may_retry(context: Context, exchange: Exchange, backend: Backend, fail
         exchange.tried.append(backend.name)
     if failure.unreachable:
         context.monitor.unreachable(backend, failure.unreachable)
-    if failure.lost and exchange.http.method not in SAFE_METHODS:
-        harmless = not has_effects(exchange) and (failure.untouched or await context.monitor.has_died(backend))
-        if not harmless:
-            note_hung(context, exchange, backend.name)
-            return False
-    context.metrics.retries.labels(backend.name).inc()
-    return exchange.lost < MOST_LOST
-
-
-def has_effects(exchange: Exchange) -> bool:
-    """Tell whether a backend may do more with the request than compute an answer, which ends with the connection."""
-    if exchange.http.method in SAFE_METHODS:
+    if failure.lost or failure.answer:
+        exchange.failed_on += (backend.name,)
+    if failure.lost and not await _may_repeat(context, exchange, attempt):
         return False
-    if exchange.pool is None or (exchange.attempt and exchange.attempt.outlives_client):
-        return True
-    return bool(exchange.fields.get("background") or exchange.fields.get("conversation"))
+    context.metrics.retries.labels(backend.name).inc()
+    return True
 
 
-def note_hung(context: Context, exchange: Exchange, backend: str) -> None:
-    """Have the client's own retry avoid a backend."""
-    key = _retry_key(exchange)
-    context.hung[key] = (*(name for name in context.hung.get(key, ()) if name != backend), backend)
+async def _may_repeat(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
+    """Tell whether a request that was sent and got no answer may be sent again."""
+    backend, process = attempt.backend, attempt.process
+    if has_effects(exchange) and attempt.sent is not None:
+        return False
+    if process.ended_at is None and attempt.stall is None:
+        await context.monitor.check_death(backend, process)
+    is_frozen = attempt.stall is not None and attempt.stall.frozen
+    if process.ended_at is not None or is_frozen:
+        exchange.killed += (backend.name,)
+        return len(set(exchange.killed)) < MAX_KILLED
+    has_another = bool(context.fleet.serving(exchange.pool, exchange.owner, exchange.tried))
+    return has_another and len(set(exchange.failed_on)) < MAX_FAILED_BACKENDS
 
 
-def unserved(exchange: Exchange) -> ProxyError:
-    if exchange.tried and exchange.failure and exchange.failure.lost:
-        return ProxyError(502, "backend_failed", f"Backend {exchange.tried[-1]} gave no answer ({exchange.failure}).")
+def unserved(context: Context, exchange: Exchange) -> ProxyError:
+    """Return the error for a request that no backend is left to take."""
+    failure = exchange.failure
+    if failure and failure.answer:
+        return failure.answer
+    if exchange.tried and failure and failure.lost:
+        return ProxyError(502, "backend_failed", f"Backend {exchange.tried[-1]} gave no answer ({failure}).")
     if owner := exchange.owner:
         message = f"That response is stored on backend {owner.name}, which is down. Send the whole conversation again."
         return unavailable("response_backend_down", message)
     model = f" for the model {exchange.pool.model}" if exchange.pool and exchange.pool.model else ""
+    if context.fleet.is_drained(exchange.pool):
+        message = f"Every backend{model} is drained. Resume one on the dashboard, or through the admin API."
+        return unavailable("backends_drained", message)
     return unavailable("no_backend", f"No backend is available{model}.")
 
 
 def _eligible(context: Context, exchange: Exchange) -> list[str]:
-    fleet, ledger = context.fleet, context.state.ledger
-    members = fleet.members(exchange.pool, exchange.owner, exchange.tried)
-    backends = [each for each in members if each.usable]
-    if not backends:  # their health may be out of date
-        known = [each for each in members if each.name in ledger.backends]
-        backends = [each for each in known if not (ledger.store and ledger.store.is_pending(each.name))]
+    fleet = context.fleet
+    if exchange.revision != fleet.revision:
+        return []
+    backends = fleet.candidates(exchange.pool, exchange.owner, exchange.tried)
+    if due := _due_for_trial(context, exchange):
+        backends = due if _has_little_to_lose(exchange) else [*dict.fromkeys(backends + due)]
     if exchange.avoided and backends:
         latest = {name: place for place, name in enumerate(exchange.avoided)}
-        others = [each for each in backends if each.name not in latest]
-        backends = others or [min(backends, key=lambda each: latest[each.name])]
+        others = [backend for backend in backends if backend.name not in latest]
+        backends = others or [min(backends, key=lambda backend: latest[backend.name])]
     if exchange.route is Route.STABLE:
         backends = backends[:1] if exchange.tried else fleet.stable(backends)
-    return [each.name for each in backends]
+    return [backend.name for backend in backends]
 
 
-def _retry_key(exchange: Exchange) -> int:
-    """Name a request by its prompt where that is known, since a retry may carry a new id or seed."""
-    prompt = exchange.identity.prompt.keys if exchange.identity else exchange.body
-    return hash((exchange.tenant_name, exchange.path, xxh3_64_intdigest(prompt)))
+def _due_for_trial(context: Context, exchange: Exchange) -> list[Backend]:
+    """List the backends that were left out, and that this request may try since it can still move if that fails."""
+    if exchange.pool is None or exchange.avoided or exchange.owner:
+        return []
+    due = [backend for backend in exchange.pool.backends if backend.is_due_for_trial]
+    if not due or has_effects(exchange) or STREAM_HEADER in exchange.http.headers or exchange.route is Route.SOCKET:
+        return []
+    return due
+
+
+def _has_little_to_lose(exchange: Exchange) -> bool:
+    """Tell whether a request starts a conversation, so that no backend has more than its system prompt."""
+    request = exchange.request
+    if request is None:
+        return True
+    return request.prompt.first_turn_end >= request.prompt.last_message_end
 
 
 async def _wait_out_shortage(exchange: Exchange, now: float) -> None:

@@ -4,24 +4,26 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from xxhash import xxh3_64_intdigest
 
 from milepost.core.errors import ProxyError
 from milepost.fleet.pools import Health
-from milepost.gateway import own_routes, reads, streams
+from milepost.gateway import own_routes, reads, streams, suspects
 from milepost.gateway.access import cors_headers
 from milepost.gateway.answering import refuse
 from milepost.gateway.choosing import choose, may_retry, unserved
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
 from milepost.gateway.headers import STREAM_HEADER, request_id
-from milepost.gateway.identifying import address, identify
+from milepost.gateway.identifying import address
 from milepost.gateway.learning import learn, record
+from milepost.gateway.naming import ModelPending
 from milepost.gateway.preparing import prepare
 from milepost.gateway.reading import read
 from milepost.gateway.relay import TemplateRefused, relay
 from milepost.gateway.routes import READS, Route
 from milepost.gateway.sockets import relay_socket
-from milepost.gateway.waiting import wait_to_retry
+from milepost.gateway.waiting import is_changing, wait_to_retry
 from milepost.metrics import log_fault
 
 MOST_LOADS = 3  # of a request's model, which something else may keep unloading
@@ -33,44 +35,82 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     route = await read(context, exchange)
     if route in WITHOUT_A_MODEL:
         return await WITHOUT_A_MODEL[route](context, exchange)
-    while attempt := await _next_attempt(context, exchange):
-        try:
-            if route is Route.SOCKET:
-                return await relay_socket(context, exchange, attempt)
-            if not await prepare(context, exchange, attempt):
+    exchange.digest = hash((exchange.tenant_name, exchange.path, xxh3_64_intdigest(exchange.body)))
+    try:
+        while True:
+            attempt = await _next_attempt(context, exchange)
+            try:
+                if (response := await _try_backend(context, exchange, attempt)) is not None:
+                    return response
                 continue
+            except NotServed as failure:
+                exchange.failure = failure
+                exchange.early = exchange.response is not None
+            finally:
+                learn(context, exchange, attempt)
+            if isinstance(exchange.failure, TemplateRefused):
+                continue
+            if not await may_retry(context, exchange, attempt, exchange.failure):
+                raise unserved(context, exchange)
+    finally:
+        suspects.leave_line(context, exchange)
+
+
+async def _try_backend(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse | None:
+    """Prepare and relay, until the backend stalls. Return None if the choice must be made again."""
+    if exchange.route is Route.SOCKET:
+        return await relay_socket(context, exchange, attempt)
+    try:
+        async with attempt.limit:
+            if not await prepare(context, exchange, attempt):
+                return None
             return await relay(context, exchange, attempt)
-        except NotServed as failure:
-            exchange.failure = failure
-        finally:
-            learn(context, exchange, attempt)
-        if isinstance(exchange.failure, TemplateRefused):
-            continue
-        if not await may_retry(context, exchange, attempt.backend, exchange.failure):
-            break
-    raise unserved(exchange)
+    except TimeoutError:
+        if attempt.stall is None:
+            raise
+    attempt.broken = True
+    message = f"Backend {attempt.backend.name} is stuck: {attempt.stall.reason}. Send the request again."
+    error = ProxyError(504, "backend_stalled", message)
+    if exchange.is_untouched:
+        raise NotServed("stalled", lost=True, answer=error)
+    raise error
 
 
-async def _next_attempt(context: Context, exchange: Exchange) -> Attempt | None:
-    """If no backend is left, wait for one and start afresh, since it may come back with another model."""
+async def _next_attempt(context: Context, exchange: Exchange) -> Attempt:
+    """Return the next attempt. With no backend left, wait for one and start afresh, since its model may differ."""
     while True:
-        attempt = await _identify_and_choose(context, exchange)
-        if attempt or not await wait_to_retry(context, exchange):
-            return attempt
+        suspects.refuse_culprit(context, exchange)
+        exchange.revision = context.fleet.revision
+        try:
+            if attempt := await _identify_and_choose(context, exchange):
+                return attempt
+        except ModelPending as pending:
+            if context.fleet.is_drained(None):
+                raise unserved(context, exchange) from None
+            if not await wait_to_retry(context, exchange, pending.backends):
+                raise
+            continue
+        if exchange.revision == context.fleet.revision:
+            members = context.fleet.members(exchange.pool, exchange.owner, ())
+            if context.fleet.is_drained(exchange.pool) and not is_changing(context.fleet):
+                raise unserved(context, exchange)
+            if not await wait_to_retry(context, exchange, members):
+                raise unserved(context, exchange)
 
 
 async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt | None:
     """Give a request its next attempt. On a router, its model is loaded first, since both phases need that."""
     await address(context, exchange)
     if exchange.pool is None or not any(each.swappable for each in exchange.pool.backends):
-        await identify(context, exchange)
+        await suspects.identify_safely(context, exchange)
         return await choose(context, exchange)
     backends = context.fleet.members(exchange.pool, exchange.owner, exchange.tried)
     with context.swaps.wanting(backends):
         for _ in range(MOST_LOADS):
             await context.swaps.load(backends, exchange.http.query.get("autoload"))
+            exchange.revision = context.fleet.revision
             await address(context, exchange)  # a model's pool is made anew once its template is known
-            await identify(context, exchange)
+            await suspects.identify_safely(context, exchange)
             attempt = await choose(context, exchange)
             if attempt or not any(each.health is Health.UNLOADED for each in backends):
                 return attempt

@@ -33,7 +33,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     if not listing and any(backend.answered for backend in context.fleet.backends.values()):
         raise not_allowed(request.method, request.path_qs)
     listing = context.fleet.with_model(request.query.get("model"), listing)
-    while left := [backend for backend in context.fleet.serving(None, None, exchange.tried) if backend in listing]:
+    while left := [backend for backend in context.fleet.candidates(None, None, exchange.tried) if backend in listing]:
         (backend,) = context.fleet.stable(left)
         read = _read_for(backend, request) or Read()
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 from contextlib import suppress
+from http import HTTPStatus
 
 import aiohttp
 import msgspec
@@ -12,11 +13,11 @@ from multidict import CIMultiDict
 from milepost.core.errors import ProxyError
 from milepost.dialects import ReplyWatcher
 from milepost.dialects.errors import error_message, safe_reason
-from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, ClosedAtOnce, Vanished
+from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, Vanished
+from milepost.fleet.pools import Health
 from milepost.gateway import counting, streams
-from milepost.gateway.choosing import has_effects
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Attempt, Exchange, NotServed
+from milepost.gateway.exchange import Attempt, Exchange, NotServed, has_effects
 from milepost.gateway.folding import fold_to_try, note_served
 from milepost.gateway.headers import STREAM_HEADER, end_to_end, upstream_headers
 from milepost.gateway.naming import is_name_refused
@@ -30,6 +31,7 @@ STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
 NOT_STORED_HERE = (400, 404)
 LONGEST_ERROR = 64 * 1024
 QUOTED_ERROR = 1000
+PING = b":"  # llama.cpp's HTTP thread sends this, whether or not its work goes on
 
 
 class TemplateRefused(NotServed):
@@ -41,7 +43,8 @@ async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.S
     upstream = await _send(context, exchange, attempt)
     try:
         attempt.status = upstream.status
-        if upstream.status != 200 and _is_for_another(context, exchange, upstream.status):
+        if upstream.status != 200 and _is_for_another(context, exchange, attempt):
+            _note_error(attempt)
             raise NotServed(f"status {upstream.status}")
         attempt.streamed = _content_type(upstream) in STREAM_TYPES
         if exchange.dialect and upstream.status == 200 and _plain(upstream):
@@ -52,6 +55,8 @@ async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.S
                 note_served(exchange)
         elif exchange.early or (exchange.pool and not attempt.streamed):
             error = await _read_error(context, exchange, attempt, upstream)
+        if _note_error(attempt) and attempt.can_move:
+            raise NotServed(f"status {upstream.status}", answer=_backend_error(upstream.status, error))
         if exchange.early:
             _require_events(upstream, error)
         return await _copy(context, exchange, attempt, upstream, chunk=error)
@@ -60,13 +65,23 @@ async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.S
         upstream.close()
 
 
-def _is_for_another(context: Context, exchange: Exchange, status: int) -> bool:
+def _is_for_another(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
     """Tell whether to ask the next backend. A response id that Milepost has not seen is offered to each in turn."""
+    backend, status = attempt.backend, attempt.status
+    if status == HTTPStatus.SERVICE_UNAVAILABLE and backend.health is Health.LOADING and context.settings.backend_wait:
+        return True
     unknown_id = exchange.response_id and not exchange.owner and status in NOT_STORED_HERE
-    return (
-        bool(status in BUSY or unknown_id)
-        and len(context.fleet.serving(exchange.pool, exchange.owner, exchange.tried)) > 1
-    )
+    if status not in BUSY and not unknown_id:
+        return False
+    return bool(context.fleet.serving(exchange.pool, exchange.owner, [*exchange.tried, backend.name]))
+
+
+def _note_error(attempt: Attempt) -> bool:
+    """Note a status that may be the backend's fault, and tell whether it is one."""
+    if attempt.status is None or attempt.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+        return False
+    attempt.failure = f"status {attempt.status}"
+    return True
 
 
 async def _read_error(
@@ -113,10 +128,10 @@ async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aioht
         raise NotServed("no connection", unreachable=error) from error
     except Vanished as error:
         attempt.broken = True
-        raise NotServed("no connection", unreachable=error.cause, lost=True, untouched=True) from error
+        raise NotServed("no connection", unreachable=error.cause, lost=True) from error
     except NETWORK_ERRORS as error:
         attempt.broken = True
-        raise NotServed(type(error).__name__, lost=True, untouched=isinstance(error, ClosedAtOnce)) from error
+        raise NotServed(type(error).__name__, lost=True) from error
 
 
 async def _copy(
@@ -127,14 +142,17 @@ async def _copy(
     if response is None:
         # A stream's headers go out at once, since its first event may be minutes away. Others wait for the body.
         events, exchange.events = exchange.events, None  # no heartbeat may get in before these headers
-        if not (attempt.streamed or chunk or attempt.broken):
-            chunk = await _next(context, exchange, attempt, upstream)
-        if events and (attempt.broken or _takes_events(upstream)):
+        try:
+            if (upstream.content.total_bytes or not attempt.streamed) and not (chunk or attempt.broken):
+                chunk = await _next(context, exchange, attempt, upstream)
+            _require_start(attempt, chunk)
+        except BaseException:
             exchange.events = events
-        if attempt.broken:
-            raise NotServed("no body", lost=True)
+            raise
+        if _takes_events(upstream):
+            exchange.events = events
         headers = _headers(exchange, attempt, upstream)
-        if chunk and upstream.content.at_eof():  # so the headers and the body leave in one write
+        if chunk and not attempt.streamed and upstream.content.at_eof():  # so all of it leaves in one write
             headers.popall("Content-Length", None)
             return web.Response(status=upstream.status, headers=headers, body=chunk)
         response = exchange.response = web.StreamResponse(status=upstream.status, headers=headers)
@@ -143,6 +161,8 @@ async def _copy(
     exchange.status, events = response.status, exchange.events
     while chunk := chunk or await _next(context, exchange, attempt, upstream):
         if events:
+            if events.untouched and attempt.status == 200:
+                _require_start(attempt, chunk)
             events.note(chunk)
         await _to_client(attempt, response.write(chunk))
         chunk = b""
@@ -150,9 +170,17 @@ async def _copy(
         attempt.broken = True
     if not attempt.broken:
         return response
-    if exchange.early and events and events.untouched:
+    if exchange.is_untouched:
         raise NotServed("no body", lost=True)
     raise ProxyError(502, "backend_died", f"Backend {attempt.backend.name} stopped before the answer's end.")
+
+
+def _require_start(attempt: Attempt, chunk: bytes) -> None:
+    """Raise NotServed if an answer has broken off, or opens with an error that another backend may not give."""
+    if attempt.broken:
+        raise NotServed("no body", lost=True)
+    if attempt.reply.failed and attempt.can_move:
+        raise NotServed("an error in the answer", answer=_backend_error(502, chunk))
 
 
 async def _to_client(attempt: Attempt, writing: Awaitable[object]) -> None:
@@ -170,7 +198,9 @@ async def _next(context: Context, exchange: Exchange, attempt: Attempt, upstream
     except NETWORK_ERRORS:
         attempt.broken = True
         return b""
-    attempt.heard, now = attempt.backend.client.clock.now, context.clock()
+    if chunk.strip() != PING:
+        attempt.heard = attempt.backend.client.clock.now
+    now = context.clock()
     if attempt.unprime:
         chunk = attempt.unprime(chunk)
     if chunk and attempt.first_byte is None:
@@ -204,13 +234,16 @@ def _require_events(upstream: aiohttp.ClientResponse, body: bytes) -> None:
         if _content_type(upstream) in ("application/json", "application/x-ndjson") or not _plain(upstream):
             raise ProxyError(502, "backend_did_not_stream", "The backend did not answer with a stream of events.")
         return
+    raise _backend_error(upstream.status, body)
+
+
+def _backend_error(status: int, body: bytes) -> ProxyError:
+    """Return a backend's error as one of Milepost's own, for where it cannot be relayed as it came."""
     error = None
     with suppress(ValueError, RecursionError):
         error = msgspec.json.decode(body, type=dict).get("error")
-    message = f"The backend answered {upstream.status}: {body[:QUOTED_ERROR].decode(errors='replace')}"
-    raise ProxyError(
-        upstream.status, "backend_error", message, backend_error=error if isinstance(error, dict) else None
-    )
+    message = f"The backend answered {status}: {body[:QUOTED_ERROR].decode(errors='replace')}"
+    return ProxyError(status, "backend_error", message, backend_error=error if isinstance(error, dict) else None)
 
 
 def _headers(exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:

@@ -207,6 +207,18 @@ function say(message) {
   byId("notice").textContent = message;
 }
 
+// A refusal stays until the next action, since a refresh would wipe a notice before it had been read.
+async function act(path, method) {
+  byId("refusal").hidden = true;
+  try {
+    await call(path, method);
+  } catch (error) {
+    byId("refusal").textContent = error.message;
+    byId("refusal").hidden = false;
+  }
+  await refresh();
+}
+
 // This goes by the clock, since a Milepost that is frozen gives neither an answer nor an error.
 function markStale() {
   const stale = drawnAt !== null && !byId("board").hidden && Date.now() - drawnAt > STALE_MS;
@@ -271,7 +283,7 @@ byId("login").addEventListener("submit", (event) => {
 
 byId("board").addEventListener("click", async (event) => {
   const { path, method, list, offset, chain } = event.target.dataset;
-  if (path) call(path, method).then(refresh, (error) => say(error.message));
+  if (path) act(path, method);
   if (list) show({ [list]: Number(offset) });
   if (chain === undefined) return;
   await show({ chain, requests: 0 });

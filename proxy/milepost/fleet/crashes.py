@@ -1,0 +1,119 @@
+"""Find the request that kills an engine, with as few crashes as will show it.
+
+Each end of an engine's process adds to the blame of every request that was running there:
+
+| The process ended | The request | Blame |
+|---|---|---|
+| because it was told to stop | | none |
+| by SIGKILL, or nobody knows how | | 1 |
+| by a fault of its own | ran beside others | 1 |
+| by a fault of its own | ran alone, but had begun its answer or followed a restore | 2 |
+| by a fault of its own | ran alone | 3 |
+
+At 3 the request is refused for a while. An answer clears its blame. After a fault the suspects are sent again one at a
+time, so the next crash names the culprit. A request is known by its exact bytes, since one changed field may be what
+saves the engine. Times are on the `LoopClock`.
+"""
+
+import signal
+from dataclasses import dataclass
+from enum import IntEnum
+
+from cachetools import TTLCache
+
+MAX_BLAME = 3
+MAX_SUSPECTS = 4096
+MEMORY_SECONDS = 600.0
+EXIT_LAG_SECONDS = 10.0  # between the loss of a request and the news of the exit, for the two to be one event
+SHELL_SIGNAL_BASE = 128  # a start script reports its child's death by a signal as this plus the signal's number
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    """One run of an engine, from its first answer to its end."""
+
+    started: int = 0  # requests so far
+    dropped_calls: int = 0  # for a prompt's tokens, which it took and did not answer
+    ended_at: float | None = None
+    status: int | None = None  # negative for a signal; known only where Milepost started it
+
+    def has_status(self, *signals: int) -> bool:
+        return any(self.status in (-number, SHELL_SIGNAL_BASE + number) for number in signals)
+
+    @property
+    def was_stopped(self) -> bool:
+        return self.status == 0 or self.has_status(*STOP_SIGNALS)
+
+    @property
+    def has_faulted(self) -> bool:
+        """Tell whether it is known to have ended by itself. SIGKILL may be a person's, or the kernel's for memory."""
+        return self.status is not None and not self.was_stopped and not self.has_status(signal.SIGKILL)
+
+
+class Part(IntEnum):
+    """A request's part in a crash. The value is its blame if the crash was a fault."""
+
+    AMONG_OTHERS = 1
+    ALONE_AFTER_WORK = 2
+    ALONE = MAX_BLAME
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A request that a process did not see through."""
+
+    when: float
+    part: Part
+    backend: str
+
+
+def blame(process: Process, loss: Loss) -> int:
+    if process.ended_at is None or process.ended_at - loss.when > EXIT_LAG_SECONDS or process.was_stopped:
+        return 0
+    if process.has_faulted:
+        return loss.part
+    return 1
+
+
+class Crashes:
+    """The requests that were running when an engine ended."""
+
+    def __init__(self) -> None:
+        self._losses: TTLCache[int, dict[Process, Loss]] = TTLCache(MAX_SUSPECTS, MEMORY_SECONDS)
+        self.line: dict[object, int] = {}  # the lost requests that are still in progress, in order
+
+    def note_loss(self, request: int, process: Process, loss: Loss) -> None:
+        earlier = self._losses.get(request, {})
+        self._losses[request] = {ended: lost for ended, lost in earlier.items() if blame(ended, lost)} | {process: loss}
+
+    def note_served(self, request: int) -> None:
+        self._losses.pop(request, None)
+
+    def blame(self, request: int) -> int:
+        return sum(blame(process, loss) for process, loss in self._losses.get(request, {}).items())
+
+    def is_culprit(self, request: int) -> bool:
+        return self.blame(request) >= MAX_BLAME
+
+    def is_suspect(self, request: int) -> bool:
+        """Tell whether a request should run alone. One kill from outside is no reason to slow anyone down."""
+        losses = self._losses.get(request, {})
+        if any(process.has_faulted and blame(process, loss) for process, loss in losses.items()):
+            return True
+        return self.blame(request) > 1
+
+    def is_behind_suspect(self, ticket: object, backend: str) -> bool:
+        """Tell whether a suspect of a crash of this backend is in the line, ahead of a request or without it."""
+        for other, request in self.line.items():
+            if other is ticket:
+                return False
+            lost_here = any(loss.backend == backend for loss in self._losses.get(request, {}).values())
+            if lost_here and self.is_suspect(request):
+                return True
+        return False
+
+    def culprits(self) -> list[str]:
+        """Name, for each request that is being refused, the backend that it last killed."""
+        refused = [losses for request, losses in self._losses.items() if self.is_culprit(request)]
+        return [[*losses.values()][-1].backend for losses in refused]
