@@ -37,11 +37,18 @@ def engines_under(pid: int) -> list[psutil.Process]:
     return found
 
 
+def private_key(engine: psutil.Process) -> str:
+    words = engine.cmdline()
+    if "--api-key-file" in words:  # as behind a script
+        return Path(words[words.index("--api-key-file") + 1]).read_text()
+    return str(engine.environ().get("LLAMA_API_KEY", "none"))
+
+
 async def tokens_read(engine: psutil.Process) -> int:
     """Return the prompt tokens that a private llama-server has computed, Milepost's own requests included."""
     words = engine.cmdline()
     url = f"http://{LOOPBACK}:{words[words.index('--port') + 1]}/metrics"
-    headers = {"Authorization": f"Bearer {engine.environ().get('LLAMA_API_KEY', 'none')}"}
+    headers = {"Authorization": f"Bearer {private_key(engine)}"}
     async with aiohttp.ClientSession() as http, http.get(url, headers=headers, raise_for_status=True) as response:
         lines = (await response.text()).splitlines()
     return round(sum(float(line.split()[-1]) for line in lines if line.startswith(COUNTER)))

@@ -15,8 +15,7 @@ def plan(tmp_path):
     def make(command, flags=None, **variables):
         homes = {"XDG_CACHE_HOME": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
         sidecar = Sidecar(shlex.split(command), flags or {}, homes | variables)
-        sidecar.settings, _ = sidecar.read_settings()
-        sidecar.folder.close()
+        sidecar.close()
         return sidecar
 
     return make

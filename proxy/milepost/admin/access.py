@@ -18,6 +18,7 @@ def check_access(headers: Mapping[str, str], settings: Settings, version: tuple[
     """Refuse a caller that lacks the admin key or, where there is none, one that may not be on this machine."""
     if settings.admin_key is None:
         _check_local(headers, settings, version)
+        _check_engine(settings)
     if "Origin" in headers and not is_same_origin(headers):
         raise ProxyError(403, "foreign_origin", "The admin API takes no calls from other origins.")
     if settings.admin_key is not None and not has_key(headers, settings.admin_key):
@@ -33,6 +34,13 @@ def _check_local(headers: Mapping[str, str], settings: Settings, version: tuple[
         raise ProxyError(403, "foreign_host", "Without --admin-key, the admin API answers only as localhost.")
     if _is_forwarded(headers, version):
         raise ProxyError(403, "admin_key_needed", "This request came through a proxy, so it needs --admin-key.")
+
+
+def _check_engine(settings: Settings) -> None:
+    """Under `milepost run`, an engine that has not been checked yet may turn out to want a key."""
+    if any(backend.link and not backend.link.is_open for backend in settings.backends):
+        message = "The engine is starting. The admin API opens once Milepost has seen that it wants no key."
+        raise ProxyError(503, "engine_starting", message, {"Retry-After": "1", "Refresh": "2"})
 
 
 def _is_forwarded(headers: Mapping[str, str], version: tuple[int, int]) -> bool:

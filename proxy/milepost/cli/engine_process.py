@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import psutil
+
 from milepost.config.errors import ConfigError, quoted
 
 STOP_SECONDS = 5.0  # between SIGTERM and SIGKILL
@@ -24,11 +26,15 @@ class EngineProcess:
     def __init__(self, words: Sequence[str], environ: Mapping[str, str]) -> None:
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, env={}, process_group=0)
         try:
-            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, env=environ, process_group=self._guard.pid)
+            # Milepost's own descriptors close by themselves. Those that the user's shell gave it are for the engine.
+            process = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, env=environ, process_group=self._guard.pid, close_fds=False
+            )
         except OSError as error:
             self._guard.communicate()
             raise ConfigError(f"cannot run {quoted(words[0])}: {error.strerror}") from None
         self._process = process
+        self.pid = process.pid
         self.exited = asyncio.create_task(asyncio.to_thread(process.wait))  # gives the status, negative for a signal
 
     async def stop(self) -> None:
@@ -38,8 +44,22 @@ class EngineProcess:
         try:
             await asyncio.wait([self.exited], timeout=STOP_SECONDS)
         finally:
-            if self._guard.returncode is None:  # once it has been reaped, its number may be another's
-                with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
-                    os.killpg(self._guard.pid, signal.SIGKILL)
+            self.kill()
         await asyncio.to_thread(self._guard.communicate)
         await self.exited
+
+    def kill(self) -> None:
+        """End the engine and whatever it has started at once, even a process that is stopped or stuck."""
+        for process in self._family():  # a wrapper such as `timeout` makes a group of its own
+            with suppress(psutil.Error):
+                process.kill()
+        if self._guard.returncode is None:  # once it has been reaped, its number may be another's
+            with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+                os.killpg(self._guard.pid, signal.SIGKILL)
+
+    def _family(self) -> list[psutil.Process]:
+        if self._process.returncode is None:
+            with suppress(psutil.Error):
+                engine = psutil.Process(self.pid)
+                return [engine, *engine.children(recursive=True)]
+        return []

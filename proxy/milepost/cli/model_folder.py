@@ -4,8 +4,10 @@ A Milepost locks its folder while it runs. Those that are not locked are idle, a
 """
 
 import fcntl
+import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -14,52 +16,75 @@ from typing import IO, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from milepost.cli.folder_owner import Owner, read_owner, usable_folders, write_owner
 from milepost.config import GIB, MIB
 
 DISK_SHARE = 0.25  # of the space that would be free without the saved files
-LARGEST_BUDGET = 64 * GIB
+MAX_BUDGET = 64 * GIB
 IDLE_SHARE = 0.5  # of the budget, for the models that are not running
+NO_KEYS = Owner()
 
 
 class SavedFile(NamedTuple):
-    """Sorts into the order in which files are deleted. A marker is needed for as long as its folder has other files."""
-
-    used: float
-    is_marker: bool
-    size: int
     path: Path
+    size: int
+    used: float
+
+    @property
+    def is_marker(self) -> bool:
+        return self.path.name.endswith("-marker.bin")
 
 
 class ModelFolder:
-    """One model's folder under `root`, locked until the process ends. The methods block, and raise OSError."""
+    """The folder under `root` of one model and one owner, locked until it is closed.
 
-    def __init__(self, root: Path, model: str) -> None:
+    A model has several if it runs twice at once, or with different keys. The methods block, and raise OSError.
+    """
+
+    def __init__(self, root: Path, model: str, owner: Owner = NO_KEYS) -> None:
         self._root = root
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        root.chmod(0o700)
+        self._owner = owner
         label = re.sub(r"[^\w.-]+", "_", Path(model).name.removesuffix(".gguf"), flags=re.ASCII)[:64] or "model"
         name = f"{label}-{xxh3_64_hexdigest(ascii(model).encode())[:8]}"
+        self._make_root()
         with self._alone():
-            for copy in count(1):  # a model may run twice at once
-                self.path = root / (name if copy == 1 else f"{name}-{copy}")
-                self.path.mkdir(mode=0o700, exist_ok=True)
-                if lock := _try_lock(self.path):
-                    self._lock = lock
-                    break
+            self.path, self._lock = self._take_existing(name) or self._take_new(name)
 
     def close(self) -> None:
         self._lock.close()
+
+    def claim(self, owner: Owner) -> None:
+        """Record whose the folder is: once its engine has started, and again when a reload has changed the keys."""
+        self._owner = owner
+        self.restore()
+        if read_owner(self.path) != owner:
+            write_owner(self.path, owner)
+
+    def restore(self) -> None:
+        """Make and lock the folder again if it has been deleted, as by a cleaner of caches."""
+        if os.fstat(self._lock.fileno()).st_nlink and (self.path / "lock").exists():
+            return
+        self._make_root()
+        with self._alone():
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            lock = _try_lock(self.path)
+            if lock is None:
+                raise OSError(f"another Milepost has taken {self.path}")
+            self._lock.close()
+            self._lock = lock
+            write_owner(self.path, self._owner)
 
     def suitable_budget(self) -> int:
         """Return a budget for all models together that suits the disk."""
         saved = sum(file.size for folder in self._folders() for file in _saved_files(folder))
         share = int((shutil.disk_usage(self._root).free + saved) * DISK_SHARE)
-        return min(max(share // MIB, 1) * MIB, LARGEST_BUDGET)
+        return min(max(share // MIB, 1) * MIB, MAX_BUDGET)
 
-    def share_of(self, budget: int) -> int:
-        """Trim the idle folders, and return what this one may hold. Running models share the rest equally."""
+    def share_of(self, budget: int, *, trim: bool = True) -> int:
+        """Return what this folder may hold once the idle ones are trimmed. Running models share the rest equally."""
         idle: list[SavedFile] = []
         running: list[int] = []  # the other Mileposts' bytes
+        idle_limit = int(budget * IDLE_SHARE)
         with self._alone():
             for folder in self._folders():
                 if lock := _try_lock(folder):
@@ -68,22 +93,55 @@ class ModelFolder:
                 elif folder != self.path:
                     running.append(sum(file.size for file in _saved_files(folder)))
             idle_size = sum(file.size for file in idle)
-            for file in sorted(idle):
-                if idle_size > budget * IDLE_SHARE:
-                    file.path.unlink(missing_ok=True)  # its catalogue takes that for a miss
-                    idle_size -= file.size
-        left = budget - idle_size
+            if trim and idle_size > idle_limit:
+                idle_size = _trim(idle, idle_limit)
+        left = budget - min(idle_size, idle_limit)
         return max(min(left // (len(running) + 1), left - sum(running)), 1)
 
+    def _make_root(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._root.chmod(0o700)
+
+    def _take_existing(self, name: str) -> tuple[Path, IO[bytes]] | None:
+        copies = [path for path in self._folders() if re.fullmatch(rf"{re.escape(name)}(-\d+)?", path.name)]
+        for path in usable_folders(self._owner, {path: read_owner(path) for path in copies}):
+            if lock := _try_lock(path):
+                return path, lock
+        return None
+
+    def _take_new(self, name: str) -> tuple[Path, IO[bytes]]:
+        names = (name if copy == 1 else f"{name}-{copy}" for copy in count(1))
+        path = next(self._root / free for free in names if not os.path.lexists(self._root / free))
+        path.mkdir(mode=0o700)
+        lock = _try_lock(path)
+        assert lock, "nobody else can have opened it"
+        with suppress(OSError):  # the disk may be full; `claim` tries again
+            write_owner(path, self._owner)
+        return path, lock
+
     def _folders(self) -> list[Path]:
-        return [path for path in self._root.iterdir() if path.is_dir()]
+        """List the folders that this user can use. One that `sudo milepost run` has left is not among them."""
+        return [path for path in sorted(self._root.iterdir()) if _is_usable(path)]
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
         """Keep other Mileposts out, since one that tests a folder's lock holds it for a moment."""
-        with (self._root / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        descriptor = os.open(self._root, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
+        finally:
+            os.close(descriptor)
+
+
+def _is_usable(folder: Path) -> bool:
+    try:
+        if folder.stat().st_uid != os.geteuid():
+            return False
+        (folder / "lock").open("ab").close()
+    except OSError:
+        return False
+    return True
 
 
 def _try_lock(folder: Path) -> IO[bytes] | None:
@@ -101,6 +159,30 @@ def _saved_files(folder: Path) -> list[SavedFile]:
     for path in folder.glob("milepost-*.bin"):
         with suppress(FileNotFoundError):
             found = path.stat()
-            files.append(SavedFile(found.st_mtime, path.name.endswith("-marker.bin"), found.st_size, path))
-    latest = max((file.used for file in files), default=0.0)
-    return [file._replace(used=latest) if file.is_marker else file for file in files]
+            files.append(SavedFile(path, found.st_size, found.st_mtime))
+    return files
+
+
+def _trim(files: list[SavedFile], limit: int) -> int:
+    """Delete idle folders' files down to a limit, and return the size that is left.
+
+    The oldest go first, and the pinned last. A marker is needed for as long as its folder has other files.
+    """
+    pinned = {path for folder in {file.path.parent for file in files} for path in _pinned_files(folder)}
+    size = sum(file.size for file in files)
+    for file in sorted(files, key=lambda file: (file.is_marker, file.path in pinned, file.used)):
+        if size <= limit:
+            break
+        file.path.unlink(missing_ok=True)  # its catalogue takes that for a miss
+        size -= file.size
+    return size
+
+
+def _pinned_files(folder: Path) -> list[Path]:
+    from milepost.state import catalogue_format, codec  # the engine's start should not wait for these to load
+
+    try:
+        files = catalogue_format.load((folder / "catalogue.msgpack").read_bytes()).contents.files
+    except (OSError, codec.Corrupt, codec.NewerFormat):
+        return []
+    return [folder / file.name for file in files if file.pinned_until > time.time()]

@@ -2,20 +2,18 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import structlog
 import uvloop
 
 from milepost.cli.client_commands import CLIENTS, KEY_VARIABLE, Endpoint
-from milepost.cli.engine_process import EngineProcess
 from milepost.cli.flags import read_flags
 from milepost.cli.service import Service, local_url, say, start_log
 from milepost.cli.sidecar import ENGINE, Sidecar
+from milepost.cli.supervisor import Supervisor
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import BACKEND, CONFIG, OPTIONS
@@ -23,12 +21,6 @@ from milepost.config.settings import BACKEND, CONFIG, OPTIONS
 if TYPE_CHECKING:
     from milepost.app import Proxy
 
-log = structlog.get_logger()
-
-FIRST_PAUSE = 0.25  # seconds before a restart, doubled for each crash in a row
-LONGEST_PAUSE = 30.0
-STEADY_SECONDS = 60.0  # of serving, after which a crash counts as the first
-MOST_FAILED_STARTS = 5  # in a row
 BUDGET_SECONDS = 2.0  # between looks at the other models' folders
 
 EXAMPLE = "milepost run -- llama-server -m model.gguf"
@@ -57,86 +49,51 @@ def run(arguments: Sequence[str]) -> int:
     )
     if not words:
         raise ConfigError(f"no engine given; try: {EXAMPLE}")
-    sidecar = Sidecar(words, flags, os.environ)
-    settings, warnings = sidecar.read_settings()
-    start_log(settings, warnings)
-    return uvloop.run(_run(sidecar, settings))
+    with closing(Sidecar(words, flags, os.environ)) as sidecar:
+        start_log(sidecar.settings, sidecar.warnings)
+        return uvloop.run(_run(sidecar))
 
 
-async def _run(sidecar: Sidecar, settings: Settings) -> int:
+async def _run(sidecar: Sidecar) -> int:
     service = Service(sidecar.read_settings)
-    supervisor = Supervisor(sidecar, service)  # first, so that the model loads while the proxy does
+    supervisor = Supervisor(sidecar)  # first, so that the model loads while the proxy does
+    ready = asyncio.Event()
+
+    def announce() -> None:
+        say(_welcome(sidecar, proxy))
+        service.ready()
+        ready.set()
+
     try:
-        async with service.serving(settings, sidecar.folder.path) as proxy:
+        async with service.serving(sidecar.settings, sidecar.folder.path) as proxy:
             stopped = asyncio.create_task(service.stop.wait())
-            supervising = asyncio.create_task(supervisor.supervise(proxy))
-            tasks = stopped, supervising, asyncio.create_task(_keep_to_budget(sidecar, proxy))
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            status = supervising.result() if supervising.done() else 0
+            supervising = asyncio.create_task(supervisor.supervise(proxy, announce))
+            tasks = stopped, supervising, asyncio.create_task(_keep_folder(sidecar, proxy, ready))
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
+            if ready.is_set():  # a reload may have changed the keys just now
+                await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
     finally:
         await supervisor.engine.stop()  # last, since leaving the proxy saves the slots
-    return status
+    return supervising.result() if supervising in done else 0
 
 
-class Supervisor:
-    """Starts the engine, and starts it again when it has crashed."""
+async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -> None:
+    """Follow the disk and the other models' folders, since other Mileposts may start and stop.
 
-    def __init__(self, sidecar: Sidecar, service: Service) -> None:
-        self._sidecar = sidecar
-        self._service = service
-        self._command = sidecar.command
-        self.engine = EngineProcess(sidecar.command.words, sidecar.command.environ)
-
-    async def supervise(self, proxy: "Proxy") -> int:
-        """Return the engine's status if it never serves, as when its command is wrong, or if it no longer starts."""
-        if not await self._comes_up(proxy):
-            return self._give_up("the engine ended before it was ready")
-        say(_welcome(self._sidecar, proxy))
-        self._service.ready()
-        pause, failed_starts = FIRST_PAUSE, 0
-        while failed_starts < MOST_FAILED_STARTS:
-            since = time.monotonic()
-            status = await asyncio.shield(self.engine.exited)
-            if time.monotonic() - since >= STEADY_SECONDS:
-                pause = FIRST_PAUSE
-            log.warning("the engine ended; starting it again", status=status, seconds=pause)
-            proxy.note_engine_exit()
-            await self.engine.stop()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
-            self._start_again()
-            failed_starts = 0 if await self._comes_up(proxy) else failed_starts + 1
-        return self._give_up("the engine no longer starts") or 1
-
-    def _start_again(self) -> None:
-        try:
-            self.engine = EngineProcess(self._command.words, self._command.environ)
-        except ConfigError as error:  # as while it is being upgraded; this counts as a failed start
-            log.warning(str(error))
-
-    async def _comes_up(self, proxy: "Proxy") -> bool:
-        up = asyncio.create_task(proxy.backend_up())
-        try:
-            await asyncio.wait([up, self.engine.exited], return_when=asyncio.FIRST_COMPLETED)
-            return not self.engine.exited.done()
-        finally:
-            up.cancel()
-
-    def _give_up(self, why: str) -> int:
-        status = self.engine.exited.result()
-        if status:  # it ends well after --help or --version
-            log.error(why, status=status)
-        return status if status >= 0 else 128 - status
-
-
-async def _keep_to_budget(sidecar: Sidecar, proxy: "Proxy") -> None:
-    """Follow the other models' folders, since other Mileposts may start and stop."""
+    A command that never serves, such as one with --version or a mistake, must take and delete nothing.
+    """
+    await ready.wait()
     while True:
+        await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
+        proxy.update(prompt_cache_budget=await asyncio.to_thread(sidecar.own_budget, trim=True))
         await asyncio.sleep(BUDGET_SECONDS)
-        with suppress(OSError):  # the store reports a folder that has gone
-            proxy.update(prompt_cache_budget=await asyncio.to_thread(sidecar.own_budget))
+
+
+def _claim_folder(sidecar: Sidecar, settings: Settings) -> None:
+    with suppress(OSError):  # the store reports a folder that cannot be written
+        sidecar.folder.claim(sidecar.owner(settings))
 
 
 def _welcome(sidecar: Sidecar, proxy: "Proxy") -> str:

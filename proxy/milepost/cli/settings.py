@@ -1,6 +1,6 @@
 """Flags, then variables, then the config file: the first that gives a setting decides it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,18 @@ from milepost.config.settings import BACKEND, CONFIG, OPTIONS, is_loopback
 from milepost.engines.settings import read_backends
 
 
-def read_settings(
-    flags: Mapping[str, object], environ: Mapping[str, str], defaults: Mapping[str, object] | None = None
-) -> tuple[Settings, list[str]]:
-    """Give the settings, and warnings that must wait until the settings have configured the log."""
+def read_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Return the settings, and warnings that must wait until the settings have configured the log."""
+    settings, warnings, _ = read_over_defaults(flags, environ, {})
+    return settings, warnings
+
+
+def read_over_defaults(
+    flags: Mapping[str, object], environ: Mapping[str, str], defaults: Mapping[str, object]
+) -> tuple[Settings, list[str], Collection[str]]:
+    """Do as `read_settings`, with other defaults. Also return the names of the fields that some source gave."""
     warnings: list[str] = []
-    sources = [*_sources(flags, environ, warnings), Source(defaults or {}, lambda option: option.flag, warnings)]
+    sources = [*_sources(flags, environ, warnings), Source(defaults, lambda option: option.flag, warnings)]
     fields: dict[str, Any] = {}
     for option in OPTIONS:
         if giving := [source for source in sources if option.key in source.values]:
@@ -36,7 +42,7 @@ def read_settings(
     settings = Settings(**{"state_dir": _state_dir(environ), **fields})
     if not settings.guarded and not is_loopback(settings.host):
         warnings.append(f"anyone who can reach {settings.host}:{settings.port} can use the backends; set --api-key")
-    return settings, warnings
+    return settings, warnings, fields.keys()
 
 
 def read_admin_settings(flags: Mapping[str, object], environ: Mapping[str, str]) -> Settings:

@@ -2,19 +2,23 @@
 
 import secrets
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from milepost.cli.folder_owner import Owner
 from milepost.cli.model_folder import ModelFolder
-from milepost.cli.settings import read_settings, user_folder
+from milepost.cli.settings import read_over_defaults, user_folder
+from milepost.cli.typed_command import repeatable
 from milepost.config import BackendSettings, Settings
+from milepost.config.engine_link import EngineLink
 from milepost.config.errors import ConfigError, quoted
 from milepost.config.kinds import choice
 from milepost.config.option import Option, Source
 from milepost.engines import ENGINES
 from milepost.engines.base import Engine
-from milepost.engines.launch import LOOPBACK, Command, Launcher
+from milepost.engines.launch import LOOPBACK, Additions, Command, Launcher, PrivateFolder
 
 LAUNCHERS = {engine.name: (engine, engine.launcher) for engine in ENGINES if engine.launcher}
 ENGINE = Option("engine", choice(LAUNCHERS), "The kind of server, if the program's name does not show it.")
@@ -26,51 +30,116 @@ class Sidecar:
 
     def __init__(self, words: Sequence[str], flags: Mapping[str, object], environ: Mapping[str, str]) -> None:
         self._flags, self._environ = flags, environ
-        engine, self._launcher_type, start = _recognise(words, flags)
-        # Milepost's keys and its line to systemd are not the engine's business.
-        passed = {name: value for name, value in environ.items() if not name.startswith(("MILEPOST_", "NOTIFY_SOCKET"))}
-        self._as_typed = words, start, passed
-        launcher = self._launcher()
-        launcher.take_settings()
+        words, variables = repeatable(words, environ)
+        self._engine, self._launcher_type, start = _recognise(words, flags)
+        self._as_typed = words, start, variables
+        self.link = EngineLink()
+        self.port = _free_port()
+        self.key = secrets.token_hex(24)
+        self._url = f"http://{LOOPBACK}:{self.port}"
+        self._private_folder = PrivateFolder()
+
+        launcher = self._new_launcher()
+        settings, self.warnings, given = self._read(launcher)
         self.model = launcher.model()
+        self._own_words = tuple(launcher.command.words)  # the same under any port
         root = user_folder(environ, "XDG_CACHE_HOME", "~/.cache") / "milepost" / "models"
         try:
-            self.folder = ModelFolder(root, self.model)
-            self.budget = self._suitable_budget = self.folder.suitable_budget()
+            self.folder = ModelFolder(root, self.model, self.owner(settings))
+            self._suitable_budget = self.folder.suitable_budget()
         except OSError as error:
             raise ConfigError(f"cannot use {root}: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
-        port, key = _free_port(), secrets.token_hex(24)
-        self.backend = BackendSettings(f"http://{LOOPBACK}:{port}", name=engine.name, engine=engine.name)
-        settings, _ = self._read()
-        self.shares_budget = settings.checkpoint_dir == self.folder.path
-        own_words = tuple(launcher.command.words) if launcher.sees_all_flags else ()  # the same under any port
-        launcher.prepare(port, key, settings.checkpoint_dir if settings.steer == "store" else None)
-        self.command = launcher.command
-        options = launcher.options(engine.options_type) if launcher.sees_all_flags else {}
-        self.backend = replace(
-            self.backend, key=key if launcher.key_variable else None, options=options, command=own_words
-        )
+        self.shares_budget = self._launcher_type.saves_slots and settings.checkpoint_dir is None
+        self._prepare(launcher, self._with_folder(settings), self.key)
+        self.settings = self._completed(settings, given)
+
+    @property
+    def command(self) -> Command:
+        return self.launcher.command
+
+    @property
+    def budget(self) -> int:
+        """Return the budget of all models together, or of the user's own folder."""
+        return self._given_budget or self._suitable_budget
+
+    def owner(self, settings: Settings) -> Owner:
+        return Owner.of(settings, self.model, self._own_words)
 
     def read_settings(self) -> tuple[Settings, list[str]]:
-        """Return the settings, with the engine as their backend and this model's share as their budget."""
-        settings, warnings = self._read()
-        self.budget = settings.prompt_cache_budget
-        return replace(settings, backends=(self.backend,), prompt_cache_budget=self.own_budget()), warnings
+        """Read the settings again, for a reload."""
+        settings, warnings, given = self._read(self._new_launcher())
+        return self._completed(settings, given), warnings
 
-    def own_budget(self) -> int:
-        return self.folder.share_of(self.budget) if self.shares_budget else self.budget
+    def prepare_again(self, settings: Settings, *, with_key: bool) -> None:
+        """Make the command for another start, and whatever folders have been deleted since the last."""
+        with suppress(OSError):  # the engine will say so, if it needs them
+            self.folder.restore()
+            if settings.checkpoint_dir:
+                settings.checkpoint_dir.mkdir(mode=0o700, exist_ok=True)
+        launcher = self._new_launcher()
+        launcher.take_settings()
+        self._prepare(launcher, settings, self.key if with_key else None)
 
-    def _launcher(self) -> Launcher:
+    def own_budget(self, *, trim: bool) -> int:
+        """Return this model's share of the budget. A default one grows when the disk has been freed."""
+        with suppress(OSError):
+            self._suitable_budget = max(self._suitable_budget, self.folder.suitable_budget())
+            if self.shares_budget:
+                return self.folder.share_of(self.budget, trim=trim)
+        return self.budget
+
+    def close(self) -> None:
+        self._private_folder.remove()
+        self.folder.close()
+
+    def _new_launcher(self) -> Launcher:
         return self._launcher_type(Command(*self._as_typed))
 
-    def _read(self) -> tuple[Settings, list[str]]:
-        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT, "port": self._launcher_type.default_port}
-        if self._launcher_type.saves_slots:
+    def _read(self, launcher: Launcher) -> tuple[Settings, list[str], Collection[str]]:
+        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT, "port": launcher.default_port}
+        if launcher.saves_slots:
             defaults["steer"] = "store"
-            defaults["checkpoint-dir"] = str(self.folder.path)
-            defaults["prompt-cache-budget"] = self._suitable_budget
-        flags = {**self._launcher().take_settings(), **self._flags, "backend": self.backend.url}
-        return read_settings(flags, self._environ, defaults)
+        flags = {**launcher.take_settings(), **self._flags, "backend": self._url}
+        return read_over_defaults(flags, self._environ, defaults)
+
+    def _with_folder(self, settings: Settings) -> Settings:
+        if self._launcher_type.saves_slots and settings.checkpoint_dir is None:
+            return replace(settings, checkpoint_dir=self.folder.path)
+        return settings
+
+    def _completed(self, settings: Settings, given: Collection[str]) -> Settings:
+        """Return the settings with the engine as their backend, and this model's share as their budget."""
+        self._given_budget = settings.prompt_cache_budget if "prompt_cache_budget" in given else None
+        budget = self.own_budget(trim=False)
+        return replace(self._with_folder(settings), backends=(self.backend,), prompt_cache_budget=budget)
+
+    def _prepare(self, launcher: Launcher, settings: Settings, key: str | None) -> None:
+        self._private_folder.remove()
+        self._private_folder = PrivateFolder()
+        additions = Additions(
+            self.port,
+            key,
+            self._private_folder,
+            settings.checkpoint_dir,
+            saves=settings.steer == "store",
+            guarded=settings.guarded,
+            has_tenants=bool(settings.tenants),
+        )
+        try:
+            launcher.prepare(additions)
+        except OSError as error:
+            raise ConfigError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
+        self.launcher = launcher
+        self.link.folder = self._private_folder.made
+        self.backend = BackendSettings(
+            self._url,
+            name=self._engine.name,
+            engine=self._engine.name,
+            key=self.key if launcher.key_variable else None,
+            options=launcher.options(self._engine.options_type),
+            command=self._own_words if launcher.sees_all_flags else (),
+            link=self.link,
+        )
 
 
 def _recognise(words: Sequence[str], flags: Mapping[str, object]) -> tuple[type[Engine], type[Launcher], int]:

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
@@ -20,6 +21,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from milepost.config import BackendSettings
+from milepost.config.engine_link import EngineLink
 from milepost.dialects import add_fields
 from milepost.engines.clock import LoopClock
 
@@ -38,6 +40,8 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EAD
 
 # When this task last opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
 _connected: ContextVar[float | None] = ContextVar("connected", default=None)
+# The link of the backend that this task is calling. aiohttp passes its connector nothing of the caller's.
+_link: ContextVar[EngineLink | None] = ContextVar("link", default=None)
 
 
 class ClosedAtOnce(aiohttp.ClientConnectionError):
@@ -74,10 +78,24 @@ class _Connector(aiohttp.TCPConnector):
         super().__init__(limit=0, **options)
         self._clock, self._connect_timeout = clock, connect_timeout
 
-    async def _create_connection(self, *arguments: Any, **options: Any) -> ResponseHandler:
+    async def _create_connection(self, req: aiohttp.ClientRequest, *arguments: Any, **options: Any) -> ResponseHandler:
+        link = _link.get()
+        if link and not link.is_open:
+            refusal = ConnectionRefusedError(errno.ECONNREFUSED, "the engine is starting")
+            raise aiohttp.ClientConnectorError(req.connection_key, refusal)
         async with self._clock.timeout(self._connect_timeout):
-            protocol = await super()._create_connection(*arguments, **options)
+            if link and link.socket:
+                protocol = await self._connect_to_socket(req, link.socket)
+            else:
+                protocol = await super()._create_connection(req, *arguments, **options)
         _connected.set(self._clock.now)
+        return protocol
+
+    async def _connect_to_socket(self, request: aiohttp.ClientRequest, path: Path) -> ResponseHandler:
+        try:
+            _, protocol = await self._loop.create_unix_connection(self._factory, str(path))
+        except OSError as error:
+            raise aiohttp.ClientConnectorError(request.connection_key, error) from error
         return protocol
 
 
@@ -136,6 +154,7 @@ class BackendClient:
         self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
         self.credentials = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
         self._host = settings.host
+        self._link = settings.link
         self._tls_name = URL(f"//{settings.host}").raw_host if settings.host and "https:" in self._base else None
         self.model = ""  # on llama.cpp's router, the model that each `call` is for, and which none may load
 
@@ -149,6 +168,7 @@ class BackendClient:
         data = None if body is None else aiohttp.BytesPayload(body)
         started = self.clock.now
         _connected.set(None)
+        _link.set(self._link)
         try:
             return await session.request(
                 method,
@@ -176,6 +196,7 @@ class BackendClient:
         self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], *, largest: int
     ) -> aiohttp.ClientWebSocketResponse:
         """Open a WebSocket that takes messages of up to `largest` bytes. Raises one of NETWORK_ERRORS."""
+        _link.set(self._link)
         return await self._sessions.fresh.ws_connect(
             _url(self._base + raw_path),
             headers=self._addressed(headers),

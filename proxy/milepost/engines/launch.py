@@ -1,16 +1,20 @@
 """Read an engine's command line, and change it so that the engine serves Milepost alone."""
 
 import re
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from milepost.config.errors import ConfigError
 from milepost.config.option import options_of
 
 LOOPBACK = "127.0.0.1"
+MAX_FOLDER_NAME = 48  # bytes; the whole path of a Unix socket must fit in about 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,47 +89,116 @@ class Command:
         return values, others
 
 
+class PrivateFolder:
+    """A temporary folder that only this user can enter, for one start of an engine. It is made when first needed."""
+
+    def __init__(self) -> None:
+        self.made: Path | None = None
+
+    def file(self, name: str) -> Path:
+        """Return a path in the folder. Raises OSError."""
+        if self.made is None:
+            parent = tempfile.gettempdir()
+            if len(parent.encode()) > MAX_FOLDER_NAME:
+                parent = "/tmp"
+            self.made = Path(tempfile.mkdtemp(prefix="milepost-", dir=parent))
+        return self.made / name
+
+    def remove(self) -> None:
+        if self.made:
+            shutil.rmtree(self.made, ignore_errors=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Additions:
+    """What Milepost has for one start of an engine."""
+
+    port: int
+    key: str | None  # the engine's private key; None to see whether it wants one of its own
+    folder: PrivateFolder
+    slot_folder: Path | None
+    saves: bool  # the store is on
+    guarded: bool  # Milepost's clients need a key
+    has_tenants: bool
+
+
 HOST = Flag(("--host",))
 PORT = Flag(("--port",))
 MODEL = Flag(("--model",))
+OFF = (None, "", "false", "0")
 
 
 class Launcher:
-    """What `milepost run` needs to know of one engine's command line. It changes `command` as it goes."""
+    """What `milepost run` needs to know of one engine's command line. It changes `command` as it goes.
+
+    The methods may block on the files that the command names.
+    """
 
     program: ClassVar[re.Pattern[str]]  # matches the program's file name, or its module's
+    compiled: ClassVar[bool] = False  # so a script of that name is a wrapper, and its process has that name
     public: ClassVar[Mapping[str, Flag]] = {"host": HOST, "port": PORT}  # by the key of Milepost's setting
     refused: ClassVar[Sequence[Flag]] = ()  # with these, clients or Milepost would look in the wrong place
     reported: ClassVar[Mapping[str, Flag]] = {}  # by the key of the engine's option
     key_variable: ClassVar[str] = ""  # gives the engine a key without showing it to other users of the machine
+    guarded_paths: ClassVar[Sequence[str]] = ("/v1/models",)  # one of them refuses a GET that lacks the key
+    early_path: ClassVar[str] = ""  # refuses a POST that lacks the key, even while the model loads
+    inner_ports: ClassVar[bool] = False  # its workers listen on ports that are not the server's
     saves_slots: ClassVar[bool] = False
     default_port: ClassVar[int] = 8080  # where its clients look if the command names none
 
     def __init__(self, command: Command) -> None:
         self.command = command
-        self.sees_all_flags = bool(self.program.fullmatch(Path(command.program[-1]).name))  # a script may add its own
+        self.keys: list[str] = []  # the values, of flags or variables, with which `prepare` gave the private key
+
+    @classmethod
+    def of_process(cls, words: Sequence[str], environ: Mapping[str, str]) -> Self | None:
+        """Return a launcher for a running process's real command, or None if that process is not this engine."""
+        names = words[:1] if cls.compiled else words
+        for start, word in enumerate(names, 1):
+            if cls.program.fullmatch(Path(word).name):
+                return cls(Command(words, start, environ))
+        return None
+
+    @cached_property
+    def sees_all_flags(self) -> bool:
+        """Tell whether the arguments go to the engine itself. A script may add its own."""
+        program = self.command.program[-1]
+        if self.compiled and self._is_script(program):
+            return False
+        return bool(self.program.fullmatch(Path(program).name))
 
     def take_settings(self) -> dict[str, object]:
         """Remove the flags that say how clients reach the engine, and return them as Milepost's."""
         for flag in self.refused:
-            if self.command.value(flag) not in (None, "", "false", "0"):
+            if self._value(flag) not in OFF:
                 raise ConfigError(f"`milepost run` cannot keep the engine's {flag.names[-1]}; leave it out")
-        given = {key: self.command.take(flag) for key, flag in self.public.items()}
-        keys = {key for listed in given.pop("api-key", []) + self._other_keys() for key in listed.split(",") if key}
+        keys = set(self._take_keys())
         if len(keys) > 1:
             raise ConfigError("the engine has several API keys; give each to Milepost instead, as --tenant NAME=KEY")
-        given["api-key"] = [*keys]
-        return {key: values[-1] for key, values in given.items() if values}
+        taken: dict[str, object] = {}
+        if keys:
+            taken["api-key"] = keys.pop()
+        for key, flag in self.public.items():
+            if value := self._value(flag):
+                taken[key] = value
+            self.command.take(flag)
+        return taken
 
     def model(self) -> str:
         """Name the model, in the same way at every start, so that its files are found again."""
-        return self.command.value(MODEL) or ""
+        return self._value(MODEL) or ""
 
-    def prepare(self, port: int, key: str, slot_folder: Path | None) -> None:
-        """Add the engine's private address and key, and the flags that help Milepost unless the user has set them."""
-        self.command.add("--host", LOOPBACK, "--port", str(port))
-        if self.key_variable:
-            self.command.environ[self.key_variable] = key
+    def port(self) -> str | None:
+        return self._value(self.public["port"])
+
+    def prepare(self, additions: Additions) -> None:
+        """Add the engine's private address and key, and the flags that help Milepost unless the user has set them.
+
+        Raises OSError.
+        """
+        self.command.add("--host", LOOPBACK, "--port", str(additions.port))
+        if self.key_variable and additions.key:
+            self._give_key(additions.key, additions)
 
     def options(self, options_type: Any) -> dict[str, Any]:
         """Return the engine's options as its flags set them. A bad value is left for the engine to complain of."""
@@ -136,9 +209,43 @@ class Launcher:
                     found[option.field] = option.kind.read(self._reported_value(option.key))
         return found
 
-    def _reported_value(self, key: str) -> str | None:
-        return self.command.value(self.reported[key])
+    def rules_out_other_keys(self, running: Self) -> bool:
+        """Tell whether the process that this command has started was surely given no key but the private one."""
+        return False
 
-    def _other_keys(self) -> list[str]:
-        """Remove any other flags that give clients' keys, and return those."""
+    def overridden_flag(self, running: Self | None) -> str | None:
+        """Name a flag that a script has set, and with which Milepost cannot work. `running` is None if it is unseen."""
+        if running is None:
+            return None
+        flags = [*self.refused]
+        if "tls-cert" in self.public:
+            flags.append(self.public["tls-cert"])
+        for flag in flags:
+            if running._value(flag) not in (*OFF, self._value(flag)):
+                return flag.names[-1]
+        return None
+
+    def _value(self, flag: Flag) -> str | None:
+        """Look for a flag wherever the engine does."""
+        return self.command.value(flag)
+
+    def _reported_value(self, key: str) -> str | None:
+        if not self.sees_all_flags:
+            return None
+        return self._value(self.reported[key])
+
+    def _take_keys(self) -> list[str]:
+        """Remove the flags that give clients' keys, and return every key that the engine would have accepted."""
         return []
+
+    def _give_key(self, key: str, additions: Additions) -> None:
+        self.command.environ[self.key_variable] = key
+        self.keys.append(key)
+
+    def _is_script(self, word: str) -> bool:
+        path = shutil.which(word, path=self.command.environ.get("PATH")) or word
+        with suppress(OSError):
+            if Path(path).is_file():
+                with Path(path).open("rb") as file:
+                    return b"\0" not in file.read(256)
+        return False

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.errors import Advice
 from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
@@ -59,7 +60,7 @@ class Vllm(PagedEngine):
         sources = (await self.client.call_once("/kv_event_sources", instance)).fields
         # The header counts the ranks behind this port from 0, whatever numbers they have in the whole deployment.
         self.ranks = {
-            str(place): Rank(load, _advertised(sources.get(str(number))))
+            str(place): Rank(load, _advertised(sources.get(str(number)), self.settings.link))
             for place, (number, load) in enumerate(sorted(_loads(metrics).items()))
         }
         return BackendInfo(
@@ -129,8 +130,14 @@ def _loads(metrics: str) -> dict[int, Load]:
     return {rank: Load(each["running"], each["waiting"]) for rank, each in counts.items()} or {0: Load()}
 
 
-def _advertised(source: Any) -> EventSource | None:
+def _advertised(source: Any, link: EngineLink | None) -> EventSource | None:
     if not isinstance(source, dict) or not source.get("enable_kv_cache_events") or source.get("publisher") != "zmq":
         return None
-    number = port(source.get("endpoint"))
-    return EventSource(number, port(source.get("replay_endpoint")), str(source.get("topic") or "")) if number else None
+    live, replay = str(source.get("endpoint")), str(source.get("replay_endpoint"))
+    topic = str(source.get("topic") or "")
+    if link and link.folder:  # no other server may have Milepost open a socket of this machine's
+        private = f"ipc://{link.folder}/"
+        if live.startswith(private) and replay.startswith(private):
+            return EventSource(0, topic=topic, sockets=(live, replay))
+    number = port(live)
+    return EventSource(number, port(replay), topic) if number else None

@@ -2,51 +2,131 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
-from milepost.engines.launch import HOST, LOOPBACK, PORT, Flag, Launcher
+import msgspec
 
+from milepost.config.engine_link import SOCKET_NAME
+from milepost.config.errors import ConfigError
+from milepost.config.pipes import rereadable
+from milepost.engines.launch import HOST, LOOPBACK, MODEL, OFF, PORT, Additions, Flag, Launcher
+
+KEY = Flag(("--api-key",), "VLLM_API_KEY", several=True)
+CONFIG = Flag(("--config",))
+SOCKET = Flag(("--uds",))
 DETAILS = Flag(("--enable-prompt-tokens-details",), switch=True, negations=("--no-enable-prompt-tokens-details",))
-EVENTS = "--kv-events-config"
-# With port 0 it binds only VLLM_HOST_IP, and says which port it took.
-PRIVATE_EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
-# These may spread the engine over several machines, which must then reach VLLM_HOST_IP. So may a config file.
-DISTRIBUTING = ("--nnodes", "-n", "--data-parallel-address", "-dpa", "--kv-transfer-config", "--config")
+EVENTS = Flag(("--kv-events-config",))
+NEEDS_PORTS = Flag(("--data-parallel-multi-port-external-lb",), switch=True)
+# These may spread the engine over several machines, which must then reach VLLM_HOST_IP.
+DISTRIBUTING = Flag(("--nnodes", "-n", "--data-parallel-address", "-dpa", "--kv-transfer-config"))
+EXECUTORS = (Flag(("--distributed-executor-backend",)), Flag(("--data-parallel-backend", "-dpb")))
+# vLLM gives each data-parallel rank an endpoint of its own only if "inproc" or "tcp" occurs somewhere in it.
+EVENT_SOCKETS = {"endpoint": "inproc-events", "replay_endpoint": "inproc-replay"}
 
 
 class VllmLauncher(Launcher):
+    """Puts the server and its KV events on Unix sockets in a private folder.
+
+    A key would not do. It guards only some routes, and neither `/invocations`, which generates, nor the events.
+    """
+
     program = re.compile(r"vllm(\.entrypoints\..*)?")
     public: ClassVar[Mapping[str, Flag]] = {
         "host": HOST,
         "port": PORT,
-        "api-key": Flag(("--api-key",), "VLLM_API_KEY", several=True),
         "tls-cert": Flag(("--ssl-certfile",)),
         "tls-key": Flag(("--ssl-keyfile",)),
     }
-    refused = (Flag(("--uds",)), Flag(("--ssl-cert-reqs",)))
-    key_variable = "VLLM_API_KEY"
+    refused = (SOCKET, Flag(("--ssl-cert-reqs",)))
+    key_variable = KEY.variable
+    inner_ports = True
     default_port = 8000
 
-    def model(self) -> str:
-        return super().model() or next((word for word in self.command.arguments[1:2] if word[:1] != "-"), "")
+    @classmethod
+    def of_process(cls, words: Sequence[str], environ: Mapping[str, str]) -> Self | None:
+        running = super().of_process(words, environ)
+        if running:
+            running.command.take(CONFIG)  # a script's path may start from another folder
+        return running
 
-    def prepare(self, port: int, key: str, slot_folder: Path | None) -> None:
-        super().prepare(port, key, slot_folder)
-        if self.command.value(DETAILS) is None:
+    def model(self) -> str:
+        positional = [word for word in self.command.arguments[1:2] if not word.startswith("-")]
+        return self.command.value(MODEL) or "".join(positional) or super().model()
+
+    def prepare(self, additions: Additions) -> None:
+        super().prepare(additions)
+        if self._config:
+            self._copy_config(additions.folder.file("config.yaml"))
+        if self._value(NEEDS_PORTS) in OFF:
+            self.command.add(*SOCKET.names, str(additions.folder.file(SOCKET_NAME)))
+        if self._value(DETAILS) is None:
             self.command.add(*DETAILS.names)
         if self._may_publish_events():
+            endpoints = {field: f"ipc://{additions.folder.file(name)}" for field, name in EVENT_SOCKETS.items()}
             self.command.add_variable("VLLM_HOST_IP", LOOPBACK)
-            self.command.add(EVENTS, json.dumps(PRIVATE_EVENTS))
+            self.command.add(*EVENTS.names, json.dumps({"enable_kv_cache_events": True, **endpoints}))
+
+    def _take_keys(self) -> list[str]:
+        """Return the keys of the first source that has any: the flag, the config file or the variable."""
+        inherited = self.command.environ.pop(KEY.variable, "")
+        keys = self.command.take(KEY) or self._configured(KEY) or [inherited]
+        return [key for key in keys if key]
+
+    def _give_key(self, key: str, additions: Additions) -> None:
+        """Give a key only if it is needed, since a script may fall back on its own where the variable is unset."""
+        if additions.guarded or self._value(NEEDS_PORTS) not in OFF:
+            super()._give_key(key, additions)
 
     def _may_publish_events(self) -> bool:
-        """Tell whether Milepost could hear events, and no other machine could: they hold prompts' tokens."""
-        command = self.command
-        if find_spec("zmq") is None or any(word.replace("_", "-").startswith(EVENTS) for word in command.arguments):
+        """Tell whether Milepost could hear events: the user has not set them up, and every rank is on this machine."""
+        flags = [word.replace("_", "-") for word in self.command.arguments]
+        set_by_user = self._configured(EVENTS) or any(flag.startswith(EVENTS.names) for flag in flags)
+        if set_by_user or find_spec("zmq") is None:
             return False
-        backends = command.values(Flag(("--distributed-executor-backend", "--data-parallel-backend")))
-        if "ray" in backends or command.values(Flag(DISTRIBUTING)):
+        if self._value(DISTRIBUTING) or any(self._value(flag) == "ray" for flag in EXECUTORS):
             return False
-        return command.environ.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK
+        return self.command.environ.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK
+
+    def _copy_config(self, path: Path) -> None:
+        """Give the engine its config file without the settings that have become Milepost's."""
+        taken = {name for flag in (KEY, *self.public.values()) for name in flag.names}
+        kept = {name: value for name, value in self._config.items() if _flag_name(name) not in taken}
+        path.write_bytes(msgspec.yaml.encode(kept))
+        self.command.take(CONFIG)
+        self.command.add(*CONFIG.names, str(path))
+
+    def _value(self, flag: Flag) -> str | None:
+        return next(reversed(self._configured(flag) + self.command.values(flag)), None)
+
+    def _configured(self, flag: Flag) -> list[str]:
+        values: list[str] = []
+        for name, value in self._config.items():
+            if _flag_name(name) not in flag.names:
+                continue
+            if isinstance(value, list):
+                values += map(str, value)
+            elif isinstance(value, bool):
+                values.append(str(value).lower())
+            else:
+                values.append(str(value))
+        return values
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        name = self.command.value(CONFIG)
+        if name is None:
+            return {}
+        try:
+            return msgspec.yaml.decode(rereadable(Path(name)).read_bytes(), type=dict[str, Any])
+        except OSError as error:
+            raise ConfigError(f"the engine's --config: cannot read {name}: {error.strerror}") from None
+        except msgspec.MsgspecError:  # its message may quote a key
+            raise ConfigError(f"the engine's --config: {name} is not a YAML table of settings") from None
+
+
+def _flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

@@ -19,11 +19,20 @@ RECONNECT_SECONDS = 0.1
 
 @dataclass(frozen=True, slots=True)
 class EventSource:
-    """ZeroMQ ports on the backend's own host."""
+    """ZeroMQ ports on the backend's own host, or sockets in the private folder of an engine that Milepost started."""
 
     port: int
     replay_port: int | None = None
     topic: str = ""
+    sockets: tuple[str, str] | None = None  # for events and for replays, in place of the ports
+
+    def addresses(self, host: str) -> tuple[str, str | None]:
+        """Return where to connect for events, and where for replays."""
+        if self.sockets:
+            return self.sockets
+        if self.replay_port is None:
+            return f"tcp://{host}:{self.port}", None
+        return f"tcp://{host}:{self.port}", f"tcp://{host}:{self.replay_port}"
 
     def of_rank(self, rank: int) -> "EventSource":
         """Give the ports of a data-parallel rank, which follow those of the first."""
@@ -88,7 +97,8 @@ class EventFeed:
             return
         # Only the ports come from the server: it advertises wildcards, and Milepost dials only hosts it was given.
         host = URL(settings.url).host_subcomponent or ""
-        log.info("following KV events", backend=settings.name, port=self.source.port, replay=self.source.replay_port)
+        address, replay = self.source.addresses(host)
+        log.info("following KV events", backend=settings.name, address=address, replay=replay)
         while True:
             try:
                 await Subscriber(settings.name, host, self.source, self.log).run()

@@ -23,12 +23,13 @@ END_OF_REPLAY = b"\xff" * 8
 class Subscriber:
     def __init__(self, backend: str, host: str, source: EventSource, events: EventLog) -> None:
         self._backend, self._host, self._source, self._events = backend, host, source, events
+        self._address, self._replay_address = source.addresses(host)
 
     async def run(self) -> None:
         """Returns when the publisher has gone or started again, and leaves the log empty."""
         with self._socket(zmq.SUB) as live, live.get_monitor_socket(WATCHED) as monitor:
             live.subscribe(self._source.topic.encode())
-            live.connect(f"tcp://{self._host}:{self._source.port}")
+            live.connect(self._address)
             try:
                 await self._listen(live, monitor)
             finally:
@@ -61,11 +62,11 @@ class Subscriber:
             await self._add(number, frames[2])
 
     async def _catch_up(self) -> None:
-        if self._source.replay_port is None or not self._events.connected:
+        if self._replay_address is None or not self._events.connected:
             return
         # A socket of its own each time, so that a late answer to one request cannot pass for the next.
         with self._socket(zmq.DEALER) as replay:
-            replay.connect(f"tcp://{self._host}:{self._source.replay_port}")
+            replay.connect(self._replay_address)
             await replay.send_multipart([b"", self._events.next.to_bytes(8)])
             while await replay.poll(REPLAY_MS):
                 frames = await replay.recv_multipart()  # older releases leave out the topic before these two

@@ -1,16 +1,18 @@
 """The command line of `llama-server`, for `milepost run`."""
 
-import configparser
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
+
+import webencodings
 
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import TRUTH
-from milepost.engines.launch import Flag, Launcher
+from milepost.config.pipes import rereadable
+from milepost.engines.launch import Additions, Flag, Launcher
+from milepost.engines.llamacpp import config_ini
 
 MODEL = Flag(("-m", "--model"), "LLAMA_ARG_MODEL")
 DOWNLOADS = (
@@ -20,7 +22,11 @@ DOWNLOADS = (
     Flag(("-dr", "--docker-repo"), "LLAMA_ARG_DOCKER_REPO"),
 )
 PRESETS = Flag(("--models-preset",), "LLAMA_ARG_MODELS_PRESET")
+KEY = Flag(("--api-key",), "LLAMA_API_KEY")
 KEY_FILE = Flag(("--api-key-file",), "LLAMA_ARG_API_KEY_FILE")
+CERTIFICATE = Flag(("--ssl-cert-file",), "LLAMA_ARG_SSL_CERT_FILE")
+CERTIFICATE_KEY = Flag(("--ssl-key-file",), "LLAMA_ARG_SSL_KEY_FILE")
+CACHE_RAM = Flag(("-cram", "--cache-ram"), "LLAMA_ARG_CACHE_RAM")
 PARALLEL = Flag(("-np", "--parallel"), "LLAMA_ARG_N_PARALLEL")
 CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_ARG_CTX_CHECKPOINTS")
 
@@ -37,17 +43,17 @@ class LlamaLauncher(Launcher):
     """
 
     program = re.compile(r"llama-server.*")
+    compiled = True
     public: ClassVar[Mapping[str, Flag]] = {
         "host": Flag(("--host",), "LLAMA_ARG_HOST"),
         "port": Flag(("--port",), "LLAMA_ARG_PORT"),
-        "api-key": Flag(("--api-key",), "LLAMA_API_KEY"),
-        "tls-cert": Flag(("--ssl-cert-file",), "LLAMA_ARG_SSL_CERT_FILE"),
-        "tls-key": Flag(("--ssl-key-file",), "LLAMA_ARG_SSL_KEY_FILE"),
-        "checkpoint-dir": Flag(("--slot-save-path",)),
+        "tls-cert": CERTIFICATE,
+        "tls-key": CERTIFICATE_KEY,
+        "checkpoint-dir": Flag(("--slot-save-path",), "LLAMA_ARG_SLOT_SAVE_PATH"),
     }
     refused = (Flag(("--api-prefix",), "LLAMA_ARG_API_PREFIX"), Flag(("--connect",), "LLAMA_ARG_CONNECT", switch=True))
     reported: ClassVar[Mapping[str, Flag]] = {
-        "cache-ram": Flag(("-cram", "--cache-ram"), "LLAMA_ARG_CACHE_RAM"),
+        "cache-ram": CACHE_RAM,
         "kv-unified": Flag(
             ("-kvu", "--kv-unified"), "LLAMA_ARG_KV_UNIFIED", switch=True, negations=("-no-kvu", "--no-kv-unified")
         ),
@@ -61,8 +67,12 @@ class LlamaLauncher(Launcher):
         "ubatch-size": Flag(("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH"),
         "slot-prompt-similarity": Flag(("-sps", "--slot-prompt-similarity")),
     }
-    key_variable = "LLAMA_API_KEY"
+    key_variable = KEY.variable
+    guarded_paths = ("/props", "/v1/models")
+    early_path = "/models/sse"
     saves_slots = True
+
+    _cache_turned_off = False  # by `prepare`, for tenants
 
     def take_settings(self) -> dict[str, object]:
         taken = super().take_settings()
@@ -77,31 +87,66 @@ class LlamaLauncher(Launcher):
         path = self._value(MODEL)
         return str(Path(path).resolve()) if path else "router"
 
-    def prepare(self, port: int, key: str, slot_folder: Path | None) -> None:
-        super().prepare(port, key, slot_folder)
-        if slot_folder is None:
-            return
-        self.command.add("--slot-save-path", str(slot_folder))
-        if self._value(CHECKPOINTS) is None and not self._value(PRESETS):  # a flag would override a router's presets
+    def prepare(self, additions: Additions) -> None:
+        super().prepare(additions)
+        if self._value(CERTIFICATE):  # it is in config.ini, and has become Milepost's
+            self.command.add(*CERTIFICATE.names, "", *CERTIFICATE_KEY.names, "")
+        if additions.saves or additions.has_tenants:  # without a folder, the engine erases no slot
+            self.command.add("--slot-save-path", str(additions.slot_folder))
+        has_presets = bool(self._value(PRESETS))  # a flag would override them
+        if additions.saves and self._value(CHECKPOINTS) is None and not has_presets:
             self.command.add("--ctx-checkpoints", str(FEWER_CHECKPOINTS))
+        if additions.has_tenants and self._value(CACHE_RAM) is None:  # that cache would serve every tenant
+            self.command.add("--cache-ram", "0")
+            self._cache_turned_off = True
+
+    def rules_out_other_keys(self, running: Self) -> bool:
+        return {*running._all_values(KEY), *running._all_values(KEY_FILE)} <= {"", *self.keys}
+
+    def overridden_flag(self, running: Self | None) -> str | None:
+        seen = running
+        if running is None and self.sees_all_flags:
+            seen = self
+        if self._cache_turned_off and (seen is None or seen._value(CACHE_RAM) != "0"):
+            return CACHE_RAM.names[-1]
+        return super().overridden_flag(running)
 
     def _reported_value(self, key: str) -> str | None:
+        value = self._value(self.reported[key])
+        if key == "cache-ram" and self._cache_turned_off:
+            return value  # `overridden_flag` holds a script to it
+        if not self.sees_all_flags:
+            return None
         if self._value(PRESETS):  # which may give each model other values
-            return self._value(self.reported[key])
+            return value
         if key == "kv-unified":
             if (self._value(PARALLEL) or "-1").startswith("-"):
                 return "true"  # without a number of slots it ignores this flag
-            return self._value(self.reported[key]) or "false"
-        return self._value(self.reported[key]) or DEFAULTS.get(key)
+            return value or "false"
+        return value or DEFAULTS.get(key)
 
-    def _other_keys(self) -> list[str]:
-        lines = []
-        for name in self.command.take(KEY_FILE):
-            try:
-                lines += Path(name).read_text(errors="replace").splitlines()
-            except OSError as error:
-                raise ConfigError(f"--api-key-file: cannot read {name}: {error.strerror}") from None
-        return [line for line in lines if not line.startswith("#")]
+    def _take_keys(self) -> list[str]:
+        """Return the keys of every source, since the engine adds them together."""
+        keys = [key for listed in self._all_values(KEY) for key in listed.split(",") if key]
+        for name in self._all_values(KEY_FILE):
+            keys += _keys_in_file(name)
+        self.command.take(KEY)
+        self.command.take(KEY_FILE)
+        return keys
+
+    def _give_key(self, key: str, additions: Additions) -> None:
+        """Use the variable, which a router's models inherit, unless it could hide the only key that there is.
+
+        A script may have a key of its own to fall back on, as in `${LLAMA_API_KEY:-secret}`.
+        """
+        behind_script = not self.sees_all_flags or any(map(self._is_script, self.command.program))
+        if additions.guarded or not behind_script:
+            super()._give_key(key, additions)
+            return
+        path = additions.folder.file("key")
+        path.write_text(key)
+        self.command.add(*KEY_FILE.names, str(path))
+        self.keys.append(str(path))
 
     def _downloads(self) -> list[str]:
         return [value for flag in DOWNLOADS if (value := self._value(flag))]
@@ -112,20 +157,36 @@ class LlamaLauncher(Launcher):
             return value
         if flag.negations and flag.variable.replace("_ARG_", "_ARG_NO_") in self.command.environ:
             return "false"
-        for name in (flag.variable, *flag.names, *flag.negations):
-            if (value := self._config.get(name.lstrip("-").lower())) is not None:
-                return str(not TRUTH.get(value, True)) if name in flag.negations else value
-        return None
+        return next(reversed(self._configured(flag)), None)
+
+    def _all_values(self, flag: Flag) -> list[str]:
+        return self._configured(flag) + self.command.values(flag)
+
+    def _configured(self, flag: Flag) -> list[str]:
+        """List the values that config.ini gives a flag, under any of its names."""
+        names = {name.lstrip("-") for name in (flag.variable, *flag.names)}
+        negations = {name.lstrip("-") for name in flag.negations}
+        values = []
+        for name, value in self._config:
+            if name in names:
+                values.append(value)
+            elif name in negations:
+                values.append(str(not TRUTH.get(value, True)))
+        return values
 
     @cached_property
-    def _config(self) -> dict[str, str]:
-        environ = self.command.environ
-        found: dict[str, str] = {}
-        home = Path(environ.get("XDG_CONFIG_HOME") or Path(environ.get("HOME", "/"), ".config"))
-        for folder in (Path("/etc"), home):
-            parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=";#")
-            with suppress(OSError, ValueError, configparser.Error):
-                parser.read_string("[default]\n" + (folder / "llama.cpp" / "config.ini").read_text())
-                for section in filter(parser.has_section, ("*", "default")):
-                    found |= dict(parser[section])
-        return found
+    def _config(self) -> list[tuple[str, str]]:
+        return config_ini.read_entries(self.command.environ)
+
+
+def _keys_in_file(name: str) -> list[str]:
+    """Read a key file as its author meant it, whichever editor saved it. The engine would open up for an empty one."""
+    try:
+        text, _ = webencodings.decode(rereadable(Path(name)).read_bytes(), "utf-8")
+    except OSError as error:
+        raise ConfigError(f"--api-key-file: cannot read {name}: {error.strerror}") from None
+    lines = [line.strip() for line in text.splitlines()]
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
+        raise ConfigError(f"--api-key-file: {name} holds no key; put one in it, or leave the flag out to serve anyone")
+    return keys

@@ -1,0 +1,156 @@
+"""Check a started engine before anything is served from it.
+
+A start script can give the engine a key, or another port, that no flag shows. So the engine is called, with no key and
+with Milepost's private one. llama.cpp accepts every key that it is given, so there the private one can hide another.
+Unless the running process's own command rules that out, the engine is started once more without the private key.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from milepost.cli.listeners import Listener, find_listeners
+from milepost.cli.sidecar import Sidecar
+from milepost.config.engine_link import SOCKET_NAME
+from milepost.config.errors import ConfigError
+from milepost.config.settings import is_loopback
+from milepost.engines.launch import LOOPBACK
+
+ANSWER_TIMEOUT = 5.0
+STRAY_TIMEOUT = 3.0  # for which the command may listen only elsewhere, as if it started a helper first
+REFUSALS = (401, 403)
+NOT_READY = (502, 503, 504)
+
+HIDDEN_KEY = (
+    "the engine wants an API key that Milepost was not given, perhaps from a start script; "
+    "take it out of there, and put --api-key before the `--` or set MILEPOST_API_KEY"
+)
+LOST_KEY = "the engine would serve anyone on its private port, since its command does not pass on ${variable}"
+STRAY = (
+    "the engine listens on {host}:{port}, and not where Milepost told it to; "
+    'a start script must pass its arguments on, last, as in: exec llama-server -m model.gguf "$@"'
+)
+OVERRIDDEN = "the engine's command overrides {flag} where Milepost cannot keep it; take that out of the start script"
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    refuses_strangers: bool
+    refuses_milepost: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Passed:
+    socket: Path | None  # where it answered, if not on its port
+    still_runs: Callable[[], bool]
+
+
+class KeyMayBeHidden(Exception):
+    """Milepost's clients need no key, and only a start without the private one can show that the engine wants none."""
+
+
+class EngineCheck:
+    """The check of one start."""
+
+    def __init__(self, sidecar: Sidecar, pid: int) -> None:
+        self._sidecar = sidecar
+        self._launcher = sidecar.launcher
+        self._pid = pid
+        self._stray_since: float | None = None
+
+    async def attempt(self, guarded: bool) -> Passed | None:
+        """Return None while the engine cannot say yet. Raises KeyMayBeHidden, or ConfigError if it must not serve."""
+        socket, listener = await asyncio.to_thread(self._find_server)
+        answers = await self._ask(socket)
+        if answers is None:
+            return None
+        _, listener_now = await asyncio.to_thread(self._find_server)
+        if _process_of(listener) != _process_of(listener_now):  # it is not known which of them answered
+            return None
+        await asyncio.to_thread(self._judge, answers, listener, guarded=guarded, on_socket=socket is not None)
+        if listener is None:
+            return Passed(socket, lambda: True)  # until the command itself ends
+        return Passed(socket, listener.still_runs)
+
+    def _judge(self, answers: Answers, listener: Listener | None, *, guarded: bool, on_socket: bool) -> None:
+        launcher = self._launcher
+        if answers.refuses_milepost:
+            raise ConfigError(HIDDEN_KEY)
+        if guarded and launcher.keys and not on_socket and not answers.refuses_strangers:
+            raise ConfigError(LOST_KEY.format(variable=launcher.key_variable))
+        if not guarded and answers.refuses_strangers:
+            if not launcher.keys:
+                raise ConfigError(HIDDEN_KEY)
+            if not (listener and listener.running and launcher.rules_out_other_keys(listener.running)):
+                raise KeyMayBeHidden
+        if listener is None and (flag := launcher.overridden_flag(None)):
+            raise ConfigError(OVERRIDDEN.format(flag=flag))
+
+    def _find_server(self) -> tuple[Path | None, Listener | None]:
+        """Return the engine's private socket if it has made one, and the process that listens where it should."""
+        socket = None
+        if (folder := self._sidecar.link.folder) and (folder / SOCKET_NAME).exists():
+            socket = folder / SOCKET_NAME
+        listeners = find_listeners(self._pid, type(self._launcher))
+        own = [listener for listener in listeners if listener.is_at(self._sidecar.port, socket)]
+        if not own:
+            self._note_strays(listeners)
+            return socket, None
+        self._stray_since = None
+        for listener in own:
+            if listener.port and not is_loopback(listener.host):
+                raise ConfigError(STRAY.format(host=listener.host, port=listener.port))
+        if flag := self._launcher.overridden_flag(own[0].running):
+            raise ConfigError(OVERRIDDEN.format(flag=flag))
+        return socket, own[0]
+
+    def _note_strays(self, listeners: Sequence[Listener]) -> None:
+        strays = [listener for listener in listeners if listener.port and self._is_stray(listener)]
+        if not strays:
+            self._stray_since = None
+        elif self._stray_since is None:
+            self._stray_since = time.monotonic()
+        elif time.monotonic() - self._stray_since >= STRAY_TIMEOUT:
+            raise ConfigError(STRAY.format(host=strays[0].host, port=strays[0].port))
+
+    def _is_stray(self, listener: Listener) -> bool:
+        """Tell whether a port is the server's own. A process that was given the right one may open others first."""
+        if listener.running:
+            return listener.running.port() != str(self._sidecar.port)
+        return not self._launcher.inner_ports
+
+    async def _ask(self, socket: Path | None) -> Answers | None:
+        connector: aiohttp.BaseConnector = aiohttp.TCPConnector(force_close=True)
+        if socket:
+            await connector.close()
+            connector = aiohttp.UnixConnector(str(socket), force_close=True)
+        url, timeout = f"http://{LOOPBACK}:{self._sidecar.port}", aiohttp.ClientTimeout(total=ANSWER_TIMEOUT)
+        async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http:
+            if path := self._launcher.early_path:
+                early = await self._answers(http, "POST", [path])
+                if early and early.refuses_strangers:  # otherwise that route may just be unknown to it
+                    return early
+            return await self._answers(http, "GET", self._launcher.guarded_paths)
+
+    async def _answers(self, http: aiohttp.ClientSession, method: str, paths: Sequence[str]) -> Answers | None:
+        refused = []
+        for headers in ({}, {"Authorization": f"Bearer {self._sidecar.key}"}):
+            statuses = []
+            for path in paths:
+                try:
+                    async with http.request(method, path, headers=headers, allow_redirects=False) as response:
+                        statuses.append(response.status)
+                except (aiohttp.ClientError, OSError):
+                    return None
+            if any(status in NOT_READY for status in statuses):
+                return None
+            refused.append(any(status in REFUSALS for status in statuses))
+        return Answers(*refused)
+
+
+def _process_of(listener: Listener | None) -> object:
+    return listener.process if listener else None

@@ -1,0 +1,55 @@
+"""See where an engine's processes listen, and with what command they really run. The functions block."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from milepost.engines.launch import Launcher
+
+
+@dataclass(frozen=True, slots=True)
+class Listener:
+    process: psutil.Process
+    host: str  # or a Unix socket's path
+    port: int | None  # None for a Unix socket
+    running: Launcher | None  # its command, if it is the engine itself
+
+    def is_at(self, port: int, socket: Path | None) -> bool:
+        if self.port is None:
+            return self.host == str(socket)
+        return self.port == port
+
+    def still_runs(self) -> bool:
+        try:
+            return bool(self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return False
+
+
+def find_listeners(pid: int, engine: type[Launcher]) -> list[Listener]:
+    """List the listening sockets of a process and its descendants, parents first. Another user's cannot be seen."""
+    try:
+        root = psutil.Process(pid)
+        family = [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+    listeners = []
+    for process in family:
+        with suppress(psutil.Error, OSError):
+            listeners += _listeners_of(process, engine)
+    return listeners
+
+
+def _listeners_of(process: psutil.Process, engine: type[Launcher]) -> list[Listener]:
+    addresses: list[tuple[str, int | None]] = []
+    for connection in process.net_connections("all"):
+        if connection.status == psutil.CONN_LISTEN:
+            addresses.append((connection.laddr.ip, connection.laddr.port))
+        elif connection.laddr and isinstance(connection.laddr, str):
+            addresses.append((connection.laddr, None))
+    if not addresses:
+        return []
+    running = engine.of_process(process.cmdline(), process.environ())
+    return [Listener(process, host, port, running) for host, port in addresses]

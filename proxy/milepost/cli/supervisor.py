@@ -1,0 +1,136 @@
+"""Start the engine of `milepost run`, let the proxy reach it once it is checked, and start it again if it fails."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import structlog
+
+from milepost.cli.engine_check import EngineCheck, KeyMayBeHidden
+from milepost.cli.engine_process import EngineProcess
+from milepost.cli.sidecar import Sidecar
+from milepost.config.errors import ConfigError
+
+if TYPE_CHECKING:
+    from milepost.app import Proxy
+
+log = structlog.get_logger()
+
+MIN_PAUSE = 0.25  # seconds before a restart, doubled for each crash in a row
+MAX_PAUSE = 30.0
+STEADY_SECONDS = 60.0  # of serving, after which a crash counts as the first
+MAX_FAILED_STARTS = 5  # in a row
+POLL_SECONDS = 0.1
+MIN_CHECK_PAUSE = 0.02  # seconds between checks of an engine that is starting, which grow while it takes long
+MAX_CHECK_PAUSE = 0.5
+
+
+class Supervisor:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._link = sidecar.link
+        self._needs_private_key = True
+        self._up_since: float | None = None  # of the latest start
+        self.has_served = False
+        self.engine = EngineProcess(sidecar.command.words, sidecar.command.environ)
+
+    async def supervise(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> int:
+        """Return the engine's status if it never serves, as when its command is wrong, or if it no longer starts.
+
+        Raises ConfigError if the engine must not be served.
+        """
+        pause, failed_starts = MIN_PAUSE, 0
+        while True:
+            try:
+                await self._attend(proxy, on_first_ready)
+            except KeyMayBeHidden:
+                log.warning("starting the engine again without a private key, to see whether it wants one of its own")
+                self._needs_private_key = False
+                await self._start_again(proxy, pause=0)
+                continue
+            if not self.has_served:
+                return self._give_up("the engine ended before it was ready")
+            failed_starts = failed_starts + 1 if self._up_since is None else 0
+            if failed_starts == MAX_FAILED_STARTS:
+                return self._give_up("the engine no longer starts") or 1
+            if self._up_since is not None and time.monotonic() - self._up_since >= STEADY_SECONDS:
+                pause = MIN_PAUSE
+            log.warning("the engine ended; starting it again", status=self.engine.exited.result(), seconds=pause)
+            await self._start_again(proxy, pause)
+            pause = min(2 * pause, MAX_PAUSE)
+
+    async def _attend(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> None:
+        """Watch over one start, until its process has ended."""
+        self._up_since = None
+        work = [asyncio.create_task(self._guard(proxy)), asyncio.create_task(self._note_up(proxy, on_first_ready))]
+        try:
+            waiting = {self.engine.exited, *work}
+            while not self.engine.exited.done():
+                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+        except (ConfigError, KeyMayBeHidden):
+            self.engine.kill()
+            raise
+        finally:
+            for running in work:
+                running.cancel()
+
+    async def _guard(self, proxy: "Proxy") -> None:
+        """Check each process that serves, and kill one that is of no more use."""
+        check = EngineCheck(self._sidecar, self.engine.pid)
+        while True:
+            pause = MIN_CHECK_PAUSE
+            while (passed := await check.attempt(proxy.context.settings.guarded)) is None:
+                await asyncio.sleep(pause)
+                pause = min(1.1 * pause, MAX_CHECK_PAUSE)
+            self._link.socket = passed.socket
+            self._link.open(passed.still_runs)
+            while self._link.is_open:
+                if trouble := self._trouble(proxy):
+                    log.warning(f"{trouble}; killing it")
+                    self.engine.kill()
+                    return
+                await asyncio.sleep(POLL_SECONDS)
+            # A start script may replace its engine without ending itself.
+            await asyncio.wait([self.engine.exited], timeout=POLL_SECONDS)
+            proxy.note_engine_exit()
+
+    def _trouble(self, proxy: "Proxy") -> str | None:
+        own = [backend for backend in proxy.context.fleet.backends.values() if backend.settings.link is self._link]
+        if any(backend.frozen.is_set() for backend in own):
+            return "the engine is frozen"
+        if self._link.socket and not self._link.socket.exists():
+            return "the engine's socket has been deleted"
+        return None
+
+    async def _note_up(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> None:
+        while not self._link.is_open:  # noqa: ASYNC110 - a backend that was added may be up before it
+            await asyncio.sleep(POLL_SECONDS)
+        await proxy.backend_up()
+        self._up_since = time.monotonic()
+        if not self.has_served:
+            self.has_served = True
+            on_first_ready()
+
+    async def _start_again(self, proxy: "Proxy", pause: float) -> None:
+        self._link.close()
+        proxy.note_engine_exit()
+        await self.engine.stop()
+        await asyncio.sleep(pause)
+        sidecar, settings = self._sidecar, proxy.context.settings
+        try:
+            await asyncio.to_thread(
+                sidecar.prepare_again, settings, with_key=self._needs_private_key or settings.guarded
+            )
+            self.engine = EngineProcess(sidecar.command.words, sidecar.command.environ)
+        except ConfigError as error:  # as while it is being upgraded; this counts as a failed start
+            log.warning(str(error))
+        proxy.update(backends=(sidecar.backend,))  # its config files may have changed
+
+    def _give_up(self, why: str) -> int:
+        status = self.engine.exited.result()
+        if status:  # it ends well after --help or --version
+            log.error(why, status=status)
+        return status if status >= 0 else 128 - status
