@@ -12,7 +12,7 @@ from milepost.core.errors import Advice
 from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import PagedEngine, Rank, port, token_ids
-from milepost.engines.routes import SCORING, STANDARD, TOKENIZE, Routes, plain_reads
+from milepost.engines.routes import GENERATION, SCORING, STANDARD, TOKENIZE, Routes, plain_reads, versions
 from milepost.engines.vllm_launch import VllmLauncher
 
 _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
@@ -35,6 +35,7 @@ class Vllm(PagedEngine):
     routes = Routes(
         STANDARD | TOKENIZE | SCORING,
         plain_reads("/version", "/ping", "/tokenizer_info", "/docs", "/openapi.json"),
+        salted=GENERATION | SCORING | versions("embeddings"),
     )
     events_show_states = True
     count_flag = "--enable-prompt-tokens-details"
