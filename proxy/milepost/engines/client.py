@@ -38,14 +38,10 @@ _CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.Clien
 _NOT_LOADED = re.compile(r"model .*is not (loaded|running)")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
-# When this task last opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
-_connected: ContextVar[float | None] = ContextVar("connected", default=None)
+# Whether this task opened a socket. aiohttp does not say whether a request that failed had used a pooled one.
+_connected: ContextVar[bool] = ContextVar("connected", default=False)
 # The link of the backend that this task is calling. aiohttp passes its connector nothing of the caller's.
 _link: ContextVar[EngineLink | None] = ContextVar("link", default=None)
-
-
-class ClosedAtOnce(aiohttp.ClientConnectionError):
-    """The backend closed a new socket before it could have worked on the request."""
 
 
 class Vanished(aiohttp.ClientConnectionError):
@@ -88,7 +84,7 @@ class _Connector(aiohttp.TCPConnector):
                 protocol = await self._connect_to_socket(req, link.socket)
             else:
                 protocol = await super()._create_connection(req, *arguments, **options)
-        _connected.set(self._clock.now)
+        _connected.set(True)
         return protocol
 
     async def _connect_to_socket(self, request: aiohttp.ClientRequest, path: Path) -> ResponseHandler:
@@ -167,7 +163,7 @@ class BackendClient:
         headers = self._addressed(headers)
         data = None if body is None else aiohttp.BytesPayload(body)
         started = self.clock.now
-        _connected.set(None)
+        _connected.set(False)
         _link.set(self._link)
         try:
             return await session.request(
@@ -180,11 +176,9 @@ class BackendClient:
                 server_hostname=self._tls_name,
             )
         except _CLOSED as error:
-            connected = _connected.get()
-            if isinstance(error, NEVER_CONNECTED) or self.clock.now - (connected or started) > AT_ONCE:
+            was_pooled = not _connected.get()
+            if isinstance(error, NEVER_CONNECTED) or not was_pooled or self.clock.now - started > AT_ONCE:
                 raise
-            if connected is not None:
-                raise ClosedAtOnce from error
         try:
             return await self.send(method, raw_path, headers, body, fresh=True)
         except NEVER_CONNECTED as error:

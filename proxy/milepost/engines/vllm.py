@@ -4,12 +4,13 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.errors import Advice
-from milepost.engines.base import BackendInfo, Card, Fields, owned_by, whole_number
+from milepost.engines.base import Activity, BackendInfo, Card, Fields, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import PagedEngine, Rank, port, token_ids
 from milepost.engines.routes import GENERATION, SCORING, STANDARD, TOKENIZE, Routes, plain_reads, versions
@@ -19,6 +20,8 @@ _CONFIG = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 _REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(\{.*\})? (\d{1,9})")
+# A step of the scheduler moves one of these. The HTTP server repeats them for ever once the scheduler stops.
+_PROGRESS = re.compile(r"\nvllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\{.*")
 _RANK_HEADER = "X-data-parallel-rank"
 # These give a request's tokens just as its own route would make them. They need --enable-scale-out.
 _RENDER_PATHS = {
@@ -59,9 +62,10 @@ class Vllm(PagedEngine):
             self._closed_paths = frozenset()
         self.block, self.capacity = _cache(metrics)
         sources = (await self.client.call_once("/kv_event_sources", instance)).fields
+        progress = tuple(_PROGRESS.findall(metrics)) or None
         # The header counts the ranks behind this port from 0, whatever numbers they have in the whole deployment.
         self.ranks = {
-            str(place): Rank(load, _advertised(sources.get(str(number)), self.settings.link))
+            str(place): Rank(load, _advertised(sources.get(str(number)), self.settings.link), progress)
             for place, (number, load) in enumerate(sorted(_loads(metrics).items()))
         }
         return BackendInfo(
@@ -74,6 +78,10 @@ class Vllm(PagedEngine):
             load=self.load,
             parts=self.parts,
         )
+
+    async def activity(self) -> Activity:
+        counters = next((rank.progress for rank in self.ranks.values()), None)
+        return replace(await super().activity(), counters=counters)
 
     async def examine(self) -> None:
         """Find out whether it reports reuse, which no route says. Older releases leave out a count of zero."""
