@@ -154,13 +154,13 @@ def test_an_unknown_capacity_is_learnt_from_a_miss_and_raised_by_a_hit():
     assert mirror.capacity.tokens > 16_000
 
 
-def test_llama_cpp_without_a_store_admits_what_its_slots_and_prompt_cache_hold():
+def test_llama_cpp_holds_no_request_beside_an_idle_slot_for_its_cache():
     fleet = Fleet()
     mirror = ConfigEstimator(2, [SlotRules(prompt_cache=False)], MemoryTypeEstimator([ATTENTION]))
     fleet.ledger.add_backend(BackendState("x", mirror, 2))
     first, _ = fleet.start(turn("a")), fleet.start(turn("b"))
     fleet.end(first)
-    assert (fleet.best(turn("c")).waits_for, fleet.best(turn("a", 2)).waits_for) == ("admission", None)
+    assert fleet.best(turn("c")).ready
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

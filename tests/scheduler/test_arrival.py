@@ -3,7 +3,7 @@
 import pytest
 
 from milepost.core.request import Candidate, Lease
-from milepost.scheduler.arrival import arrival
+from milepost.scheduler.arrival import MAX_HOLD, arrival
 
 
 def sent(tokens, now, *earlier, hint=None):
@@ -29,3 +29,10 @@ def test_requests_that_both_name_their_slots_are_not_held():
 
 def test_a_giant_prompt_holds_nobody_for_a_second():
     assert 0 < sent(10, 5.0, sent(10**7, 5.0)).hold < 1
+
+
+def test_the_holds_of_a_burst_do_not_add_up():
+    burst = []
+    for _ in range(64):
+        burst.append(sent(10, 5.0, *burst))
+    assert max(lease.hold for lease in burst) == pytest.approx(MAX_HOLD)

@@ -7,8 +7,8 @@ import pytest
 
 from milepost.core.backend_state import BackendState
 from milepost.core.protocols import NullMirror
-from milepost.core.request import RoutingRequest
-from milepost.scheduler.fit import with_room_in_context
+from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.scheduler.fit import has_room_in_pool, with_room_in_context
 from rig.agents import say
 from tests.support.client import client_of
 from tests.support.prompts import prompt, text
@@ -41,6 +41,57 @@ def test_the_limit_on_output_counts_only_where_the_engine_reserves_it(reserves_o
     assert fitting(500, 1_024, 8_192, reserves_output=reserves_output, max_output=2_000) == left
 
 
+def request(tokens, **fields):
+    return RoutingRequest(prompt(text("a", tokens)), **{"dialect": "chat", **fields})
+
+
+def pool_running(running, streamed_events=0):
+    """Return a backend with a pool of 8,192 tokens, on which one request has just begun."""
+    backend = BackendState("x", NullMirror(), 4, context=8_192)
+    backend.start(Lease(1, running, Candidate(), 0.0, streamed_events=streamed_events))
+    return backend
+
+
+def has_room(wanted, backend, now=0.0):
+    return has_room_in_pool(wanted, backend, None, now)
+
+
+@pytest.mark.parametrize("max_output", [None, 4, 32_000])
+def test_a_pool_keeps_no_room_for_output_that_may_never_come(max_output):
+    backend = pool_running(request(6_260, max_output=max_output))
+    assert has_room(request(1_900, max_output=max_output), backend)
+    assert not has_room(request(2_000, max_output=max_output), backend)
+
+
+def test_what_a_stream_has_written_takes_up_room_in_the_pool():
+    assert not has_room(request(1_900), pool_running(request(6_260), streamed_events=100))
+
+
+@pytest.mark.parametrize(("max_output", "fits"), [(None, False), (20, True)])
+def test_an_unstreamed_answer_takes_up_room_at_the_measured_speed_up_to_its_limit(max_output, fits):
+    backend = pool_running(request(6_260, max_output=max_output))
+    backend.start(Lease(2, request(10), Candidate(), 0.0))
+    backend.end(2, Usage(10, output=100, output_seconds=2.0), 0.0)
+    assert has_room(request(1_900), backend, now=0.5)
+    assert has_room(request(1_900), backend, now=5.0) == fits
+
+
+def test_an_estimate_s_error_holds_no_request():
+    backend = pool_running(request(4_300, exact=False))
+    assert has_room(request(4_300, exact=False), backend)
+    assert not has_room(request(5_000, exact=False), backend)
+
+
+def test_a_prompt_that_is_known_only_by_its_bytes_neither_waits_nor_holds_others():
+    unread = request(8_000, exact=False, dialect="")
+    assert has_room(unread, pool_running(request(4_000)))
+    assert has_room(request(4_000), pool_running(unread))
+
+
+def test_a_prompt_larger_than_the_pool_does_not_wait_to_be_refused():
+    assert has_room(request(9_000), pool_running(request(4_000)))
+
+
 async def statuses(proxy, *lengths, at_once=False, **fields):
     bodies = [
         {"model": "tiny", "messages": [say("user", each, random.Random())], "max_tokens": 4, **fields}
@@ -52,7 +103,7 @@ async def statuses(proxy, *lengths, at_once=False, **fields):
         return [(await client.post(body)).status for body in bodies]
 
 
-async def test_f1_f2_long_prompts_go_to_the_larger_server_and_take_turns_in_its_shared_pool(llama, milepost_process):
+async def test_long_prompts_go_to_the_larger_server_and_take_turns_in_its_shared_pool(llama, milepost_process):
     small, large = await asyncio.gather(llama("hybrid", "-c", 1024), llama("hybrid", "-c", 4096))
     proxy = await milepost_process(small, large)
     assert await statuses(proxy, *[1_500] * 6) == [200] * 6

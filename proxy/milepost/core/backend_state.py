@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 DEFAULT_PREFILL_RATE = 1000.0  # tokens a second, until some backend has been measured
 FEWEST_TIMED_TOKENS = 64  # a shorter prefill is mostly overhead
 RATE_MEMORY = 0.9
+PEAK_MEMORY = 0.99
 
 
 @dataclass(slots=True)
@@ -50,6 +51,8 @@ class BackendState:
     reserves_output: bool = False  # and that includes the limit on its output
     prefill: Rate = field(default_factory=Rate)  # of tokens
     outputs: Rate = field(default_factory=Rate)  # of whole answers
+    decode: Rate = field(default_factory=Rate)  # of one request's output tokens
+    peak_prefill_rate: float = 0.0  # a prefill that is timed beside others seems slower than the engine is
     running: dict[int, Lease] = field(default_factory=dict)  # by ticket
     busy_slots: int = 0  # of those, the ones with a prompt
     prefill_until: float = 0.0  # an engine prefills one prompt after another
@@ -91,9 +94,16 @@ class BackendState:
             if lease.prefill_end > now:  # it took less than was expected
                 self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
         if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:
-            self.prefill.add(usage.prefilled, usage.prefill_seconds)
+            self._time_prefill(usage.prefilled, usage.prefill_seconds)
         if usage.output_seconds is not None:
             self.outputs.add(1, usage.output_seconds)
+            if usage.output >= FEWEST_TIMED_TOKENS:
+                self.decode.add(usage.output, usage.output_seconds)
+
+    def _time_prefill(self, tokens: int, seconds: float) -> None:
+        self.prefill.add(tokens, seconds)
+        if seconds > 0:
+            self.peak_prefill_rate = max(self.peak_prefill_rate * PEAK_MEMORY, tokens / seconds)
 
     def clear(self) -> None:
         self.mirror.clear()

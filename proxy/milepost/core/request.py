@@ -11,8 +11,9 @@ from milepost.core.prompt import Prompt
 from milepost.core.slot_files import SlotFile
 from milepost.core.value import value
 
-# A free slot, room in a KV pool that the slots share, room in the cache, or the store's test of a new process.
-WaitReason = Literal["slot", "kv_pool", "admission", "probe"]
+# A free slot, room in a KV pool that the slots share, room in the cache, the store's test of a new process, or the
+# turn of a model that has to be loaded.
+WaitReason = Literal["slot", "kv_pool", "admission", "probe", "model"]
 
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
@@ -136,6 +137,7 @@ class Lease:
     prefill_end: float = 0.0  # expected, with the wait behind earlier prompts
     arrives: float = 0.0  # when the engine should have parsed it
     hold: float = 0.0  # seconds to wait before sending it, so that it overtakes no earlier request
+    streamed_events: int = 0  # relayed so far by this replica; llama.cpp sends one for each token
 
     @classmethod
     def of(cls, ticket: int, request: RoutingRequest | None, candidate: Candidate, now: float) -> "Lease":

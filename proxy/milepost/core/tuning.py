@@ -44,3 +44,10 @@ LARGEST_CUT = 0.8
 # A prefill that is under this share of a live session's mean length never waits for admission. At 0: fleet +16%, and
 # agents on two overloaded paged backends +6%.
 SMALL_PREFILL = 0.25
+
+# Once requests wait for admission, they are let in only while this share of the cache stays free for the live sessions
+# to grow into. At 0: twenty agents on two simulated paged backends +40%.
+GROWTH_SHARE = 0.1
+
+# Beside a free slot, a request waits for a better one for at most this share of the prefill that the better one spares.
+MAX_WAIT_PER_SPARED = 0.5

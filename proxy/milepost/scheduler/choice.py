@@ -11,7 +11,7 @@ from milepost.core.plan import Plan, Scrub
 from milepost.core.protocols import Capacity, Outlook, Store
 from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest, WaitReason
 from milepost.core.value import value
-from milepost.scheduler.admission import must_wait
+from milepost.scheduler.admission import Standing, must_wait
 from milepost.scheduler.fit import has_room_in_pool
 from milepost.scheduler.sessions import Sessions
 
@@ -23,9 +23,11 @@ USUAL_OUTPUT_SECONDS = 1.0  # until an answer has been timed
 class Queue:
     """The earlier requests that wait in Milepost for one backend."""
 
-    count: int = 0
+    count: int = 0  # of those that will take the next free slots
     seconds: float = 0.0
-    tokens: int = 0  # of their prompts
+    first_for_pool: RoutingRequest | None = None  # the earliest that waits for room in a shared KV pool
+    held_tokens: int = 0  # what those that wait for admission will prefill
+    overloaded: bool = False  # the first in line waits for admission, which may be this very request
 
 
 NO_QUEUE = Queue()
@@ -35,6 +37,11 @@ Strategy = Callable[[Candidate], tuple[float, ...]]  # the least wins, and of eq
 
 def soonest(candidate: Candidate) -> tuple[float, ...]:
     return candidate.cost.total, not candidate.ready, candidate.load, candidate.moves, candidate.sessions
+
+
+def soonest_ready(candidate: Candidate) -> tuple[float, ...]:
+    """Rank for a request that has waited long enough for a better place."""
+    return not candidate.ready, *soonest(candidate)
 
 
 def longest_prefix(candidate: Candidate) -> tuple[float, ...]:
@@ -111,11 +118,14 @@ def _price(
     name, capacity, rate = backend.name, backend.mirror.capacity, backend.prefill_rate or outlook.usual_prefill_rate
     moves = name != sessions.backend_of(outlook.parent)
     affinity_weight = tuning.SLOT_AFFINITY_WEIGHT if backend.n_slots else tuning.BATCH_AFFINITY_WEIGHT
-    blocked = _blocked_by(backend, capacity, request, queue)
+    blocked = _blocked_by(backend, capacity, request, queue, outlook.now)
     live, live_share = sessions.live.get(name), 0.0
     if live:
         live.expire(outlook.now)
         live_share = live.share_of(capacity, request.prompt, outlook.parent)
+    standing = None
+    if may_hold and live and capacity.shares_prefixes and (live_share > 1 or queue.overloaded):
+        standing = Standing(live, sessions.has_turn(outlook.parent, request.arrived, outlook.now), queue.overloaded)
     # The fuller the cache, the more of a prefill is another session's loss, whichever slot it runs in. A session that
     # stays in a cache of whole entries only replaces its own.
     pushed_out = 0.0
@@ -136,7 +146,7 @@ def _price(
         )
         candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
         candidate.load = len(backend.running) + queue.count + backend.others
-        if may_hold and live and must_wait(candidate, request, backend, live, live_share, outlook.now):
+        if standing and must_wait(candidate, request, backend, standing, outlook.now):
             candidate.waits_for = "admission"
         elif candidate.waits_for is None:
             candidate.waits_for = blocked if candidate.after is None else "slot"
@@ -146,10 +156,12 @@ def has_free_slot(backend: BackendState, queue: Queue) -> bool:
     return backend.n_slots is None or backend.busy_slots + queue.count < backend.n_slots
 
 
-def _blocked_by(backend: BackendState, capacity: Capacity, request: RoutingRequest, queue: Queue) -> WaitReason | None:
+def _blocked_by(
+    backend: BackendState, capacity: Capacity, request: RoutingRequest, queue: Queue, now: float
+) -> WaitReason | None:
     if not has_free_slot(backend, queue) or backend.preparing is not None:
         return "slot"
-    if capacity.pooled and backend.context and not has_room_in_pool(request, backend, backend.context, queue.tokens):
+    if capacity.pooled and not has_room_in_pool(request, backend, queue.first_for_pool, now):
         return "kv_pool"
     return None
 

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 
 from milepost.core.backend_state import BackendState
-from milepost.core.request import RoutingRequest
-
-OUTPUT_SHARE = 1 / 8  # of a shared KV pool, the most that is kept free for one request's output
+from milepost.core.request import Lease, RoutingRequest
 
 
 def with_room_in_context(request: RoutingRequest, backends: Sequence[BackendState]) -> Sequence[BackendState]:
@@ -24,12 +22,38 @@ def with_room_in_context(request: RoutingRequest, backends: Sequence[BackendStat
     return [backend for backend, tokens in zip(backends, spares, strict=True) if tokens >= enough]
 
 
-def pool_tokens(request: RoutingRequest, pool: int) -> int:
-    """Give what a request may take of a KV pool that all slots share."""
-    return request.prompt.tokens + min(request.max_output or pool, int(pool * OUTPUT_SHARE))
+def has_room_in_pool(request: RoutingRequest, backend: BackendState, first: RoutingRequest | None, now: float) -> bool:
+    """Tell whether a request fits in a shared KV pool beside what the running ones hold. If not, they would all fail.
+
+    Nothing is reserved for output that may never come. `first` is the earliest request that waits for room. Others may
+    pass it as long as they leave it enough, so it starts no later than it would have.
+    """
+    pool, needed = backend.context or math.inf, _prompt_tokens(request)
+    if needed >= pool:  # the engine refuses it at once, and harms no other
+        return True
+    running = [(lease.request, _held_tokens(lease, backend, now)) for lease in backend.running.values()]
+    if needed + sum(tokens for _, tokens in running) > pool:
+        return False
+    if first is None:
+        return True
+    passed = sum(tokens for other, tokens in running if other and other.arrived > first.arrived)
+    return _prompt_tokens(first) + passed + needed <= pool
 
 
-def has_room_in_pool(request: RoutingRequest, backend: BackendState, pool: int, queued_tokens: int) -> bool:
-    """Tell whether a request fits beside those that run and those ahead of it. If not, one of them would fail."""
-    taken = queued_tokens + sum(pool_tokens(each.request, pool) for each in backend.running.values() if each.request)
-    return not taken or taken + pool_tokens(request, pool) <= pool
+def _prompt_tokens(request: RoutingRequest) -> int:
+    """Return the least that a prompt takes up, so that an estimate's error holds nobody."""
+    if request.exact:
+        return request.prompt.tokens
+    if not request.dialect:  # it could not be read, and only its size in bytes is known
+        return 0
+    return max(request.prompt.tokens - request.tolerance, 0)
+
+
+def _held_tokens(lease: Lease, backend: BackendState, now: float) -> float:
+    """Return a running request's prompt and its output so far, which is counted in a stream and otherwise timed."""
+    if lease.request is None:
+        return 0
+    output: float = lease.streamed_events
+    if not output:
+        output = max(now - lease.prefill_end, 0.0) * (backend.decode.value or 0.0)
+    return _prompt_tokens(lease.request) + min(output, lease.request.max_output or math.inf)

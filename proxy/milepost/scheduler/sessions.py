@@ -7,7 +7,7 @@ from dataclasses import replace
 from milepost.core import tuning
 from milepost.core.request import RoutingRequest
 from milepost.core.value import value
-from milepost.scheduler.admission import LiveSessions
+from milepost.scheduler.admission import TURN_SECONDS, LiveSessions
 
 P_SIDE = 0.02  # the client has marked it as a title, a summary or the like
 P_ABANDONED = 0.01  # the client's session has gone on in another chain
@@ -63,6 +63,16 @@ class Sessions:
         """Count the sessions whose last turn went to a backend, and not long ago."""
         return len(self._recent.get(backend, ()))
 
+    def has_turn(self, key: int | None, arrived: float, now: float) -> bool:
+        """Tell whether a session goes before those that have had their turn: it is new, was away, or began lately."""
+        if key is None:
+            return True
+        session = self._sessions[key]
+        if arrived - session.seen >= TURN_SECONDS:
+            return True
+        began = self.live[session.backend].turn_began(key)
+        return began is not None and now - began < TURN_SECONDS
+
     def leave(self, key: int) -> None:
         """Note that a session is no longer live."""
         if key in self._sessions:
@@ -71,10 +81,13 @@ class Sessions:
     def begin(self, ticket: int, request: RoutingRequest, backend: str) -> None:
         """Note that a request has been admitted."""
         parent = self.parent(request)
+        pause, turn_began = 0.0, None
         if parent is not None:
+            pause = max(request.arrived - self._sessions[parent].seen, 0.0)
+            if pause < TURN_SECONDS:
+                turn_began = self.live[backend].turn_began(parent)
             self.leave(parent)
-        pause = 0.0 if parent is None else max(request.arrived - self._sessions[parent].seen, 0.0)
-        self.live[backend].begin(ticket, request, pause)
+        self.live[backend].begin(ticket, request, pause, turn_began)
 
     def advance(self, request: RoutingRequest, backend: str, now: float) -> None:
         """Note that a request has been served."""

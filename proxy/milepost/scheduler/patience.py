@@ -1,0 +1,43 @@
+"""Bound how long a request waits by Milepost's own choice, while an engine could take it.
+
+Prices say whether a wait looks worth it, but they rest on guesses, such as when a reply will end. These limits hold
+however wrong the guesses are.
+"""
+
+from milepost.core import tuning
+from milepost.core.backend_state import BackendState
+from milepost.core.request import Candidate
+
+# Multiples of --admission-wait, whose default is half of the shortest timeout that is common among clients.
+ANSWER_WITHIN = 1.5  # a held request should have its whole answer by then
+SLOW_ANSWER = 4.0  # a client whose answer takes this long in any case has no such timeout
+MAX_UNMEASURED_WAIT = 1.0  # seconds, for a prefill whose length is itself a guess
+
+
+def admission_limit(admission_wait: float, tokens: int, backend: BackendState) -> float:
+    """Return the age up to which a request may be held for admission.
+
+    A client's timeout covers the prefill and the answer too, so a request that needs long for them is held less.
+    `tokens` is its own prefill and that of the held requests that will be let in just before it.
+    """
+    needed = backend.output_seconds
+    if rate := backend.peak_prefill_rate or backend.given_prefill_rate:
+        needed += tokens / rate
+    if needed >= SLOW_ANSWER * admission_wait:
+        return admission_wait
+    return min(admission_wait, ANSWER_WITHIN * admission_wait - needed)
+
+
+def slot_limit(wanted: Candidate, free: Candidate, backend: BackendState) -> float:
+    """Return the seconds for which a request may pass over a `free` place on `backend` for the one that it wants."""
+    spared = _seconds_to_answer(free) - _seconds_to_answer(wanted)
+    if free.backend != wanted.backend:  # on one backend, both wait for the same earlier prefills
+        spared += free.cost.wait
+    limit = tuning.MAX_WAIT_PER_SPARED * spared
+    if backend.prefill_rate is None:
+        return min(limit, MAX_UNMEASURED_WAIT)
+    return limit
+
+
+def _seconds_to_answer(candidate: Candidate) -> float:
+    return candidate.cost.prefill + candidate.cost.files
