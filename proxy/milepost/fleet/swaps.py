@@ -2,12 +2,15 @@
 
 A model must be running before its request is tokenised or its file restored, so Milepost asks for it ahead of the
 request. It never unloads one. The router does that, and only to a model with no request, the least recently used first.
+
+Clients that overlap would keep a model from ever being idle. So once another model has waited for the replies that were
+running when it was asked for, new requests for the loaded one wait in their turn.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 import structlog
 
@@ -19,6 +22,7 @@ from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Backend, Fleet, Health
 from milepost.fleet.store_maintenance import StoreMaintenance
 from milepost.state.local import State
+from milepost.state.queue import AdmissionQueue
 from milepost.store.planner import Job
 
 log = structlog.get_logger()
@@ -26,14 +30,22 @@ log = structlog.get_logger()
 
 class Swaps:
     def __init__(
-        self, settings: Settings, fleet: Fleet, state: State, monitor: Monitor, maintenance: StoreMaintenance | None
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        state: State,
+        monitor: Monitor,
+        maintenance: StoreMaintenance | None,
+        queue: AdmissionQueue | None = None,
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._ledger = state.ledger
         self._monitor = monitor
         self._maintenance = maintenance
+        self._queue = queue
         self._wanted = Counter[Backend]()  # by requests that have no lease yet
+        self._deferred = Counter[Backend]()  # of those, the ones that wait until another model has had its turn
         self._loading: dict[Backend, asyncio.Task[None]] = {}
         self._leaving: dict[Backend, asyncio.Task[None]] = {}  # with the load that will evict it
         self._changed = asyncio.Event()
@@ -51,11 +63,11 @@ class Swaps:
 
     async def load(self, backends: Sequence[Backend], autoload: str | None) -> None:
         """Have one of a model's backends load it, unless one has. `autoload` is the client's own query parameter."""
+        while leaving := self._last_copy_leaving(backends):
+            await self._give_way(leaving, backends)
         for backend in backends:
             backend.last_wanted = backend.client.clock.now
-            if backend in self._leaving:
-                await asyncio.wait([self._leaving[backend]])
-            elif self._maintenance and backend.usable and backend.swappable:
+            if self._maintenance and backend.usable and backend.swappable:
                 await self._confirm(backend)
         unloaded = [backend for backend in backends if backend.health is Health.UNLOADED]
         if not unloaded or any(backend.usable for backend in backends):
@@ -66,12 +78,9 @@ class Swaps:
         if backend not in self._loading:  # it goes on if this client leaves, since others may wait for it too
             task = self._loading[backend] = asyncio.create_task(self._swap_in(backend, insist=bool(autoload)))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        patience = self._settings.queue_timeout
-        try:
-            await asyncio.wait_for(asyncio.shield(self._loading[backend]), patience)
-        except TimeoutError:
-            message = f"The model was not loaded in {patience:g} s. Raise --models-max, or Milepost's --queue-timeout."
-            raise unavailable("queue_timeout", message) from None
+        loading = self._loading[backend]
+        await self._wait_for(loading, backend)
+        loading.result()
 
     async def save_beside(self, backend: Backend) -> None:
         """Save the idle slots of the models that a backend's server has loaded, since it may be about to unload one.
@@ -88,9 +97,39 @@ class Swaps:
                 with suppress(StepFailed):
                     await driver.can_save()
 
+    def is_leaving(self, backend: Backend) -> bool:
+        """Tell whether a model is about to be evicted, so that new requests had better go to another copy of it."""
+        return backend in self._leaving
+
     def close(self) -> None:
         for task in self._loading.values():
             task.cancel()
+
+    def _last_copy_leaving(self, backends: Sequence[Backend]) -> Backend | None:
+        """Return a backend that is about to be evicted, unless another stays."""
+        if any(backend.usable and not self.is_leaving(backend) for backend in backends):
+            return None
+        return next(filter(self.is_leaving, backends), None)
+
+    async def _give_way(self, leaving: Backend, backends: Sequence[Backend]) -> None:
+        """Wait for the load that will evict a request's model. Meanwhile the request keeps none of its `backends`."""
+        self._deferred.update(backends)
+        self._changed.set()
+        try:
+            await self._wait_for(self._leaving[leaving], leaving)
+        finally:
+            self._deferred -= Counter(backends)
+
+    async def _wait_for(self, load: asyncio.Task[None], backend: Backend) -> None:
+        """Wait for a load to end, as a request for `backend` that shows in the queue."""
+        timeout = self._settings.queue_timeout
+        try:
+            with self._queue.waiting_for_model(backend.name) if self._queue else nullcontext():
+                async with backend.client.clock.timeout(timeout) if timeout else nullcontext():
+                    await asyncio.wait([load])
+        except TimeoutError:
+            message = f"The model was not loaded in {timeout:g} s. Raise --models-max, or Milepost's --queue-timeout."
+            raise unavailable("queue_timeout", message) from None
 
     async def _confirm(self, backend: Backend) -> None:
         """Check that a model's process is still the one last probed, or a request would load it with no restore."""
@@ -123,20 +162,32 @@ class Swaps:
             self._leaving = {each: load for each, load in self._leaving.items() if load is not task}
 
     async def _wait_for_room(self, backend: Backend, max_loaded: int) -> list[Backend]:
-        """Wait, as the router would, until it has room or an idle model. Give the model that it will evict, if any."""
+        """Wait until the router has room or an idle model. Return the model that it will evict, if any.
+
+        While a reply from before this wait still runs, its model could not be evicted anyway, so it takes new requests.
+        """
+        earlier, load = set(self._ledger.leases), self._loading[backend]
         while self._wanted[backend]:
-            loaded = [each for each in self._loaded_beside(backend) if each is not backend]
+            loaded = [other for other in self._loaded_beside(backend) if other is not backend]
             if not max_loaded or len(loaded) < max_loaded:
                 break
-            if idle := [each for each in loaded if not (self._wanted[each] or self._is_running(each))]:
+            if idle := [other for other in loaded if self._is_idle(other)]:
                 return idle[:1]
+            is_draining = any(self._leaving.get(other) is load for other in loaded)
+            finished = [other for other in loaded if earlier.isdisjoint(self._running(other))]
+            if finished and not is_draining:
+                self._leaving[finished[0]] = load
             self._changed.clear()
             await self._changed.wait()
         return []
 
-    def _is_running(self, backend: Backend) -> bool:
+    def _is_idle(self, backend: Backend) -> bool:
+        return self._wanted[backend] <= self._deferred[backend] and not self._running(backend)
+
+    def _running(self, backend: Backend) -> Collection[int]:
+        """Return the tickets of a backend's running requests."""
         state = self._ledger.backends.get(backend.name)
-        return bool(state and state.running)
+        return state.running.keys() if state else ()
 
     def _loaded_beside(self, backend: Backend) -> list[Backend]:
         """List the loaded models of a server, or of one of its models' server, the least recently used first."""
