@@ -1,7 +1,6 @@
 """Build every part once, wire them together and serve."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,10 +12,12 @@ import structlog
 
 from milepost.admin.key_file import ensure_key
 from milepost.admin.server import Admin
+from milepost.clock import now as clock
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import OPTIONS, is_loopback
 from milepost.engines.client import open_sessions
+from milepost.fleet.cache_users import CacheUsers
 from milepost.fleet.health import Monitor
 from milepost.fleet.membership import Membership
 from milepost.fleet.pools import Fleet
@@ -25,6 +26,7 @@ from milepost.fleet.store_maintenance import StoreMaintenance, suggest_store
 from milepost.fleet.swaps import Swaps
 from milepost.gateway.context import Context
 from milepost.gateway.handler import Handler
+from milepost.gateway.learning import finish_learning
 from milepost.gateway.recording import Recorder
 from milepost.gateway.server import listening
 from milepost.gateway.tenancy import Tenancy
@@ -123,7 +125,7 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
     certificate = await asyncio.to_thread(load_certificate, settings)
     tls = Tls(certificate) if certificate else None
     settings = await _with_admin_key(settings, settings.state_dir)
-    clock, metrics, warm = time.time, Metrics(), asyncio.Event()
+    metrics, warm = Metrics(), asyncio.Event()
     async with AsyncExitStack() as stack:
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
         stack.callback(executor.shutdown, wait=False, cancel_futures=True)
@@ -140,7 +142,9 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
             if maintenance:
                 maintenance.notify()
 
+        tenancy = Tenancy(settings, fleet, state, CacheUsers(settings, state, clock, own_engine=bool(own_folder)))
         monitor = Monitor(settings, fleet, state, changed=health_changed)
+        monitor.answered = tenancy.note_probe
         membership = Membership(settings, fleet, state, monitor, sessions)
         stack.push_async_callback(membership.close)
         swaps = Swaps(settings, fleet, state, monitor, maintenance)
@@ -157,7 +161,7 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
             steering=steering,
             maintenance=maintenance,
             swaps=swaps,
-            tenancy=Tenancy(settings, state, clock),
+            tenancy=tenancy,
             traffic=Traffic(settings, metrics, clock),
             recorder=recorder,
             metrics=metrics,
@@ -166,10 +170,11 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
             warm=warm,
         )
         tasks = await stack.enter_async_context(_background())
-        work = [partial(_warm_up, context, membership)]
+        work = [partial(_warm_up, context, membership), partial(tenancy.review)]
         if maintenance:
             state.watch(maintenance.notify)
             stack.push_async_callback(maintenance.retire)
+            stack.push_async_callback(finish_learning, context)
             work += [partial(maintenance.probe_backends), partial(maintenance.save_when_idle)]
         elif settings.steer == "hints":
             work.append(partial(suggest_store, fleet, warm))

@@ -1,6 +1,5 @@
 """What the handlers of the admin API share."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,8 +29,7 @@ def page(items: Sequence[T], paging: Paging, view: Callable[[Sequence[T]], list[
 
 
 async def override(context: Context, kind: Kind, subject: str, value: str | float | None) -> None:
-    """Record an override that outranks the one before, even if that came from a replica whose clock is ahead."""
-    before = context.state.ledger.overrides.of(kind).get(subject)
-    at = max(context.clock(), math.nextafter(before.at, math.inf) if before else 0.0)
+    """Record an override that outranks the one before, and share it."""
+    at = context.state.ledger.overrides.time_to_outrank(kind, subject, context.clock())
     context.state.record(Override(kind, subject, value, at))
     await context.state.sync()

@@ -83,7 +83,7 @@ async def _identify(context: Context, call: Call, fields: Mapping[str, Any]) -> 
     pool = exchange.pool = await find_pool(context, exchange)
     await fold(context, exchange)
     if context.settings.tenants:  # a tenant that has not been given backends yet may get any
-        pool = replace(pool, backends=context.tenancy.open_to(call.query.tenant, pool) or pool.backends)
+        pool = replace(pool, backends=context.tenancy.open_to(exchange, pool) or pool.backends)
     try:
         return pool, await identify_prompt(context, exchange, dialect, pool)
     except Uninterpretable as error:

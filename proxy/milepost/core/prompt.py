@@ -11,6 +11,7 @@ from milepost.core.value import value
 
 KEY_BYTES = 4
 SHORT_KEYS = 512  # bytes
+ENDING_BLOCKS = 12  # by which a history is found again: more than the header and the end of an empty message
 RAW_FIRST_TURN = 256  # tokens that stand for the first turn of a prompt without messages
 
 
@@ -46,6 +47,16 @@ class Prompt:
         if self.raw and 1 < blocks == len(self.ends) - 1 and other.tokens > self.tokens:
             return self.tokens  # a partial last block cannot match its own extension
         return self.ends[blocks - 1] if blocks else 0
+
+    def drops_start_of(self, earlier: "Prompt") -> bool:
+        """Tell whether this prompt goes on from `earlier` with its oldest messages left out, as a full chat does."""
+        if earlier.raw or earlier.last_message_end <= earlier.system_end:
+            return False
+        shared = common_blocks(self.keys, earlier.keys) * KEY_BYTES
+        history = earlier.keys[: (bisect_left(earlier.ends, earlier.last_message_end) + 1) * KEY_BYTES]
+        ending = history[-ENDING_BLOCKS * KEY_BYTES :]
+        found = self.keys.find(ending, shared)
+        return found >= 0 and history[shared:].endswith(self.keys[shared : found + len(ending)])
 
     def cut(self, position: int) -> "Prompt":
         """Give the blocks that cover the first `position` tokens, the last of them shortened to fit."""

@@ -14,7 +14,7 @@ from milepost.core.errors import Advice
 from milepost.core.plan import Thinned
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror, SlotDriver
-from milepost.core.request import Candidate, Lease, RoutingRequest
+from milepost.core.request import Candidate, RoutingRequest
 from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.client import BackendClient
 from milepost.engines.launch import Launcher
@@ -87,7 +87,7 @@ class Engine:
     always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
     reserves_output = False  # it refuses a request whose prompt and limit on output together exceed its context
     salts = False  # it keeps tenants apart by `salt_fields`, on `Routes.salted`
-    isolates_slots: Any = False  # tenants can take turns in its slots; None until its process is tested
+    isolates_slots: bool | None = False  # tenants can take turns in its slots; None until its process is tested
     resumable_streams = False
     swaps_models = False  # it is a server whose parts are models that it loads and unloads, or one of those parts
     takes_any_name = False  # it ignores a request's `model`
@@ -196,9 +196,6 @@ class Engine:
     def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
         """Give the fields that put a request in its tenant's own part of the cache."""
         return {}
-
-    async def isolate(self, lease: Lease, fields: Fields, dialect: str) -> Fields:
-        raise NotImplementedError
 
     async def may_isolate_slots(self) -> bool:
         """Tell whether `test_isolation` is worth a slot. If not, `isolates_slots` is settled. Raises StepFailed."""

@@ -29,8 +29,8 @@ async def address(context: Context, exchange: Exchange) -> None:
     await _find_target(context, exchange)
     if context.settings.tenants:
         await context.tenancy.check_owner(exchange)
-        if exchange.pool:
-            exchange.pool = await context.tenancy.pool_for(exchange.tenant_name, exchange.pool)
+    if exchange.pool and context.tenancy.applies(exchange.pool):
+        exchange.pool = await context.tenancy.pool_for(exchange, exchange.pool)
     if exchange.response_id:
         if exchange.response_id not in context.state.ledger.responses:
             await context.state.sync()
@@ -51,7 +51,11 @@ async def identify(context: Context, exchange: Exchange) -> None:
         if exchange.request is None:  # it still takes a slot and overwrites it, but matches only itself
             ends = array("I", [len(exchange.body) // BYTES_PER_TOKEN + 1])
             exchange.request = RoutingRequest(
-                Prompt(xxh32_digest(exchange.body, seed=2), ends), exact=False, arrived=exchange.arrived
+                Prompt(xxh32_digest(exchange.body, seed=2), ends),
+                exact=False,
+                arrived=exchange.arrived,
+                isolated=context.tenancy.isolates(exchange.pool),
+                tenant=exchange.tenant_name,
             )
 
 
@@ -84,15 +88,15 @@ async def _find_target(context: Context, exchange: Exchange) -> None:
 
 async def identify_prompt(context: Context, exchange: Exchange, dialect: Dialect, pool: Pool) -> RoutingRequest:
     """Fill in the exchange's `identity` and `request`. Raises Uninterpretable."""
-    fields, headers, tenant = exchange.fields, exchange.http.headers, exchange.tenant
+    fields, headers = exchange.fields, exchange.http.headers
     identity = await pool.identifier.identify(dialect, fields, exchange.tenant_name)
     prompt, steer = identity.prompt, context.settings.steer
-    isolated = bool(context.settings.tenants) and context.tenancy.is_shared(*pool.backends)
+    isolated, salt_key = context.tenancy.isolates(pool), context.tenancy.salt_key(exchange)
 
     engine_part: dict[str, Any] = {}
     primer = 0
     for engine in {type(backend.engine): backend.engine for backend in pool.backends}.values():
-        as_sent = {**fields, **engine.salt_fields(fields, tenant.key)} if tenant else fields
+        as_sent = {**fields, **engine.salt_fields(fields, salt_key)} if salt_key else fields
         engine_part |= engine.read_fields(as_sent, dialect.name, prompt)
         first_turn = prompt.first_turn_end >= prompt.last_message_end
         if steer == "store" and first_turn and not isolated and (cut := engine.primer(fields, dialect.name)):

@@ -3,6 +3,7 @@
 import asyncio
 
 from milepost.dialects import add_fields
+from milepost.engines.base import Fields
 from milepost.fleet.store_probe import mounted_folder
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
@@ -16,6 +17,7 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
     dialect = exchange.dialect.name if exchange.dialect else ""
     if hold := context.state.ledger.leases.get(lease.ticket, lease).hold:
         await asyncio.sleep(hold)
+    await context.tenancy.wait_for_slot(attempt)
     if plan:
         folder = mounted_folder(context.settings, backend, context.executor)
         progress = await context.steering.run(lease, engine.driver(exchange.fields, dialect), folder)
@@ -35,11 +37,17 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
         with context.metrics.survive("prepare"):
             await context.swaps.save_beside(backend)
 
-    attempt.body = with_real_name(exchange, backend)
+    if (separating := await context.tenancy.fields(exchange, attempt)) is None:
+        await context.monitor.check(backend)
+        return False
+    added = {**_hints(context, exchange, attempt), **separating}
+    attempt.body = add_fields(with_real_name(exchange, backend), added)
+    return True
+
+
+def _hints(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:
+    lease = attempt.lease
     if lease.request and lease.request.steer:
         with context.metrics.survive("prepare"):
-            if hints := engine.hint_fields(lease.request, lease.candidate, exchange.fields):
-                attempt.body = add_fields(attempt.body, hints)
-    if context.settings.tenants:
-        attempt.body = add_fields(attempt.body, await context.tenancy.fields(exchange, attempt))
-    return True
+            return attempt.backend.engine.hint_fields(lease.request, lease.candidate, exchange.fields)
+    return {}

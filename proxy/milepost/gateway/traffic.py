@@ -4,7 +4,7 @@ One sweep serves them all, so that a request costs no timer and no task of its o
 """
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from traceback import clear_frames
@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from milepost.clock import SteadyClock
 from milepost.config import Settings
 from milepost.core.errors import ProxyError, unavailable
 from milepost.gateway.answering import beat
@@ -48,7 +49,7 @@ class InFlight:
 
 
 class Traffic:
-    def __init__(self, settings: Settings, metrics: Metrics, clock: Callable[[], float]) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, clock: SteadyClock) -> None:
         self._settings = settings
         self._metrics = metrics
         self._clock = clock
@@ -101,6 +102,8 @@ class Traffic:
             silence, patience = self._settings.heartbeat, self._settings.client_timeout
             tick = min(LONGEST_TICK, min(silence or patience, patience) / TICKS_IN_A_LIMIT)
             await asyncio.sleep(tick)
+            if not self._requests:
+                self._clock.catch_up()
             now = self._clock()
             for exchange, state in list(self._requests.items()):
                 with self._metrics.survive("watch"):

@@ -14,7 +14,7 @@ from milepost.prompts.counts import Counts
 from milepost.prompts.identity import Identity
 from milepost.prompts.lineage import Lineage
 from milepost.prompts.loading import Loader
-from milepost.prompts.reading import Reading, read, scope_of, traits_of
+from milepost.prompts.reading import Reading, read, scope_of, scope_within, traits_of
 from milepost.prompts.rendered import Tokenised
 from milepost.prompts.structural import Estimate
 from milepost_tokenizers.engine import EngineRoutes
@@ -114,10 +114,12 @@ class Identifier:
         if not loader.is_final:
             await loader.wait()
         request = reading.request
-        turn = _Turn(reading, reading.scope + request.unknown.encode(), loader.exact or loader.structural)
+        unrendered = request.unknown.encode()
+        if isinstance(request, Chat) and not loader.shows_template:
+            unrendered += request.skipped.encode()
+        scope = scope_within(reading.scope, unrendered) if tenant else reading.scope + unrendered
+        turn = _Turn(reading, scope, loader.exact or loader.structural)
         if isinstance(request, Chat):
-            if not loader.shows_template:
-                turn.scope += request.skipped.encode()
             similar = earlier.traits if earlier else self._traits
             turn.traits = self._traits = traits_of(request, similar, same_settings=reading.kept is not None)
         return turn

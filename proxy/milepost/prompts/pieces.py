@@ -26,6 +26,7 @@ _Found = list[tuple[str, "Piece | None"]]
 # Blocks are short at first, so that a generation header matches the next turn's assistant header to the token.
 _FIRST_CUTS = (0, 1, 2, 3, 4, 8, 16, *range(32, 1024, 32))
 _LATER_START, _LATER_BLOCK = 1024, 64
+SCOPE_BREAK = b"\0"  # between the two blocks of a tenant's scope
 _SEGMENT_CHARACTERS = 4096
 _PIECES_BYTES = 32 << 20  # about six million tokens
 _SEGMENTS_BYTES = 12 << 20
@@ -74,7 +75,8 @@ class Row:
 
     @classmethod
     def of_scope(cls, scope: bytes) -> "Row":
-        return cls(bytearray(xxh32_digest(scope, seed=1)), array("I", [0]))
+        keys = [xxh32_digest(part, seed=1) for part in scope.split(SCOPE_BREAK, 1)]
+        return cls(bytearray().join(keys), array("I", [0] * len(keys)))
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Row":

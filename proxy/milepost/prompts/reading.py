@@ -20,6 +20,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh32_intdigest
 from milepost.dialects import SYSTEM_ROLES, Chat, Dialect, Raw, System, Traits, Uninterpretable
 from milepost.dialects.request import LABELS, SCOPE_FIELDS, UNKNOWN, Json, Message, child, texts, utf8
 from milepost.prompts.bodies import Body
+from milepost.prompts.pieces import SCOPE_BREAK
 from milepost_tokenizers.steps import Steps
 
 _ITEMS_PER_RUN = 32
@@ -65,7 +66,15 @@ def scope_of(model: str, tenant: str, dialect: Dialect, body: Json) -> bytes:
     parts += [(field, extra[field]) for field in SCOPE_FIELDS if field in extra and (extra[field] or body.get(field))]
     if extra.get("lora", body.get("lora")) != dialect.adapters(body):  # ignored in this dialect, and obeyed in another
         parts.append(dialect.name)
-    return json.dumps(parts).encode()
+    return scope_within(_plain_scope(model, tenant) if tenant else b"", json.dumps(parts).encode())
+
+
+def scope_within(own: bytes, chosen: bytes) -> bytes:
+    """Returns a scope that has a first block for a tenant's `own` part, and a second for what its client has `chosen`.
+
+    Keys are short. In one block, a client could choose a salt that gives another tenant's key.
+    """
+    return own + SCOPE_BREAK + chosen if own and chosen else own + chosen
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,9 @@ from milepost.scheduler.sessions import Sessions
 from milepost.scheduler.shortlist import SMALL_FLEET, Shortlist
 from milepost.state import changes
 from milepost.state.overrides import Override, Overrides
+from milepost.state.slot_users import SlotUsers
 from milepost.store import pins
+from milepost.store.changes import FilesFrozen
 from milepost.store.planner import Job, plan_job
 from milepost.store.store import CheckpointStore
 
@@ -42,6 +44,7 @@ class Ledger:
         self.responses_stored = 0  # ever
         self.overrides = Overrides()
         self.history = History()
+        self.slot_users = SlotUsers()
         self._shortlist = Shortlist()
 
     def decide(
@@ -100,6 +103,7 @@ class Ledger:
         for collection in (self.seen, self.leases, self.sessions, self._shortlist):
             collection.clear()
         self.history = History()
+        self.slot_users.doubt()
         if self.store:
             self.store.empty()
 
@@ -146,6 +150,9 @@ class Ledger:
                     self._note_sent(stored.entry.prompt, name)
             case changes.SessionsState(sessions, labels):
                 self.sessions.restore(sessions, labels)
+            case FilesFrozen(quiet_until):
+                self.slot_users.doubt(quiet_until)
+                self._any_store.apply(change, self.backends, now)
             case _:
                 return self._any_store.apply(change, self.backends, now)
         return 0
@@ -184,7 +191,10 @@ class Ledger:
         if request is not None:
             if request.primer and not (candidate.plan and candidate.plan.primes):
                 request = replace(request, primer=0)
-            backend.mirror.begin(lease.ticket, request, candidate.hint, lease.started)
+            hint = candidate.hint
+            if request.isolated and candidate.slot is not None:
+                hint = candidate.slot
+            backend.mirror.begin(lease.ticket, request, hint, lease.started)
             if direct := direct_of(backend.mirror):
                 direct.begin(lease)
             self._note_sent(request.prompt, backend.name)
@@ -214,6 +224,7 @@ class Ledger:
         if plan and lease.progress is None:
             self._plan_ended(lease, Progress.unknown(plan), now)
         backend.end(lease.ticket, usage, now)
+        self.slot_users.lease_ended(lease, usage)
         if request is None:
             return
         backend.mirror.finish(lease.ticket, usage, now)

@@ -1,5 +1,6 @@
 """What an operator has asked for at run time. For each subject the latest override stands, whenever it is heard."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +15,7 @@ class Override:
     """One of four kinds. member: a backend's settings as JSON. drain, tenant: 1. pin: when it ends."""
 
     kind: Kind
-    subject: str  # a backend's name, a chain's id, or a backend's name with a tenant's
+    subject: str  # a backend's name, a chain's id, or a backend's address with a tenant's name
     value: str | float | None  # None takes it back
     at: float
 
@@ -33,6 +34,11 @@ class Overrides:
     def value(self, kind: Kind, subject: str) -> str | float | None:
         override = self.of(kind).get(subject)
         return override.value if override else None
+
+    def time_to_outrank(self, kind: Kind, subject: str, now: float) -> float:
+        """Return a time at which an override beats the one that stands, even if a clock that is ahead made that."""
+        standing = self.of(kind).get(subject)
+        return max(now, math.nextafter(standing.at, math.inf)) if standing else now
 
     def add(self, override: Override) -> bool:
         """Take in an override. False if a later one stands."""

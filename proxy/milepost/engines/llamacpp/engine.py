@@ -16,7 +16,7 @@ from milepost.core.errors import Advice, ProxyError, quoted
 from milepost.core.plan import Thinned
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror
-from milepost.core.request import Candidate, Lease, RoutingRequest
+from milepost.core.request import Candidate, RoutingRequest
 from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import NotLoaded
@@ -26,15 +26,13 @@ from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.launch import LlamaLauncher
 from milepost.engines.llamacpp.probe import probe_slot_files
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
-from milepost.engines.llamacpp.routes import ROUTES
+from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
 from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, SIMILARITY, SlotRules, may_name_slot
 from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.routes import versions
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 MOST_SLOTS = 256
 WRAPPING_DIALECTS = ("messages", "responses")
-EMBEDDING_ROUTES = versions("embedding", "embeddings", "rerank", "reranking")
 _PROCESSING = re.compile(r"^llamacpp:requests_processing (\d{1,9})", re.MULTILINE)
 _SLOT_COUNTERS = ("id_task", "n_prompt_tokens", "n_prompt_tokens_processed", "next_token")
 
@@ -94,26 +92,32 @@ class LlamaCpp(Engine):
         if self.swaps_models:
             self.resumable_streams = True
             return router.describe_router(cards, props)
-        return self._describe_process(cards, props)
+        return await self._describe_process(cards, props)
 
     async def _describe_model(self, cards: Sequence[Card]) -> BackendInfo:
         """Describe one of a router's models. While it is unloaded, what was last found of it stands."""
         self.client.model, self.swaps_models, info = self.settings.part, True, None
         if cards and router.is_loaded(cards[0]):
             with suppress(NotLoaded):
-                info = self._describe_process(cards, (await self.client.call("/props")).fields)
+                info = await self._describe_process(cards, (await self.client.call("/props")).fields)
         if info is None:
-            return replace(self.info, cards=cards, instance="", asleep=False, unloaded=frozenset([self.settings.part]))
+            self.isolates_slots, unloaded = None, frozenset([self.settings.part])
+            return replace(self.info, cards=cards, instance="", asleep=False, unused=False, unloaded=unloaded)
         told = {name: given for name, given in self.settings.options.items() if hasattr(self.options, name)}
         self.options = LlamaOptions(**router.options_in(router.command_line(cards[0])) | told)
         return replace(info, model=f"{info.model} {self.options}")
 
-    def _describe_process(self, cards: Sequence[Card], props: Fields) -> BackendInfo | None:
+    async def _describe_process(self, cards: Sequence[Card], props: Fields) -> BackendInfo | None:
         n_slots = whole_number(props, "total_slots")
         if not n_slots or n_slots > MOST_SLOTS:
             return None  # it wants a key that Milepost lacks
         self.old_build = "model_ftype" not in props  # build_info is no guide
-        self.isolates_slots = self.resumable_streams = not self.old_build
+        self.resumable_streams = not self.old_build
+        unused = await self._is_unused(props)
+        if self.old_build:
+            self.isolates_slots = False
+        elif instance_of(props) != self.info.instance:
+            self.isolates_slots = None
         context = whole_number(props, "default_generation_settings", "n_ctx")
         shape = [card.get("meta") for card in cards]
         return BackendInfo(
@@ -123,8 +127,18 @@ class LlamaCpp(Engine):
             model=repr((props.get("model_path"), shape, props.get("build_info"), n_slots, context)),
             instance=instance_of(props),
             asleep=props.get("is_sleeping") is True,
+            unused=unused,
             props=props,
         )
+
+    async def _is_unused(self, props: Fields) -> bool | None:
+        """Tell whether a new process has run no task yet. It is asked once, since /slots keeps it from sleeping."""
+        if self.old_build or props.get("endpoint_slots") is not True:
+            return None
+        if instance_of(props) == self.info.instance or props.get("is_sleeping"):
+            return False
+        slots = (await self.client.call("/slots")).body
+        return isinstance(slots, list) and all(isinstance(slot, dict) and "id_task" not in slot for slot in slots)
 
     async def load_model(self, part: str, *, insist: bool) -> None:
         """Read the model's /props. The router queues that as it would a request, until the model is loaded."""
@@ -188,17 +202,30 @@ class LlamaCpp(Engine):
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         return {"id_slot": candidate.hint} if candidate.hint is not None and may_name_slot(request) else {}
 
-    async def isolate(self, lease: Lease, fields: Fields, dialect: str) -> Fields:
-        similarity = max(self.options.slot_prompt_similarity or 0.0, SIMILARITY)
-        if await isolation.slot_is_its_own(lease, self.driver(), similarity):
-            return {"id_slot": lease.candidate.hint}
-        if dialect not in WRAPPING_DIALECTS:
-            return {"cache_prompt": False}
-        own = fields.get("extra_params")
-        return {
-            "cache_prompt": False,
-            "extra_params": {**(own if isinstance(own, dict) else {}), "cache_prompt": False},
-        }
+    async def may_isolate_slots(self) -> bool:
+        instance = self.info.instance
+        has_prompt_cache = bool(self.options.cache_ram)
+        if not has_prompt_cache and await self.driver().can_save():
+            return True
+        self._settle_isolation(instance, False)
+        return False
+
+    async def test_isolation(self, slot: int) -> None:
+        instance = self.info.instance
+        passed = await isolation.slots_stand_alone(self.driver(), slot)
+        if await self.driver().instance() == instance:  # a restart would have passed for a lack of cache
+            self._settle_isolation(instance, passed)
+
+    def _settle_isolation(self, instance: str, isolates: bool) -> None:
+        if instance == self.info.instance:
+            self.isolates_slots = isolates
+
+    def slot_fields(self, fields: Fields, slot: int, *, reuses: bool) -> Fields:
+        forced: dict[str, object] = {"id_slot": slot}
+        if not reuses:
+            forced["cache_prompt"] = False
+        own = fields.get("extra_params")  # on Messages and Responses these beat the others
+        return {**forced, "extra_params": {**(own if isinstance(own, dict) else {}), **forced}}
 
     def primer(self, fields: Fields, dialect: str) -> Fields | None:
         return priming.tools_alone(fields) if dialect == "messages" else None

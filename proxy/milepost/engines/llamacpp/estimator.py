@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from milepost.core.entry import Entry
 from milepost.core.protocols import Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
-from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.mirror import LlamaMirror
-from milepost.engines.llamacpp.rules import LAST_TOKENS, SCRUBBED, SlotRules
+from milepost.engines.llamacpp.rules import LAST_TOKENS, SCRUBBED, SlotRules, wants_reuse
 from milepost.engines.llamacpp.unsteered import UnsteeredMirror
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.insight.gain import DirectMirror
@@ -25,7 +24,7 @@ class ConfigEstimator:
         self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
-        self._pooled = pooled  # None if the settings do not say
+        self._told_pooled = pooled  # None if the settings do not say
         self.clear()
 
     def clear(self) -> None:
@@ -33,6 +32,7 @@ class ConfigEstimator:
         mirrors = [LlamaMirror(self._n_slots, rules, self.memory_type) for rules in self._guesses]
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
         self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
+        self._pooled = bool(self._told_pooled)  # requests are held for a shared pool, so a guess is not enough
         self.leader = mirrors[0]
         unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
@@ -44,13 +44,12 @@ class ConfigEstimator:
     @property
     def capacity(self) -> Capacity:
         rules, limit = self.leader.rules, self.leader.memory.limit
-        pooled = rules.clears_idle if self._pooled is None else self._pooled
         return Capacity(
             tokens=limit.capacity if rules.prompt_cache else 0,
             entries=1 if rules.clears_idle else self._n_slots,
             tokens_per_entry=2 * limit.checkpoint_tokens,
             shares_prefixes=False,
-            pooled=pooled,
+            pooled=self._pooled,
         )
 
     def entries(self) -> Iterable[Entry]:
@@ -60,7 +59,7 @@ class ConfigEstimator:
         return [(index, self.leader.memory.slots[index].entry) for index in self.leader.memory.idle()]
 
     def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
-        return may_resume(request, entry)
+        return wants_reuse(request)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         candidates = self.leader.match(request)
@@ -85,6 +84,8 @@ class ConfigEstimator:
         seen = [lengths[index] for index in bystanders if index < len(lengths) and lengths[index] is not None]
         if seen and usage.cached is not None:
             unified = not any(seen)
+            if self._told_pooled is None:
+                self._pooled = unified
             fitting = {mirror: error for mirror, error in self._errors.items() if mirror.rules.clears_idle == unified}
             self._rank(fitting or self._errors)
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.request import Candidate, Loss, RoutingRequest
-from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.prompt_cache import PromptCache
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, Memory, SlotRules, TaskStart, scrub, start_task
+from milepost.engines.llamacpp.rules import Memory, SlotRules, TaskStart, scrub, start_task, wants_reuse
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 MOST_NAMED = 3  # of the slots that match best, and again of those idle for longest
@@ -25,8 +24,8 @@ class Forecast:
 
     def start(self, memory: Memory, named: int | None) -> TaskStart:
         output_reused, rules = self.memory_type.output_reused, self.rules
-        if self.request.isolated:  # whatever the engine loads from its prompt cache is not used
-            rules = replace(rules, prompt_cache=False, saves_idle=rules.clears_idle)
+        if self.request.isolated:  # its engine has been tested to have no prompt cache
+            rules = replace(rules, prompt_cache=False, saves_idle=False, clears_idle=False)
             memory = replace(memory, cache=PromptCache())
         return start_task(
             memory, rules, self.request.prompt, common=self.common, named=named, output_reused=output_reused
@@ -46,8 +45,11 @@ class Forecast:
         idle, slots = memory.idle(), memory.slots
         by_match = sorted(idle, key=lambda index: -self._match(slots[index].entry))
         unnamed = self.candidate(memory, None)
+        scrubbed: list[Candidate] = []
         if self._continues(memory, by_match[0]):
-            named, scrubbed = [self.candidate(memory, by_match[0])], []
+            named = [self.candidate(memory, by_match[0])]
+        elif outgrown := [index for index in idle if self._replaces(slots[index].entry)]:
+            named = [self.candidate(memory, outgrown[0])]
         else:
             by_age = sorted(idle, key=lambda index: (slots[index].entry is not None, slots[index].released))
             wanted = dict.fromkeys([*by_age[:MOST_NAMED], *by_match[:MOST_NAMED]])
@@ -73,6 +75,7 @@ class Forecast:
             for index, slot in enumerate(memory.slots)
             if slot.entry and slot.ticket is None and (index == started.slot or after[index].entry is not slot.entry)
         )
+        leaving = tuple((index, entry) for index, entry in leaving if not self._replaces(entry))
         risk = 0.0
         if started.loaded:
             # A unified pool moves turns to the prompt cache before they can be saved, so there it has to be tried.
@@ -99,9 +102,18 @@ class Forecast:
             return False
         return memory.cache.better(held, prompt, self.common, memory.limit) is None
 
+    def _replaces(self, held: Entry | None) -> bool:
+        """Tell whether a slot holds this chat as it was before it dropped its oldest turns.
+
+        Nothing returns to that version, and with `--cache-reuse` the engine shifts the rest of it into place.
+        """
+        if held is None or not held.prompt.system_end <= self.common(held) < held.prompt.last_message_end:
+            return False
+        return self.request.prompt.drops_start_of(held.prompt)
+
     def _after_scrubs(self, memory: Memory, named: Sequence[Candidate], by_age: Sequence[int]) -> Iterator[Candidate]:
         """Offer the scrubs that help where a shared system prompt keeps the engine from its prompt cache."""
-        if not self.rules.prompt_cache or self.rules.old_build or not self.request.engine.get(CACHE_PROMPT, True):
+        if not self.rules.prompt_cache or self.rules.old_build or not wants_reuse(self.request):
             return
         cached = memory.cache.better(None, self.request.prompt, self.common, memory.limit)
         if self.rules.clears_idle:
@@ -142,4 +154,4 @@ class Forecast:
 
 
 def expected_reuse(request: RoutingRequest, source: Entry | None, memory_type: MemoryTypeEstimator) -> int:
-    return memory_type.reuse(source, request.prompt) if source and may_resume(request, source) else 0
+    return memory_type.reuse(source, request.prompt) if source and wants_reuse(request) else 0

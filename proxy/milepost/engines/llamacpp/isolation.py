@@ -1,48 +1,22 @@
-"""Decide when a request may use llama.cpp's cache on a server that several tenants share.
+"""Test whether tenants can share a llama.cpp server, which has no `cache_salt`.
 
-The engine has no salt. It looks beyond a named slot, in its prompt cache, only if the prompt shares too little with
-that slot. So a request may resume if it names a slot of its own with which it shares enough, and else must not.
+They can if a request that names a slot reaches nothing but that slot, and the slot can be erased. No route shows
+`--cache-ram`, so the test pushes a prompt out of a slot and looks whether it comes back from the prompt cache.
 """
 
-from milepost.core.entry import Entry
-from milepost.core.protocols import SlotDriver, StepFailed
-from milepost.core.request import Lease, RoutingRequest
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, LENGTH_SLACK, SAVE_BELOW, SIMILARITY, may_name_slot
+from milepost.engines.base import whole_number
+from milepost.engines.llamacpp.driver import LlamaDriver
 
-MARGIN = 8  # tokens
-
-
-def may_resume(request: RoutingRequest, source: Entry | None) -> bool:
-    """Tell whether a request will be allowed to use what is in its slot."""
-    return request.engine.get(CACHE_PROMPT, True) and (not request.isolated or stays_in_slot(request, source))
+# Ids that every vocabulary has. The prompts are too short for checkpoints, so even a small cache takes them.
+PUSHED_OUT = [131, 137, 139, 149]
+OTHER = [151]
+EXTENDED = [*PUSHED_OUT, 157]
 
 
-def stays_in_slot(request: RoutingRequest, held: Entry | None, length: int = 0, similarity: float = SIMILARITY) -> bool:
-    """Tell whether the engine will look no further than the slot, whose true `length` it may have given.
-
-    Keys include the tenant, so another's prompt shares none.
-    """
-    if held is None or not (request.exact and held.exact and may_name_slot(request)):
-        return False
-    common = held.common(request.prompt) - MARGIN
-    return common > similarity * request.prompt.tokens and common >= SAVE_BELOW * max(length, held.length)
-
-
-async def slot_is_its_own(lease: Lease, driver: SlotDriver, similarity: float) -> bool:
-    """Check the slot against the engine's own account of it, since a wrong prediction would show another's prompt."""
-    request, slot, held = lease.request, lease.candidate.hint, lease.candidate.source
-    if request is None or not request.isolated or slot is None or held is None:
-        return False
-    if not stays_in_slot(request, held, similarity=similarity):
-        return False
-    plan = lease.candidate.plan
-    if plan and plan.restore:
-        restored = bool(lease.progress and lease.progress.restored)
-        return restored and stays_in_slot(request, held, plan.restore.file.tokens, similarity)
-    try:
-        length = (await driver.inspect())[slot]
-    except (StepFailed, IndexError):
-        return False
-    if length is None or length < held.length - LENGTH_SLACK or (held.output and length > held.length + LENGTH_SLACK):
-        return False
-    return stays_in_slot(request, held, length, similarity)
+async def slots_stand_alone(driver: LlamaDriver, slot: int) -> bool:
+    """Run the test, which prefills ten tokens and leaves the slot erased. Raises StepFailed."""
+    await driver.complete(slot, PUSHED_OUT, cache_prompt=False)
+    await driver.complete(slot, OTHER, cache_prompt=True)
+    answer = await driver.complete(slot, EXTENDED, cache_prompt=True)
+    await driver.erase(slot)
+    return whole_number(answer, "timings", "cache_n") == 0

@@ -13,10 +13,8 @@ from milepost.core.value import value
 from milepost.engines.alignment import aligned
 from milepost.engines.llamacpp import rules as engine
 from milepost.engines.llamacpp.forecast import Forecast, expected_reuse
-from milepost.engines.llamacpp.isolation import may_resume
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED, Cached, Limit, PromptCache
 from milepost.engines.llamacpp.rules import (
-    CACHE_PROMPT,
     ID_SLOT,
     LENGTH_SLACK,
     Memory,
@@ -24,11 +22,14 @@ from milepost.engines.llamacpp.rules import (
     SlotRules,
     TaskStart,
     may_name_slot,
+    wants_reuse,
 )
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 SHARED_BATCHES = 2  # checkpoints that a prefill may add when it shares its batches with another
 MISSES_BEYOND_RACES = 3  # in a row; fewer may come from the order in which requests reached a unified pool
+
+Lengths = Sequence[int | None]  # of the slots, with None for one that is busy
 
 
 @value()
@@ -91,8 +92,6 @@ class LlamaMirror:
             and (not may_name_slot(request) or self._may_know_better(request, start.source))
         )
         racing = self.rules.clears_idle and named is None and bool(self._tasks)
-        if request.isolated and (named is None or not may_resume(request, start.source)):
-            request = replace(request, engine={**request.engine, CACHE_PROMPT: False})
         self._tasks[ticket] = Task(request, start, before.slots[start.slot], unsure, racing)
         self.memory = start.memory.with_slot(start.slot, Slot(start.source, now, ticket))
 
@@ -103,7 +102,7 @@ class LlamaMirror:
         request, source, wrong = task.request, task.start.source, None
         if usage.counted and usage.counted != request.prompt.tokens == usage.reached:
             request, usage = aligned(request, usage, source)
-        if usage.cached is not None and request.engine.get(CACHE_PROMPT, True):
+        if usage.cached is not None and wants_reuse(request):
             wrong = not self._explains(source, request, usage.cached)
             if wrong and task.racing and usage.cached < expected_reuse(request, source, self.memory_type):
                 wrong = None  # that says nothing of the flags
@@ -112,7 +111,7 @@ class LlamaMirror:
         index = next(index for index, slot in enumerate(self.memory.slots) if slot.ticket == ticket)
         self.memory = self.memory.with_slot(index, Slot(result, now))
         if len(usage.slot_lengths) == len(self.memory.slots):
-            self._read_back(usage.slot_lengths, index, task)
+            self._read_back(usage, index, task)
         return wrong
 
     def load(self, slot: int, entry: Entry | None) -> None:
@@ -203,18 +202,13 @@ class LlamaMirror:
             request.exact,
         )
 
-    def _read_back(self, lengths: Sequence[int | None], predicted: int, task: Task) -> None:
+    def _read_back(self, usage: Usage, predicted: int, task: Task) -> None:
         """Put the slots right by their true lengths, starting with the one in which a request has just ended."""
-        slots = [*self.memory.slots]
+        slots, lengths = [*self.memory.slots], usage.slot_lengths
         ended = slots[predicted]
-        # Of slots that fit equally well, one that nothing else accounts for wins, and then the predicted one.
-        before = [task.overwritten.entry if slot is ended else slot.entry for slot in slots]
-        errors = {
-            index: (_error(ended.entry, length), _error(before[index], length) == 0, index != predicted)
-            for index, length in enumerate(lengths)
-            if length and _fits(ended.entry, length)
-        }
-        if (actual := min(errors, key=errors.__getitem__, default=predicted)) != predicted:
+        before = [task.overwritten if slot is ended else slot for slot in slots]
+        find = _slot_of_finished if usage.finished else _slot_of_cancelled
+        if (actual := find(ended.entry, before, lengths, predicted)) != predicted:
             # If that slot is taken to be busy, or to hold what the predicted one does, two requests swapped slots.
             other = slots[actual]
             swapped = other.ticket is not None or _fits(other.entry, lengths[predicted] or 0)
@@ -283,6 +277,29 @@ class LlamaMirror:
 
     def _set_limit(self, **changes: Any) -> None:
         self.memory = replace(self.memory, limit=replace(self.memory.limit, **changes))
+
+
+def _slot_of_finished(entry: Entry | None, before: Sequence[Slot], lengths: Lengths, predicted: int) -> int:
+    """Find a request's slot by its length. Of equal ones, one that nothing else accounts for wins."""
+    errors = {
+        index: (_error(entry, length), _error(before[index].entry, length) == 0, index != predicted)
+        for index, length in enumerate(lengths)
+        if length and _fits(entry, length)
+    }
+    return min(errors, key=errors.__getitem__, default=predicted)
+
+
+def _slot_of_cancelled(entry: Entry | None, before: Sequence[Slot], lengths: Lengths, predicted: int) -> int:
+    """Find the slot of a request that gave no count. It is still busy, or has a length that nothing accounts for."""
+    errors = {}
+    for index, (slot, length) in enumerate(zip(before, lengths, strict=True)):
+        if slot.ticket is not None:
+            continue
+        if length is None:
+            errors[index] = (0, index != predicted)
+        elif length > LENGTH_SLACK and not _fits(slot.entry, length):
+            errors[index] = (_error(entry, length), index != predicted)
+    return min(errors, key=errors.__getitem__, default=predicted)
 
 
 def _error(entry: Entry | None, length: int) -> int:

@@ -29,6 +29,7 @@ def public_props(props: Document) -> Document:
     return public
 
 
+EMBEDDING_ROUTES = versions("embedding", "embeddings", "rerank", "reranking")
 ROUTES = Routes(
     posts=STANDARD
     | TOKENIZE
@@ -37,4 +38,5 @@ ROUTES = Routes(
     reads={"/props": Read(public_props, model_query={"autoload": "false"}), "/models/sse": Read()},
     pages=ANY_FOLDER,
     unloads=("/models/load", "/models/unload"),
+    uncached=EMBEDDING_ROUTES,
 )

@@ -92,6 +92,10 @@ def may_name_slot(request: RoutingRequest) -> bool:
     return request.steer and ID_SLOT not in request.engine
 
 
+def wants_reuse(request: RoutingRequest) -> bool:
+    return bool(request.engine.get(CACHE_PROMPT, True))
+
+
 def start_task(
     memory: Memory, rules: SlotRules, prompt: Prompt, *, common: Common, named: int | None, output_reused: bool
 ) -> TaskStart:
