@@ -41,12 +41,17 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
             if not (attempt.broken or attempt.reply.failed):
                 timing = Timing(exchange.arrived, attempt.sent, attempt.first_byte, context.clock(), attempt.streamed)
                 usage = usage_of(lease, attempt.reply, timing)
-    if lease.candidate.read_back and usage.finished and lease.request and lease.request.steer:
+    if lease.candidate.read_back and usage.reached and lease.request and lease.request.steer:
         task = asyncio.create_task(_read_back(context, attempt, usage))
         context.reading_back.add(task)
         task.add_done_callback(context.reading_back.discard)
     else:
         _release(context, attempt, usage)
+
+
+async def finish_learning(context: Context) -> None:
+    """Wait until the last requests' leases have ended, since only a slot that is known to be idle can be saved."""
+    await asyncio.gather(*context.reading_back)
 
 
 class Timing(NamedTuple):
@@ -109,7 +114,7 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
 
 
 async def _read_back(context: Context, attempt: Attempt, usage: Usage) -> None:
-    """Find out which slot the engine picked. The client has had its answer."""
+    """Find out which slot the engine picked. The client has had its answer, or has left."""
     try:
         with suppress(StepFailed, TimeoutError):
             if driver := attempt.backend.engine.driver():

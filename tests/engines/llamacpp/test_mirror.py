@@ -110,9 +110,17 @@ def test_no_slot_is_named_while_a_request_runs_whose_slot_is_unsure():
 def test_the_lengths_that_are_read_back_show_where_a_request_ran_and_what_else_is_there():
     mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
     mirror.begin(1, request_for(A[:500]), None, 0)
-    mirror.finish(1, Usage(500, 4, slot_lengths=[9_000, 0, 503]), 1)
+    mirror.finish(1, Usage(500, 4, slot_lengths=[9_000, 0, 503], finished=True), 1)
     assert lengths(mirror) == [None, None, 503]
     assert [slot.unknown for slot in mirror.memory.slots] == [True, False, False]
+
+
+@pytest.mark.parametrize("seen", [[0, None, 0], [0, 900, 0], [9_000, None, 0], [9_000, 900, 0]])
+def test_a_cancelled_request_is_found_in_the_slot_that_is_busy_or_has_grown(seen):
+    mirror = LlamaMirror(3, SlotRules(), MemoryTypeEstimator([ATTENTION]))
+    mirror.begin(1, request_for(A[:500]), None, 0)
+    mirror.finish(1, Usage(500, slot_lengths=seen), 1)
+    assert lengths(mirror) == [None, 500, None]
 
 
 @pytest.mark.parametrize("seen_first", [[510, 500], [None, 500]], ids=["both have ended", "one still runs"])
@@ -120,8 +128,8 @@ def test_two_requests_that_took_each_other_s_slots_are_put_right(seen_first):
     mirror = mirror_of(2)
     mirror.begin(1, request_for(A[:500]), None, 0)
     mirror.begin(2, request_for(B[:510]), None, 0)
-    mirror.finish(1, Usage(500, slot_lengths=seen_first), 1)
-    mirror.finish(2, Usage(510, slot_lengths=[510, 500]), 2)
+    mirror.finish(1, Usage(500, slot_lengths=seen_first, finished=True), 1)
+    mirror.finish(2, Usage(510, slot_lengths=[510, 500], finished=True), 2)
     assert lengths(mirror) == [510, 500]
 
 
