@@ -77,10 +77,13 @@ class Proxy:
         while not is_ready(self.context.fleet):  # noqa: ASYNC110 - the probes that change this are polls themselves
             await asyncio.sleep(POLL_SECONDS)
 
-    def note_engine_exit(self) -> None:
-        """Forget the backends' caches now, since a quick restart could fall between two probes."""
+    def note_engine_exit(self, status: int | None = None) -> None:
+        """Forget the backends' caches now, since a quick restart could fall between two probes.
+
+        `status` is the process's, negative for a signal. It tells a crash from a kill from outside.
+        """
         for backend in list(self.context.fleet.backends.values()):
-            self.context.monitor.unreachable(backend, ConnectionRefusedError("its process has ended"))
+            self.context.monitor.ended(backend, status)
 
     async def reconfigure(self, new: Settings) -> tuple[list[str], list[str]]:
         """Take new settings, and return the keys that changed and those that need a restart.

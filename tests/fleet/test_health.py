@@ -193,7 +193,7 @@ def quick_to_kill(monkeypatch, impatient):
 
 
 @pytest.mark.usefixtures("quick_to_kill")
-@pytest.mark.parametrize("fault", [freeze, stop_the_work_loop])
+@pytest.mark.parametrize("fault", [freeze, stop_the_work_loop, hang_in_a_step])
 async def test_the_requests_on_the_only_backend_end_when_it_is_frozen(fault):
     async with proxying(x := llama(replying([{"is_processing": True}])), **QUICK) as milepost:
         x.then(hang, pinging)
@@ -281,7 +281,7 @@ async def test_a_backend_that_has_come_back_serves_without_waiting_for_the_next_
 
 
 @pytest.mark.usefixtures("quick_to_kill")
-@pytest.mark.parametrize(("props", "health"), [({}, "busy")])
+@pytest.mark.parametrize(("props", "health"), [({"system_prompt": "", "model_name": "m"}, "up"), ({}, "busy")])
 async def test_an_engine_whose_health_route_waits_for_the_batch_stays_in(log, props, health):
     x = like_llama(Scripted())
     x.routes |= {"/props": replying({"total_slots": 1} | props), "/slots": hang}
@@ -398,10 +398,11 @@ def verdict(evidence, now, *, waits=(Wait(0, 1),), always_answers=True, rate=Non
         (Activity(True, 1), None, {1700: None, 1900: "frozen"}),
         (Activity(True, 1), 3, {10_000: None}),
         (Activity(True, 1), 4000, {10: None, 20: "stalled", 130: "frozen"}),
+        (Activity(True, 1, generating=True), None, {10: None, 20: "stalled", 130: "frozen"}),
         (Activity(False, Unanswered.UNEXPLAINED), None, {100: "stalled", 130: "frozen"}),
         (Activity(None, Unanswered.DURING_STEP), 4000, {1700: "stalled", 1900: "frozen"}),
     ],
-    ids=["unknown speed", "slow", "fast", "a dead loop", "a long save"],
+    ids=["unknown speed", "slow", "fast", "generating", "a dead loop", "a long save"],
 )
 def test_counters_may_stand_still_for_as_long_as_one_step_can_take(activity, rate, verdicts):
     evidence = Evidence()

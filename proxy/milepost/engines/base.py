@@ -55,6 +55,7 @@ class Activity:
 
     working: bool | None = None  # None if it does not say, or cannot be believed when it says no
     counters: Hashable = None  # these change as the work advances, where the engine shows any
+    generating: bool = False  # none of its requests is in prefill, so the counters should move within moments
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,7 +169,7 @@ def _standstill(evidence: Evidence, waits: list[Wait], now: float, prefill_rate:
     activity = evidence.activity
     if activity.counters is None:
         return None
-    if activity.counters is Unanswered.UNEXPLAINED:
+    if activity.counters is Unanswered.UNEXPLAINED or activity.generating:
         step_seconds = 0.0
     elif activity.counters is Unanswered.DURING_STEP or not prefill_rate or not all(wait.plain for wait in waits):
         step_seconds = MAX_BATCH_SECONDS

@@ -41,7 +41,7 @@ class Context:
     warm: asyncio.Event  # every backend has been probed once, and the other replicas have been heard
     ready: asyncio.Event = field(default_factory=asyncio.Event)  # and the tokenizers have had their time to load
     bodies: Bodies = field(default_factory=Bodies)  # recent long bodies, of which the next turns are extensions
-    # The backends on which recent requests hung, so that a client's retry goes elsewhere.
+    # The backends on which recent requests failed or hung, so that a client's retry goes elsewhere.
     hung: TTLCache[int, tuple[str, ...]] = field(default_factory=lambda: TTLCache(maxsize=4096, ttl=600))
     reading_back: set[asyncio.Task[None]] = field(default_factory=set)
     counting: dict[asyncio.Task[None], str] = field(default_factory=dict)  # calls for tokens, with their backends

@@ -67,7 +67,6 @@ class Exchange:
     response: web.StreamResponse | None = None  # set once its headers have gone out
     events: EventStream | None = None  # set while Milepost may add events of its own to the answer
     early: bool = False  # Milepost sent the headers itself, with a heartbeat
-    ending: ProxyError | None = None  # set to have the next sweep of the traffic end it
     status: int = CLIENT_LEFT
     error: str | None = None
 

@@ -45,7 +45,7 @@ async def identify(context: Context, exchange: Exchange) -> None:
             await fold(context, exchange)
     if exchange.dialect and exchange.pool:
         exchange.identity = exchange.request = None
-        if not exchange.response_id:  # or most of the prompt is on the backend
+        if not exchange.response_id and not exchange.is_opaque:  # with an id, most of the prompt is on the backend
             with context.metrics.survive("identify"), suppress(Uninterpretable):
                 await identify_prompt(context, exchange, exchange.dialect, exchange.pool)
         if exchange.request is None:  # it still takes a slot and overwrites it, but matches only itself

@@ -107,8 +107,6 @@ class Traffic:
             now = self._clock()
             for exchange, state in list(self._requests.items()):
                 with self._metrics.survive("watch"):
-                    if exchange.ending:
-                        state.interrupt(exchange.ending)
                     self._end_if_stalled(exchange, state, now)
                     if silence:
                         await beat(exchange, now, silence)

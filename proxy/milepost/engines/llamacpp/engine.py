@@ -83,6 +83,15 @@ class LlamaCpp(Engine):
             return router.command_line(self.info.cards[0]) if self.info.cards else ()
         return self.settings.command
 
+    @property
+    def _waits_for_batch(self) -> bool:
+        """Tell whether it is ik_llama.cpp, where each call to /health or /slots holds a thread until the batch ends."""
+        return {"system_prompt", "model_name"} <= self.info.props.keys()
+
+    async def check_health(self) -> None:
+        if not self._waits_for_batch:
+            await super().check_health()
+
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
         if self.settings.part:
             return await self._describe_model([card for card in cards if card["id"] == self.settings.part])
@@ -159,11 +168,15 @@ class LlamaCpp(Engine):
 
     async def activity(self) -> Activity:
         """Read /slots, or else /metrics. Both come from the loop that does the work, so "idle" can be believed."""
+        if self._waits_for_batch:
+            return Activity()
         answer = await self.client.call("/slots")
         if answer.status == 200 and isinstance(answer.body, list):
             busy = [slot for slot in answer.body if isinstance(slot, dict) and slot.get("is_processing")]
             counters = hash(repr([[slot.get(name) for name in _SLOT_COUNTERS] for slot in busy]))
-            return Activity(bool(busy), counters if busy else None)
+            if not busy:
+                return Activity(working=False)
+            return Activity(True, counters, generating=all(map(_is_generating, busy)))
         found = _PROCESSING.search((await self.client.call("/metrics")).text)
         return Activity(int(found[1]) > 0) if found else Activity()
 
@@ -247,6 +260,12 @@ class LlamaCpp(Engine):
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
         return slot_file.thin(path, keep)
+
+
+def _is_generating(slot: Fields) -> bool:
+    """Tell whether a slot in /slots has finished its prefill."""
+    progress = slot.get("next_token")
+    return isinstance(progress, list) and any(whole_number(entry, "n_decoded") for entry in progress)
 
 
 def native_fields(fields: Fields, dialect: str) -> Fields:

@@ -1,0 +1,107 @@
+"""A request that kills the engine is found and refused, and the others are served."""
+
+import asyncio
+import signal
+
+import pytest
+
+from milepost.fleet.crashes import Crashes, Loss, Part, Process
+from tests.support.admin import findings
+from tests.support.client import until
+from tests.support.scripted import Scripted, answer, crash, hang, like_llama, proxying
+from tests.support.wire import chat
+
+POISON = chat("poison")
+REFUSED = (422, "request_crashes_engine")
+UNDER_RUN = {"backend_wait": 1800, "probe_interval": 0.02}
+
+
+class Supervised:
+    """An engine that dies of POISON, and is started again as by `milepost run`. Its first requests never end."""
+
+    def __init__(self, milepost, backend, status):
+        self.milepost, self.backend, self.status = milepost, backend, status
+        self.crashes = 0
+        backend.script = self.script
+
+    async def script(self, call):
+        if b"poison" in call.body:
+            await self.kill(call)
+        elif not self.crashes:
+            await hang(call)
+        else:
+            await asyncio.sleep(0.02)  # so that requests which are sent together overlap
+            await answer(call)
+
+    async def kill(self, call):
+        self.crashes += 1
+        self.milepost.tasks.append(asyncio.create_task(self._restart()))
+        await crash(call)
+
+    async def _restart(self):
+        await self.backend.stop()
+        self.milepost.proxy.note_engine_exit(self.status)
+        await asyncio.sleep(0.05)
+        await self.backend.start()
+
+
+def outcome(result):
+    return result.status, result.error["code"]
+
+
+async def test_a_request_that_crashes_the_engine_by_itself_does_so_once_and_a_changed_one_is_served():
+    async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
+        engine = Supervised(milepost, x, -signal.SIGSEGV)
+        assert [outcome(await milepost.post(POISON)) for _ in range(3)] == [REFUSED] * 3
+        assert (await milepost.post(chat("harmless"))).status == 200
+        assert (await findings(milepost))["request_crashes_engine"]["backend"] == "X"
+    assert engine.crashes == 1
+
+
+@pytest.mark.parametrize(("status", "crashes"), [(-signal.SIGABRT, 2), (1, 2), (-signal.SIGKILL, 3)])
+async def test_of_several_that_were_running_the_culprit_is_found_and_the_bystanders_are_served(status, crashes):
+    async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
+        engine = Supervised(milepost, x, status)
+        bystanders = [milepost.start(chat(f"{number}", stream=bool(number))) for number in range(2)]
+        await until(lambda: len(x.calls) == 2)
+        culprit = milepost.start(POISON)
+        await until(lambda: engine.crashes)
+        bystanders.append(milepost.start(chat("a newcomer")))
+        assert outcome(await culprit) == outcome(await milepost.post(POISON)) == REFUSED
+        assert [result.status for result in await asyncio.gather(*bystanders)] == [200] * 3
+    assert engine.crashes == crashes
+
+
+@pytest.mark.parametrize(("status", "times"), [(-signal.SIGKILL, 2), (137, 2), (-signal.SIGTERM, 4), (0, 4)])
+async def test_a_request_whose_engine_is_ended_from_outside_is_served(status, times):
+    async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
+        engine = Supervised(milepost, x, status)
+        x.then(*[engine.kill] * times)
+        assert (await milepost.post(chat())).status == 200
+    assert engine.crashes == times
+
+
+async def test_a_prompt_that_crashes_the_engines_tokenizer_is_sent_without_being_counted():
+    async with proxying(x := like_llama(Scripted()), tokenizer="engine", **UNDER_RUN) as milepost:
+        engine, render = Supervised(milepost, x, -signal.SIGSEGV), x.routes["/apply-template"]
+        x.routes["/apply-template"] = lambda call: engine.kill(call) if b"poison" in call.body else render(call)
+        x.script = answer
+        assert (await milepost.post(POISON)).status == 200
+    assert engine.crashes == 1
+
+
+def test_a_loss_is_not_blamed_for_a_crash_that_came_much_later():
+    crashes = Crashes()
+    crashes.note_loss(1, Process(ended_at=60, status=1), Loss(0, Part.ALONE, "X"))
+    assert not crashes.is_suspect(1)
+
+
+def test_a_crash_in_mid_answer_or_after_a_restore_gets_one_more_try_and_an_answer_clears_it():
+    crashes = Crashes()
+    verdicts = []
+    for is_served in (True, False, False):
+        crashes.note_loss(1, Process(ended_at=0, status=1), Loss(0, Part.ALONE_AFTER_WORK, "X"))
+        verdicts.append(crashes.is_culprit(1))
+        if is_served:
+            crashes.note_served(1)
+    assert verdicts == [False, False, True]
