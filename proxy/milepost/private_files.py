@@ -1,7 +1,11 @@
-"""Write files that only their owner can read."""
+"""Read and write files that only their owner can read."""
 
 import asyncio
+import fcntl
 import os
+import re
+import secrets
+import stat
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +15,8 @@ import structlog
 
 PRIVATE = 0o600
 INTERVAL = 0.25  # seconds of changes that a crash can lose
+SECRET = re.compile(rb"[!-~]{16,256}")
+MAX_SECRET_FILE = 1024
 
 Write = Callable[[], None]  # it blocks, and may raise OSError
 
@@ -34,6 +40,39 @@ def append_private(path: Path, data: bytes) -> None:
         if path.is_file():  # and not a pipe or a terminal
             os.fchmod(file.fileno(), PRIVATE)
         file.write(data)
+
+
+def find_secret(folder: Path, name: str) -> str | None:
+    """Return a stored secret. One that another user could have read or written counts as absent."""
+    try:
+        with os.fdopen(os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            found = os.fstat(file.fileno())
+            secret = (file.read(MAX_SECRET_FILE) or b"").strip()
+    except OSError:
+        return None
+    private = not found.st_mode & (stat.S_IRWXG | stat.S_IRWXO) and found.st_uid == os.geteuid()
+    return secret.decode() if private and SECRET.fullmatch(secret) else None
+
+
+def ensure_secret(folder: Path | None, name: str) -> str:
+    """Return a stored secret, or make one. If it cannot be stored, it holds until Milepost stops."""
+    made = secrets.token_hex(24)
+    if folder is None:
+        return made
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together must agree on one
+            if found := find_secret(folder, name):
+                return found
+            replace_private(folder / name, f"{made}\n".encode())
+        finally:
+            os.close(lock)
+    except OSError as error:
+        warning = f"cannot store the {name.replace('-', ' ')}; it will change at the next start"
+        structlog.get_logger().warning(warning, cause=str(error))
+    return made
 
 
 @asynccontextmanager

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+import structlog
 
 from milepost.admin.calls import Call, override, page
 from milepost.admin.schemas import BackendView, Dropped, Page
@@ -14,10 +17,14 @@ from milepost.core.protocols import NullMirror
 from milepost.engines.settings import backend_from
 from milepost.fleet.pools import Backend, Health
 from milepost.gateway.context import Context
+from milepost.state.backend_keys import load_keyring
 from milepost.store.planner import Job
+
+log = structlog.get_logger()
 
 MOST_BACKENDS = 1024
 SAVE_SECONDS = 30.0  # after which the answer goes out, and saving goes on
+JOIN_TIMEOUT = 10.0  # for an added backend's key to be opened
 POLL = 0.02
 
 
@@ -45,19 +52,22 @@ async def add_backend(context: Context, call: Call) -> BackendView:
             raise ProxyError(409, "backend_exists", f"Backend {quoted(other.name)} has that name or URL already.")
     if len(context.fleet.backends) >= MOST_BACKENDS:
         raise ProxyError(409, "fleet_full", f"There are {MOST_BACKENDS} backends already.")
+    if settings.key:
+        keyring = await asyncio.to_thread(load_keyring, context.settings.state_dir, context.settings.admin_key)
+        table = keyring.sealed(table)
     await override(context, "member", settings.name, json.dumps(table))
     await _undrain(context, settings.name)
+    await _wait_until(lambda: settings.name in context.fleet.backends, JOIN_TIMEOUT)
     backend = _named(context, settings.name)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(context.settings.probe_timeout):
-            while backend.health is Health.UNKNOWN:  # noqa: ASYNC110 - the monitor has no signal for one backend
-                await asyncio.sleep(POLL)
+    await _wait_until(lambda: backend.health is not Health.UNKNOWN, context.settings.probe_timeout)
     return view(context, backend)
 
 
 async def remove_backend(context: Context, call: Call) -> BackendView:
     """Remove a backend. Its requests in progress go on. Drain it first to save what is warm."""
-    shown = view(context, _named(context, call.subject))
+    backend = _named(context, call.subject)
+    _check_another_serves(context, backend)
+    shown = view(context, backend)
     await override(context, "member", shown.name, None)
     return shown
 
@@ -65,6 +75,7 @@ async def remove_backend(context: Context, call: Call) -> BackendView:
 async def drain(context: Context, call: Call) -> BackendView:
     """Send a backend no more requests, and save what its slots hold. It is `drained` once both are done."""
     backend = _named(context, call.subject)
+    _check_another_serves(context, backend)
     await override(context, "drain", backend.name, 1.0)
     if context.maintenance:
         await asyncio.wait([context.maintenance.soon(backend, Job.LEAVING)], timeout=SAVE_SECONDS)
@@ -120,6 +131,25 @@ def _abilities(context: Context, backend: Backend) -> list[str]:
         "save_restore": known is not None and known.group(context.clock()) is not None,
     }
     return [*(name for name, has in able.items() if has), *backend.engine.abilities()]
+
+
+def _check_another_serves(context: Context, leaving: Backend) -> None:
+    """Refuse to leave `milepost run` with nothing to serve from. A fleet may be emptied, as for maintenance."""
+    staying = [other for other in context.fleet.backends.values() if leaving not in (other, other.server)]
+    sound = [other for other in staying if other.usable or other.health is Health.UNLOADED]
+    if any(other.models and not other.draining for other in sound):
+        return
+    if any(backend.link for backend in context.settings.backends):
+        message = f"{quoted(leaving.name)} is the last backend that can serve. To save and stop it, stop Milepost."
+        raise ProxyError(409, "last_backend", message)
+    log.warning("no other backend can serve, so requests will be refused", backend=leaving.name)
+
+
+async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110 - the fleet has no signal for one backend
+                await asyncio.sleep(POLL)
 
 
 async def _undrain(context: Context, name: str) -> None:

@@ -9,7 +9,9 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from milepost.config import Settings
 from milepost.private_files import Write, replace_private, writing
+from milepost.state.backend_keys import keyed_table, load_keyring
 from milepost.state.local import State
 from milepost.state.overrides import Kind, Override
 
@@ -36,13 +38,21 @@ class _Document(_Versioned):
 
 
 @asynccontextmanager
-async def overrides_kept(state: State, folder: Path, port: int) -> AsyncIterator[None]:
+async def overrides_kept(
+    state: State, folder: Path, port: int, settings: Settings | None = None
+) -> AsyncIterator[None]:
     """Read the file, and keep it current. Its name has the port, so that two proxies can share a state folder."""
     path, overrides = folder / f"orders-{port}.json", state.ledger.overrides
     found = await asyncio.to_thread(read_overrides, path)
-    for override in found or ():
+    resealed = False
+    for stored in found or ():
+        override = stored
+        if settings and keyed_table(stored):  # release 0.2 left the key in the clear, and Redis must not hear it so
+            keyring = await asyncio.to_thread(load_keyring, settings.state_dir, settings.admin_key)
+            override = keyring.resealed(stored)
+            resealed |= override != stored
         state.record(override)
-    written = overrides.revision
+    written = None if resealed else overrides.revision
 
     def due(last: bool) -> Write | None:
         nonlocal written
