@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+from itertools import product
 
+import pytest
+
+from rig.paced import Pace
 from rig.tools import chat_template
 from tests.support.client import client_of, until
 from tests.support.scripted import Scripted, answer, like_llama, proxying, replying, sending
@@ -22,7 +26,7 @@ async def refusing_late(call):
     await (REFUSAL if "user system" in roles(call) else answer)(call)
 
 
-async def test_only_the_kind_of_message_that_was_refused_is_folded_and_only_until_the_template_changes():
+async def test_a_request_is_folded_only_after_it_was_refused_and_only_where_it_was():
     backend = like_llama(Scripted())
     backend.script = refusing_late
     async with proxying(backend, probe_interval=0.02) as milepost:
@@ -32,8 +36,43 @@ async def test_only_the_kind_of_message_that_was_refused_is_folded_and_only_unti
         like_llama(backend, template="another").script = answer
         await until(lambda: milepost.proxy.context.fleet.pools != [pool])
         await milepost.post(chat("user", "system"))
-    expected = ["system system user system", "system system user", "system system user", "user system"]
+    expected = ["system system user system", "system system user"] * 2 + ["user system"]
     assert [roles(call) for call in backend.calls] == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_refusal_of_one_request_changes_no_other_that_the_template_accepts(stream):
+    async def refusing_two(call):
+        await (REFUSAL if roles(call).count("system") > 1 else answer)(call)
+
+    backend = Scripted()
+    backend.script = refusing_two
+    accepted = chat("user", "system", "user", stream=stream)
+    async with proxying(backend) as milepost:
+        assert (await milepost.post(chat("system", "user", "system", stream=stream))).status == 200
+        assert (await milepost.post(accepted)).status == 200
+    assert backend.calls[2].body == json.dumps(accepted).encode()
+    assert len(backend.calls) == 3
+
+
+@pytest.mark.parametrize("template", ["Mistral-Small-3.2-24B-Instruct-2506", "google-gemma-2-2b-it"])
+async def test_what_a_real_template_accepts_keeps_its_prompt_after_any_refusal(llama, milepost_process, template):
+    engine = await llama("attention", "--chat-template-file", chat_template(template), pace=Pace(100_000, step_ms=1))
+    proxy = await milepost_process(engine)
+    shapes = [shape for length in (2, 3, 4) for shape in product(("system", "user", "assistant"), repeat=length)]
+    bodies = [chat(*shape, max_tokens=1, verbose=True) for shape in shapes if "system" in shape[1:]]
+    async with client_of(proxy.url) as milepost, client_of(engine.url) as direct:
+        wanted = [await direct.post(body) for body in bodies]
+        assert {200} < {result.status for result in wanted}
+        for body in bodies:
+            await milepost.post(body)
+        for body, result in zip(bodies, wanted, strict=True):
+            if result.status == 200:
+                assert prompt_of(await milepost.post(body)) == prompt_of(result)
+
+
+def prompt_of(result):
+    return json.loads(result.body)["__verbose"]["prompt"]
 
 
 async def test_a_refusal_after_a_heartbeat_is_mended_in_the_same_stream():

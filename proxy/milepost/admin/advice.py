@@ -7,6 +7,7 @@ from milepost.admin.schemas import FindingView
 from milepost.config import Settings
 from milepost.fleet.pools import Backend, Fleet, Health
 from milepost.fleet.store_probe import OTHER_FOLDER
+from milepost.gateway.tenancy import WAY_OUT
 from milepost.insight.advice import lacks_folder
 from milepost.store.limits import DAILY_BYTES
 from milepost.store.store import CheckpointStore
@@ -69,8 +70,5 @@ def advice(backend: Backend, settings: Settings, unable: str | None, uncounted: 
         yield FindingView("engine_flag", f"It saves no checkpoints: {unable}", fix, name)
     for title, fix in engine.advice(uncounted):
         yield FindingView("engine_flag", title, fix, name)
-    if len(settings.tenants) > 1 and not engine.salts and not backend.settings.tenants:
-        shared = "tenants who share it resume only from their own slots and files"
-        title = f"It has no cache_salt, so {shared if engine.isolates_slots else 'it serves one tenant'}"
-        fix = "Run at least as many backends as tenants, or list who may share it under `tenants` in its table."
-        yield FindingView("cannot_salt", title, fix, name)
+    if len(settings.tenants) > 1 and not (engine.salts or engine.isolates_slots or backend.settings.tenants):
+        yield FindingView("cannot_salt", "It has no cache_salt, so it serves one tenant", WAY_OUT, name)

@@ -48,6 +48,7 @@ class Exchange:
     fold: Fold | None = None  # of its system messages, tried since the template refused it
     dropped_by: tuple[Process, ...] = ()  # the engines that broke off a call while it was being identified
     is_opaque: bool = False  # its prompt is not looked into, since that may be what kills the engine
+    as_written: tuple[bytes, Mapping[str, Any]] | None = None  # its body and fields, if they have been folded
     identity: Identity | None = None
     request: RoutingRequest | None = None
     response_id: str | None = None  # of a stored response that it needs
@@ -91,6 +92,7 @@ class Attempt:
     begun: float = 0.0  # this and the next are on the backends' `LoopClock`
     heard: float | None = None
     body: bytes = b""  # as it is sent
+    folded_body: bytes | None = None  # to be sent in its place, if the template refuses it
     sent: float | None = None
     status: int | None = None
     streamed: bool = False

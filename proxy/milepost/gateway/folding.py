@@ -1,6 +1,7 @@
-"""Learn which system messages a model's template refuses, and fold those before a request is identified.
+"""Fold the system messages of a request that a model's template has refused.
 
-A fold is remembered only when a request was refused without it and served with it, all else being equal.
+The engine alone decides: every request is first sent as its client wrote it. What Milepost remembers of earlier
+refusals only lets it route such a request, and prepare its slot, by the prompt that it will probably end up with.
 """
 
 import structlog
@@ -23,6 +24,7 @@ async def fold(context: Context, exchange: Exchange) -> None:
         return
     fields = exchange.fields
     if folds := [each for each in possible_folds(dialect, fields) if each in known or each == exchange.fold]:
+        exchange.as_written = exchange.as_written or (exchange.body, fields)
         changes = folded(dialect, fields, folds)
         exchange.body, exchange.fields = replace_fields(exchange.body, fields, changes), {**fields, **changes}
         exchange.fields = await context.bodies.parse(exchange.body) or exchange.fields
@@ -31,10 +33,12 @@ async def fold(context: Context, exchange: Exchange) -> None:
 
 
 def fold_to_try(exchange: Exchange, error: str) -> Fold | None:
-    """Give a fold that may cure the error with this message."""
+    """Return a fold that may cure the error with this message."""
     if (dialect := _dialect(exchange)) is None or not is_about_roles(error):
         return None
     folds = possible_folds(dialect, exchange.fields)
+    if exchange.as_written and exchange.attempt and exchange.attempt.folded_body:
+        return next(made for made in possible_folds(dialect, exchange.as_written[1]) if made not in folds)
     return folds[0] if folds and exchange.fold not in folds else None  # or making the last one has failed
 
 

@@ -1,6 +1,7 @@
 """The prepare phase: carry out the lease's plan, and add Milepost's own fields to the request."""
 
 import asyncio
+from dataclasses import replace
 
 from milepost.dialects import add_fields
 from milepost.engines.base import Fields
@@ -42,6 +43,10 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
         return False
     added = {**_hints(context, exchange, attempt), **separating}
     attempt.body = add_fields(with_real_name(exchange, backend), added)
+    if exchange.as_written and exchange.fold is None:  # the template has not refused this very request yet
+        body, fields = exchange.as_written
+        attempt.folded_body = attempt.body
+        attempt.body = add_fields(with_real_name(replace(exchange, body=body, fields=fields), backend), added)
     return True
 
 

@@ -40,6 +40,17 @@ class TemplateRefused(NotServed):
 
 async def relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse:
     """Send the request and pass on its answer. Raises NotServed while another backend could still be asked."""
+    try:
+        return await _relay(context, exchange, attempt)
+    except TemplateRefused:
+        if attempt.folded_body is None:
+            raise
+        attempt.body, attempt.folded_body = attempt.folded_body, None
+    attempt.status = attempt.first_byte = None
+    return await _relay(context, exchange, attempt)  # its lease was chosen for the folded prompt
+
+
+async def _relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse:
     upstream = await _send(context, exchange, attempt)
     try:
         attempt.status = upstream.status
