@@ -40,7 +40,7 @@ CONDITIONS = {
     "`--prompt-cache-budget 16MiB`": Condition("", store=f"{STORE} --prompt-cache-budget 16MiB", alone=None),
     "three replicas on one Redis": Condition("--replicas 3", alone=None),
     "two tenants": Condition("--tenants 2 --save-path"),
-    "four tenants": Condition("--tenants 4 --save-path"),
+    "four tenants, and `--cache-ram 0`": Condition("--tenants 4 --save-path --cache-ram 0"),
 }
 
 

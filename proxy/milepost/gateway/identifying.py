@@ -16,7 +16,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.folding import fold
 from milepost.gateway.headers import is_side_request, session_id
-from milepost.gateway.naming import find_pool
+from milepost.gateway.naming import ModelPending, find_pool
 from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
 
 BYTES_PER_TOKEN = 4
@@ -30,7 +30,9 @@ async def address(context: Context, exchange: Exchange) -> None:
     if context.settings.tenants:
         await context.tenancy.check_owner(exchange)
     if exchange.pool and context.tenancy.applies(exchange.pool):
-        exchange.pool = await context.tenancy.pool_for(exchange, exchange.pool)
+        if (own := await context.tenancy.pool_for(exchange, exchange.pool)) is None:
+            raise ModelPending(exchange.pool.model, exchange.pool.backends)
+        exchange.pool = own
     if exchange.response_id:
         if exchange.response_id not in context.state.ledger.responses:
             await context.state.sync()

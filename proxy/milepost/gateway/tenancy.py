@@ -77,8 +77,11 @@ class Tenancy:
         finally:
             self._slots.close()
 
-    async def pool_for(self, exchange: Exchange, pool: Pool) -> Pool:
-        """Narrow a pool to the backends that a request's tenant may use, and grant it those that it is owed."""
+    async def pool_for(self, exchange: Exchange, pool: Pool) -> Pool | None:
+        """Narrow a pool to the backends that a request's tenant may use, and grant it those that it is owed.
+
+        Return None if it has none yet, since a backend is down or untested, or since Redis is away.
+        """
         tenant, path = exchange.tenant_name, exchange.path
         listed = [backend for backend in pool.backends if _is_listed(tenant, backend)]
         await self._test(listed, path)
@@ -86,9 +89,9 @@ class Tenancy:
             await self._grant(tenant, pool, path)
         if backends := self.open_to(exchange, pool):
             return replace(pool, backends=backends)
-        undecided = [backend for backend in listed if not backend.usable or backend.engine.isolates_slots is None]
+        undecided = any(not backend.usable or backend.engine.isolates_slots is None for backend in listed)
         if undecided or self._owed(tenant, pool, path):
-            raise unavailable("no_backend", "No backend is available for this tenant yet.")
+            return None
         raise ProxyError(403, "no_backend_for_tenant", f"{NO_BACKEND} {WAY_OUT}")
 
     def open_to(self, exchange: Exchange, pool: Pool) -> list[Backend]:
