@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from importlib.metadata import version
 
 from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
@@ -27,6 +28,9 @@ async def test_status_shows_the_fleet_as_text_and_as_json():
         assert status == 0
         assert all(part in text for part in ("2 requests", "llama.cpp", "[bold]x", "--|", "new conversation"))
         assert "\x1b" not in text
+        assert f"Version: {version('milepost')}." in text
+        async with rig.http.get(f"{rig.proxy.url}/metrics") as metrics:
+            assert f'milepost_build_info{{version="{version("milepost")}"}} 1' in await metrics.text()
         _, printed = await milepost(
             "status", "--port", rig.proxy.url.rpartition(":")[2], "--json", "--admin-key", "sesame"
         )

@@ -126,8 +126,8 @@ def _show(console: Console, found: dict[str, Any]) -> None:
         f"prediction error {_percent(stats['prediction_error'])}.\n"
         f"Milepost's own gain over a direct connection: about {stats['tokens_saved']:,} tokens "
         f"and {stats['seconds_saved']:,.0f} s.\n"
-        f"Steering: {stats['steer']}. State: {stats['state']}. Replicas: {stats['replicas']}. "
-        f"Waiting: {stats['waiting']}."
+        f"Version: {stats['version']}. Steering: {stats['steer']}. State: {stats['state']}. "
+        f"Replicas: {stats['replicas']}. Waiting: {stats['waiting']}."
     )
     backends = [_backend_row(backend) for backend in found["backends"]["items"]]
     _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
