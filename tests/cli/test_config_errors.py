@@ -40,7 +40,7 @@ def complaint(capsys):
         ("serve --backend x --max-body 64XB", "--max-body: expected a size such as 64MiB"),
         ("serve --backend x --max-body 1e999", "--max-body: expected a size"),
         ("serve --backend x --probe-interval 0", "--probe-interval: expected a time above 0"),
-        ("serve --backend x --queue-timeout nan", "--queue-timeout: expected a time"),
+        ("serve --backend x --queue-timeout nan", "--queue-timeout: expected 0, or a time"),
         ("serve --backend x --pass slots", "--pass: expected a path that starts with /"),
         ("serve --backend x --api-key ''", "--api-key: expected a key"),
         ("serve --backend x --api-key 'hunter2 é'", "--api-key: expected a key"),

@@ -212,9 +212,11 @@ class Settings:
         "The longest silence from a backend; `0` is no limit. It must outlast your longest prefill and your longest "
         "unstreamed reply.",
     )
-    queue_timeout: float = setting(1800.0, SECONDS, "The longest that a request waits in Milepost for a free slot.")
+    queue_timeout: float = setting(
+        0.0, SECONDS_OR_ZERO, "The longest that a request waits in Milepost for a slot or a model; `0` is no limit."
+    )
     admission_wait: float = setting(
-        60.0,
+        15.0,
         SECONDS_OR_ZERO,
         "The longest that a conversation [waits for room](scheduling.md#admission) in a full cache; `0` is no wait.",
     )
