@@ -124,7 +124,7 @@ class Swaps:
         """Wait for a load to end, as a request for `backend` that shows in the queue."""
         timeout = self._settings.queue_timeout
         try:
-            with self._queue.waiting_for_model(backend.name) if self._queue else nullcontext():
+            with self._queue.waiting_for_model(backend.name) if self._queue is not None else nullcontext():
                 async with backend.client.clock.timeout(timeout) if timeout else nullcontext():
                     await asyncio.wait([load])
         except TimeoutError:
