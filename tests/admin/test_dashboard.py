@@ -4,8 +4,12 @@ import pytest
 from playwright.async_api import expect
 
 from rig.engines import LlamaEngine, SlotCache
+from rig.make_models import model_path
+from rig.run_server import RunServer, llama_command
 from rig.simulated import conversation, rigged, say
 from tests.support.admin import admin
+from tests.support.client import client_of
+from tests.support.wire import chat
 
 MODEL = """<img src=x onerror="document.title='run'"><b>big</b>"""
 TURNS = conversation(1000, [800] * 3, "agent")
@@ -42,6 +46,16 @@ async def test_it_follows_traffic_and_pins_and_drains(page):
         assert (await admin(rig.proxy, "GET", "backends/A"))["state"] == "drained"
         assert problems == []
         assert all(url.startswith(f"{rig.proxy.url}/admin/") for url in fetched)
+
+
+async def test_under_run_it_keeps_showing_why_the_last_backend_is_not_drained(page, launch, tmp_path):
+    run = await launch(RunServer(llama_command("-m", model_path("attention"), "-c", 2048), folder=tmp_path))
+    await page.goto(f"{run.url}/admin/")
+    await page.get_by_role("button", name="Drain").click()
+    async with client_of(run.url) as client:
+        await client.post(chat(max_tokens=1))
+    await expect(page.locator("#chains .chain")).to_have_count(1)  # so the page has been refreshed since
+    await expect(page.get_by_text("is the last backend that can serve")).to_be_visible()
 
 
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 244)"), ("dark", "rgb(17, 22, 21)")])

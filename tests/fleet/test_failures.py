@@ -11,7 +11,17 @@ from rig.engines import PagedCache, SglangEngine
 from rig.simulated import rigged
 from tests.support.admin import findings
 from tests.support.client import client_of, until
-from tests.support.scripted import Scripted, answer, die, hang, headers_only, proxying, replying, sending
+from tests.support.scripted import (
+    Scripted,
+    answer,
+    die,
+    hang,
+    headers_only,
+    loop_time_passes,
+    proxying,
+    replying,
+    sending,
+)
 from tests.support.wire import chat, chat_events, delta, event, prose
 
 ERROR = {"error": {"code": 500, "message": "Compute error.", "type": "server_error"}}
@@ -111,6 +121,34 @@ async def test_a_request_that_every_backend_fails_gets_the_last_ones_own_answer(
         x.script = y.script = replying(b'{"error": "as it came"}', 500)
         result = await milepost.post(chat())
     assert (result.status, result.body, len(x.calls), len(y.calls)) == (500, b'{"error": "as it came"}', 1, 1)
+
+
+async def test_an_error_that_took_long_is_tried_on_only_one_more_backend(monkeypatch):
+    monkeypatch.setattr("milepost.gateway.relay.SLOW_ERROR_SECONDS", 0)
+    backends = [Scripted() for _ in range(3)]
+    async with proxying(*backends) as milepost:
+        for backend in backends:
+            backend.script = FAULTS["500"]
+        assert (await milepost.post(chat())).status == 500
+    assert [len(backend.calls) for backend in backends] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(("broken", "health"), [(1, "down"), (2, "up")], ids=["one backend", "every backend"])
+async def test_errors_in_mid_answer_leave_a_backend_out_only_if_another_gives_none(monkeypatch, broken, health):
+    monkeypatch.setattr(failures, "FIRST_REST_SECONDS", 600)
+    backends, seen = [Scripted(), Scripted()], asyncio.Event()
+    async with proxying(*backends) as milepost:
+        await crowd(milepost, 8)
+        for backend in backends[:broken]:
+            backend.script = sending(delta("a"), seen, event(ERROR))
+        for number in range(16):
+            async with milepost.open(chat(prose(f"m{number}-", 30), stream=True)) as response:
+                await response.content.readany()
+                seen.set()
+                await response.read()
+                seen.clear()
+            await loop_time_passes(milepost, 0.01)
+        assert await milepost.health() == {"X": health, "Y": "up"}
 
 
 async def test_a_route_that_one_backend_lacks_moves_and_takes_it_not_out():

@@ -171,6 +171,16 @@ async def test_a_request_of_which_the_client_has_seen_nothing_moves_off_a_backen
         assert (await findings(milepost))["backend_down"]["backend"] == "X"
 
 
+@pytest.mark.usefixtures("impatient")
+async def test_a_vllm_whose_scheduler_stops_is_left_out_although_it_repeats_its_last_metrics():
+    x = told("vllm", "/metrics", b'vllm:num_requests_running 1\nvllm:generation_tokens_total{engine="0"} 7.0\n')
+    x.told["prefill_rate"] = 1e6
+    async with proxying(x, **QUICK) as milepost:
+        x.script = hang
+        milepost.start(chat())
+        await milepost.health_reaches(X="down")
+
+
 def stop_the_work_loop(backend):
     backend.routes["/slots"] = hang
 
@@ -223,6 +233,20 @@ async def test_a_request_on_a_frozen_engine_is_served_once_that_has_been_restart
 
 
 @pytest.mark.usefixtures("quick_to_kill")
+@pytest.mark.parametrize("number", [errno.ECONNREFUSED, errno.EHOSTUNREACH], ids=["port closed", "network broken"])
+async def test_a_request_that_hangs_on_a_backend_which_takes_no_new_connection_moves(monkeypatch, number):
+    async def fail(request):
+        if x.calls and request.url.port == x.port:
+            raise aiohttp.ClientConnectorError(request.connection_key, OSError(number, "no way"))
+
+    x = Scripted()
+    failing_connections(monkeypatch, fail)
+    async with proxying(x, Scripted(), **QUICK) as milepost:
+        x.script = hang
+        assert (await milepost.post(chat())).backend == "Y"
+
+
+@pytest.mark.usefixtures("quick_to_kill")
 @pytest.mark.parametrize("script", [replying({}, 503), hang], ids=["says so", "says nothing"])
 async def test_an_engine_that_is_loading_is_never_taken_for_frozen(script):
     async with proxying(x := llama(replying([])), **QUICK) as milepost:
@@ -259,6 +283,18 @@ async def test_the_only_backend_is_tried_whatever_its_health(path, script):
         x.routes[path] = script
         await until(lambda: not backend_x(milepost).usable)
         assert [(await milepost.post(chat())).status, (await milepost.get("/")).status] == [200, 200]
+
+
+@pytest.mark.usefixtures("quick_to_kill")
+async def test_an_engine_is_not_taken_for_frozen_while_a_save_holds_it_even_if_the_client_has_left(monkeypatch):
+    monkeypatch.setattr(NullStore, "plan", lambda *_arguments: Plan((Scrub(0),)))
+    async with proxying(x := llama(hang), probe_interval=0.02, probe_timeout=0.2) as milepost:
+        x.script = hang
+        request = milepost.start(chat())
+        await until(lambda: backend_x(milepost).evidence.activity.counters is Unanswered.DURING_STEP)
+        request.cancel()
+        await loop_time_passes(milepost, 5 * STALL)
+        assert not backend_x(milepost).frozen.is_set()
 
 
 async def test_a_backend_that_says_that_it_is_loading_is_waited_for():

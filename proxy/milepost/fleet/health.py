@@ -126,6 +126,7 @@ class Monitor:
                 evidence.note_probe(asked, Probe.ANSWERED)  # for all that is known
             else:
                 self.unreachable(backend, error.cause if isinstance(error, Vanished) else error)
+                self._free_stranded(backend, asked)
             return
         if failure:
             evidence.note_probe(asked, failure.probe)
@@ -134,6 +135,16 @@ class Monitor:
             evidence.note_probe(asked, Probe.ANSWERED)
             evidence.failures = 0
         self._judge(backend, failure)
+
+    def _free_stranded(self, backend: Backend, asked: float) -> None:
+        """Judge the requests on a backend that takes no new connection. Theirs may stay open for ever."""
+        if backend.running:  # the network has broken
+            backend.evidence.note_probe(asked, Probe.MUTE)
+            backend.evidence.note_activity(Activity(), asked)
+            self._judge(backend, ProbeFailure(Probe.MUTE, Health.DOWN, backend.reason or ""))
+        elif stalls.silence(backend.evidence, self._waits(backend), asked) >= stalls.FROZEN_SECONDS:
+            for request in list(backend.evidence.requests):  # it has had time to finish them before it stops
+                request.escape(Stall("it has closed its port, and its requests get nothing", frozen=True))
 
     async def check_death(self, backend: Backend, process: Process) -> None:
         """Find out whether the process that has just dropped a request is gone, or is starting again."""

@@ -1,6 +1,7 @@
 """The choose phase: decide where a request may go, at first and after each failure, and wait for a place there."""
 
 import asyncio
+import math
 import random
 from functools import partial
 
@@ -110,6 +111,8 @@ def _eligible(context: Context, exchange: Exchange) -> list[str]:
     if exchange.revision != fleet.revision:
         return []
     backends = fleet.candidates(exchange.pool, exchange.owner, exchange.tried)
+    if len(backends) > 1 and _has_little_to_lose(exchange):
+        backends = _without_doubted(backends)
     if due := _due_for_trial(context, exchange):
         backends = due if _has_little_to_lose(exchange) else [*dict.fromkeys(backends + due)]
     if exchange.avoided and backends:
@@ -119,6 +122,17 @@ def _eligible(context: Context, exchange: Exchange) -> list[str]:
     if exchange.route is Route.STABLE:
         backends = backends[:1] if exchange.tried else fleet.stable(backends)
     return [backend.name for backend in backends]
+
+
+def _without_doubted(backends: list[Backend]) -> list[Backend]:
+    """Pass over a backend that has just broken off an answer. Failing keeps it idle, so it would draw every request."""
+    now = backends[0].client.clock.now
+    doubted = [backend for backend in backends if backend.standing.has_just_broken(now)]
+    if not doubted:
+        return backends
+    others = [backend for backend in backends if backend not in doubted]
+    compared_at = max((backend.standing.ended_at for backend in others), default=math.inf)
+    return [backend for backend in backends if backend in others or backend.standing.broke_at < compared_at]
 
 
 def _due_for_trial(context: Context, exchange: Exchange) -> list[Backend]:

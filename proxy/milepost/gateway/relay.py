@@ -31,6 +31,7 @@ STREAM_TYPES = (EVENT_STREAM, "application/x-ndjson")
 NOT_STORED_HERE = (400, 404)
 LONGEST_ERROR = 64 * 1024
 QUOTED_ERROR = 1000
+SLOW_ERROR_SECONDS = 5.0
 PING = b":"  # llama.cpp's HTTP thread sends this, whether or not its work goes on
 
 
@@ -66,7 +67,7 @@ async def _relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.
                 note_served(exchange)
         elif exchange.early or (exchange.pool and not attempt.streamed):
             error = await _read_error(context, exchange, attempt, upstream)
-        if _note_error(attempt) and attempt.can_move:
+        if _note_error(attempt) and _is_worth_moving(exchange, attempt):
             raise NotServed(f"status {upstream.status}", answer=_backend_error(upstream.status, error))
         if exchange.early:
             _require_events(upstream, error)
@@ -85,6 +86,12 @@ def _is_for_another(context: Context, exchange: Exchange, attempt: Attempt) -> b
     if status not in BUSY and not unknown_id:
         return False
     return bool(context.fleet.serving(exchange.pool, exchange.owner, [*exchange.tried, backend.name]))
+
+
+def _is_worth_moving(exchange: Exchange, attempt: Attempt) -> bool:
+    """Tell whether a request that got an error should try another backend. Long work is repeated only once."""
+    took_long = attempt.backend.client.clock.now - attempt.begun >= SLOW_ERROR_SECONDS
+    return attempt.can_move and not (took_long and exchange.failed_on)
 
 
 def _note_error(attempt: Attempt) -> bool:
@@ -156,7 +163,7 @@ async def _copy(
         try:
             if (upstream.content.total_bytes or not attempt.streamed) and not (chunk or attempt.broken):
                 chunk = await _next(context, exchange, attempt, upstream)
-            _require_start(attempt, chunk)
+            _require_start(exchange, attempt, chunk)
         except BaseException:
             exchange.events = events
             raise
@@ -173,7 +180,7 @@ async def _copy(
     while chunk := chunk or await _next(context, exchange, attempt, upstream):
         if events:
             if events.untouched and attempt.status == 200:
-                _require_start(attempt, chunk)
+                _require_start(exchange, attempt, chunk)
             events.note(chunk)
         await _to_client(attempt, response.write(chunk))
         chunk = b""
@@ -186,11 +193,11 @@ async def _copy(
     raise ProxyError(502, "backend_died", f"Backend {attempt.backend.name} stopped before the answer's end.")
 
 
-def _require_start(attempt: Attempt, chunk: bytes) -> None:
+def _require_start(exchange: Exchange, attempt: Attempt, chunk: bytes) -> None:
     """Raise NotServed if an answer has broken off, or opens with an error that another backend may not give."""
     if attempt.broken:
         raise NotServed("no body", lost=True)
-    if attempt.reply.failed and attempt.can_move:
+    if attempt.reply.failed and _is_worth_moving(exchange, attempt):
         raise NotServed("an error in the answer", answer=_backend_error(502, chunk))
 
 

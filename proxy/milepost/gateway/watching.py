@@ -78,9 +78,22 @@ def _note_failure(context: Context, exchange: Exchange, attempt: Attempt, reason
         _avoid(context, exchange, backend)
     # A sound backend may have been started without a route, or without a projector.
     lacks_ability = attempt.status == HTTPStatus.NOT_IMPLEMENTED or bool(exchange.request and exchange.request.media)
-    if not lacks_ability:
-        failure = Failure(backend.client.clock.now, reason, exchange.path)
-        failures[exchange.digest] = failures.get(exchange.digest, {}) | {backend.name: failure}
+    if lacks_ability:
+        return
+    failure = Failure(backend.client.clock.now, reason, exchange.path)
+    backend.standing.failed_at = failure.when
+    failures[exchange.digest] = failures.get(exchange.digest, {}) | {backend.name: failure}
+    if not exchange.is_untouched:
+        backend.standing.broke_at = failure.when
+        others = context.fleet.serving(exchange.pool, tried=[backend.name])
+        if any(other.standing.does_better_than(backend.standing) for other in others):
+            _strike(context, exchange, backend, failure)
+
+
+def _strike(context: Context, exchange: Exchange, backend: Backend, failure: Failure) -> None:
+    backend.standing.note_strike(exchange.digest, failure, backend.client.clock.now)
+    if backend.standing.reason:
+        context.monitor.standing_changed(backend)
 
 
 def _note_served(context: Context, exchange: Exchange, attempt: Attempt) -> None:
@@ -97,9 +110,7 @@ def _note_served(context: Context, exchange: Exchange, attempt: Attempt) -> None
     for name, failure in fleet.failures.pop(exchange.digest, {}).items():
         other = fleet.backends.get(name)
         if other and other is not backend:
-            other.standing.note_strike(exchange.digest, failure, now)
-            if other.standing.reason:
-                context.monitor.standing_changed(other)
+            _strike(context, exchange, other, failure)
 
 
 def _avoid(context: Context, exchange: Exchange, backend: Backend) -> None:
