@@ -150,7 +150,7 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
         monitor.answered = tenancy.note_probe
         membership = Membership(settings, fleet, state, monitor, sessions)
         stack.push_async_callback(membership.close)
-        swaps = Swaps(settings, fleet, state, monitor, maintenance)
+        swaps = Swaps(settings, fleet, state, monitor, maintenance, queue)
         stack.callback(swaps.close)
         recorder = Recorder(settings.record) if settings.record else None
         if recorder:

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
-from milepost.core.protocols import UNBOUNDED
 from milepost.core.request import Lease, RoutingRequest, Usage
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.rules import SlotRules
@@ -142,16 +141,12 @@ def test_a_request_that_has_waited_its_limit_is_admitted(full):
     assert full.best(turn("d", arrived=-60), "x").waits_for is None
 
 
-def test_an_unknown_capacity_is_learnt_from_a_miss_and_raised_by_a_hit():
+def test_a_miss_in_a_cache_of_unknown_size_holds_no_request():
     fleet = Fleet("x", capacity=None)
-    mirror = fleet.ledger.backends["x"].mirror
     for name in "abcde":
         fleet.end(fleet.start(turn(name)), cached=0)
-    assert mirror.capacity == UNBOUNDED
     fleet.end(fleet.start(turn("c", 2)), cached=1_000)
-    assert mirror.capacity.tokens == 10_000  # c, d and e with their system prompt
-    fleet.end(fleet.start(turn("a", 2)), cached=4_000)
-    assert mirror.capacity.tokens > 16_000
+    assert all(fleet.start(turn(name)).candidate.ready for name in "fghij")
 
 
 def test_llama_cpp_holds_no_request_beside_an_idle_slot_for_its_cache():

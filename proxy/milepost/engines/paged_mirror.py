@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import islice
 from operator import attrgetter
 
 from milepost.core.entry import ATTENTION, Entry
@@ -18,7 +18,6 @@ from milepost.engines.mirror import BaseMirror
 NEIGHBOURS = 3  # the nearest entry may keep no state early enough
 MOST_STATES = 8
 MOST_LOSSES = 16
-MOST_COUNTED = 256  # entries, in measuring the capacity
 
 
 class PagedMirror(BaseMirror):
@@ -117,23 +116,6 @@ class PagedMirror(BaseMirror):
             self._index.add(rest)
             self._by_age[rest] = None
             self._by_age.move_to_end(rest, last=False)
-
-    def _learn(self, source: Entry, request: RoutingRequest, cached: int) -> None:
-        """Where the capacity is not given, bound it by how much had been used since an entry that hit or missed.
-
-        Only admission goes by that, so a miss with another cause costs no entries, and the next hit corrects it.
-        """
-        super()._learn(source, request, cached)
-        expected = self._reuse(source, request.prompt)
-        missed = cached < expected // 2
-        learning = self._capacity is None and (missed or self.capacity is not UNBOUNDED)
-        if learning and expected > request.prompt.system_end + 2 * request.tolerance and source in self._by_age:
-            newer = [*takewhile(lambda entry: entry is not source, islice(reversed(self._by_age), MOST_COUNTED))]
-            depth = source.length + sum(map(self._own_tokens, newer))
-            if newer and len(newer) < MOST_COUNTED:
-                self.capacity = Capacity(
-                    min(self.capacity.tokens, depth) if missed else max(self.capacity.tokens, depth)
-                )
 
     def _drop(self, entry: Entry) -> None:
         if self._capacity is not None:
