@@ -212,7 +212,7 @@ async def _state(
         if settings.redis:
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
         if folder:
-            await stack.enter_async_context(overrides_kept(state, folder, port))
+            await stack.enter_async_context(overrides_kept(state, folder, port, settings))
             await stack.enter_async_context(responses_kept(ledger, folder, port))
         yield state
 

@@ -38,16 +38,14 @@ class _Document(_Versioned):
 
 
 @asynccontextmanager
-async def overrides_kept(
-    state: State, folder: Path, port: int, settings: Settings | None = None
-) -> AsyncIterator[None]:
+async def overrides_kept(state: State, folder: Path, port: int, settings: Settings) -> AsyncIterator[None]:
     """Read the file, and keep it current. Its name has the port, so that two proxies can share a state folder."""
     path, overrides = folder / f"orders-{port}.json", state.ledger.overrides
     found = await asyncio.to_thread(read_overrides, path)
     resealed = False
     for stored in found or ():
         override = stored
-        if settings and keyed_table(stored):  # release 0.2 left the key in the clear, and Redis must not hear it so
+        if keyed_table(stored):  # release 0.2 left the key in the clear, and Redis must not hear it so
             keyring = await asyncio.to_thread(load_keyring, settings.state_dir, settings.admin_key)
             override = keyring.resealed(stored)
             resealed |= override != stored
