@@ -111,6 +111,8 @@ def _eligible(context: Context, exchange: Exchange) -> list[str]:
     if exchange.revision != fleet.revision:
         return []
     backends = fleet.candidates(exchange.pool, exchange.owner, exchange.tried)
+    if staying := [backend for backend in backends if backend.usable and not context.swaps.is_leaving(backend)]:
+        backends = staying
     if len(backends) > 1 and _has_little_to_lose(exchange):
         backends = _without_doubted(backends)
     if due := _due_for_trial(context, exchange):

@@ -226,6 +226,8 @@ async def _next(context: Context, exchange: Exchange, attempt: Attempt, upstream
         counting.answer_began(context, exchange, attempt)
     if watcher := attempt.watcher:
         watcher.feed(chunk, now)
+        if attempt.streamed and (lease := context.state.ledger.leases.get(attempt.lease.ticket)):
+            lease.streamed_events += chunk.count(b"data: ")  # its output takes up room in a shared KV pool
         reply = attempt.reply = watcher.close() if upstream.content.at_eof() else watcher.reply
         name = reply.response_id or (reply.completion_id if exchange.fields.get("reasoning_control") else None)
         if name and not attempt.response_stored:

@@ -13,6 +13,7 @@ const WAITS_FOR = {
   kv_pool: "Waits for running requests to leave room in the KV pool of",
   admission: "Waits so that conversations in progress stay in the cache of",
   probe: "Waits while the store tests the slot files of",
+  model: "Waits for its turn to have the model loaded:",
 };
 const byId = (id) => document.getElementById(id);
 
