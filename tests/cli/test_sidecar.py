@@ -87,11 +87,24 @@ def test_the_users_own_slot_folder_is_kept_and_no_store_means_no_folder(plan):
     assert "--slot-save-path" not in plan("llama-server -m a.gguf", {"steer": "hints"}).command.words
 
 
-def test_vllm_gets_a_key_its_counts_and_events_on_loopback(plan):
+@pytest.mark.parametrize("program", ["llama-server", "./serve.sh"])
+@pytest.mark.parametrize("steer", ["store", "hints"])
+def test_tenants_get_an_engine_with_no_prompt_cache_and_slots_that_can_be_erased(plan, program, steer):
+    sidecar = plan(f"{program} -m a.gguf", {"tenant": ["ann=hers"], "steer": steer, "engine": "llama.cpp"})
+    assert {"--cache-ram 0", f"--slot-save-path {sidecar.folder.path}"} <= {*sidecar.command.added}
+    assert sidecar.backend.options["cache_ram"] == 0
+
+
+def test_the_users_own_prompt_cache_is_kept_even_with_tenants(plan):
+    assert plan("llama-server -cram 64", {"tenant": ["ann=hers"]}).backend.options["cache_ram"] == 64
+    assert "--cache-ram" not in plan("llama-server", {"api-key": "one"}).command.words
+
+
+def test_vllm_gets_a_key_its_counts_and_private_sockets(plan):
     sidecar = plan("vllm serve some/model --api-key secret --port 8000")
     command = sidecar.command
     assert (sidecar.settings.api_key, sidecar.settings.port, sidecar.settings.steer) == ("secret", 8000, "hints")
-    assert {"--enable-prompt-tokens-details", "--kv-events-config"} <= {*command.words}
+    assert {"--enable-prompt-tokens-details", "--kv-events-config", "--uds"} <= {*command.words}
     assert (command.environ["VLLM_HOST_IP"], command.environ["VLLM_API_KEY"]) == ("127.0.0.1", sidecar.backend.key)
 
 

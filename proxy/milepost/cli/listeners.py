@@ -1,12 +1,15 @@
-"""See where an engine's processes listen, and with what command they really run. The functions block."""
+"""See where an engine's processes listen, and with what command they really run."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from milepost.engines.launch import Launcher
+from milepost.engines.launch import LOOPBACK, Launcher
+
+CONNECT_TIMEOUT = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,10 @@ class Listener:
 
 
 def find_listeners(pid: int, engine: type[Launcher]) -> list[Listener]:
-    """List the listening sockets of a process and its descendants, parents first. Another user's cannot be seen."""
+    """List the listening sockets of a process and its descendants, parents first. It blocks.
+
+    Those of another user's processes cannot be seen.
+    """
     try:
         root = psutil.Process(pid)
         family = [root, *root.children(recursive=True)]
@@ -53,3 +59,17 @@ def _listeners_of(process: psutil.Process, engine: type[Launcher]) -> list[Liste
         return []
     running = engine.of_process(process.cmdline(), process.environ())
     return [Listener(process, host, port, running) for host, port in addresses]
+
+
+async def refuses_connections(port: int, socket: Path | None) -> bool:
+    """Tell whether nothing listens at an engine's private address. One that is only slow to accept does listen."""
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            if socket:
+                _, writer = await asyncio.open_unix_connection(socket)
+            else:
+                _, writer = await asyncio.open_connection(LOOPBACK, port)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    writer.close()
+    return False

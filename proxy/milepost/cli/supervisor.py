@@ -9,6 +9,7 @@ import structlog
 
 from milepost.cli.engine_check import EngineCheck, KeyMayBeHidden
 from milepost.cli.engine_process import EngineProcess
+from milepost.cli.listeners import refuses_connections
 from milepost.cli.sidecar import Sidecar
 from milepost.config.errors import ConfigError
 
@@ -22,6 +23,8 @@ MAX_PAUSE = 30.0
 STEADY_SECONDS = 60.0  # of serving, after which a crash counts as the first
 MAX_FAILED_STARTS = 5  # in a row
 POLL_SECONDS = 0.1
+LINGER_TIMEOUT = 3.0  # for a command to end once it serves no more
+SIGNAL_STATUS = 128  # a shell adds a signal's number to this
 MIN_CHECK_PAUSE = 0.02  # seconds between checks of an engine that is starting, which grow while it takes long
 MAX_CHECK_PAUSE = 0.5
 
@@ -78,32 +81,31 @@ class Supervisor:
                 running.cancel()
 
     async def _guard(self, proxy: "Proxy") -> None:
-        """Check each process that serves, and kill one that is of no more use."""
-        check = EngineCheck(self._sidecar, self.engine.pid)
-        while True:
-            pause = MIN_CHECK_PAUSE
-            while (passed := await check.attempt(proxy.context.settings.guarded)) is None:
-                await asyncio.sleep(pause)
-                pause = min(1.1 * pause, MAX_CHECK_PAUSE)
-            self._link.socket = passed.socket
-            self._link.open(passed.still_runs)
-            while self._link.is_open:
-                if trouble := self._trouble(proxy):
-                    log.warning(f"{trouble}; killing it")
-                    self.engine.kill()
-                    return
-                await asyncio.sleep(POLL_SECONDS)
-            # A start script may replace its engine without ending itself.
-            await asyncio.wait([self.engine.exited], timeout=POLL_SECONDS)
-            proxy.note_engine_exit()
+        """Open the link once the engine has passed its check, and kill the engine when it is of no more use."""
+        check, pause = EngineCheck(self._sidecar, self.engine.pid), MIN_CHECK_PAUSE
+        while (passed := await check.attempt(proxy.context.settings.guarded)) is None:
+            await asyncio.sleep(pause)
+            pause = min(1.1 * pause, MAX_CHECK_PAUSE)
+        self._link.socket = passed.socket
+        self._link.open(passed.still_runs)
+        trouble = await self._wait_for_trouble(proxy)
+        log.warning(f"{trouble}; killing it")
+        self.engine.kill()
 
-    def _trouble(self, proxy: "Proxy") -> str | None:
-        own = [backend for backend in proxy.context.fleet.backends.values() if backend.settings.link is self._link]
-        if any(backend.frozen.is_set() for backend in own):
-            return "the engine is frozen"
-        if self._link.socket and not self._link.socket.exists():
-            return "the engine's socket has been deleted"
-        return None
+    async def _wait_for_trouble(self, proxy: "Proxy") -> str:
+        last_reached = time.monotonic()
+        while self._link.is_open:
+            own = [backend for backend in proxy.context.fleet.backends.values() if backend.settings.link is self._link]
+            if any(backend.frozen.is_set() for backend in own):
+                return "the engine is frozen"
+            is_down = self._up_since is not None and not any(backend.usable for backend in own)
+            if not is_down or not await refuses_connections(self._sidecar.port, self._link.socket):
+                last_reached = time.monotonic()
+            elif time.monotonic() - last_reached >= LINGER_TIMEOUT:  # as llama.cpp does after a SIGTERM in mid-request
+                return "the engine has closed its port, but has not ended"
+            await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(LINGER_TIMEOUT)  # a script may tidy up; an engine that it starts again is not checked
+        return "the engine has ended, but its start script has not"
 
     async def _note_up(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> None:
         while not self._link.is_open:  # noqa: ASYNC110 - a backend that was added may be up before it
@@ -116,7 +118,7 @@ class Supervisor:
 
     async def _start_again(self, proxy: "Proxy", pause: float) -> None:
         self._link.close()
-        proxy.note_engine_exit()
+        proxy.note_engine_exit(self._status())
         await self.engine.stop()
         await asyncio.sleep(pause)
         sidecar, settings = self._sidecar, proxy.context.settings
@@ -129,8 +131,15 @@ class Supervisor:
             log.warning(str(error))
         proxy.update(backends=(sidecar.backend,))  # its config files may have changed
 
+    def _status(self) -> int | None:
+        """Return the engine's own status, negative for a signal, even if a script has passed it on."""
+        if not self.engine.exited.done():
+            return None
+        status = self.engine.exited.result()
+        return SIGNAL_STATUS - status if status > SIGNAL_STATUS else status
+
     def _give_up(self, why: str) -> int:
         status = self.engine.exited.result()
         if status:  # it ends well after --help or --version
             log.error(why, status=status)
-        return status if status >= 0 else 128 - status
+        return status if status >= 0 else SIGNAL_STATUS - status
