@@ -13,7 +13,6 @@ from milepost.sim.trace import read_trace
 from milepost.state import codec, wire
 from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.changes import ResponseStored
-from milepost.state.grants import grant
 from milepost.state.migration import MIGRATIONS
 from milepost.state.overrides import Override
 from milepost.state.overrides_file import read_overrides
@@ -70,7 +69,7 @@ def test_later_versions_of_the_state_folder_open_whole(tmp_path, log, version):
     file.close()
     assert max(each.reuse(turn("a", 3).prompt) for each in found.contents.files) > 2500
     assert (found.backends["slots"].resumes, log) == ("checkpoints", [])
-    assert read_overrides(FIXTURES / "orders-2.json") == [grant("slots", "ann", 1.0)]
+    assert read_overrides(FIXTURES / "orders-2.json") == [Override("tenant", "slots\nann", 1.0, 1.0)]
     assert read_responses(FIXTURES / "responses-1.jsonl") == [ResponseStored("resp_1", "paged", "ann")]
 
 
