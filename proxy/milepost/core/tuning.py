@@ -49,5 +49,8 @@ SMALL_PREFILL = 0.25
 # to grow into. At 0: twenty agents on two simulated paged backends +40%.
 GROWTH_SHARE = 0.1
 
-# Beside a free slot, a request waits for a better one for at most this share of the prefill that the better one spares.
-MAX_WAIT_PER_SPARED = 0.5
+# Beside an idle slot, a request waits for a busy one of the same engine for at most this share of what that spares it.
+IDLE_SLOT_WAIT = 0.5
+
+# The most seconds that a request waits beside a free backend to spare other sessions a prefill.
+MAX_WAIT_FOR_OTHERS = 5.0

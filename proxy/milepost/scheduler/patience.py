@@ -6,7 +6,7 @@ however wrong the guesses are.
 
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
-from milepost.core.request import Candidate
+from milepost.core.request import Candidate, Cost
 
 # Multiples of --admission-wait, whose default is half of the shortest timeout that is common among clients.
 ANSWER_WITHIN = 1.5  # a held request should have its whole answer by then
@@ -29,15 +29,25 @@ def admission_limit(admission_wait: float, tokens: int, backend: BackendState) -
 
 
 def slot_limit(wanted: Candidate, free: Candidate, backend: BackendState) -> float:
-    """Return the seconds for which a request may pass over a `free` place on `backend` for the one that it wants."""
-    spared = _seconds_to_answer(free) - _seconds_to_answer(wanted)
-    if free.backend != wanted.backend:  # on one backend, both wait for the same earlier prefills
-        spared += free.cost.wait
-    limit = tuning.MAX_WAIT_PER_SPARED * spared
+    """Return the seconds for which a request may pass over a `free` place on `backend` for the one that it wants.
+
+    Waiting for as long as it could spare at most doubles its time. An engine alone would have given it a free slot at
+    once, so there it risks less.
+    """
+    spared = _own_seconds(free.cost) - _own_seconds(wanted.cost)
+    if free.backend == wanted.backend:
+        limit = tuning.IDLE_SLOT_WAIT * spared
+    else:
+        spared_others = _others_seconds(free.cost) - _others_seconds(wanted.cost)
+        limit = spared + free.cost.wait + min(spared_others, tuning.MAX_WAIT_FOR_OTHERS)
     if backend.prefill_rate is None:
         return min(limit, MAX_UNMEASURED_WAIT)
     return limit
 
 
-def _seconds_to_answer(candidate: Candidate) -> float:
-    return candidate.cost.prefill + candidate.cost.files
+def _own_seconds(cost: Cost) -> float:
+    return cost.prefill + cost.files
+
+
+def _others_seconds(cost: Cost) -> float:
+    return cost.displaced + cost.crowding
