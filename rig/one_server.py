@@ -1,5 +1,6 @@
 """One llama-server behind Milepost, and a client that counts what each request made the engine read."""
 
+import asyncio
 import json
 import random
 import time
@@ -12,11 +13,12 @@ from typing import Any
 import aiohttp
 
 from rig.agents import Message, say
-from rig.servers import Argument, LlamaServer, MilepostServer
+from rig.servers import START_SECONDS, Argument, LlamaServer, MilepostServer, Server
 
 ONE_SLOT: tuple[Argument, ...] = ("-np", 1, "--cache-ram", 0)
 STORE: tuple[Argument, ...] = ("--steer", "store")
 MOUNTED: tuple[Argument, ...] = (*STORE, "--checkpoint-dir", "{slots}")
+PROBED = ("backend saves checkpoints", "no checkpoints are saved")
 ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 
 
@@ -61,7 +63,7 @@ class Rig:
         await self.settled()
 
     async def settled(self) -> None:
-        """Milepost probes an engine before its first request, which would otherwise be charged for that."""
+        """Send a word, so that Milepost has seen the engine's present process."""
         await self.send([say("user", 1, random.Random())])
 
     def files(self) -> list[Path]:
@@ -86,7 +88,16 @@ async def rig(
     ):
         made = Rig(engine, proxy, slots)
         await made.settled()
+        if "store" in flags:
+            await probed(proxy)
         yield made
+
+
+async def probed(proxy: Server, backends: int = 1) -> None:
+    """Wait until the store has tried its backends' files. A request would otherwise be charged for those tokens."""
+    async with asyncio.timeout(START_SECONDS):
+        while sum(map(proxy.log().count, PROBED)) < backends:  # noqa: ASYNC110 - it is another process's log
+            await asyncio.sleep(0.02)
 
 
 def _worded(route: str, messages: Sequence[Message]) -> dict[str, Any]:

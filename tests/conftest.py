@@ -7,7 +7,9 @@ import pytest
 from playwright.async_api import async_playwright
 from structlog.testing import capture_logs
 
+from milepost.fleet.store_maintenance import StoreMaintenance
 from rig.servers import LlamaServer, MilepostServer, Server
+from rig.steady import make_steady, steady_python_path
 from rig.tools import Unavailable, find_program
 
 
@@ -23,6 +25,19 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture(autouse=True)
+def steady_store(monkeypatch):
+    """Every Milepost that a test starts, in this process or another, is steady. A store with no proxy is left alone."""
+    start = StoreMaintenance.__init__
+
+    def start_steady(*arguments, **options):
+        make_steady(monkeypatch.setattr)
+        start(*arguments, **options)
+
+    monkeypatch.setattr(StoreMaintenance, "__init__", start_steady)
+    monkeypatch.setenv("PYTHONPATH", steady_python_path())
 
 
 @pytest.fixture

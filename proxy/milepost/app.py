@@ -137,7 +137,9 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
         queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics)
-        maintenance = StoreMaintenance(settings, fleet, steering, executor, clock) if state.ledger.store else None
+        maintenance = None
+        if state.ledger.store:
+            maintenance = StoreMaintenance(settings, fleet, steering, queue, executor, clock)
 
         def health_changed() -> None:
             membership.follow()

@@ -52,7 +52,7 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 async def test_later_versions_of_the_redis_state_open_whole(redis, join, log, version):
     await fill(redis, f"redis-{version}.msgpack")
     state = await join(redis.url, redis_prefix="old")
@@ -62,7 +62,7 @@ async def test_later_versions_of_the_redis_state_open_whole(redis, join, log, ve
     assert state.ledger.responses["resp_1"].tenant == "ann"
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_later_versions_of_the_state_folder_open_whole(tmp_path, log, version):
     shutil.copy(FIXTURES / f"catalogue-{version}.msgpack", tmp_path / "catalogue.msgpack")
     found = (file := CatalogueFile(tmp_path, 8800)).open()

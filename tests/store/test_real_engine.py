@@ -17,10 +17,11 @@ from rig.agents import say
 from rig.dialogues import branch, compaction, dialogue, extended, side_request
 from rig.folders import FolderGauge
 from rig.make_models import model_path
-from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from rig.redis_servers import until
 from rig.servers import counter
 from tests.state.scenes import eventually
+from tests.store.weights import measured
 from tests.support.resuming import resumed_limit
 
 KINDS = ["hybrid", "window", "attention"]
@@ -92,6 +93,7 @@ async def test_a_turn_whose_conversation_is_in_a_slot_adds_no_call(llama, tmp_pa
     engine, calls = await llama("hybrid", "-np", 2, "--slot-save-path", tmp_path), []
     settings = Settings((BackendSettings(engine.url, "A"),), port=0, steer="store", checkpoint_dir=tmp_path)
     async with serving(settings) as proxy:
+        await measured(proxy)
         client, chats, call = Rig(engine, proxy, tmp_path), [CHAT, OTHER], SlotRoutes.call
         for chat in chats:
             await client.send(chat)
@@ -115,7 +117,8 @@ async def test_with_default_flags_chats_that_empty_each_other_s_slots_stay_warm(
 async def test_a_conversation_resumes_on_another_backend_of_the_same_folder(llama, milepost_process, tmp_path):
     engines = [await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path) for _ in range(2)]
     proxy = await milepost_process(*engines, *STORE, "--checkpoint-dir", tmp_path)
-    await eventually(lambda: proxy.log().count("backend saves checkpoints") == 2)  # a probe counts as prefill
+    await probed(proxy, backends=2)
+    await eventually(lambda: "shares saved" in proxy.log() or len([*tmp_path.glob("*marker*")]) == 1)
     served = await Rig(engines[0], proxy, tmp_path).send(CHAT)
     first, second = engines if served.read else engines[::-1]
     async with aiohttp.request("POST", f"{proxy.url}/admin/backends/{first.name}/drain", raise_for_status=True):
@@ -139,6 +142,7 @@ async def test_a_request_whose_file_is_lost_keeps_its_turn_although_the_queue_is
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", tmp_path)
     settings = Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store", max_queue=1)
     async with serving(settings) as proxy:
+        await measured(proxy)
         client = Rig(engine, proxy, tmp_path)
         for messages in (CHAT, OTHER):
             await client.send(messages)
@@ -241,6 +245,7 @@ async def test_a_replica_that_has_lost_its_lease_touches_no_file_and_still_answe
     async with serving(
         Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store")
     ) as proxy:
+        await measured(proxy)
         client = Rig(engine, proxy, tmp_path)
         for messages in (CHAT, OTHER):
             await client.send(messages)

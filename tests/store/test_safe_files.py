@@ -10,7 +10,7 @@ import pytest
 from milepost.core.slot_files import Weights
 from rig.dialogues import dialogue, extended
 from rig.make_models import adapter_path
-from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token
 from tests.support.resuming import resumed_limit
 
@@ -138,7 +138,7 @@ async def test_d17_two_mileposts_whose_backends_have_one_name_use_different_file
     for number in range(2):
         engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots)
         (config := tmp_path / f"{number}.toml").write_text(f'[[backend]]\nurl = "{engine.url}"\nname = "gpu"')
-        await Rig(engine, await milepost_process("--config", config, *STORE), slots).settled()
+        await probed(await milepost_process("--config", config, *STORE))
     assert len([*slots.glob("*marker*")]) == 2
 
 

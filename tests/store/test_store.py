@@ -195,21 +195,6 @@ async def test_as_the_daily_limit_runs_low_it_goes_to_the_best_saves_and_ram_has
     assert [*store_advice(store, "slots", now + DAY)] == []
 
 
-@pytest.mark.parametrize(
-    ("written", "paused", "held"), [(0, False, False), (0, True, True), (0.2 * DAILY_BYTES, False, True)]
-)
-async def test_a_full_cache_holds_a_new_conversation_only_while_saves_are_paused_or_rationed(written, paused, held):
-    state = add(fleet(writes=None), "slots", n_slots=2)
-    for name in "ab":
-        await serve(state, turn(name), "slots")
-    await lease(state, turn("a", 2), "slots")
-    store, now = state.ledger.store, time.time()
-    store.paused, store.catalogue.spent[""] = paused, Spent(written, now)
-    new = replace(turn("c"), arrived=now)
-    best = state.ledger.decide(new, ["slots"], queues={}, strategy=soonest, now=now, admission_wait=60)[0]
-    assert (best.waits_for == "admission") == held
-
-
 async def test_backends_on_one_disk_share_its_daily_limit():
     state = add(fleet(writes=None), "other")
     for name in "ab":

@@ -51,7 +51,15 @@ class Save:
     replaces: tuple[str, ...] = ()  # files that are unlinked or dropped once this one is ready
 
 
-Step = Inspect | Scrub | Discard | Restore | Save
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Run trial prompts in a slot, and leave it empty."""
+
+    name: ClassVar[str] = "probe"
+    slot: int
+
+
+Step = Inspect | Scrub | Discard | Restore | Save | Probe
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +121,6 @@ class Progress:
     restored: bool | None = None  # None if it was not tried
     restore_seconds: float = 0.0
     emptied: bool = False  # the engine has restarted or slept, so the plan was made for slots that are gone
-    readapted: bool = False  # other adapters are in force than were probed, so its files belong to another group
     intruded: bool = False  # someone else used a slot
     complete: bool = False
 

@@ -154,6 +154,10 @@ class Unreachable(StepFailed):
     """The engine gave no answer, so the failure says nothing about the slot or the file."""
 
 
+class NeverReached(Unreachable):
+    """No process was there to take the call."""
+
+
 class SlotDriver(Protocol):
     """One engine's slots. Every method may raise StepFailed."""
 

@@ -18,6 +18,7 @@ from milepost.core.prompt import Prompt
 
 FILE_NAME = re.compile(r"milepost-[0-9a-f]+-\w+\.bin", re.ASCII)
 BLANK_BYTES = 1024  # the most that a blanked file keeps
+USUAL_TAIL = 516  # tokens, by llama.cpp's default --ubatch-size
 SAME_LOGPROB = 0.01  # calling equal weights different only costs sharing; the reverse would change answers
 
 # Where a prompt can resume in a restored file: at any token, at any checkpoint in its list, or only at its end.
@@ -34,16 +35,19 @@ class Capabilities:
     context: int | None = None
     group: str | None = None  # the id of its compat group
     reason: str | None = None  # why it has no group
-    resumes: Resumes | None = None  # None until it has been probed
+    resumes: Resumes | None = None  # None until that has been measured; it then saves, but does not restore
     erases: bool = False  # its slots can be erased and scrubbed
     adapters: tuple[float, ...] = ()  # the scales in force of its LoRA adapters, which files do not record
     max_checkpoints: int = 0  # in a slot's list
     other_folder: bool = False  # --checkpoint-dir is not the folder that it saves in
+    tail: int = USUAL_TAIL  # how far before a prompt's end it takes a checkpoint that only a retry would use
+    unknown_projector: bool = False  # so the state of an image is valid in this process alone
+    prospects: tuple[tuple[str, int], ...] = ()  # groups whose files it may come to use, after so many tokens of probes
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """A model's fingerprint. No route tells apart two models of one shape, so their answers to fixed prompts do."""
+    """A model's shape. A group from before release 0.3 has no fingerprints, and is known by two answers instead."""
 
     shape: str
     answer: Likeliest = ()  # to a short prompt, with the adapters in force
@@ -56,15 +60,16 @@ class Weights:
 
 @dataclass(frozen=True, slots=True)
 class CompatGroup:
-    """Engines that give the same answer, and that can each restore the group's marker file."""
+    """Engines that have a fingerprint of their weights in common, and can each restore the group's marker file."""
 
     id: str
     weights: Weights
     sizes: FileSizes
-    marker_bytes: int = 0  # 0 where engines cannot be probed, and each has a group of its own
+    marker_bytes: int = 0  # 0 until it is measured, and where engines cannot be probed
     members: tuple[str, ...] = ()  # backends that have reached the folder, whatever they run now
     disk: str = ""  # the host whose disk holds the folder; empty for Milepost's own
-    probed: tuple[str, ...] = ()  # digests of the latest set-ups of its engines that have passed the whole probe
+    fingerprints: tuple[str, ...] = ()  # the latest first; see `engines.weights`
+    resumes: Resumes | None = None  # None until it is measured
 
     @property
     def marker(self) -> str:
@@ -111,6 +116,8 @@ class SlotFile:
     trimmable: bool = False  # it serves any prefix; otherwise it resumes at its end or at a checkpoint
     pinned_until: float = 0.0
     hash: str = ""  # of its bytes, where Milepost could read them
+    writer: str = ""  # the instance of the engine that saved it
+    synced: bool = True  # it has a hash, or its host has had the time to write it to disk
     stem: bytes = field(init=False)  # the keys that the conversation's next turn starts with
 
     def __post_init__(self) -> None:

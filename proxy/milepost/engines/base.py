@@ -19,6 +19,7 @@ from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.client import BackendClient
 from milepost.engines.launch import Launcher
 from milepost.engines.routes import TOKENS_ONLY, Routes
+from milepost.engines.slot_probe import SlotProbe
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
 Fields = Mapping[str, Any]  # of a request's body
@@ -222,6 +223,10 @@ class Engine:
 
     def driver(self, fields: Fields | None = None, dialect: str = "") -> SlotDriver | None:
         """Give the way to work its slots, on behalf of a request if there is one. Its mirror is then a `SlotMirror`."""
+        return None
+
+    def slot_probe(self) -> SlotProbe | None:
+        """Return new trials of its slot files. An engine that needs none has `probe_capabilities` instead."""
         return None
 
     async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:

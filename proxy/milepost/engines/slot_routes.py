@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.core.plan import Transfer
-from milepost.core.protocols import StepFailed, Unreachable
+from milepost.core.protocols import NeverReached, StepFailed, Unreachable
 from milepost.engines.base import whole_number
-from milepost.engines.client import NETWORK_ERRORS, Answer, BackendClient
+from milepost.engines.client import NETWORK_ERRORS, NEVER_CONNECTED, Answer, BackendClient, NotLoaded
 
 
 class SlotRoutes:
@@ -49,6 +49,8 @@ class SlotRoutes:
     async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Answer:
         try:
             return await self._client.call(path, body)
+        except (*NEVER_CONNECTED, NotLoaded) as error:
+            raise NeverReached(type(error).__name__) from error
         except NETWORK_ERRORS as error:
             raise Unreachable(type(error).__name__) from error
 

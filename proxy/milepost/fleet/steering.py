@@ -1,13 +1,15 @@
 """Run a lease's plan on its backend, and record what came of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import structlog
 
 from milepost.core.plan import Progress
 from milepost.core.protocols import SlotDriver, SlotFolder
 from milepost.core.request import Lease
+from milepost.engines.weights import ModelFiles
 from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
@@ -16,10 +18,18 @@ from milepost.store.executor import PlanExecutor
 log = structlog.get_logger()
 
 
+class Sighting(NamedTuple):
+    """What this replica can see of an engine on its own machine."""
+
+    files: ModelFiles | None = None
+    folder: SlotFolder | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Steering:
     state: State
     metrics: Metrics
+    sightings: dict[str, Sighting] = field(default_factory=dict)  # by backend
 
     async def run(self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None) -> Progress:
         """Take the steps. The lease's `progress` is right, and is recorded, however this ends."""
@@ -31,6 +41,9 @@ class Steering:
                     if store and (known := store.backends.get(name)):
                         executor.capabilities, executor.limits = known.capabilities, store.limits
                         executor.folder = None if known.capabilities.other_folder else folder
+                        sighting = self.sightings.get(name, Sighting())
+                        executor.readable = sighting.folder or executor.folder
+                        executor.model_has_changed = sighting.files.have_changed if sighting.files else None
                     try:
                         await executor.run(plan, partial(self.state.holds, lease))
                     finally:

@@ -1,25 +1,25 @@
 """The checkpoint store's work between requests: probing backends, saving idle slots, and watching the folder."""
 
 import asyncio
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import structlog
 
 from milepost.config import Settings
-from milepost.core.plan import Plan
-from milepost.core.protocols import StepFailed, Unreachable
-from milepost.core.request import Candidate, Lease, Usage
+from milepost.core.protocols import StepFailed
+from milepost.core.request import Usage
 from milepost.core.retention import Pressure
-from milepost.core.slot_files import Capabilities, Probed
 from milepost.fleet.pools import Backend, Fleet
 from milepost.fleet.steering import Steering
-from milepost.fleet.store_probe import OTHER_FOLDER, mounted_folder, probe_files
-from milepost.store.changes import FilesProbed, PressureReported
+from milepost.fleet.store_probe import mounted_folder
+from milepost.fleet.store_prober import Prober
+from milepost.fleet.store_syncing import SyncWatch
+from milepost.fleet.store_turns import GATE_POLL, IDLE_SECONDS, Turns, acquire
+from milepost.state.queue import AdmissionQueue
+from milepost.store.changes import PressureReported
 from milepost.store.folder import make_all_private
 from milepost.store.planner import Job
 from milepost.store.pressure import read_gauges
@@ -28,16 +28,19 @@ from milepost.store.store import CheckpointStore
 log = structlog.get_logger()
 
 TICK = 0.5
-IDLE_SECONDS = 2.0  # short, because an engine that falls asleep drops its slots unsaved
-PROBE_SECONDS = 300.0  # it may prefill about 1,100 tokens, perhaps on a CPU
+PROBE_POLL = 0.05  # seconds between looks for a request that waits for a probe
 LEAVING_SECONDS = 10.0
-RETRY_SECONDS = 30.0  # after a probe that got no answer
-GATE_POLL = 0.02
 
 
 class StoreMaintenance:
     def __init__(
-        self, settings: Settings, fleet: Fleet, steering: Steering, executor: Executor, clock: Callable[[], float]
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        steering: Steering,
+        queue: AdmissionQueue,
+        executor: Executor,
+        clock: Callable[[], float],
     ) -> None:
         state = steering.state
         assert state.ledger.store is not None
@@ -51,7 +54,13 @@ class StoreMaintenance:
         self._clock = clock
         self._wake = asyncio.Event()
         self._saved_at: dict[str, float | None] = {}  # each backend's `idle_since`, as of its last idle job
-        self._retry: dict[str, float] = {}
+        self._queue = queue
+        self._executor = executor
+        self._syncs = SyncWatch(fleet, state, clock)
+        self._probers: dict[Backend, Prober] = {}
+        self._probing: dict[Backend, asyncio.Task[None]] = {}
+        self._awaiting_lease: list[Backend] = []  # once for each job that waits there
+        self._retiring = False
         self._jobs: dict[tuple[str, Job], asyncio.Task[None]] = {}
 
     def notify(self) -> None:
@@ -59,18 +68,26 @@ class StoreMaintenance:
             self._wake.set()
 
     async def probe_backends(self) -> None:
-        while True:
-            self._wake.clear()
-            while self._store.notices:
-                name, warning = self._store.notices.popleft()
-                log.warning(warning, backend=name)
-            with self._survive():
-                # One at a time, in an order that replicas agree on, so that the second finds the first's marker.
-                if backend := next((each for each in self._steered() if self._is_due(each)), None):
-                    await self._probe(backend)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TICK):
-                    await self._wake.wait()
+        """Keep every backend's prober going, side by side."""
+        try:
+            while True:
+                self._wake.clear()
+                while self._store.notices:
+                    name, warning = self._store.notices.popleft()
+                    log.warning(warning, backend=name)
+                with self._survive():
+                    self._forget_probers(keeping=set(self._fleet.backends.values()))
+                    self._syncs.judge()
+                    # One that seems to be down may still be tried, and a request must not wait there for ever.
+                    awaited = {waiting.backend for waiting in self._queue.waiting() if waiting.reason == "probe"}
+                    for backend in self._fleet.backends.values():
+                        if backend.name in self._store.backends and (backend.usable or backend.name in awaited):
+                            self._probe(backend)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(PROBE_POLL if self._may_be_awaited() else TICK):
+                        await self._wake.wait()
+        finally:
+            self._forget_probers(keeping=())
 
     async def save_when_idle(self) -> None:
         if folder := self._settings.checkpoint_dir:
@@ -102,6 +119,7 @@ class StoreMaintenance:
 
     async def retire(self) -> None:
         """Save what the slots hold, since Milepost is stopping and will not remember it."""
+        self._retiring = True
         with self._survive(), suppress(TimeoutError):
             async with asyncio.timeout(LEAVING_SECONDS):
                 await self.everywhere(Job.LEAVING)
@@ -122,14 +140,20 @@ class StoreMaintenance:
 
     async def run_job(self, backend: Backend, job: Job) -> bool:
         """Run a job once the backend is free for it, and tell whether there was anything to do."""
+        while backend.usable and job is Job.LEAVING and self._is_about_to_save(backend):  # noqa: ASYNC110
+            await asyncio.sleep(GATE_POLL)
         while backend.usable and (plan := self._state.ledger.job(backend.name, job, self._clock())).steps:
-            if lease := await self._acquire(backend, plan):
+            if lease := await acquire(self._state, backend, plan):
                 try:
                     await self._steering.run(lease, backend.engine.driver(), self._folder_of(backend))
                 finally:
                     self._state.release(lease, Usage())
                 return True
-            await asyncio.sleep(GATE_POLL)
+            self._awaiting_lease.append(backend)
+            try:
+                await asyncio.sleep(GATE_POLL)
+            finally:
+                self._awaiting_lease.remove(backend)
         return False
 
     async def _run_job_safely(self, backend: Backend, job: Job) -> None:
@@ -140,52 +164,40 @@ class StoreMaintenance:
         backends = sorted(self._fleet.backends.values(), key=lambda backend: backend.name)
         return [each for each in backends if each.usable and each.name in self._store.backends]
 
-    def _is_due(self, backend: Backend) -> bool:
-        return self._store.backends[backend.name].pending or self._clock() >= self._retry.get(backend.name, math.inf)
+    def _is_about_to_save(self, backend: Backend) -> bool:
+        """Tell whether a backend holds something, and its group is being found, which takes a moment."""
+        state = self._state.ledger.backends.get(backend.name)
+        is_prober = asyncio.current_task() is self._probing.get(backend)
+        return self._store.is_pending(backend.name) and not is_prober and bool(state and self._store.has_unsaved(state))
 
-    async def _acquire(self, backend: Backend, plan: Plan) -> Lease | None:
-        ledger = self._state.ledger
-        if ledger.backends[backend.name].preparing is not None or self._store.adrift:
-            return None
-        return await self._state.acquire(None, Candidate(backend=backend.name, plan=plan))
+    def _may_be_awaited(self) -> bool:
+        known = [self._store.backends[backend.name] for backend in self._steered()]
+        return any(backend.pending or backend.capabilities.prospects for backend in known)
 
-    async def _probe(self, backend: Backend) -> None:
-        before = self._store.backends[backend.name].capabilities
-        plans = (each.candidate.plan for each in self._state.ledger.leases.values() if each.request is None)
-        probing = any(plan and not plan.steps for plan in plans)
-        if probing or (lease := await self._acquire(backend, Plan())) is None:
-            return
-        found, group = Capabilities(reason="it could not be probed"), None
-        retrying = self._retry.pop(backend.name, None) is not None
-        try:
-            async with asyncio.timeout(PROBE_SECONDS):
-                found, group = await self._find(backend, Capabilities() if retrying else before) or (found, group)
-        except (Unreachable, TimeoutError):
-            self._retry[backend.name] = self._clock() + RETRY_SECONDS
-        except StepFailed as error:
-            found = replace(found, reason=str(error))
-        finally:
-            self._state.record(FilesProbed(backend.name, found, group))
-            self._state.release(lease, Usage())
-        if found.reason and found.reason != (before.reason if retrying else None):
-            log.warning(f"no checkpoints are saved for this backend: {found.reason}", backend=backend.name)
-        elif group:
-            sizes = {"bytes_per_token": round(group.sizes.per_token), "bytes_per_checkpoint": group.sizes.checkpoint}
-            log.info("backend saves checkpoints", backend=backend.name, group=group.id, **sizes)
-        if found.other_folder:
-            log.warning(OTHER_FOLDER, backend=backend.name)
+    def _probe(self, backend: Backend) -> None:
+        """Let a backend's prober do what is due, unless it is at it already."""
+        if backend not in self._probers:
+            save_slots = partial(self.run_job, backend, Job.LEAVING)
+            has_other_work = partial(self._has_other_work, backend)
+            turns = Turns(backend, self._state, self._queue, self._clock, save_slots, has_other_work)
+            self._probers[backend] = Prober(turns, self._steering, self._settings, self._executor, self._syncs.judge)
+        if backend not in self._probing:
+            self._probing[backend] = asyncio.create_task(self._advance(self._probers[backend]))
+            self._probing[backend].add_done_callback(lambda _: self._probing.pop(backend))
 
-    async def _find(self, backend: Backend, before: Capabilities) -> Probed | None:
-        engine, groups, folder = backend.engine, self._store.catalogue.groups, self._folder_of(backend)
-        if (driver := engine.driver()) is None:
-            return None
-        instance, group = await driver.instance(), groups.get(before.group or "")
-        same_process = instance and (before.instance, before.model) == (instance, engine.info.model)
-        if same_process and before.resumes and group:  # a probe would wake it, and cost it a slot
-            missing = folder is not None and group.marker_bytes > 0 and await folder.size(group.marker) is None
-            return replace(before, other_folder=missing), group
-        found, group = await probe_files(backend, [*groups.values()], folder, self._settings)
-        return replace(found, instance=instance), group
+    async def _advance(self, prober: Prober) -> None:
+        with self._survive():
+            await prober.advance()
+
+    def _has_other_work(self, backend: Backend) -> bool:
+        return self._retiring or backend in self._awaiting_lease
+
+    def _forget_probers(self, keeping: Container[Backend]) -> None:
+        for backend in [backend for backend in self._probers if backend not in keeping]:
+            self._probers.pop(backend).close()
+            self._steering.sightings.pop(backend.name, None)
+            if task := self._probing.get(backend):
+                task.cancel()
 
     async def _watch_folder(self) -> None:
         if (folder := self._settings.checkpoint_dir) is None:

@@ -1,17 +1,20 @@
-"""Probe a backend's slot files, and find out whose disk they are on."""
+"""Find the compat group of a backend's slot files, and whose disk they are on, without making the engine compute."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
 
 from yarl import URL
 
 from milepost.config import Settings
-from milepost.core.protocols import SlotFolder
-from milepost.core.slot_files import CompatGroup, Probed
+from milepost.core.protocols import SlotFolder, StepFailed, Unreachable
+from milepost.core.slot_files import Capabilities, CompatGroup, Probed, Weights
+from milepost.engines.slot_probe import Survey, Turn
 from milepost.fleet.pools import Backend
+from milepost.store import recognition
 from milepost.store.folder import MountedFolder
 
 OTHER_FOLDER = "--checkpoint-dir is not this backend's --slot-save-path"
@@ -22,28 +25,73 @@ def mounted_folder(settings: Settings, backend: Backend, executor: Executor) -> 
     return MountedFolder(path, executor, backend.engine.thin_file) if path else None
 
 
+def founder_of(backend: Backend, settings: Settings) -> str:
+    """Tell this Milepost and backend from any other that could use the same folder, and in the same way each time."""
+    return f"{socket.gethostname()} {settings.host} {settings.port} {settings.state_dir} {backend.settings.url}"
+
+
+def known_group(
+    survey: Survey, before: Capabilities, groups: Collection[CompatGroup], *, may_continue: bool
+) -> CompatGroup | None:
+    """Return the group on record for an engine's set-up, or else the one that the same process had.
+
+    Without `may_continue`, the process may have loaded other files since.
+    """
+    for setup in survey.fingerprints[:1]:
+        matching = [group for group in groups if setup in group.fingerprints]
+        if matching:
+            return max(matching, key=lambda group: (group.id == before.group, group.resumes is not None))
+    last = next((group for group in groups if group.id == before.group), None)
+    if last is None or not recognition.is_same_process(before, survey.capabilities):
+        return None
+    from_earlier_release = bool(last.weights.answer)
+    if from_earlier_release:
+        return replace(last, weights=Weights(last.weights.shape), resumes=before.resumes)
+    if may_continue and not survey.fingerprints:
+        return last
+    return None
+
+
+async def has_whole_marker(group: CompatGroup, folder: SlotFolder | None) -> bool:
+    """Check a group's marker where the folder can be seen, since one that has been cut short would abort the engine."""
+    return folder is None or await folder.size(group.marker) == group.marker_bytes
+
+
+async def placed(backend: Backend, found: Capabilities, group: CompatGroup, mounted: SlotFolder | None) -> Probed:
+    """Put an engine in a group, and say whether the mounted folder is theirs, and if not whose disk holds it."""
+    other_folder = group.marker_bytes > 0 and not await has_whole_marker(group, mounted)
+    if mounted and not other_folder:
+        group = replace(group, disk="")
+    else:
+        group = replace(group, disk=group.disk or _host(backend.settings.url))
+    return replace(found, group=group.id, resumes=group.resumes, other_folder=other_folder), group
+
+
 async def probe_files(
     backend: Backend, groups: Sequence[CompatGroup], folder: SlotFolder | None, settings: Settings
 ) -> Probed:
-    """Test a backend, which overwrites one of its slots. Raises StepFailed."""
-    sound = [group if await _is_sound(group, folder) else replace(group, marker_bytes=0) for group in groups]
-    # It tells this Milepost from any other that could use the same folder, and in the same way after a restart.
-    founder = f"{socket.gethostname()} {settings.host} {settings.port} {settings.state_dir} {backend.settings.url}"
-    capabilities, group = await backend.engine.probe_capabilities(sound, founder)
-    if group is None:
-        return capabilities, None
-    if folder and group.marker_bytes and await folder.size(group.marker) != group.marker_bytes:
-        capabilities = replace(capabilities, other_folder=True)
-    if folder and not capabilities.other_folder:
-        group = replace(group, disk="")
-    elif not group.members:
-        group = replace(group, disk=_host(backend.settings.url))
-    return capabilities, group
-
-
-async def _is_sound(group: CompatGroup, folder: SlotFolder | None) -> bool:
-    """Check the group's marker, since one that has been cut short would abort the engine."""
-    return folder is None or await folder.size(group.marker) in (group.marker_bytes, None)
+    """Test a backend in one go, for the doctor. That overwrites its last slot. Raises StepFailed."""
+    engine, founder = backend.engine, founder_of(backend, settings)
+    probe, driver = engine.slot_probe(), engine.driver()
+    if probe is None or driver is None:
+        return await engine.probe_capabilities(groups, founder)
+    survey, turn = await probe.survey(), Turn((engine.info.n_slots or 1) - 1)
+    if survey.capabilities.reason:
+        return survey.capabilities, None
+    try:
+        for group in groups:
+            alike = group.weights.shape == survey.shape and await has_whole_marker(group, folder)
+            if alike and await probe.restores_marker(turn, group):
+                return await placed(backend, survey.capabilities, group, folder)
+        group = await probe.measure(turn, recognition.found_group(survey.shape, f"{founder} trial", groups))
+    except Unreachable:
+        raise
+    except StepFailed as error:
+        return replace(survey.capabilities, reason=str(error)), None
+    finally:
+        with suppress(StepFailed):
+            await driver.erase(turn.slot)
+    return await placed(backend, survey.capabilities, group, folder)
 
 
 def _host(url: str) -> str:

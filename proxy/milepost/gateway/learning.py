@@ -41,6 +41,8 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
             if not (attempt.broken or attempt.reply.failed):
                 timing = Timing(exchange.arrived, attempt.sent, attempt.first_byte, context.clock(), attempt.streamed)
                 usage = usage_of(lease, attempt.reply, timing)
+            elif attempt.reply.first_token is not None:
+                usage = Usage(output=1)  # so a file that was restored for it was not plainly what broke it
     if lease.candidate.read_back and usage.reached and lease.request and lease.request.steer:
         task = asyncio.create_task(_read_back(context, attempt, usage))
         context.reading_back.add(task)

@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 # Keys change when a tokenizer loads, so a request that goes before it finds none of its saved files. That is worth a
 # moment, counted from the start of the load, and no more.
 _WAIT_SECONDS = 0.25
+_ENGINE_WAIT_SECONDS = 3.0  # the engine's own takes a few calls, which are slow only while the machine is busy
 _RETRY_SECONDS = 1.0
 _SAMPLES = [Chat(messages, (), {}) for messages in (SAMPLE, SAMPLE[1:])]  # some templates refuse a system message
 
@@ -54,7 +55,9 @@ class Loader:
     def start(self) -> "asyncio.Task[None]":
         """Returns the task that loads. A new one starts only if the last could not reach the engine."""
         if self._task is None or (self._task.done() and not self.is_final):
-            self._wait_until = asyncio.get_running_loop().time() + _WAIT_SECONDS
+            first_from_engine = self._task is None and self._engine is not None and self._spec in ("auto", "engine")
+            seconds = _ENGINE_WAIT_SECONDS if first_from_engine else _WAIT_SECONDS
+            self._wait_until = asyncio.get_running_loop().time() + seconds
             self._task = asyncio.create_task(self._load())
         return self._task
 

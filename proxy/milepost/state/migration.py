@@ -89,7 +89,17 @@ def from_version_2(name: str, flat: Flat) -> tuple[str, Flat]:
     return name, flat
 
 
-MIGRATIONS = (from_version_1, from_version_2)
+def from_version_3(name: str, flat: Flat) -> tuple[str, Flat]:
+    """Have each backend identified again, since version 3 knew weights only by two answers."""
+    match name:
+        case "Progress":
+            return name, _without(flat, "readapted")
+        case "Stance":
+            return name, flat | {"pending": True}
+    return name, flat
+
+
+MIGRATIONS = (from_version_1, from_version_2, from_version_3)
 
 
 def _without(flat: Flat, *fields: str) -> Flat:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from milepost.core.backend_state import Rate
 from milepost.core.entry import Entry, MemoryType
 from milepost.core.file_sizes import FileSizes
-from milepost.core.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Thinned, Transfer
+from milepost.core.plan import Discard, Inspect, Plan, Probe, Progress, Restore, Save, Scrub, Thinned, Transfer
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, Usage
@@ -25,10 +25,17 @@ from milepost.scheduler.sessions import Session
 from milepost.state import changes
 from milepost.state.overrides import Override
 from milepost.store.backend import StoreBackend
-from milepost.store.changes import CatalogueContents, FilesFrozen, FilesProbed, PressureReported, StoreState
+from milepost.store.changes import (
+    CatalogueContents,
+    FilesFrozen,
+    FilesJudged,
+    FilesProbed,
+    PressureReported,
+    StoreState,
+)
 from milepost.store.limits import Spent
 
-VERSION = 3
+VERSION = 4
 REQUIRED = object()
 
 
@@ -100,7 +107,8 @@ SCHEMA: Mapping[str, Layout] = {
     "Remembered": layout(changes.SessionsState, "threads:sessions", labels=()),
     "Recalled": layout(changes.HistoryState, turns=(), records=(), tally=None, cleared=()),
     "Resumed": layout(changes.LeaseResumed, "claim:lease"),
-    "Tried": layout(FilesProbed, "backend finding:capabilities vault:group", vault=None),
+    "Tried": layout(FilesProbed, "backend finding:capabilities vault:group", vault=None, absorbs=None),
+    "Judged": layout(FilesJudged, synced=(), lost=()),
     "Relieved": layout(PressureReported, "pressure", backend=None),
     "Doubted": layout(FilesFrozen, quiet_until=0.0),
     "Salvaged": layout(CatalogueContents, "vaults:groups files junk:tombstones"),
@@ -148,21 +156,25 @@ SCHEMA: Mapping[str, Layout] = {
     "Plan": layout(Plan, "vault:group", steps=(), drops=(), reserved=0, vault=None, primes=False),
     "Inspect": layout(Inspect, "pause"),
     "Scrub": layout(Scrub, "slot"),
+    "Probe": layout(Probe, "slot"),
     "Discard": layout(Discard, "junk:tombstone", slot=None),
     "Restore": layout(Restore, "slot file"),
     "Save": layout(Save, "slot file", over=None, replaces=()),
     "Progress": layout(Progress, "begun written discarded thinned hashes", restored=None, restore_seconds=0.0,
-                       emptied=False, readapted=False, intruded=False, complete=False),
+                       emptied=False, intruded=False, complete=False),
     "Written": layout(Transfer, "tokens size seconds"),
     "Thinned": layout(Thinned, "before after size written seconds"),
-    "Saved": layout(SlotFile, "name vault:group entry size tokens", trimmable=False, pinned_until=0.0, hash=""),
+    "Saved": layout(SlotFile, "name vault:group entry size tokens", trimmable=False, pinned_until=0.0, hash="",
+                    writer="", synced=True),
     "Junk": layout(Tombstone, "name vault:group size"),
-    "Vault": layout(CompatGroup, "id weights sizes", marker_bytes=0, members=(), disk="", probed=()),
+    "Vault": layout(CompatGroup, "id weights sizes probed:fingerprints",
+                    marker_bytes=0, members=(), disk="", probed=(), resumes=None),
     "Weights": layout(Weights, "shape", answer=(), long_answer=()),
     "Sizes": layout(FileSizes, "base per_token",
                     checkpoint_base=0, checkpoint_per_token=0.0, window=None, scale=1.0, excess=1.0),
     "Finding": layout(Capabilities, "vault:group", instance="", model="", context=None, vault=None, reason=None,
-                      resumes=None, erases=False, adapters=(), max_checkpoints=0, other_folder=False),
+                      resumes=None, erases=False, adapters=(), max_checkpoints=0, other_folder=False,
+                      tail=516, unknown_projector=False, prospects=()),
     "Stance": layout(StoreBackend, "finding:capabilities saving restoring spent",
                      pending=True, measured_at=0.0, restores_work=False, failed_saves=0, back_offs=0,
                      off_until=0.0, off_reason=None, longest_pause=1.0, stalled=False),

@@ -17,7 +17,7 @@ SHORTEST_SLEEP = 1.0  # seconds; llama.cpp's --sleep-idle-seconds can be no less
 @dataclass(slots=True)
 class StoreBackend:
     capabilities: Capabilities = field(default_factory=Capabilities)
-    pending: bool = True  # it has started or changed, and takes no request until it has been probed
+    pending: bool = True  # it has started or changed, and uses no file until its group has been found
     saving: Rate = field(default_factory=Rate)  # thinning included
     restoring: Rate = field(default_factory=Rate)
     measured_at: float = 0.0

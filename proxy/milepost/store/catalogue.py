@@ -24,7 +24,7 @@ from milepost.core.plan import Discard, Plan, Progress, Save
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.retention import Pressure
-from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone
+from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone, marker_name
 from milepost.store.changes import CatalogueContents
 from milepost.store.limits import Spent
 from milepost.store.thinning import with_checkpoints
@@ -105,6 +105,25 @@ class Catalogue:
                 self._indexes.clear()
                 self.revision += 1
 
+    def note_synced(self, names: Iterable[str]) -> None:
+        for name in names:
+            if file := self.files.get(name):
+                self.put(replace(file, synced=True))
+
+    def hand_over(self, old: str, new: CompatGroup) -> None:
+        """Give a group's files, under their present names, to another or to itself once that has been measured.
+
+        A file that was saved before anyone knew where files resume is described as it has turned out to be.
+        """
+        for file in [file for file in self.files.values() if file.group == old]:
+            entry = file.entry
+            if new.resumes != "checkpoints":
+                entry = replace(entry, checkpoints=(), checkpoints_made=0)
+            self.put(replace(file, group=new.id, entry=entry, trimmable=new.resumes == "anywhere"))
+        for tombstone in [tombstone for tombstone in self.tombstones.values() if tombstone.group == old]:
+            if tombstone.name != marker_name(old):
+                self.tombstones[tombstone.name] = replace(tombstone, group=new.id)
+
     def contents(self) -> CatalogueContents:
         return CatalogueContents(
             tuple(self.groups.values()), tuple(self.files.values()), tuple(self.tombstones.values())
@@ -179,7 +198,7 @@ class Catalogue:
         self.tombstones.pop(file.name, None)
         self.drop(each.name for each in replaced)
         size, digest = (thinned or written).size, progress.hashes.get(file.name, "")
-        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest))
+        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=bool(digest)))
 
 
 def _as_long_as(entry: Entry, tokens: int) -> Entry:

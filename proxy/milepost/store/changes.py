@@ -15,6 +15,15 @@ class FilesProbed:
     backend: str
     capabilities: Capabilities
     group: CompatGroup | None = None
+    absorbs: str | None = None  # another group that has proved to be the same, and whose files and engines it takes
+
+
+@value()
+class FilesJudged:
+    """Of the files without a hash, some must have reached their disk by now, and some may never do."""
+
+    synced: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
 
 
 @value()
@@ -52,4 +61,4 @@ class StoreState:
     spent: dict[str, Spent]
 
 
-StoreChange = FilesProbed | PressureReported | FilesFrozen | CatalogueContents | StoreState
+StoreChange = FilesProbed | FilesJudged | PressureReported | FilesFrozen | CatalogueContents | StoreState

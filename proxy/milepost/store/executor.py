@@ -1,13 +1,13 @@
 """Carry out a plan's steps on one backend. A step that fails costs a cache miss at worst."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from milepost.core.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
-from milepost.core.protocols import SlotDriver, SlotFolder, StepFailed, Unreachable
+from milepost.core.protocols import NeverReached, SlotDriver, SlotFolder, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, SlotFile, marker_name
 from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
@@ -22,6 +22,8 @@ class PlanExecutor:
 
     driver: SlotDriver
     folder: SlotFolder | None = None
+    readable: SlotFolder | None = None  # the engine's folder, if Milepost can read it, whether or not it may change it
+    model_has_changed: Callable[[], Awaitable[bool]] | None = None  # on disk, where that can be seen
     capabilities: Capabilities = field(default_factory=Capabilities)
     limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
@@ -31,13 +33,9 @@ class PlanExecutor:
 
     async def run(self, plan: Plan, holds: Callable[[], bool] = lambda: True) -> None:
         """Take the steps for as long as `holds` says that the lease does. After that, others may use the same names."""
-        progress, instance = self.progress, self.capabilities.instance
+        progress = self.progress
         try:
-            # Probes are seconds apart, and new weights must never be given an old file.
-            if plan.touches_files and instance and await self.driver.instance() not in (instance, ""):
-                progress.emptied = True
-            elif (adapters := self.capabilities.adapters) and await self.driver.adapters() != adapters:
-                progress.emptied = progress.readapted = True
+            progress.emptied = await self._has_other_weights(plan)
             for step in plan.steps:
                 if progress.emptied or progress.restored is False:
                     return
@@ -48,6 +46,16 @@ class PlanExecutor:
             progress.complete = not progress.emptied
         except (StepFailed, TimeoutError) as error:
             self.failures.append(("plan", str(error) or type(error).__name__))
+
+    async def _has_other_weights(self, plan: Plan) -> bool:
+        """Ask now, since probes are seconds apart, and new weights must never be given an old file."""
+        instance, adapters = self.capabilities.instance, self.capabilities.adapters
+        if plan.touches_files:
+            if instance and await self.driver.instance() not in (instance, ""):
+                return True
+            if self.model_has_changed and await self.model_has_changed():
+                return True
+        return bool(adapters) and await self.driver.adapters() != adapters
 
     async def _take(self, step: Step) -> None:
         match step:
@@ -70,7 +78,9 @@ class PlanExecutor:
         except asyncio.CancelledError:
             await asyncio.gather(task, return_exceptions=True)
             raise
-        except Unreachable:
+        except Unreachable as error:
+            if isinstance(step, Restore) and not isinstance(error, NeverReached):
+                self.progress.restored = False  # the file may be what killed the engine
             raise
         except StepFailed as error:
             self.failures.append((step.name, str(error)))
@@ -87,11 +97,11 @@ class PlanExecutor:
         self.progress.discarded.append(step.tombstone.name)
 
     async def _restore(self, step: Restore) -> None:
-        file = step.file
+        file, readable = step.file, self.readable
         # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
-        if self.folder and (size := await self.folder.size(file.name)) not in (file.size, None):
+        if readable and (size := await readable.size(file.name)) not in (file.size, None):
             raise StepFailed(f"the file has {size} bytes, not {file.size}")
-        if self.folder and file.hash and await self.folder.hash(file.name, self.capabilities.instance) != file.hash:
+        if readable and file.hash and await readable.hash(file.name, self.capabilities.instance) != file.hash:
             raise StepFailed("the file has changed since it was saved")
         restored = await self.driver.restore(step.slot, file.name)
         if restored.tokens != file.tokens:
@@ -114,13 +124,16 @@ class PlanExecutor:
         written = await self.driver.save(step.slot, file.name)
         if not self._is_as_expected(file, written.tokens):
             raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
-        if self.folder and self.capabilities.resumes == "checkpoints":
+        if self.folder and self.capabilities.resumes is None:  # there was no marker yet to show whose files they are
+            await self.folder.make_private(file.name, like=file.name)
+        if self.folder and self.capabilities.resumes in ("checkpoints", None):
             self.begun.append("thin")
-            keep = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=self.capabilities.context)
+            context, tail = self.capabilities.context, self.capabilities.tail
+            keep = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=context, tail=tail)
             if thinned := await self.folder.thin(file.name, keep):
                 progress.thinned[file.name] = thinned
-        if self.folder:
-            progress.hashes[file.name] = await self.folder.hash(file.name, self.capabilities.instance)
+        if self.readable:
+            progress.hashes[file.name] = await self.readable.hash(file.name, self.capabilities.instance)
         progress.written[file.name] = written
         if self.folder:
             for name in step.replaces:

@@ -40,10 +40,10 @@ class MountedFolder:
 
     async def hash(self, name: str, instance: str) -> str:
         def work() -> str:
-            found = (self.path / name).stat()
             try:
+                found = (self.path / name).stat()
                 return _hash(self.path / name, (instance, found.st_ino, found.st_size, found.st_ctime_ns))
-            except PermissionError:
+            except (PermissionError, FileNotFoundError):
                 return ""
 
         return await self._run(work)
@@ -67,7 +67,7 @@ class MountedFolder:
         def work() -> Thinned | None:
             try:
                 return self.thin_file(self.path / name, keep)
-            except PermissionError:  # the engine runs as another user
+            except (PermissionError, FileNotFoundError):  # the engine runs as another user, or saves elsewhere
                 return None
 
         return await self._run(work)

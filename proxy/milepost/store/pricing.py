@@ -25,9 +25,13 @@ def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidat
 def best_file(view: StoreView, request: RoutingRequest) -> tuple[SlotFile | None, int]:
     """Find the file that spares the most of a prompt, the smaller on a tie, and how many tokens that is."""
     catalogue, group = view.catalogue, view.group.id
+    if view.capabilities.resumes is None:
+        return None, 0
     going = catalogue.being_replaced
     files = [file for file in catalogue.matching(group, request.prompt) if file.name not in going]
     files += [file for file in catalogue.being_written if file.group == group]
+    if request.media and view.capabilities.unknown_projector:
+        files = [file for file in files if file.writer == view.capabilities.instance]
     best, most = None, 0
     for file in files:
         reuse = file.reuse(request.prompt, view.mirror.output_reused)
@@ -46,7 +50,6 @@ class _Pricer:
         self._file, self._reuse = best_file(view, request)
         self._backing = cache(lambda entry: view.catalogue.backing(view.group.id, entry))
         self._draft = cache(self._worth_saving)
-        self._saves_freely = view.saves_freely
 
     def price(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
@@ -79,7 +82,7 @@ class _Pricer:
             replace(loss, tokens=min(int(self._to_recover(loss.entry, drafts.get(loss.entry))), loss.tokens))
             for loss in candidate.losses
         )
-        candidate.system_prefill, candidate.backed = 0, self._saves_freely
+        candidate.system_prefill = 0
         return candidate
 
     def _worth_saving(self, held: Entry) -> SlotFile | None:

@@ -2,25 +2,34 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from milepost.core.backend_state import BackendState
-from milepost.core.plan import Inspect, Plan, Progress, Scrub
+from milepost.core.plan import Inspect, Plan, Probe, Progress, Scrub
 from milepost.core.protocols import Outlook, has_slots
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
-from milepost.core.slot_files import Capabilities, CompatGroup, Tombstone
+from milepost.core.slot_files import CompatGroup, SlotFile, Tombstone, Weights
 from milepost.store.backend import SHORTEST_SLEEP, StoreBackend
 from milepost.store.catalogue import Catalogue
-from milepost.store.changes import CatalogueContents, FilesFrozen, FilesProbed, PressureReported, StoreState
+from milepost.store.changes import (
+    CatalogueContents,
+    FilesFrozen,
+    FilesJudged,
+    FilesProbed,
+    PressureReported,
+    StoreState,
+)
 from milepost.store.limits import Spent, StoreLimits, WriteLimit
 from milepost.store.planner import plan_request
 from milepost.store.pricing import priced_candidates
-from milepost.store.view import StoreView
+from milepost.store.recognition import best_gain
+from milepost.store.view import SHORTEST_GAIN, StoreView
 
 FAILED_SAVES = 3  # in a row, before the store gives up on a backend for a while
 MOST_NOTICES = 64
+MAX_SUSPECTS = 64
 INTRUDER = "a slot did not hold what Milepost left there, and was not saved; is another client using the engine?"
 
 
@@ -36,6 +45,7 @@ class CheckpointStore:
     adrift: bool = False  # this replica cannot hear the others
     quiet_until: float = 0.0
     notices: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=MOST_NOTICES))  # backend, warning
+    suspects: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=MAX_SUSPECTS))  # names and sizes
 
     @property
     def other_folders(self) -> set[str]:
@@ -55,9 +65,14 @@ class CheckpointStore:
     def candidates(self, backend: BackendState, request: RoutingRequest, outlook: Outlook) -> list[Candidate]:
         view = self.view(backend, outlook)
         found = priced_candidates(view, request) if view else backend.mirror.match(request)
-        if self.is_pending(backend.name):
-            for candidate in found:
-                candidate.waits_for = "probe"
+        if self.is_pending(backend.name) and self._needs_group_first(backend):
+            return [Candidate(waits_for="probe")]
+        if prospects := self._prospects(backend.name, outlook.now):
+            gain, probe_tokens = best_gain(self.catalogue, prospects, request.prompt)
+            without_waiting = max((candidate.reuse * (1 - candidate.risk) for candidate in found), default=0)
+            if gain > without_waiting + SHORTEST_GAIN:
+                seconds = probe_tokens / (backend.prefill_rate or outlook.usual_prefill_rate)
+                return [Candidate(gain + probe_tokens, file_seconds=seconds, waits_for="probe")]
         return found
 
     def plan(self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook) -> Plan | None:
@@ -69,9 +84,12 @@ class CheckpointStore:
 
     def apply(self, change: object, backends: Mapping[str, BackendState], now: float) -> int:
         match change:
-            case FilesProbed(name, capabilities, group):
-                self._probed(name, capabilities, group)
+            case FilesProbed(name):
+                self._probed(change)
                 self._calibrate(backends.get(name))
+            case FilesJudged(synced, lost):
+                self.catalogue.note_synced(synced)
+                self.catalogue.drop(lost)
             case PressureReported(pressure, None):
                 return self.catalogue.relieve(pressure, now)
             case PressureReported(pressure, str(name)) if name in self.backends:
@@ -95,8 +113,17 @@ class CheckpointStore:
         return StoreState(catalogue.contents(), plans, deepcopy(self.backends), self.quiet_until, spent)
 
     def is_pending(self, name: str) -> bool:
-        """Tell whether a backend must be probed before it takes a request. No probe runs while Redis is away."""
+        """Tell whether a backend has started or changed, and its group is yet to be found. Not while Redis is away."""
         return name in self.backends and self.backends[name].pending and not self.adrift
+
+    def has_unsaved(self, state: BackendState) -> bool:
+        """Tell whether an idle slot holds a conversation that no file would bring back."""
+        known = self.backends.get(state.name)
+        if known is None or not has_slots(state.mirror):
+            return False
+        group = known.capabilities.group or ""
+        held = [entry for _, entry in state.mirror.idle() if entry]
+        return any(entry.length - self.catalogue.backing(group, entry)[1] > SHORTEST_GAIN for entry in held)
 
     def allowance(self, backend: StoreBackend, now: float) -> tuple[float, float]:
         """Give the bytes that a backend may still write, and how many times over a save must repay its cost."""
@@ -114,21 +141,57 @@ class CheckpointStore:
         self.catalogue = Catalogue(revision=self.catalogue.revision + 1)
         self.backends.clear()
 
-    def _probed(self, name: str, capabilities: Capabilities, group: CompatGroup | None) -> None:
+    def _needs_group_first(self, state: BackendState) -> bool:
+        """Tell whether a request must wait the moment that it takes to find a group, for which nothing is computed.
+
+        It could overwrite a conversation that cannot be saved until then. And where there are adapters, a slot that is
+        filled before their scales have been read could be saved under the wrong ones.
+        """
+        has_adapters = bool(self.backends[state.name].capabilities.adapters)
+        return has_adapters or self.has_unsaved(state)
+
+    def _prospects(self, name: str, now: float) -> Sequence[tuple[str, int]]:
+        """List the groups whose files a backend may be able to use once it has been probed further."""
+        backend = self.backends.get(name)
+        if backend is None or self.adrift or now < backend.off_until:
+            return ()
+        if backend.pending:
+            return [(group, 0) for group in self.catalogue.groups]
+        return backend.capabilities.prospects
+
+    def _probed(self, probed: FilesProbed) -> None:
+        name, capabilities, group = probed.backend, probed.capabilities, probed.group
         backend = self.backends.get(name, StoreBackend())
-        if backend.capabilities.group != capabilities.group:
+        if backend.capabilities.group not in (capabilities.group, probed.absorbs):
             backend = StoreBackend(spent=backend.spent)
         if backend.capabilities.instance != capabilities.instance:
             backend.longest_pause = SHORTEST_SLEEP
         backend.capabilities = capabilities
-        backend.pending = group is not None and capabilities.resumes is None  # as version 1 stored it
-        backend.restores_work |= capabilities.erases  # its probe has restored a file
+        backend.pending = False
+        backend.restores_work |= capabilities.erases and capabilities.resumes is not None  # a probe restored a file
         self.backends[name] = backend
         if group:
             known = self.catalogue.groups.get(group.id, group)
             self.catalogue.groups[group.id] = replace(group, members=tuple(dict.fromkeys([*known.members, name])))
+            if group.marker_bytes:  # it may have been retired, and measured again
+                self.catalogue.tombstones.pop(group.marker, None)
+            if group.resumes and known.resumes is None:
+                self.catalogue.hand_over(group.id, group)
+            if absorbed := self.catalogue.groups.get(probed.absorbs or ""):
+                self._absorb(absorbed, self.catalogue.groups[group.id])
         self.catalogue.revision += 1
         self._retire_groups()
+
+    def _absorb(self, old: CompatGroup, new: CompatGroup) -> None:
+        """Move a group's files and engines to one that is the same. Nothing is then left to recognise the old by."""
+        groups = self.catalogue.groups
+        self.catalogue.hand_over(old.id, new)
+        groups[new.id] = replace(new, members=tuple(dict.fromkeys([*new.members, *old.members])))
+        marker_bytes = old.marker_bytes or new.marker_bytes  # a probe may have begun to write it
+        groups[old.id] = replace(old, weights=Weights(old.weights.shape), fingerprints=(), marker_bytes=marker_bytes)
+        for backend in self.backends.values():
+            if backend.capabilities.group == old.id:
+                backend.capabilities = replace(backend.capabilities, group=new.id, resumes=new.resumes)
 
     def begin(self, lease: Lease, plan: Plan) -> None:
         """Reserve what a plan needs."""
@@ -150,8 +213,10 @@ class CheckpointStore:
         for step in plan.steps if progress.complete else ():
             if isinstance(step, Inspect):
                 backend.longest_pause = max(backend.longest_pause, step.pause)
-        if progress.readapted:
-            backend.capabilities = replace(backend.capabilities, resumes=None)
+        for step in plan.steps:
+            if isinstance(step, Probe) and has_slots(state.mirror):
+                state.mirror.scrub(step.slot)  # for what a task does to the other slots
+                state.mirror.load(step.slot, None)
         if progress.intruded:
             self.notices.append((state.name, INTRUDER))
         self._calibrate(state)
@@ -161,7 +226,10 @@ class CheckpointStore:
         name, expected, cached = lease.candidate.backend, lease.candidate.reuse, usage.reported_cached
         if backend := self.backends.get(name):
             backend.age(now)
-        if backend and lease.progress and lease.progress.restored and cached is not None:
+        plan, restored = lease.candidate.plan, lease.progress is not None and lease.progress.restored
+        if restored and plan and plan.restore and not usage.reached:
+            self._suspect(plan.restore.file, output_began=usage.output > 0)
+        if backend and restored and cached is not None:
             if cached >= expected // 2:
                 backend.restores_work = True
             elif not backend.restores_work and expected > 2 * request.tolerance:
@@ -170,6 +238,17 @@ class CheckpointStore:
             for file in self.catalogue.chain(group, request.prompt)[-1:]:
                 if file.entry.last_message_hash in request.message_hashes[:-1]:
                     self.catalogue.touch(file, request.last_message_hash, now)
+
+    def _suspect(self, file: SlotFile, output_began: bool) -> None:
+        """Drop a file whose request broke off, since it may be what killed the engine.
+
+        A state from which output was computed gets a second chance. If the engine lives, nothing is lost: the slot
+        still holds the conversation, and is saved again.
+        """
+        if output_began and (file.name, file.size) not in self.suspects:
+            self.suspects.append((file.name, file.size))
+        else:
+            self.catalogue.drop([file.name])
 
     def _write_limit(self, backend: StoreBackend) -> tuple[WriteLimit | None, Spent]:
         if self.limits.writes is not None:
@@ -220,7 +299,7 @@ class CheckpointStore:
         for group in [group for group in catalogue.groups.values() if group.id not in wanted]:
             if group.marker_bytes:
                 catalogue.tombstones[group.marker] = Tombstone(group.marker, group.id, group.marker_bytes)
-                catalogue.groups[group.id] = replace(group, marker_bytes=0)
+                catalogue.groups[group.id] = replace(group, marker_bytes=0, resumes=None)
             elif all(each.blank for each in catalogue.tombstones.values() if each.group == group.id):
                 left = catalogue.tombstones.items()
                 catalogue.tombstones = {name: each for name, each in left if each.group != group.id}

@@ -6,27 +6,28 @@ from itertools import pairwise
 
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint, thin
-from milepost.core.slot_files import SlotFile
+from milepost.core.slot_files import USUAL_TAIL, SlotFile
 from milepost.store.limits import StoreLimits
 from milepost.store.tree import FileTree
 
-TAIL_DISTANCES = (516, 1028, 2048)  # from a prompt's end, by llama.cpp's usual --ubatch-size and --batch-size
 
-
-def kept_checkpoints(positions: Sequence[int], entry: Entry, limits: StoreLimits, context: int | None) -> list[int]:
+def kept_checkpoints(
+    positions: Sequence[int], entry: Entry, limits: StoreLimits, context: int | None, tail: int = USUAL_TAIL
+) -> list[int]:
     """Choose among the checkpoints in one file, whose positions are the engine's own, ascending.
 
     The last two are pinned, since the next turn resumes from the one before the last wherever a template rewrites the
     start of the output. So is the last within the system prompt, from which new conversations start. One before that is
-    worth its place only if it lies well before, as after the tools.
+    worth its place only if it lies well before, as after the tools. The engine takes one `tail` tokens before
+    the end of each prompt.
     """
     system_end = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.system_end), default=0)
     pins = {system_end, *positions[-2:]}
     chain = [
         # Resuming drops all later checkpoints, so the deepest is always the most recently used.
-        Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at in TAIL_DISTANCES)
+        Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at == tail)
         for at in positions
-        if not system_end - TAIL_DISTANCES[0] <= at < system_end
+        if not system_end - tail <= at < system_end
     ]
     widest_gap = max((later.position - earlier.position for earlier, later in pairwise(chain)), default=0)
     chain[1:] = [each for each in chain[1:] if limits.tail or each.pinned or not each.tail]

@@ -53,16 +53,10 @@ class StoreView:
         """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
         return bool(self.capabilities.adapters) or older_builds.scrubs_before_restore(self.capabilities)
 
-    @property
-    def saves_freely(self) -> bool:
-        """Tell whether every slot that repays its save gets one. Otherwise what is pushed out may be lost."""
-        _, scarcity = self.store.allowance(self.backend, self.outlook.now)
-        return scarcity <= 1 and self.limits.capacity > 0 and not self.store.paused
-
     def draft(self, held: Entry) -> SlotFile | None:
         """Describe the file that saving an idle slot would give. None if no later turn could use it."""
         capabilities, entry = self.capabilities, held
-        if capabilities.resumes != "checkpoints":
+        if capabilities.resumes in ("anywhere", "end"):
             entry = replace(held, checkpoints=(), checkpoints_made=0)
         if capabilities.resumes == "end" and not capabilities.erases:  # Strata's also holds its deepest checkpoint
             if not any(each.position == held.prompt.last_message_end for each in held.checkpoints):
@@ -72,7 +66,8 @@ class StoreView:
             return None
         n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
         size = self.group.sizes.at_most(longest(held), n_checkpoints)
-        return SlotFile("", self.group.id, entry, size, held.length, trimmable=capabilities.resumes == "anywhere")
+        trimmable = capabilities.resumes == "anywhere"
+        return SlotFile("", self.group.id, entry, size, held.length, trimmable, writer=capabilities.instance)
 
     def save_seconds(self, draft: SlotFile) -> float:
         """Price a save by the list that the slot has now. It holds up every running request too."""

@@ -41,10 +41,10 @@ class LlamaDriver(SlotRoutes):
     async def scrub(self, slot: int) -> None:
         await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": self._lora} if self._lora else {}))
 
-    async def complete(self, slot: int | None, ids: Sequence[int], **options: Any) -> Mapping[str, Any]:
-        """Prefill token ids, and by default generate nothing. The answer names the slot."""
-        body = {"prompt": list(ids), "n_predict": 0, "response_fields": FIELDS, **options}
-        answer = await self.call("/completion", body if slot is None else {**body, "id_slot": slot})
+    async def complete(self, slot: int, ids: Sequence[int], **options: Any) -> Mapping[str, Any]:
+        """Prefill token ids, and by default generate nothing."""
+        body = {"prompt": list(ids), "id_slot": slot, "n_predict": 0, "response_fields": FIELDS, **options}
+        answer = await self.call("/completion", body)
         if whole_number(answer.fields, "id_slot") is None:
             raise StepFailed(f"/completion gave {answer.status} and no result")
         return answer.fields

@@ -8,6 +8,8 @@ from itertools import product
 from pathlib import Path
 from urllib.parse import urlencode
 
+from yarl import URL
+
 from milepost.config import MIB
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
@@ -17,17 +19,17 @@ from milepost.core.plan import Thinned
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror
 from milepost.core.request import Candidate, RoutingRequest
-from milepost.core.slot_files import CompatGroup, Probed
+from milepost.core.slot_files import Capabilities
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import NotLoaded
 from milepost.engines.llamacpp import isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.launch import LlamaLauncher
-from milepost.engines.llamacpp.probe import probe_slot_files
+from milepost.engines.llamacpp.probe import LlamaProbe
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, SIMILARITY, SlotRules, may_name_slot
+from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, SIMILARITY, SlotRules, may_name_slot
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
@@ -249,14 +251,14 @@ class LlamaCpp(Engine):
     def driver(self, fields: Fields | None = None, dialect: str = "") -> LlamaDriver:
         return LlamaDriver(self.client, native_fields(fields or {}, dialect).get("lora"))
 
-    async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
-        own_first = sorted(groups, key=lambda group: self.settings.name not in group.members)
-        found, group = await probe_slot_files(
-            self.driver(), self.info, own_first, founder=founder, command=self._command
-        )
-        if found.resumes == "checkpoints":
-            found = replace(found, max_checkpoints=self.options.ctx_checkpoints)
-        return found, group
+    def slot_probe(self) -> LlamaProbe:
+        options, url = self.options, URL(self.settings.url)
+        address = url.host or "", url.port or 0
+        if self.settings.part:
+            address = router.address(self.info.cards[0], address[0]) if self.info.cards else ("", 0)
+        tail = min(options.batch_size, options.ubatch_size + LAST_TOKENS)
+        flags = Capabilities(max_checkpoints=options.ctx_checkpoints, tail=tail)
+        return LlamaProbe(self.driver(), self.info, address, flags)
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
         return slot_file.thin(path, keep)

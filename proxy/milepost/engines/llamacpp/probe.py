@@ -1,159 +1,201 @@
-"""Test what a llama.cpp server's slot files can do, since its version does not say.
+"""Try out what a llama.cpp server's slot files can do, since its version does not say, and fingerprint its answers.
 
-The test overwrites one slot with a few prompts. It never repeats a prompt with the cache on, which would abort
-an older build on a hybrid model.
-
-Every restart and model swap makes a new process, and the whole test prefills about 1,100 tokens. So the long prompt
-is left out for a *set-up* that has passed before: the same command line, model file and build, and the same answer to
-the short prompt to the last bit. That answer shows RoPE settings from the environment, which a command line does not.
+A request that arrives waits for the step in progress, so steps are short: the first is one token, and a longer one is
+taken only once a shorter one has shown that it will be quick. No step repeats a prompt with the cache on, which would
+abort an older build on a hybrid model.
 """
 
 import asyncio
-import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from milepost.core.file_sizes import FileSizes
 from milepost.core.protocols import StepFailed, Unreachable
-from milepost.core.slot_files import (
-    Capabilities,
-    CompatGroup,
-    Likeliest,
-    Probed,
-    Resumes,
-    Weights,
-    group_id,
-    marker_name,
-)
+from milepost.core.slot_files import Capabilities, CompatGroup, Likeliest, Resumes, Weights
 from milepost.engines.base import BackendInfo, whole_number
 from milepost.engines.llamacpp.driver import LlamaDriver
+from milepost.engines.llamacpp.model_files import PROGRAM, Installation, read_installation
 from milepost.engines.llamacpp.rules import LAST_TOKENS
+from milepost.engines.local_process import find_process
+from milepost.engines.slot_probe import GaveWay, Survey, TooSlow, Turn
+from milepost.engines.weights import fingerprint
 
-MARKER = [*range(100, 220, 10)]  # ids that every vocabulary has
-LONGER = [*MARKER, *range(220, 252)]
-BRANCH_AT = 10  # past the marker's one checkpoint, and short of its end
-LONG = [100 + index // 8 for index in range(1024)]  # a RoPE base 1% off turns some angles by 0.4 over it
+MAX_STEP_SECONDS = 0.5
+SHORT = [*range(100, 220, 10)]  # ids that every vocabulary has
+LONG = [100 + index // 8 for index in range(1024)]  # far enough for RoPE settings and windows to show
+MEASURED = (1, 2, LAST_TOKENS + 1, LAST_TOKENS + 2)  # lengths of prompts; only the last two get a checkpoint
+BRANCH_AT = 4  # past the marker's one checkpoint, and short of its end
+CHUNK = 128  # tokens in a step. It is part of the fingerprint, since the size of a batch changes the rounding
 LIKELIEST = 4
-MOST_SETUPS = 32  # on record for a group
 WHOLE_TEXT = 'root ::= "a"'  # the engine gives no probabilities with half a character; they are from before sampling
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
 
 
-async def probe_slot_files(
-    driver: LlamaDriver, info: BackendInfo, groups: Sequence[CompatGroup], *, founder: str, command: Sequence[str]
-) -> Probed:
-    """Find a server's group and what its files can do. `command` is how it was started, or empty if that is unknown."""
-    found = Capabilities(info.instance, info.model, info.context)
-    if not await driver.can_save():
-        return replace(found, reason=NO_SAVE_PATH), None
-    adapters = await driver.adapters()
-    # The slot is the engine's choice, so that what it held goes to the prompt cache.
-    slot, answer = await _answer(driver, None, MARKER)
-    setup = await asyncio.to_thread(_setup, command, info, answer) if command and not adapters else None
-    for known in groups:
-        if setup in known.probed and (resumes := await _recheck(driver, slot, known)):
-            return replace(found, group=known.id, resumes=resumes, erases=True), known
-    all_on = {"lora": [{"id": index, "scale": 1.0} for index in range(len(adapters))]} if adapters else {}
-    long = LONG[: (info.context or len(LONG)) - LIKELIEST]
-    _, long_answer = await _answer(driver, slot, long, **all_on)
-    weights = Weights(repr([card.get("meta") for card in info.cards]), answer, long_answer)
-    group = await _join(driver, slot, weights, groups)
-    if group is None:
-        group = CompatGroup(group_id(weights, founder, {each.id for each in groups}), weights, FileSizes(0, 0))
-    elif not group.weights.long_answer:
-        group = replace(group, weights=weights)
-    try:
-        group = await _measure(driver, slot, group)
-        resumes = await _resumes(driver, slot, group.marker)
-    except Unreachable:
-        raise
-    except StepFailed as error:
-        return replace(found, reason=f"a trial save failed ({error}); is its --slot-save-path writable?"), None
-    await driver.erase(slot)
-    if setup and setup not in group.probed:
-        group = replace(group, probed=(setup, *group.probed)[:MOST_SETUPS])
-    return replace(found, group=group.id, resumes=resumes, erases=True, adapters=adapters), group
+class LlamaProbe:
+    """The `SlotProbe` of one llama-server, which listens at `address`. `flags` has what its flags say of its files."""
 
+    def __init__(self, driver: LlamaDriver, info: BackendInfo, address: tuple[str, int], flags: Capabilities) -> None:
+        self._driver = driver
+        self._info = info
+        self._address = address
+        self._flags = flags
+        self._adapters: tuple[float, ...] = ()
+        self._sizes: list[int] = []  # of the files of MEASURED, so far
+        self._samples = Weights(_shape(info))
+        self._answers: list[Likeliest] = []  # to each chunk of the vocabulary, so far
+        self._longest_step = 0  # tokens
+        self._quick_step = 1  # the most tokens that are known to take no more than MAX_STEP_SECONDS
 
-def _setup(command: Sequence[str], info: BackendInfo, answer: Likeliest) -> str:
-    """Give a set-up's digest. It blocks, to find when the model's file was written, if that is on this machine."""
-    written = None
-    with suppress(OSError, ValueError):
-        written = Path(str(info.props.get("model_path"))).stat().st_mtime_ns
-    return hashlib.sha256(repr((list(command), info.model, written, answer)).encode()).hexdigest()[:32]
+    async def survey(self, adapters: tuple[float, ...] | None = None) -> Survey:
+        info = self._info
+        found = replace(self._flags, instance=info.instance, model=info.model, context=info.context)
+        files, slot_folder, projector_seen = await asyncio.to_thread(self._installation)
+        if adapters is None:
+            if not await self._driver.can_save():
+                return Survey(replace(found, reason=NO_SAVE_PATH))
+            adapters = await self._driver.adapters()
+        self._adapters = adapters
+        if files and adapters:
+            files = replace(files, settings=(*files.settings, adapters))
+        modalities = info.props.get("modalities")
+        has_projector = isinstance(modalities, dict) and any(modalities.values())
+        projector_known = projector_seen and files is not None and files.loaded
+        found = replace(found, erases=True, adapters=adapters, unknown_projector=has_projector and not projector_known)
+        return Survey(found, _shape(info), files, slot_folder, str(info.props.get("build_info")))
 
+    async def measure(self, turn: Turn, group: CompatGroup) -> CompatGroup:
+        del self._sizes[len(MEASURED) - 1 :]  # the last file is the marker, and is written with its trial
+        for length in MEASURED[len(self._sizes) :]:
+            await self._answer(turn, SHORT[:length])
+            self._sizes.append(await self._save(turn.slot, group.marker, length))
+        await self._driver.restore(turn.slot, group.marker)
+        branched = await self._complete(turn, [*SHORT[:BRANCH_AT], 7], cache_prompt=True)
+        resumes = _resumes(whole_number(branched, "timings", "cache_n"))
+        sizes = replace(_file_sizes(self._sizes), window=group.sizes.window)
+        return replace(group, sizes=sizes, marker_bytes=self._sizes[-1], resumes=resumes)
 
-async def _recheck(driver: LlamaDriver, slot: int, group: CompatGroup) -> Resumes | None:
-    """Check that the engine reads and writes a group's marker as it is on record. None calls for the whole test."""
-    if await _join(driver, slot, group.weights, [group]) is None:
-        return None
-    try:
-        await driver.complete(slot, MARKER, cache_prompt=False)
-        if (await driver.save(slot, group.marker)).size != group.marker_bytes:
+    async def restores_marker(self, turn: Turn, group: CompatGroup) -> bool:
+        try:
+            return (await self._driver.restore(turn.slot, group.marker)).size == group.marker_bytes
+        except Unreachable:
+            raise
+        except StepFailed:
+            return False
+
+    async def sample_answers(self, turn: Turn, like: Weights) -> Weights:
+        if not self._samples.answer:
+            self._samples = replace(self._samples, answer=await self._answer(turn, SHORT))
+        alike_so_far = replace(like, long_answer=()).match(self._samples)
+        if like.long_answer and alike_so_far and not self._samples.long_answer:
+            long_answer = await self._answer(turn, self._long_prompt(), **self._all_adapters())
+            self._samples = replace(self._samples, long_answer=long_answer)
+        return self._samples
+
+    async def read_vocabulary(self, turn: Turn) -> str | None:
+        """Every bit of each answer counts, since one changed embedding moves a chunk's probabilities very little."""
+        start = len(self._answers) * CHUNK
+        if start < self._vocabulary:
+            chunk = range(start, min(start + CHUNK, self._vocabulary))
+            self._answers.append(await self._answer(turn, chunk, **self._all_adapters()))
             return None
-        resumes = await _resumes(driver, slot, group.marker)
-    except Unreachable:
-        raise
-    except StepFailed:
-        return None
-    await driver.erase(slot)
-    return resumes
+        long, long_answers = self._long_prompt(), []
+        for start in range(0, len(long), CHUNK):
+            options = {"cache_prompt": start > 0, **self._all_adapters()}
+            long_answers.append(await self._answer(turn, long[: start + CHUNK], cached=start, **options))
+        return fingerprint("answers", self._answers, long_answers, self._adapters)
 
+    def tokens_to_measure(self) -> int:
+        return sum(MEASURED) + BRANCH_AT
 
-async def _join(driver: LlamaDriver, slot: int, weights: Weights, groups: Sequence[CompatGroup]) -> CompatGroup | None:
-    """Find the group whose marker file this engine can reach and restore."""
-    for group in groups:
-        if group.marker_bytes and group.weights.match(weights):
-            try:
-                if (await driver.restore(slot, group.marker)).tokens == len(MARKER):
-                    return group
-            except Unreachable:
-                raise
-            except StepFailed:
-                continue
-    return None
+    def tokens_to_sample(self, like: Weights) -> int:
+        if like.long_answer:
+            return len(SHORT) + len(LONG)
+        return len(SHORT)
 
+    def tokens_of_vocabulary_left(self) -> int:
+        return max(self._vocabulary - len(self._answers) * CHUNK, 0) + len(LONG)
 
-async def _measure(driver: LlamaDriver, slot: int, group: CompatGroup) -> CompatGroup:
-    """Measure the bytes of a token and of a checkpoint. The last file stays, as the group's marker.
+    @property
+    def _vocabulary(self) -> int:
+        return max((whole_number(card, "meta", "n_vocab") or 0 for card in self._info.cards), default=0)
 
-    Prompts of up to LAST_TOKENS get no checkpoint, and the longer two get one each.
-    """
-    prompts, sizes = (MARKER[:1], MARKER[:LAST_TOKENS], LONGER, MARKER), []
-    for ids in prompts:
-        await driver.complete(slot, ids, cache_prompt=False)
-        saved = await driver.save(slot, marker_name(group.id))
-        if saved.tokens != len(ids):
+    def _installation(self) -> Installation:
+        process = find_process(PROGRAM, *self._address)
+        if process is None:
+            return Installation()
+        return read_installation(process, str(self._info.props.get("model_path")), self._info.context)
+
+    def _long_prompt(self) -> list[int]:
+        return LONG[: (self._info.context or len(LONG)) - LIKELIEST]
+
+    def _all_adapters(self) -> dict[str, Any]:
+        if not self._adapters:
+            return {}
+        return {"lora": [{"id": index, "scale": 1.0} for index in range(len(self._adapters))]}
+
+    async def _save(self, slot: int, name: str, tokens: int) -> int:
+        try:
+            saved = await self._driver.save(slot, name)
+        except Unreachable:
+            raise
+        except StepFailed as error:
+            raise StepFailed(f"a trial save failed ({error}); is its --slot-save-path writable?") from None
+        if saved.tokens != tokens:
             raise StepFailed("the slot did not hold the trial prompt")
-        sizes.append(saved.size)
-    per_token = (sizes[1] - sizes[0]) / (LAST_TOKENS - 1)
+        return saved.size
+
+    async def _answer(self, turn: Turn, ids: Sequence[int], **options: Any) -> Likeliest:
+        """Return a prompt's likeliest next tokens."""
+        asking: dict[str, Any] = {"n_predict": 1, "n_probs": LIKELIEST, "temperature": 0, "grammar": WHOLE_TEXT}
+        options.setdefault("cache_prompt", False)
+        answer = await self._complete(turn, ids, **asking, **options)
+        try:
+            likeliest = answer["completion_probabilities"][0]["top_logprobs"][:LIKELIEST]
+            return tuple((int(token["id"]), float(token["logprob"])) for token in likeliest)
+        except (LookupError, TypeError, ValueError):
+            raise StepFailed("/completion gave no probabilities, so its weights cannot be told from others") from None
+
+    async def _complete(self, turn: Turn, ids: Sequence[int], cached: int = 0, **options: Any) -> Mapping[str, Any]:
+        """Take a step, if it will be quick. Where that is not known yet, ever longer prompts are timed first."""
+        tokens = len(ids) - cached
+        while not turn.urgent and tokens > self._quick_step:
+            if self._quick_step < 2 * self._longest_step:
+                self._longest_step = 0  # the engine may only have been held up, so a later turn times it again
+                raise TooSlow
+            await self._step(turn, LONG[: self._quick_step], self._quick_step, cache_prompt=False)
+        return await self._step(turn, ids, tokens, **options)
+
+    async def _step(self, turn: Turn, ids: Sequence[int], tokens: int, **options: Any) -> Mapping[str, Any]:
+        if not turn.urgent and turn.is_wanted():
+            raise GaveWay
+        answer = await self._driver.complete(turn.slot, ids, **options)
+        self._longest_step = max(self._longest_step, tokens)
+        timings = answer.get("timings")
+        if isinstance(timings, dict) and isinstance(milliseconds := timings.get("prompt_ms"), int | float):
+            seconds = max(milliseconds, 1) / 1000
+            self._quick_step = max(self._quick_step, int(tokens * MAX_STEP_SECONDS / seconds))
+        return answer
+
+
+def _shape(info: BackendInfo) -> str:
+    return repr([card.get("meta") for card in info.cards])
+
+
+def _file_sizes(sizes: Sequence[int]) -> FileSizes:
+    """Work out the bytes of a token and of a checkpoint, from the sizes of the files of MEASURED."""
+    per_token = sizes[1] - sizes[0]
     base = sizes[0] - per_token
-    far, near = (size - base - per_token * len(ids) for size, ids in zip(sizes[2:], prompts[2:], strict=True))
-    growth = max(far - near, 0) / (len(LONGER) - len(MARKER))
-    checkpoint_base = max(round(near - growth * (len(MARKER) - LAST_TOKENS)), 0)
-    measured = FileSizes(round(base), per_token, checkpoint_base, growth, window=group.sizes.window)
-    return replace(group, sizes=measured, marker_bytes=sizes[-1])
+    first_checkpoint = sizes[2] - base - per_token * MEASURED[2]  # after one token
+    second_checkpoint = sizes[3] - base - per_token * MEASURED[3]  # after two
+    growth = max(second_checkpoint - first_checkpoint, 0)
+    return FileSizes(base, per_token, max(first_checkpoint - growth, 0), growth)
 
 
-async def _resumes(driver: LlamaDriver, slot: int, marker: str) -> Resumes:
-    """Restore the marker and branch from it, to see how much of a file the engine can use."""
-    await driver.restore(slot, marker)
-    answer = await driver.complete(slot, [*MARKER[:BRANCH_AT], 7], cache_prompt=True)
-    cached = whole_number(answer, "timings", "cache_n")
+def _resumes(cached: int | None) -> Resumes:
+    """Say where files resume, from how much of the marker served a branch."""
     if cached == BRANCH_AT:
         return "anywhere"
-    return "checkpoints" if cached else "end"
-
-
-async def _answer(driver: LlamaDriver, slot: int | None, ids: Sequence[int], **options: Any) -> tuple[int, Likeliest]:
-    """Give the slot that a prompt ran in, and its likeliest next tokens."""
-    options |= {"cache_prompt": False, "n_predict": 1, "n_probs": LIKELIEST, "temperature": 0, "grammar": WHOLE_TEXT}
-    answer = await driver.complete(slot, ids, **options)
-    try:
-        tops = answer["completion_probabilities"][0]["top_logprobs"]
-        return answer["id_slot"], tuple((int(each["id"]), float(each["logprob"])) for each in tops[:LIKELIEST])
-    except (LookupError, TypeError, ValueError):
-        raise StepFailed("/completion gave no probabilities, so its weights cannot be told from others") from None
+    if cached:
+        return "checkpoints"
+    return "end"

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from milepost.engines.base import BackendInfo, Card, whole_number
+from milepost.engines.local_process import own_addresses
 
 IN_MEMORY = ("loaded", "sleeping")
 DEFAULTS = {"cache_ram": 8192, "slot_prompt_similarity": 0.1}  # of the flags that are otherwise guessed
@@ -39,6 +40,16 @@ def command_line(card: Card) -> list[str]:
     listed = _status(card).get("args")
     arguments = [str(each) for each in listed] if isinstance(listed, list) else []
     return [each for before, each in pairwise(["", *arguments]) if "--port" not in (before, each)]
+
+
+def address(card: Card, router_host: str) -> tuple[str, int]:
+    """Return where a model's own process listens, or nothing if the router is on another machine."""
+    listed = _status(card).get("args")
+    following = dict(pairwise(map(str, listed))) if isinstance(listed, list) else {}
+    port = following.get("--port", "")
+    if not port.isdecimal() or not own_addresses(router_host):
+        return "", 0
+    return following.get("--host", ""), int(port)
 
 
 def options_in(arguments: Sequence[str]) -> dict[str, Any]:

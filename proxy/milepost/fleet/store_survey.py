@@ -1,0 +1,56 @@
+"""What this replica knows of one backend's present process: its survey, its trials so far, and its files' contents."""
+
+import asyncio
+from dataclasses import replace
+
+from milepost.core.slot_files import Capabilities
+from milepost.engines.base import Engine
+from milepost.engines.slot_probe import SlotProbe, Survey
+from milepost.store.recognition import is_same_process
+
+
+class Subject:
+    """One process with one set of weights. When either changes, `resurvey` gives a new subject."""
+
+    def __init__(self, survey: Survey, probe: SlotProbe | None = None, *, continues: bool = False) -> None:
+        self.survey = survey
+        self.probe = probe  # None for an engine that needs no trials
+        self.continues = continues  # if the catalogue knows this process, it still holds the weights that it did
+        self.tried: set[str] = set()  # groups that it has been compared with
+        self.too_slow: set[str] = set()  # stages
+        self._contents: asyncio.Task[str | None] | None = None
+
+    async def resurvey(self, engine: Engine, before: Capabilities) -> "Subject":
+        """Look at the engine again. `before` is what the catalogue has on the backend."""
+        info, last = engine.info, self.survey
+        if (probe := engine.slot_probe()) is None:
+            return Subject(Survey(Capabilities(info.instance)))
+        known_asleep = info.asleep and before.group is not None and before.instance == info.instance
+        survey = await probe.survey(before.adapters if known_asleep else None)
+        if not is_same_process(last.capabilities, survey.capabilities):
+            return Subject(survey, probe, continues=survey.files is None)
+        if survey.files == last.files:
+            loads_unknown_files = info.asleep and survey.files is not None and not survey.files.loaded  # as it wakes
+            if not loads_unknown_files:
+                self.continues = True
+                return self
+        if survey.files:
+            survey = replace(survey, files=replace(survey.files, loaded=False))
+        return Subject(survey, probe)
+
+    async def read_contents(self, timeout: float = 0.0) -> list[str]:  # noqa: ASYNC109 - the reading goes on
+        """Have the model's files read in the background, and return their fingerprint if that has ended in time."""
+        files = self.survey.files
+        if files is None or not files.loaded:
+            return []
+        if self._contents is None:
+            self._contents = asyncio.create_task(files.read_contents())
+        if timeout:
+            await asyncio.wait([self._contents], timeout=timeout)
+        if self._contents.done() and (digest := self._contents.result()):
+            return [digest]
+        return []
+
+    def close(self) -> None:
+        if self._contents:
+            self._contents.cancel()

@@ -1,0 +1,109 @@
+"""Lend a backend's slot to a probe, only when no request wants the engine and no conversation would be lost."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from milepost.core.plan import Plan, Probe
+from milepost.core.protocols import SlotDriver, StepFailed, has_slots
+from milepost.core.request import Candidate, Lease, Usage
+from milepost.engines.slot_probe import Turn
+from milepost.fleet.pools import Backend
+from milepost.state.local import State
+from milepost.state.queue import AdmissionQueue
+from milepost.store.view import SHORTEST_GAIN
+
+IDLE_SECONDS = 2.0  # short, because an engine that falls asleep drops its slots unsaved
+GATE_POLL = 0.02
+
+
+async def acquire(state: State, backend: Backend, plan: Plan) -> Lease | None:
+    """Take a lease for the store's own work, unless another plan is running there."""
+    ledger = state.ledger
+    if ledger.backends[backend.name].preparing is not None or (ledger.store and ledger.store.adrift):
+        return None
+    return await state.acquire(None, Candidate(backend=backend.name, plan=plan))
+
+
+@dataclass(slots=True)
+class Turns:
+    """The turns of one backend's probe."""
+
+    backend: Backend
+    state: State
+    queue: AdmissionQueue
+    clock: Callable[[], float]
+    save_slots: Callable[[], Awaitable[object]]
+    has_other_work: Callable[[], bool]  # the store itself wants the engine
+    _last_turn_ended: float | None = None
+    _refused_at: float | None = -1.0  # the backend's `idle_since` when it last had no slot to spare
+
+    def is_awaited(self) -> bool:
+        """Tell whether a request waits for the probe, because a restore will repay that."""
+        return "probe" in self._reasons()
+
+    def is_wanted(self) -> bool:
+        server = self.backend.server
+        swapping = server is not None and server.swapping.locked()
+        return bool(self._reasons()) or swapping or self.backend.draining or self.has_other_work()
+
+    @asynccontextmanager
+    async def taking(self, driver: SlotDriver) -> AsyncIterator[Turn | None]:
+        """Hold a slot for the block, and leave it empty. None if no slot can be spared now."""
+        urgent = self.is_awaited()
+        slot = await self._spare_slot(driver, urgent)
+        lease = None
+        if slot is not None:
+            lease = await acquire(self.state, self.backend, Plan((Probe(slot),)))
+        if slot is None or lease is None:
+            yield None
+            return
+        try:
+            yield Turn(slot, urgent, self.is_wanted)
+        finally:
+            try:
+                with suppress(StepFailed):
+                    await driver.erase(slot)
+            finally:
+                self.state.release(lease, Usage())
+                self._last_turn_ended = self.state.ledger.backends[self.backend.name].idle_since
+        if self.state.replicas > 1:  # the others' requests cannot be seen waiting
+            await asyncio.sleep(GATE_POLL)
+
+    def _reasons(self) -> set[str]:
+        return {waiting.reason for waiting in self.queue.waiting() if waiting.backend == self.backend.name}
+
+    async def _spare_slot(self, driver: SlotDriver, urgent: bool) -> int | None:
+        """Save what the idle slots hold, since any task may empty them all, and choose the one that holds least."""
+        if not urgent and not self._is_quiet():
+            return None
+        await self.save_slots()
+        lengths = await driver.inspect()
+        state, store = self.state.ledger.backends[self.backend.name], self.state.ledger.store
+        if store is None or not has_slots(state.mirror) or not (urgent or self._is_quiet()):
+            return None
+        held, unaccounted = {}, set()
+        for slot, entry in state.mirror.idle():
+            length = lengths[slot] if slot < len(lengths) else None
+            held[slot] = entry.length if entry else length or 0
+            if entry is None and held[slot] > SHORTEST_GAIN:  # as from before Milepost started
+                unaccounted.add(slot)
+        spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
+        if not urgent and (spare in unaccounted or store.has_unsaved(state)):
+            self._refused_at = state.idle_since
+            return None
+        return spare
+
+    def _is_quiet(self) -> bool:
+        """Tell whether the engine is awake and idle, and has been for a while if it holds a conversation."""
+        state = self.state.ledger.backends[self.backend.name]
+        if state.running or self.is_wanted() or self.backend.engine.info.asleep or not has_slots(state.mirror):
+            return False
+        if state.idle_since == self._refused_at:
+            return False
+        holds_one = any(entry and entry.length > SHORTEST_GAIN for _, entry in state.mirror.idle())
+        if not holds_one or state.idle_since == self._last_turn_ended:
+            return True
+        latest = max(entry.used for _, entry in state.mirror.idle() if entry)
+        return self.clock() - latest >= IDLE_SECONDS

@@ -1,0 +1,68 @@
+"""Which saved files are an engine's: the group that it saves to at once, and the groups that may prove to be the same.
+
+An engine never waits to be recognised. If its set-up is on record, it takes that group. Otherwise it founds one, and
+saves there. Whenever a probe then shows that another group has the same weights and folder, the two become one.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from milepost.core.file_sizes import FileSizes
+from milepost.core.prompt import Prompt
+from milepost.core.slot_files import Capabilities, CompatGroup, Weights, group_id
+from milepost.store.catalogue import Catalogue
+
+MAX_FINGERPRINTS = 32  # on record for a group
+UNMEASURED = FileSizes(base=0, per_token=1)  # the first real file corrects it
+
+
+def is_same_process(before: Capabilities, now: Capabilities) -> bool:
+    """Tell whether an engine is the process that was probed before, with the same adapters in force."""
+    same_start = bool(now.instance) and (before.instance, before.model) == (now.instance, now.model)
+    return same_start and before.adapters == now.adapters
+
+
+def with_fingerprints(group: CompatGroup, fingerprints: Iterable[str]) -> CompatGroup:
+    latest_first = dict.fromkeys([*fingerprints, *group.fingerprints])
+    return replace(group, fingerprints=tuple(latest_first)[:MAX_FINGERPRINTS])
+
+
+def found_group(shape: str, founder: str, groups: Collection[CompatGroup]) -> CompatGroup:
+    """Make a group. Until it is measured, its files are taken to be as large as those of a model of the same shape."""
+    weights = Weights(shape)
+    sizes = next((group.sizes for group in groups if group.weights.shape == shape), UNMEASURED)
+    return CompatGroup(group_id(weights, founder, {group.id for group in groups}), weights, sizes)
+
+
+def sharing(fingerprints: Iterable[str], own: CompatGroup, groups: Iterable[CompatGroup]) -> list[CompatGroup]:
+    """List the other groups that have one of these fingerprints."""
+    wanted = set(fingerprints)
+    return [group for group in groups if group.id != own.id and not wanted.isdisjoint(group.fingerprints)]
+
+
+def merged(own: CompatGroup, other: CompatGroup, *, other_in_use: bool) -> tuple[CompatGroup, str]:
+    """Return the group that two become, and the id that goes. At least one of them must have been measured.
+
+    Two backends may find each other at the same time, so both choose the lower id.
+    """
+    kept, absorbed = own, other
+    if other.resumes and (own.resumes is None or (other_in_use and other.id < own.id)):
+        kept, absorbed = other, own
+    return with_fingerprints(replace(kept, fingerprints=other.fingerprints), own.fingerprints), absorbed.id
+
+
+def same_shape(own: CompatGroup, catalogue: Catalogue) -> list[CompatGroup]:
+    """List the other groups whose weights could be this one's, and that have files to gain."""
+    with_files = {file.group for file in catalogue.files.values()}
+    others = [group for group in catalogue.groups.values() if group.id != own.id and group.marker_bytes]
+    return [group for group in others if group.id in with_files and group.weights.shape == own.weights.shape]
+
+
+def best_gain(catalogue: Catalogue, prospects: Iterable[tuple[str, int]], prompt: Prompt) -> tuple[int, int]:
+    """Return the most of a prompt that a file would spare after a probe, net of it, and the tokens of that probe."""
+    gains = [
+        (file.reuse(prompt) - probe_tokens, probe_tokens)
+        for group, probe_tokens in prospects
+        for file in catalogue.matching(group, prompt)
+    ]
+    return max(gains, default=(0, 0))
