@@ -176,6 +176,7 @@ class SglangEngine(PagedEngine):
         self.health_checks = 0  # each makes the real server generate a token
         self.writes_snapshots = True  # of its load, even while it is idle
         self.scheduler_runs = True
+        self.health_timeout = 20.0  # seconds for which /health waits for its token
         self._snapshot_time = 1.7e9
         self.flags = {
             "radix_eviction_policy": "lru",
@@ -212,7 +213,10 @@ class SglangEngine(PagedEngine):
 
     async def _health(self, _: web.Request) -> web.Response:
         self.health_checks += 1
-        return web.Response(status=200 if self.scheduler_runs else 503)
+        if not self.scheduler_runs:
+            await asyncio.sleep(self.health_timeout)
+            return web.Response(status=503)
+        return web.Response()
 
     async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
         if not self.scheduler_runs:

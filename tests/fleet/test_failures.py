@@ -208,10 +208,15 @@ def soon_stale(monkeypatch):
 
 
 @pytest.mark.usefixtures("soon_stale")
-@pytest.mark.parametrize("running", [None, 0, 1], ids=["idle", "a request comes later", "in a request"])
-async def test_an_sglang_whose_scheduler_stops_is_left_out_although_it_repeats_its_last_load(running):
+@pytest.mark.parametrize(
+    ("running", "health_timeout"),
+    [(None, 0), (None, 20), (0, 20), (1, 20)],
+    ids=["idle, and /health fails", "idle, and /health waits", "a request comes later", "in a request"],
+)
+async def test_an_sglang_whose_scheduler_stops_is_left_out_although_it_repeats_its_last_load(running, health_timeout):
     stopped, sound = SglangEngine(PagedCache()), SglangEngine(PagedCache())
-    async with rigged(stopped, sound, probe_interval=0.02) as rig, client_of(rig.proxy.url) as milepost:
+    stopped.health_timeout, quick = health_timeout, {"probe_interval": 0.02, "probe_timeout": 0.2}
+    async with rigged(stopped, sound, **quick) as rig, client_of(rig.proxy.url) as milepost:
         stopped.scheduler_runs = False
         if running is not None:
             sound.other_load = (50, 50)  # so that it is not chosen first

@@ -262,11 +262,11 @@ async def test_an_engine_that_is_loading_is_never_taken_for_frozen(script):
 @pytest.mark.parametrize("script", [hang, sending(delta("a"), hang)], ids=["in prefill", "in mid-answer"])
 async def test_cancelled_requests_are_no_evidence_against_a_backend(monkeypatch, log, script):
     monkeypatch.setattr(stalls, "SLOWEST_PREFILL", 0.01)
-    async with proxying(x := Scripted(), Scripted("other"), probe_interval=0.02) as milepost:
-        x.then(script, script)
+    async with proxying(x := Scripted(), y := Scripted(), probe_interval=0.02) as milepost:
+        x.script = y.script = script
         for number in range(2):
-            request = milepost.start(chat(f"{number}", stream=True))
-            await until(lambda number=number: len(x.calls) > number)
+            request = milepost.start(chat(prose("long"), stream=True))
+            await until(lambda number=number: len(x.calls + y.calls) > number)
             await loop_time_passes(milepost, 0.5)
             request.cancel()
         await loop_time_passes(milepost, 2 * STALL)

@@ -65,6 +65,19 @@ async def test_a_backend_that_is_added_serves_those_that_wait():
         assert [result.backend for result in await queued] == ["new"] * 3
 
 
+async def test_a_queued_request_is_not_answered_by_the_model_that_its_backend_changes_to():
+    async with proxying(x := Scripted("large", slots=1), Scripted("small"), probe_interval=0.02) as milepost:
+        x.then(sending(finish := asyncio.Event(), answer))
+        milepost.start(chat("running", model="large"))
+        await until(lambda: x.calls)
+        queued = milepost.start(chat(model="large"))
+        await milepost.metric_reaches("waiting", 1)
+        x.routes["/v1/models"] = replying({"data": [{"id": "small"}]})
+        await until(lambda: not milepost.proxy.context.fleet.lists("large"))
+        finish.set()
+        assert ((await queued).status, len(x.calls)) == (503, 1)
+
+
 async def absent(model, **told):
     backend = await Scripted(model, **told).start()
     await backend.stop()
