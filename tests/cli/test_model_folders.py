@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +13,6 @@ from milepost.cli.model_folder import ModelFolder
 from milepost.cli.sidecar import Sidecar
 from milepost.config import GIB, MIB
 from milepost.core.entry import Entry
-from milepost.core.prompt import Prompt
 from milepost.core.slot_files import SlotFile
 from milepost.state import catalogue_format
 from milepost.state.wire import StateFolder
@@ -23,6 +21,7 @@ from rig.make_models import model_path
 from rig.run_server import RunServer, llama_command
 from tests.cli.test_run import turn, usage
 from tests.support.client import client_of
+from tests.support.prompts import prompt, text
 
 OWNERS = [
     {},
@@ -130,7 +129,7 @@ async def test_a_command_that_never_serves_deletes_nothing(flags, tmp_path):
 
 def test_an_idle_models_pinned_file_goes_last(tmp_path):
     idle = idle_folder(tmp_path, "pinned", "old", "new")
-    pinned = SlotFile("milepost-0-pinned.bin", "0", Entry(Prompt(bytes(8), array("I", [1])), 0.0), 100, 1, pinned_until=1e18)
+    pinned = SlotFile("milepost-0-pinned.bin", "0", Entry(prompt(text("a", 64)), 0.0), 100, 1, pinned_until=1e18)
     catalogue = StateFolder(CatalogueContents((), (pinned,), ()), {}, {})
     (idle / "catalogue.msgpack").write_bytes(catalogue_format.dump(catalogue))
     ModelFolder(tmp_path, "running").share_of(200)

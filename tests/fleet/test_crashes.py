@@ -2,12 +2,16 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from milepost.fleet.crashes import Crashes, Loss, Part, Process
+from rig.make_models import model_path
+from rig.run_server import RunServer, llama_command
 from tests.support.admin import findings
-from tests.support.client import until
+from tests.support.client import client_of, until
 from tests.support.scripted import Scripted, answer, crash, hang, like_llama, proxying
 from tests.support.wire import chat
 
@@ -88,6 +92,27 @@ async def test_a_prompt_that_crashes_the_engines_tokenizer_is_sent_without_being
         x.script = answer
         assert (await milepost.post(POISON)).status == 200
     assert engine.crashes == 1
+
+
+async def test_under_run_a_real_engines_fault_is_told_from_a_kill(launch, tmp_path):
+    command = llama_command("-m", model_path("attention"), "-c", 8192)
+    run = await launch(RunServer(command, "--steer", "off", "--tokenizer", "estimate", folder=tmp_path))
+
+    async def send_and_end_the_engine(how):
+        await milepost.post(chat(max_tokens=1))
+        (engine,) = run.engines
+        engine.suspend()  # so that the request cannot end first
+        request = milepost.start(chat(f"{how}", max_tokens=1))
+        await milepost.metric_reaches("in_flight", 1)
+        engine.send_signal(how)
+        with suppress(psutil.NoSuchProcess):
+            engine.resume()
+        return await request
+
+    async with client_of(run.url) as milepost:
+        assert (await send_and_end_the_engine(signal.SIGKILL)).status == 200
+        assert outcome(await send_and_end_the_engine(signal.SIGSEGV)) == REFUSED
+        assert (await milepost.post(chat(max_tokens=1))).status == 200
 
 
 def test_a_loss_is_not_blamed_for_a_crash_that_came_much_later():
