@@ -1,14 +1,18 @@
 """The prepare phase: carry out the lease's plan, and add Milepost's own fields to the request."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
+from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
 from milepost.engines.base import Fields
 from milepost.fleet.store_probe import mounted_folder
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.naming import with_real_name
+
+INSPECT_TIMEOUT = 0.5  # seconds; an older llama.cpp answers only between batches
 
 
 async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
@@ -41,6 +45,7 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
     if (separating := await context.tenancy.fields(exchange, attempt)) is None:
         await context.monitor.check(backend)
         return False
+    await _drop_hint_if_busy(context, attempt)
     added = {**_hints(context, exchange, attempt), **separating}
     attempt.body = add_fields(with_real_name(exchange, backend), added)
     if exchange.as_written and exchange.fold is None:  # the template has not refused this very request yet
@@ -48,6 +53,25 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
         attempt.folded_body = attempt.body
         attempt.body = add_fields(with_real_name(replace(exchange, body=body, fields=fields), backend), added)
     return True
+
+
+async def _drop_hint_if_busy(context: Context, attempt: Attempt) -> None:
+    """Leave the choice of a slot to the engine if the one that was chosen is busy, since a request would wait for it.
+
+    Only a request that named no slot can have taken it, so otherwise the engine is not asked.
+    """
+    candidate, state = attempt.lease.candidate, context.state.ledger.backends.get(attempt.backend.name)
+    if candidate.hint is None or candidate.slot is None or state is None:
+        return
+    others = [lease for lease in state.running.values() if lease.request and lease.ticket != attempt.lease.ticket]
+    if all(lease.candidate.hint is not None for lease in others):
+        return
+    with suppress(StepFailed, TimeoutError):
+        if driver := attempt.backend.engine.driver():
+            lengths = await asyncio.wait_for(driver.inspect(), INSPECT_TIMEOUT)
+            has_idle_slot = any(length is not None for length in lengths)
+            if has_idle_slot and candidate.slot < len(lengths) and lengths[candidate.slot] is None:
+                candidate.hint, candidate.read_back = None, True
 
 
 def _hints(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:

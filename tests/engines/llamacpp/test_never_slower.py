@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from rig.agents import say
-from rig.dialogues import dialogue
+from rig.dialogues import dialogue, extended
 from rig.paced import Pace
 from tests.support.client import client_of
 
@@ -51,3 +51,16 @@ async def test_a_chat_that_drops_its_oldest_turn_keeps_the_slot_that_can_shift_i
     engine = await llama("attention", "--cache-reuse", 256, "-np", 4, "--slot-save-path", tmp_path, pace=FAST)
     proxy = await milepost_process(engine, *["--steer", "store"] * store)
     assert await prefilled_by_a_full_chat(engine, proxy.url, n_chats) < n_chats * 4 * 400
+
+
+async def test_beside_a_request_that_it_did_not_place_milepost_names_no_slot_that_is_busy(llama, milepost_process):
+    engine = await llama("attention", "-np", 3, "--cache-ram", 0, "-c", 3 * 32768, pace=Pace(100_000, step_ms=50))
+    proxy = await milepost_process(engine)
+    opening = dialogue(20, 900, 1)
+    endless = {"messages": dialogue(20, 100, 1, seed=2), "stream": True}
+    async with client_of(proxy.url) as milepost, client_of(engine.url) as direct:
+        await milepost.post({"messages": opening, "max_tokens": 1, "id_slot": 1})
+        async with milepost.open({**endless, "id_slot": 0}) as first, direct.open({**endless, "id_slot": 1}) as second:
+            await first.content.readline()
+            await second.content.readline()
+            assert (await milepost.post({"messages": extended(opening, 50), "max_tokens": 1})).status == 200
