@@ -59,6 +59,7 @@ async def test_beside_a_request_that_it_did_not_place_milepost_names_no_slot_tha
     opening = dialogue(20, 900, 1)
     endless = {"messages": dialogue(20, 100, 1, seed=2), "stream": True}
     async with client_of(proxy.url) as milepost, client_of(engine.url) as direct:
+        await milepost.post({"messages": dialogue(20, 100, 1, seed=3), "max_tokens": 1})  # it then knows every slot
         await milepost.post({"messages": opening, "max_tokens": 1, "id_slot": 1})
         async with milepost.open({**endless, "id_slot": 0}) as first, direct.open({**endless, "id_slot": 1}) as second:
             await first.content.readline()
