@@ -286,7 +286,7 @@ def _summed_up(line: Sequence[Waiter], ahead: int, backend: BackendState) -> Que
             held_tokens += request.prompt.tokens - best.reuse
         elif waiter.reason == "kv_pool":
             first_for_pool = first_for_pool or request
-        elif not (has_idle_slot and (waiter.reason == "probe" or best.after in backend.running)):
+        elif not (has_idle_slot and best.after in backend.running):
             count += 1
             seconds += best.cost.prefill + backend.output_seconds / n_slots
     scale, overloaded = max(ahead / SAMPLE, 1.0), line[0].reason == "admission"
