@@ -18,7 +18,7 @@ from milepost.engines.llamacpp.rules import SlotRules
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.paged_mirror import PagedMirror
 from milepost.metrics import Metrics
-from milepost.scheduler.admission import TURN_SECONDS
+from milepost.scheduler.admission import MIN_TURN_SECONDS
 from milepost.scheduler.patience import MAX_UNMEASURED_WAIT
 from milepost.sim.clock import in_virtual_time, now
 from milepost.state.ledger import Ledger
@@ -45,8 +45,8 @@ def turn(name, tokens, number=1, **fields):
     return RoutingRequest(whole, hashes, steer=True, dialect="chat", arrived=now(), **fields)
 
 
-def paged(rate=None):
-    return BackendState("x", PagedMirror(MemoryTypeEstimator([ATTENTION]), 1, 1_000, 100), given_prefill_rate=rate)
+def paged():
+    return BackendState("x", PagedMirror(MemoryTypeEstimator([ATTENTION]), 1, 1_000, 100))
 
 
 def pooled():
@@ -98,9 +98,9 @@ async def admitted(*tasks):
     return [task.done() for task in tasks]
 
 
-async def filled(rate=None, **settings):
+async def filled(**settings):
     """Return a proxy whose cache is filled by replies that never end, so that only a limit lets a request in."""
-    proxy = Proxy(paged(rate), **settings)
+    proxy = Proxy(paged(), **settings)
     for name in "ab":
         await proxy.admit(turn(name, 490))
     return proxy
@@ -129,7 +129,9 @@ async def test_by_default_a_hold_leaves_half_of_a_thirty_second_timeout():
 @pytest.mark.parametrize(("people", "prefill_seconds"), [(1, 20), (1, 28), (6, 4)])
 @virtual
 async def test_a_hold_leaves_time_for_the_prefills_of_all_who_are_held(people, prefill_seconds):
-    proxy = await filled(rate=400 / prefill_seconds)
+    proxy = await filled()
+    timed = await proxy.admit(turn("timed", 100))
+    proxy.state.release(timed, Usage(prefilled=100, prefill_seconds=prefill_seconds / 4))
     waits = await asyncio.gather(*(proxy.serve(turn(f"person{n}", 400), 60) for n in range(people)))
     engine_free = 0
     for wait in sorted(waits):
@@ -160,12 +162,21 @@ async def test_agents_that_have_had_their_turn_give_way_to_a_newcomer_and_then_g
     proxy = Proxy(paged(), admission_wait=600)
     waits = start_agents(proxy, "abcd")
     await asyncio.sleep(2)
-    assert TURN_SECONDS - 3 < await proxy.serve(turn("early", 400), 1) < TURN_SECONDS
-    await asyncio.sleep(3 * TURN_SECONDS)
+    assert MIN_TURN_SECONDS - 3 < await proxy.serve(turn("early", 400), 1) < MIN_TURN_SECONDS
+    await asyncio.sleep(3 * MIN_TURN_SECONDS)
     assert await proxy.serve(turn("late", 400), 1) == 0
-    await asyncio.sleep(TURN_SECONDS)
+    await asyncio.sleep(MIN_TURN_SECONDS)
     assert not len(proxy.queue)
     assert 0 < max(map(max, waits.values())) < 5
+
+
+@virtual
+async def test_turns_are_longer_where_the_cache_is_slow_to_fill():
+    proxy = Proxy(paged(), admission_wait=600)
+    proxy.state.ledger.backends["x"].peak_prefill_rate = 1_000 / MIN_TURN_SECONDS
+    start_agents(proxy, "abcd")
+    await asyncio.sleep(2)
+    assert 2 * MIN_TURN_SECONDS < await proxy.serve(turn("person", 400), 1) < 5 * MIN_TURN_SECONDS
 
 
 @virtual

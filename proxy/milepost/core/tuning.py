@@ -49,6 +49,10 @@ SMALL_PREFILL = 0.25
 # to grow into. At 0: twenty agents on two simulated paged backends +40%.
 GROWTH_SHARE = 0.1
 
+# A session's turn lasts this many times as long as it takes to prefill the whole cache. At 0: agents on two overloaded
+# paged backends, with `--admission-wait 60`, +30%.
+FILLS_IN_A_TURN = 4.0
+
 # Beside an idle slot, a request waits for a busy one of the same engine for at most this share of what that spares it.
 IDLE_SLOT_WAIT = 0.5
 

@@ -11,6 +11,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from weakref import WeakKeyDictionary
 
 import structlog
 
@@ -27,6 +28,11 @@ from milepost.store.planner import Job
 
 log = structlog.get_logger()
 
+# A model in use keeps its turn for this many times as long as it took to load, or loading would take most of the time.
+LOADS_IN_A_TURN = 2
+MAX_TURN_SECONDS = 30.0
+POLL_SECONDS = 0.25  # nothing announces the end of a turn
+
 
 class Swaps:
     def __init__(
@@ -36,7 +42,7 @@ class Swaps:
         state: State,
         monitor: Monitor,
         maintenance: StoreMaintenance | None,
-        queue: AdmissionQueue | None = None,
+        queue: AdmissionQueue,
     ) -> None:
         self._settings = settings
         self._fleet = fleet
@@ -48,6 +54,7 @@ class Swaps:
         self._deferred = Counter[Backend]()  # of those, the ones that wait until another model has had its turn
         self._loading: dict[Backend, asyncio.Task[None]] = {}
         self._leaving: dict[Backend, asyncio.Task[None]] = {}  # with the load that will evict it
+        self._turn_ends = WeakKeyDictionary[Backend, float]()  # on the backends' clock
         self._changed = asyncio.Event()
         state.watch(self._changed.set)
 
@@ -124,7 +131,7 @@ class Swaps:
         """Wait for a load to end, as a request for `backend` that shows in the queue."""
         timeout = self._settings.queue_timeout
         try:
-            with self._queue.waiting_for_model(backend.name) if self._queue is not None else nullcontext():
+            with self._queue.waiting_for_model(backend.name):
                 async with backend.client.clock.timeout(timeout) if timeout else nullcontext():
                     await asyncio.wait([load])
         except TimeoutError:
@@ -151,9 +158,12 @@ class Swaps:
                 self._leaving |= dict.fromkeys(victims, task)
                 await self.save_beside(backend)
                 log.info("loading a model", backend=backend.name)
+                clock = backend.client.clock
+                began = clock.now
                 try:
                     with suppress(*NETWORK_ERRORS):  # the probes find out what is wrong
                         await server.engine.load_model(backend.settings.part, insist=insist)
+                    self._turn_ends[backend] = clock.now + min(LOADS_IN_A_TURN * (clock.now - began), MAX_TURN_SECONDS)
                 finally:
                     if not task.cancelling():
                         await asyncio.gather(*map(self._monitor.check, {server, backend, *self._loaded_beside(server)}))
@@ -162,10 +172,7 @@ class Swaps:
             self._leaving = {each: load for each, load in self._leaving.items() if load is not task}
 
     async def _wait_for_room(self, backend: Backend, max_loaded: int) -> list[Backend]:
-        """Wait until the router has room or an idle model. Return the model that it will evict, if any.
-
-        While a reply from before this wait still runs, its model could not be evicted anyway, so it takes new requests.
-        """
+        """Wait until the router has room or an idle model. Return the model that it will evict, if any."""
         earlier, load = set(self._ledger.leases), self._loading[backend]
         while self._wanted[backend]:
             loaded = [other for other in self._loaded_beside(backend) if other is not backend]
@@ -174,12 +181,19 @@ class Swaps:
             if idle := [other for other in loaded if self._is_idle(other)]:
                 return idle[:1]
             is_draining = any(self._leaving.get(other) is load for other in loaded)
-            finished = [other for other in loaded if earlier.isdisjoint(self._running(other))]
+            finished = [other for other in loaded if self._has_had_its_turn(other, earlier)]
             if finished and not is_draining:
                 self._leaving[finished[0]] = load
             self._changed.clear()
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
         return []
+
+    def _has_had_its_turn(self, backend: Backend, earlier: set[int]) -> bool:
+        """Tell whether a model should take no more requests. While an `earlier` one runs, it could not go anyway."""
+        if backend.client.clock.now < self._turn_ends.get(backend, 0.0):
+            return False
+        return earlier.isdisjoint(self._running(backend))
 
     def _is_idle(self, backend: Backend) -> bool:
         return self._wanted[backend] <= self._deferred[backend] and not self._running(backend)

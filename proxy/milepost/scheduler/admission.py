@@ -7,7 +7,7 @@ A session is *live* while it has a request running, and afterwards until it is o
 session needs no header, one that has ended or turned slow soon gives up its place, and a slow chat holds none.
 Only a large prefill waits, and only while the backend has other work. A session that waits is no longer live.
 
-Sessions take turns. One that has been live for `TURN_SECONDS` has had its turn, and its room no longer keeps a newcomer
+Sessions take turns. One that has been live for `turn_seconds` has had its turn, and its room no longer keeps a newcomer
 out. It is then the one that waits, for as long as `patience` allows.
 
 Only a paged cache of known size gets admission. llama.cpp's is a guess, and requests would wait beside idle slots.
@@ -29,7 +29,7 @@ from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, RoutingRequest
 
 IDLE_SECONDS = 0.25  # the longest that a backend is left empty while a request waits
-TURN_SECONDS = 10.0
+MIN_TURN_SECONDS = 10.0
 MIN_LIVE_SECONDS = 1.0
 MAX_LIVE_PAUSE = 30.0  # a client that pauses for longer is not waiting on a tool
 MAX_PAUSES = 16
@@ -111,12 +111,12 @@ class LiveSessions:
         """Return when an idle session's turn began, or None if it is not live."""
         return self._idle[key].turn_began if key in self._idle else None
 
-    def tokens_giving_way(self, now: float) -> int:
-        """Count the tokens of the sessions that have had their turn, less the system prompts that others may share."""
+    def tokens_giving_way(self, began_by: float) -> int:
+        """Count the tokens of the sessions whose turn began that early, less the system prompts that others share."""
         return sum(
             session.prompt.tokens - session.prompt.system_end
             for session in chain(self._running.values(), self._idle.values())
-            if session.turn_began is not None and now - session.turn_began >= TURN_SECONDS
+            if session.turn_began is not None and session.turn_began <= began_by
         )
 
     def added_by(self, prompt: Prompt) -> int:
@@ -149,6 +149,14 @@ class Standing(NamedTuple):
     overloaded: bool  # requests already wait for room there
 
 
+def turn_seconds(backend: BackendState) -> float:
+    """Return the length of a turn. Each change of turns costs a prefill, so a cache that fills slowly has long ones."""
+    if not backend.peak_prefill_rate:
+        return MIN_TURN_SECONDS
+    seconds_to_fill = backend.mirror.capacity.tokens / backend.peak_prefill_rate
+    return max(MIN_TURN_SECONDS, tuning.FILLS_IN_A_TURN * seconds_to_fill)
+
+
 def must_wait(
     candidate: Candidate, request: RoutingRequest, backend: BackendState, standing: Standing, now: float
 ) -> bool:
@@ -168,7 +176,7 @@ def must_wait(
         room *= 1 - tuning.GROWTH_SHARE
     excess = live.tokens + live.added_by(request.prompt) - room
     if excess > 0 and standing.has_turn:
-        excess -= live.tokens_giving_way(now)
+        excess -= live.tokens_giving_way(now - turn_seconds(backend))
     if excess <= 0:
         return False
     prefill: float = request.prompt.tokens - candidate.reuse

@@ -11,7 +11,7 @@ from milepost.core.plan import Plan, Scrub
 from milepost.core.protocols import Capacity, Outlook, Store
 from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest, WaitReason
 from milepost.core.value import value
-from milepost.scheduler.admission import Standing, must_wait
+from milepost.scheduler.admission import Standing, must_wait, turn_seconds
 from milepost.scheduler.fit import has_room_in_pool
 from milepost.scheduler.sessions import Sessions
 
@@ -125,7 +125,8 @@ def _price(
         live_share = live.share_of(capacity, request.prompt, outlook.parent)
     standing = None
     if may_hold and live and capacity.shares_prefixes and (live_share > 1 or queue.overloaded):
-        standing = Standing(live, sessions.has_turn(outlook.parent, request.arrived, outlook.now), queue.overloaded)
+        has_turn = sessions.has_turn(outlook.parent, request.arrived, outlook.now, turn_seconds(backend))
+        standing = Standing(live, has_turn, queue.overloaded)
     # The fuller the cache, the more of a prefill is another session's loss, whichever slot it runs in. A session that
     # stays in a cache of whole entries only replaces its own.
     pushed_out = 0.0

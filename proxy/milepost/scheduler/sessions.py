@@ -7,7 +7,7 @@ from dataclasses import replace
 from milepost.core import tuning
 from milepost.core.request import RoutingRequest
 from milepost.core.value import value
-from milepost.scheduler.admission import TURN_SECONDS, LiveSessions
+from milepost.scheduler.admission import LiveSessions
 
 P_SIDE = 0.02  # the client has marked it as a title, a summary or the like
 P_ABANDONED = 0.01  # the client's session has gone on in another chain
@@ -63,15 +63,15 @@ class Sessions:
         """Count the sessions whose last turn went to a backend, and not long ago."""
         return len(self._recent.get(backend, ()))
 
-    def has_turn(self, key: int | None, arrived: float, now: float) -> bool:
+    def has_turn(self, key: int | None, arrived: float, now: float, turn_seconds: float) -> bool:
         """Tell whether a session goes before those that have had their turn: it is new, was away, or began lately."""
         if key is None:
             return True
         session = self._sessions[key]
-        if arrived - session.seen >= TURN_SECONDS:
+        if arrived - session.seen >= turn_seconds:
             return True
         began = self.live[session.backend].turn_began(key)
-        return began is not None and now - began < TURN_SECONDS
+        return began is not None and now - began < turn_seconds
 
     def leave(self, key: int) -> None:
         """Note that a session is no longer live."""
@@ -84,8 +84,7 @@ class Sessions:
         pause, turn_began = 0.0, None
         if parent is not None:
             pause = max(request.arrived - self._sessions[parent].seen, 0.0)
-            if pause < TURN_SECONDS:
-                turn_began = self.live[backend].turn_began(parent)
+            turn_began = self.live[backend].turn_began(parent)
             self.leave(parent)
         self.live[backend].begin(ticket, request, pause, turn_began)
 
