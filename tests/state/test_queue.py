@@ -11,7 +11,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.errors import ProxyError
 from milepost.core.protocols import Capacity, NullMirror
-from milepost.core.request import RoutingRequest, Usage
+from milepost.core.request import SLOTS, RoutingRequest, Usage
 from milepost.engines.entry_mirror import EntryMirror
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.rules import SlotRules
@@ -232,6 +232,20 @@ async def test_a_freed_slot_reaches_a_request_behind_many_that_cannot_use_it():
     assert await admitted(hello) == [False]
     proxy.end(running[0])
     assert await admitted(hello) == [True]
+
+
+@virtual
+async def test_a_request_for_two_completions_waits_for_two_slots_while_others_use_the_free_one():
+    proxy = Proxy(slotted(2, 1_000))
+    writing = await proxy.admit(turn("writing", 100))
+    both = proxy.admit(turn("both", 100, engine={SLOTS: 2}))
+    assert await admitted(both) == [False]
+    assert await asyncio.wait_for(proxy.serve(turn("hello", 10), 1), 5) == 0
+    proxy.end(writing)
+    later = proxy.admit(turn("later", 10))
+    assert await admitted(both, later) == [True, False]
+    proxy.end(both.result())
+    assert await admitted(later, proxy.admit(turn("too many", 10, engine={SLOTS: 3}))) == [True, True]
 
 
 @virtual

@@ -54,7 +54,7 @@ class BackendState:
     decode: Rate = field(default_factory=Rate)  # of one request's output tokens
     peak_prefill_rate: float = 0.0  # a prefill that is timed beside others seems slower than the engine is
     running: dict[int, Lease] = field(default_factory=dict)  # by ticket
-    busy_slots: int = 0  # of those, the ones with a prompt
+    busy_slots: int = 0  # taken by those that have a prompt
     prefill_until: float = 0.0  # an engine prefills one prompt after another
     preparing: int | None = None  # the ticket of a plan in progress; no other request may start beside its steps
     idle_since: float | None = None  # when its last request or job ended
@@ -81,7 +81,8 @@ class BackendState:
         lease.prefill_end = max(self.prefill_until, lease.started) + cost.prefill + cost.files
         self.running[lease.ticket] = lease
         if lease.request:
-            self.busy_slots += 1
+            lease.slots = lease.request.slots_on(self.n_slots)
+            self.busy_slots += lease.slots
             self.prefill_until = lease.prefill_end
 
     def end(self, ticket: int, usage: Usage, now: float) -> None:
@@ -90,7 +91,7 @@ class BackendState:
         if self.preparing == ticket:
             self.preparing = None
         if lease.request:
-            self.busy_slots -= 1
+            self.busy_slots -= lease.slots
             if lease.prefill_end > now:  # it took less than was expected
                 self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
         if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:

@@ -15,6 +15,7 @@ from milepost.core.value import value
 # turn of a model that has to be loaded.
 WaitReason = Literal["slot", "kv_pool", "admission", "probe", "model"]
 
+SLOTS = "slots"  # the one key of `RoutingRequest.engine` that the scheduler reads
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
 
@@ -51,6 +52,13 @@ class RoutingRequest:
     def tolerance(self) -> int:
         """Give how far a count may be from a prediction and still agree with it: a block, or the estimate's error."""
         return 64 if self.exact else 64 + self.prompt.tokens // 16
+
+    def slots_on(self, n_slots: int | None) -> int:
+        """Return how many slots it takes at once, as for several completions. An engine with too few refuses it."""
+        slots: int = self.engine.get(SLOTS, 1)
+        if n_slots is None or slots > n_slots:
+            return 1
+        return slots
 
     def continues(self, entry: Entry | None) -> bool:
         """Tell whether an entry is of this request's session, and does not just have the same system prompt."""
@@ -134,6 +142,7 @@ class Lease:
     displaces: tuple[int, ...] = ()  # and those that only leave their slot
     # The ledger fills in the rest.
     progress: Progress | None = None  # once its plan has ended
+    slots: int = 0  # that it takes
     prefill_end: float = 0.0  # expected, with the wait behind earlier prompts
     arrives: float = 0.0  # when the engine should have parsed it
     hold: float = 0.0  # seconds to wait before sending it, so that it overtakes no earlier request

@@ -6,8 +6,7 @@ the Claude Code and Mooncake traces. Any small change moves agents by about 3%.
 
 These mechanisms have no constant, and stay for the same reason: the price of displaced sessions (fleet +29%), scrubs
 (fleet +27%), keeping requests in order (fleet +29%), the rising bar for saves under the write limit (agents with the
-store, +7%), admission while that limit binds (agents with the store at 260 kB a token, +20%), and holding a cached turn
-in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
+store, +7%), and holding a cached turn in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
 """
 
 # What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
@@ -41,8 +40,8 @@ UNPROVEN_RISK = 0.5
 # The least that is left of the prompt cache's proven size after one miss that contradicts it. At 0: fleet +10%.
 LARGEST_CUT = 0.8
 
-# A prefill that is under this share of a live session's mean length never waits for admission. At 0: fleet +16%, and
-# agents on two overloaded paged backends +6%.
+# A prefill that is under this share of a live session's mean length never waits for admission. At 0: agents on
+# two overloaded paged backends +6%.
 SMALL_PREFILL = 0.25
 
 # Once requests wait for admission, they are let in only while this share of the cache stays free for the live sessions

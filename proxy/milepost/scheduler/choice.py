@@ -1,6 +1,5 @@
 """Price every candidate of every eligible backend, and pick one."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -153,14 +152,14 @@ def _price(
             candidate.waits_for = blocked if candidate.after is None else "slot"
 
 
-def has_free_slot(backend: BackendState, queue: Queue) -> bool:
-    return backend.n_slots is None or backend.busy_slots + queue.count < backend.n_slots
+def has_free_slot(backend: BackendState, queue: Queue, slots: int = 1) -> bool:
+    return backend.n_slots is None or backend.busy_slots + queue.count + slots <= backend.n_slots
 
 
 def _blocked_by(
     backend: BackendState, capacity: Capacity, request: RoutingRequest, queue: Queue, now: float
 ) -> WaitReason | None:
-    if not has_free_slot(backend, queue) or backend.preparing is not None:
+    if not has_free_slot(backend, queue, request.slots_on(backend.n_slots)) or backend.preparing is not None:
         return "slot"
     if capacity.pooled and not has_room_in_pool(request, backend, queue.first_for_pool, now):
         return "kv_pool"
@@ -184,10 +183,11 @@ def _wait_seconds(
     def left(lease: Lease) -> float:
         return abs(lease.prefill_end + output - now)  # one that is overdue is expected to need as long again
 
+    lacks_slots = not has_free_slot(backend, NO_QUEUE, request.slots_on(backend.n_slots))
     wait = max(backend.prefill_until - now, 0.0)
     if candidate.after is not None and candidate.after in backend.running:
         wait = max(wait, left(backend.running[candidate.after]))
-    elif backend.busy_slots and (blocked == "kv_pool" or backend.busy_slots >= (backend.n_slots or math.inf)):
+    elif backend.busy_slots and (blocked == "kv_pool" or lacks_slots):
         wait = max(wait, min(left(lease) for lease in backend.running.values() if lease.request))
     wait += backend.load.waiting * (output or USUAL_OUTPUT_SECONDS) / max(backend.load.running, 1)
     if candidate.source is None:  # or it has served this model since it was probed

@@ -276,7 +276,6 @@ class AdmissionQueue:
 def _summed_up(line: Sequence[Waiter], ahead: int, backend: BackendState) -> Queue:
     """Sum up the first `ahead` in a backend's line. Only those that could use a free slot are counted for one."""
     n_slots = backend.n_slots or 1
-    has_idle_slot = backend.busy_slots < n_slots
     count, seconds, held_tokens, first_for_pool = 0, 0.0, 0, None
     for waiter in line[: min(ahead, SAMPLE)]:
         request, best = waiter.request, waiter.best
@@ -286,8 +285,15 @@ def _summed_up(line: Sequence[Waiter], ahead: int, backend: BackendState) -> Que
             held_tokens += request.prompt.tokens - best.reuse
         elif waiter.reason == "kv_pool":
             first_for_pool = first_for_pool or request
-        elif not (has_idle_slot and best.after in backend.running):
+        elif not _passes_free_slot(request, best, backend):
             count += 1
             seconds += best.cost.prefill + backend.output_seconds / n_slots
     scale, overloaded = max(ahead / SAMPLE, 1.0), line[0].reason == "admission"
     return Queue(round(count * scale), seconds * scale, first_for_pool, round(held_tokens * scale), overloaded)
+
+
+def _passes_free_slot(request: RoutingRequest, best: Candidate, backend: BackendState) -> bool:
+    """Tell whether a slot is free and a waiter leaves it, since it wants a busy one or needs several."""
+    if not has_free_slot(backend, NO_QUEUE):
+        return False
+    return best.after in backend.running or not has_free_slot(backend, NO_QUEUE, request.slots_on(backend.n_slots))
