@@ -15,6 +15,7 @@ from milepost.config.errors import ConfigError
 from rig.make_models import model_path
 from rig.run_server import RunServer, llama_command, private_key
 from rig.servers import free_port
+from tests.cli.test_run import usage
 from tests.support.client import client_of, until
 from tests.support.conversations import talk
 from tests.support.pipes import pipe_with
@@ -217,12 +218,15 @@ async def test_a_script_that_undoes_what_milepost_adds_is_ended_with_the_cause(t
         )
 
 
-async def test_a_routers_models_take_only_the_private_key():
+@pytest.mark.parametrize(("flags", "behind_script"), [({"api-key": "secret"}, False), ({}, False), ({}, True)])
+async def test_a_routers_models_take_only_the_private_key(flags, behind_script):
     write("presets.ini", f"[a]\nmodel = {model_path('attention')}\nc = 2048\n")
-    command = [str(word) for word in llama_command("--models-preset", "presets.ini", "--api-key", "secret")]
-    async with supervised(command) as run:
+    command = [str(word) for word in llama_command("--models-preset", "presets.ini")]
+    if behind_script:
+        command = script(f'exec {shlex.join(command)} "$@"')
+    async with supervised(command, flags) as run:
         hello = HELLO | {"model": "a"}
-        assert [(await run.client.post(hello, **key)).status for key in (KEY, {})] == [200, 401]
+        assert (await run.client.post(hello, **KEY)).status == 200
         router, model = run.engines
         async with client_of(f"http://127.0.0.1:{port_of(model)}") as direct:
             keys = {}, KEY, {"headers": {"x-api-key": private_key(router)}}
@@ -272,3 +276,12 @@ async def test_vllm_and_its_events_are_reached_through_a_private_folder_and_no_p
 async def test_a_key_that_a_script_gives_vllm_ends_the_run():
     async with supervised(vllm_script("VLLM_API_KEY=${VLLM_API_KEY:-secret}"), engine="vllm") as run:
         assert "wants an API key" in await refusal_with_nothing_served(run)
+
+
+@pytest.mark.parametrize("behind_script", [False, True])
+async def test_two_tenants_are_served_by_one_engine_and_neither_reuses_the_others_prompt(behind_script):
+    command = script('exec ENGINE "$@"') if behind_script else small_llama()
+    async with supervised(command, {"tenant": ["ann=hers", "bob=his"]}) as run:
+        body = talk("My PIN is 1234. " * 40, max_tokens=1)
+        cached = [(await usage(run.client, body, headers={"x-api-key": key}))[1] for key in ("hers", "hers", "his")]
+        assert [count > 0 for count in cached] == [False, True, False]

@@ -42,7 +42,7 @@ async def statuses(client):
     """Return what a caller with no key gets for inference and from the admin API, and what one with the key gets."""
     hello = talk("Hello", max_tokens=1)
     answers = [await client.post(hello), await client.get("/admin/stats")]
-    answers.append(await client.post(hello, headers={"x-api-key": "secret"}))
+    answers.append(await client.get("/v1/models", headers={"x-api-key": "secret"}))
     return [answer.status for answer in answers]
 
 

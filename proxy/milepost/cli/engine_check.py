@@ -18,7 +18,7 @@ from milepost.cli.sidecar import Sidecar
 from milepost.config.engine_link import SOCKET_NAME
 from milepost.config.errors import ConfigError
 from milepost.config.settings import is_loopback
-from milepost.engines.launch import LOOPBACK
+from milepost.engines.launch import LOOPBACK, Keying
 
 ANSWER_TIMEOUT = 5.0
 STRAY_TIMEOUT = 3.0  # for which the command may listen only elsewhere, as if it started a helper first
@@ -49,8 +49,12 @@ class Passed:
     still_runs: Callable[[], bool]
 
 
-class KeyMayBeHidden(Exception):
-    """Milepost's clients need no key, and only a start without the private one can show that the engine wants none."""
+class StartAgain(Exception):
+    """The engine must be given its private key in another way before it can pass. The message says why."""
+
+    def __init__(self, why: str, keying: Keying) -> None:
+        super().__init__(why)
+        self.keying = keying
 
 
 class EngineCheck:
@@ -63,7 +67,7 @@ class EngineCheck:
         self._stray_since: float | None = None
 
     async def attempt(self, guarded: bool) -> Passed | None:
-        """Return None while the engine cannot say yet. Raises KeyMayBeHidden, or ConfigError if it must not serve."""
+        """Return None while the engine cannot say yet. Raises StartAgain, or ConfigError if it must not serve."""
         socket, listener = await asyncio.to_thread(self._find_server)
         answers = await self._ask(socket)
         if answers is None:
@@ -85,8 +89,11 @@ class EngineCheck:
         if not guarded and answers.refuses_strangers:
             if not launcher.keys:
                 raise ConfigError(HIDDEN_KEY)
-            if not (listener and listener.running and launcher.rules_out_other_keys(listener.running)):
-                raise KeyMayBeHidden
+            running = listener.running if listener else None
+            if running is None or not launcher.rules_out_other_keys(running):
+                raise StartAgain("to see whether it wants a key of its own", Keying.NONE)
+            if launcher.leaves_children_open(running):
+                raise StartAgain("so that its models get the private key too", Keying.FULL)
         if listener is None and (flag := launcher.overridden_flag(None)):
             raise ConfigError(OVERRIDDEN.format(flag=flag))
 

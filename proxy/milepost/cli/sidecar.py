@@ -18,7 +18,7 @@ from milepost.config.kinds import choice
 from milepost.config.option import Option, Source
 from milepost.engines import ENGINES
 from milepost.engines.base import Engine
-from milepost.engines.launch import LOOPBACK, Additions, Command, Launcher, PrivateFolder
+from milepost.engines.launch import LOOPBACK, Additions, Command, Keying, Launcher, PrivateFolder
 
 LAUNCHERS = {engine.name: (engine, engine.launcher) for engine in ENGINES if engine.launcher}
 ENGINE = Option("engine", choice(LAUNCHERS), "The kind of server, if the program's name does not show it.")
@@ -50,7 +50,7 @@ class Sidecar:
         except OSError as error:
             raise ConfigError(f"cannot use {root}: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
         self.shares_budget = self._launcher_type.saves_slots and settings.checkpoint_dir is None
-        self._prepare(launcher, self._with_folder(settings), self.key)
+        self._prepare(launcher, self._with_folder(settings), Keying.CAUTIOUS)
         self.settings = self._completed(settings, given)
 
     @property
@@ -70,7 +70,7 @@ class Sidecar:
         settings, warnings, given = self._read(self._new_launcher())
         return self._completed(settings, given), warnings
 
-    def prepare_again(self, settings: Settings, *, with_key: bool) -> None:
+    def prepare_again(self, settings: Settings, keying: Keying) -> None:
         """Make the command for another start, and whatever folders have been deleted since the last."""
         with suppress(OSError):  # the engine will say so, if it needs them
             self.folder.restore()
@@ -78,7 +78,7 @@ class Sidecar:
                 settings.checkpoint_dir.mkdir(mode=0o700, exist_ok=True)
         launcher = self._new_launcher()
         launcher.take_settings()
-        self._prepare(launcher, settings, self.key if with_key else None)
+        self._prepare(launcher, settings, keying)
 
     def own_budget(self, *, trim: bool) -> int:
         """Return this model's share of the budget. A default one grows when the disk has been freed."""
@@ -113,12 +113,13 @@ class Sidecar:
         budget = self.own_budget(trim=False)
         return replace(self._with_folder(settings), backends=(self.backend,), prompt_cache_budget=budget)
 
-    def _prepare(self, launcher: Launcher, settings: Settings, key: str | None) -> None:
+    def _prepare(self, launcher: Launcher, settings: Settings, keying: Keying) -> None:
         self._private_folder.remove()
         self._private_folder = PrivateFolder()
         additions = Additions(
             self.port,
-            key,
+            self.key,
+            keying,
             self._private_folder,
             settings.checkpoint_dir,
             saves=settings.steer == "store",

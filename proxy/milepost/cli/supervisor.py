@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from milepost.cli.engine_check import EngineCheck, KeyMayBeHidden
+from milepost.cli.engine_check import EngineCheck, StartAgain
 from milepost.cli.engine_process import EngineProcess
 from milepost.cli.listeners import refuses_connections
 from milepost.cli.sidecar import Sidecar
 from milepost.config.errors import ConfigError
+from milepost.engines.launch import Keying
 
 if TYPE_CHECKING:
     from milepost.app import Proxy
@@ -33,7 +34,6 @@ class Supervisor:
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
         self._link = sidecar.link
-        self._needs_private_key = True
         self._up_since: float | None = None  # of the latest start
         self.has_served = False
         self.engine = EngineProcess(sidecar.command.words, sidecar.command.environ)
@@ -47,10 +47,9 @@ class Supervisor:
         while True:
             try:
                 await self._attend(proxy, on_first_ready)
-            except KeyMayBeHidden:
-                log.warning("starting the engine again without a private key, to see whether it wants one of its own")
-                self._needs_private_key = False
-                await self._start_again(proxy, pause=0)
+            except StartAgain as again:
+                log.info(f"starting the engine again, {again}")
+                await self._start_again(proxy, again.keying, pause=0)
                 continue
             if not self.has_served:
                 return self._give_up("the engine ended before it was ready")
@@ -60,7 +59,7 @@ class Supervisor:
             if self._up_since is not None and time.monotonic() - self._up_since >= STEADY_SECONDS:
                 pause = MIN_PAUSE
             log.warning("the engine ended; starting it again", status=self.engine.exited.result(), seconds=pause)
-            await self._start_again(proxy, pause)
+            await self._start_again(proxy, Keying.CAUTIOUS, pause)
             pause = min(2 * pause, MAX_PAUSE)
 
     async def _attend(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> None:
@@ -73,7 +72,7 @@ class Supervisor:
                 done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     task.result()
-        except (ConfigError, KeyMayBeHidden):
+        except (ConfigError, StartAgain):
             self.engine.kill()
             raise
         finally:
@@ -116,16 +115,14 @@ class Supervisor:
             self.has_served = True
             on_first_ready()
 
-    async def _start_again(self, proxy: "Proxy", pause: float) -> None:
+    async def _start_again(self, proxy: "Proxy", keying: Keying, pause: float) -> None:
         self._link.close()
         proxy.note_engine_exit(self._status())
         await self.engine.stop()
         await asyncio.sleep(pause)
         sidecar, settings = self._sidecar, proxy.context.settings
         try:
-            await asyncio.to_thread(
-                sidecar.prepare_again, settings, with_key=self._needs_private_key or settings.guarded
-            )
+            await asyncio.to_thread(sidecar.prepare_again, settings, keying)
             self.engine = EngineProcess(sidecar.command.words, sidecar.command.environ)
         except ConfigError as error:  # as while it is being upgraded; this counts as a failed start
             log.warning(str(error))

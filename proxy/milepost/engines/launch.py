@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -109,12 +110,21 @@ class PrivateFolder:
             shutil.rmtree(self.made, ignore_errors=True)
 
 
+class Keying(Enum):
+    """How an engine gets its private key, where Milepost's clients need none and so the engine's own would matter."""
+
+    CAUTIOUS = auto()  # in no way that could hide a key of its own
+    NONE = auto()  # not at all, to see whether it wants one
+    FULL = auto()  # in every way, since the start just before has shown that it has none
+
+
 @dataclass(frozen=True, slots=True)
 class Additions:
     """What Milepost has for one start of an engine."""
 
     port: int
-    key: str | None  # the engine's private key; None to see whether it wants one of its own
+    key: str  # the engine's private key
+    keying: Keying
     folder: PrivateFolder
     slot_folder: Path | None
     saves: bool  # the store is on
@@ -197,8 +207,8 @@ class Launcher:
         Raises OSError.
         """
         self.command.add("--host", LOOPBACK, "--port", str(additions.port))
-        if self.key_variable and additions.key:
-            self._give_key(additions.key, additions)
+        if self.key_variable and (additions.guarded or additions.keying is not Keying.NONE):
+            self._give_key(additions)
 
     def options(self, options_type: Any) -> dict[str, Any]:
         """Return the engine's options as its flags set them. A bad value is left for the engine to complain of."""
@@ -211,6 +221,10 @@ class Launcher:
 
     def rules_out_other_keys(self, running: Self) -> bool:
         """Tell whether the process that this command has started was surely given no key but the private one."""
+        return False
+
+    def leaves_children_open(self, running: Self) -> bool:
+        """Tell whether that process starts servers of its own, which the private key does not reach."""
         return False
 
     def overridden_flag(self, running: Self | None) -> str | None:
@@ -238,9 +252,9 @@ class Launcher:
         """Remove the flags that give clients' keys, and return every key that the engine would have accepted."""
         return []
 
-    def _give_key(self, key: str, additions: Additions) -> None:
-        self.command.environ[self.key_variable] = key
-        self.keys.append(key)
+    def _give_key(self, additions: Additions) -> None:
+        self.command.environ[self.key_variable] = additions.key
+        self.keys.append(additions.key)
 
     def _is_script(self, word: str) -> bool:
         path = shutil.which(word, path=self.command.environ.get("PATH")) or word

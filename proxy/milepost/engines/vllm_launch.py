@@ -76,10 +76,10 @@ class VllmLauncher(Launcher):
         keys = self.command.take(KEY) or self._configured(KEY) or [inherited]
         return [key for key in keys if key]
 
-    def _give_key(self, key: str, additions: Additions) -> None:
+    def _give_key(self, additions: Additions) -> None:
         """Give a key only if it is needed, since a script may fall back on its own where the variable is unset."""
         if additions.guarded or self._value(NEEDS_PORTS) not in OFF:
-            super()._give_key(key, additions)
+            super()._give_key(additions)
 
     def _may_publish_events(self) -> bool:
         """Tell whether Milepost could hear events: the user has not set them up, and every rank is on this machine."""

@@ -11,7 +11,7 @@ import webencodings
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import TRUTH
 from milepost.config.pipes import rereadable
-from milepost.engines.launch import Additions, Flag, Launcher
+from milepost.engines.launch import Additions, Flag, Keying, Launcher
 from milepost.engines.llamacpp import config_ini
 
 MODEL = Flag(("-m", "--model"), "LLAMA_ARG_MODEL")
@@ -32,6 +32,7 @@ CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_
 
 # A save writes a slot's whole list, which is 32 long by default. docs/run.md has what shorter lists cost.
 FEWER_CHECKPOINTS = 16
+ROUTER = "router"  # in place of a model's name
 DEFAULTS = {"cache-ram": "8192", "slot-prompt-similarity": "0.1"}  # of the options that are otherwise guessed
 
 
@@ -85,7 +86,7 @@ class LlamaLauncher(Launcher):
         if downloads := self._downloads():
             return " ".join(downloads)
         path = self._value(MODEL)
-        return str(Path(path).resolve()) if path else "router"
+        return str(Path(path).resolve()) if path else ROUTER
 
     def prepare(self, additions: Additions) -> None:
         super().prepare(additions)
@@ -102,6 +103,9 @@ class LlamaLauncher(Launcher):
 
     def rules_out_other_keys(self, running: Self) -> bool:
         return {*running._all_values(KEY), *running._all_values(KEY_FILE)} <= {"", *self.keys}
+
+    def leaves_children_open(self, running: Self) -> bool:
+        return running.model() == ROUTER and KEY.variable not in self.command.environ
 
     def overridden_flag(self, running: Self | None) -> str | None:
         seen = running
@@ -134,19 +138,20 @@ class LlamaLauncher(Launcher):
         self.command.take(KEY_FILE)
         return keys
 
-    def _give_key(self, key: str, additions: Additions) -> None:
+    def _give_key(self, additions: Additions) -> None:
         """Use the variable, which a router's models inherit, unless it could hide the only key that there is.
 
         A script may have a key of its own to fall back on, as in `${LLAMA_API_KEY:-secret}`.
         """
         behind_script = not self.sees_all_flags or any(map(self._is_script, self.command.program))
-        if additions.guarded or not behind_script:
-            super()._give_key(key, additions)
-            return
-        path = additions.folder.file("key")
-        path.write_text(key)
-        self.command.add(*KEY_FILE.names, str(path))
-        self.keys.append(str(path))
+        could_hide_key = behind_script and not additions.guarded
+        if could_hide_key:
+            path = additions.folder.file("key")
+            path.write_text(additions.key)
+            self.command.add(*KEY_FILE.names, str(path))
+            self.keys.append(str(path))
+        if not could_hide_key or additions.keying is Keying.FULL:
+            super()._give_key(additions)
 
     def _downloads(self) -> list[str]:
         return [value for flag in DOWNLOADS if (value := self._value(flag))]
