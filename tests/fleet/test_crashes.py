@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from milepost.fleet.crashes import Crashes, Loss, Part, Process
+from milepost.gateway import suspects
 from rig.make_models import model_path
 from rig.run_server import RunServer, llama_command
 from tests.support.admin import findings
@@ -63,7 +64,10 @@ async def test_a_request_that_crashes_the_engine_by_itself_does_so_once_and_a_ch
 
 
 @pytest.mark.parametrize(("status", "crashes"), [(-signal.SIGABRT, 2), (1, 2), (-signal.SIGKILL, 3)])
-async def test_of_several_that_were_running_the_culprit_is_found_and_the_bystanders_are_served(status, crashes):
+async def test_of_several_that_were_running_the_culprit_is_found_and_the_bystanders_are_served(
+    monkeypatch, status, crashes
+):
+    monkeypatch.setattr(suspects, "HEAD_START_SECONDS", 600)
     async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
         engine = Supervised(milepost, x, status)
         bystanders = [milepost.start(chat(f"{number}", stream=bool(number))) for number in range(2)]
@@ -83,6 +87,23 @@ async def test_a_request_whose_engine_is_ended_from_outside_is_served(status, ti
         x.then(*[engine.kill] * times)
         assert (await milepost.post(chat())).status == 200
     assert engine.crashes == times
+
+
+async def test_a_new_request_does_not_wait_for_a_suspects_whole_answer(monkeypatch):
+    monkeypatch.setattr(suspects, "HEAD_START_SECONDS", 0.05)
+    async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
+        engine = Supervised(milepost, x, -signal.SIGSEGV)
+        x.then(hang, engine.kill, hang)
+        for number in range(2):
+            milepost.start(chat(f"{number}"))
+        await until(lambda: len(x.calls) == 3)
+        assert (await milepost.post(chat("new"))).status == 200
+
+
+async def test_an_engine_that_ends_for_no_known_cause_fails_a_request_the_second_time_and_refuses_none():
+    async with proxying(x := Scripted(), **UNDER_RUN) as milepost:
+        x.then(*[Supervised(milepost, x, None).kill] * 4)
+        assert [(await milepost.post(chat())).status for _ in range(3)] == [502, 502, 200]
 
 
 async def test_a_prompt_that_crashes_the_engines_tokenizer_is_sent_without_being_counted():

@@ -4,8 +4,8 @@ Each end of an engine's process adds to the blame of every request that was runn
 
 | The process ended | The request | Blame |
 |---|---|---|
-| because it was told to stop | | none |
-| by SIGKILL, or nobody knows how | | 1 |
+| because it was told to stop, or Milepost did not start it and cannot know why | | none |
+| by SIGKILL | | 1 |
 | by a fault of its own | ran beside others | 1 |
 | by a fault of its own | ran alone, but had begun its answer or followed a restore | 2 |
 | by a fault of its own | ran alone | 3 |
@@ -15,9 +15,11 @@ time, so the next crash names the culprit. A request is known by its exact bytes
 saves the engine. Times are on the `LoopClock`.
 """
 
+import math
 import signal
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from cachetools import TTLCache
 
@@ -33,6 +35,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class Process:
     """One run of an engine, from its first answer to its end."""
 
+    answered_at: float = -math.inf
     started: int = 0  # requests so far
     dropped_calls: int = 0  # for a prompt's tokens, which it took and did not answer
     ended_at: float | None = None
@@ -69,11 +72,20 @@ class Loss:
 
 
 def blame(process: Process, loss: Loss) -> int:
-    if process.ended_at is None or process.ended_at - loss.when > EXIT_LAG_SECONDS or process.was_stopped:
+    if process.ended_at is None or process.ended_at - loss.when > EXIT_LAG_SECONDS:
+        return 0
+    if process.status is None or process.was_stopped:
         return 0
     if process.has_faulted:
         return loss.part
     return 1
+
+
+class Turn(NamedTuple):
+    """A lost request's place in the line."""
+
+    request: int
+    rank: float  # the highest goes first
 
 
 class Crashes:
@@ -81,7 +93,7 @@ class Crashes:
 
     def __init__(self) -> None:
         self._losses: TTLCache[int, dict[Process, Loss]] = TTLCache(MAX_SUSPECTS, MEMORY_SECONDS)
-        self.line: dict[object, int] = {}  # the lost requests that are still in progress, in order
+        self.line: dict[object, Turn] = {}  # the lost requests that are still in progress
 
     def note_loss(self, request: int, process: Process, loss: Loss) -> None:
         earlier = self._losses.get(request, {})
@@ -103,13 +115,11 @@ class Crashes:
             return True
         return self.blame(request) > 1
 
-    def is_behind_suspect(self, ticket: object, backend: str) -> bool:
-        """Tell whether a suspect of a crash of this backend is in the line, ahead of a request or without it."""
-        for other, request in self.line.items():
-            if other is ticket:
-                return False
-            lost_here = any(loss.backend == backend for loss in self._losses.get(request, {}).values())
-            if lost_here and self.is_suspect(request):
+    def has_suspect_ahead(self, rank: float, backend: str) -> bool:
+        """Tell whether the line has a suspect of a crash of this backend, with a higher rank."""
+        for turn in self.line.values():
+            lost_here = any(loss.backend == backend for loss in self._losses.get(turn.request, {}).values())
+            if turn.rank > rank and lost_here and self.is_suspect(turn.request):
                 return True
         return False
 

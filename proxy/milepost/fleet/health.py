@@ -315,7 +315,7 @@ class Monitor:
         backend.engine, backend.answered, engine.info = engine, True, new
         if not backend.running or old.instance != new.instance:
             _forget_process(backend)
-            backend.process = Process()
+            backend.process = Process(answered_at=backend.client.clock.now)
         if not same:
             mirror = engine.mirror(self._settings.max_chains)
             self._state.add_backend(BackendState(backend.name, mirror, new.n_slots, backend.settings.prefill_rate))

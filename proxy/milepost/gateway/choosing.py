@@ -19,7 +19,7 @@ from milepost.gateway.routes import Route
 from milepost.gateway.watching import avoided_backends, start_watching
 
 READ_BACK_WAIT = 0.05  # seconds
-MAX_KILLED = 2  # backends that may end under one request: it may be what kills them
+MAX_KILLED = 2  # engines that may end under one request, for no known cause: it may be what kills them
 MOST_CONNECT_TIMEOUTS = 3  # for one request on one backend, whose queue of new connections a burst can overflow
 SHORTAGE_PAUSE = 0.5  # seconds, on average, between tries while Milepost has no file descriptor to spare
 SHORTAGE_SECONDS = 30.0
@@ -83,8 +83,9 @@ async def _may_repeat(context: Context, exchange: Exchange, attempt: Attempt) ->
         await context.monitor.check_death(backend, process)
     is_frozen = attempt.stall is not None and attempt.stall.frozen
     if process.ended_at is not None or is_frozen:
-        exchange.killed += (backend.name,)
-        return len(set(exchange.killed)) < MAX_KILLED
+        exchange.outlived += (process,)
+        unexplained = {ended for ended in exchange.outlived if ended.status is None}  # `suspects` judges the others
+        return len(unexplained) < MAX_KILLED
     has_another = bool(context.fleet.serving(exchange.pool, exchange.owner, exchange.tried))
     return has_another and len(set(exchange.failed_on)) < MAX_FAILED_BACKENDS
 

@@ -59,7 +59,7 @@ class Exchange:
     avoided: tuple[str, ...] = ()  # backends that it goes to only if there is no other
     failure: "NotServed | None" = None  # the latest
     failed_on: tuple[str, ...] = ()  # the backends that it was sent to, and that gave it an error or no answer
-    killed: tuple[str, ...] = ()  # those of them whose process ended
+    outlived: tuple[Process, ...] = ()  # the processes that ended or froze while they had it
     orphaned_at: float | None = None  # when it found that its backends had been removed
     has_rechecked: bool = False  # it has had the backends that were down probed again
     short_since: float | None = None  # when Milepost first had no file descriptor for it

@@ -4,15 +4,16 @@
 """
 
 import asyncio
+import math
 
 from milepost.core.errors import ProxyError
-from milepost.fleet.crashes import MEMORY_SECONDS, Loss, Part
+from milepost.fleet.crashes import MEMORY_SECONDS, Loss, Part, Turn
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.identifying import identify
 
-SUSPECT_TIMEOUT = 30.0  # seconds for which a suspect waits for those before it
-BYSTANDER_TIMEOUT = 5.0  # and for which any other request waits for the suspects
+SUSPECT_TIMEOUT = 30.0  # seconds for which a request that was in one crash waits for the suspects before it
+HEAD_START_SECONDS = 1.0  # after a restart, for which the suspects have the engine to themselves
 POLL_SECONDS = 0.02
 
 
@@ -46,23 +47,27 @@ def note_loss(context: Context, exchange: Exchange, attempt: Attempt) -> None:
     else:
         part = Part.ALONE
     crashes.note_loss(exchange.digest, attempt.process, Loss(backend.client.clock.now, part, backend.name))
-    crashes.line.setdefault(exchange, exchange.digest)
+    crashes.line[exchange] = Turn(exchange.digest, attempt.lease.ticket)  # the last one sent is the likeliest culprit
 
 
 async def wait_for_turn(context: Context, exchange: Exchange) -> None:
-    """Wait, for a short while at most, until the suspects that are ahead of this request have ended."""
+    """Wait until the suspects that are ahead of this request have ended.
+
+    A direct connection would have failed a suspect, so it can afford to wait. Any other request waits a moment at most.
+    """
     crashes, pool = context.fleet.crashes, exchange.pool
     if pool is None or len(pool.backends) > 1:
         return
     (backend,) = pool.backends
-    timeout = BYSTANDER_TIMEOUT
+    process, clock = backend.process, backend.client.clock
+    rank = -math.inf
+    deadline = process.answered_at + HEAD_START_SECONDS
     if crashes.is_suspect(exchange.digest):
-        crashes.line.setdefault(exchange, exchange.digest)
-        timeout = SUSPECT_TIMEOUT
-    process, deadline = backend.process, backend.client.clock.now + timeout
-    while crashes.is_behind_suspect(exchange, backend.name):
-        if process.ended_at is not None or backend.client.clock.now >= deadline:
-            break
+        rank = crashes.line.setdefault(exchange, Turn(exchange.digest, -exchange.arrived)).rank
+        deadline = clock.now + SUSPECT_TIMEOUT
+        if crashes.blame(exchange.digest) > 1:  # one more crash beside the culprit would have it refused
+            deadline = math.inf
+    while process.ended_at is None and clock.now < deadline and crashes.has_suspect_ahead(rank, backend.name):  # noqa: ASYNC110
         await asyncio.sleep(POLL_SECONDS)
     refuse_culprit(context, exchange)
 
