@@ -168,6 +168,9 @@ class SlotEngine(Engine):
     async def inspect(self) -> Sequence[int | None]:
         return [None if slot.busy else slot.history.length for slot in self._cache.slots]
 
+    async def busy_slots(self) -> Sequence[int]:
+        return [slot.id for slot in self._cache.slots if slot.busy]
+
     async def scrub(self, slot: int) -> None:
         await self._run(ONE_TOKEN, 0, slot)
 
