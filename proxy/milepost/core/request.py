@@ -114,7 +114,6 @@ class Candidate:
     restore: SlotFile | None = None
     saves: tuple[tuple[int, SlotFile], ...] = ()  # slots to save first
     file_seconds: float = 0.0
-    backed: bool = False  # what it pushes out can be saved
     waits_for: WaitReason | None = None  # None if it can be sent now
     # From the scheduler.
     backend: str = ""

@@ -45,7 +45,7 @@ LARGEST_CUT = 0.8
 SMALL_PREFILL = 0.25
 
 # Once requests wait for admission, they are let in only while this share of the cache stays free for the live sessions
-# to grow into. At 0: twenty agents on two simulated paged backends +40%.
+# to grow into. At 0: twenty agents on two simulated paged backends +30%.
 GROWTH_SHARE = 0.1
 
 # A session's turn lasts this many times as long as it takes to prefill the whole cache. At 0: agents on two overloaded
