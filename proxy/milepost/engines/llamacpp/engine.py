@@ -18,7 +18,7 @@ from milepost.core.errors import Advice, ProxyError, quoted
 from milepost.core.plan import Thinned
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror
-from milepost.core.request import Candidate, RoutingRequest
+from milepost.core.request import SLOTS, Candidate, RoutingRequest
 from milepost.core.slot_files import Capabilities
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import NotLoaded
@@ -210,6 +210,9 @@ class LlamaCpp(Engine):
             found[ID_SLOT] = slot
         elif "id_slot" in own or own.get("n") not in (None, 1) or own.get("n_cmpl") not in (None, 1):
             found[ID_SLOT] = None  # several completions take several slots, which one hint cannot name
+        completions = own.get("n_cmpl", own.get("n"))
+        if type(completions) is int and 1 < completions <= (self.info.n_slots or 1):
+            found[SLOTS] = completions
         if own.get("cache_prompt") is False:
             found[CACHE_PROMPT] = False
         return found
