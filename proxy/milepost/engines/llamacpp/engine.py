@@ -1,5 +1,6 @@
 """Detect llama.cpp, build its mirror, and read and add its request fields."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from urllib.parse import urlencode
 from yarl import URL
 
 from milepost.config import MIB
+from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
 from milepost.core.entry import MemoryType
@@ -22,14 +24,17 @@ from milepost.core.request import SLOTS, Candidate, RoutingRequest
 from milepost.core.slot_files import Capabilities
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
 from milepost.engines.client import NotLoaded
+from milepost.engines.launch import Command
 from milepost.engines.llamacpp import isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.launch import LlamaLauncher
+from milepost.engines.llamacpp.model_files import PROGRAM
 from milepost.engines.llamacpp.probe import LlamaProbe
 from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
 from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, SIMILARITY, SlotRules, may_name_slot
+from milepost.engines.local_process import find_process
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
@@ -86,6 +91,11 @@ class LlamaCpp(Engine):
         return self.settings.command
 
     @property
+    def _address(self) -> tuple[str, int]:
+        url = URL(self.settings.url)
+        return url.host or "", url.port or 0
+
+    @property
     def _waits_for_batch(self) -> bool:
         """Tell whether it is ik_llama.cpp, where each call to /health or /slots holds a thread until the batch ends."""
         return {"system_prompt", "model_name"} <= self.info.props.keys()
@@ -103,7 +113,20 @@ class LlamaCpp(Engine):
         if self.swaps_models:
             self.resumable_streams = True
             return router.describe_router(cards, props)
+        if instance_of(props) != self.info.instance and self.settings.options.get("kv_unified") is None:
+            self.options = replace(self.options, kv_unified=await asyncio.to_thread(self._read_pool_flag))
         return await self._describe_process(cards, props)
+
+    def _read_pool_flag(self) -> bool | None:
+        """Tell whether the slots share one KV pool, if the process is on this machine. No route says. It blocks."""
+        if (process := find_process(PROGRAM, *self._address)) is None:
+            return None
+        with suppress(ConfigError):
+            running = LlamaLauncher(Command(process.arguments, 1, process.environ))
+            running.sees_all_flags = True
+            unified: bool | None = running.options(LlamaOptions).get("kv_unified")
+            return unified
+        return None
 
     async def _describe_model(self, cards: Sequence[Card]) -> BackendInfo:
         """Describe one of a router's models. While it is unloaded, what was last found of it stands."""
@@ -255,8 +278,7 @@ class LlamaCpp(Engine):
         return LlamaDriver(self.client, native_fields(fields or {}, dialect).get("lora"))
 
     def slot_probe(self) -> LlamaProbe:
-        options, url = self.options, URL(self.settings.url)
-        address = url.host or "", url.port or 0
+        options, address = self.options, self._address
         if self.settings.part:
             address = router.address(self.info.cards[0], address[0]) if self.info.cards else ("", 0)
         tail = min(options.batch_size, options.ubatch_size + LAST_TOKENS)
