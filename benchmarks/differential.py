@@ -25,7 +25,7 @@ from rig.differential.drawing import draw_day
 from rig.differential.judge import Kind, judge, own_prompt
 from rig.differential.player import play_both
 from rig.differential.record import Record
-from rig.differential.waits import Timeline
+from rig.differential.waits import Timeline, prompt_sizes
 
 COUNTS = ("days", "asks", "incidents", "served", "compared", *get_args(Kind))
 COLUMNS = {
@@ -72,14 +72,14 @@ def totals(rows: Sequence[Row]) -> list[Row]:
 
 def print_transcript(title: str, day: Day, record: Record) -> None:
     start = min(attempt.span.began for attempt in record.attempts)
-    timeline = Timeline(day.setup, record)
+    timeline = Timeline(day.setup, record, prompt_sizes(record))
     lines = [(outage, "the engine is down") for outage in record.outages]
     lines += [(task.span, f"  a slot has {task.prompt_tokens} tokens") for task in record.activity.tasks]
     for attempt in record.attempts:
         ask = day.asks[attempt.ask]
         text = f"ask {ask.number} {ask.path}: {attempt.outcome} {attempt.status or ''} {attempt.error[:150]}"
         if prompt := own_prompt(record, attempt):
-            waited = max(0, timeline.wait(ask, prompt.tokens).with_room)
+            waited = max(0, timeline.wait(ask).with_room)
             text += f"; {prompt.tokens} tokens arrived at {prompt.arrived - start:.2f}; waited {waited:.1f} s"
         lines.append((attempt.span, text))
     print(f"\n{title}:")
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=200, metavar="N", help="how many days (default: 200)")
     parser.add_argument("--first", type=int, default=1, metavar="SEED", help="the first of them (default: 1)")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="only these, each with its transcript")
-    parser.add_argument("--jobs", type=int, default=8, help="days at once (default: 8)")
+    parser.add_argument("--jobs", type=int, default=10, help="days at once (default: 10)")
     parser.add_argument("--source", type=Path, metavar="DIR", help="test the Milepost of another checkout")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="keep the logs here, and print faulty days in full")
     options = parser.parse_args()

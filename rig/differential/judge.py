@@ -15,7 +15,7 @@ from typing import Literal
 
 from rig.differential.day import Ask, Day, marked_ask
 from rig.differential.record import Attempt, Prompt, Record
-from rig.differential.waits import Timeline
+from rig.differential.waits import Timeline, prompt_sizes
 
 Kind = Literal["failed", "other prompt", "other answer", "waited", "traceback"]
 
@@ -36,7 +36,7 @@ class Finding:
 
 def judge(day: Day, direct: Record, proxied: Record, max_wait: float = MAX_WAIT_SECONDS) -> list[Finding]:
     findings = [Finding("traceback", None, text) for text in dict.fromkeys(proxied.tracebacks)]
-    timeline = Timeline(day.setup, proxied)
+    timeline = Timeline(day.setup, proxied, prompt_sizes(proxied, direct))
     for ask in day.asks.values():
         expected = direct.served(ask.number)
         if expected is None:
@@ -74,7 +74,7 @@ def _overflowed(day: Day, attempt: Attempt, record: Record) -> bool:
     if OVERFLOW not in attempt.error or day.setup.parallel:
         return False
     tasks = [task for task in record.activity.tasks if task.span.overlaps(attempt.span)]
-    return sum(max(task.prompt_tokens or 0, task.final_tokens) + 1 for task in tasks) >= day.setup.pool
+    return sum(task.tokens + 1 for task in tasks) >= day.setup.pool
 
 
 def _differences(expected: Attempt, prompt: Prompt, proxied: Record) -> Iterator[Finding]:
@@ -98,7 +98,7 @@ def _first_difference(wanted: str, got: str) -> str:
 
 
 def _waits(day: Day, ask: Ask, prompt: Prompt, timeline: Timeline, max_wait: float) -> Iterator[Finding]:
-    wait = timeline.wait(ask, prompt.tokens)
+    wait = timeline.wait(ask)
     # Waiting for a cache that is in use, or for a restore, can spare a request its whole prefill and no more.
     repaid = prompt.tokens / day.setup.pace.prefill
     if wait.idle > max_wait:

@@ -53,6 +53,11 @@ class Task:
     prompt_tokens: int | None  # unknown if it never reached a batch, as with a further choice of one request
     final_tokens: int = 0
 
+    @property
+    def tokens(self) -> int:
+        """Return the most room that it took, or would have taken if it had not been cut short in its prefill."""
+        return max(self.prompt_tokens or 0, self.final_tokens)
+
 
 @dataclass(frozen=True, slots=True)
 class Activity:

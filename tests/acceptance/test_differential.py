@@ -29,4 +29,4 @@ async def test_what_is_served_directly_is_served_through_milepost_with_the_same_
         served = [attempt for attempt in direct.attempts if attempt.outcome == "served"]
         assert sum(attempt.words for attempt in served) > 0
         assert all(own_prompt(direct, attempt) for attempt in served)
-        assert all(Timeline(day.setup, direct).tasks_of(attempt.ask) for attempt in served)
+        assert all(Timeline(day.setup, direct, {}).tasks_of(attempt.ask) for attempt in served)

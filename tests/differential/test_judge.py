@@ -131,3 +131,11 @@ def test_a_wait_beside_a_free_slot_may_last_as_long_as_the_prefill_that_it_could
     direct = answered(0, 0, tokens=3000)
     assert kinds(beside(answered(0, 5, tokens=3000), tokens=100), direct) == []
     assert kinds(beside(answered(0, 6, tokens=3000), tokens=100), direct) == ["waited"]
+
+
+@pytest.mark.parametrize(("tokens", "sent", "expected"), [(2000, 0, []), (10, 0, ["waited"]), (2000, 0.6, ["waited"])])
+def test_a_request_may_wait_for_an_earlier_one_only_if_the_two_would_overflow_the_pool(tokens, sent, expected):
+    large = Attempt(3, Span(sent, 20), "served", 200)
+    record = after(beside(answered(0.5, 10, tokens=tokens)), large)
+    record = replace(record, prompts=(*record.prompts, Prompt(19, mark(3), 6500)))
+    assert kinds(record, direct=answered(0, 0, tokens=tokens)) == expected
