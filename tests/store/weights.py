@@ -37,9 +37,11 @@ def replace_with_changed(path):
     other.replace(path)
 
 
-def hide_process(monkeypatch):
-    """Make the engines of an in-process Milepost look as those of another machine do."""
+def hide_process(monkeypatch, vocabulary=None):
+    """Make the engines of an in-process Milepost look as those of another machine do, with fewer tokens to try."""
     monkeypatch.setattr(probe, "find_process", lambda *_: None)
+    if vocabulary:
+        monkeypatch.setattr(probe.LlamaProbe, "_vocabulary", vocabulary)
 
 
 @asynccontextmanager
@@ -69,9 +71,9 @@ def group_of(proxy, backend=None):
     return None if known is None or known.pending else store.catalogue.groups.get(known.capabilities.group)
 
 
-async def measured(proxy, backend=None):
+async def measured(proxy, backend=None, quiet=True):
     await until(lambda: (group := group_of(proxy, backend)) and group.resumes)
-    await until(lambda: not proxy.context.state.ledger.leases)
+    await until(lambda: not (quiet and proxy.context.state.ledger.leases))
 
 
 async def on_record(proxy, kind):
@@ -84,3 +86,10 @@ async def on_record(proxy, kind):
 
     await eventually(is_done, seconds=150)
     await until(lambda: not proxy.context.state.ledger.leases)
+
+
+async def last_request(client):
+    """The record of the request that has just been answered."""
+    ledger = client.proxy.context.state.ledger
+    await until(lambda: not any(lease.request for lease in ledger.leases.values()))
+    return ledger.history.records[-1]
