@@ -43,6 +43,7 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert sorted(position for position, _ in files(state).values()) == [512, 612, 612, 712]
     assert candidate(state, turn("p", 2, 100), "paged").reuse == 608
     assert candidate(state, turn("b", 2, 100), "slots").plan.restore.file.position == 612
+    assert all(file.synced for file in state.ledger.store.catalogue.files.values())  # so none is dropped
     assert load(state) == {"slots": 0, "paged": 0}
     assert {name: noted.backend for name, noted in state.ledger.responses.items()} == {
         "resp_1": "paged",

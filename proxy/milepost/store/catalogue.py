@@ -198,7 +198,8 @@ class Catalogue:
         self.tombstones.pop(file.name, None)
         self.drop(each.name for each in replaced)
         size, digest = (thinned or written).size, progress.hashes.get(file.name, "")
-        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=bool(digest)))
+        synced = file.synced or bool(digest)
+        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=synced))
 
 
 def _as_long_as(entry: Entry, tokens: int) -> Entry:

@@ -67,7 +67,8 @@ class StoreView:
         n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
         size = self.group.sizes.at_most(longest(held), n_checkpoints)
         trimmable = capabilities.resumes == "anywhere"
-        return SlotFile("", self.group.id, entry, size, held.length, trimmable, writer=capabilities.instance)
+        writer = capabilities.instance
+        return SlotFile("", self.group.id, entry, size, held.length, trimmable, writer=writer, synced=False)
 
     def save_seconds(self, draft: SlotFile) -> float:
         """Price a save by the list that the slot has now. It holds up every running request too."""
