@@ -1,6 +1,6 @@
 """The routes that save and restore a slot, which llama.cpp defined and Strata shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from milepost.core.plan import Transfer
@@ -22,6 +22,9 @@ class SlotRoutes:
         return ()
 
     async def inspect(self) -> Sequence[int | None]:
+        return ()
+
+    async def busy_slots(self) -> Collection[int]:
         return ()
 
     async def can_save(self) -> bool:

@@ -38,6 +38,7 @@ class Steering:
             with self.metrics.survive("prepare"):
                 if plan and driver:
                     executor = PlanExecutor(driver, progress=progress)
+                    executor.other_requests = partial(self._other_requests, lease)
                     if store and (known := store.backends.get(name)):
                         executor.capabilities, executor.limits = known.capabilities, store.limits
                         executor.folder = None if known.capabilities.other_folder else folder
@@ -54,6 +55,10 @@ class Steering:
         if progress.emptied:
             self.state.record(CacheLost(name))
         return progress
+
+    def _other_requests(self, lease: Lease) -> int:
+        running = self.state.ledger.backends[lease.candidate.backend].running.values()
+        return sum(other.request is not None and other.ticket != lease.ticket for other in running)
 
     def _count(self, backend: str, executor: PlanExecutor) -> None:
         metrics, progress = self.metrics, executor.progress

@@ -76,11 +76,12 @@ class Turns:
 
     async def _spare_slot(self, driver: SlotDriver, urgent: bool) -> int | None:
         """Save what the idle slots hold, since any task may empty them all, and choose the one that holds least."""
-        if not urgent and not self._is_quiet():
+        state, store = self.state.ledger.backends[self.backend.name], self.state.ledger.store
+        if state.busy_slots >= (state.n_slots or 1) or not (urgent or self._is_quiet()):
             return None
         await self.save_slots()
         lengths = await driver.inspect()
-        state, store = self.state.ledger.backends[self.backend.name], self.state.ledger.store
+        busy = await driver.busy_slots() if urgent else ()  # the engine may have placed a request itself
         if store is None or not has_slots(state.mirror) or not (urgent or self._is_quiet()):
             return None
         held, unaccounted = {}, set()
@@ -89,7 +90,7 @@ class Turns:
             held[slot] = entry.length if entry else length or 0
             if entry is None and held[slot] > SHORTEST_GAIN:  # as from before Milepost started
                 unaccounted.add(slot)
-        spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
+        spare = min(held, key=lambda slot: (slot in busy, slot in unaccounted, held[slot]), default=None)
         if not urgent and (spare in unaccounted or store.has_unsaved(state)):
             self._refused_at = state.idle_since
             return None

@@ -14,6 +14,8 @@ from milepost.store.thinning import kept_checkpoints
 from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
 
 FILE_SECONDS = 600.0  # a save waits for the engine's current batch, and may be many gigabytes
+RELEASE_POLL = 0.02
+MAX_RELEASE_POLLS = 100  # llama.cpp takes up to a second to notice a cancel
 
 
 @dataclass(slots=True)
@@ -24,12 +26,14 @@ class PlanExecutor:
     folder: SlotFolder | None = None
     readable: SlotFolder | None = None  # the engine's folder, if Milepost can read it, whether or not it may change it
     model_has_changed: Callable[[], Awaitable[bool]] | None = None  # on disk, where that can be seen
+    other_requests: Callable[[], int] = lambda: 0  # that are running on the backend
     capabilities: Capabilities = field(default_factory=Capabilities)
     limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
     begun: list[str] = field(default_factory=list)  # the names of the steps
     failures: list[tuple[str, str]] = field(default_factory=list)  # steps, and their causes
     _has_room: bool = True  # every file that had to make way has gone
+    _taken: set[int] = field(default_factory=set)  # slots
 
     async def run(self, plan: Plan, holds: Callable[[], bool] = lambda: True) -> None:
         """Take the steps for as long as `holds` says that the lease does. After that, others may use the same names."""
@@ -41,6 +45,8 @@ class PlanExecutor:
                     return
                 if not holds():
                     raise StepFailed("the lease was lost")
+                if await self._slot_is_taken(step):
+                    continue
                 self.begun.append(step.name)
                 await self._take(step)
             progress.complete = not progress.emptied
@@ -56,6 +62,25 @@ class PlanExecutor:
             if self.model_has_changed and await self.model_has_changed():
                 return True
         return bool(adapters) and await self.driver.adapters() != adapters
+
+    async def _slot_is_taken(self, step: Step) -> bool:
+        """Tell whether a step's slot runs a request that the engine placed itself, and not where it was expected.
+
+        The engine would put the step off until that reply has ended, and every other request waits for the plan. A
+        slot whose request has ended or been cancelled is busy for a moment longer, and is waited for.
+        """
+        if isinstance(step, Inspect) or step.slot is None:
+            return False
+        if step.slot in self._taken:  # a restore may depend on the scrub that was left out
+            return True
+        for _ in range(MAX_RELEASE_POLLS):
+            if not self.other_requests() or step.slot not in (busy := await self.driver.busy_slots()):
+                return False
+            if len(busy) <= self.other_requests():
+                break
+            await asyncio.sleep(RELEASE_POLL)
+        self._taken.add(step.slot)
+        return True
 
     async def _take(self, step: Step) -> None:
         match step:

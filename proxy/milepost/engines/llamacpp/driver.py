@@ -1,6 +1,6 @@
 """llama.cpp's slots, over HTTP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from milepost.core.protocols import StepFailed, Unreachable
@@ -34,9 +34,11 @@ class LlamaDriver(SlotRoutes):
         return tuple(float(each["scale"]) for each in listed) if isinstance(listed, list) else ()
 
     async def inspect(self) -> Sequence[int | None]:
-        answer = await self.call("/slots")
-        listed = answer.body if answer.status == 200 and isinstance(answer.body, list) else []
-        return [_length(slot) for slot in listed]
+        return [_length(slot) for slot in await self._slots()]
+
+    async def busy_slots(self) -> Collection[int]:
+        listed = await self._slots()
+        return {index for index, slot in enumerate(listed) if isinstance(slot, dict) and slot.get("is_processing")}
 
     async def scrub(self, slot: int) -> None:
         await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": self._lora} if self._lora else {}))
@@ -48,6 +50,10 @@ class LlamaDriver(SlotRoutes):
         if whole_number(answer.fields, "id_slot") is None:
             raise StepFailed(f"/completion gave {answer.status} and no result")
         return answer.fields
+
+    async def _slots(self) -> Sequence[Any]:
+        answer = await self.call("/slots")
+        return answer.body if answer.status == 200 and isinstance(answer.body, list) else []
 
 
 def instance_of(props: Mapping[str, Any]) -> str:
