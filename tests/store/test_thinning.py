@@ -51,3 +51,9 @@ def test_the_engine_s_positions_are_moved_onto_the_messages_of_a_miscounted_prom
     estimated = Entry(ENTRY.prompt, 0.0, checkpoints=(Checkpoint(11_996, 0.0),), exact=False)
     assert catalogue_kept([1_007, 4_990, 5_996, 11_996], estimated, capacity=3) == [1_007, 5_996, 11_996]
     assert [each.position for each in with_checkpoints(estimated, [1_007, 11_996]).checkpoints] == [1_000, 11_996]
+
+
+def test_the_tail_checkpoint_goes_first_whatever_the_engine_s_batch_size():
+    positions, limits = [1_000, 6_000, 11_740, 11_900, 11_996], StoreLimits()
+    assert kept_checkpoints(positions, ENTRY, limits, 262_144) == positions
+    assert kept_checkpoints(positions, ENTRY, limits, 262_144, tail=260) == [1_000, 6_000, 11_900, 11_996]

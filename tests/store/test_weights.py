@@ -98,16 +98,23 @@ async def test_a_model_that_is_replaced_under_a_running_engine_is_not_taken_for_
         assert not await is_restored(client)
 
 
-async def test_an_engine_that_wakes_with_a_replaced_model_gets_no_earlier_file(start, tmp_path):
+@pytest.mark.parametrize(("seen", "replaced"), [(True, True), (False, True), (False, False)])
+async def test_an_engine_that_wakes_with_a_replaced_model_gets_no_earlier_file(
+    start, tmp_path, monkeypatch, seen, replaced
+):
+    if not seen:
+        hide_process(monkeypatch, vocabulary=128)
     engine = await start("--sleep-idle-seconds", 1)
     async with store_before(engine, folder=tmp_path) as client:
-        await measured(client.proxy)
+        await on_record(client.proxy, "contents" if seen else "answers")
         for chat in (CHAT, OTHER):
             await client.send(chat)
         backend, known = client.proxy.context.fleet.backends["gpu0"], store_of(client.proxy).backends
         await until(lambda: backend.engine.info.asleep and not known["gpu0"].pending)
-        replace_with_changed(tmp_path / "model.gguf")
-        assert not await is_restored(client)
+        if replaced:
+            replace_with_changed(tmp_path / "model.gguf", row=150)
+        await client.send(extended(CHAT, 50))
+        assert ("restore" in (await last_request(client)).steps) != replaced
 
 
 @pytest.mark.parametrize(("change", "restored"), [(None, True), ("embedding", False), ("rope", False)])

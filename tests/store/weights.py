@@ -30,10 +30,10 @@ def change_row(path, tensor="token_embd.weight", row=31_337):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def replace_with_changed(path):
+def replace_with_changed(path, **where):
     """Put another file under the same name. An engine that has loaded the old one keeps it."""
     other = shutil.copy2(path, path.with_suffix(".new"))
-    change_row(other)
+    change_row(other, **where)
     other.replace(path)
 
 

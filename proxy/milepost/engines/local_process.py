@@ -33,12 +33,26 @@ def find_process(program: re.Pattern[str], host: str, port: int) -> LocalProcess
     addresses = own_addresses(host)
     if not addresses:
         return None
+    for process in _named(program, port):
+        with suppress(psutil.Error, OSError):
+            if _listens(process, addresses, port) and _sees_our_files(process.pid):
+                return LocalProcess(tuple(process.cmdline()), process.environ(), Path(process.cwd()), _started(process))
+    return None
+
+
+def _named(program: re.Pattern[str], port: int) -> list[psutil.Process]:
+    """List a program's processes. Listing sockets is slow, so those whose arguments mention the port come first."""
+    likely, others = list[psutil.Process](), list[psutil.Process]()
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            if program.fullmatch(process.name()) and _listens(process, addresses, port) and _sees_our_files(pid):
-                return LocalProcess(tuple(process.cmdline()), process.environ(), Path(process.cwd()), _started(process))
-    return None
+            if not program.fullmatch(process.name()):
+                continue
+            if str(port) in process.cmdline():
+                likely.append(process)
+            else:
+                others.append(process)
+    return likely + others
 
 
 def own_addresses(host: str) -> tuple[str, ...]:

@@ -65,6 +65,9 @@ class SlotProbe(Protocol):
     async def read_vocabulary(self, turn: Turn) -> str | None:
         """Go one step further through the vocabulary, and after the last return the `answers` fingerprint."""
 
+    def repeat_last_trial(self) -> None:
+        """Have `measure` start again, and `read_vocabulary` repeat its last step, in which other weights show."""
+
     def tokens_to_measure(self) -> int: ...
 
     def tokens_to_sample(self, like: Weights) -> int: ...

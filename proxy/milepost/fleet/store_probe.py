@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
 
+import structlog
 from yarl import URL
 
 from milepost.config import Settings
@@ -15,9 +16,14 @@ from milepost.core.slot_files import Capabilities, CompatGroup, Probed, Weights
 from milepost.engines.slot_probe import Survey, Turn
 from milepost.fleet.pools import Backend
 from milepost.store import recognition
+from milepost.store.catalogue import Catalogue
 from milepost.store.folder import MountedFolder
 
+log = structlog.get_logger()
+
 OTHER_FOLDER = "--checkpoint-dir is not this backend's --slot-save-path"
+UNSEEN = "this backend's model files cannot be seen, so its weights are told apart by its answers, in idle time"
+CHANGED = "the model or its flags have changed, so the conversations that were saved before are not used"
 
 
 def mounted_folder(settings: Settings, backend: Backend, executor: Executor) -> MountedFolder | None:
@@ -65,6 +71,26 @@ async def placed(backend: Backend, found: Capabilities, group: CompatGroup, moun
     else:
         group = replace(group, disk=group.disk or _host(backend.settings.url))
     return replace(found, group=group.id, resumes=group.resumes, other_folder=other_folder), group
+
+
+def report(name: str, before: Capabilities, found: Capabilities, survey: Survey | None, catalogue: Catalogue) -> None:
+    """Log what has been found of a backend. `survey` is None for an engine that needs no trials."""
+    if found.reason and found.reason != before.reason:
+        log.warning(f"no checkpoints are saved for this backend: {found.reason}", backend=name)
+    if (group := catalogue.groups.get(found.group or "")) is None:
+        return
+    if found.resumes:
+        sizes = {"bytes_per_token": round(group.sizes.per_token), "bytes_per_checkpoint": group.sizes.checkpoint}
+        log.info("backend saves checkpoints", backend=name, group=group.id, **sizes)
+    if found.other_folder:
+        log.warning(OTHER_FOLDER, backend=name)
+    if survey is None or found.group == before.group:
+        return
+    left_behind = any(file.group == before.group for file in catalogue.files.values())
+    if not survey.fingerprints:
+        log.info(UNSEEN, backend=name)
+    elif left_behind and before.group not in dict(found.prospects):
+        log.warning(CHANGED, backend=name)
 
 
 async def probe_files(

@@ -30,7 +30,14 @@ from milepost.core.slot_files import Capabilities, CompatGroup, Probed
 from milepost.engines.slot_probe import GaveWay, SlotProbe, Survey, TooSlow, Turn
 from milepost.engines.weights import has_kind
 from milepost.fleet.steering import Sighting, Steering
-from milepost.fleet.store_probe import OTHER_FOLDER, founder_of, has_whole_marker, known_group, mounted_folder, placed
+from milepost.fleet.store_probe import (
+    founder_of,
+    has_whole_marker,
+    known_group,
+    mounted_folder,
+    placed,
+    report,
+)
 from milepost.fleet.store_survey import Subject
 from milepost.fleet.store_turns import Turns, acquire
 from milepost.store import recognition
@@ -45,14 +52,12 @@ STAGE_TIMEOUT = 600.0
 CONTENTS_WAIT = 0.25  # seconds in which small files are read before the engine is taken for a new one
 RETRY_SECONDS = 30.0  # doubled each time
 MAX_RETRY_SECONDS = 3600.0
-TOKEN_STEP = 4096  # a prospect's tokens are rounded up to this, so that not every step changes the catalogue
-UNSEEN = "this backend's model files cannot be seen, so its weights are told apart by its answers, in idle time"
+TOKEN_STEP = 1024  # a prospect's tokens are rounded up to this, so that not every step changes the catalogue
 TOO_SLOW = (
     "this backend's model files cannot be seen, and it is too slow to be told by its answers, so its saved "
     "conversations will not outlast it; run Milepost on its machine, as its user"
 )
 UNPROBED = "it could not be probed"
-CHANGED = "the model or its flags have changed, so the conversations that were saved before are not used"
 
 
 class Stage(NamedTuple):
@@ -79,6 +84,7 @@ class Prober:
         self._judge_files = judge_files
         self._subject = Subject(Survey(Capabilities()))
         self._fatal: set[str] = set()  # groups whose marker an engine did not survive
+        self._announced: tuple[tuple[str, int], ...] = ()  # its prospects, as this replica last recorded them
         self._retry_at = math.inf
         self._retry_seconds = RETRY_SECONDS
 
@@ -86,6 +92,8 @@ class Prober:
         self._subject.close()
 
     async def advance(self) -> None:
+        if self._store.adrift:
+            return
         driver, cleared = self.backend.engine.driver(), self._cleared
         is_present = self._found.instance == self.backend.engine.info.instance
         retrying = self._turns.clock() >= self._retry_at
@@ -124,7 +132,8 @@ class Prober:
     @property
     def _group(self) -> CompatGroup | None:
         """Return its group, or None if it has none or is no longer the process that was surveyed."""
-        if self._pending or self._found.instance != self._subject.survey.capabilities.instance:
+        found, surveyed = self._found, self._subject.survey.capabilities
+        if self._pending or (found.instance, found.adapters) != (surveyed.instance, surveyed.adapters):
             return None
         return self._store.catalogue.groups.get(self._found.group or "")
 
@@ -163,7 +172,7 @@ class Prober:
     async def _is_described(self, instance: str) -> bool:
         """Tell whether the engine is the process that the last health check described. If not, the next one will."""
         driver = self.backend.engine.driver()
-        if driver is None or await driver.instance() == instance:
+        if driver is None or not instance or await driver.instance() == instance:
             return True
         if self._turns.is_awaited() and not self.backend.usable:
             raise Unreachable("the engine is not ready")
@@ -207,29 +216,15 @@ class Prober:
 
     async def _take_stage(self, driver: SlotDriver) -> bool:
         """Work on the next stage for one turn, and tell whether to go on."""
-        subject, group = self._subject, self._group
-        if subject.probe is None or group is None:
+        await self._record_fingerprints()
+        if self._subject.probe is None or (group := self._group) is None:
             return False
-        if not has_kind(group.fingerprints, "contents") and (contents := await subject.read_contents()):
-            group = recognition.with_fingerprints(group, contents)
-            self._record(self._found, group)
         for other in self._same_setup(group):
             if group.resumes or other.resumes:
                 self._merge(group, other)
                 return True
-        stages = self._stages(group)
-        has_failed = self._retry_at < math.inf and not subject.too_slow
-        if not has_failed and _prospects(stages) != self._found.prospects:
-            self._record(self._found, group)
-        if self._found.prospects and self._turns.is_awaited():
-            stages = [stage for stage in stages if stage.brings or stage.name == "measure"]
-        elif has_failed or "measure" in subject.too_slow:
+        if (stage := self._next_stage(group)) is None:
             return False
-        else:
-            stages = [stage for stage in stages if stage.name not in subject.too_slow]
-        if not stages:
-            return False
-        stage = stages[0]
         async with asyncio.timeout(STAGE_TIMEOUT), self._turns.taking(driver) as turn:
             if turn is None:
                 return False
@@ -240,6 +235,34 @@ class Prober:
             except TooSlow:
                 self._note_too_slow(stage)
         return True
+
+    async def _record_fingerprints(self) -> None:
+        """Add those that the group lacks: of the contents once they have been read, or unseen by another replica."""
+        files, group = self._subject.survey.files, self._group
+        if files is None or group is None:
+            return
+        own = [*self._subject.survey.fingerprints]
+        if not has_kind(group.fingerprints, "contents"):
+            own += await self._subject.read_contents()
+        if {*own} <= {*group.fingerprints} or await files.have_changed():
+            return
+        if self._group is group:
+            self._record(self._found, recognition.with_fingerprints(group, own))
+
+    def _next_stage(self, group: CompatGroup) -> Stage | None:
+        """Bring the prospects up to date, and choose what to do. Another replica may have come further."""
+        stages, too_slow = self._stages(group), self._subject.too_slow
+        has_failed = self._retry_at < math.inf and not too_slow
+        is_awaited = bool(self._found.prospects) and self._turns.is_awaited()
+        if is_awaited and _prospects(stages) != self._found.prospects:
+            self._record(self._found, group)
+        if not has_failed and _prospects(stages) != self._announced:
+            self._record(self._found, group)
+        if is_awaited:
+            return next((stage for stage in stages if stage.brings), None)
+        if has_failed or "measure" in too_slow:
+            return None
+        return next((stage for stage in stages if stage.name not in too_slow), None)
 
     def _stages(self, own: CompatGroup) -> list[Stage]:
         """List what is left to do, in order."""
@@ -292,6 +315,8 @@ class Prober:
     def _merge(self, own: CompatGroup, other: CompatGroup) -> None:
         kept, absorbed = recognition.merged(own, other, other_in_use=self._is_in_use(other))
         self._record(replace(self._found, group=kept.id, resumes=kept.resumes), kept, absorbs=absorbed)
+        if own.resumes is None:
+            self._report(self._found)
         log.info("backend shares saved conversations", backend=self.backend.name, group=kept.id)
 
     def _same_setup(self, own: CompatGroup) -> list[CompatGroup]:
@@ -323,7 +348,8 @@ class Prober:
     def _record(self, found: Capabilities, group: CompatGroup | None, absorbs: str | None = None) -> None:
         stages = self._stages(group) if group else []
         stages = [stage for stage in stages if [absorbs] != [other.id for other in stage.brings]]
-        found = replace(found, prospects=_prospects(stages))
+        self._announced = _prospects(stages)
+        found = replace(found, prospects=self._announced)
         self._state.record(FilesProbed(self.backend.name, found, group, absorbs))
 
     def _note_too_slow(self, stage: Stage) -> None:
@@ -345,29 +371,15 @@ class Prober:
         self._subject.too_slow.clear()
         self._retry_later()
         if reason is None and group:
+            self._announced = ()
             self._state.record(FilesProbed(self.backend.name, replace(before, prospects=()), group))
         elif self.backend.name in self._store.backends:
             self._record(Capabilities(self.backend.engine.info.instance, reason=reason or UNPROBED), None)
             self._report(before)
 
     def _report(self, before: Capabilities) -> None:
-        found, group, name = self._found, self._group, self.backend.name
-        if found.reason and found.reason != before.reason:
-            log.warning(f"no checkpoints are saved for this backend: {found.reason}", backend=name)
-        if group is None:
-            return
-        if found.resumes:
-            sizes = {"bytes_per_token": round(group.sizes.per_token), "bytes_per_checkpoint": group.sizes.checkpoint}
-            log.info("backend saves checkpoints", backend=name, group=group.id, **sizes)
-        if found.other_folder:
-            log.warning(OTHER_FOLDER, backend=name)
-        if found.group == before.group or self._subject.probe is None:
-            return
-        left_behind = any(file.group == before.group for file in self._store.catalogue.files.values())
-        if not self._subject.survey.fingerprints:
-            log.info(UNSEEN, backend=name)
-        elif left_behind and before.group not in dict(found.prospects):
-            log.warning(CHANGED, backend=name)
+        survey = self._subject.survey if self._subject.probe else None
+        report(self.backend.name, before, self._found, survey, self._store.catalogue)
 
 
 def _prospects(stages: list[Stage]) -> tuple[tuple[str, int], ...]:

@@ -28,12 +28,13 @@ class Subject:
         known_asleep = info.asleep and before.group is not None and before.instance == info.instance
         survey = await probe.survey(before.adapters if known_asleep else None)
         if not is_same_process(last.capabilities, survey.capabilities):
-            return Subject(survey, probe, continues=survey.files is None)
-        if survey.files == last.files:
-            loads_unknown_files = info.asleep and survey.files is not None and not survey.files.loaded  # as it wakes
-            if not loads_unknown_files:
-                self.continues = True
-                return self
+            return Subject(survey, probe, continues=survey.files is None and not info.asleep)
+        if survey.files == last.files and survey.fingerprints:
+            return self
+        # It has lost its cache, as by sleeping, and so may have read files that are not known to be the same.
+        if survey.files == last.files and self.probe:
+            self.probe.repeat_last_trial()
+            return Subject(survey, self.probe)
         if survey.files:
             survey = replace(survey, files=replace(survey.files, loaded=False))
         return Subject(survey, probe)

@@ -10,6 +10,8 @@ from milepost.core.slot_files import USUAL_TAIL, SlotFile
 from milepost.store.limits import StoreLimits
 from milepost.store.tree import FileTree
 
+USUAL_TAILS = (516, 1028, 2048)  # by llama.cpp's usual batch sizes, since a backend's own may not have been given
+
 
 def kept_checkpoints(
     positions: Sequence[int], entry: Entry, limits: StoreLimits, context: int | None, tail: int = USUAL_TAIL
@@ -25,7 +27,7 @@ def kept_checkpoints(
     pins = {system_end, *positions[-2:]}
     chain = [
         # Resuming drops all later checkpoints, so the deepest is always the most recently used.
-        Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at == tail)
+        Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at in (tail, *USUAL_TAILS))
         for at in positions
         if not system_end - tail <= at < system_end
     ]

@@ -105,6 +105,9 @@ class LlamaProbe:
             long_answers.append(await self._answer(turn, long[: start + CHUNK], cached=start, **options))
         return fingerprint("answers", self._answers, long_answers, self._adapters)
 
+    def repeat_last_trial(self) -> None:
+        self._sizes.clear()  # the long prompt's answers are never kept
+
     def tokens_to_measure(self) -> int:
         return sum(MEASURED) + BRANCH_AT
 
