@@ -61,6 +61,8 @@ SECTIONS = {
     "store": Section("store", timed=True),
     "peers": Section(f"fleet {STORE} milepost {PEERS} --save-path", timed=True, plot=fleet_plot),
     "validation": Section("validation", timed=True),
+    "failing-backend": Section("failing_backend", timed=True),
+    "differential": Section("differential --seeds 200", timed=True),
     "crowd": Section("crowd --seeds 1 2 3 4", timed=True),
     "agents": Section("traces {data} agents", plot=trace_plot),
     "memory": Section("overhead --routers milepost --workloads distinct"),
