@@ -14,6 +14,7 @@ from milepost.cli.sidecar import Sidecar
 from milepost.config import GIB, MIB
 from milepost.core.entry import Entry
 from milepost.core.slot_files import SlotFile
+from milepost.engines.launch import Keying
 from milepost.state import catalogue_format
 from milepost.state.wire import StateFolder
 from milepost.store.changes import CatalogueContents
@@ -22,6 +23,7 @@ from rig.run_server import RunServer, llama_command
 from tests.cli.test_run import turn, usage
 from tests.support.client import client_of
 from tests.support.prompts import prompt, text
+from tests.support.supervised import script
 
 OWNERS = [
     {},
@@ -119,11 +121,18 @@ def idle_folder(root, *names):
     return folder.path
 
 
-@pytest.mark.parametrize("flags", [["--version"], ["-m", "absent.gguf"]])
-async def test_a_command_that_never_serves_deletes_nothing(flags, tmp_path):
+async def test_a_command_that_never_serves_deletes_nothing(tmp_path):
     idle = idle_folder(tmp_path / "cache/milepost/models", "a", "b", "c")
     with pytest.raises(RuntimeError, match="exited"):
-        await RunServer(llama_command(*flags), "--prompt-cache-budget", 300, folder=tmp_path).start()
+        await RunServer(llama_command("--version"), "--prompt-cache-budget", 300, folder=tmp_path).start()
+    assert len(list(idle.glob("*.bin"))) == 3
+
+
+async def test_nothing_is_deleted_while_the_model_has_not_loaded(launch, tmp_path):
+    idle = idle_folder(tmp_path / "cache/milepost/models", "a", "b", "c")
+    flags = "--engine", "llama.cpp", "--prompt-cache-budget", 300
+    run = await launch(RunServer(script("exec sleep 600"), *flags, folder=tmp_path, ready_path="/healthz"))
+    await run.press_ctrl_c()
     assert len(list(idle.glob("*.bin"))) == 3
 
 
@@ -150,7 +159,7 @@ def test_the_default_budget_recovers_when_a_full_disk_is_freed(flags, budgets, m
 def test_a_deleted_folder_is_made_again_and_is_still_nobody_elses():
     sidecar = start()
     shutil.rmtree("milepost")
-    sidecar.folder.restore()
+    sidecar.prepare_again(sidecar.settings, Keying.CAUTIOUS)
     assert sidecar.folder.path.is_dir()
     assert folder_of() != sidecar.folder.path
 

@@ -117,7 +117,7 @@ async def test_a_reload_applies_limits_and_tenants(engine):
         await proxy.reconfigure(settings("--tenant", "ann=hers", "--max-body", "1KiB"))
         assert (await client.post(HELLO)).status == 401
         assert (await client.get("/admin/stats")).status == 401
-        assert (await client.post(HELLO, headers=bearer("hers"))).status == 200
+        assert (await client.get("/v1/models", headers=bearer("hers"))).status == 200
         assert (await client.post(talk("long " * 300), headers=bearer("hers"))).status == 413
 
 

@@ -4,11 +4,14 @@ import asyncio
 import json
 import shutil
 import signal
+from dataclasses import replace
 from urllib.request import Request, urlopen
 
 import pytest
 
+from milepost.app import Proxy
 from milepost.cli import supervisor
+from milepost.config import Tenant
 from milepost.fleet import stalls
 from rig.engines import EntryCache, PlainEngine
 from rig.make_models import model_path
@@ -116,3 +119,23 @@ async def test_the_last_backend_cannot_be_drained_or_removed_and_a_restart_bring
     async with supervised(small_llama()) as run:
         await run.ready()
         assert (await run.client.post(HELLO)).backend == "llama.cpp"
+
+
+async def test_the_first_tenants_that_a_reload_adds_get_an_engine_that_they_can_share():
+    async with supervised(small_llama()) as run:
+        assert (await run.client.post(HELLO)).status == 200
+        first = run.supervisor.engine
+        tenants = Tenant("ann", "hers"), Tenant("bob", "his")
+        await run.proxy.reconfigure(replace(run.sidecar.settings, tenants=tenants))
+        await until(lambda: run.supervisor.engine is not first)
+        for tenant in tenants:
+            assert (await run.client.post(HELLO, headers={"x-api-key": tenant.key})).status == 200
+
+
+async def test_an_engine_that_crashes_after_a_request_but_before_the_welcome_is_started_again(monkeypatch):
+    monkeypatch.setattr(Proxy, "backend_up", lambda _: asyncio.Event().wait())
+    async with supervised(small_llama()) as run:
+        assert (await run.client.post(HELLO)).status == 200
+        run.engines[0].kill()
+        await until(lambda: not run.sidecar.link.is_open)
+        assert (await run.client.post(HELLO)).status == 200

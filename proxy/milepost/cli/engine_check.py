@@ -50,7 +50,7 @@ class Passed:
 
 
 class StartAgain(Exception):
-    """The engine must be given its private key in another way before it can pass. The message says why."""
+    """The engine has not failed, but must be started in another way. The message says why."""
 
     def __init__(self, why: str, keying: Keying) -> None:
         super().__init__(why)

@@ -80,6 +80,10 @@ class Sidecar:
         launcher.take_settings()
         self._prepare(launcher, settings, keying)
 
+    def lacks_tenants_flags(self, settings: Settings) -> bool:
+        """Tell whether a reload has added the first tenant, for whom the engine would be given other flags."""
+        return self.launcher.saves_slots and bool(settings.tenants) and not self._prepared_for_tenants
+
     def own_budget(self, *, trim: bool) -> int:
         """Return this model's share of the budget. A default one grows when the disk has been freed."""
         with suppress(OSError):
@@ -131,6 +135,7 @@ class Sidecar:
         except OSError as error:
             raise ConfigError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
         self.launcher = launcher
+        self._prepared_for_tenants = additions.has_tenants
         self.link.folder = self._private_folder.made
         self.backend = BackendSettings(
             self._url,

@@ -16,6 +16,7 @@ from milepost.engines.launch import Keying
 
 if TYPE_CHECKING:
     from milepost.app import Proxy
+    from milepost.fleet.pools import Backend
 
 log = structlog.get_logger()
 
@@ -51,7 +52,9 @@ class Supervisor:
                 log.info(f"starting the engine again, {again}")
                 await self._start_again(proxy, again.keying, pause=0)
                 continue
-            if not self.has_served:
+            # It can get a request, and crash, before the rest of the proxy is ready.
+            has_loaded = self.has_served or any(backend.answered for backend in self._backends(proxy))
+            if not has_loaded:
                 return self._give_up("the engine ended before it was ready")
             failed_starts = failed_starts + 1 if self._up_since is None else 0
             if failed_starts == MAX_FAILED_STARTS:
@@ -92,11 +95,15 @@ class Supervisor:
         self.engine.kill()
 
     async def _wait_for_trouble(self, proxy: "Proxy") -> str:
+        """Return what has gone wrong with the engine. Raises StartAgain if it only needs other flags."""
         last_reached = time.monotonic()
         while self._link.is_open:
-            own = [backend for backend in proxy.context.fleet.backends.values() if backend.settings.link is self._link]
+            own = self._backends(proxy)
             if any(backend.frozen.is_set() for backend in own):
                 return "the engine is frozen"
+            is_idle = not proxy.context.state.ledger.leases
+            if is_idle and self._sidecar.lacks_tenants_flags(proxy.context.settings):
+                raise StartAgain("so that tenants can share it", Keying.CAUTIOUS)
             is_down = self._up_since is not None and not any(backend.usable for backend in own)
             if not is_down or not await refuses_connections(self._sidecar.port, self._link.socket):
                 last_reached = time.monotonic()
@@ -127,6 +134,10 @@ class Supervisor:
         except ConfigError as error:  # as while it is being upgraded; this counts as a failed start
             log.warning(str(error))
         proxy.update(backends=(sidecar.backend,))  # its config files may have changed
+
+    def _backends(self, proxy: "Proxy") -> list["Backend"]:
+        """List the engine's backend, and those of its models or ranks."""
+        return [backend for backend in proxy.context.fleet.backends.values() if backend.settings.link is self._link]
 
     def _status(self) -> int | None:
         """Return the engine's own status, negative for a signal, even if a script has passed it on."""
