@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from milepost.config import Settings
+from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.errors import ProxyError
@@ -139,11 +140,12 @@ async def test_a_hold_leaves_time_for_the_prefills_of_all_who_are_held(people, p
     assert engine_free < CLIENT_TIMEOUT
 
 
+@pytest.mark.parametrize(("answer_seconds", "wait"), [(20, 2.5), (28, 0), (120, 15)])
 @virtual
-async def test_a_hold_leaves_time_for_an_answer_as_long_as_the_usual_one():
+async def test_a_hold_leaves_time_for_a_usual_answer_unless_that_outlasts_short_timeouts_anyway(answer_seconds, wait):
     proxy = await filled()
-    proxy.state.ledger.backends["x"].outputs.add(1, 20.0)
-    assert await proxy.serve(turn("person", 400), 0) + 20 < CLIENT_TIMEOUT
+    proxy.state.ledger.backends["x"].outputs.add(1, answer_seconds)
+    assert await proxy.serve(turn("person", 400), 0) == pytest.approx(wait, abs=INSTANT)
 
 
 @pytest.mark.parametrize(("retried", "wait"), [("person", 3), ("another", 15)])
@@ -168,6 +170,23 @@ async def test_agents_that_have_had_their_turn_give_way_to_a_newcomer_and_then_g
     await asyncio.sleep(MIN_TURN_SECONDS)
     assert not len(proxy.queue)
     assert 0 < max(map(max, waits.values())) < 5
+
+
+@virtual
+async def test_a_newcomer_keeps_its_room_for_a_whole_turn():
+    proxy = Proxy(paged(), admission_wait=600)
+    start_agents(proxy, "abcd")
+    await asyncio.sleep(2 * MIN_TURN_SECONDS)
+    assert [await proxy.serve(turn("new", 400, number), 0.01) for number in range(1, 9)] == [0] * 8
+
+
+@virtual
+async def test_a_person_who_returns_after_a_break_counts_as_a_newcomer():
+    proxy = Proxy(paged(), admission_wait=600)
+    await proxy.serve(turn("person", 400), 1)
+    start_agents(proxy, "abcd")
+    await asyncio.sleep(3 * MIN_TURN_SECONDS)
+    assert await proxy.serve(turn("person", 400, 2), 1) == 0
 
 
 @virtual
@@ -273,12 +292,12 @@ async def test_beside_an_idle_slot_a_turn_waits_for_its_own_for_half_of_what_tha
 
 
 @virtual
-async def test_a_turn_gets_its_own_slot_if_that_comes_free_in_time():
+async def test_a_turn_gets_its_own_slot_if_that_comes_free_in_time_and_leaves_the_idle_one_to_others():
     proxy = Proxy(slotted(2, 1_000))
     await proxy.serve(turn("chat", 8_000), 1)
     side = await proxy.admit(turn("chat", 8_000, 2))
     following = proxy.admit(turn("chat", 8_000, 2))
-    await asyncio.sleep(2)
+    assert await asyncio.wait_for(proxy.serve(turn("hello", 10), 1), 5) == 0
     proxy.end(side)
     assert (await following).candidate.reuse > 7_900
 
@@ -289,6 +308,15 @@ async def test_beside_an_idle_backend_a_turn_does_not_wait_out_a_long_reply_on_i
     await proxy.serve(turn("chat", 8_000), 1, ["x"])
     await proxy.admit(turn("essay", 10), ["x"])
     assert 0 < await proxy.serve(turn("chat", 8_000, 2), 0) <= 8
+
+
+@virtual
+async def test_a_greeting_waits_only_briefly_to_spare_the_conversation_on_an_idle_backend():
+    backends = [BackendState(name, EntryMirror(MemoryTypeEstimator([ATTENTION]), 1), 1, 100) for name in "xy"]
+    proxy = Proxy(*backends)
+    await proxy.serve(turn("chat", 8_000), 1, ["y"])
+    await proxy.admit(turn("essay", 10), ["x"])
+    assert await proxy.serve(turn("hello", 10), 0) == pytest.approx(tuning.MAX_WAIT_FOR_OTHERS, abs=0.5)
 
 
 @virtual
