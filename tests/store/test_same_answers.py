@@ -14,6 +14,7 @@ from rig.dialogues import extended
 from rig.faults import FAULTS, fault_run
 from rig.one_server import ONE_SLOT
 from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
+from tests.store.weights import measured
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,7 @@ async def test_on_an_old_build_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_
     cold = await llama("window", *ONE_SLOT, old=True)
     settings = Settings((backend_settings(url=engine.url, name="A", cache_ram=0),), port=0, steer="store")
     async with serving(settings) as proxy, aiohttp.ClientSession() as http:
+        await measured(proxy)
         # The stranger leaves a checkpoint just before the edit, and the restore does not remove it.
         chat = [system, say("user", 40, rng)]
         for messages in (chat, [say("system", 1325, rng), say("user", 60, rng)], extended(chat, 40)):

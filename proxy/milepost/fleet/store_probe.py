@@ -84,7 +84,7 @@ def report(name: str, before: Capabilities, found: Capabilities, survey: Survey 
         log.info("backend saves checkpoints", backend=name, group=group.id, **sizes)
     if found.other_folder:
         log.warning(OTHER_FOLDER, backend=name)
-    if survey is None or found.group == before.group:
+    if survey is None or found.group == before.group or found.instance == before.instance:
         return
     left_behind = any(file.group == before.group for file in catalogue.files.values())
     if not survey.fingerprints:

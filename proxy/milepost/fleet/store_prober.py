@@ -85,6 +85,7 @@ class Prober:
         self._subject = Subject(Survey(Capabilities()))
         self._fatal: set[str] = set()  # groups whose marker an engine did not survive
         self._announced: tuple[tuple[str, int], ...] = ()  # its prospects, as this replica last recorded them
+        self._reported = Capabilities(group=self._found.group)
         self._retry_at = math.inf
         self._retry_seconds = RETRY_SECONDS
 
@@ -167,7 +168,7 @@ class Prober:
             self._record(found, group)
         finally:
             self._state.release(lease, Usage())
-        self._report(before)
+        self._report()
 
     async def _is_described(self, instance: str) -> bool:
         """Tell whether the engine is the process that the last health check described. If not, the next one will."""
@@ -216,6 +217,7 @@ class Prober:
 
     async def _take_stage(self, driver: SlotDriver) -> bool:
         """Work on the next stage for one turn, and tell whether to go on."""
+        self._report()
         await self._record_fingerprints()
         if self._subject.probe is None or (group := self._group) is None:
             return False
@@ -294,9 +296,7 @@ class Prober:
             return
         found, group = await placed(self.backend, self._found, await probe.measure(turn, before), self._mounted)
         if await self._is_still(before):
-            reported = self._found
             self._record(found, group)
-            self._report(reported)
 
     async def _join(self, probe: SlotProbe, other: CompatGroup, turn: Turn) -> None:
         own = self._group
@@ -315,8 +315,6 @@ class Prober:
     def _merge(self, own: CompatGroup, other: CompatGroup) -> None:
         kept, absorbed = recognition.merged(own, other, other_in_use=self._is_in_use(other))
         self._record(replace(self._found, group=kept.id, resumes=kept.resumes), kept, absorbs=absorbed)
-        if own.resumes is None:
-            self._report(self._found)
         log.info("backend shares saved conversations", backend=self.backend.name, group=kept.id)
 
     def _same_setup(self, own: CompatGroup) -> list[CompatGroup]:
@@ -375,11 +373,15 @@ class Prober:
             self._state.record(FilesProbed(self.backend.name, replace(before, prospects=()), group))
         elif self.backend.name in self._store.backends:
             self._record(Capabilities(self.backend.engine.info.instance, reason=reason or UNPROBED), None)
-            self._report(before)
+            self._report()
 
-    def _report(self, before: Capabilities) -> None:
-        survey = self._subject.survey if self._subject.probe else None
-        report(self.backend.name, before, self._found, survey, self._store.catalogue)
+    def _report(self) -> None:
+        """Log what is new, whether this prober has found it or another backend's has."""
+        found = replace(self._found, prospects=())
+        if found != self._reported and not self._pending:
+            survey = self._subject.survey if self._subject.probe else None
+            report(self.backend.name, self._reported, self._found, survey, self._store.catalogue)
+            self._reported = found
 
 
 def _prospects(stages: list[Stage]) -> tuple[tuple[str, int], ...]:
