@@ -59,12 +59,23 @@ def has_room(wanted, backend, now=0.0):
 @pytest.mark.parametrize("max_output", [None, 4, 32_000])
 def test_a_pool_keeps_no_room_for_output_that_may_never_come(max_output):
     backend = pool_running(request(6_260, max_output=max_output))
-    assert has_room(request(1_900, max_output=max_output), backend)
+    assert has_room(request(1_700, max_output=max_output), backend)
     assert not has_room(request(2_000, max_output=max_output), backend)
 
 
+@pytest.mark.parametrize(("max_output", "fits"), [(40, True), (100, False), (None, False)])
+def test_long_prompts_that_only_just_fit_need_room_for_their_replies(max_output, fits):
+    backend = pool_running(request(4_050, max_output=max_output))
+    assert has_room(request(4_050, max_output=max_output), backend) == fits
+
+
+def test_a_greeting_and_a_prompt_that_nearly_fills_the_pool_do_not_hold_each_other():
+    assert has_room(request(20), pool_running(request(8_150)))
+    assert has_room(request(8_150), pool_running(request(20)))
+
+
 def test_what_a_stream_has_written_takes_up_room_in_the_pool():
-    assert not has_room(request(1_900), pool_running(request(6_260), streamed_events=100))
+    assert not has_room(request(1_700), pool_running(request(6_260), streamed_events=100))
 
 
 @pytest.mark.parametrize(("max_output", "fits"), [(None, False), (20, True)])
@@ -72,13 +83,13 @@ def test_an_unstreamed_answer_takes_up_room_at_the_measured_speed_up_to_its_limi
     backend = pool_running(request(6_260, max_output=max_output))
     backend.start(Lease(2, request(10), Candidate(), 0.0))
     backend.end(2, Usage(10, output=100, output_seconds=2.0), 0.0)
-    assert has_room(request(1_900), backend, now=0.5)
-    assert has_room(request(1_900), backend, now=5.0) == fits
+    assert has_room(request(1_600), backend, now=0.5)
+    assert has_room(request(1_600), backend, now=5.0) == fits
 
 
 def test_an_estimate_s_error_holds_no_request():
-    backend = pool_running(request(4_300, exact=False))
-    assert has_room(request(4_300, exact=False), backend)
+    backend = pool_running(request(4_150, exact=False))
+    assert has_room(request(4_150, exact=False), backend)
     assert not has_room(request(5_000, exact=False), backend)
 
 

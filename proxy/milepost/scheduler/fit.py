@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.request import Lease, RoutingRequest
+
+REPLY_MARGIN = 1 / 8  # of the smaller of a prompt and all that it would share a pool with
 
 
 def with_room_in_context(request: RoutingRequest, backends: Sequence[BackendState]) -> Sequence[BackendState]:
@@ -22,22 +25,51 @@ def with_room_in_context(request: RoutingRequest, backends: Sequence[BackendStat
     return [backend for backend, tokens in zip(backends, spares, strict=True) if tokens >= enough]
 
 
+class Occupant(NamedTuple):
+    """What a request takes up of a shared KV pool."""
+
+    tokens: float
+    may_write: float  # more, by its limit on output
+
+
 def has_room_in_pool(request: RoutingRequest, backend: BackendState, first: RoutingRequest | None, now: float) -> bool:
     """Tell whether a request fits in a shared KV pool beside what the running ones hold. If not, they would all fail.
 
-    Nothing is reserved for output that may never come. `first` is the earliest request that waits for room. Others may
-    pass it as long as they leave it enough, so it starts no later than it would have.
+    `first` is the earliest request that waits for room. Others may pass it as long as they leave it enough, so it
+    starts no later than it would have.
     """
-    pool, needed = backend.context or math.inf, _prompt_tokens(request)
-    if needed >= pool:  # the engine refuses it at once, and harms no other
+    pool, own = backend.context or math.inf, _occupant(request)
+    if own.tokens >= pool:  # the engine refuses it at once, and harms no other
         return True
-    running = [(lease.request, _held_tokens(lease, backend, now)) for lease in backend.running.values()]
-    if needed + sum(tokens for _, tokens in running) > pool:
+    running = [
+        (lease.request, _occupant(lease.request, _output_so_far(lease, backend, now)))
+        for lease in backend.running.values()
+        if lease.request
+    ]
+    if not _fits(own, [occupant for _, occupant in running], pool):
         return False
     if first is None:
         return True
-    passed = sum(tokens for other, tokens in running if other and other.arrived > first.arrived)
-    return _prompt_tokens(first) + passed + needed <= pool
+    passed = [occupant for other, occupant in running if other.arrived > first.arrived]
+    return _fits(_occupant(first), [*passed, own], pool)
+
+
+def _fits(newcomer: Occupant, others: Sequence[Occupant], pool: float) -> bool:
+    """Tell whether a pool holds them all, with a margin for their replies.
+
+    Long prompts that only just fit would fail on their first tokens. The margin goes by the smaller side, and not by
+    limits that are seldom reached, so a short request neither needs nor causes one of any size.
+    """
+    taken = sum(other.tokens for other in others)
+    may_write = newcomer.may_write + sum(other.may_write for other in others)
+    margin = min(REPLY_MARGIN * min(newcomer.tokens, taken), may_write)
+    return newcomer.tokens + taken + margin <= pool
+
+
+def _occupant(request: RoutingRequest, output: float = 0) -> Occupant:
+    limit = request.max_output or math.inf
+    written = min(output, limit)
+    return Occupant(_prompt_tokens(request) + written, limit - written)
 
 
 def _prompt_tokens(request: RoutingRequest) -> int:
@@ -49,11 +81,8 @@ def _prompt_tokens(request: RoutingRequest) -> int:
     return max(request.prompt.tokens - request.tolerance, 0)
 
 
-def _held_tokens(lease: Lease, backend: BackendState, now: float) -> float:
-    """Return a running request's prompt and its output so far, which is counted in a stream and otherwise timed."""
-    if lease.request is None:
-        return 0
-    output: float = lease.streamed_events
-    if not output:
-        output = max(now - lease.prefill_end, 0.0) * (backend.decode.value or 0.0)
-    return _prompt_tokens(lease.request) + min(output, lease.request.max_output or math.inf)
+def _output_so_far(lease: Lease, backend: BackendState, now: float) -> float:
+    """Return the tokens that a running request has written, which are counted in a stream and otherwise timed."""
+    if lease.streamed_events:
+        return lease.streamed_events
+    return max(now - lease.prefill_end, 0.0) * (backend.decode.value or 0.0)
