@@ -9,6 +9,7 @@ from rig.paced import Pace
 Json = dict[str, Any]
 Mode = Literal["run", "serve", "serve --steer store"]
 
+KEY = "day-key"  # which every client sends, whether or not the engine wants it
 MARK = re.compile(r"\(ask (\d+)\)")
 
 
@@ -29,7 +30,7 @@ class Setup:
     mode: Mode
     model: str
     template: str | None  # one of llama.cpp's, or the model's own
-    parallel: int | None  # -np; without it four slots share one pool
+    parallel: int | None  # -np
     context: int  # of one slot
     pace: Pace
     engine_flags: tuple[str, ...] = ()
@@ -39,9 +40,15 @@ class Setup:
         return self.parallel or 4
 
     @property
+    def shares_pool(self) -> bool:
+        return self.parallel is None or "--kv-unified" in self.engine_flags
+
+    @property
     def pool(self) -> int:
         """Return the tokens that all the slots hold together, which is the engine's -c."""
-        return self.context * (self.parallel or 1)
+        if self.shares_pool:
+            return self.context
+        return self.context * self.slots
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,22 @@ from itertools import count
 from random import Random
 from typing import get_args
 
-from rig.differential.day import Ask, ClockJump, Day, Incident, Mode, Reload, Restart, Setup
+from rig.differential.day import KEY, Ask, ClockJump, Day, Incident, Mode, Reload, Restart, Setup
 from rig.differential.talk import Talker, filler
 from rig.make_models import ARCHITECTURES
 from rig.paced import Pace
 
 TEMPLATES = (None, "Qwen3.5-4B", "Mistral-Small-3.2-24B-Instruct-2506", "google-gemma-2-2b-it")
-ENGINE_FLAGS = ((), (), (), ("--cache-ram", "0"), ("--cache-reuse", "256"), ("--no-cache-idle-slots",))
+ENGINE_FLAGS = (
+    ("--cache-ram", "0"),
+    ("--cache-reuse", "256"),
+    ("--no-cache-idle-slots",),
+    ("--ctx-checkpoints", "0"),
+    ("--no-slots",),
+    ("--kv-unified",),
+    ("--sleep-idle-seconds", "1"),
+    ("--api-key", KEY),
+)
 STEP_MS = 50
 SLOW_PREFILL = 200  # tokens a second; any work of Milepost's own then shows
 LONG_REPLY = 140  # tokens, which is 7 s
@@ -48,7 +57,7 @@ def _draw_setup(random: Random, seed: int) -> Setup:
         parallel=random.choice((None, None, None, 1, 2, 4)),
         context=context,
         pace=Pace(prefill, STEP_MS),
-        engine_flags=random.choice(ENGINE_FLAGS),
+        engine_flags=tuple(word for flag in ENGINE_FLAGS if random.random() < 0.12 for word in flag),
     )
 
 

@@ -71,7 +71,7 @@ def _failures(day: Day, ask: Ask, proxied: Record) -> Iterator[Finding]:
 
 def _overflowed(day: Day, attempt: Attempt, record: Record) -> bool:
     """Tell whether requests outgrew a shared pool together. Which of them meet there is chance, in either arm."""
-    if OVERFLOW not in attempt.error or day.setup.parallel:
+    if OVERFLOW not in attempt.error or not day.setup.shares_pool:
         return False
     tasks = [task for task in record.activity.tasks if task.span.overlaps(attempt.span)]
     return sum(task.tokens + 1 for task in tasks) >= day.setup.pool

@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 
 from rig.differential.bodies import WORD
-from rig.differential.day import Ask, Day
+from rig.differential.day import KEY, Ask, Day
 from rig.differential.record import Attempt, Record, Span
 from rig.differential.stage import Direct, through_milepost
 
@@ -102,7 +102,8 @@ class _Player:
         return attempt
 
     async def _send(self, ask: Ask, attempt: Attempt) -> Attempt:
-        headers = {"Content-Type": "application/json", "x-request-id": f"ask-{ask.number}"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+        headers["x-request-id"] = f"ask-{ask.number}"  # to find it in Milepost's log
         body = json.dumps(ask.body, ensure_ascii=ask.number % 2 == 0).encode()  # clients differ in this
         async with self._http.post(self._arm.front.url + ask.path, data=body, headers=headers) as response:
             answer = await response.text(errors="replace")

@@ -4,10 +4,11 @@ import asyncio
 import json
 import math
 import signal
+import socket
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from rig.differential.record import Attempt, Prompt, Record, Span
 from rig.make_models import model_path
 from rig.preload import shared_library
 from rig.run_server import RunServer, llama_command
-from rig.servers import Argument, MilepostServer, Server
+from rig.servers import LOOPBACK, Argument, MilepostServer, Server
 from rig.tools import chat_template, llama_server, smollm2_file
 
 TAP = Path(__file__).with_name("tap.c")
@@ -47,12 +48,15 @@ class Direct:
             self._engine_command(*engine_flags), folder, label="engine", env=self._engine_environment()
         )
         self.front = self.engine
+        self._ports = ExitStack()
+        self._reserve_port(self.engine)
 
     async def start(self) -> None:
         await self.engine.start()
 
     async def stop(self) -> None:
         await self.engine.stop(signal.SIGKILL)
+        self._ports.close()
 
     async def bring_about(self, incident: Incident) -> None:
         if not isinstance(incident, Restart):
@@ -81,6 +85,12 @@ class Direct:
         await _end(psutil.Process(self.engine.process.pid), crash)
         await self.engine.stop()
         await self.engine.start()
+
+    def _reserve_port(self, server: Server) -> None:
+        """Keep the port from other days' servers while this one is down. It can bind beside a socket that is deaf."""
+        holder = self._ports.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, server.port))
 
     def _engine_command(self, *flags: Argument) -> list[Argument]:
         setup = self.setup
@@ -156,6 +166,7 @@ class Serve(Proxied):
         super().__init__(setup, folder, *engine_flags)
         environment = self._with_own_clock(environment)
         self.front = MilepostServer([], "--config", self._config, *flags, folder=folder, env=environment)
+        self._reserve_port(self.front)
 
     async def start(self) -> None:
         await self.engine.start()
@@ -180,6 +191,7 @@ class Run(Proxied):
         environment = self._with_own_clock({**self._engine_environment(), **environment})
         self._run = RunServer(self._engine_command(), "--config", self._config, folder=folder, env=environment)
         self.front = self.engine = self._run
+        self._reserve_port(self.front)
 
     async def _restart_engine(self, crash: bool) -> None:
         starts = self._run.log().count(READY)

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "ggml.h"
 
@@ -15,15 +16,15 @@ static double seconds(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-/* --log-prompts-dir names each file after this time, so two prompts must never get the same one. */
+/* --log-prompts-dir names each file after this time, so no two of the threads that take requests may get the same. */
 int64_t ggml_time_ms(void) {
     static _Atomic int64_t latest;
-    int64_t before = latest, now;
-    do {
-        now = seconds() * 1000;
-        if (now <= before) now = before + 1;
-    } while (!atomic_compare_exchange_weak(&latest, &before, now));
-    return now;
+    if (gettid() == getpid()) return seconds() * 1000;
+    for (;; usleep(200)) {
+        int64_t before = latest;
+        const int64_t now = seconds() * 1000;
+        if (now > before && atomic_compare_exchange_weak(&latest, &before, now)) return now;
+    }
 }
 
 /* The log counts from its own start. These lines tie it to the monotonic clock, and show when the engine computed. */

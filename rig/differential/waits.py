@@ -58,7 +58,7 @@ class Timeline:
             return False
         if any(prefill.holds(moment) for prefill in self._prefills):
             return False
-        if self._setup.parallel:
+        if not self._setup.shares_pool:
             return True
         taken = max(sum(task.tokens for task in running), self._promised(moment, attempt, running))
         needed = self._sizes[ask.number] + ask.choices * ask.reply_tokens
