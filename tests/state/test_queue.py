@@ -57,7 +57,7 @@ def pooled():
 
 
 def slotted(n_slots, rate):
-    mirror = ConfigEstimator(n_slots, [SlotRules(prompt_cache=False)], MemoryTypeEstimator([ATTENTION]), pooled=False)
+    mirror = ConfigEstimator(n_slots, [SlotRules(prompt_cache=False)], MemoryTypeEstimator([ATTENTION]))
     return BackendState("x", mirror, n_slots, given_prefill_rate=rate)
 
 

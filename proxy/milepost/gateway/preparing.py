@@ -7,6 +7,7 @@ from dataclasses import replace
 from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
 from milepost.engines.base import Fields
+from milepost.fleet.pools import Backend
 from milepost.fleet.store_probe import mounted_folder
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
@@ -56,22 +57,25 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
 
 
 async def _drop_hint_if_busy(context: Context, attempt: Attempt) -> None:
-    """Leave the choice of a slot to the engine if the one that was chosen is busy, since a request would wait for it.
+    """Leave the choice of a slot to the engine unless the chosen one is known to be idle, or the request could wait.
 
-    Only a request that named no slot can have taken it, so otherwise the engine is not asked.
+    The engine is asked only while a request runs that named no slot, since that one may be in any.
     """
     candidate, state = attempt.lease.candidate, context.state.ledger.backends.get(attempt.backend.name)
     if candidate.hint is None or candidate.slot is None or state is None:
         return
     others = [lease for lease in state.running.values() if lease.request and lease.ticket != attempt.lease.ticket]
-    if all(lease.candidate.hint is not None for lease in others):
-        return
+    named = {lease.candidate.hint for lease in others}
+    if candidate.hint in named or (None in named and not await _is_idle(attempt.backend, candidate.slot)):
+        candidate.hint, candidate.read_back = None, True
+
+
+async def _is_idle(backend: Backend, slot: int) -> bool:
     with suppress(StepFailed, TimeoutError):
-        if driver := attempt.backend.engine.driver():
+        if driver := backend.engine.driver():
             lengths = await asyncio.wait_for(driver.inspect(), INSPECT_TIMEOUT)
-            has_idle_slot = any(length is not None for length in lengths)
-            if has_idle_slot and candidate.slot < len(lengths) and lengths[candidate.slot] is None:
-                candidate.hint, candidate.read_back = None, True
+            return slot < len(lengths) and lengths[slot] is not None
+    return False
 
 
 def _hints(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:

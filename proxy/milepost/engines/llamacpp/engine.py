@@ -77,6 +77,7 @@ class LlamaCpp(Engine):
     routes = ROUTES
     always_answers = True
     old_build = False  # its files hold no checkpoints, and Messages drops `id_slot` and `cache_prompt`
+    _pool_lookup: asyncio.Task[bool | None] | None = None
     _embeds: tuple[str, bool] | None = None  # whether that instance was started for embeddings
 
     @classmethod
@@ -113,15 +114,21 @@ class LlamaCpp(Engine):
         if self.swaps_models:
             self.resumable_streams = True
             return router.describe_router(cards, props)
-        if instance_of(props) != self.info.instance and self.settings.options.get("kv_unified") is None:
-            self.options = replace(self.options, kv_unified=await asyncio.to_thread(self._read_pool_flag))
+        if instance_of(props) != self.info.instance and self.options.kv_unified is None:
+            self._pool_lookup = asyncio.create_task(asyncio.to_thread(self._read_pool_flag))  # no probe waits for it
         return await self._describe_process(cards, props)
+
+    def _shares_pool(self) -> bool | None:
+        """Tell whether its flags give the slots one KV pool, or return None if they are not known."""
+        if self._pool_lookup and self._pool_lookup.done() and not self._pool_lookup.cancelled():
+            return self._pool_lookup.result()
+        return self.options.kv_unified
 
     def _read_pool_flag(self) -> bool | None:
         """Tell whether the slots share one KV pool, if the process is on this machine. No route says. It blocks."""
         if (process := find_process(PROGRAM, *self._address)) is None:
             return None
-        with suppress(ConfigError):
+        with suppress(ConfigError, OSError):
             running = LlamaLauncher(Command(process.arguments, 1, process.environ))
             running.sees_all_flags = True
             unified: bool | None = running.options(LlamaOptions).get("kv_unified")
@@ -222,9 +229,7 @@ class LlamaCpp(Engine):
         # A slot keeps one micro-batch more than the window, and can rewind by that much.
         memory_type = MemoryTypeEstimator.of(self.settings, MemoryType("window", self.options.ubatch_size))
         n_slots = self.info.n_slots or 1
-        return ConfigEstimator(
-            n_slots, guesses(self.options, n_slots, self.old_build), memory_type, self.options.kv_unified
-        )
+        return ConfigEstimator(n_slots, guesses(self.options, n_slots, self.old_build), memory_type, self._shares_pool)
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         own, found = native_fields(fields, dialect), dict[str, object]()

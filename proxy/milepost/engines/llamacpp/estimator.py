@@ -1,6 +1,6 @@
 """Several guesses at how a llama.cpp server was started, of which the one that has predicted best speaks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from milepost.core.entry import Entry
 from milepost.core.protocols import Capacity, MirrorSnapshot
@@ -19,12 +19,16 @@ class ConfigEstimator:
     """A `SlotMirror` for a server whose cache flags no route shows. It runs one mirror for each guess."""
 
     def __init__(
-        self, n_slots: int, guesses: Sequence[SlotRules], memory_type: MemoryTypeEstimator, pooled: bool | None = None
+        self,
+        n_slots: int,
+        guesses: Sequence[SlotRules],
+        memory_type: MemoryTypeEstimator,
+        shares_pool: Callable[[], bool | None] = lambda: None,
     ) -> None:
         self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
-        self._told_pooled = pooled  # None if the settings do not say
+        self._shares_pool = shares_pool  # by the engine's flags; None if they are not known
         self.clear()
 
     def clear(self) -> None:
@@ -32,7 +36,7 @@ class ConfigEstimator:
         mirrors = [LlamaMirror(self._n_slots, rules, self.memory_type) for rules in self._guesses]
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
         self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
-        self._pooled = bool(self._told_pooled)  # requests are held for a shared pool, so a guess is not enough
+        self._seen_unified = False  # requests are held for a shared pool, so a guess is not enough
         self.leader = mirrors[0]
         unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
@@ -44,12 +48,13 @@ class ConfigEstimator:
     @property
     def capacity(self) -> Capacity:
         rules, limit = self.leader.rules, self.leader.memory.limit
+        by_flags = self._shares_pool()
         return Capacity(
             tokens=limit.capacity if rules.prompt_cache else 0,
             entries=1 if rules.clears_idle else self._n_slots,
             tokens_per_entry=2 * limit.checkpoint_tokens,
             shares_prefixes=False,
-            pooled=self._pooled,
+            pooled=self._seen_unified if by_flags is None else by_flags,
         )
 
     def entries(self) -> Iterable[Entry]:
@@ -84,8 +89,7 @@ class ConfigEstimator:
         seen = [lengths[index] for index in bystanders if index < len(lengths) and lengths[index] is not None]
         if seen and usage.cached is not None:
             unified = not any(seen)
-            if self._told_pooled is None:
-                self._pooled = unified
+            self._seen_unified = unified
             fitting = {mirror: error for mirror, error in self._errors.items() if mirror.rules.clears_idle == unified}
             self._rank(fitting or self._errors)
 
