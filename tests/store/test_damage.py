@@ -32,7 +32,7 @@ async def test_an_engine_on_this_machine_has_its_files_checked_without_being_tol
         file = await saved_file(client)
         with (client.slots / file.name).open("r+b") as opened:
             opened.seek(file.size // 4)
-            opened.write(bytes(150_000))
+            opened.write(bytes(10_000))
         assert (await client.send(extended(CHAT, 50))).reused < 10
 
 

@@ -74,6 +74,19 @@ async def test_a_long_probe_gives_way_at_its_next_step_and_first_saves_what_it_d
         assert not has_kind(group_of(client.proxy).fingerprints, "answers")
 
 
+async def test_a_trial_of_several_steps_stops_after_the_one_in_progress(llama, tmp_path, steps):
+    steps.held = engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
+    async with store_before(engine, folder=tmp_path) as client:
+        await until(lambda: steps.lengths)
+        sending = asyncio.create_task(client.send(CHAT))
+        await until(lambda: len(client.proxy.context.queue))
+        steps.go_on.set()
+        steps.go_on.clear()
+        await until(sending.done)
+        steps.go_on.set()
+        await measured(client.proxy)
+
+
 async def test_a_probe_leaves_alone_a_conversation_that_cannot_be_saved(llama, tmp_path, steps, monkeypatch):
     hide_process(monkeypatch)
     engine, asked = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path)), []
