@@ -22,9 +22,18 @@ async def test_a_step_on_a_slot_that_turns_out_to_be_running_a_request_is_left_o
     engine = await llama("attention", "-np", 2, "--slot-save-path", tmp_path, pace=Pace(step_ms=20))
     async with open_sessions(5, 0) as sessions, client_of(engine.url) as client:
         driver = LlamaDriver(BackendClient(BackendSettings(engine.url, "A"), sessions))
-        executor = PlanExecutor(driver, other_requests=lambda: 1)
+        executor = PlanExecutor(driver, other_requests=lambda: [None])
         async with client.open(ENDLESS, "/completion") as reply:
             await reply.content.readany()
             await executor.run(Plan(steps))
             assert await driver.busy_slots() == {0}
     assert (executor.begun, executor.progress.complete, executor.progress.restored) == (["scrub"], True, None)
+
+
+@pytest.mark.parametrize(("named", "taken"), [([0], ["scrub"]), ([0, None], [])])
+async def test_where_slots_are_not_shown_no_step_is_taken_beside_a_request_that_named_none(llama, named, taken):
+    engine = await llama("attention", "-np", 3, "--no-slots")
+    async with open_sessions(5, 0) as sessions:
+        driver = LlamaDriver(BackendClient(BackendSettings(engine.url, "A"), sessions))
+        await (executor := PlanExecutor(driver, other_requests=lambda: named)).run(Plan((Scrub(1),)))
+    assert executor.begun == taken

@@ -170,8 +170,8 @@ class SlotDriver(Protocol):
     async def inspect(self) -> Sequence[int | None]:
         """Give each slot's length, with None where it is busy or not shown. Empty if the engine shows nothing."""
 
-    async def busy_slots(self) -> Collection[int]:
-        """Return the slots that are running a request, as far as the engine shows that."""
+    async def busy_slots(self) -> Collection[int] | None:
+        """Return the slots that are running a request, or None if the engine does not show that."""
 
     async def can_save(self) -> bool:
         """Tell whether the engine has a folder for slot files, without touching a slot."""

@@ -24,8 +24,8 @@ class SlotRoutes:
     async def inspect(self) -> Sequence[int | None]:
         return ()
 
-    async def busy_slots(self) -> Collection[int]:
-        return ()
+    async def busy_slots(self) -> Collection[int] | None:
+        return None
 
     async def can_save(self) -> bool:
         """Ask for an unknown action. An engine without a save path says so before it finds that out."""

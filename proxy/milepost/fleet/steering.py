@@ -56,9 +56,9 @@ class Steering:
             self.state.record(CacheLost(name))
         return progress
 
-    def _other_requests(self, lease: Lease) -> int:
+    def _other_requests(self, lease: Lease) -> list[int | None]:
         running = self.state.ledger.backends[lease.candidate.backend].running.values()
-        return sum(other.request is not None and other.ticket != lease.ticket for other in running)
+        return [other.candidate.hint for other in running if other.request and other.ticket != lease.ticket]
 
     def _count(self, backend: str, executor: PlanExecutor) -> None:
         metrics, progress = self.metrics, executor.progress

@@ -1,7 +1,7 @@
 """Lend a backend's slot to a probe, only when no request wants the engine and no conversation would be lost."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
@@ -81,7 +81,9 @@ class Turns:
             return None
         await self.save_slots()
         lengths = await driver.inspect()
-        busy = await driver.busy_slots() if urgent else ()  # the engine may have placed a request itself
+        busy: Collection[int] = ()
+        if urgent:  # the engine may have placed a running request itself
+            busy = await driver.busy_slots() or ()
         if store is None or not has_slots(state.mirror) or not (urgent or self._is_quiet()):
             return None
         held, unaccounted = {}, set()

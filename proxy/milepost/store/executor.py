@@ -1,7 +1,7 @@
 """Carry out a plan's steps on one backend. A step that fails costs a cache miss at worst."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ class PlanExecutor:
     folder: SlotFolder | None = None
     readable: SlotFolder | None = None  # the engine's folder, if Milepost can read it, whether or not it may change it
     model_has_changed: Callable[[], Awaitable[bool]] | None = None  # on disk, where that can be seen
-    other_requests: Callable[[], int] = lambda: 0  # that are running on the backend
+    other_requests: Callable[[], Sequence[int | None]] = tuple  # the slot that each of those running there named
     capabilities: Capabilities = field(default_factory=Capabilities)
     limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
@@ -71,15 +71,20 @@ class PlanExecutor:
         """
         if isinstance(step, Inspect) or step.slot is None:
             return False
-        if step.slot in self._taken:  # a restore may depend on the scrub that was left out
-            return True
+        # A slot stays taken for the rest of the plan, since a restore may depend on the scrub that was left out.
+        if step.slot not in self._taken and await self._may_be_busy(step.slot):
+            self._taken.add(step.slot)
+        return step.slot in self._taken
+
+    async def _may_be_busy(self, slot: int) -> bool:
         for _ in range(MAX_RELEASE_POLLS):
-            if not self.other_requests() or step.slot not in (busy := await self.driver.busy_slots()):
+            if not (named := self.other_requests()):
                 return False
-            if len(busy) <= self.other_requests():
-                break
+            if (busy := await self.driver.busy_slots()) is None:
+                return None in named
+            if slot not in busy or len(busy) <= len(named):
+                return slot in busy
             await asyncio.sleep(RELEASE_POLL)
-        self._taken.add(step.slot)
         return True
 
     async def _take(self, step: Step) -> None:

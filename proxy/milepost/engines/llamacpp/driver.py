@@ -36,8 +36,9 @@ class LlamaDriver(SlotRoutes):
     async def inspect(self) -> Sequence[int | None]:
         return [_length(slot) for slot in await self._slots()]
 
-    async def busy_slots(self) -> Collection[int]:
-        listed = await self._slots()
+    async def busy_slots(self) -> Collection[int] | None:
+        if not (listed := await self._slots()):
+            return None
         return {index for index, slot in enumerate(listed) if isinstance(slot, dict) and slot.get("is_processing")}
 
     async def scrub(self, slot: int) -> None:
