@@ -332,11 +332,11 @@ class Fleet:
     def _pool(self, model: str, backends: list[Backend]) -> Pool:
         """Give a model's pool. It keeps its identifier, and so its keys, for as long as the template stays the same."""
         props = {backend: backend.engine.info.props for backend in backends if backend.engine.info.props}
+        # Among engines of two kinds, replicas must make keys in the same way, whichever answered them first.
+        preferred = [each for each in props.values() if "tokenize" not in each] or list(props.values())
         pool = self._pools.get(model)
-        if pool is None or (
-            props and not any(pool.routes and _alike(pool.routes.props, each) for each in props.values())
-        ):
-            routes = PoolRoutes(next(iter(props.values())), list(props)) if props else None
+        if pool is None or (props and not any(pool.routes and _alike(pool.routes.props, each) for each in preferred)):
+            routes = PoolRoutes(preferred[0], list(props)) if props else None
             shows_template = routes is not None and "chat_template" in routes.props
             folds: TTLCache[Fold, bool] = TTLCache(MOST_FOLDS, math.inf if shows_template else FOLD_SECONDS)
             pool = Pool(model, self._make_identifier(model, routes), routes, folds)
