@@ -60,12 +60,12 @@ def sweep(traces: Sequence[Path]) -> list[Case]:
     flags: list[Argument] = ["--copies", SWEEP_COPIES, "--spread", SWEEP_SPREAD, "--routers", "hints"]
     return [
         (
-            f"{load:g}, {'on' if wait else 'off'}",
+            f"{load:g}, {f'{wait} s' if wait else 'off'}",
             paged(2, round(peak_bytes / load / 2), *flags, "--admission-wait", wait),
             3 if load <= 1 else 1,  # an overloaded fleet takes long to simulate
         )
         for load in (0.5, 1, 2, 4)
-        for wait in (0, 60)
+        for wait in ((0, 15) if load <= 1 else (0, 15, 60))
     ]
 
 

@@ -11,7 +11,7 @@ import asyncio
 import os
 import subprocess
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from itertools import product
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from rig.servers import Argument, LlamaServer, MilepostServer
 from rig.tools import ROOT
 
 FIRST_RELEASE = "ee8edc4f1855ecb83ef36a5d19164e88512e14ca"
+TRIAL_SECONDS = 10
 COLUMNS = {"Runs": "{runs}", "Reused of the earlier turn": "{share}"}
 
 
@@ -44,9 +45,18 @@ async def upgrade(earlier: Path, kind: str, old_engine: bool, redis: bool, folde
         await engine.restart()
         async with MilepostServer([engine.url], *flags, folder=folder) as proxy:
             await (client := Rig(engine, proxy, folder)).settled()
+            await _until_recognised(proxy)
             last = await client.send(extended(chat, 100))
     where = {"engine": "build 9222" if old_engine else "today's", "state": "Redis" if redis else "the state folder"}
     return {**where, "model": kind, "share": last.reused / first.prompt}
+
+
+async def _until_recognised(proxy: MilepostServer) -> None:
+    """Wait for the trial of the earlier files, which takes idle time and would otherwise be charged to the turn."""
+    with suppress(TimeoutError):  # files that are never recognised show as no reuse
+        async with asyncio.timeout(TRIAL_SECONDS):
+            while "shares saved conversations" not in proxy.log():  # noqa: ASYNC110 - it is another process's log
+                await asyncio.sleep(0.05)
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import aiohttp
 from rig.clients.programs import MODEL
 from rig.clients.recording import Request
 from rig.clients.streams import Json
+from rig.one_server import probed
 from rig.servers import Argument, LlamaServer, MilepostServer
 from rig.tools import chat_template
 
@@ -59,7 +60,7 @@ async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Se
         _serving(arm, folder) as (engine, url),
         aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as http,
     ):
-        # Milepost tries an engine once, before its first request. Every arm gets this request, and none is charged.
+        # Milepost tries an engine's tokenizer on its first request. Every arm gets this one, and none is charged.
         hello = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
         await _post(http, "/v1/chat/completions", body=hello, headers={})
         total = await engine.tokens_read()
@@ -102,7 +103,10 @@ async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, s
         url = engine.url
         if arm.milepost_flags is not None:
             flags = [flag.format(slots=slots) for flag in arm.milepost_flags]
-            url = (await stack.enter_async_context(MilepostServer([engine.url], *flags, folder=folder))).url
+            proxy = await stack.enter_async_context(MilepostServer([engine.url], *flags, folder=folder))
+            url = proxy.url
+            if "store" in flags:
+                await probed(proxy)
         yield engine, url
 
 
