@@ -52,10 +52,16 @@ def summarise(day: Day, direct: Record, proxied: Record) -> Row:
         "mode": day.setup.mode,
         "asks": len(day.asks),
         "incidents": len(day.incidents),
+        "seconds": {"direct": _seconds(direct), "milepost": _seconds(proxied)},
         "served": len(served),
         "compared": sum(bool(own_prompt(direct, attempt) and proxied.served(attempt.ask)) for attempt in served),
         "findings": [asdict(finding) for finding in findings],
     }
+
+
+def _seconds(record: Record) -> float:
+    spans = [attempt.span for attempt in record.attempts]
+    return round(max(span.ended for span in spans) - min(span.began for span in spans), 1)
 
 
 def totals(rows: Sequence[Row]) -> list[Row]:

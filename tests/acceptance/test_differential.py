@@ -9,7 +9,7 @@ from rig.differential.judge import judge, own_prompt
 from rig.differential.player import play_both
 from rig.differential.waits import Timeline
 
-SEEDS = (4, 33, 59, 60)
+SEEDS = (64, 78, 92)  # short days, on each of which release 0.2.0 fails
 # The judge leaves out the time for which Milepost had no core. Even so, only a request that is stuck counts here.
 MAX_WAIT_SECONDS = 30
 
@@ -25,8 +25,10 @@ async def test_what_is_served_directly_is_served_through_milepost_with_the_same_
     for day, play in zip(days, plays, strict=True):
         direct, proxied = play.result()
         assert judge(day, direct, proxied, MAX_WAIT_SECONDS) == [], f"benchmarks.differential --replay {day.seed}"
-        # The judge had something to go by: every answer is traced to a prompt, and to a slot.
+        # The judge had something to go by. A template may drop an ask's mark, so not every answer can be traced.
         served = [attempt for attempt in direct.attempts if attempt.outcome == "served"]
-        assert sum(attempt.words for attempt in served) > 0
-        assert all(own_prompt(direct, attempt) for attempt in served)
-        assert all(Timeline(day.setup, direct, {}).tasks_of(attempt.ask) for attempt in served)
+        timeline = Timeline(day.setup, direct, {})
+        traced = [attempt for attempt in served if own_prompt(direct, attempt) and timeline.tasks_of(attempt.ask)]
+        assert len(traced) > len(served) / 2
+        assert any(attempt.words for attempt in traced)
+        assert proxied.activity.tasks
