@@ -88,9 +88,9 @@ def test_an_unstreamed_answer_takes_up_room_at_the_measured_speed_up_to_its_limi
 
 
 def test_an_estimate_s_error_holds_no_request():
-    backend = pool_running(request(4_150, exact=False))
-    assert has_room(request(4_150, exact=False), backend)
-    assert not has_room(request(5_000, exact=False), backend)
+    backend = pool_running(request(6_500, exact=False))
+    assert has_room(request(6_500, exact=False), backend)
+    assert not has_room(request(10_000, exact=False), backend)
 
 
 def test_a_prompt_that_is_known_only_by_its_bytes_neither_waits_nor_holds_others():

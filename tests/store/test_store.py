@@ -250,3 +250,12 @@ def test_space_is_short_only_as_both_a_share_and_a_size(free, total, found):
 def test_low_memory_drops_slot_files_only_if_their_folder_is_in_ram():
     assert (Gauges(memory="warning").pressure, Gauges(memory="warning").pause) == (None, True)
     assert Gauges(memory="warning", in_ram=True).pressure == "warning"
+
+
+async def test_a_request_that_can_name_no_slot_may_take_a_free_one_beside_a_running_request():
+    state = add(fleet(), "slots", n_slots=4, adapters=True)
+    running = await lease(state, turn("a"), "slots")
+    state.record(PlanEnded(running.ticket, Progress(complete=True)))
+    several_completions = replace(turn("b"), engine={"id_slot": None})
+    ranked = state.ledger.decide(several_completions, ["slots"], queues={}, strategy=soonest, now=time.time())
+    assert any(each.ready for each in ranked)

@@ -8,6 +8,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.request import Lease, RoutingRequest
 
 REPLY_MARGIN = 1 / 8  # of the smaller of a prompt and all that it would share a pool with
+MAX_OVERESTIMATE = 2.0  # an estimate from a prompt's bytes can be this many times its tokens
 
 
 def with_room_in_context(request: RoutingRequest, backends: Sequence[BackendState]) -> Sequence[BackendState]:
@@ -78,7 +79,7 @@ def _prompt_tokens(request: RoutingRequest) -> int:
         return request.prompt.tokens
     if not request.dialect:  # it could not be read, and only its size in bytes is known
         return 0
-    return max(request.prompt.tokens - request.tolerance, 0)
+    return int(request.prompt.tokens / MAX_OVERESTIMATE)
 
 
 def _output_so_far(lease: Lease, backend: BackendState, now: float) -> float:

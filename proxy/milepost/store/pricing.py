@@ -15,10 +15,12 @@ def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidat
     candidates = view.mirror.match(request)
     if (context := view.capabilities.context) and request.prompt.tokens >= context:
         return candidates  # the engine will refuse it
-    if view.scrubs:  # no stray request may get between a scrub and its restore, or be saved under another's name
+    # No stray request may get between a scrub and its restore, or be saved under another's name. But one that can name
+    # no slot keeps its free one, or it would wait for any running request that shares a few tokens with it.
+    if view.scrubs and any(candidate.hint is not None for candidate in candidates):
         candidates = [
             candidate for candidate in candidates if candidate.hint is not None or candidate.after is not None
-        ] or candidates
+        ]
     return [*_Pricer(view, request).price(candidates)]
 
 
