@@ -63,6 +63,10 @@ class BackendState:
     others: int = 0  # of that load, the requests that did not come through Milepost
     load_seconds: Mapping[str, float] = field(default_factory=dict)  # to load each model that is not in memory
 
+    def unnamed_leases(self) -> list[Lease]:
+        """List the running requests that named no slot, so that the engine may have put them in any."""
+        return [lease for lease in self.running.values() if lease.request and lease.candidate.hint is None]
+
     @property
     def prefill_rate(self) -> float | None:
         return self.prefill.value or self.given_prefill_rate

@@ -84,15 +84,19 @@ class Turns:
         busy: Collection[int] = ()
         if urgent:  # the engine may have placed a running request itself
             busy = await driver.busy_slots() or ()
+            if state.unnamed_leases() and len(busy) < state.busy_slots:
+                return None  # one is not shown in a slot yet, and could take the very one that the probe names
         if store is None or not has_slots(state.mirror) or not (urgent or self._is_quiet()):
             return None
         held, unaccounted = {}, set()
         for slot, entry in state.mirror.idle():
+            if slot in busy:
+                continue
             length = lengths[slot] if slot < len(lengths) else None
             held[slot] = entry.length if entry else length or 0
             if entry is None and held[slot] > SHORTEST_GAIN:  # as from before Milepost started
                 unaccounted.add(slot)
-        spare = min(held, key=lambda slot: (slot in busy, slot in unaccounted, held[slot]), default=None)
+        spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
         if not urgent and (spare in unaccounted or store.has_unsaved(state)):
             self._refused_at = state.idle_since
             return None

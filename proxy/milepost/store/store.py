@@ -28,6 +28,7 @@ from milepost.store.recognition import best_gain
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
 FAILED_SAVES = 3  # in a row, before the store gives up on a backend for a while
+PROBE_START_SECONDS = 1.0  # in which a probe finds a slot, unless a running request's own is unknown
 MOST_NOTICES = 64
 MAX_SUSPECTS = 64
 INTRUDER = "a slot did not hold what Milepost left there, and was not saved; is another client using the engine?"
@@ -70,9 +71,10 @@ class CheckpointStore:
         if prospects := self._prospects(backend.name, outlook.now):
             gain, probe_tokens = best_gain(self.catalogue, prospects, request.prompt)
             without_waiting = max((candidate.reuse * (1 - candidate.risk) for candidate in found), default=0)
-            if gain > without_waiting + SHORTEST_GAIN:
-                seconds = probe_tokens / (backend.prefill_rate or outlook.usual_prefill_rate)
-                return [Candidate(gain + probe_tokens, file_seconds=seconds, waits_for="probe")]
+            rate = backend.prefill_rate or outlook.usual_prefill_rate
+            is_overdue = _seconds_beside_unnamed(backend, request, outlook.now) > PROBE_START_SECONDS + gain / rate
+            if gain > without_waiting + SHORTEST_GAIN and not is_overdue:
+                return [Candidate(gain + probe_tokens, file_seconds=probe_tokens / rate, waits_for="probe")]
         return found
 
     def plan(self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook) -> Plan | None:
@@ -304,3 +306,9 @@ class CheckpointStore:
                 left = catalogue.tombstones.items()
                 catalogue.tombstones = {name: each for name, each in left if each.group != group.id}
                 del catalogue.groups[group.id]
+
+
+def _seconds_beside_unnamed(backend: BackendState, request: RoutingRequest, now: float) -> float:
+    """Return how long a request has waited while one runs that named no slot, which may hold up a probe to its end."""
+    started = min((lease.started for lease in backend.unnamed_leases()), default=now)
+    return now - max(started, request.arrived)
