@@ -63,7 +63,7 @@ async def test_a_request_that_crashes_the_engine_by_itself_does_so_once_and_a_ch
     assert engine.crashes == 1
 
 
-@pytest.mark.parametrize(("status", "crashes"), [(-signal.SIGABRT, 2), (1, 2), (-signal.SIGKILL, 3)])
+@pytest.mark.parametrize(("status", "crashes"), [(-signal.SIGABRT, 2), (1, 2), (-signal.SIGKILL, 4)])
 async def test_of_several_that_were_running_the_culprit_is_found_and_the_bystanders_are_served(
     monkeypatch, status, crashes
 ):
@@ -151,3 +151,11 @@ def test_a_crash_in_mid_answer_or_after_a_restore_gets_one_more_try_and_an_answe
         if is_served:
             crashes.note_served(1)
     assert verdicts == [False, False, True]
+
+
+@pytest.mark.parametrize(("kills", "runs_alone"), [(2, False), (3, True)])
+def test_requests_that_were_killed_together_take_turns_only_when_one_more_kill_would_decide(kills, runs_alone):
+    crashes = Crashes()
+    for when in range(kills):
+        crashes.note_loss(1, Process(ended_at=when, status=-signal.SIGKILL), Loss(when, Part.AMONG_OTHERS, "X"))
+    assert (crashes.is_suspect(1), crashes.is_culprit(1)) == (runs_alone, False)

@@ -5,7 +5,8 @@ Each end of an engine's process adds to the blame of every request that was runn
 | The process ended | The request | Blame |
 |---|---|---|
 | because it was told to stop, or Milepost did not start it and cannot know why | | none |
-| by SIGKILL | | 1 |
+| by SIGKILL | ran beside others | 2/3 |
+| by SIGKILL | ran alone | 1 |
 | by a fault of its own | ran beside others | 1 |
 | by a fault of its own | ran alone, but had begun its answer or followed a restore | 2 |
 | by a fault of its own | ran alone | 3 |
@@ -19,11 +20,14 @@ import math
 import signal
 from dataclasses import dataclass
 from enum import IntEnum
+from fractions import Fraction
 from typing import NamedTuple
 
 from cachetools import TTLCache
 
 MAX_BLAME = 3
+KILL_BLAME = Fraction(1)
+SHARED_KILL_BLAME = Fraction(2, 3)
 MAX_SUSPECTS = 4096
 MEMORY_SECONDS = 600.0
 EXIT_LAG_SECONDS = 10.0  # between the loss of a request and the news of the exit, for the two to be one event
@@ -71,14 +75,14 @@ class Loss:
     backend: str
 
 
-def blame(process: Process, loss: Loss) -> int:
+def blame(process: Process, loss: Loss) -> Fraction | int:
     if process.ended_at is None or process.ended_at - loss.when > EXIT_LAG_SECONDS:
         return 0
     if process.status is None or process.was_stopped:
         return 0
     if process.has_faulted:
         return loss.part
-    return 1
+    return SHARED_KILL_BLAME if loss.part is Part.AMONG_OTHERS else KILL_BLAME
 
 
 class Turn(NamedTuple):
@@ -102,18 +106,18 @@ class Crashes:
     def note_served(self, request: int) -> None:
         self._losses.pop(request, None)
 
-    def blame(self, request: int) -> int:
+    def blame(self, request: int) -> Fraction | int:
         return sum(blame(process, loss) for process, loss in self._losses.get(request, {}).items())
 
     def is_culprit(self, request: int) -> bool:
         return self.blame(request) >= MAX_BLAME
 
     def is_suspect(self, request: int) -> bool:
-        """Tell whether a request should run alone. One kill from outside is no reason to slow anyone down."""
+        """Tell whether a request should run alone. A kill may be a person's, so only the deciding one is kept apart."""
         losses = self._losses.get(request, {})
         if any(process.has_faulted and blame(process, loss) for process, loss in losses.items()):
             return True
-        return self.blame(request) > 1
+        return self.blame(request) + KILL_BLAME >= MAX_BLAME
 
     def has_suspect_ahead(self, rank: float, backend: str) -> bool:
         """Tell whether the line has a suspect of a crash of this backend, with a higher rank."""
