@@ -6,7 +6,7 @@ from typing import Any
 
 from milepost.dialects import request
 from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import count, marks, read_timings
+from milepost.dialects.replies import count, has_any, marks, read_timings
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -18,6 +18,7 @@ _CALL = item_fields("type", "function")
 _CALLED = item_fields("name", "arguments")
 _TEXT_PARTS = {kind: item_fields("type", kind, "signature") for kind in ("text", "refusal", "thinking")}
 _REFERENCE = item_fields("type", "name")
+_OUTPUT = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
 
 
 def read(body: Json) -> Chat:
@@ -95,6 +96,18 @@ def read_usage(reply: Reply, document: Json, _: dict[str, int]) -> None:
         reply.output_tokens = count(usage, output, reply.output_tokens)
 
 
+def has_output(event: Json) -> bool:
+    """Tell whether a chunk has output in a choice's `delta` or, as in Completions, in its `text`."""
+    choices = event.get("choices")
+    if not isinstance(choices, list):
+        return False
+    return any(
+        has_any(choice, "text") or has_any(request.child(choice, "delta"), *_OUTPUT)
+        for choice in choices
+        if isinstance(choice, dict)
+    )
+
+
 def _error(status: int, message: str, code: str) -> bytes:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}}).encode()
@@ -108,6 +121,7 @@ CHAT = Dialect(
     reply_marks=marks(rb'finish_reason"\s*:\s*"'),
     reply_fields=("usage", "timings", "finish_reason"),
     read_usage=read_usage,
+    has_output=has_output,
     error=_error,
     error_event=lambda error: f"data: {json.dumps({'error': error})}\n\n".encode(),
 )

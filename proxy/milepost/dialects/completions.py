@@ -7,7 +7,7 @@ from typing import Any
 
 from milepost.dialects import chat, request
 from milepost.dialects.dialect import Reply, warm_body
-from milepost.dialects.replies import count, marks
+from milepost.dialects.replies import count, has_any, marks
 from milepost.dialects.request import Content, Json, Raw, Uninterpretable, item_fields, string, unknown
 
 _BODY = request.body_fields("prompt")
@@ -70,6 +70,11 @@ def _read_usage(reply: Reply, document: Json, counts: dict[str, int]) -> None:
     chat.read_usage(reply, document, counts)
 
 
+def _has_output(event: Json) -> bool:
+    """Look for output in llama.cpp's form, then in OpenAI's."""
+    return has_any(event, "content") or chat.has_output(event)
+
+
 COMPLETIONS = replace(
     chat.CHAT,
     name="completions",
@@ -79,6 +84,7 @@ COMPLETIONS = replace(
     reply_marks=marks(rb'finish_reason"\s*:\s*"|stop"\s*:\s*true'),
     reply_fields=(*chat.CHAT.reply_fields, "stop"),
     read_usage=_read_usage,
+    has_output=_has_output,
 )
 NATIVE = replace(COMPLETIONS, name="native", warm_fields=partial(warm_body, limit="n_predict"))
 INFILL = replace(NATIVE, name="infill", read=read_infill)

@@ -21,7 +21,8 @@ class Reply:
     inferred: bool = False  # cached_tokens comes from timing, not from the backend
     output_tokens: int | None = None
     prefill_seconds: float | None = None
-    first_token: float | None = None  # when a stream's first event came, comments and progress reports aside
+    first_output: float | None = None  # when a stream's first event with output came, or its end if none had any
+    first_token: float | None = None  # the same, unless the engine may have held that output back
     response_id: str | None = None  # Responses only
     completion_id: str | None = None  # of a chat stream, which llama.cpp's control route takes
     finished: bool = False  # the dialect's own end of answer, or an error event, was seen
@@ -46,6 +47,8 @@ class Dialect:
     reply_fields: tuple[str, ...]  # what `read_usage` needs from a response that is too long to parse whole
     # Takes a whole response or one event. The dict lasts for the response, for counts that come in several events.
     read_usage: Callable[[Reply, Json, dict[str, int]], None]
+    # Tells whether an event holds something that the model made. Some engines open a stream before they prefill.
+    has_output: Callable[[Json], bool]
 
     heartbeat: bytes = b""  # an event that clients ignore; without one, a comment is sent
     sdk_takes_early_heartbeat: bool = True  # the official SDKs accept it before the backend's first event

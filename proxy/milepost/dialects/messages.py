@@ -7,7 +7,7 @@ from typing import Any
 
 from milepost.dialects import chat, request
 from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import count, marks, named_event, read_timings
+from milepost.dialects.replies import count, has_any, marks, named_event, read_timings
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -175,6 +175,12 @@ def _read_usage(reply: Reply, document: Json, addends: dict[str, int]) -> None:
     reply.output_tokens = count(usage, "output_tokens", reply.output_tokens)
 
 
+def _has_output(event: Json) -> bool:
+    """Tell whether an event adds to a block, or opens one with something in it, such as a tool's name."""
+    block = request.child(event, "delta") or request.child(event, "content_block")
+    return has_any(block, "text", "thinking", "partial_json", "name", "data")
+
+
 def _error(status: int, message: str, code: str) -> bytes:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": code}}).encode()
@@ -190,6 +196,7 @@ MESSAGES = Dialect(
     reply_marks=marks(rb'message_stop"'),
     reply_fields=("usage", "timings", "type"),
     read_usage=_read_usage,
+    has_output=_has_output,
     heartbeat=named_event({"type": "ping"}),
     error=_error,
     error_event=lambda error: named_event({"type": "error", "error": error}),

@@ -6,7 +6,7 @@ from typing import Any
 
 from milepost.dialects import chat, completions, request
 from milepost.dialects.dialect import WARM_TOKENS, Dialect, Reply, warm_body
-from milepost.dialects.replies import count, marks
+from milepost.dialects.replies import count, has_any, marks
 from milepost.dialects.request import Chat, Content, Json, Message, Raw, Uninterpretable, string, unknown
 
 # A request with another template, or another size of context, shares nothing with what was cached.
@@ -82,6 +82,11 @@ def _read_usage(reply: Reply, document: Json, _: dict[str, int]) -> None:
         reply.prefill_seconds = nanoseconds / 1e9
 
 
+def _has_output(event: Json) -> bool:
+    message = request.child(event, "message") or event  # /api/generate has no message
+    return has_any(message, "content", "response", "thinking", "tool_calls")
+
+
 OLLAMA_CHAT = Dialect(
     name="ollama-chat",
     read=read_chat,
@@ -89,6 +94,7 @@ OLLAMA_CHAT = Dialect(
     reply_marks=marks(rb'done"\s*:\s*true'),
     reply_fields=("done", "prompt_eval_count", "prompt_eval_cached_count", "prompt_eval_duration", "eval_count"),
     read_usage=_read_usage,
+    has_output=_has_output,
     error=lambda status, message, code: json.dumps({"error": message}).encode(),
     error_event=None,  # nothing can be added to its lines of JSON
     other_paths=("/api/",),

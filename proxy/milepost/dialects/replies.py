@@ -15,7 +15,7 @@ _KEPT = 256 * 1024  # bytes at each end of a longer line or body; ids come first
 _MOST_SALVAGED = 256  # fields at each end
 _COMMENT = b": waiting\n"
 _BARE_ENDING = re.compile(rb"\n(?:data: ?\[DONE\]|(error:|event: ?error\b))")
-_OUTPUT_EVENT = re.compile(rb'\n(?:data: ?)?(\{(?![^\n]*"(?:n_past|prompt_progress)")[^\n]*)')
+_EVENT = re.compile(rb"\n(?:data: ?)?(\{[^\n]*)")
 _TOOL_CALL = re.compile(rb'"tool_calls"\s*:\s*\[\s*\{')
 _COMPLETION_ID = re.compile(rb'"id"\s*:\s*"(chatcmpl-[\w-]{1,128})"')
 
@@ -32,6 +32,11 @@ def count(holder: Json, field: str, otherwise: int | None = None) -> int | None:
     """Returns the number of tokens in a field, if it holds a believable one."""
     value = holder.get(field)
     return value if type(value) is int and 0 <= value < 2**31 else otherwise
+
+
+def has_any(holder: Json, *fields: str) -> bool:
+    """Tell whether any of these fields holds something. Events that only open a reply have them empty, or null."""
+    return any(holder.get(field) for field in fields)
 
 
 def read_timings(reply: Reply, document: Json) -> None:
@@ -70,6 +75,9 @@ class ReplyWatcher:
             if not self._begun:
                 self._note_first_output(lines, now)
             self._read_lines(lines, salvage=True)
+            if self.reply.finished and not self._begun:
+                self._begun = True
+                self.reply.first_output = now
         self._pending += chunk[end:]
         if len(self._pending) > 3 * _KEPT:
             self._pending[_KEPT:-_KEPT] = b"\0"  # not JSON, so the two ends are never parsed as one document
@@ -86,12 +94,21 @@ class ReplyWatcher:
         return self.reply
 
     def _note_first_output(self, lines: bytes, now: float | None) -> None:
-        if event := _OUTPUT_EVENT.search(lines):
-            self._begun = True
-            if not _TOOL_CALL.search(event[1]):  # SwiftLM and Ollama hold a call back, which hides when it began
-                self.reply.first_token = now
-            if named := _COMPLETION_ID.search(event[1]):
+        for event in _EVENT.findall(lines):
+            if self.reply.completion_id is None and (named := _COMPLETION_ID.search(event)):
                 self.reply.completion_id = named[1].decode()
+            if self._has_output(event):
+                self._begun = True
+                self.reply.first_output = now
+                if not _TOOL_CALL.search(event):  # SwiftLM and Ollama hold a call back, which hides when it began
+                    self.reply.first_token = now
+                return
+
+    def _has_output(self, event: bytes) -> bool:
+        if len(event) > 3 * _KEPT:
+            return False
+        document = _parse(event)
+        return isinstance(document, dict) and self._dialect.has_output(document)
 
     def _read_lines(self, lines: bytes, salvage: bool) -> None:
         """Reads lines that start and end with a newline. Nearly all are deltas, which cost two searches."""

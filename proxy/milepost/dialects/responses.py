@@ -8,7 +8,7 @@ from typing import Any
 
 from milepost.dialects import chat, request
 from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import marks, named_event, read_timings
+from milepost.dialects.replies import has_any, marks, named_event, read_timings
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -153,6 +153,11 @@ def _read_usage(reply: Reply, document: Json, counts: dict[str, int]) -> None:
     chat.read_usage(reply, response, counts)
 
 
+def _has_output(event: Json) -> bool:
+    """Tell whether an event has a delta of any kind, or opens a call, whose name the model has made."""
+    return has_any(event, "delta") or has_any(request.child(event, "item"), "name")
+
+
 def _error_event(error: Json) -> bytes:
     """Returns an event that holds the error twice: Codex reads the inner one, and the SDKs raise on the outer."""
     code = error.get("code")
@@ -173,6 +178,7 @@ RESPONSES = Dialect(
     reply_marks=marks(rb'response\.(?:created|queued|completed|incomplete|failed)"'),
     reply_fields=("usage", "timings", "type", "id"),
     read_usage=_read_usage,
+    has_output=_has_output,
     heartbeat=named_event({"type": "keepalive"}),  # Codex's idle timer ignores comments
     sdk_takes_early_heartbeat=False,  # `responses.stream()` raises on any event before `response.created`
     error=chat.CHAT.error,
