@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from milepost.core.prefill_speed import RATE_MEMORY, PrefillDepths, PrefillSpeed
 from milepost.core.request import Lease, Usage
 from milepost.core.value import value
 
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
 DEFAULT_PREFILL_RATE = 1000.0  # tokens a second, until some backend has been measured
 FEWEST_TIMED_TOKENS = 64  # a shorter prefill is mostly overhead
-RATE_MEMORY = 0.9
 PEAK_MEMORY = 0.99
 
 
@@ -50,6 +50,7 @@ class BackendState:
     context: int | None = None  # the longest request that it takes
     reserves_output: bool = False  # and that includes the limit on its output
     prefill: Rate = field(default_factory=Rate)  # of tokens
+    prefill_depths: PrefillDepths = field(default_factory=PrefillDepths)  # a new replica learns them afresh
     outputs: Rate = field(default_factory=Rate)  # of whole answers
     decode: Rate = field(default_factory=Rate)  # of one request's output tokens
     peak_prefill_rate: float = 0.0  # a prefill that is timed beside others seems slower than the engine is
@@ -69,7 +70,15 @@ class BackendState:
 
     @property
     def prefill_rate(self) -> float | None:
+        """Return the mean rate of its latest prefills, whatever their depth. Prices use `prefill_speed`."""
         return self.prefill.value or self.given_prefill_rate
+
+    @property
+    def prefill_speed(self) -> PrefillSpeed | None:
+        """Return how fast it prefills at each depth, or None if it has no rate yet."""
+        if mean_rate := self.prefill_rate:
+            return self.prefill_depths.speed(mean_rate)
+        return None
 
     @property
     def output_seconds(self) -> float:
@@ -99,15 +108,17 @@ class BackendState:
             if lease.prefill_end > now:  # it took less than was expected
                 self.prefill_until = self.prefill_until - (lease.prefill_end - now) if self.busy_slots else 0.0
         if usage.prefill_seconds is not None and usage.prefilled >= FEWEST_TIMED_TOKENS:
-            self._time_prefill(usage.prefilled, usage.prefill_seconds)
+            self._time_prefill(usage.prefilled, usage.reached, usage.prefill_seconds)
         if usage.output_seconds is not None:
             self.outputs.add(1, usage.output_seconds)
             if usage.output >= FEWEST_TIMED_TOKENS:
                 self.decode.add(usage.output, usage.output_seconds)
 
-    def _time_prefill(self, tokens: int, seconds: float) -> None:
+    def _time_prefill(self, tokens: int, end: int, seconds: float) -> None:
         self.prefill.add(tokens, seconds)
         if seconds > 0:
+            start = max(end - tokens, 0)
+            self.prefill_depths.add(start, start + tokens, seconds)
             self.peak_prefill_rate = max(self.peak_prefill_rate * PEAK_MEMORY, tokens / seconds)
 
     def clear(self) -> None:
