@@ -1,0 +1,8 @@
+"""The store's RAM and disk tiers. `tiers.TieredFolder` is the way in, and `idle` trims folders that nobody runs.
+
+The engine saves and restores whole files in a folder in RAM. On disk a file is *pieces*, each a block of rows or a
+state, and a *manifest* that lists them. `contents` says what a file consists of and where each part is; `ram` and
+`disk` keep the two tiers; `copying`, `pieces` and `manifests` do the blocking work, in threads.
+
+All bookkeeping happens on the event loop. A thread gets values that nobody changes, and files that are pinned open.
+"""

@@ -1,0 +1,221 @@
+"""Write saved files to disk as pieces and manifests, and delete what nothing lists.
+
+Until a file is flushed, its name resolves on disk to the manifest of the file that it followed: its *fallback*. So a
+crash loses a conversation's last turns, and not the conversation, whichever of the two names the catalogue has by then.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+from milepost.core.protocols import StepFailed
+from milepost.store.io import copying, manifests, pieces
+from milepost.store.io.contents import Contents, KeptState
+from milepost.store.io.manifests import Stored
+from milepost.store.io.ram import RamTier
+from milepost.store.io.saved_file import MIN_FLUSH_INTERVAL, SavedFile, contents_in_use
+from milepost.store.io.threads import Threads
+
+Part = int | KeptState  # a block, by its index, or a state
+
+
+class DiskTier:
+    """The methods must not be cancelled: see `Threads.finish`."""
+
+    def __init__(
+        self,
+        path: Path,
+        files: Mapping[str, SavedFile],
+        present: dict[str, int],
+        ram: RamTier,
+        threads: Threads,
+        clock: Callable[[], float],
+    ) -> None:
+        self.path = path
+        self.budget: float = inf
+        self.stored: dict[str, Stored] = {}
+        self.written = {"rows": 0, "states": 0, "manifests": 0}  # bytes
+        self.naming = asyncio.Lock()  # held while a name changes on disk, which is brief
+        self._writing = asyncio.Lock()  # held while pieces are written or deleted; taken before `naming`
+        self._files = files
+        self._present = present  # the sizes of the pieces that are synced
+        self._ram = ram
+        self._threads = threads
+        self._clock = clock
+
+    @property
+    def size(self) -> int:
+        linked_once = {id(stored): stored.size for stored in self.stored.values()}
+        return sum(self._present.values()) + sum(linked_once.values())
+
+    async def open(self) -> None:
+        survey = await self._threads.run(manifests.recover, self.path)
+        self.stored.update(survey.files)
+        self._present.update(survey.pieces)
+
+    def is_fallback(self, name: str) -> bool:
+        """Tell whether a name's manifest stands in for a file that is not flushed."""
+        stored = self.stored.get(name)
+        waiting = (file for file in self._files.values() if not file.flushed)
+        return stored is not None and any(self.stored.get(file.name) is stored for file in waiting)
+
+    async def link(self, existing: str, name: str) -> None:
+        """Give a name the manifest of another. The caller holds `naming`."""
+        await self._threads.run(manifests.link, self.path, existing, name)
+        self.stored[name] = self.stored[existing]
+
+    async def delete(self, name: str) -> None:
+        """Delete a name, but not yet its pieces. The caller holds `naming`."""
+        if name in self.stored:
+            await self._threads.run(manifests.delete, self.path, name)
+            del self.stored[name]
+
+    async def tidy(self) -> None:
+        async with self._writing:
+            await self._tidy()
+
+    async def lose(self, piece: str) -> None:
+        """Forget a damaged piece, so that it is written again by whichever file still has its bytes."""
+        async with self._writing:
+            await self._lose([piece])
+
+    async def write_some(self, file: SavedFile, at_once: int, *, rows_only: bool = False) -> None:
+        """Take one step towards a file's being on disk: write some pieces, or at last its manifest."""
+        async with self._writing:
+            if file.flushed or self._files.get(file.name) is not file:
+                return
+            contents = file.flushing or file.contents
+            try:
+                if blocks := contents.lasting_blocks(self._present):
+                    await self._write_parts(contents, blocks[:at_once])
+                elif not rows_only:
+                    file.flushing = contents
+                    await self._flush_some(contents, at_once)
+            except StepFailed:
+                for failed in (file, *self._flushing(contents)):
+                    failed.flushing = None
+                    failed.retry_at = self._clock() + MIN_FLUSH_INTERVAL
+                raise
+
+    async def _flush_some(self, contents: Contents, at_once: int) -> None:
+        parts: list[Part] = [*contents.unwritten_blocks(self._present)]
+        for state in contents.states:
+            is_lost_checkpoint = state is not contents.live and not state.is_available(self._present)
+            if state.piece not in self._present and not is_lost_checkpoint:
+                parts.append(state)
+        if parts:
+            await self._write_parts(contents, parts[:at_once])
+        else:
+            await self._write_manifest(contents)
+
+    async def _write_parts(self, contents: Contents, parts: Sequence[Part]) -> None:
+        await self._make_room(sum(_part_size(contents, part) for part in parts))
+        with self._ram.pinned([contents.file, *(state.file for state in contents.states)]):
+            writes = (self._write_part(contents, part) for part in parts)
+            for outcome in await asyncio.gather(*writes, return_exceptions=True):
+                if outcome:
+                    raise outcome
+
+    async def _write_part(self, contents: Contents, part: Part) -> None:
+        if isinstance(part, KeptState):
+            part.piece = await self._threads.run(self._write_state, contents, replace(part))
+            part.data = None
+            self._count(part.piece, part.size, "states")
+        else:
+            contents.blocks[part] = await self._threads.run(self._write_block, replace(contents), part)
+            self._count(contents.blocks[part], _part_size(contents, part), "rows")
+
+    def _write_state(self, contents: Contents, state: KeptState) -> str:
+        data = copying.read_state(state, self.path)
+        return pieces.write(self.path, contents.origin(state.position), data, self._present)
+
+    def _write_block(self, contents: Contents, block: int) -> str:
+        if contents.file is None:
+            raise pieces.DamagedPiece(contents.blocks[block])
+        rows = contents.rows_of(block)
+        data = copying.pack_block(contents.file, rows)
+        return pieces.write(self.path, contents.origin(rows.stop), data, self._present)
+
+    def _count(self, piece: str, size: int, kind: str) -> None:
+        if piece not in self._present:
+            self._present[piece] = size
+            self.written[kind] += size
+
+    async def _write_manifest(self, contents: Contents) -> None:
+        manifest = contents.manifest(self._present)
+        if missing := await self._threads.run(pieces.missing, self.path, manifest.pieces):  # as after a cache cleaner
+            await self._lose(missing)
+            return
+        data = manifests.encode(manifest)
+        await self._make_room(len(data))
+        await self._threads.run(manifests.write_draft, self.path, data)
+        self.written["manifests"] += len(data)
+        async with self.naming:
+            await self._publish(contents, Stored(manifest, len(data), self._clock()))
+        await self._threads.run(manifests.sync, self.path)
+        await self._tidy()
+        await self._ram.tidy()
+
+    async def _publish(self, contents: Contents, stored: Stored) -> None:
+        """Give the draft to the file that it describes, and as a fallback to those that have followed it since."""
+        files = sorted(self._flushing(contents), key=lambda file: file.contents is not contents)
+        if not files:
+            await self._threads.run(manifests.delete, self.path, manifests.DRAFT)
+            return
+        await self._threads.run(manifests.publish, self.path, files[0].name)
+        self.stored[files[0].name] = stored
+        for file in files:
+            file.flushing = None
+            file.flushed_at = self._clock()
+            file.unflushed_since = None if file.contents is contents else file.saved_at
+        for file in files[1:]:
+            with suppress(StepFailed):  # it then has no fallback
+                await self.delete(file.name)
+                await self.link(files[0].name, file.name)
+
+    def _flushing(self, contents: Contents) -> list[SavedFile]:
+        return [file for file in self._files.values() if file.flushing is contents]
+
+    async def _make_room(self, size: int) -> None:
+        """Keep within the budget. Only fallbacks are not paid for in the catalogue, so they give way."""
+        if self.size + size > self.budget:
+            await self._tidy()
+        for file in list(self._files.values()):
+            if self.size + size > self.budget and not file.flushed:
+                async with self.naming:
+                    await self.delete(file.name)
+                await self._tidy()
+        if self.size + size > self.budget:
+            raise StepFailed("the disk budget is used up")
+
+    async def _lose(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._present.pop(name, None)
+        for file in self._files.values():
+            if file.flushed and file.contents.file and not file.contents.pieces.isdisjoint(names):
+                file.unflushed_since = self._clock()
+        await self._threads.run(pieces.delete, self.path, names)
+
+    async def _tidy(self) -> None:
+        async with self.naming:
+            for name, stored in list(self.stored.items()):
+                if stored.manifest and name not in self._files and not self.is_fallback(name):
+                    await self.delete(name)
+        unused = set(self._present)
+        for contents in contents_in_use(self._files.values()):
+            unused -= contents.pieces
+        for stored in self.stored.values():
+            if stored.manifest and unused:
+                unused -= stored.manifest.pieces
+        for name in unused:
+            del self._present[name]
+        await self._threads.run(pieces.delete, self.path, unused)
+
+
+def _part_size(contents: Contents, part: Part) -> int:
+    if isinstance(part, KeptState):
+        return part.size
+    return len(contents.rows_of(part)) * contents.row_bytes

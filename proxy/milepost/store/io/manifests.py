@@ -1,0 +1,135 @@
+"""Manifests, which list the pieces of one file each, and the folder that holds both. The functions block.
+
+A manifest is "MPMF", a little-endian u32 version, the 16-byte xxh3_128 of the rest, and a `Manifest` in MessagePack.
+One that is damaged or of another version counts as absent.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from xxhash import xxh3_128_digest
+
+from milepost.core.slot_files import FILE_NAME
+from milepost.private_files import replace_private
+from milepost.store.io import pieces
+
+FOLDER = "manifests"
+HEAD = b"MPMF\1\0\0\0"
+DIGEST_BYTES = 16
+DRAFT = ".draft"
+
+
+class StoredState(msgspec.Struct, frozen=True):
+    position: int
+    size: int
+    note: int
+    piece: str
+
+
+class Manifest(msgspec.Struct, frozen=True, eq=False):
+    shape: bytes  # empty for a file that is kept whole, whose rows are its bytes
+    tokens: bytes
+    count: int  # of rows
+    bands: list[tuple[int, int]]  # width and lanes
+    block_rows: int
+    blocks: list[str]
+    live: StoredState | None
+    checkpoints: list[StoredState]
+    rewind: int
+
+    @property
+    def pieces(self) -> set[str]:
+        return {*self.blocks, *(state.piece for state in (self.live, *self.checkpoints) if state)}
+
+
+class Stored(NamedTuple):
+    """A file that is on disk."""
+
+    manifest: Manifest | None  # None for a whole file that an earlier release left
+    size: int  # without its pieces
+    saved_at: float  # Unix time
+
+
+class Survey(NamedTuple):
+    files: dict[str, Stored]
+    pieces: dict[str, int]  # their sizes
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.msgpack.encode(manifest)
+    return HEAD + xxh3_128_digest(body) + body
+
+
+def decode(data: bytes) -> Manifest | None:
+    body = data[len(HEAD) + DIGEST_BYTES :]
+    if data.startswith(HEAD + xxh3_128_digest(body)):
+        with suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(body, type=Manifest)
+    return None
+
+
+def write_draft(folder: Path, data: bytes) -> None:
+    """Sync the pieces' names and a manifest, which `publish` then only has to rename."""
+    _sync_folder(folder / pieces.FOLDER)
+    replace_private(folder / FOLDER / DRAFT, data)
+
+
+def publish(folder: Path, name: str) -> None:
+    (folder / FOLDER / DRAFT).replace(folder / FOLDER / name)
+
+
+def sync(folder: Path) -> None:
+    _sync_folder(folder / FOLDER)
+
+
+def link(folder: Path, existing: str, name: str) -> None:
+    """Let a name that has no manifest resolve to another's, without writing it again."""
+    os.link(folder / FOLDER / existing, folder / FOLDER / name)
+
+
+def delete(folder: Path, name: str) -> None:
+    """Delete a name's manifest, or the whole file that an earlier release left under it."""
+    (folder / FOLDER / name).unlink(missing_ok=True)
+    (folder / name).unlink(missing_ok=True)
+
+
+def whole_files(folder: Path) -> dict[str, Stored]:
+    files = {}
+    for path in folder.glob("milepost-*.bin"):
+        with suppress(FileNotFoundError):
+            if FILE_NAME.fullmatch(path.name):
+                found = path.stat()
+                files[path.name] = Stored(None, found.st_size, found.st_mtime)
+    return files
+
+
+def recover(folder: Path) -> Survey:
+    """Read a folder that nobody is writing to, and delete what a crash or damage has left useless."""
+    present = pieces.sizes(folder)
+    files = whole_files(folder)
+    listed: set[str] = set()
+    for path in (folder / FOLDER).glob("*"):
+        data = b""
+        if FILE_NAME.fullmatch(path.name) and path.name not in files:
+            with suppress(OSError):
+                data = path.read_bytes()
+        manifest = decode(data)
+        if manifest and manifest.pieces <= present.keys():
+            files[path.name] = Stored(manifest, len(data), path.stat().st_mtime)
+            listed |= manifest.pieces
+        else:
+            path.unlink()
+    pieces.delete(folder, present.keys() - listed)
+    return Survey(files, {name: present[name] for name in listed})
+
+
+def _sync_folder(path: Path) -> None:
+    path.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,106 @@
+"""Pieces on disk. Every function blocks, and may raise OSError.
+
+A piece's name is a hash of the tokens that led to it, then a hash of its bytes. It is written under that name at once:
+no manifest lists it until it is synced, and what no manifest lists is deleted at the next start.
+"""
+
+import os
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest, xxh3_128
+
+from milepost.private_files import PRIVATE
+
+Bytes = NDArray[np.uint8]
+
+FOLDER = "pieces"
+
+
+class DamagedPiece(OSError):
+    def __init__(self, name: str) -> None:
+        super().__init__("a saved piece is missing or damaged")
+        self.piece = name
+
+
+def write(folder: Path, origin: bytes | memoryview, data: Bytes, present: Container[str]) -> str:
+    """Write and sync a piece unless it is `present`, and return its name. `origin` is what led to it."""
+    name = xxh3_64_hexdigest(origin) + _digest(data)
+    if name in present:
+        return name
+    path = folder / FOLDER / name
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
+    try:
+        write_at(descriptor, data.data, 0)
+        os.fsync(descriptor)
+        _drop_from_page_cache(descriptor)
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+    finally:
+        os.close(descriptor)
+    return name
+
+
+def read(folder: Path, name: str, size: int) -> Bytes:
+    try:
+        with (folder / FOLDER / name).open("rb", buffering=0) as file:
+            data = read_at(file.fileno(), size, 0)
+            _drop_from_page_cache(file.fileno())
+    except OSError as error:
+        raise DamagedPiece(name) from error
+    if not name.endswith(_digest(data)):
+        raise DamagedPiece(name)
+    return data
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    found = {}
+    for path in (folder / FOLDER).glob("*"):
+        with suppress(FileNotFoundError):
+            found[path.name] = path.stat().st_size
+    return found
+
+
+def missing(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not (folder / FOLDER / name).exists()]
+
+
+def delete(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / FOLDER / name).unlink(missing_ok=True)
+
+
+def read_at(descriptor: int, size: int, offset: int) -> Bytes:
+    data = np.empty(size, np.uint8)
+    done = 0
+    while done < size:
+        count = os.preadv(descriptor, [data[done:].data], offset + done)
+        if not count:
+            raise OSError("a file is cut short")
+        done += count
+    return data
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    left = memoryview(data)
+    while left:
+        count = os.pwrite(descriptor, left, offset)
+        left = left[count:]
+        offset += count
+
+
+def _digest(data: Bytes) -> str:
+    hasher = xxh3_128()
+    hasher.update(data.data)  # unlike the one-shot functions, this releases the interpreter's lock in every version
+    return hasher.hexdigest()
+
+
+def _drop_from_page_cache(descriptor: int) -> None:
+    """Keep gigabytes of pieces from pushing the model's weights out of memory."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

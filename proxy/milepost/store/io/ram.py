@@ -1,0 +1,116 @@
+"""The files in the RAM folder, and the memory that they take."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from milepost.core.protocols import StepFailed
+from milepost.private_files import PRIVATE
+from milepost.store.io import pieces
+from milepost.store.io.contents import KeptState, RamFile
+from milepost.store.io.saved_file import SavedFile, contents_in_use
+from milepost.store.io.threads import Threads
+
+
+class RamTier:
+    """A file goes once no saved name has it and nothing has pinned it.
+
+    Each has a name of its own that is never used again, so that deleting it can never hit a later save.
+    """
+
+    def __init__(self, path: Path, files: Mapping[str, SavedFile], present: Mapping[str, int], threads: Threads):
+        self.path = path
+        self.reserved: dict[str, int] = {}  # for the files that the engine is writing
+        self._files = files
+        self._present = present  # the pieces on disk
+        self._threads = threads
+        self._held: set[RamFile] = set()
+        self._numbers = count()
+        self._tidying = asyncio.Lock()
+
+    @property
+    def size(self) -> int:
+        set_aside = sum(state.size for state in self._states() if state.data is not None)
+        return sum(file.size for file in self._held) + sum(self.reserved.values()) + set_aside
+
+    def new_file(self, size: int) -> RamFile:
+        """Name a file, which counts from when it is first pinned."""
+        return RamFile(f"staged-{os.getpid()}-{next(self._numbers)}.bin", size)
+
+    @contextmanager
+    def pinned(self, files: Iterable[RamFile | None]) -> Iterator[None]:
+        pinning = [file for file in files if file]
+        if any(file.deleted for file in pinning):
+            raise StepFailed("the file has been deleted")
+        self._held.update(pinning)
+        for file in pinning:
+            file.pins += 1
+        try:
+            yield
+        finally:
+            for file in pinning:
+                file.pins -= 1
+            self._threads.spawn(self.tidy())
+
+    async def free_space(self) -> int:
+        return (await self._threads.run(shutil.disk_usage, self.path)).free
+
+    def make_empty(self, name: str) -> None:
+        """Make a private file for the engine, which keeps its mode. It blocks."""
+        self.remove(name)
+        (self.path / name).touch(PRIVATE)
+
+    def take_over(self, name: str, file: RamFile) -> None:
+        """Open what the engine has written, under the file's own name. It blocks."""
+        (self.path / name).rename(self.path / file.name)
+        file.descriptor = os.open(self.path / file.name, os.O_RDONLY)
+        os.fchmod(file.descriptor, PRIVATE)
+        file.size = os.fstat(file.descriptor).st_size
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    async def tidy(self) -> None:
+        """Delete the files that are no longer needed, after setting aside the states that others inherited."""
+        async with self._tidying:
+            while unneeded := self._unneeded():
+                file = unneeded.pop()
+                if state := next((state for state in self._states() if state.file is file), None):
+                    await self._set_aside(state, file)
+                else:
+                    file.deleted = True
+                    await self._threads.run(self._delete, file)
+                    self._held.discard(file)
+
+    async def clear(self) -> None:
+        for file in self._held:
+            await self._threads.run(self._delete, file)
+        self._held.clear()
+        while self.reserved:
+            await self._threads.run(self.remove, self.reserved.popitem()[0])
+
+    def _unneeded(self) -> set[RamFile]:
+        owned = {contents.file for contents in contents_in_use(self._files.values())}
+        return {file for file in self._held if not file.pins and file not in owned}
+
+    def _states(self) -> set[KeptState]:
+        return {state for contents in contents_in_use(self._files.values()) for state in contents.states}
+
+    async def _set_aside(self, state: KeptState, file: RamFile) -> None:
+        if state.piece not in self._present:
+            with suppress(StepFailed, MemoryError):  # the checkpoint is then lost
+                data = await self._threads.run(pieces.read_at, file.descriptor, state.size, state.start)
+                if state.piece not in self._present:
+                    state.data = data
+        state.file = None
+
+    def _delete(self, file: RamFile) -> None:
+        with suppress(OSError):
+            self.remove(file.name)
+        if file.descriptor >= 0:
+            os.close(file.descriptor)  # which frees gigabytes, and takes a while
+            file.descriptor = -1

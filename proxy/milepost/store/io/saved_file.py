@@ -1,0 +1,64 @@
+"""One name in the store, and when its contents are due on disk."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
+
+from milepost.store.io.contents import Contents
+
+# States are large and soon outdated, so they wait. Both together stay under the minute that a crash may lose.
+FLUSH_DELAY = 10.0
+MIN_FLUSH_INTERVAL = 40.0
+
+
+@dataclass(slots=True, eq=False)
+class SavedFile:
+    name: str
+    contents: Contents
+    saved_at: float = -inf
+    last_use: int = 0  # a count, not a time
+    unflushed_since: float | None = None  # of the conversation's oldest save that is not on disk
+    flushed_at: float = -inf  # the conversation's
+    retry_at: float = -inf  # after a write has failed
+    flushing: Contents | None = None  # its own, or an earlier save's whose flush had begun
+    building: asyncio.Task[None] | None = None  # of its whole file
+    inherited: set[str] = field(default_factory=set)  # the names that it followed
+    restores: int = 0  # that are reading its file in RAM
+
+    @property
+    def flushed(self) -> bool:
+        return self.unflushed_since is None
+
+    @property
+    def due_at(self) -> float:
+        if self.unflushed_since is None:
+            return inf
+        if self.flushing:
+            return -inf
+        return max(self.unflushed_since + FLUSH_DELAY, self.flushed_at + MIN_FLUSH_INTERVAL, self.retry_at)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        self.restores += 1
+        try:
+            yield
+        finally:
+            self.restores -= 1
+
+    def follow(self, earlier: "SavedFile") -> None:
+        """Take over an earlier save's timing, and its flush: frequent saves would otherwise never let one finish."""
+        self.inherited.add(earlier.name)
+        self.flushed_at = max(self.flushed_at, earlier.flushed_at)
+        self.retry_at = max(self.retry_at, earlier.retry_at)
+        self.flushing = earlier.flushing or self.flushing
+        if self.unflushed_since is not None and earlier.unflushed_since is not None:
+            self.unflushed_since = min(self.unflushed_since, earlier.unflushed_since)
+
+
+def contents_in_use(files: Iterable[SavedFile]) -> Iterator[Contents]:
+    for file in files:
+        yield file.contents
+        if file.flushing:
+            yield file.flushing

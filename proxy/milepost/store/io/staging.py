@@ -1,0 +1,85 @@
+"""Get a saved conversation into a file that the engine can restore."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from milepost.core.protocols import StepFailed
+from milepost.store.file_format import TOKEN_BYTES, Blueprint, FileFormat, Layout, Summary
+from milepost.store.io import copying
+from milepost.store.io.contents import Contents, RamFile, Selection
+from milepost.store.io.disk import DiskTier
+from milepost.store.io.pieces import DamagedPiece
+from milepost.store.io.ram import RamTier
+from milepost.store.io.threads import Threads
+
+MAX_SURPLUS = 2  # building a row costs about as much as restoring it, so a file up to twice as long is as quick
+
+
+class Builder:
+    def __init__(self, file_format: FileFormat, ram: RamTier, disk: DiskTier, threads: Threads) -> None:
+        self._format = file_format
+        self._ram = ram
+        self._disk = disk
+        self._threads = threads
+
+    async def lay_out(self, contents: Contents, selection: Selection) -> tuple[RamFile, Blueprint | None]:
+        """Return the file to be built, which does not exist yet."""
+        if not contents.shape:
+            return self._ram.new_file(contents.count), None
+        tokens = contents.tokens[: selection.count * TOKEN_BYTES]
+        live = selection.live.unplaced() if selection.live else None
+        checkpoints = [state.unplaced() for state in selection.checkpoints]
+        blueprint = await self._threads.run(self._format.compose, contents.shape, tokens, live, checkpoints)
+        target = self._ram.new_file(blueprint.size)
+        target.layout = blueprint.layout
+        target.summary = summary_of(blueprint.layout)
+        return target, blueprint
+
+    async def fill(self, target: RamFile, blueprint: Blueprint | None, contents: Contents, wanted: Selection) -> None:
+        """Build a file, from RAM where its parts are there, and otherwise from disk."""
+        jobs = list(copying.build_jobs(target, contents, wanted, self._disk.path))
+        try:
+            with self._ram.pinned([contents.file, *(state.file for state in contents.states)]):
+                await self._threads.run(copying.begin_file, self._ram.path, target, blueprint)
+                await self._threads.run_all(jobs)
+        except StepFailed as error:
+            if isinstance(error.__cause__, DamagedPiece):
+                with suppress(StepFailed):
+                    await self._disk.lose(error.__cause__.piece)
+            raise
+        if blueprint is None:
+            target.summary = await self._threads.run(self._format.summarise, target.descriptor)
+
+    def describe(self, file: RamFile, split: bool) -> None:
+        """Read the headers of a file that the engine has written. It blocks."""
+        if split:
+            file.layout = self._format.read(file.descriptor)
+        if file.layout:
+            file.summary = summary_of(file.layout)
+        else:
+            file.summary = self._format.summarise(file.descriptor)
+
+    def link_whole(self, path: Path, link: RamFile, size: int | None, digest: str) -> None:
+        """Check a whole file that an earlier release left, and link to it from the RAM folder. It blocks."""
+        with path.open("rb") as file:
+            if size not in (None, os.fstat(file.fileno()).st_size):  # one that is a few bytes short aborts llama.cpp
+                raise OSError("the file's size has changed since it was saved")
+            if digest and hashlib.file_digest(file, xxh3_128).hexdigest() != digest:
+                raise OSError("the file has changed since it was saved")
+            link.summary = self._format.summarise(file.fileno())
+        (self._ram.path / link.name).symlink_to(path.absolute())
+
+
+def summary_of(layout: Layout) -> Summary:
+    return Summary(len(layout.tokens) // TOKEN_BYTES, tuple(sorted(state.position for state in layout.checkpoints)))
+
+
+def serves_as_well(contents: Contents, selection: Selection) -> bool:
+    """Tell whether the file that is in RAM resumes where a cut one would, and is no slower than building that."""
+    if contents.file is None or contents.count > MAX_SURPLUS * selection.count:
+        return False
+    return selection.live is None or selection.count in (contents.file.summary.checkpoints or ())

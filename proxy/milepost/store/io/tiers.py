@@ -1,0 +1,359 @@
+"""Named slot files, kept whole in RAM and as pieces on disk.
+
+    await folder.make_room(name, most_bytes)        async with folder.stage(name, tokens) as staged:
+    ... the engine saves `name` ...                     ... the engine restores `staged.name` ...
+    await folder.saved(name, earlier_names, keep)
+
+After a save that fails, `unlink` gives the room back. Every failure is a StepFailed, and costs a miss.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from itertools import count
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from milepost.clock import now
+from milepost.core.plan import Thinned
+from milepost.core.protocols import Keep, StepFailed
+from milepost.core.slot_files import FILE_NAME
+from milepost.store.file_format import FileFormat
+from milepost.store.io.contents import Contents, RamFile, Selection, from_file, from_manifest, inherit, select
+from milepost.store.io.disk import DiskTier
+from milepost.store.io.ram import RamTier
+from milepost.store.io.saved_file import SavedFile
+from milepost.store.io.staging import Builder, serves_as_well
+from milepost.store.io.threads import PARALLEL_COPIES, Threads
+
+POLL_INTERVAL = 0.25
+
+
+class Saved(NamedTuple):
+    size: int  # the most that the file takes up on disk
+    thinned: Thinned | None  # None if its checkpoints are unknown; one that is kept whole keeps them all
+    split: bool  # it can be cut and inherited from
+
+
+class Staged(NamedTuple):
+    name: str  # in the RAM folder
+    tokens: int | None  # None if the file does not say
+    checkpoints: tuple[int, ...] | None
+    built: bool
+    size: int  # of the file in RAM
+
+
+class TieredFolder:
+    """A RAM folder and a disk folder, which this process owns. Any method may be cancelled."""
+
+    def __init__(
+        self, ram: Path, disk: Path, file_format: FileFormat, ram_budget: int, clock: Callable[[], float] = now
+    ) -> None:
+        self.ram_budget = ram_budget  # a lower one holds from the next save or build; see `shrink`
+        self._clock = clock
+        self._files: dict[str, SavedFile] = {}
+        self._present: dict[str, int] = {}
+        self._threads = Threads()
+        self._ram = RamTier(ram, self._files, self._present, self._threads)
+        self._disk = DiskTier(disk, self._files, self._present, self._ram, self._threads, clock)
+        self._builder = Builder(file_format, self._ram, self._disk, self._threads)
+        self._uses = count(1)
+        self._making_room = asyncio.Lock()
+        self._builds = 0
+        self._writer: asyncio.Task[None] | None = None
+
+    async def open(self, *, background: bool = True) -> None:
+        """Read the disk folder. Without `background`, the caller has to call `write_due`."""
+        await self._disk.open()
+        for name, stored in sorted(self._disk.stored.items(), key=lambda item: item[1].saved_at):
+            if stored.manifest:
+                self._files[name] = SavedFile(name, from_manifest(stored.manifest), last_use=next(self._uses))
+        if background:
+            self._writer = asyncio.create_task(self._keep_writing())
+
+    async def close(self) -> None:
+        """Stop, and empty the RAM folder. What has not been flushed is lost."""
+        if self._writer:
+            self._writer.cancel()
+            await asyncio.wait([self._writer])
+        await self._threads.settle()
+        self._files.clear()
+        await self._ram.clear()
+        await self._threads.close()
+
+    @property
+    def names(self) -> set[str]:
+        return {*self._files, *(name for name in self._disk.stored if self._is_old_whole_file(name))}
+
+    def has(self, name: str) -> bool:
+        return name in self._files or self._is_old_whole_file(name)
+
+    def in_ram(self, name: str) -> bool:
+        return name in self._files and self._files[name].contents.file is not None
+
+    @property
+    def ram_bytes(self) -> int:
+        return self._ram.size
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._disk.size
+
+    @property
+    def written(self) -> dict[str, int]:
+        """Return the bytes of "rows", "states" and "manifests" that have been written to disk since the start."""
+        return dict(self._disk.written)
+
+    def limit_disk(self, budget: float) -> None:
+        """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
+        self._disk.budget = budget
+
+    async def make_room(self, name: str, size: int) -> None:
+        """Reserve RAM for a save, and make the empty private file that the engine is to write."""
+        if not FILE_NAME.fullmatch(name):
+            raise StepFailed("that is not the name of a slot file")
+        await self._threads.finish(self._reserve(name, size))
+
+    async def saved(self, name: str, inherits: Iterable[str] = (), keep: Keep | None = None) -> Saved:
+        """Take in the file that the engine has just written. Without `keep` it is kept whole, as a marker is."""
+        return await self._threads.finish(self._take_in(name, list(inherits), keep))
+
+    @asynccontextmanager
+    async def stage(
+        self, name: str, tokens: int | None = None, *, longer: bool = False, size: int | None = None, digest: str = ""
+    ) -> AsyncIterator[Staged]:
+        """Provide a file for one restore: the whole conversation, or what serves a prompt that shares `tokens` of it.
+
+        A sliding-window model's file may hold one token more than that, and one that is kept whole is never cut.
+        With `longer`, a file that is in RAM is not cut unless that saves time. `size` and `digest` are what is known of
+        a whole file that an earlier release left.
+        """
+        with ExitStack() as pins:
+            if self._is_old_whole_file(name):
+                file = self._ram.new_file(0)
+                built = False
+                pins.enter_context(self._ram.pinned([file]))
+                await self._threads.finish(self._link_whole(name, file, size, digest))
+            else:
+                file, built = await self._provide(self._use(name), tokens, longer, pins)
+            yield Staged(file.name, file.summary.tokens, file.summary.checkpoints, built, file.size)
+
+    def prefetch(self, name: str) -> None:
+        """Start to build a conversation's whole file, unless it is in RAM or unknown."""
+        if name in self._files and not self.in_ram(name):
+            self._start_whole_build(self._use(name))
+
+    async def unlink(self, name: str) -> None:
+        """Delete a file. What a later save has inherited stays, and so does its manifest until that one is flushed."""
+        await self._threads.finish(self._unlink(name))
+
+    async def shrink(self, size: int) -> int:
+        """Give back at least so many bytes of RAM, as far as no restore or save is using them. Return how many."""
+        return await self._threads.finish(self._shrink(size))
+
+    async def flush(self) -> None:
+        """Write everything to disk at full speed, the latest conversation first. Raise if any could not be."""
+        failure = None
+        for file in sorted(self._files.values(), key=attrgetter("last_use"), reverse=True):
+            try:
+                await self._flush(file)
+            except StepFailed as error:
+                failure = error
+        if failure:
+            raise failure
+
+    async def write_due(self) -> None:
+        """Write the rows that will last and flush the files that are due, a piece at a time, until a build starts."""
+        while not self._builds:
+            time = self._clock()
+            waiting = [file for file in self._files.values() if not file.flushed and file.retry_at <= time]
+            waiting.sort(key=attrgetter("due_at"))
+            with_rows = (file for file in waiting if file.due_at <= time or file.contents.lasting_blocks(self._present))
+            file = next(with_rows, None)
+            if file is None:
+                return
+            await self._threads.finish(self._disk.write_some(file, 1, rows_only=file.due_at > time))
+
+    async def _keep_writing(self) -> None:
+        last_cause = None
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            try:
+                await self.write_due()
+            except StepFailed as error:
+                if str(error) != last_cause:
+                    structlog.get_logger().warning("cannot write a saved conversation to disk", cause=str(error))
+                last_cause = str(error)
+
+    async def _flush(self, file: SavedFile) -> None:
+        if file.flushing is not file.contents:
+            file.flushing = None  # there is no time for an earlier save
+        while not file.flushed and self._files.get(file.name) is file:
+            await self._threads.finish(self._disk.write_some(file, PARALLEL_COPIES))
+
+    def _is_old_whole_file(self, name: str) -> bool:
+        return name in self._disk.stored and self._disk.stored[name].manifest is None
+
+    def _use(self, name: str) -> SavedFile:
+        if name not in self._files:
+            raise StepFailed("the file is missing")
+        self._files[name].last_use = next(self._uses)
+        return self._files[name]
+
+    async def _reserve(self, name: str, size: int) -> None:
+        self._ram.reserved.pop(name, None)
+        async with self._disk.naming:
+            await self._forget(name)
+        async with self._making_room:
+            await self._free_for(size)
+            await self._threads.run(self._ram.make_empty, name)
+            self._ram.reserved[name] = size
+
+    async def _forget(self, name: str) -> None:
+        """Free a name for another conversation, so that no crash can make it resolve to the former one."""
+        for heir in self._files.values():
+            heir.inherited.discard(name)
+        if self._files.pop(name, None) or name in self._disk.stored:
+            await self._disk.delete(name)
+            self._threads.spawn(self._tidy())
+
+    async def _take_in(self, name: str, inherits: list[str], keep: Keep | None) -> Saved:
+        started = self._clock()
+        ram_file = self._ram.new_file(self._ram.reserved.pop(name, 0))
+        with self._ram.pinned([ram_file]):
+            await self._threads.run(self._ram.take_over, name, ram_file)
+            await self._threads.run(self._builder.describe, ram_file, keep is not None)
+            contents = from_file(ram_file)
+            async with self._disk.naming:
+                await self._forget(name)
+                earlier = [self._files[other] for other in inherits if other in self._files]
+                earlier.sort(key=attrgetter("last_use"))
+                before = after = ram_file.summary.checkpoints
+                if keep and contents.shape:
+                    before = inherit(contents, [file.contents for file in earlier], keep, self._present)
+                    after = tuple(state.position for state in contents.checkpoints)
+                await self._add(SavedFile(name, contents, started, next(self._uses), started), earlier)
+        thinned = None
+        if before is not None and after is not None:
+            thinned = Thinned(before, after, contents.size, written=0, seconds=self._clock() - started)
+        return Saved(contents.size, thinned, split=bool(contents.shape))
+
+    async def _add(self, file: SavedFile, earlier: list[SavedFile]) -> None:
+        self._files[file.name] = file
+        for older in earlier:
+            file.follow(older)
+        if on_disk := [older.name for older in earlier if older.name in self._disk.stored]:
+            with suppress(StepFailed):  # it then has no fallback
+                await self._disk.link(on_disk[-1], file.name)
+
+    async def _unlink(self, name: str) -> None:
+        await self._threads.run(self._ram.remove, name)
+        self._ram.reserved.pop(name, None)
+        async with self._disk.naming:
+            file = self._files.pop(name, None)
+            if not self._disk.is_fallback(name):
+                await self._disk.delete(name)
+        if file and any(name in heir.inherited and not heir.flushed for heir in self._files.values()):
+            self._threads.spawn(self._tidy())  # a request is waiting, and the prompts live on anyway
+        else:
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        await self._ram.tidy()
+        await self._disk.tidy()
+        await self._ram.tidy()  # a write may have had a file pinned
+
+    async def _provide(
+        self, file: SavedFile, tokens: int | None, longer: bool, pins: ExitStack
+    ) -> tuple[RamFile, bool]:
+        """Return a pinned file that serves `tokens`, and whether it had to be built."""
+        contents = file.contents
+        selection = select(contents, tokens, self._present)
+        if selection is None:
+            raise StepFailed("the file has no checkpoint that early")
+        is_whole = selection.count == contents.count
+        built = False
+        if contents.file is None and (is_whole or file.building):
+            await asyncio.shield(self._start_whole_build(file))
+            built = True
+        if contents.file and (is_whole or (longer and serves_as_well(contents, selection))):
+            pins.enter_context(self._ram.pinned([contents.file]))
+            pins.enter_context(file.restoring())
+            return contents.file, built
+        cut_pins = ExitStack()  # they outlast both the restore and the build, which a cancelled caller leaves running
+        task = self._threads.spawn(self._build(contents, selection, cut_pins))
+        pins.callback(task.add_done_callback, lambda _: cut_pins.close())
+        return await asyncio.shield(task), True
+
+    def _start_whole_build(self, file: SavedFile) -> asyncio.Task[None]:
+        async def build() -> None:
+            try:
+                with ExitStack() as pins:
+                    selection = select(file.contents, None, self._present)
+                    assert selection, "the whole needs no checkpoint"
+                    file.contents.file = await self._build(file.contents, selection, pins)
+            finally:
+                file.building = None
+
+        file.building = file.building or self._threads.spawn(build())
+        return file.building
+
+    async def _build(self, contents: Contents, selection: Selection, pins: ExitStack) -> RamFile:
+        self._builds += 1
+        try:
+            target, blueprint = await self._builder.lay_out(contents, selection)
+            async with self._making_room:
+                await self._free_for(target.size)
+                pins.enter_context(self._ram.pinned([target]))
+            await self._builder.fill(target, blueprint, contents, selection)
+            return target
+        finally:
+            self._builds -= 1
+
+    async def _link_whole(self, name: str, link: RamFile, size: int | None, digest: str) -> None:
+        with self._ram.pinned([link]):
+            await self._threads.run(self._builder.link_whole, self._disk.path / name, link, size, digest)
+
+    async def _free_for(self, size: int) -> None:
+        """Get `size` more bytes within both the budget and the file system."""
+        if size > self.ram_budget:
+            raise StepFailed("the file is larger than the RAM that the store may use")
+        while not await self._fits(size):
+            await self._ram.tidy()
+            if await self._fits(size):
+                return
+            file = self._next_to_leave_ram()
+            if file is None:
+                raise StepFailed("the store's RAM is all in use")
+            await self._leave_ram(file)
+
+    async def _fits(self, size: int) -> bool:
+        return size <= await self._ram.free_space() and self._ram.size + size <= self.ram_budget
+
+    async def _shrink(self, size: int) -> int:
+        async with self._making_room:
+            before = self._ram.size
+            await self._ram.tidy()
+            while before - self._ram.size < size and (file := self._next_to_leave_ram()):
+                await self._leave_ram(file)
+                await self._ram.tidy()
+            return max(before - self._ram.size, 0)
+
+    def _next_to_leave_ram(self) -> SavedFile | None:
+        """Choose the least recently used file, of those that are on disk already if there are any."""
+        idle = [file for file in self._files.values() if file.contents.file and not file.restores]
+        return min(idle, key=lambda file: (not file.flushed, file.last_use), default=None)
+
+    async def _leave_ram(self, file: SavedFile) -> None:
+        """Flush a file and let go of it. One that cannot be flushed is lost: a full disk must not stop newer saves."""
+        try:
+            await self._flush(file)
+        except StepFailed as error:
+            structlog.get_logger().warning("dropped a conversation that could not be written to disk", cause=str(error))
+            if self._files.get(file.name) is file:
+                await self._unlink(file.name)
+        if file.flushed:
+            file.contents.file = None
