@@ -121,6 +121,16 @@ async def test_an_earlier_live_state_serves_as_a_checkpoint_in_the_engine_s_list
         await engine.restore(SECOND, 20)
 
 
+async def test_the_engine_saves_and_restores_through_the_disk_when_there_is_no_ram(start):
+    engine = await start("hybrid", "-np", 1, "-fa", "off")
+    engine.folder.ram_budget = 0
+    await engine.read(TOKENS[:300])
+    await engine.save(FIRST)
+    await engine.folder.flush()
+    assert (await engine.restore(FIRST)).built
+    assert await engine.reuse(TOKENS[:300] + OTHER) == 300
+
+
 @pytest.mark.parametrize("attention", ["on", "off"])
 async def test_cells_out_of_order_share_their_pieces_with_cells_in_order(start, tmp_path, attention):
     engine = await start("attention", "-fa", attention)

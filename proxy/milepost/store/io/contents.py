@@ -37,6 +37,9 @@ class RamFile:
     summary: Summary = field(default_factory=Summary)
     pins: int = 0  # it stays for as long as anything reads it
     deleted: bool = False
+    overflow: bool = False  # there was no RAM for it, so it is a link to a temporary file on disk
+    awaited: bool = False  # it was built for a restore that has not come yet
+    mapping: Bytes | None = None  # see `copying._mapped`
 
     @property
     def bands(self) -> tuple[Band, ...]:
@@ -174,11 +177,8 @@ def from_file(file: RamFile) -> Contents:
     )
 
 
-def inherit(contents: Contents, earlier: Sequence[Contents], keep: Keep, present: Container[str]) -> tuple[int, ...]:
-    """Take over the blocks and states of earlier saves, as far as their tokens are the same, and thin the chain.
-
-    Return the chain's positions before it was thinned.
-    """
+def inherit(contents: Contents, earlier: Sequence[Contents], keep: Keep, present: Container[str]) -> None:
+    """Take over the blocks and states of earlier saves, as far as their tokens are the same, and thin the chain."""
     chain = {state.position: state for state in contents.checkpoints}
     for older in earlier:
         if (older.shape, older.block_rows) != (contents.shape, contents.block_rows):
@@ -193,9 +193,7 @@ def inherit(contents: Contents, earlier: Sequence[Contents], keep: Keep, present
             own = contents.live if state.position == contents.count else chain.setdefault(state.position, state)
             if own and state.piece in present and (own.size, own.note) == (state.size, state.note):
                 own.piece = state.piece
-    before = tuple(sorted(chain))
-    contents.checkpoints = [chain[position] for position in sorted({*keep(before)} & {*before})]
-    return before
+    contents.checkpoints = [chain[position] for position in sorted({*keep(sorted(chain))} & {*chain})]
 
 
 def select(contents: Contents, tokens: int | None, present: Container[str]) -> Selection | None:

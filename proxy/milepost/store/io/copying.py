@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from milepost.private_files import PRIVATE
 from milepost.store.file_format import TOKEN_BYTES, Band, Blueprint
 from milepost.store.io import pieces
 from milepost.store.io.contents import Contents, KeptState, RamFile, Selection
@@ -31,9 +30,9 @@ def read_state(state: KeptState, disk: Path) -> Bytes:
     return pieces.read(disk, state.piece, state.size)
 
 
-def begin_file(folder: Path, file: RamFile, blueprint: Blueprint | None) -> None:
-    """Make a file to be built, with all but its rows and states."""
-    file.descriptor = os.open(folder / file.name, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE)
+def begin_file(path: Path, file: RamFile, blueprint: Blueprint | None) -> None:
+    """Write all but its rows and states into the empty file at `path`."""
+    file.descriptor = os.open(path, os.O_RDWR)
     os.ftruncate(file.descriptor, file.size)
     if blueprint is None:
         return
@@ -69,15 +68,12 @@ def _copy_block(source: Contents, block: int, disk: Path, target: RamFile) -> No
         shares = _shares_in_piece(data, source.bands, len(rows))
     count = _row_count(target)
     stop = min(rows.stop, count)
-    mapped = None
     for band, share in zip(target.bands, shares, strict=True):
         wanted = share[:, : stop - rows.start]
         if band.lanes == 1:
             pieces.write_at(target.descriptor, wanted.reshape(-1).data, band.start + rows.start * band.width)
-            continue
-        if mapped is None:  # a write for each lane would be thousands for each block
-            mapped = _mapped(target, ACCESS_WRITE)
-        _band_array(mapped, band, count)[:, rows.start : stop] = wanted
+        else:  # a write for each lane would be thousands for each block
+            _band_array(_mapped(target, ACCESS_WRITE), band, count)[:, rows.start : stop] = wanted
 
 
 def _shares_in_file(file: RamFile, rows: range) -> list[Bytes]:
@@ -108,11 +104,20 @@ def _row_count(file: RamFile) -> int:
 
 
 def _mapped(file: RamFile, access: int) -> Bytes:
-    """Map a file for as long as the array lives, which is one job, so that its pages never count as this process's."""
+    """Map a file, as a rule for one job only, so that its pages do not count as this process's too.
+
+    A file with lanes stays mapped. Each block has a little of thousands of its pages, and mapping those again for
+    every block would take most of the time.
+    """
+    if file.mapping is not None:
+        return file.mapping
     try:
-        return np.frombuffer(mmap(file.descriptor, file.size, access=access), np.uint8)
+        mapping = np.frombuffer(mmap(file.descriptor, file.size, access=access), np.uint8)
     except ValueError as error:
         raise OSError("a file is cut short") from error
+    if any(band.lanes > 1 for band in file.bands):
+        file.mapping = mapping
+    return mapping
 
 
 def _allocate(descriptor: int, offset: int, size: int) -> None:

@@ -12,6 +12,7 @@ from math import inf
 from pathlib import Path
 
 from milepost.core.protocols import StepFailed
+from milepost.private_files import replace_private
 from milepost.store.io import copying, manifests, pieces
 from milepost.store.io.contents import Contents, KeptState
 from milepost.store.io.manifests import Stored
@@ -55,6 +56,22 @@ class DiskTier:
         survey = await self._threads.run(manifests.recover, self.path)
         self.stored.update(survey.files)
         self._present.update(survey.pieces)
+        for name in self.markers:
+            await self._threads.run(self._ram.link, name, self.path / name)
+
+    @property
+    def markers(self) -> list[str]:
+        return [name for name, stored in self.stored.items() if manifests.is_marker(name) and not stored.manifest]
+
+    async def keep_marker(self, name: str) -> None:
+        def move() -> int:
+            data = (self._ram.path / name).read_bytes()
+            replace_private(self.path / name, data)
+            self._ram.link(name, self.path / name)
+            return len(data)
+
+        async with self.naming:
+            self.stored[name] = Stored(None, await self._threads.run(move), self._clock())
 
     def is_fallback(self, name: str) -> bool:
         """Tell whether a name's manifest stands in for a file that is not flushed."""

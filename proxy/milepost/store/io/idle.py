@@ -12,7 +12,7 @@ def folder_bytes(folder: Path) -> int:
     """Return what a folder's saved conversations take up. It changes nothing, so the folder may be in use."""
     size = sum(pieces.sizes(folder).values())
     size += sum(file.size for file in manifests.whole_files(folder).values())
-    for path in (folder / manifests.FOLDER).glob("*"):
+    for path in (*(folder / manifests.FOLDER).glob("*"), *(folder / manifests.OVERFLOW).glob("*")):
         with suppress(FileNotFoundError):
             size += path.stat().st_size
     return size
@@ -30,9 +30,7 @@ def trim(folders: Iterable[Path], limit: int, pinned: Collection[Path] = ()) -> 
     users = Counter((path.parent, piece) for path, names in listed.items() for piece in names)
     size = sum(file.size for file in files.values())
     size += sum(sum(survey.pieces.values()) for survey in surveys.values())
-    for path in sorted(
-        files, key=lambda path: (path.name.endswith("-marker.bin"), path in pinned, files[path].saved_at)
-    ):
+    for path in sorted(files, key=lambda path: (manifests.is_marker(path.name), path in pinned, files[path].saved_at)):
         if size <= limit:
             break
         folder = path.parent

@@ -5,6 +5,7 @@ One that is damaged or of another version counts as absent.
 """
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from milepost.private_files import replace_private
 from milepost.store.io import pieces
 
 FOLDER = "manifests"
+OVERFLOW = "overflow"  # temporary whole files, for which there was no RAM
 HEAD = b"MPMF\1\0\0\0"
 DIGEST_BYTES = 16
 DRAFT = ".draft"
@@ -48,7 +50,7 @@ class Manifest(msgspec.Struct, frozen=True, eq=False):
 class Stored(NamedTuple):
     """A file that is on disk."""
 
-    manifest: Manifest | None  # None for a whole file that an earlier release left
+    manifest: Manifest | None  # None for a marker, or a whole file that an earlier release left
     size: int  # without its pieces
     saved_at: float  # Unix time
 
@@ -56,6 +58,10 @@ class Stored(NamedTuple):
 class Survey(NamedTuple):
     files: dict[str, Stored]
     pieces: dict[str, int]  # their sizes
+
+
+def is_marker(name: str) -> bool:
+    return name.endswith("-marker.bin")
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -108,6 +114,7 @@ def whole_files(folder: Path) -> dict[str, Stored]:
 
 def recover(folder: Path) -> Survey:
     """Read a folder that nobody is writing to, and delete what a crash or damage has left useless."""
+    shutil.rmtree(folder / OVERFLOW, ignore_errors=True)
     present = pieces.sizes(folder)
     files = whole_files(folder)
     listed: set[str] = set()

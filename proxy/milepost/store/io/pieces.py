@@ -4,6 +4,7 @@ A piece's name is a hash of the tokens that led to it, then a hash of its bytes.
 no manifest lists it until it is synced, and what no manifest lists is deleted at the next start.
 """
 
+import errno
 import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from milepost.private_files import PRIVATE
 Bytes = NDArray[np.uint8]
 
 FOLDER = "pieces"
+DAMAGE = (errno.ENOENT, errno.EIO, None)  # None is a file that is cut short; other errors may pass
 
 
 class DamagedPiece(OSError):
@@ -52,7 +54,9 @@ def read(folder: Path, name: str, size: int) -> Bytes:
             data = read_at(file.fileno(), size, 0)
             _drop_from_page_cache(file.fileno())
     except OSError as error:
-        raise DamagedPiece(name) from error
+        if error.errno in DAMAGE:
+            raise DamagedPiece(name) from error
+        raise
     if not name.endswith(_digest(data)):
         raise DamagedPiece(name)
     return data

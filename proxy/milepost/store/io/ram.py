@@ -2,10 +2,10 @@
 
 import asyncio
 import os
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from milepost.core.protocols import StepFailed
@@ -19,27 +19,30 @@ from milepost.store.io.threads import Threads
 class RamTier:
     """A file goes once no saved name has it and nothing has pinned it.
 
-    Each has a name of its own that is never used again, so that deleting it can never hit a later save.
+    Each has a name of its own that is never used again, so that deleting it can never hit a later save. One for
+    which there is no RAM *overflows*: it is a link to a temporary file on disk, which goes as soon as it has served.
     """
 
-    def __init__(self, path: Path, files: Mapping[str, SavedFile], present: Mapping[str, int], threads: Threads):
+    def __init__(
+        self, path: Path, overflow: Path, files: Mapping[str, SavedFile], present: Mapping[str, int], threads: Threads
+    ) -> None:
         self.path = path
+        self._overflow = overflow
         self.reserved: dict[str, int] = {}  # for the files that the engine is writing
         self._files = files
         self._present = present  # the pieces on disk
         self._threads = threads
         self._held: set[RamFile] = set()
-        self._numbers = count()
         self._tidying = asyncio.Lock()
 
     @property
     def size(self) -> int:
         set_aside = sum(state.size for state in self._states() if state.data is not None)
-        return sum(file.size for file in self._held) + sum(self.reserved.values()) + set_aside
+        return sum(file.size for file in self._held if not file.overflow) + sum(self.reserved.values()) + set_aside
 
     def new_file(self, size: int) -> RamFile:
         """Name a file, which counts from when it is first pinned."""
-        return RamFile(f"staged-{os.getpid()}-{next(self._numbers)}.bin", size)
+        return RamFile(f"staged-{secrets.token_hex(8)}.bin", size)
 
     @contextmanager
     def pinned(self, files: Iterable[RamFile | None]) -> Iterator[None]:
@@ -59,24 +62,39 @@ class RamTier:
     async def free_space(self) -> int:
         return (await self._threads.run(shutil.disk_usage, self.path)).free
 
-    def make_empty(self, name: str) -> None:
+    def make_empty(self, name: str, overflow: bool) -> None:
         """Make a private file for the engine, which keeps its mode. It blocks."""
         self.remove(name)
+        if overflow:
+            self._overflow.mkdir(mode=0o700, exist_ok=True)
+            self.link(name, self._overflow / name)
         (self.path / name).touch(PRIVATE)
+
+    def link(self, name: str, target: Path) -> None:
+        (self.path / name).unlink(missing_ok=True)
+        (self.path / name).symlink_to(target.absolute())
 
     def take_over(self, name: str, file: RamFile) -> None:
         """Open what the engine has written, under the file's own name. It blocks."""
-        (self.path / name).rename(self.path / file.name)
+        file.overflow = (self.path / name).is_symlink()
+        if file.overflow:
+            (self._overflow / name).rename(self._overflow / file.name)
+            self.link(file.name, self._overflow / file.name)
+            self.remove(name)
+        else:
+            (self.path / name).rename(self.path / file.name)
         file.descriptor = os.open(self.path / file.name, os.O_RDONLY)
         os.fchmod(file.descriptor, PRIVATE)
         file.size = os.fstat(file.descriptor).st_size
 
     def remove(self, name: str) -> None:
+        (self._overflow / name).unlink(missing_ok=True)
         (self.path / name).unlink(missing_ok=True)
 
     async def tidy(self) -> None:
         """Delete the files that are no longer needed, after setting aside the states that others inherited."""
         async with self._tidying:
+            self._release_overflow()
             while unneeded := self._unneeded():
                 file = unneeded.pop()
                 if state := next((state for state in self._states() if state.file is file), None):
@@ -87,11 +105,22 @@ class RamTier:
                     self._held.discard(file)
 
     async def clear(self) -> None:
-        for file in self._held:
-            await self._threads.run(self._delete, file)
-        self._held.clear()
+        async with self._tidying:
+            while self._held:
+                await self._threads.run(self._delete, self._held.pop())
         while self.reserved:
             await self._threads.run(self.remove, self.reserved.popitem()[0])
+
+    def give_up_waiting(self) -> None:
+        """Stop keeping overflowed files for restores that may never come, so that they cannot pile up."""
+        for file in self._held:
+            file.awaited = False
+
+    def _release_overflow(self) -> None:
+        for saved in self._files.values():
+            file = saved.contents.file
+            if file and file.overflow and saved.flushed and not file.awaited:
+                saved.contents.file = None
 
     def _unneeded(self) -> set[RamFile]:
         owned = {contents.file for contents in contents_in_use(self._files.values())}
@@ -111,6 +140,7 @@ class RamTier:
     def _delete(self, file: RamFile) -> None:
         with suppress(OSError):
             self.remove(file.name)
+        file.mapping = None
         if file.descriptor >= 0:
             os.close(file.descriptor)  # which frees gigabytes, and takes a while
             file.descriptor = -1

@@ -32,11 +32,17 @@ class SavedFile:
         return self.unflushed_since is None
 
     @property
+    def in_ram(self) -> bool:
+        return self.contents.file is not None and not self.contents.file.overflow
+
+    @property
     def due_at(self) -> float:
         if self.unflushed_since is None:
             return inf
         if self.flushing:
             return -inf
+        if self.contents.file and self.contents.file.overflow:  # the sooner it goes, the less of it reaches the disk
+            return self.retry_at
         return max(self.unflushed_since + FLUSH_DELAY, self.flushed_at + MIN_FLUSH_INTERVAL, self.retry_at)
 
     @contextmanager

@@ -44,7 +44,8 @@ class Builder:
         jobs = list(copying.build_jobs(target, contents, wanted, self._disk.path))
         try:
             with self._ram.pinned([contents.file, *(state.file for state in contents.states)]):
-                await self._threads.run(copying.begin_file, self._ram.path, target, blueprint)
+                await self._threads.run(self._ram.make_empty, target.name, target.overflow)
+                await self._threads.run(copying.begin_file, self._ram.path / target.name, target, blueprint)
                 await self._threads.run_all(jobs)
         except StepFailed as error:
             if isinstance(error.__cause__, DamagedPiece):
@@ -71,7 +72,7 @@ class Builder:
             if digest and hashlib.file_digest(file, xxh3_128).hexdigest() != digest:
                 raise OSError("the file has changed since it was saved")
             link.summary = self._format.summarise(file.fileno())
-        (self._ram.path / link.name).symlink_to(path.absolute())
+        self._ram.link(link.name, path)
 
 
 def summary_of(layout: Layout) -> Summary:

@@ -4,7 +4,7 @@
     ... the engine saves `name` ...                     ... the engine restores `staged.name` ...
     await folder.saved(name, earlier_names, keep)
 
-After a save that fails, `unlink` gives the room back. Every failure is a StepFailed, and costs a miss.
+After a `make_room` or a save that fails, `unlink` gives the room back. Every failure is a StepFailed, and costs a miss.
 """
 
 import asyncio
@@ -24,7 +24,9 @@ from milepost.core.slot_files import FILE_NAME
 from milepost.store.file_format import FileFormat
 from milepost.store.io.contents import Contents, RamFile, Selection, from_file, from_manifest, inherit, select
 from milepost.store.io.disk import DiskTier
+from milepost.store.io.manifests import OVERFLOW
 from milepost.store.io.ram import RamTier
+from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
 from milepost.store.io.staging import Builder, serves_as_well
 from milepost.store.io.threads import PARALLEL_COPIES, Threads
@@ -34,7 +36,7 @@ POLL_INTERVAL = 0.25
 
 class Saved(NamedTuple):
     size: int  # the most that the file takes up on disk
-    thinned: Thinned | None  # None if its checkpoints are unknown; one that is kept whole keeps them all
+    thinned: Thinned | None  # the engine's own list, and the chain that is kept; None if they are unknown
     split: bool  # it can be cut and inherited from
 
 
@@ -52,16 +54,15 @@ class TieredFolder:
     def __init__(
         self, ram: Path, disk: Path, file_format: FileFormat, ram_budget: int, clock: Callable[[], float] = now
     ) -> None:
-        self.ram_budget = ram_budget  # a lower one holds from the next save or build; see `shrink`
         self._clock = clock
         self._files: dict[str, SavedFile] = {}
         self._present: dict[str, int] = {}
         self._threads = Threads()
-        self._ram = RamTier(ram, self._files, self._present, self._threads)
+        self._ram = RamTier(ram, disk / OVERFLOW, self._files, self._present, self._threads)
         self._disk = DiskTier(disk, self._files, self._present, self._ram, self._threads, clock)
         self._builder = Builder(file_format, self._ram, self._disk, self._threads)
         self._uses = count(1)
-        self._making_room = asyncio.Lock()
+        self._room = Room(self._ram, self._files, ram_budget, self._flush, self._unlink)
         self._builds = 0
         self._writer: asyncio.Task[None] | None = None
 
@@ -82,17 +83,29 @@ class TieredFolder:
         await self._threads.settle()
         self._files.clear()
         await self._ram.clear()
+        for name in self._disk.markers:
+            await self._threads.run(self._ram.remove, name)
         await self._threads.close()
 
     @property
     def names(self) -> set[str]:
-        return {*self._files, *(name for name in self._disk.stored if self._is_old_whole_file(name))}
+        whole_files = {name for name in self._disk.stored if self._is_old_whole_file(name)}
+        return {*self._files, *whole_files} - {*self._disk.markers}
 
     def has(self, name: str) -> bool:
         return name in self._files or self._is_old_whole_file(name)
 
     def in_ram(self, name: str) -> bool:
-        return name in self._files and self._files[name].contents.file is not None
+        return name in self._files and self._files[name].in_ram
+
+    @property
+    def ram_budget(self) -> int:
+        """A lower one holds from the next save or build on. `shrink` acts at once."""
+        return self._room.budget
+
+    @ram_budget.setter
+    def ram_budget(self, budget: int) -> None:
+        self._room.budget = budget
 
     @property
     def ram_bytes(self) -> int:
@@ -112,14 +125,18 @@ class TieredFolder:
         self._disk.budget = budget
 
     async def make_room(self, name: str, size: int) -> None:
-        """Reserve RAM for a save, and make the empty private file that the engine is to write."""
+        """Make the empty private file that the engine is to write: in RAM, or failing that behind a link to disk."""
         if not FILE_NAME.fullmatch(name):
             raise StepFailed("that is not the name of a slot file")
         await self._threads.finish(self._reserve(name, size))
 
     async def saved(self, name: str, inherits: Iterable[str] = (), keep: Keep | None = None) -> Saved:
-        """Take in the file that the engine has just written. Without `keep` it is kept whole, as a marker is."""
+        """Take in the file that the engine has just written. Without `keep` it is kept whole."""
         return await self._threads.finish(self._take_in(name, list(inherits), keep))
+
+    async def keep_marker(self, name: str) -> None:
+        """Move a marker that the engine has just written to disk. The engine still finds it under its name."""
+        await self._threads.finish(self._disk.keep_marker(name))
 
     @asynccontextmanager
     async def stage(
@@ -143,7 +160,7 @@ class TieredFolder:
 
     def prefetch(self, name: str) -> None:
         """Start to build a conversation's whole file, unless it is in RAM or unknown."""
-        if name in self._files and not self.in_ram(name):
+        if name in self._files and self._files[name].contents.file is None:
             self._start_whole_build(self._use(name))
 
     async def unlink(self, name: str) -> None:
@@ -152,7 +169,7 @@ class TieredFolder:
 
     async def shrink(self, size: int) -> int:
         """Give back at least so many bytes of RAM, as far as no restore or save is using them. Return how many."""
-        return await self._threads.finish(self._shrink(size))
+        return await self._threads.finish(self._room.shrink(size))
 
     async def flush(self) -> None:
         """Write everything to disk at full speed, the latest conversation first. Raise if any could not be."""
@@ -207,10 +224,10 @@ class TieredFolder:
         self._ram.reserved.pop(name, None)
         async with self._disk.naming:
             await self._forget(name)
-        async with self._making_room:
-            await self._free_for(size)
-            await self._threads.run(self._ram.make_empty, name)
-            self._ram.reserved[name] = size
+        async with self._room.lock:
+            fits = await self._room.free_for(size)
+            self._ram.reserved[name] = size if fits else 0
+            await self._threads.run(self._ram.make_empty, name, not fits)
 
     async def _forget(self, name: str) -> None:
         """Free a name for another conversation, so that no crash can make it resolve to the former one."""
@@ -233,7 +250,7 @@ class TieredFolder:
                 earlier.sort(key=attrgetter("last_use"))
                 before = after = ram_file.summary.checkpoints
                 if keep and contents.shape:
-                    before = inherit(contents, [file.contents for file in earlier], keep, self._present)
+                    inherit(contents, [file.contents for file in earlier], keep, self._present)
                     after = tuple(state.position for state in contents.checkpoints)
                 await self._add(SavedFile(name, contents, started, next(self._uses), started), earlier)
         thinned = None
@@ -282,6 +299,7 @@ class TieredFolder:
         if contents.file and (is_whole or (longer and serves_as_well(contents, selection))):
             pins.enter_context(self._ram.pinned([contents.file]))
             pins.enter_context(file.restoring())
+            contents.file.awaited = False
             return contents.file, built
         cut_pins = ExitStack()  # they outlast both the restore and the build, which a cancelled caller leaves running
         task = self._threads.spawn(self._build(contents, selection, cut_pins))
@@ -295,6 +313,8 @@ class TieredFolder:
                     selection = select(file.contents, None, self._present)
                     assert selection, "the whole needs no checkpoint"
                     file.contents.file = await self._build(file.contents, selection, pins)
+                    self._ram.give_up_waiting()
+                    file.contents.file.awaited = True
             finally:
                 file.building = None
 
@@ -305,8 +325,8 @@ class TieredFolder:
         self._builds += 1
         try:
             target, blueprint = await self._builder.lay_out(contents, selection)
-            async with self._making_room:
-                await self._free_for(target.size)
+            async with self._room.lock:
+                target.overflow = not await self._room.free_for(target.size)
                 pins.enter_context(self._ram.pinned([target]))
             await self._builder.fill(target, blueprint, contents, selection)
             return target
@@ -316,44 +336,3 @@ class TieredFolder:
     async def _link_whole(self, name: str, link: RamFile, size: int | None, digest: str) -> None:
         with self._ram.pinned([link]):
             await self._threads.run(self._builder.link_whole, self._disk.path / name, link, size, digest)
-
-    async def _free_for(self, size: int) -> None:
-        """Get `size` more bytes within both the budget and the file system."""
-        if size > self.ram_budget:
-            raise StepFailed("the file is larger than the RAM that the store may use")
-        while not await self._fits(size):
-            await self._ram.tidy()
-            if await self._fits(size):
-                return
-            file = self._next_to_leave_ram()
-            if file is None:
-                raise StepFailed("the store's RAM is all in use")
-            await self._leave_ram(file)
-
-    async def _fits(self, size: int) -> bool:
-        return size <= await self._ram.free_space() and self._ram.size + size <= self.ram_budget
-
-    async def _shrink(self, size: int) -> int:
-        async with self._making_room:
-            before = self._ram.size
-            await self._ram.tidy()
-            while before - self._ram.size < size and (file := self._next_to_leave_ram()):
-                await self._leave_ram(file)
-                await self._ram.tidy()
-            return max(before - self._ram.size, 0)
-
-    def _next_to_leave_ram(self) -> SavedFile | None:
-        """Choose the least recently used file, of those that are on disk already if there are any."""
-        idle = [file for file in self._files.values() if file.contents.file and not file.restores]
-        return min(idle, key=lambda file: (not file.flushed, file.last_use), default=None)
-
-    async def _leave_ram(self, file: SavedFile) -> None:
-        """Flush a file and let go of it. One that cannot be flushed is lost: a full disk must not stop newer saves."""
-        try:
-            await self._flush(file)
-        except StepFailed as error:
-            structlog.get_logger().warning("dropped a conversation that could not be written to disk", cause=str(error))
-            if self._files.get(file.name) is file:
-                await self._unlink(file.name)
-        if file.flushed:
-            file.contents.file = None

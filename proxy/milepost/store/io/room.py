@@ -1,0 +1,69 @@
+"""Keep the RAM tier within its budget, by letting go of files that are on disk."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+import structlog
+
+from milepost.core.protocols import StepFailed
+from milepost.store.io.ram import RamTier
+from milepost.store.io.saved_file import SavedFile
+
+
+class Room:
+    def __init__(
+        self,
+        ram: RamTier,
+        files: Mapping[str, SavedFile],
+        budget: int,
+        flush: Callable[[SavedFile], Awaitable[None]],
+        unlink: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self.budget = budget
+        self.lock = asyncio.Lock()  # held from `free_for` until the room has been taken
+        self._ram = ram
+        self._files = files
+        self._flush = flush
+        self._unlink = unlink
+
+    async def free_for(self, size: int) -> bool:
+        """Try to get `size` more bytes within both the budget and the file system."""
+        if size > self.budget:
+            return False
+        while not await self._fits(size):
+            await self._ram.tidy()
+            if await self._fits(size):
+                break
+            file = self._next_to_leave_ram()
+            if file is None:
+                return False
+            await self._leave_ram(file)
+        return True
+
+    async def _fits(self, size: int) -> bool:
+        return size <= await self._ram.free_space() and self._ram.size + size <= self.budget
+
+    async def shrink(self, size: int) -> int:
+        async with self.lock:
+            before = self._ram.size
+            await self._ram.tidy()
+            while before - self._ram.size < size and (file := self._next_to_leave_ram()):
+                await self._leave_ram(file)
+                await self._ram.tidy()
+            return max(before - self._ram.size, 0)
+
+    def _next_to_leave_ram(self) -> SavedFile | None:
+        """Choose the least recently used file, of those that are on disk already if there are any."""
+        idle = [file for file in self._files.values() if file.in_ram and not file.restores]
+        return min(idle, key=lambda file: (not file.flushed, file.last_use), default=None)
+
+    async def _leave_ram(self, file: SavedFile) -> None:
+        """Flush a file and let go of it. One that cannot be flushed is lost: a full disk must not stop newer saves."""
+        try:
+            await self._flush(file)
+        except StepFailed as error:
+            structlog.get_logger().warning("dropped a conversation that could not be written to disk", cause=str(error))
+            if self._files.get(file.name) is file:
+                await self._unlink(file.name)
+        if file.flushed:
+            file.contents.file = None
