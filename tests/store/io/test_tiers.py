@@ -101,6 +101,21 @@ async def test_rows_are_written_at_once_and_states_when_they_are_due(folder):
     assert folder.written["states"] == 2 * STATE
 
 
+async def test_a_busy_conversation_writes_little_more_than_is_kept_and_all_of_it_once_it_is_quiet(folder, tmp_path):
+    """A state here is worth 125 rows and in a 35B hybrid 3,300, so these 2,400 tokens stand for 63,000."""
+    names = [A, B]
+    for length in range(1_680, 2_401, 12):  # three minutes
+        data = toy_file(ids(length), [500, length - 8, length - 4])
+        await folder.save(names[0], data, replaces=names[1], keep=lambda positions: [positions[0], *positions[-5:]])
+        await folder.wait(3)
+        names.reverse()
+    await folder.wait(37)
+    await folder.wait(10)
+    assert folder.written["rows"] + folder.written["states"] <= 1.6 * folder.disk_bytes
+    async with ToyFolder(tmp_path) as after_a_crash:
+        assert await after_a_crash.load(names[1], 2_385) == toy_file(ids(2_384), [2_380])
+
+
 async def test_the_background_task_writes_without_being_asked(tmp_path):
     folder = ToyFolder(tmp_path)
     await folder.open()
@@ -119,7 +134,7 @@ async def test_a_flush_that_has_begun_finishes_though_the_conversation_is_saved_
     await folder.wait(0)
     assert len(files_in(folder.ram)) == 1
     async with ToyFolder(tmp_path) as after_a_crash:
-        assert await after_a_crash.load(B) == FIRST
+        assert await after_a_crash.load(B) == toy_file(ids(600), [596])
 
 
 async def test_the_least_recently_used_file_leaves_ram_and_is_built_when_it_is_wanted(folder):

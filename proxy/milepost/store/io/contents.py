@@ -12,6 +12,7 @@ A part, which is a block of rows or a state, is in one of these places:
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 import numpy as np
 
@@ -56,6 +57,7 @@ class KeptState:
     size: int
     note: int
     piece: str = ""
+    saved_at: float = 0.0  # when it was first saved
     file: RamFile | None = None
     start: int = 0  # in `file`
     data: Bytes | None = None
@@ -96,10 +98,10 @@ class Contents:
 
     @property
     def size(self) -> int:
-        """Return the most that it takes up on disk, which is when it shares nothing."""
+        """Return the most that it takes up on disk: when it shares nothing, and its manifest is being replaced."""
         items = len(self.bands) + len(self.blocks) + len(self.states)
         manifest = MANIFEST_BYTES + len(self.shape) + len(self.tokens) + items * MANIFEST_ITEM_BYTES
-        return manifest + self.count * self.row_bytes + sum(state.size for state in self.states)
+        return 2 * manifest + self.count * self.row_bytes + sum(state.size for state in self.states)
 
     def rows_of(self, block: int) -> range:
         return range(block * self.block_rows, min((block + 1) * self.block_rows, self.count))
@@ -118,6 +120,12 @@ class Contents:
         if not self.shape:
             return []
         return [block for block in self.unwritten_blocks(present) if len(self.rows_of(block)) == self.block_rows]
+
+    def unwritten_states(self, present: Container[str], saved_by: float = inf) -> list[KeptState]:
+        """List the states to write: the two that the next turn may resume from, and the others saved by that time."""
+        available = [state for state in self.states if state is self.live or state.is_available(present)]
+        wanted = [state for state in available[:-2] if state.saved_at <= saved_by] + available[-2:]
+        return [state for state in wanted if state.piece not in present]
 
     def manifest(self, present: Container[str]) -> Manifest:
         checkpoints = [_stored(state) for state in self.checkpoints if state.piece in present]
@@ -151,14 +159,14 @@ def from_manifest(manifest: Manifest) -> Contents:
     )
 
 
-def from_file(file: RamFile) -> Contents:
+def from_file(file: RamFile, saved_at: float) -> Contents:
     layout = file.layout
     if layout is None:
         blocks = [""] * len(range(0, file.size, MAX_BLOCK_BYTES))
         return Contents(b"", b"", file.size, [(1, 1)], MAX_BLOCK_BYTES, blocks, file=file)
 
     def in_file(state: State) -> KeptState:
-        return KeptState(state.position, state.size, state.note, file=file, start=state.start)
+        return KeptState(state.position, state.size, state.note, saved_at=saved_at, file=file, start=state.start)
 
     count = len(layout.tokens) // TOKEN_BYTES
     row_bytes = sum(band.width * band.lanes for band in layout.bands)
@@ -191,7 +199,10 @@ def inherit(contents: Contents, earlier: Sequence[Contents], keep: Keep, present
             if state.position > common or not state.is_available(present):
                 continue
             own = contents.live if state.position == contents.count else chain.setdefault(state.position, state)
-            if own and state.piece in present and (own.size, own.note) == (state.size, state.note):
+            if own is None or (own.size, own.note) != (state.size, state.note):
+                continue
+            own.saved_at = min(own.saved_at, state.saved_at)
+            if state.piece in present:
                 own.piece = state.piece
     contents.checkpoints = [chain[position] for position in sorted({*keep(sorted(chain))} & {*chain})]
 

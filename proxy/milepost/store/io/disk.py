@@ -99,8 +99,13 @@ class DiskTier:
         async with self._writing:
             await self._lose([piece])
 
-    async def write_some(self, file: SavedFile, at_once: int, *, rows_only: bool = False) -> None:
-        """Take one step towards a file's being on disk: write some pieces, or at last its manifest."""
+    async def write_some(
+        self, file: SavedFile, at_once: int, saved_by: float = inf, *, rows_only: bool = False
+    ) -> None:
+        """Take one step towards a file's being on disk: write some pieces, or at last its manifest.
+
+        Checkpoints that were saved after `saved_by` are left for later, but for the last.
+        """
         async with self._writing:
             if file.flushed or self._files.get(file.name) is not file:
                 return
@@ -110,19 +115,16 @@ class DiskTier:
                     await self._write_parts(contents, blocks[:at_once])
                 elif not rows_only:
                     file.flushing = contents
-                    await self._flush_some(contents, at_once)
+                    await self._flush_some(contents, at_once, saved_by)
             except StepFailed:
                 for failed in (file, *self._flushing(contents)):
                     failed.flushing = None
                     failed.retry_at = self._clock() + MIN_FLUSH_INTERVAL
                 raise
 
-    async def _flush_some(self, contents: Contents, at_once: int) -> None:
+    async def _flush_some(self, contents: Contents, at_once: int, saved_by: float) -> None:
         parts: list[Part] = [*contents.unwritten_blocks(self._present)]
-        for state in contents.states:
-            is_lost_checkpoint = state is not contents.live and not state.is_available(self._present)
-            if state.piece not in self._present and not is_lost_checkpoint:
-                parts.append(state)
+        parts += contents.unwritten_states(self._present, saved_by)
         if parts:
             await self._write_parts(contents, parts[:at_once])
         else:
@@ -187,7 +189,11 @@ class DiskTier:
         for file in files:
             file.flushing = None
             file.flushed_at = self._clock()
-            file.unflushed_since = None if file.contents is contents else file.saved_at
+            file.unflushed_since = file.saved_at
+            if file.contents is contents:
+                file.lacks_only_checkpoints = bool(contents.unwritten_states(self._present))
+                if not file.lacks_only_checkpoints:
+                    file.unflushed_since = None
         for file in files[1:]:
             with suppress(StepFailed):  # it then has no fallback
                 await self.delete(file.name)
@@ -201,7 +207,7 @@ class DiskTier:
         if self.size + size > self.budget:
             await self._tidy()
         for file in list(self._files.values()):
-            if self.size + size > self.budget and not file.flushed:
+            if self.size + size > self.budget and not (file.flushed or file.lacks_only_checkpoints):
                 async with self.naming:
                     await self.delete(file.name)
                 await self._tidy()

@@ -8,9 +8,10 @@ from math import inf
 
 from milepost.store.io.contents import Contents
 
-# States are large and soon outdated, so they wait. Both together stay under the minute that a crash may lose.
+# States are large and soon outdated, so they wait, but for less than the minute that a crash may lose.
 FLUSH_DELAY = 10.0
 MIN_FLUSH_INTERVAL = 40.0
+MIN_CHECKPOINT_AGE = 50.0  # for all but the last: in a busy conversation, most are thinned out before then
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +22,7 @@ class SavedFile:
     last_use: int = 0  # a count, not a time
     unflushed_since: float | None = None  # of the conversation's oldest save that is not on disk
     flushed_at: float = -inf  # the conversation's
+    lacks_only_checkpoints: bool = False  # its own manifest is on disk, without those that were too young
     retry_at: float = -inf  # after a write has failed
     flushing: Contents | None = None  # its own, or an earlier save's whose flush had begun
     building: asyncio.Task[None] | None = None  # of its whole file
@@ -36,13 +38,25 @@ class SavedFile:
         return self.contents.file is not None and not self.contents.file.overflow
 
     @property
+    def overflows(self) -> bool:
+        return self.contents.file is not None and self.contents.file.overflow
+
+    def checkpoints_due(self, now: float) -> float:
+        """Return the time by which a checkpoint must have been saved, to be worth writing now."""
+        if self.overflows or now >= self.saved_at + MIN_CHECKPOINT_AGE:
+            return inf
+        return now - MIN_CHECKPOINT_AGE
+
+    @property
     def due_at(self) -> float:
         if self.unflushed_since is None:
             return inf
         if self.flushing:
             return -inf
-        if self.contents.file and self.contents.file.overflow:  # the sooner it goes, the less of it reaches the disk
+        if self.overflows:  # the sooner it goes, the less of it reaches the disk
             return self.retry_at
+        if self.lacks_only_checkpoints:
+            return max(self.saved_at + MIN_CHECKPOINT_AGE, self.retry_at)
         return max(self.unflushed_since + FLUSH_DELAY, self.flushed_at + MIN_FLUSH_INTERVAL, self.retry_at)
 
     @contextmanager

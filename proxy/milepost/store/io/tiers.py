@@ -10,7 +10,8 @@ After a `make_room` or a save that fails, `unlink` gives the room back. Every fa
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from itertools import count
+from itertools import count, product
+from math import inf
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -172,11 +173,15 @@ class TieredFolder:
         return await self._threads.finish(self._room.shrink(size))
 
     async def flush(self) -> None:
-        """Write everything to disk at full speed, the latest conversation first. Raise if any could not be."""
+        """Write everything to disk at full speed, and raise if anything could not be.
+
+        The caller may run out of time, so what each conversation's next turn needs goes first, the latest's before all.
+        """
         failure = None
-        for file in sorted(self._files.values(), key=attrgetter("last_use"), reverse=True):
+        files = sorted(self._files.values(), key=attrgetter("last_use"), reverse=True)
+        for all_checkpoints, file in product((False, True), files):
             try:
-                await self._flush(file)
+                await self._flush(file, all_checkpoints)
             except StepFailed as error:
                 failure = error
         if failure:
@@ -192,7 +197,8 @@ class TieredFolder:
             file = next(with_rows, None)
             if file is None:
                 return
-            await self._threads.finish(self._disk.write_some(file, 1, rows_only=file.due_at > time))
+            step = self._disk.write_some(file, 1, file.checkpoints_due(time), rows_only=file.due_at > time)
+            await self._threads.finish(step)
 
     async def _keep_writing(self) -> None:
         last_cause = None
@@ -205,11 +211,14 @@ class TieredFolder:
                     structlog.get_logger().warning("cannot write a saved conversation to disk", cause=str(error))
                 last_cause = str(error)
 
-    async def _flush(self, file: SavedFile) -> None:
+    async def _flush(self, file: SavedFile, all_checkpoints: bool = True) -> None:
         if file.flushing is not file.contents:
             file.flushing = None  # there is no time for an earlier save
+        saved_by = inf if all_checkpoints else -inf
         while not file.flushed and self._files.get(file.name) is file:
-            await self._threads.finish(self._disk.write_some(file, PARALLEL_COPIES))
+            if file.lacks_only_checkpoints and not all_checkpoints:
+                return
+            await self._threads.finish(self._disk.write_some(file, PARALLEL_COPIES, saved_by))
 
     def _is_old_whole_file(self, name: str) -> bool:
         return name in self._disk.stored and self._disk.stored[name].manifest is None
@@ -243,7 +252,7 @@ class TieredFolder:
         with self._ram.pinned([ram_file]):
             await self._threads.run(self._ram.take_over, name, ram_file)
             await self._threads.run(self._builder.describe, ram_file, keep is not None)
-            contents = from_file(ram_file)
+            contents = from_file(ram_file, started)
             async with self._disk.naming:
                 await self._forget(name)
                 earlier = [self._files[other] for other in inherits if other in self._files]
