@@ -16,6 +16,7 @@ from milepost.clock import now as clock
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import OPTIONS, is_loopback
+from milepost.engines import ENGINES
 from milepost.engines.client import open_sessions
 from milepost.fleet.cache_users import CacheUsers
 from milepost.fleet.health import Monitor
@@ -43,6 +44,7 @@ from milepost.state.overrides_file import overrides_kept
 from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
+from milepost.store.keepers import TieredFiles
 from milepost.store.limits import StoreLimits
 from milepost.store.planner import Job
 from milepost.store.store import CheckpointStore
@@ -114,16 +116,19 @@ class Proxy:
         context.queue.configure(settings)
         self.membership.follow()
         if (store := context.state.ledger.store) and context.maintenance:
-            store.limits = store_limits(settings)
+            store.limits = replace(store_limits(settings), tiered=store.limits.tiered)
             for backend in context.fleet.serving(None) if store.catalogue.size > store.limits.budget else ():
                 context.maintenance.soon(backend, Job.PURGE)
 
 
 @asynccontextmanager
-async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIterator[Proxy]:
+async def serving(
+    settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None
+) -> AsyncIterator[Proxy]:
     """Run the proxy for the length of the block. Raises ConfigError, or OSError if the port cannot be bound.
 
     With an `own_folder`, which no other Milepost uses, its state is kept there and found again under any port.
+    A `ram_folder` is where the one engine saves, and has the store keep its files in the tiers.
     """
     certificate = await asyncio.to_thread(load_certificate, settings)
     tls = Tls(certificate) if certificate else None
@@ -136,7 +141,8 @@ async def serving(settings: Settings, own_folder: Path | None = None) -> AsyncIt
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
-        queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics)
+        tiered = await stack.enter_async_context(_tiers(settings, state.ledger.store, ram_folder))
+        queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics, tiered)
         maintenance = None
         if state.ledger.store:
             maintenance = StoreMaintenance(settings, fleet, steering, queue, executor, clock)
@@ -217,6 +223,21 @@ async def _state(
             await stack.enter_async_context(overrides_kept(state, folder, port, settings))
             await stack.enter_async_context(responses_kept(ledger, folder, port))
         yield state
+
+
+@asynccontextmanager
+async def _tiers(
+    settings: Settings, store: CheckpointStore | None, ram_folder: Path | None
+) -> AsyncIterator[TieredFiles | None]:
+    if store is None or ram_folder is None or settings.checkpoint_dir is None:
+        yield None
+        return
+    from milepost.fleet.store_tiers import open_tiers  # NumPy is loaded only where it is used
+
+    engine = next(engine for engine in ENGINES if engine.name == settings.backends[0].engine)
+    store.limits = replace(store.limits, tiered=True)
+    async with open_tiers(store, ram_folder, settings.checkpoint_dir, engine.file_format()) as tiered:
+        yield tiered
 
 
 async def _warm_up(context: Context, membership: Membership) -> None:

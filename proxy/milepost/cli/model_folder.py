@@ -12,27 +12,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from xxhash import xxh3_64_hexdigest
 
 from milepost.cli.folder_owner import Owner, read_owner, usable_folders, write_owner
 from milepost.config import GIB, MIB
+from milepost.store.io.idle import folder_bytes
+from milepost.store.io.idle import trim as trim_folders
 
 DISK_SHARE = 0.25  # of the space that would be free without the saved files
 MAX_BUDGET = 64 * GIB
 IDLE_SHARE = 0.5  # of the budget, for the models that are not running
 NO_KEYS = Owner()
-
-
-class SavedFile(NamedTuple):
-    path: Path
-    size: int
-    used: float
-
-    @property
-    def is_marker(self) -> bool:
-        return self.path.name.endswith("-marker.bin")
 
 
 class ModelFolder:
@@ -76,25 +68,26 @@ class ModelFolder:
 
     def suitable_budget(self) -> int:
         """Return a budget for all models together that suits the disk."""
-        saved = sum(file.size for folder in self._folders() for file in _saved_files(folder))
+        saved = sum(map(folder_bytes, self._folders()))
         share = int((shutil.disk_usage(self._root).free + saved) * DISK_SHARE)
         return min(max(share // MIB, 1) * MIB, MAX_BUDGET)
 
     def share_of(self, budget: int, *, trim: bool = True) -> int:
         """Return what this folder may hold once the idle ones are trimmed. Running models share the rest equally."""
-        idle: list[SavedFile] = []
+        idle: list[Path] = []
         running: list[int] = []  # the other Mileposts' bytes
         idle_limit = int(budget * IDLE_SHARE)
         with self._alone():
             for folder in self._folders():
                 if lock := _try_lock(folder):
                     lock.close()
-                    idle += _saved_files(folder)
+                    idle.append(folder)
                 elif folder != self.path:
-                    running.append(sum(file.size for file in _saved_files(folder)))
-            idle_size = sum(file.size for file in idle)
+                    running.append(folder_bytes(folder))
+            idle_size = sum(map(folder_bytes, idle))
             if trim and idle_size > idle_limit:
-                idle_size = _trim(idle, idle_limit)
+                pinned = {path for folder in idle for path in _pinned_files(folder)}
+                idle_size = trim_folders(idle, idle_limit, pinned)
         left = budget - min(idle_size, idle_limit)
         return max(min(left // (len(running) + 1), left - sum(running)), 1)
 
@@ -152,30 +145,6 @@ def _try_lock(folder: Path) -> IO[bytes] | None:
         lock.close()
         return None
     return lock
-
-
-def _saved_files(folder: Path) -> list[SavedFile]:
-    files = []
-    for path in folder.glob("milepost-*.bin"):
-        with suppress(FileNotFoundError):
-            found = path.stat()
-            files.append(SavedFile(path, found.st_size, found.st_mtime))
-    return files
-
-
-def _trim(files: list[SavedFile], limit: int) -> int:
-    """Delete idle folders' files down to a limit, and return the size that is left.
-
-    The oldest go first, and the pinned last. A marker is needed for as long as its folder has other files.
-    """
-    pinned = {path for folder in {file.path.parent for file in files} for path in _pinned_files(folder)}
-    size = sum(file.size for file in files)
-    for file in sorted(files, key=lambda file: (file.is_marker, file.path in pinned, file.used)):
-        if size <= limit:
-            break
-        file.path.unlink(missing_ok=True)  # its catalogue takes that for a miss
-        size -= file.size
-    return size
 
 
 def _pinned_files(folder: Path) -> list[Path]:

@@ -65,7 +65,7 @@ async def _run(sidecar: Sidecar) -> int:
         ready.set()
 
     try:
-        async with service.serving(sidecar.settings, sidecar.folder.path) as proxy:
+        async with service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path) as proxy:
             stopped = asyncio.create_task(service.stop.wait())
             supervising = asyncio.create_task(supervisor.supervise(proxy, announce))
             tasks = stopped, supervising, asyncio.create_task(_keep_folder(sidecar, proxy, ready))

@@ -71,12 +71,14 @@ class Service:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
 
     @asynccontextmanager
-    async def serving(self, settings: Settings, own_folder: Path | None = None) -> AsyncIterator["Proxy"]:
+    async def serving(
+        self, settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None
+    ) -> AsyncIterator["Proxy"]:
         from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
 
         async with AsyncExitStack() as stack:
             with binding(settings):
-                proxy = await stack.enter_async_context(serving(settings, own_folder))
+                proxy = await stack.enter_async_context(serving(settings, own_folder, ram_folder))
             if proxy.context.settings.admin_key and settings.admin_key is None:
                 say(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}")
             # What start-up made lives for good, and a request's objects are freed by their counts.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from milepost.cli.folder_owner import Owner
 from milepost.cli.model_folder import ModelFolder
+from milepost.cli.ram_folder import RamFolder
 from milepost.cli.settings import read_over_defaults, user_folder
 from milepost.cli.typed_command import repeatable
 from milepost.config import BackendSettings, Settings
@@ -19,6 +20,7 @@ from milepost.config.option import Option, Source
 from milepost.engines import ENGINES
 from milepost.engines.base import Engine
 from milepost.engines.launch import LOOPBACK, Additions, Command, Keying, Launcher, PrivateFolder
+from milepost.store.limits import MAX_RAM_BYTES
 
 LAUNCHERS = {engine.name: (engine, engine.launcher) for engine in ENGINES if engine.launcher}
 ENGINE = Option("engine", choice(LAUNCHERS), "The kind of server, if the program's name does not show it.")
@@ -50,6 +52,10 @@ class Sidecar:
         except OSError as error:
             raise ConfigError(f"cannot use {root}: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
         self.shares_budget = self._launcher_type.saves_slots and settings.checkpoint_dir is None
+        self._ram_folder = None
+        budget = settings.prompt_cache_budget if "prompt_cache_budget" in given else self._suitable_budget
+        if self._should_own_memory(settings, budget) and launcher.can_lend_memory():
+            self._ram_folder = RamFolder.make(environ)
         self._prepare(launcher, self._with_folder(settings), Keying.CAUTIOUS)
         self.settings = self._completed(settings, given)
 
@@ -61,6 +67,11 @@ class Sidecar:
     def budget(self) -> int:
         """Return the budget of all models together, or of the user's own folder."""
         return self._given_budget or self._suitable_budget
+
+    @property
+    def ram_path(self) -> Path | None:
+        """Return the folder in RAM in which the engine saves, if Milepost owns its memory."""
+        return self._ram_folder.path if self._ram_folder else None
 
     def owner(self, settings: Settings) -> Owner:
         return Owner.of(settings, self.model, self._own_words)
@@ -94,7 +105,14 @@ class Sidecar:
 
     def close(self) -> None:
         self._private_folder.remove()
+        if self._ram_folder:
+            self._ram_folder.close()
         self.folder.close()
+
+    def _should_own_memory(self, settings: Settings, budget: int) -> bool:
+        """Tell whether the store would hold as much as the engine's prompt cache, in a folder of Milepost's own."""
+        saves = settings.steer == "store" and settings.prompt_cache > 0 and not settings.redis
+        return saves and self.shares_budget and budget >= MAX_RAM_BYTES
 
     def _new_launcher(self) -> Launcher:
         return self._launcher_type(Command(*self._as_typed))
@@ -125,10 +143,11 @@ class Sidecar:
             self.key,
             keying,
             self._private_folder,
-            settings.checkpoint_dir,
+            self.ram_path or settings.checkpoint_dir,
             saves=settings.steer == "store",
             guarded=settings.guarded,
             has_tenants=bool(settings.tenants),
+            owns_memory=self.ram_path is not None,
         )
         try:
             launcher.prepare(additions)

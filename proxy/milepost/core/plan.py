@@ -23,6 +23,14 @@ class Scrub:
 
 
 @dataclass(frozen=True, slots=True)
+class Erase:
+    """Empty a slot, which frees its cells in a KV pool that the slots share."""
+
+    name: ClassVar[str] = "erase"
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
 class Discard:
     """Unlink a file. Given a slot, erase that and save it over the file instead, which blanks the file."""
 
@@ -37,7 +45,8 @@ class Restore:
 
     name: ClassVar[str] = "restore"
     slot: int
-    file: SlotFile
+    file: SlotFile  # as the slot will hold it
+    until: int | None = None  # where it is cut, if the request needs only its start
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +58,7 @@ class Save:
     file: SlotFile
     over: Tombstone | None = None  # what the name held before
     replaces: tuple[str, ...] = ()  # files that are unlinked or dropped once this one is ready
+    inherits: tuple[str, ...] = ()  # files whose checkpoints it may take over
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +69,7 @@ class Probe:
     slot: int
 
 
-Step = Inspect | Scrub | Discard | Restore | Save | Probe
+Step = Inspect | Scrub | Erase | Discard | Restore | Save | Probe
 
 
 @dataclass(frozen=True, slots=True)

@@ -105,6 +105,7 @@ class Candidate:
     after: int | None = None  # the ticket of a running request that has to end first
     slot: int | None = None  # where it would run, on an engine whose slots can be saved
     leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
+    erases: tuple[int, ...] = ()  # of those, the ones that must be emptied to make room in a shared KV pool
     system_prefill: int = 0  # tokens of the system prompt that it prefills although another candidate reuses them
     scrub: int | None = None  # a slot to overwrite first, which makes the engine turn to its prompt cache
     risk: float = 0.0  # above 0 if it resumes from the engine's prompt cache: the chance that the entry is gone

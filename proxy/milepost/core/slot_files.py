@@ -118,6 +118,7 @@ class SlotFile:
     hash: str = ""  # of its bytes, where Milepost could read them
     writer: str = ""  # the instance of the engine that saved it
     synced: bool = True  # it has a hash, or its host has had the time to write it to disk
+    saved_at: float = 0.0
     stem: bytes = field(init=False)  # the keys that the conversation's next turn starts with
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
@@ -20,6 +20,9 @@ from milepost.engines.client import BackendClient
 from milepost.engines.launch import Launcher
 from milepost.engines.routes import TOKENS_ONLY, Routes
 from milepost.engines.slot_probe import SlotProbe
+
+if TYPE_CHECKING:
+    from milepost.store.file_format import FileFormat
 
 Card = Mapping[str, Any]  # one item of `GET /v1/models`
 Fields = Mapping[str, Any]  # of a request's body
@@ -231,6 +234,11 @@ class Engine:
 
     async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
         """Find out what its files can do, and which of `groups` it belongs to, if not a new one. Raises StepFailed."""
+        raise NotImplementedError
+
+    @classmethod
+    def file_format(cls) -> "FileFormat":
+        """Return the layout of its slot files. An engine whose launcher `can_lend_memory` needs this."""
         raise NotImplementedError
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:

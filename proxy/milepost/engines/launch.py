@@ -130,6 +130,7 @@ class Additions:
     saves: bool  # the store is on
     guarded: bool  # Milepost's clients need a key
     has_tenants: bool
+    owns_memory: bool = False  # `slot_folder` is in RAM, and takes the place of the engine's own prompt cache
 
 
 HOST = Flag(("--host",))
@@ -218,6 +219,10 @@ class Launcher:
                 with suppress(ValueError):
                     found[option.field] = option.kind.read(self._reported_value(option.key))
         return found
+
+    def can_lend_memory(self) -> bool:
+        """Tell whether Milepost may turn the engine's prompt cache off, and use that memory for slot files."""
+        return False
 
     def rules_out_other_keys(self, running: Self) -> bool:
         """Tell whether the process that this command has started was surely given no key but the private one."""

@@ -14,6 +14,7 @@ from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
 from milepost.store.executor import PlanExecutor
+from milepost.store.keepers import TieredFiles, WholeFiles
 
 log = structlog.get_logger()
 
@@ -29,6 +30,7 @@ class Sighting(NamedTuple):
 class Steering:
     state: State
     metrics: Metrics
+    tiered: TieredFiles | None = None  # where Milepost owns its engine's memory
     sightings: dict[str, Sighting] = field(default_factory=dict)  # by backend
 
     async def run(self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None) -> Progress:
@@ -41,9 +43,9 @@ class Steering:
                     executor.other_requests = partial(self._other_requests, lease)
                     if store and (known := store.backends.get(name)):
                         executor.capabilities, executor.limits = known.capabilities, store.limits
-                        executor.folder = None if known.capabilities.other_folder else folder
+                        own = None if known.capabilities.other_folder else folder
                         sighting = self.sightings.get(name, Sighting())
-                        executor.readable = sighting.folder or executor.folder
+                        executor.keeper = self.tiered or WholeFiles(known.capabilities, own, sighting.folder or own)
                         executor.model_has_changed = sighting.files.have_changed if sighting.files else None
                     try:
                         await executor.run(plan, partial(self.state.holds, lease))

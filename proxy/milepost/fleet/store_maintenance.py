@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Container
 from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -105,9 +106,18 @@ class StoreMaintenance:
                         state.pause(self._clock()) >= IDLE_SECONDS
                         and self._saved_at.get(backend.name) != state.idle_since
                     ):
-                        await self.run_job(backend, Job.IDLE)
-                        self._saved_at[backend.name] = state.idle_since
+                        await self._use_pause(backend)
             await asyncio.sleep(TICK)
+
+    async def _use_pause(self, backend: Backend) -> None:
+        """Run the idle job once in a pause. With the tiers it is one step at a time, for as long as that gets on."""
+        ledger = self._state.ledger
+        due = ledger.job(backend.name, Job.IDLE, self._clock())
+        await self.run_job(backend, Job.IDLE)
+        later = ledger.job(backend.name, Job.IDLE, self._clock())
+        is_stuck = bool(due.saves) and [save.slot for save in due.saves] == [save.slot for save in later.saves]
+        if (is_stuck or not self._store.limits.tiered) and backend.name in ledger.backends:
+            self._saved_at[backend.name] = ledger.backends[backend.name].idle_since
 
     async def relieve(self, pressure: Pressure, backend: str | None = None) -> int:
         """Drop saved conversations, free their bytes, and return how many they were."""
@@ -204,6 +214,8 @@ class StoreMaintenance:
             return
         with suppress(FileNotFoundError):  # probing a backend reports that
             gauges = await asyncio.to_thread(read_gauges, folder)
+            if self._store.limits.tiered:  # they give their memory back, and go on by way of the disk
+                gauges = replace(gauges, memory=None)
             self._store.in_ram = gauges.in_ram
             if gauges.pause != self._store.paused:
                 log.warning(

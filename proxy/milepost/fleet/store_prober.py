@@ -294,7 +294,10 @@ class Prober:
     async def _measure(self, probe: SlotProbe, turn: Turn) -> None:
         if (before := self._group) is None:
             return
-        found, group = await placed(self.backend, self._found, await probe.measure(turn, before), self._mounted)
+        measured = await probe.measure(turn, before)
+        if self._steering.tiered:
+            await self._steering.tiered.tiers.keep_marker(measured.marker)
+        found, group = await placed(self.backend, self._found, measured, self._mounted)
         if await self._is_still(before):
             self._record(found, group)
 

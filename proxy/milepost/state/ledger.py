@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from milepost.core.backend_state import BackendState
-from milepost.core.plan import Discard, Plan, Progress, Restore, Scrub
+from milepost.core.plan import Discard, Erase, Plan, Progress, Restore, Scrub
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import NullMirror, Outlook, SlotMirror, Store, has_slots
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
@@ -179,7 +179,7 @@ class Ledger:
             match step:
                 case Scrub(slot):
                     mirror.scrub(slot)
-                case Discard(slot=int(slot)):
+                case Discard(slot=int(slot)) | Erase(slot):
                     mirror.load(slot, None)
                 case Restore(slot, file):
                     mirror.load(slot, replace(file.entry, used=lease.started))

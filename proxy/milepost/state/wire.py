@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from milepost.core.backend_state import Rate
 from milepost.core.entry import Entry, MemoryType
 from milepost.core.file_sizes import FileSizes
-from milepost.core.plan import Discard, Inspect, Plan, Probe, Progress, Restore, Save, Scrub, Thinned, Transfer
+from milepost.core.plan import Discard, Erase, Inspect, Plan, Probe, Progress, Restore, Save, Scrub, Thinned, Transfer
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, Usage
@@ -156,16 +156,17 @@ SCHEMA: Mapping[str, Layout] = {
     "Plan": layout(Plan, "vault:group", steps=(), drops=(), reserved=0, vault=None, primes=False),
     "Inspect": layout(Inspect, "pause"),
     "Scrub": layout(Scrub, "slot"),
+    "Erase": layout(Erase, "slot"),
     "Probe": layout(Probe, "slot"),
     "Discard": layout(Discard, "junk:tombstone", slot=None),
-    "Restore": layout(Restore, "slot file"),
-    "Save": layout(Save, "slot file", over=None, replaces=()),
+    "Restore": layout(Restore, "slot file", until=None),
+    "Save": layout(Save, "slot file", over=None, replaces=(), inherits=()),
     "Progress": layout(Progress, "begun written discarded thinned hashes", restored=None, restore_seconds=0.0,
                        emptied=False, intruded=False, complete=False),
     "Written": layout(Transfer, "tokens size seconds"),
     "Thinned": layout(Thinned, "before after size written seconds"),
     "Saved": layout(SlotFile, "name vault:group entry size tokens", trimmable=False, pinned_until=0.0, hash="",
-                    writer="", synced=True),
+                    writer="", synced=True, saved_at=0.0),
     "Junk": layout(Tombstone, "name vault:group size"),
     "Vault": layout(CompatGroup, "id weights sizes probed:fingerprints",
                     marker_bytes=0, members=(), disk="", probed=(), resumes=None),

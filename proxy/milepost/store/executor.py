@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from milepost.core.plan import Discard, Inspect, Plan, Progress, Restore, Save, Scrub, Step
-from milepost.core.protocols import NeverReached, SlotDriver, SlotFolder, StepFailed, Unreachable
-from milepost.core.slot_files import Capabilities, SlotFile, marker_name
+from milepost.core.plan import Discard, Erase, Inspect, Plan, Progress, Restore, Save, Scrub, Step
+from milepost.core.protocols import NeverReached, SlotDriver, StepFailed, Unreachable
+from milepost.core.slot_files import Capabilities, SlotFile
+from milepost.store.keepers import Keeper, WholeFiles
 from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
 from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
@@ -23,8 +24,7 @@ class PlanExecutor:
     """One run of one plan. `progress` is right however the run ends."""
 
     driver: SlotDriver
-    folder: SlotFolder | None = None
-    readable: SlotFolder | None = None  # the engine's folder, if Milepost can read it, whether or not it may change it
+    keeper: Keeper = field(default_factory=lambda: WholeFiles(Capabilities()))
     model_has_changed: Callable[[], Awaitable[bool]] | None = None  # on disk, where that can be seen
     other_requests: Callable[[], Sequence[int | None]] = tuple  # the slot that each of those running there named
     capabilities: Capabilities = field(default_factory=Capabilities)
@@ -93,6 +93,8 @@ class PlanExecutor:
                 self.progress.emptied = set(await self.driver.inspect()) == {0}
             case Scrub(slot):
                 await self.driver.scrub(slot)
+            case Erase(slot):
+                await self.driver.erase(slot)
             case Discard():
                 await self._unbroken(step, self._discard(step))
             case Restore():
@@ -122,23 +124,18 @@ class PlanExecutor:
         if step.slot is not None:
             await self.driver.erase(step.slot)
             await self.driver.save(step.slot, step.tombstone.name)
-        elif self.folder:
-            await self.folder.unlink(step.tombstone.name)
+        else:
+            await self.keeper.unlink(step.tombstone.name)
         self.progress.discarded.append(step.tombstone.name)
 
     async def _restore(self, step: Restore) -> None:
-        file, readable = step.file, self.readable
-        # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
-        if readable and (size := await readable.size(file.name)) not in (file.size, None):
-            raise StepFailed(f"the file has {size} bytes, not {file.size}")
-        if readable and file.hash and await readable.hash(file.name, self.capabilities.instance) != file.hash:
-            raise StepFailed("the file has changed since it was saved")
-        restored = await self.driver.restore(step.slot, file.name)
-        if restored.tokens != file.tokens:
+        async with self.keeper.staged(step) as staged:
+            restored = await self.driver.restore(step.slot, staged.name)
+        if restored.tokens != staged.tokens:
             if self.capabilities.erases:  # it may have been made with other adapters
                 await self.driver.erase(step.slot)
-            raise StepFailed(f"the file holds {restored.tokens} tokens, not {file.tokens}")
-        self.progress.restored, self.progress.restore_seconds = True, restored.seconds
+            raise StepFailed(f"the file holds {restored.tokens} tokens, not {staged.tokens}")
+        self.progress.restored, self.progress.restore_seconds = True, staged.seconds + restored.seconds
 
     async def _save(self, step: Save) -> None:
         file, progress = step.file, self.progress
@@ -149,25 +146,22 @@ class PlanExecutor:
         if length is not None and not self._is_as_expected(file, length):
             return
         progress.begun.append(file.name)
-        if self.folder:
-            await self.folder.make_private(file.name, like=marker_name(file.group))
-        written = await self.driver.save(step.slot, file.name)
-        if not self._is_as_expected(file, written.tokens):
-            raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
-        if self.folder and self.capabilities.resumes is None:  # there was no marker yet to show whose files they are
-            await self.folder.make_private(file.name, like=file.name)
-        if self.folder and self.capabilities.resumes in ("checkpoints", None):
+        context, tail = self.capabilities.context, self.capabilities.tail
+        checkpoints = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=context, tail=tail)
+        async with self.keeper.saving(step):
+            written = await self.driver.save(step.slot, file.name)
+            if not self._is_as_expected(file, written.tokens):
+                raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
+            kept = await self.keeper.keep(step, written, checkpoints)
+        if kept.thinned:
             self.begun.append("thin")
-            context, tail = self.capabilities.context, self.capabilities.tail
-            keep = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=context, tail=tail)
-            if thinned := await self.folder.thin(file.name, keep):
-                progress.thinned[file.name] = thinned
-        if self.readable:
-            progress.hashes[file.name] = await self.readable.hash(file.name, self.capabilities.instance)
+            progress.thinned[file.name] = kept.thinned
+        if kept.hash is not None:
+            progress.hashes[file.name] = kept.hash
         progress.written[file.name] = written
-        if self.folder:
+        if self.keeper.deletes:
             for name in step.replaces:
-                await self.folder.unlink(name)
+                await self.keeper.unlink(name)
                 progress.discarded.append(name)
 
     def _is_as_expected(self, file: SlotFile, tokens: int) -> bool:

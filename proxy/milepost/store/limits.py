@@ -9,6 +9,7 @@ WIDEST = 8192
 HOUR = 3600.0
 DAY = 24 * HOUR
 DAILY_BYTES = 400 * 1000**3
+MAX_RAM_BYTES = 8 * 1024**3  # as for the prompt cache of llama.cpp, whose place the RAM tier takes
 BURST = 0.25  # of the daily limit; the rest accrues through the day, so that no 24 hours exceed the whole
 
 
@@ -24,6 +25,7 @@ class StoreLimits:
     budget: int = 20 * 1024**3  # bytes
     writes: int | None = None  # bytes an hour, for each backend; None leaves the daily limit for each disk
     mounted: bool = False  # Milepost can reach the folder itself
+    tiered: bool = False  # the engine's folder is in RAM, and the disk holds each token once
 
     def retention(self, context: int | None, widest_gap: int = WIDEST) -> Retention:
         """Give the policy for a chain. Where its checkpoints all lie closer than usual, they set the spacing."""

@@ -1,20 +1,25 @@
 """Turn the candidate that won, or a job between requests, into the steps that carry it out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 
 from milepost.core.entry import Entry
-from milepost.core.plan import Inspect, Plan, Restore, Scrub, Step
+from milepost.core.plan import Erase, Inspect, Plan, Restore, Scrub, Step
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store.budget import FolderPlan, evictions
 from milepost.store.pricing import best_file
 from milepost.store.thinning import thinned_files
 from milepost.store.tree import FileTree
-from milepost.store.view import StoreView
+from milepost.store.view import SHORTEST_GAIN, WHOLE_CHECKPOINTS, StoreView
 
 LEAST_PRIMED = 2048  # tokens; priming costs about 520
 IDLE_SHARE = 0.25  # of a session that is unsaved; saving at each such step writes five times its final size
+
+MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
+PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
+QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
 
 
 class Job(Enum):
@@ -37,26 +42,59 @@ def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate)
     if candidate.saves or restore:
         files = plan_files(view, candidate.saves, spare_slot, restore=restore, sparing=1)
     steps += files.steps
+    if view.capabilities.erases:
+        steps += map(Erase, candidate.erases)
     if candidate.scrub is not None:
         steps.append(Scrub(candidate.scrub))
     if restore and candidate.slot is not None:
         steps += [Scrub(candidate.slot)] if view.scrubs else []
-        steps.append(Restore(candidate.slot, restore))
+        steps.append(_restore(view, candidate.slot, restore, candidate.reuse))
     primes = view.capabilities.resumes == "checkpoints" and request.primer - candidate.reuse > LEAST_PRIMED
     return Plan(tuple(steps), files.drops, files.reserved, view.group.id, primes)
 
 
+def _restore(view: StoreView, slot: int, file: SlotFile, reuse: int) -> Restore:
+    """Plan to restore a file. The tiers bring only the part that the request needs, and keep the rest of the chain."""
+    if not view.limits.tiered:
+        return Restore(slot, file)
+    entry, until = file.entry, view.cut_for(file, reuse)
+    if until is not None:
+        entry = replace(entry, prompt=entry.prompt.cut(until if file.trimmable else reuse), output=0, checkpoints=())
+    entry = replace(entry, checkpoints=entry.checkpoints[-WHOLE_CHECKPOINTS:])
+    return Restore(slot, replace(file, entry=entry), until)
+
+
 def plan_job(view: StoreView, job: Job) -> Plan:
+    if view.limits.tiered and job is Job.IDLE:
+        return _plan_pause(view)
     idle = view.mirror.idle()
     drafts = []
     for slot, held in idle if job is not Job.PURGE else ():
         due = held and (job is Job.LEAVING or _unsaved(view, held) > IDLE_SHARE * held.length)
-        if held and due and (draft := view.worth_saving(held)):
+        if held and due and (draft := view.worth_saving(held, as_a_whole=view.limits.tiered)):
             drafts.append((slot, draft))
     spare_slot = None
     if idle and job is Job.PURGE:
         spare_slot, _ = min(idle, key=lambda each: (_unsaved(view, each[1]), each[1].length if each[1] else 0))
     return plan_files(view, drafts, spare_slot)
+
+
+def _plan_pause(view: StoreView) -> Plan:
+    """Plan one step for an idle engine with tiers, so that a request which arrives waits for one save at most."""
+    now, held_in = view.outlook.now, {slot: held for slot, held in view.mirror.idle() if held}
+    for slot, held in held_in.items():
+        if (draft := view.worth_saving(held, as_a_whole=True)) is None:
+            continue
+        last_saved = max((file.saved_at for file in view.catalogue.chain(draft.group, held.prompt)), default=0.0)
+        is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
+        if is_overdue or view.state.pause(now) >= PAUSE_PER_SAVE * view.save_seconds(draft):
+            return plan_files(view, [(slot, draft)], None)
+    if view.mirror.capacity.pooled:  # attention spans the whole pool, so an idle conversation slows the others
+        latest = max((held.used for held in held_in.values()), default=now)
+        for slot, held in held_in.items():
+            if latest - held.used >= QUIET_SECONDS and _unsaved(view, held) <= SHORTEST_GAIN:
+                return Plan((Erase(slot),))
+    return plan_files(view, [], None)
 
 
 def _unsaved(view: StoreView, held: Entry | None) -> int:
@@ -84,6 +122,10 @@ def plan_files(
     for slot, draft in drafts:
         older = [file for file in replaced[draft] if file not in dropped]
         if draft in kept and (save := folder.save(slot, draft, view.group, older)):
+            if view.limits.tiered:
+                related = view.catalogue.matching(view.group.id, draft.entry.prompt)
+                names = [file.name for file in (*older, *related) if file not in dropped]
+                save = replace(save, inherits=tuple(dict.fromkeys(names)))
             steps.append(save)
     if spare_slot is not None and blanks:
         steps += folder.blank(spare_slot, _same_folder(view), sparing if len(kept) < len(steps) + 1 else 0)

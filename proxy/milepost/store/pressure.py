@@ -36,8 +36,19 @@ def level(free: int, total: int) -> Pressure | None:
 
 def read_gauges(folder: Path) -> Gauges:
     """Read the free space and memory. It blocks, and raises OSError if the folder is gone."""
-    disk, memory, real = psutil.disk_usage(str(folder)), psutil.virtual_memory(), folder.resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    in_ram = mount is not None and mount.fstype in IN_RAM
-    return Gauges(level(disk.free, disk.total), level(memory.available, memory.total), in_ram)
+    disk, memory = psutil.disk_usage(str(folder)), psutil.virtual_memory()
+    return Gauges(level(disk.free, disk.total), level(memory.available, memory.total), is_in_ram(folder))
+
+
+def is_in_ram(folder: Path) -> bool:
+    """Tell whether a folder is on a RAM file system. It blocks."""
+    real = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in IN_RAM
+
+
+def spare_memory(available: int, total: int) -> int:
+    """Return the bytes that can be taken before memory counts as short. It is negative if it is short already."""
+    _, share, most = LIMITS[-1]
+    return available - 2 * int(min(total * share, most))

@@ -61,11 +61,12 @@ class _Pricer:
             gains = candidate.risk or self._reuse > candidate.reuse + SHORTEST_GAIN
             if self._file and gains and candidate.slot is not None and candidate.scrub is None:
                 losses = tuple(
-                    Loss(held, self._overwritten(held), cached=slot != candidate.slot)
+                    Loss(held, self._overwritten(held), cached=slot not in (candidate.slot, *candidate.erases))
                     for slot, held in candidate.leaving
                 )
                 restored = replace(candidate, reuse=self._reuse, source=self._file.entry, losses=losses, risk=0.0)
-                restored.restore, restored.file_seconds = self._file, self._view.restore_seconds(self._file)
+                restored.restore = self._file
+                restored.file_seconds = self._view.restore_seconds(self._file, self._reuse)
                 if self._file.name not in self._view.catalogue.files:  # it is still being written
                     restored.waits_for = "slot"
                     restored.file_seconds += self._view.save_seconds(self._file)

@@ -208,7 +208,7 @@ class CheckpointStore:
             return
         if progress.begun:
             self._note_saves(state.name, plan, progress, now)
-        if plan.restore and progress.restored:
+        if plan.restore and progress.restored and plan.restore.until is None:
             backend.measure_restore(plan.restore.file.size, progress.restore_seconds)
         elif plan.restore and progress.restored is False:
             self.catalogue.drop([plan.restore.file.name])
@@ -266,8 +266,10 @@ class CheckpointStore:
             written, thinned = progress.written.get(save.file.name), progress.thinned.get(save.file.name)
             if written:
                 backend.measure_save(written.size, written.seconds + (thinned.seconds if thinned else 0.0), now)
-                total += written.size + (thinned.written if thinned else 0)
-            elif save.file.name in progress.begun:
+                total += thinned.written if thinned else 0
+                if not self.limits.tiered:
+                    total += written.size
+            elif save.file.name in progress.begun and not self.limits.tiered:
                 total += save.file.size
         limit, spent = self._write_limit(backend)
         if limit and self.limits.writes is not None:

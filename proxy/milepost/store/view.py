@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 SHORTEST_GAIN = 32  # tokens; counts are no finer than this
 UNSEEN_REPLY = 4096  # tokens that are allowed for when a request was cancelled, and gave no count
 
+KEY_BLOCK = 64  # tokens; a prompt may share up to this many more with a file than their keys show
+WHOLE_SHARE = 0.9  # of a file's tokens, from which cutting it costs more than it spares
+WHOLE_CHECKPOINTS = 2  # the last ones, with which a whole conversation is restored from the tiers
+
 
 @dataclass(frozen=True, slots=True)
 class StoreView:
@@ -67,15 +71,28 @@ class StoreView:
         n_checkpoints = min(max(entry.checkpoints_made, len(entry.checkpoints)), capabilities.max_checkpoints)
         size = self.group.sizes.at_most(longest(held), n_checkpoints)
         trimmable = capabilities.resumes == "anywhere"
-        writer = capabilities.instance
-        return SlotFile("", self.group.id, entry, size, held.length, trimmable, writer=writer, synced=False)
+        draft = SlotFile("", self.group.id, entry, size, held.length, trimmable, synced=False)
+        return replace(draft, writer=capabilities.instance, saved_at=self.outlook.now)
 
     def save_seconds(self, draft: SlotFile) -> float:
         """Price a save by the list that the slot has now. It holds up every running request too."""
         size = self.group.sizes.expected(draft.tokens, draft.checkpoints[: self.capabilities.max_checkpoints])
         return self.backend.save_seconds(size) * (1 + self.state.busy_slots)
 
-    def restore_seconds(self, file: SlotFile) -> float:
+    def cut_for(self, file: SlotFile, reuse: int) -> int | None:
+        """Return where to cut a file for a request that resumes at `reuse`, or None to restore all of it."""
+        if not self.limits.tiered:
+            return None
+        if file.trimmable:
+            return reuse + KEY_BLOCK if reuse < WHOLE_SHARE * file.tokens else None
+        latest = file.checkpoints[-WHOLE_CHECKPOINTS:]
+        if latest and reuse + 1 < latest[0]:
+            return reuse + 1  # a sliding window's checkpoint serves one token less than its position
+        return None
+
+    def restore_seconds(self, file: SlotFile, reuse: int | None = None) -> float:
+        if reuse is not None and (until := self.cut_for(file, reuse)) is not None:
+            return self.backend.restore_seconds(self.group.sizes.expected(until, ()))
         if file.name in self.catalogue.files:
             return self.backend.restore_seconds(file.size)
         kept = file.checkpoints[: self.limits.capacity if self.mounted else None]
@@ -83,13 +100,17 @@ class StoreView:
 
     def writes(self, draft: SlotFile) -> int:
         """Bound the bytes that a save writes, with those that thinning moves."""
+        if self.limits.tiered:
+            unsaved = draft.tokens - self.catalogue.backing(self.group.id, draft.entry)[1]
+            return self.group.sizes.expected(max(unsaved, 0), draft.checkpoints[-WHOLE_CHECKPOINTS:])
         moved = min(self.limits.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
         return draft.size + moved
 
-    def worth_saving(self, held: Entry) -> SlotFile | None:
+    def worth_saving(self, held: Entry, *, as_a_whole: bool = False) -> SlotFile | None:
         """Give the file for a slot, if the prefill that it would spare outweighs the save.
 
         The engine's prompt cache is not counted on: what has gone there can no longer be saved, and may be dropped.
+        `as_a_whole` weighs the whole conversation, so that a long one is brought up to date however little is new.
         """
         if self.store.paused or not self.limits.capacity or (draft := self.draft(held)) is None:
             return None
@@ -97,6 +118,8 @@ class StoreView:
         unsaved = draft.entry.length - covered
         if unsaved <= SHORTEST_GAIN:
             return None
+        if as_a_whole and older and draft.stem.startswith(older.stem):
+            older, unsaved = None, draft.entry.length
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
         spared = (unsaved / self.prefill_rate - restoring) * self.outlook.p_return(held.last_message_hash)
         left, scarcity = self.store.allowance(self.backend, self.outlook.now)

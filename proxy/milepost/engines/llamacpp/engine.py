@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from yarl import URL
@@ -36,6 +37,9 @@ from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
 from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, SIMILARITY, SlotRules, may_name_slot
 from milepost.engines.local_process import find_process
 from milepost.engines.memory_type import MemoryTypeEstimator
+
+if TYPE_CHECKING:
+    from milepost.store.file_format import FileFormat
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 MOST_SLOTS = 256
@@ -229,7 +233,10 @@ class LlamaCpp(Engine):
         # A slot keeps one micro-batch more than the window, and can rewind by that much.
         memory_type = MemoryTypeEstimator.of(self.settings, MemoryType("window", self.options.ubatch_size))
         n_slots = self.info.n_slots or 1
-        return ConfigEstimator(n_slots, guesses(self.options, n_slots, self.old_build), memory_type, self._shares_pool)
+        rules = guesses(self.options, n_slots, self.old_build)
+        if self.options.kv_unified and not any(guess.clears_idle for guess in rules):
+            rules = [replace(guess, pool=self.info.context or 0) for guess in rules]
+        return ConfigEstimator(n_slots, rules, memory_type, self._shares_pool)
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         own, found = native_fields(fields, dialect), dict[str, object]()
@@ -289,6 +296,12 @@ class LlamaCpp(Engine):
         tail = min(options.batch_size, options.ubatch_size + LAST_TOKENS)
         flags = Capabilities(max_checkpoints=options.ctx_checkpoints, tail=tail)
         return LlamaProbe(self.driver(), self.info, address, flags)
+
+    @classmethod
+    def file_format(cls) -> "FileFormat":
+        from milepost.engines.llamacpp.slot_format import LlamaFormat  # it loads NumPy
+
+        return LlamaFormat()
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
         return slot_file.thin(path, keep)

@@ -7,7 +7,16 @@ from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.request import Candidate, Loss, RoutingRequest
 from milepost.engines.llamacpp.prompt_cache import PromptCache
-from milepost.engines.llamacpp.rules import Memory, SlotRules, TaskStart, scrub, start_task, wants_reuse
+from milepost.engines.llamacpp.rules import (
+    Memory,
+    SlotRules,
+    TaskStart,
+    cells_for,
+    scrub,
+    slots_to_erase,
+    start_task,
+    wants_reuse,
+)
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 MOST_NAMED = 3  # of the slots that match best, and again of those idle for longest
@@ -20,6 +29,7 @@ class Forecast:
     request: RoutingRequest
     rules: SlotRules
     memory_type: MemoryTypeEstimator
+    running_cells: int = 0  # that the other running requests take of `rules.pool`
     _commons: dict[Entry, int] = field(default_factory=dict)
 
     def start(self, memory: Memory, named: int | None) -> TaskStart:
@@ -69,6 +79,11 @@ class Forecast:
     def candidate(self, memory: Memory, named: int | None, scrubbed: int | None = None) -> Candidate:
         ready = memory if scrubbed is None else scrub(memory, self.rules, scrubbed, self.memory_type.output_reused)
         started = self.start(ready, named)
+        erases = []
+        if pool := self.rules.pool:
+            erases = slots_to_erase(memory, started.slot, pool - self.running_cells - cells_for(self.request, pool))
+        for index in erases:
+            started = replace(started, memory=started.memory.holding(index, None))
         source, after = started.source, started.memory.slots
         leaving = tuple(
             (index, slot.entry)
@@ -88,6 +103,7 @@ class Forecast:
             hint=named,
             slot=started.slot,
             leaving=leaving,
+            erases=tuple(erases),
             scrub=scrubbed,
             risk=risk,
         )

@@ -1,7 +1,9 @@
 """The command line of `llama-server`, for `milepost run`."""
 
 import re
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
@@ -33,6 +35,8 @@ CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_
 # A save writes a slot's whole list, which is 32 long by default. docs/run.md has what shorter lists cost.
 FEWER_CHECKPOINTS = 16
 ROUTER = "router"  # in place of a model's name
+NEWER_FLAG = b"--checkpoint-min-step"  # the builds that save checkpoints have it
+HELP_TIMEOUT = 10.0  # seconds
 DEFAULTS = {"cache-ram": "8192", "slot-prompt-similarity": "0.1"}  # of the options that are otherwise guessed
 
 
@@ -73,7 +77,7 @@ class LlamaLauncher(Launcher):
     early_path = "/models/sse"
     saves_slots = True
 
-    _cache_turned_off = False  # by `prepare`, for tenants
+    _cache_turned_off = False  # by `prepare`: for the RAM tier, or since that cache would serve every tenant
 
     def take_settings(self) -> dict[str, object]:
         taken = super().take_settings()
@@ -97,9 +101,19 @@ class LlamaLauncher(Launcher):
         has_presets = bool(self._value(PRESETS))  # a flag would override them
         if additions.saves and self._value(CHECKPOINTS) is None and not has_presets:
             self.command.add("--ctx-checkpoints", str(FEWER_CHECKPOINTS))
-        if additions.has_tenants and self._value(CACHE_RAM) is None:  # that cache would serve every tenant
+        if (additions.owns_memory or additions.has_tenants) and self._value(CACHE_RAM) is None:
             self.command.add("--cache-ram", "0")
             self._cache_turned_off = True
+
+    def can_lend_memory(self) -> bool:
+        """A script or a preset may set the cache itself, and an older build's files serve less than its cache does."""
+        if not self.sees_all_flags or self._value(PRESETS) or self._value(CACHE_RAM) is not None:
+            return False
+        with suppress(OSError, subprocess.SubprocessError):
+            words, environ = [*self.command.program, "--help"], self.command.environ
+            shown = subprocess.run(words, env=environ, capture_output=True, timeout=HELP_TIMEOUT, input=b"").stdout
+            return NEWER_FLAG in shown
+        return False
 
     def rules_out_other_keys(self, running: Self) -> bool:
         return {*running._all_values(KEY), *running._all_values(KEY_FILE)} <= {"", *self.keys}

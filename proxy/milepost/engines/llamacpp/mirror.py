@@ -58,7 +58,8 @@ class LlamaMirror:
         return (entry for entry in dict.fromkeys(held) if entry and entry is not engine.SCRUBBED)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
-        memory, forecast = self.memory, Forecast(request, self.rules, self.memory_type)
+        memory = self.memory
+        forecast = Forecast(request, self.rules, self.memory_type, self._running_cells())
         own = self._own_slot(request)
         idle = memory.idle()
         candidates = []
@@ -75,7 +76,8 @@ class LlamaMirror:
             if task and own in (None, index) and (task.request.prompt.common(request.prompt) > most):
                 result = self._result(task.request, task.start.source, Usage(task.request.prompt.tokens), slot.released)
                 freed = memory.with_slot(index, Slot(result, slot.released))
-                candidates.append(replace(forecast.candidate(freed, own), hint=None, after=slot.ticket))
+                afterwards = replace(forecast, running_cells=self._running_cells(without=task))
+                candidates.append(replace(afterwards.candidate(freed, own), hint=None, after=slot.ticket))
         return candidates
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
@@ -145,6 +147,12 @@ class LlamaMirror:
             if 0 <= held.place < len(self.memory.slots):
                 ticket = self.memory.slots[held.place].ticket
                 self.memory = self.memory.with_slot(held.place, Slot(held.entry, held.entry.used, ticket))
+
+    def _running_cells(self, without: Task | None = None) -> int:
+        if not self.rules.pool:
+            return 0
+        others = [task for task in self._tasks.values() if task is not without]
+        return sum(engine.cells_for(task.request, self.rules.pool) for task in others)
 
     def _own_slot(self, request: RoutingRequest) -> int | None:
         slot: int | None = request.engine.get(ID_SLOT)

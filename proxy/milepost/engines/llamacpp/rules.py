@@ -14,6 +14,7 @@ SIMILARITY = 0.1  # the engine's default --slot-prompt-similarity
 SAVE_BELOW = 0.5  # a request that would keep less of its slot makes the engine consult the prompt cache
 LENGTH_SLACK = 32  # tokens by which a slot's length may differ from the usage, as with drafts and stop words
 LAST_TOKENS = 4  # the last checkpoint lies this far before a prompt's end
+MAX_REPLY_CELLS = 4096
 OLD_SPACING = 64  # the least distance between an old build's checkpoints
 # In `RoutingRequest.engine`: the client's own slot, or None if none may be named; and False if it wants no reuse.
 ID_SLOT, CACHE_PROMPT = "id_slot", "cache_prompt"
@@ -27,6 +28,7 @@ class SlotRules:
     prompt_cache: bool = True
     saves_idle: bool = False  # starting a task copies the idle slots to the prompt cache
     clears_idle: bool = False  # and empties them, as under a unified KV pool
+    pool: int = 0  # the cells of a unified KV pool in which idle slots stay; 0 if there is no such pool
     similarity: float = SIMILARITY
     checkpoints: int = 32
     min_step: int = 8192
@@ -115,6 +117,29 @@ def start_task(
 def scrub(memory: Memory, rules: SlotRules, slot: int, output_reused: bool) -> Memory:
     started = start_task(memory, rules, SCRUBBED.prompt, common=lambda _: 0, named=slot, output_reused=output_reused)
     return started.memory.holding(slot, SCRUBBED)
+
+
+def slots_to_erase(memory: Memory, sparing: int, free_cells: int) -> list[int]:
+    """List the idle slots that must go for the others to fit in `free_cells`, the least recently used first.
+
+    The engine would drop the one with the lowest id, unsaved, and only once a batch had failed.
+    """
+    others = [index for index in memory.idle() if index != sparing]
+    staying, erased = 0, []
+    for index in sorted(others, key=lambda index: -memory.slots[index].released):
+        if (entry := memory.slots[index].entry) is None:
+            continue
+        if staying + entry.length <= free_cells:
+            staying += entry.length
+        else:
+            erased.append(index)
+    return erased[::-1]
+
+
+def cells_for(request: RoutingRequest, pool: int) -> int:
+    """Return the cells that are kept free of idle slots for a request: its prompt, and a usual reply."""
+    reply = min(request.max_output or MAX_REPLY_CELLS, MAX_REPLY_CELLS, pool // 16)
+    return request.prompt.tokens + request.tolerance + reply
 
 
 def save_idle(memory: Memory, rules: SlotRules, output_reused: bool, sparing: int | None = None) -> Memory:

@@ -1,0 +1,68 @@
+"""A private folder in RAM for the engine's slot files, of which nothing is left however Milepost ends."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from milepost.config import GIB
+from milepost.store.pressure import is_in_ram
+
+PREFIX = "milepost-slots-"
+SHARED_MEMORY = "/dev/shm"
+MIN_FREE = 2 * GIB  # less holds no real conversation, as in a container's default 64 MB
+# The pipe closes however Milepost ends. The second pass is for a save that the engine began just before it was killed.
+GUARD = 'trap \'\' INT TERM HUP; read _; rm -rf -- "$0"; sleep 1; rm -rf -- "$0"'
+
+
+class RamFolder:
+    """The folder is locked while Milepost runs. Its methods block."""
+
+    def __init__(self, parent: Path) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+        self._lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        (self.path / "locked").touch()
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", GUARD, self.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+
+    @classmethod
+    def make(cls, environ: Mapping[str, str]) -> Self | None:
+        """Return a new folder, or None if the machine has no RAM file system of a useful size."""
+        for parent in map(Path, filter(None, (SHARED_MEMORY, environ.get("XDG_RUNTIME_DIR")))):
+            with suppress(OSError):
+                if is_in_ram(parent):
+                    _remove_abandoned(parent)
+                    if shutil.disk_usage(parent).free >= MIN_FREE:
+                        return cls(parent)
+        return None
+
+    def close(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._lock)
+        self._guard.kill()
+        self._guard.communicate()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Remove this user's folders whose guard was killed along with Milepost, as when systemd ends a whole service."""
+    for folder in parent.glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if os.fstat(descriptor).st_uid == os.geteuid() and (folder / "locked").exists():
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,135 @@
+"""The two ways to keep what an engine saves: as the whole files that it wrote, or in the RAM and disk tiers.
+
+The executor tells the engine to save and restore. A *keeper* does all that comes before and after, with the files.
+"""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from milepost.core.plan import Restore, Save, Thinned, Transfer
+from milepost.core.protocols import Keep, SlotFolder, StepFailed
+from milepost.core.slot_files import Capabilities, marker_name
+
+if TYPE_CHECKING:
+    from milepost.store.io.tiers import TieredFolder
+
+CHECKED_BY_PIECES = "pieces"  # in place of a whole file's hash
+
+
+class Kept(NamedTuple):
+    """What became of a file that the engine has saved."""
+
+    thinned: Thinned | None = None
+    hash: str | None = None  # None if Milepost cannot read it
+
+
+class Staged(NamedTuple):
+    """A file that the engine can restore."""
+
+    name: str
+    tokens: int
+    seconds: float = 0.0  # that it took to get ready
+
+
+class Keeper(Protocol):
+    """Every method may raise StepFailed."""
+
+    @property
+    def deletes(self) -> bool:
+        """Tell whether `unlink` works. If not, a dropped file stays until the engine overwrites it."""
+
+    def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
+        """Get ready for a save, which the block makes and hands to `keep`."""
+
+    async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
+        """Take in a saved file, with those of its checkpoints that the policy keeps."""
+
+    def staged(self, step: Restore) -> AbstractAsyncContextManager[Staged]:
+        """Provide a file that has been checked, for the length of one restore."""
+
+    async def unlink(self, name: str) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class WholeFiles:
+    """Leaves each file in the engine's folder, as far as Milepost can reach that."""
+
+    capabilities: Capabilities
+    folder: SlotFolder | None = None  # if Milepost may change it
+    readable: SlotFolder | None = None  # if it can read it, whether or not it may change it
+
+    @property
+    def deletes(self) -> bool:
+        return self.folder is not None
+
+    @asynccontextmanager
+    async def saving(self, step: Save) -> AsyncIterator[None]:
+        if self.folder:
+            await self.folder.make_private(step.file.name, like=marker_name(step.file.group))
+        yield
+
+    async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
+        name, resumes, thinned = step.file.name, self.capabilities.resumes, None
+        if self.folder and resumes is None:  # there was no marker yet to show whose files they are
+            await self.folder.make_private(name, like=name)
+        if self.folder and resumes in ("checkpoints", None):
+            thinned = await self.folder.thin(name, checkpoints)
+        if self.readable is None:
+            return Kept(thinned)
+        return Kept(thinned, await self.readable.hash(name, self.capabilities.instance))
+
+    @asynccontextmanager
+    async def staged(self, step: Restore) -> AsyncIterator[Staged]:
+        file, readable = step.file, self.readable
+        # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
+        if readable and (size := await readable.size(file.name)) not in (file.size, None):
+            raise StepFailed(f"the file has {size} bytes, not {file.size}")
+        if readable and file.hash and await readable.hash(file.name, self.capabilities.instance) != file.hash:
+            raise StepFailed("the file has changed since it was saved")
+        yield Staged(file.name, file.tokens)
+
+    async def unlink(self, name: str) -> None:
+        if self.folder:
+            await self.folder.unlink(name)
+
+
+class TieredFiles:
+    """Keeps files in RAM, and their rows and states on disk. A restore brings only what its request needs."""
+
+    deletes = True
+
+    def __init__(self, tiers: "TieredFolder") -> None:
+        self.tiers = tiers
+        self._reported_bytes = 0  # of those written to disk, the ones that earlier saves have counted
+
+    @asynccontextmanager
+    async def saving(self, step: Save) -> AsyncIterator[None]:
+        await self.tiers.make_room(step.file.name, step.file.size)
+        try:
+            yield
+        except StepFailed:
+            with suppress(StepFailed):
+                await self.tiers.unlink(step.file.name)
+            raise
+
+    async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
+        """The disk is written later, so each save reports what reached it since the one before."""
+        saved = await self.tiers.saved(step.file.name, step.inherits, checkpoints)
+        predicted = tuple(step.file.checkpoints)
+        thinned = saved.thinned or Thinned(predicted, predicted, saved.size, written=0, seconds=0.0)
+        total = sum(self.tiers.written.values())
+        thinned = replace(thinned, written=total - self._reported_bytes)
+        self._reported_bytes = total
+        return Kept(thinned, CHECKED_BY_PIECES)
+
+    @asynccontextmanager
+    async def staged(self, step: Restore) -> AsyncIterator[Staged]:
+        file, started = step.file, time.perf_counter()
+        async with self.tiers.stage(file.name, step.until, size=file.size, digest=file.hash) as staged:
+            yield Staged(staged.name, staged.tokens or file.tokens, time.perf_counter() - started)
+
+    async def unlink(self, name: str) -> None:
+        await self.tiers.unlink(name)
