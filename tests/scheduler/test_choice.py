@@ -151,3 +151,12 @@ def test_a_large_fleet_prices_a_few_backends_and_still_finds_the_warm_one():
     for wanted in (request(SYSTEM, chat, text("more", 30)), request(SYSTEM, chat[:2000] + text("edit", 30))):
         ranked = fleet.ledger.decide(wanted, names, queues={}, strategy=soonest, now=fleet.now)
         assert (ranked[0].backend, len(ranked)) == ("b27", 4)
+
+
+def test_the_same_new_tokens_cost_more_deep_in_a_conversation():
+    fleet = Fleet(x=entries(4))
+    fleet.serve(request([], text("short", 1_000)), "x")
+    fleet.serve(request([], text("long", 60_000)), "x")
+    shallow = fleet.candidate(request([], text("short", 1_000), text("file", 4_000)))
+    deep = fleet.candidate(request([], text("long", 60_000), text("file", 4_000)))
+    assert deep.cost.prefill / shallow.cost.prefill == pytest.approx(2.1, abs=0.1)

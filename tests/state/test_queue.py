@@ -28,6 +28,7 @@ from milepost.state.queue import FRONT, SAMPLE, AdmissionQueue
 from tests.support.prompts import prompt, text
 
 CLIENT_TIMEOUT = 30
+PREFILL_OF_8000 = 8.64  # seconds, for a backend that starts at 1,000 tokens a second and slows with depth
 INSTANT = 0.01  # seconds; less than any of the queue's timers
 
 
@@ -282,7 +283,7 @@ async def test_a_request_far_back_in_one_backends_line_finds_another_that_has_co
     assert (await asyncio.wait_for(either, 5)).candidate.backend == "y"
 
 
-@pytest.mark.parametrize(("rate", "limit"), [(1_000, 4), (None, MAX_UNMEASURED_WAIT)])
+@pytest.mark.parametrize(("rate", "limit"), [(1_000, PREFILL_OF_8000 / 2), (None, MAX_UNMEASURED_WAIT)])
 @virtual
 async def test_beside_an_idle_slot_a_turn_waits_for_its_own_for_half_of_what_that_spares(rate, limit):
     proxy = Proxy(slotted(2, rate))
@@ -307,7 +308,7 @@ async def test_beside_an_idle_backend_a_turn_does_not_wait_out_a_long_reply_on_i
     proxy = Proxy(single("x", 1_000), single("y", 1_000))
     await proxy.serve(turn("chat", 8_000), 1, ["x"])
     await proxy.admit(turn("essay", 10), ["x"])
-    assert 0 < await proxy.serve(turn("chat", 8_000, 2), 0) <= 8
+    assert 0 < await proxy.serve(turn("chat", 8_000, 2), 0) <= PREFILL_OF_8000
 
 
 @virtual

@@ -97,7 +97,7 @@ class BackendSettings:
     )
     window: int | None = setting(None, integer(1), "A sliding window's length in tokens.")
     prefill_rate: float | None = setting(
-        None, kinds.RATE, "Tokens prefilled a second, until measured.", unset="measured"
+        None, kinds.RATE, "Tokens prefilled a second at the start of a prompt, until measured.", unset="measured"
     )
     part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
     command: tuple[str, ...] = field(default=(), repr=False)  # the user's own, where Milepost starts the engine

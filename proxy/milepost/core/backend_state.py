@@ -11,7 +11,6 @@ from milepost.core.value import value
 if TYPE_CHECKING:
     from milepost.core.protocols import Mirror
 
-DEFAULT_PREFILL_RATE = 1000.0  # tokens a second, until some backend has been measured
 FEWEST_TIMED_TOKENS = 64  # a shorter prefill is mostly overhead
 PEAK_MEMORY = 0.99
 

@@ -47,6 +47,9 @@ class PrefillSpeed(NamedTuple):
         return max(end - start, 0) / self.rate_at((start + end) / 2)
 
 
+DEFAULT_SPEED = PrefillSpeed()
+
+
 class TimedPrefill(NamedTuple):
     tokens: int
     depth: float  # of its middle token
@@ -80,7 +83,7 @@ class PrefillDepths:
 def usual_speed(speeds: Sequence[PrefillSpeed]) -> PrefillSpeed:
     """Return the speed to expect of a backend that has not been measured, given those of the others."""
     if not speeds:
-        return PrefillSpeed()
+        return DEFAULT_SPEED
     return PrefillSpeed(fmean([speed.rate for speed in speeds]), fmean([speed.half_speed_depth for speed in speeds]))
 
 

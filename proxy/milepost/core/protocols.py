@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeGuard
 
-from milepost.core.backend_state import DEFAULT_PREFILL_RATE, BackendState
+from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry, MemoryType
 from milepost.core.plan import Plan, Thinned, Transfer
+from milepost.core.prefill_speed import DEFAULT_SPEED, PrefillSpeed
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.core.value import value
 
@@ -130,7 +131,10 @@ class Outlook:
     now: float
     p_return: ReturnChance
     parent: int | None = None  # the session that the request continues
-    usual_prefill_rate: float = DEFAULT_PREFILL_RATE  # for a backend that has not been measured
+    usual_speed: PrefillSpeed = DEFAULT_SPEED  # for a backend that has not been measured
+
+    def prefill_speed(self, backend: BackendState) -> PrefillSpeed:
+        return backend.prefill_speed or self.usual_speed
 
 
 class Store(Protocol):

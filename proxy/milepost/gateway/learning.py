@@ -39,7 +39,8 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
             reports_reuse = backend.engine.info.reports_reuse or bool(backend.engine.counts_reuse)
             complete_reply(attempt.reply, lease, state, sent=attempt.sent, reports_reuse=reports_reuse)
             if not (attempt.broken or attempt.reply.failed):
-                timing = Timing(exchange.arrived, attempt.sent, attempt.first_byte, context.clock(), attempt.streamed)
+                first_output = _first_output(attempt)
+                timing = Timing(exchange.arrived, attempt.sent, first_output, context.clock(), attempt.streamed)
                 usage = usage_of(lease, attempt.reply, timing)
             elif attempt.reply.first_token is not None:
                 usage = Usage(output=1)  # so a file that was restored for it was not plainly what broke it
@@ -61,9 +62,16 @@ class Timing(NamedTuple):
 
     arrived: float
     sent: float
-    first_byte: float | None
+    first_output: float | None  # None if it ended during the prefill
     ended: float
     streamed: bool
+
+
+def _first_output(attempt: Attempt) -> float | None:
+    """Return when output first came. An engine may open a stream before it prefills, so its first byte says nothing."""
+    if attempt.streamed and attempt.watcher and not attempt.reply.finished:
+        return attempt.reply.first_output
+    return attempt.reply.first_output or attempt.first_byte
 
 
 def complete_reply(reply: Reply, lease: Lease, state: BackendState, *, sent: float, reports_reuse: bool) -> None:
@@ -75,10 +83,11 @@ def complete_reply(reply: Reply, lease: Lease, state: BackendState, *, sent: flo
     if reports_reuse:
         return
     reply.cached_tokens = None
-    if request and source and reply.prefill_seconds is not None and state.prefill_rate:
+    if request and source and reply.prefill_seconds is not None and (speed := state.prefill_speed):
         tokens = reply.prompt_tokens or request.prompt.tokens
         predicted, shared = (min(each, tokens - 1) for each in (lease.candidate.reuse, source.common(request.prompt)))
-        reused = inferred_reuse(tokens, predicted, shared, seconds=reply.prefill_seconds, rate=state.prefill_rate)
+        rate = speed.rate_at(tokens / 2)  # the mean of a miss
+        reused = inferred_reuse(tokens, predicted, shared, seconds=reply.prefill_seconds, rate=rate)
         reply.cached_tokens, reply.inferred = reused, reused is not None
 
 
@@ -86,7 +95,7 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
     """Sum up an attempt for the ledger, in the prompt's own tokens."""
     assert lease.request is not None
     tokens, candidate = lease.request.prompt.tokens, lease.candidate
-    if timing.first_byte is None:  # engines keep the batches that they had prefilled, so a retry belongs there
+    if timing.first_output is None:  # engines keep the batches that they had prefilled, so a retry belongs there
         expected = candidate.cost.prefill
         share = min((timing.ended - timing.sent) / expected, 1.0) if expected else 1.0
         return Usage(reached=max(candidate.reuse + int((tokens - candidate.reuse) * share), 1))
@@ -97,8 +106,8 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
     restore_failed = candidate.plan and candidate.plan.restore and not (lease.progress and lease.progress.restored)
     prefill = reply.prefill_seconds
     if prefill is None and not timing.streamed and 0 < (reply.output_tokens or 0) <= SHORT_OUTPUT:
-        prefill = timing.first_byte - timing.sent
-    first_token = timing.first_byte if timing.streamed or prefill is None else timing.sent + prefill
+        prefill = timing.first_output - timing.sent
+    first_token = timing.first_output if timing.streamed or prefill is None else timing.sent + prefill
     prefill_end = timing.sent + (candidate.cost.prefill if prefill is None else prefill)
     return Usage(
         reached=tokens,

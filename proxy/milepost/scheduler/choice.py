@@ -5,8 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from milepost.core import tuning
-from milepost.core.backend_state import DEFAULT_PREFILL_RATE, BackendState
+from milepost.core.backend_state import BackendState
 from milepost.core.plan import Plan, Scrub
+from milepost.core.prefill_speed import PrefillSpeed, usual_speed
 from milepost.core.protocols import Capacity, Outlook, Store
 from milepost.core.request import Candidate, Cost, Lease, Loss, RoutingRequest, WaitReason
 from milepost.core.value import value
@@ -79,9 +80,8 @@ def choose(
     if request is None:
         return sorted((Candidate(backend=each.name, load=len(each.running)) for each in backends), key=strategy)
 
-    rates = [rate for each in backends if (rate := each.prefill_rate)]
-    usual_rate = sum(rates) / len(rates) if rates else DEFAULT_PREFILL_RATE
-    outlook = Outlook(now, partial(sessions.p_return, now=now), sessions.parent(request), usual_rate)
+    speeds = [speed for backend in backends if (speed := backend.prefill_speed)]
+    outlook = Outlook(now, partial(sessions.p_return, now=now), sessions.parent(request), usual_speed(speeds))
     found = {each.name: _candidates(each, request, store, outlook) for each in backends}
     crowding = _crowding_tokens(request, backends, found, sessions)
     ranked: list[Candidate] = []
@@ -114,7 +114,9 @@ def _price(
 ) -> None:
     """Fill in the cost of one backend's candidates, and what each must wait for."""
     backend, queue, crowding, may_hold = situation
-    name, capacity, rate = backend.name, backend.mirror.capacity, backend.prefill_rate or outlook.usual_prefill_rate
+    name, capacity = backend.name, backend.mirror.capacity
+    speed = outlook.prefill_speed(backend)
+    crowding_rate = speed.rate_at(request.prompt.tokens / 2)  # the others are taken to be about as long
     moves = name != sessions.backend_of(outlook.parent)
     affinity_weight = tuning.SLOT_AFFINITY_WEIGHT if backend.n_slots else tuning.BATCH_AFFINITY_WEIGHT
     blocked = _blocked_by(backend, capacity, request, queue, outlook.now)
@@ -132,16 +134,16 @@ def _price(
     if live_share and (moves or capacity.shares_prefixes):
         pushed_out = live_share * (request.prompt.tokens - max([each.reuse for each in candidates]))
 
-    for candidate, displaced in zip(candidates, _displaced_tokens(candidates, outlook), strict=True):
-        uncached, crowds = request.prompt.tokens - candidate.reuse, 0.0
+    for candidate, displaced in zip(candidates, _displaced_seconds(candidates, outlook, speed), strict=True):
+        crowds = 0.0
         if (crowding or pushed_out) and not request.continues(candidate.source):
             crowds = pushed_out + (crowding if moves and not candidate.restore else 0.0)
         candidate.cost = Cost(
             wait=_wait_seconds(backend, candidate, request, blocked, outlook.now) + queue.seconds,
-            prefill=uncached / rate,
-            displaced=displaced / rate,
-            crowding=crowds / rate,
-            files=candidate.file_seconds + (0.0 if candidate.scrub is None else tuning.SCRUB_TOKENS / rate),
+            prefill=speed.seconds(candidate.reuse, request.prompt.tokens),
+            displaced=displaced,
+            crowding=crowds / crowding_rate,
+            files=candidate.file_seconds + (0.0 if candidate.scrub is None else speed.seconds(0, tuning.SCRUB_TOKENS)),
             queue_weight=1.0 if moves else affinity_weight,
         )
         candidate.backend, candidate.moves, candidate.sessions = name, moves, sessions.count(name)
@@ -195,30 +197,37 @@ def _wait_seconds(
     return wait
 
 
-def _displaced_tokens(candidates: Sequence[Candidate], outlook: Outlook) -> list[float]:
-    """Give for each of a backend's candidates the tokens that other sessions are expected to prefill again.
+def _displaced_seconds(candidates: Sequence[Candidate], outlook: Outlook, speed: PrefillSpeed) -> list[float]:
+    """Return, for each of a backend's candidates, how long other sessions are expected to prefill again.
 
     Two sessions that share a slot for its system prompt overwrite each other on every turn, whereas prefilling that
     prompt a second time is paid once. So a candidate that gives a session a slot of its own is credited with that
     prefill. A new session may never return, so it is credited only for an empty slot.
     """
-    displaced = [_expected_loss(each.losses, outlook) if each.losses else 0.0 for each in candidates]
+    displaced = [_expected_loss(each.losses, outlook, speed) if each.losses else 0.0 for each in candidates]
     if len(candidates) == 1:
         return displaced
     pairs = list(zip(candidates, displaced, strict=True))
-    sharing = min((tokens for each, tokens in pairs if not each.system_prefill), default=0.0)
-    for index, (each, tokens) in enumerate(pairs):
-        if sharing >= tuning.SCRUB_TOKENS and tokens <= sharing * tuning.OWN_SLOT_LOSS:
+    sharing = min((seconds for each, seconds in pairs if not each.system_prefill), default=0.0)
+    sharing_matters = sharing >= speed.seconds(0, tuning.SCRUB_TOKENS)
+    for index, (each, seconds) in enumerate(pairs):
+        if sharing_matters and seconds <= sharing * tuning.OWN_SLOT_LOSS:
+            credit = speed.seconds(0, each.system_prefill)
             if outlook.parent is not None:
-                displaced[index] -= each.system_prefill
+                displaced[index] -= credit
             elif not each.leaving:
-                displaced[index] -= each.system_prefill * tuning.NEW_SESSION_RETURNS
+                displaced[index] -= credit * tuning.NEW_SESSION_RETURNS
     return displaced
 
 
-def _expected_loss(losses: Iterable[Loss], outlook: Outlook) -> float:
+def _expected_loss(losses: Iterable[Loss], outlook: Outlook, speed: PrefillSpeed) -> float:
     priced = [loss for loss in losses if not loss.inevitable and loss.entry.last_message_hash != outlook.parent]
-    return sum([loss.tokens * outlook.p_return(loss.entry.last_message_hash) for loss in priced])
+    expected = 0.0
+    for loss in priced:
+        end = loss.entry.length
+        seconds = speed.seconds(max(end - loss.tokens, 0), max(end, loss.tokens))
+        expected += seconds * outlook.p_return(loss.entry.last_message_hash)
+    return expected
 
 
 def _crowding_tokens(

@@ -56,7 +56,7 @@ class _Pricer:
     def price(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
             # The size of the engine's prompt cache is a guess, so a file that is nearly as good is worth its restore.
-            risk = candidate.risk * min(candidate.reuse, self._reuse) / self._view.prefill_rate
+            risk = candidate.risk * self._view.prefill_speed.seconds(0, min(candidate.reuse, self._reuse))
             yield self._with_saves(replace(candidate, file_seconds=risk))
             gains = candidate.risk or self._reuse > candidate.reuse + SHORTEST_GAIN
             if self._file and gains and candidate.slot is not None and candidate.scrub is None:
@@ -105,7 +105,7 @@ class _Pricer:
         """Give what getting an entry back would cost, in tokens' worth of time."""
         view = self._view
         file, covered = (saved, held.length) if saved else self._backing(held)
-        restoring = view.restore_seconds(file) * view.prefill_rate if file else 0.0
+        restoring = view.restore_seconds(file) * view.prefill_speed.rate_at(held.length) if file else 0.0
         # A pin weighs against losing a conversation, and one that has a file is not lost.
         weight = (
             max(view.outlook.p_return(held.last_message_hash), 1.0) if covered >= held.length - SHORTEST_GAIN else 1.0

@@ -71,10 +71,11 @@ class CheckpointStore:
         if prospects := self._prospects(backend.name, outlook.now):
             gain, probe_tokens = best_gain(self.catalogue, prospects, request.prompt)
             without_waiting = max((candidate.reuse * (1 - candidate.risk) for candidate in found), default=0)
-            rate = backend.prefill_rate or outlook.usual_prefill_rate
-            is_overdue = _seconds_beside_unnamed(backend, request, outlook.now) > PROBE_START_SECONDS + gain / rate
+            speed = outlook.prefill_speed(backend)
+            held_up = _seconds_beside_unnamed(backend, request, outlook.now)
+            is_overdue = held_up > PROBE_START_SECONDS + speed.seconds(0, gain)
             if gain > without_waiting + SHORTEST_GAIN and not is_overdue:
-                return [Candidate(gain + probe_tokens, file_seconds=probe_tokens / rate, waits_for="probe")]
+                return [Candidate(gain + probe_tokens, file_seconds=speed.seconds(0, probe_tokens), waits_for="probe")]
         return found
 
     def plan(self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook) -> Plan | None:

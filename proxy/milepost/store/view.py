@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
+from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.protocols import Outlook, SlotMirror
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile
 from milepost.store import older_builds
@@ -33,8 +34,8 @@ class StoreView:
     outlook: Outlook
 
     @property
-    def prefill_rate(self) -> float:
-        return self.state.prefill_rate or self.outlook.usual_prefill_rate
+    def prefill_speed(self) -> PrefillSpeed:
+        return self.outlook.prefill_speed(self.state)
 
     @property
     def limits(self) -> StoreLimits:
@@ -121,7 +122,8 @@ class StoreView:
         if as_a_whole and older and draft.stem.startswith(older.stem):
             older, unsaved = None, draft.entry.length
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
-        spared = (unsaved / self.prefill_rate - restoring) * self.outlook.p_return(held.last_message_hash)
+        prefilling = self.prefill_speed.seconds(covered, draft.entry.length)
+        spared = (prefilling - restoring) * self.outlook.p_return(held.last_message_hash)
         left, scarcity = self.store.allowance(self.backend, self.outlook.now)
         return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None
 
