@@ -65,7 +65,7 @@ def find_list(descriptor: int) -> CheckpointList | None:
         return None
     for start in _occurrences(descriptor, size):
         try:
-            return _parse(descriptor, start, size)
+            return parse_list(descriptor, start, size)
         except (ValueError, struct.error):
             continue  # the same bytes, inside some state
     return None
@@ -81,7 +81,7 @@ def _occurrences(descriptor: int, size: int) -> Iterator[int]:
             yield start + at
 
 
-def _parse(descriptor: int, start: int, size: int) -> CheckpointList:
+def parse_list(descriptor: int, start: int, size: int) -> CheckpointList:
     def read(layout: struct.Struct, at: int) -> int:
         return int(layout.unpack(os.pread(descriptor, layout.size, at))[0])
 

@@ -18,8 +18,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.engines.llamacpp.slot_file import CHECKPOINT_HEAD, FILE_MAGIC, LENGTH, LIST_MAGIC
-from milepost.engines.llamacpp.slot_file import _parse as parse_list
+from milepost.engines.llamacpp.slot_file import (
+    CHECKPOINT_HEAD,
+    FILE_MAGIC,
+    LENGTH,
+    LIST_MAGIC,
+    parse_list,
+)
 from milepost.engines.llamacpp.slot_sections import (
     U32,
     WORD,
