@@ -141,7 +141,7 @@ async def serving(
         fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
-        tiered = await stack.enter_async_context(_tiers(settings, state.ledger.store, ram_folder))
+        tiered = await stack.enter_async_context(_tiers(settings, state.ledger.store, own_folder, ram_folder))
         queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics, tiered)
         maintenance = None
         if state.ledger.store:
@@ -227,16 +227,20 @@ async def _state(
 
 @asynccontextmanager
 async def _tiers(
-    settings: Settings, store: CheckpointStore | None, ram_folder: Path | None
+    settings: Settings, store: CheckpointStore | None, own_folder: Path | None, ram_folder: Path | None
 ) -> AsyncIterator[TieredFiles | None]:
-    if store is None or ram_folder is None or settings.checkpoint_dir is None:
+    if store is None or own_folder is None:
         yield None
         return
-    from milepost.fleet.store_tiers import open_tiers  # NumPy is loaded only where it is used
+    from milepost.fleet.store_tiers import give_up_tiers, open_tiers  # NumPy is loaded only where it is used
 
+    if ram_folder is None:
+        await give_up_tiers(store, own_folder)
+        yield None
+        return
     engine = next(engine for engine in ENGINES if engine.name == settings.backends[0].engine)
     store.limits = replace(store.limits, tiered=True)
-    async with open_tiers(store, ram_folder, settings.checkpoint_dir, engine.file_format()) as tiered:
+    async with open_tiers(store, ram_folder, own_folder, engine.file_format()) as tiered:
         yield tiered
 
 

@@ -96,3 +96,16 @@ async def test_the_engine_keeps_its_prompt_cache_where_the_store_would_not_repla
     words = " ".join(run.engines[0].cmdline())
     assert "--cache-ram 0" not in words
     assert "milepost-slots-" not in words
+
+
+async def test_a_run_without_tiers_leaves_none_of_their_prompts_on_disk(start, tmp_path):
+    chat = dialogue(300, 3000, 1)
+    run = await measured(await start("hybrid", "-c", 8192))
+    async with client_of(run.url) as client:
+        await prefilled(client, chat)
+    await run.press_ctrl_c()
+    assert [*tmp_path.glob("cache/milepost/models/*/pieces/*")]
+
+    async with client_of((await start("hybrid", "-c", 8192, "--cache-ram", 100)).url) as client:
+        assert await prefilled(client, extended(chat, 100)) > 3000
+    assert not [*tmp_path.glob("cache/milepost/models/*/pieces/*")]

@@ -205,6 +205,8 @@ class Prober:
         if subject is not self._subject:
             self._subject.close()
             self._subject, self._retry_at = subject, math.inf
+        if self._steering.tiered:  # the engine's folder in RAM is new at each start, and stands for the one on disk
+            subject.survey = replace(subject.survey, slot_folder=self._settings.checkpoint_dir)
         own_folder = self._own_folder if subject.survey.slot_folder else None
         self._steering.sightings[self.backend.name] = Sighting(subject.survey.files, own_folder)
         return subject

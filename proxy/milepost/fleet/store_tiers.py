@@ -10,8 +10,9 @@ import structlog
 
 from milepost.core.protocols import StepFailed
 from milepost.store.file_format import FileFormat
+from milepost.store.io.idle import remove_tiers
 from milepost.store.io.tiers import TieredFolder
-from milepost.store.keepers import TieredFiles
+from milepost.store.keepers import CHECKED_BY_PIECES, TieredFiles
 from milepost.store.limits import MAX_RAM_BYTES
 from milepost.store.pressure import spare_memory
 from milepost.store.store import CheckpointStore
@@ -45,6 +46,16 @@ async def open_tiers(
             log.warning("the latest turns did not reach the disk", cause=str(error) or "it is too slow")
         with suppress(StepFailed):
             await tiers.close()
+
+
+async def give_up_tiers(store: CheckpointStore, disk: Path) -> None:
+    """Drop what an earlier run kept in the tiers. Left on disk, it would be outside the budget, and never forgotten."""
+    if in_pieces := [name for name, file in store.catalogue.files.items() if file.hash == CHECKED_BY_PIECES]:
+        log.warning(
+            "the engine keeps its own prompt cache now, so what was saved in tiers is dropped", n=len(in_pieces)
+        )
+        store.catalogue.drop(in_pieces)
+    await asyncio.to_thread(remove_tiers, disk)
 
 
 async def _drop_unlisted(tiers: TieredFolder, store: CheckpointStore) -> None:

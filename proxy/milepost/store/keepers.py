@@ -118,8 +118,10 @@ class TieredFiles:
     async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
         """The disk is written later, so each save reports what reached it since the one before."""
         saved = await self.tiers.saved(step.file.name, step.inherits, checkpoints)
-        predicted = tuple(step.file.checkpoints)
-        thinned = saved.thinned or Thinned(predicted, predicted, saved.size, written=0, seconds=0.0)
+        thinned = saved.thinned
+        if thinned is None or not thinned.before:  # as for a whole file without a list, the prediction stands
+            predicted = tuple(step.file.checkpoints)
+            thinned = Thinned(predicted, predicted, saved.size, written=0, seconds=0.0)
         total = sum(self.tiers.written.values())
         thinned = replace(thinned, written=total - self._reported_bytes)
         self._reported_bytes = total

@@ -1,5 +1,6 @@
 """Measure and trim models' folders from outside. The functions block, and may raise OSError."""
 
+import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -16,6 +17,12 @@ def folder_bytes(folder: Path) -> int:
         with suppress(FileNotFoundError):
             size += path.stat().st_size
     return size
+
+
+def remove_tiers(folder: Path) -> None:
+    """Delete what only the tiers can read, the manifests first."""
+    for name in (manifests.FOLDER, pieces.FOLDER, manifests.OVERFLOW):
+        shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def trim(folders: Iterable[Path], limit: int, pinned: Collection[Path] = ()) -> int:
