@@ -21,6 +21,7 @@ UNSEEN_REPLY = 4096  # tokens that are allowed for when a request was cancelled,
 
 KEY_BLOCK = 64  # tokens; a prompt may share up to this many more with a file than their keys show
 WHOLE_SHARE = 0.9  # of a file's tokens, from which cutting it costs more than it spares
+TAIL_PREFILLS = 2  # turns that a file lacks are prefilled again at every return, until they are saved
 WHOLE_CHECKPOINTS = 2  # the last ones, with which a whole conversation is restored from the tiers
 
 
@@ -124,6 +125,8 @@ class StoreView:
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
         prefilling = self.prefill_speed.seconds(covered, draft.entry.length)
         spared = (prefilling - restoring) * self.outlook.p_return(held.last_message_hash)
+        if self.limits.tiered:  # the prefill would hold up the running requests, just as the save does
+            spared *= (1 + self.state.busy_slots) * (TAIL_PREFILLS if older else 1)
         left, scarcity = self.store.allowance(self.backend, self.outlook.now)
         return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None
 

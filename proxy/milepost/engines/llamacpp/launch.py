@@ -34,6 +34,7 @@ CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_
 
 # A save writes a slot's whole list, which is 32 long by default. docs/run.md has what shorter lists cost.
 FEWER_CHECKPOINTS = 16
+TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
 ROUTER = "router"  # in place of a model's name
 NEWER_FLAG = b"--checkpoint-min-step"  # the builds that save checkpoints have it
 HELP_TIMEOUT = 10.0  # seconds
@@ -43,8 +44,8 @@ DEFAULTS = {"cache-ram": "8192", "slot-prompt-similarity": "0.1"}  # of the opti
 class LlamaLauncher(Launcher):
     """Leaves the slots and their pool as the user has them.
 
-    `-np` would divide the context. With `--no-cache-idle-slots` a full pool drops idle slots without notice, and has
-    no room for a restore.
+    `-np` would divide the context. Idle slots stay in a shared pool only beside the tiers, where Milepost makes room
+    in it. Otherwise a full pool would drop them without notice, and have no room for a restore.
     """
 
     program = re.compile(r"llama-server.*")
@@ -100,7 +101,8 @@ class LlamaLauncher(Launcher):
             self.command.add("--slot-save-path", str(additions.slot_folder))
         has_presets = bool(self._value(PRESETS))  # a flag would override them
         if additions.saves and self._value(CHECKPOINTS) is None and not has_presets:
-            self.command.add("--ctx-checkpoints", str(FEWER_CHECKPOINTS))
+            count = TIERED_CHECKPOINTS if additions.owns_memory else FEWER_CHECKPOINTS
+            self.command.add("--ctx-checkpoints", str(count))
         if (additions.owns_memory or additions.has_tenants) and self._value(CACHE_RAM) is None:
             self.command.add("--cache-ram", "0")
             self._cache_turned_off = True
