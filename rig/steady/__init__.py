@@ -10,11 +10,13 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from milepost.cli import ram_folder
 from milepost.engines.llamacpp import probe
 from milepost.store.backend import StoreBackend
 
 FILE_SECONDS = 1e-9
 STEP_SECONDS = 1e6
+MIN_FREE_RAM = 16 * 1024**2  # enough for the tiny models, and less than a container has
 
 
 def make_steady(replace: Callable[[object, str, object], None] = setattr) -> None:
@@ -22,6 +24,7 @@ def make_steady(replace: Callable[[object, str, object], None] = setattr) -> Non
     replace(StoreBackend, "save_seconds", lambda *_: FILE_SECONDS)
     replace(StoreBackend, "restore_seconds", lambda *_: FILE_SECONDS)
     replace(probe, "MAX_STEP_SECONDS", STEP_SECONDS)
+    replace(ram_folder, "MIN_FREE", MIN_FREE_RAM)
 
 
 def steady_python_path() -> str:

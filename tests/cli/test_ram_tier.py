@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from rig.paced import Pace
 from rig.run_server import RunServer, llama_command
 from rig.servers import counter
 from tests.support.client import client_of, until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")
 
 PACE = Pace(prefill=50_000, step_ms=1)
 ROOMY = ("--prompt-cache-budget", "8GiB")  # whatever the disk has free
@@ -85,6 +89,16 @@ async def test_nothing_is_left_in_ram_after_kill_9(start):
     run.process.send_signal(signal.SIGKILL)
     await asyncio.to_thread(run.process.wait)
     await until(lambda: not folder.exists())
+
+
+async def test_conversations_are_saved_again_after_the_folder_in_ram_has_been_deleted(start):
+    run = await measured(await start("hybrid", "-np", 1, "-c", 8192))
+    shutil.rmtree(slot_folder(run))
+    chats = [dialogue(300, 1500, 1, seed) for seed in range(2)]
+    async with client_of(run.url) as client:
+        for chat in chats:
+            await prefilled(client, chat)
+        assert await prefilled(client, extended(chats[0], 100)) < 150
 
 
 @pytest.mark.parametrize(

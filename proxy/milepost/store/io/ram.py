@@ -59,6 +59,12 @@ class RamTier:
                 file.pins -= 1
             self._threads.spawn(self.tidy())
 
+    def keep_folder(self) -> None:
+        """Make the folder again if it has gone, as systemd has it when its user logs out. It blocks."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        if self.path.lstat().st_uid != os.geteuid():  # anyone may make a folder there
+            raise StepFailed("the folder in RAM is another user's")
+
     async def free_space(self) -> int:
         return (await self._threads.run(shutil.disk_usage, self.path)).free
 

@@ -149,6 +149,7 @@ class TieredFolder:
         With `longer`, a file that is in RAM is not cut unless that saves time. `size` and `digest` are what is known of
         a whole file that an earlier release left.
         """
+        await self._threads.run(self._ram.keep_folder)
         with ExitStack() as pins:
             if self._is_old_whole_file(name):
                 file = self._ram.new_file(0)
@@ -231,6 +232,7 @@ class TieredFolder:
 
     async def _reserve(self, name: str, size: int) -> None:
         self._ram.reserved.pop(name, None)
+        await self._threads.run(self._ram.keep_folder)
         async with self._disk.naming:
             await self._forget(name)
         async with self._room.lock:
