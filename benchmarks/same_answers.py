@@ -9,16 +9,23 @@ Each reply's first-token log-probabilities are compared with those of an engine 
 import argparse
 import asyncio
 import tempfile
-from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
 from benchmarks.report import Row, grouped, print_json, print_table
 from rig.make_models import ARCHITECTURES
-from rig.same_answers import trial
+from rig.same_answers import Verdict, tiers_trial, trial
 from rig.servers import Argument
 
-FLEETS = {"current": (1, False), "old": (1, True), "replicas": (3, False)}  # replicas, and whether on build 9222
+FLEETS = ("current", "old", "replicas", "tiers")
+
+
+async def play(fleet: str, kind: str, seed: int, options: argparse.Namespace, folder: Path) -> Verdict:
+    if fleet == "tiers":
+        return await tiers_trial(kind, seed, options.steps, folder)
+    flags: list[Argument] = [] if options.default_flags else ["-np", 2]
+    replicas = 3 if fleet == "replicas" else 1
+    return await trial(kind, seed, options.steps, folder, flags, replicas, old=fleet == "old")
 
 
 def summary(runs: list[Row]) -> Row:
@@ -36,16 +43,13 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N")
     parser.add_argument("--steps", type=int, default=120, metavar="N")
     parser.add_argument("--default-flags", action="store_true", help="start the engines without -np 2")
-    meanings = "today's llama.cpp, build 9222, or three Mileposts on one Redis"
+    meanings = "today's llama.cpp, build 9222, three Mileposts on one Redis, or the tiers of `milepost run`"
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=[*FLEETS], help=meanings)
     options = parser.parse_args()
-    flags: Sequence[Argument] = () if options.default_flags else ("-np", 2)
     rows: list[Row] = []
     for fleet, kind, seed in product(options.fleets, options.models, options.seeds):
-        replicas, old = FLEETS[fleet]
         with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
-            run = trial(kind, seed, options.steps, folder=Path(folder), engine_flags=flags, replicas=replicas, old=old)
-            verdict = asyncio.run(run)
+            verdict = asyncio.run(play(fleet, kind, seed, options, Path(folder)))
         rows.append({"fleet": fleet, "model": kind, "seed": seed, **vars(verdict), "same": verdict.same})
         print_json(rows[-1])
     columns = {"Fleet": "{fleet}", "Answers": "{replies}", "Restarts": "{restarts}"}

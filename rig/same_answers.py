@@ -15,7 +15,9 @@ from pathlib import Path
 import aiohttp
 
 from rig.agents import Message, say
+from rig.make_models import model_path
 from rig.redis_servers import RedisServer
+from rig.run_server import RunServer, llama_command
 from rig.servers import Argument, LlamaServer, MilepostServer, Server
 
 Logprobs = dict[int, float]
@@ -24,6 +26,7 @@ CONVERSATIONS = 4
 SYSTEM_TOKENS = 1100  # past the sliding window and the engine's margin, so that every state has wrapped
 LONGEST = 16  # messages
 RECENT = 12  # prompts
+TIERS_CONTEXT = 6144
 LEAST_NOISE = 0.01
 MARGIN = 3  # over the noise, since the run splits and batches its prompts in other ways
 ASIDE = [{"role": "user", "content": "Hello"}]
@@ -191,4 +194,24 @@ async def trial(
         run = Run([proxy.url for proxy in proxies], seed, restart, limits=(2, 3) if old else (1, 1, 3))
         await run.play(steps)
         check_engines()
+        return await run.judge(reference.url)
+
+
+async def tiers_trial(kind: str, seed: int, steps: int, folder: Path, engine_flags: Sequence[Argument] = ()) -> Verdict:
+    """Play under `milepost run`, with a pool too small for all conversations. Raises if the tiers restored nothing."""
+    command = llama_command("-m", model_path(kind), "-c", TIERS_CONTEXT, *engine_flags)
+    flags: list[Argument] = ["--prompt-cache-budget", "8GiB", "--prompt-cache-every", 512]
+    async with (
+        RunServer(command, *flags, folder=folder) as server,
+        LlamaServer(kind, *REFERENCE_FLAGS, *engine_flags, folder=folder) as reference,
+    ):
+
+        async def restart(rng: random.Random) -> None:
+            await server.stop(rng.choice((signal.SIGTERM, signal.SIGKILL)))
+            await server.start()
+
+        run = Run([server.url], seed, restart)
+        await run.play(steps)
+        if "--cache-ram 0" not in server.log() or '"restore"' not in server.log():
+            raise RuntimeError(f"the tiers restored nothing:\n{server.log()[-2000:]}")
         return await run.judge(reference.url)

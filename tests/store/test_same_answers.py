@@ -1,6 +1,7 @@
 """Steering must change no answer."""
 
 import random
+import sys
 
 import aiohttp
 import pytest
@@ -13,7 +14,7 @@ from rig.agents import say
 from rig.dialogues import extended
 from rig.faults import FAULTS, fault_run
 from rig.one_server import ONE_SLOT
-from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token, trial
+from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token, tiers_trial, trial
 from tests.store.weights import measured
 
 
@@ -25,6 +26,13 @@ async def test_random_traffic_gets_a_cold_engine_s_answers(tmp_path, kind, repli
     verdict = await trial(kind, seed=2, steps=24, folder=tmp_path, replicas=replicas, old=old)
     assert (verdict.errors, verdict.same) == (0, True)
     assert verdict.replies >= 24
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")
+@pytest.mark.parametrize("kind", ["hybrid", "window", "attention"])
+async def test_files_that_the_tiers_cut_and_build_give_a_cold_engine_s_answers(tmp_path, kind):
+    verdict = await tiers_trial(kind, seed=2, steps=24, folder=tmp_path)
+    assert (verdict.errors, verdict.same) == (0, True)
 
 
 @pytest.mark.timeout(300)
