@@ -3,7 +3,8 @@
     python -m benchmarks.everything [SECTION ...] [--data FOLDER]
 
 FOLDER holds the public workloads: tau-bench/, claude-code/ and mooncake/. Without it their sections are skipped.
-Sections that measure time run alone, and the others two at a time. `crowd` needs vLLM, so it runs only when named.
+Sections that measure time run alone, and the others two at a time. `crowd` needs vLLM, and `desk` 16 GB of memory, so
+they run only when named.
 
 On the page, `<!-- SECTION -->` marks a section's place. The rest of that line, and a table below it, are rewritten.
 """
@@ -50,6 +51,7 @@ class Section(NamedTuple):
     plot: Callable[[Sequence[Row]], str] | None = None
 
 
+ONLY_WHEN_NAMED = ("crowd", "desk")
 PEERS = "smg smg-tuned vllm-router vllm-router-tuned round-robin"
 # Of those that are not timed the longest come first, so that both cores stay busy to the end.
 SECTIONS = {
@@ -63,7 +65,8 @@ SECTIONS = {
     "validation": Section("validation", timed=True),
     "failing-backend": Section("failing_backend", timed=True),
     "differential": Section("differential --seeds 200", timed=True),
-    "crowd": Section("crowd --seeds 1 2 3 4", timed=True),
+    "crowd": Section("crowd milepost smg-tuned vllm-router", timed=True),
+    "desk": Section("desk", timed=True),
     "agents": Section("traces {data} agents", plot=trace_plot),
     "memory": Section("overhead --routers milepost --workloads distinct"),
     "conditions": Section("conditions"),
@@ -128,7 +131,7 @@ def measure(name: str, data: Path | None, progress: Progress) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but crowd")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but crowd and desk")
     parser.add_argument("--data", type=lambda path: Path(path).absolute(), metavar="FOLDER")
     parser.add_argument("--list", action="store_true", help="only list the sections")
     options = parser.parse_args()
@@ -139,7 +142,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}")
     names = []
-    for name in options.sections or [name for name in SECTIONS if name != "crowd"]:
+    for name in options.sections or [name for name in SECTIONS if name not in ONLY_WHEN_NAMED]:
         if options.data or "{data}" not in SECTIONS[name].command:
             names.append(name)
         else:
