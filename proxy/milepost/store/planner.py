@@ -18,6 +18,7 @@ LEAST_PRIMED = 2048  # tokens; priming costs about 520
 IDLE_SHARE = 0.25  # of a session that is unsaved; saving at each such step writes five times its final size
 
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
+BRIEF_SAVE_SECONDS = 1.5  # as measured; a longer save must not risk holding up the next turn
 PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
 QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
 
@@ -86,8 +87,11 @@ def _plan_pause(view: StoreView) -> Plan:
         if (draft := view.worth_saving(held, as_a_whole=True)) is None:
             continue
         last_saved = max((file.saved_at for file in view.catalogue.chain(draft.group, held.prompt)), default=0.0)
+        seconds = view.save_seconds(draft)
         is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
-        if is_overdue or view.state.pause(now) >= PAUSE_PER_SAVE * view.save_seconds(draft):
+        is_brief = bool(view.backend.saving.value) and seconds <= BRIEF_SAVE_SECONDS
+        is_long_pause = view.state.pause(now) >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
+        if is_long_pause or (is_overdue and is_brief):
             return plan_files(view, [(slot, draft)], None)
     if view.mirror.capacity.pooled:  # attention spans the whole pool, so an idle conversation slows the others
         latest = max((held.used for held in held_in.values()), default=now)
