@@ -19,6 +19,7 @@ IDLE_SHARE = 0.25  # of a session that is unsaved; saving at each such step writ
 
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
 BRIEF_SAVE_SECONDS = 1.5  # as measured; a longer save must not risk holding up the next turn
+UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is a hopeful one
 PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
 QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
 
@@ -87,9 +88,10 @@ def _plan_pause(view: StoreView) -> Plan:
         if (draft := view.worth_saving(held, as_a_whole=True)) is None:
             continue
         last_saved = max((file.saved_at for file in view.catalogue.chain(draft.group, held.prompt)), default=0.0)
-        seconds = view.save_seconds(draft)
+        is_measured = bool(view.backend.saving.value)
+        seconds = view.save_seconds(draft) * (1 if is_measured else UNMEASURED_MARGIN)
         is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
-        is_brief = bool(view.backend.saving.value) and seconds <= BRIEF_SAVE_SECONDS
+        is_brief = is_measured and seconds <= BRIEF_SAVE_SECONDS
         is_long_pause = view.state.pause(now) >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
         if is_long_pause or (is_overdue and is_brief):
             return plan_files(view, [(slot, draft)], None)

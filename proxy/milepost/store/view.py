@@ -117,11 +117,10 @@ class StoreView:
         if self.store.paused or not self.limits.capacity or (draft := self.draft(held)) is None:
             return None
         older, covered = self.catalogue.backing(self.group.id, draft.entry)
-        unsaved = draft.entry.length - covered
-        if unsaved <= SHORTEST_GAIN:
+        if draft.entry.length - covered <= SHORTEST_GAIN:
             return None
         if as_a_whole and older and draft.stem.startswith(older.stem):
-            older, unsaved = None, draft.entry.length
+            older, covered = None, 0
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
         prefilling = self.prefill_speed.seconds(covered, draft.entry.length)
         spared = (prefilling - restoring) * self.outlook.p_return(held.last_message_hash)
