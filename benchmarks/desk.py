@@ -195,7 +195,8 @@ def planned_runs(options: argparse.Namespace) -> list[Run]:
     runs = []
     for name, seed, arm in product(options.scenes, options.seeds, options.arms):
         scene = replace(SCENES[name], **changes)
-        if arm != "no-idle-slots" or scene.agents > 1:
+        is_team_that_fits = scene.agents > 1 and scene.agents * scene.tokens < scene.context
+        if arm != "no-idle-slots" or is_team_that_fits:
             runs.append(Run(name, scene, arm, seed, setup))
     return runs
 
@@ -205,7 +206,13 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=arms, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("scenes", nargs="*", metavar="SCENE", default=[*SCENES], help=f"default: {' '.join(SCENES)}")
-    add("--arms", nargs="+", choices=ARMS, metavar="ARM", help="default: direct, no-idle-slots (for a team) and run")
+    add(
+        "--arms",
+        nargs="+",
+        choices=ARMS,
+        metavar="ARM",
+        help="default: direct, no-idle-slots (for a team that fits) and run",
+    )
     add("--source", type=lambda text: Path(text).resolve(), metavar="DIR", help="the tree of the arm `earlier`")
     add("--seeds", nargs="+", type=int, default=[1])
     add("--model", choices=KINDS, default=Setup.model, metavar="KIND", help="thin-35b (default), thin-27b or thin-8b")
