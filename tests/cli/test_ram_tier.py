@@ -123,3 +123,13 @@ async def test_a_run_without_tiers_leaves_none_of_their_prompts_on_disk(start, t
     async with client_of((await start("hybrid", "-c", 8192, "--cache-ram", 100)).url) as client:
         assert await prefilled(client, extended(chat, 100)) > 3000
     assert not [*tmp_path.glob("cache/milepost/models/*/pieces/*")]
+
+
+async def test_a_probe_that_comes_after_the_first_request_leaves_its_conversation_in_its_slot(start):
+    chat = dialogue(300, 3000, 1)
+    run = await start("hybrid", "-c", 8192)
+    async with client_of(run.url) as client:
+        await prefilled(client, chat)
+        await measured(run)
+        assert await prefilled(client, extended(chat, 100)) < 150
+        assert not await counter(run.url, "milepost_steps_total", step="restore")
