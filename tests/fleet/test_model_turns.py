@@ -89,8 +89,11 @@ async def test_a_model_goes_on_when_nobody_waits_for_the_other_any_more(router):
 
 
 async def test_requests_go_to_another_copy_of_a_model_that_gives_way(router):
-    spare = await router("a")
-    async with in_front_of(await router("ab"), spare) as milepost:
+    busy, spare = await router("ab"), await router("a")
+    async with in_front_of(busy, spare) as milepost:
+        async with client_of(busy.url) as direct:  # or either router might be asked to load it
+            await direct.post(chat(model="a", max_tokens=1))
+        await milepost.health_reaches(**{"R/a": "up"})
         first = await endless_reply(milepost, "first")
         assert first.headers["x-milepost-backend"] == "R/a"
         await ask_for_b(milepost)
