@@ -84,6 +84,11 @@ class Catalogue:
         file, tokens = max(covered, key=lambda each: each[1], default=(None, 0))
         return file if tokens else None, tokens
 
+    def unsaved(self, group: str, entry: Entry) -> int:
+        """Count the tokens of an entry that no file would bring back."""
+        _, covered = self.backing(group, entry)
+        return entry.length - covered
+
     def chain(self, group: str, prompt: Prompt) -> list[SlotFile]:
         """List the files that lie along a prompt, from the root."""
         return sorted(self._index(group).along(prompt.keys), key=lambda file: file.position)

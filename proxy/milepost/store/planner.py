@@ -104,7 +104,7 @@ def _plan_pause(view: StoreView) -> Plan:
 
 
 def _unsaved(view: StoreView, held: Entry | None) -> int:
-    return held.length - view.catalogue.backing(view.group.id, held)[1] if held else 0
+    return view.catalogue.unsaved(view.group.id, held) if held else 0
 
 
 def plan_files(

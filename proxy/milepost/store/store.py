@@ -126,7 +126,7 @@ class CheckpointStore:
             return False
         group = known.capabilities.group or ""
         held = [entry for _, entry in state.mirror.idle() if entry]
-        return any(entry.length - self.catalogue.backing(group, entry)[1] > SHORTEST_GAIN for entry in held)
+        return any(self.catalogue.unsaved(group, entry) > SHORTEST_GAIN for entry in held)
 
     def allowance(self, backend: StoreBackend, now: float) -> tuple[float, float]:
         """Give the bytes that a backend may still write, and how many times over a save must repay its cost."""
