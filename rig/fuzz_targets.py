@@ -13,7 +13,8 @@ from milepost.dialects import ROUTED, ReplyWatcher, add_fields, repaired
 from milepost.engines.kv_events import decode as events
 from milepost.engines.kv_events.index import BlockIndex, Overflow
 from milepost.prompts import Bodies
-from milepost.state import catalogue_format, codec, wire
+from milepost.state import codec, wire
+from milepost.store.upkeep import catalogue_format
 from rig.tools import ROOT
 
 STORED = ROOT / "tests" / "state" / "fixtures"

@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import async_playwright
 from structlog.testing import capture_logs
 
-from milepost.fleet.store_maintenance import StoreMaintenance
+from milepost.store.upkeep.maintenance import StoreMaintenance
 from rig.servers import LlamaServer, MilepostServer, Server
 from rig.steady import make_steady, steady_python_path
 from rig.tools import Unavailable, find_program

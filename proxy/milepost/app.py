@@ -22,8 +22,6 @@ from milepost.fleet.cache_users import CacheUsers
 from milepost.fleet.health import Monitor
 from milepost.fleet.membership import Membership
 from milepost.fleet.pools import Fleet
-from milepost.fleet.steering import Steering
-from milepost.fleet.store_maintenance import StoreMaintenance, suggest_store
 from milepost.fleet.swaps import Swaps
 from milepost.gateway.context import Context
 from milepost.gateway.handler import Handler
@@ -37,17 +35,19 @@ from milepost.gateway.waiting import POLL_SECONDS, is_ready
 from milepost.metrics import Metrics
 from milepost.private_files import writing
 from milepost.prompts import Identifier
-from milepost.state.catalogue_file import CatalogueFile, catalogue_kept
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.overrides_file import overrides_kept
 from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
-from milepost.store.keepers import TieredFiles
+from milepost.store.io.keepers import TieredFiles
+from milepost.store.jobs import Job
 from milepost.store.limits import StoreLimits
-from milepost.store.planner import Job
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.catalogue_file import CatalogueFile, catalogue_kept
+from milepost.store.upkeep.maintenance import StoreMaintenance, suggest_store
+from milepost.store.upkeep.steering import Steering
 
 log = structlog.get_logger()
 
@@ -158,7 +158,8 @@ async def serving(
         monitor.answered = tenancy.note_probe
         membership = Membership(settings, fleet, state, monitor, sessions)
         stack.push_async_callback(membership.close)
-        swaps = Swaps(settings, fleet, state, monitor, maintenance, queue)
+        save_slots = maintenance.save_slots if maintenance else None
+        swaps = Swaps(settings, fleet, state, monitor, save_slots, queue)
         stack.callback(swaps.close)
         recorder = Recorder(settings.record) if settings.record else None
         if recorder:
@@ -232,7 +233,7 @@ async def _tiers(
     if store is None or own_folder is None:
         yield None
         return
-    from milepost.fleet.store_tiers import give_up_tiers, open_tiers  # NumPy is loaded only where it is used
+    from milepost.store.upkeep.tiers import give_up_tiers, open_tiers  # NumPy is loaded only where it is used
 
     if ram_folder is None:
         await give_up_tiers(store, own_folder)

@@ -10,9 +10,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from milepost.cli import ram_folder
 from milepost.engines.llamacpp import probe
 from milepost.store.backend import StoreBackend
+from milepost.store.io import ram_folder
 
 FILE_SECONDS = 1e-9
 STEP_SECONDS = 1e6

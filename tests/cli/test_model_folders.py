@@ -15,9 +15,9 @@ from milepost.config import GIB, MIB
 from milepost.core.entry import Entry
 from milepost.core.slot_files import SlotFile
 from milepost.engines.launch import Keying
-from milepost.state import catalogue_format
 from milepost.state.wire import StateFolder
 from milepost.store.changes import CatalogueContents
+from milepost.store.upkeep import catalogue_format
 from rig.make_models import model_path
 from rig.run_server import RunServer, llama_command
 from tests.cli.test_run import turn, usage

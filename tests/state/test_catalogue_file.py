@@ -2,9 +2,9 @@ import pytest
 
 from milepost.core.file_sizes import FileSizes
 from milepost.core.slot_files import Capabilities, CompatGroup, Weights
-from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.wire import StateFolder
 from milepost.store.changes import CatalogueContents
+from milepost.store.upkeep.catalogue_file import CatalogueFile
 
 
 def run(folder, port, backend, group):

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from milepost.state import catalogue_format
-from milepost.state.catalogue_file import CatalogueFile, catalogue_kept
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep import catalogue_format
+from milepost.store.upkeep.catalogue_file import CatalogueFile, catalogue_kept
 from tests.state.scenes import RULES, eventually, serve, turn
 
 

@@ -11,7 +11,6 @@ from xxhash import xxh32_digest
 from milepost.config.redis_url import read_redis_url
 from milepost.sim.trace import read_trace
 from milepost.state import codec, wire
-from milepost.state.catalogue_file import CatalogueFile
 from milepost.state.changes import ResponseStored
 from milepost.state.migration import MIGRATIONS
 from milepost.state.overrides import Override
@@ -19,6 +18,7 @@ from milepost.state.overrides_file import read_overrides
 from milepost.state.responses_file import read_responses
 from milepost.store.catalogue import Catalogue
 from milepost.store.changes import CatalogueContents
+from milepost.store.upkeep.catalogue_file import CatalogueFile
 from rig.engines import LlamaEngine, SlotCache
 from rig.simulated import conversation, rigged
 from tests.state.scenes import candidate, files, load, turn

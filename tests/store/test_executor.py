@@ -8,7 +8,7 @@ from milepost.core.plan import Plan, Restore, Save, Scrub
 from milepost.core.slot_files import SlotFile
 from milepost.engines.client import BackendClient, open_sessions
 from milepost.engines.llamacpp.driver import LlamaDriver
-from milepost.store.executor import PlanExecutor
+from milepost.store.io.executor import PlanExecutor
 from rig.paced import Pace
 from tests.support.client import client_of
 from tests.support.prompts import prompt

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from milepost.store.planner import MAX_UNSAVED_SECONDS, Job
+from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job
 from tests.state.scenes import serve, turn
 from tests.store.test_store import GIB, HYBRID_9B, add, fleet
 

@@ -12,7 +12,7 @@ from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.engines.settings import backend_settings
 from milepost.engines.slot_routes import SlotRoutes
-from milepost.fleet.steering import Steering
+from milepost.store.upkeep.steering import Steering
 from rig.agents import say
 from rig.dialogues import branch, compaction, dialogue, extended, side_request
 from rig.folders import FolderGauge

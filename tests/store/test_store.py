@@ -22,8 +22,8 @@ from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.store.catalogue import Catalogue
 from milepost.store.changes import FilesProbed
+from milepost.store.io.pressure import Gauges, level
 from milepost.store.limits import DAILY_BYTES, DAY, Spent, WriteLimit
-from milepost.store.pressure import Gauges, level
 from milepost.store.store import CheckpointStore
 from tests.state.scenes import CAPABILITIES, GROUP, RULES, candidate, enrol, files, finish, lease, serve, turn
 from tests.support.prompts import prompt

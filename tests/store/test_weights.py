@@ -7,7 +7,7 @@ import pytest
 
 from milepost.core.slot_files import Weights
 from milepost.engines.slot_probe import Turn
-from milepost.state import catalogue_format
+from milepost.store.upkeep import catalogue_format
 from rig.dialogues import dialogue, extended
 from rig.make_models import projector_path
 from rig.one_server import ONE_SLOT

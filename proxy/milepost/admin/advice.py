@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from milepost.admin.schemas import FindingView
 from milepost.config import Settings
 from milepost.fleet.pools import Backend, Fleet, Health
-from milepost.fleet.store_probe import OTHER_FOLDER
 from milepost.gateway.tenancy import WAY_OUT
 from milepost.insight.advice import lacks_folder
 from milepost.store.limits import DAILY_BYTES
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.probe import OTHER_FOLDER
 
 SAVE_PATH = "Start it with --slot-save-path DIR, one writable folder for all servers of a model."
 FAILING_SAVES = "Check that its folder is writable and has room. Its own log may say more."

@@ -18,7 +18,7 @@ from milepost.engines.settings import backend_from
 from milepost.fleet.pools import Backend, Health
 from milepost.gateway.context import Context
 from milepost.state.backend_keys import load_keyring
-from milepost.store.planner import Job
+from milepost.store.jobs import Job
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from milepost.insight.history import Record
 from milepost.scheduler.sessions import Session
 from milepost.state.changes import ChainForgotten
 from milepost.state.ledger import Ledger
-from milepost.store.planner import Job
+from milepost.store.jobs import Job
 from milepost.store.tree import FileTree
 
 FOR_EVER = sys.float_info.max

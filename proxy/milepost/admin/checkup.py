@@ -22,11 +22,11 @@ from milepost.engines.client import NETWORK_ERRORS, ClientSessions, open_session
 from milepost.engines.probe import probe
 from milepost.fleet.discovery import look_up
 from milepost.fleet.pools import Backend, Fleet, Health
-from milepost.fleet.store_probe import OTHER_FOLDER, mounted_folder, probe_files
 from milepost.gateway.tls import load_certificate
 from milepost.prompts import Identifier
 from milepost.state.redis.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION
+from milepost.store.upkeep.probe import OTHER_FOLDER, mounted_folder, probe_files
 
 PATIENCE = 60.0  # for a tokenizer to load, or a trial to end
 LONG_LIST_BYTES = 1024**3  # of checkpoints in a slot, past which --ctx-checkpoints is worth lowering

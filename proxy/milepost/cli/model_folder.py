@@ -148,7 +148,8 @@ def _try_lock(folder: Path) -> IO[bytes] | None:
 
 
 def _pinned_files(folder: Path) -> list[Path]:
-    from milepost.state import catalogue_format, codec  # the engine's start should not wait for these to load
+    from milepost.state import codec  # the engine's start should not wait for these to load
+    from milepost.store.upkeep import catalogue_format
 
     try:
         files = catalogue_format.load((folder / "catalogue.msgpack").read_bytes()).contents.files

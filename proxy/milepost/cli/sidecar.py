@@ -9,7 +9,6 @@ from pathlib import Path
 
 from milepost.cli.folder_owner import Owner
 from milepost.cli.model_folder import ModelFolder
-from milepost.cli.ram_folder import RamFolder
 from milepost.cli.settings import read_over_defaults, user_folder
 from milepost.cli.typed_command import repeatable
 from milepost.config import BackendSettings, Settings
@@ -20,6 +19,7 @@ from milepost.config.option import Option, Source
 from milepost.engines import ENGINES
 from milepost.engines.base import Engine
 from milepost.engines.launch import LOOPBACK, Additions, Command, Keying, Launcher, PrivateFolder
+from milepost.store.io.ram_folder import RamFolder
 from milepost.store.limits import MAX_RAM_BYTES
 
 LAUNCHERS = {engine.name: (engine, engine.launcher) for engine in ENGINES if engine.launcher}

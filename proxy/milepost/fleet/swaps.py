@@ -9,7 +9,7 @@ running when it was asked for, new requests for the loaded one wait in their tur
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from weakref import WeakKeyDictionary
 
@@ -21,10 +21,8 @@ from milepost.core.protocols import StepFailed
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Backend, Fleet, Health
-from milepost.fleet.store_maintenance import StoreMaintenance
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
-from milepost.store.planner import Job
 
 log = structlog.get_logger()
 
@@ -41,14 +39,14 @@ class Swaps:
         fleet: Fleet,
         state: State,
         monitor: Monitor,
-        maintenance: StoreMaintenance | None,
+        save_slots: Callable[[Backend], Awaitable[bool]] | None,
         queue: AdmissionQueue,
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._ledger = state.ledger
         self._monitor = monitor
-        self._maintenance = maintenance
+        self._save_slots = save_slots  # it tells whether there was anything to save; None without the store
         self._queue = queue
         self._wanted = Counter[Backend]()  # by requests that have no lease yet
         self._deferred = Counter[Backend]()  # of those, the ones that wait until another model has had its turn
@@ -74,7 +72,7 @@ class Swaps:
             await self._give_way(leaving, backends)
         for backend in backends:
             backend.last_wanted = backend.client.clock.now
-            if self._maintenance and backend.usable and backend.swappable:
+            if self._save_slots and backend.usable and backend.swappable:
                 await self._confirm(backend)
         unloaded = [backend for backend in backends if backend.health is Health.UNLOADED]
         if not unloaded or any(backend.usable for backend in backends):
@@ -94,11 +92,11 @@ class Swaps:
 
         The router takes a save for a use. So the later models are each sent a call too, which keeps their order.
         """
-        if self._maintenance is None:
+        if self._save_slots is None:
             return
         saved = False
         for each in self._loaded_beside(backend):
-            if await self._maintenance.run_job(each, Job.LEAVING):
+            if await self._save_slots(each):
                 saved = True
             elif saved and not each.engine.info.asleep and (driver := each.engine.driver()):
                 with suppress(StepFailed):

@@ -10,8 +10,6 @@ from cachetools import TTLCache
 from milepost.config import Settings
 from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Fleet
-from milepost.fleet.steering import Steering
-from milepost.fleet.store_maintenance import StoreMaintenance
 from milepost.fleet.swaps import Swaps
 from milepost.gateway.recording import Recorder
 from milepost.gateway.tenancy import Tenancy
@@ -20,6 +18,8 @@ from milepost.metrics import Metrics
 from milepost.prompts.bodies import Bodies
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
+from milepost.store.upkeep.maintenance import StoreMaintenance
+from milepost.store.upkeep.steering import Steering
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,10 @@ from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
 from milepost.engines.base import Fields
 from milepost.fleet.pools import Backend
-from milepost.fleet.store_probe import mounted_folder
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.naming import with_real_name
+from milepost.store.upkeep.probe import mounted_folder
 
 INSPECT_TIMEOUT = 0.5  # seconds; an older llama.cpp answers only between batches
 

@@ -17,7 +17,6 @@ from milepost.engines.base import BackendInfo
 from milepost.engines.client import BackendClient
 from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.vllm import Vllm
-from milepost.fleet.steering import Steering
 from milepost.gateway.learning import Timing, usage_of
 from milepost.metrics import Metrics
 from milepost.sim.clock import now
@@ -31,6 +30,7 @@ from milepost.state.queue import AdmissionQueue
 from milepost.store.changes import FilesProbed
 from milepost.store.limits import StoreLimits
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.steering import Steering
 
 
 class Router:

@@ -24,7 +24,7 @@ from milepost.state.overrides import Override, Overrides
 from milepost.state.slot_users import SlotUsers
 from milepost.store import pins
 from milepost.store.changes import FilesFrozen
-from milepost.store.planner import Job, plan_job
+from milepost.store.jobs import Job, plan_job
 from milepost.store.store import CheckpointStore
 
 MOST_RESPONSES = 100_000

@@ -14,17 +14,17 @@ from milepost.core.protocols import StepFailed
 from milepost.core.request import Usage
 from milepost.core.retention import Pressure
 from milepost.fleet.pools import Backend, Fleet
-from milepost.fleet.steering import Steering
-from milepost.fleet.store_probe import mounted_folder
-from milepost.fleet.store_prober import Prober
-from milepost.fleet.store_syncing import SyncWatch
-from milepost.fleet.store_turns import GATE_POLL, IDLE_SECONDS, Turns, acquire
 from milepost.state.queue import AdmissionQueue
 from milepost.store.changes import PressureReported
-from milepost.store.folder import make_all_private
-from milepost.store.planner import Job
-from milepost.store.pressure import read_gauges
+from milepost.store.io.folder import make_all_private
+from milepost.store.io.pressure import read_gauges
+from milepost.store.jobs import Job
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.probe import mounted_folder
+from milepost.store.upkeep.prober import Prober
+from milepost.store.upkeep.steering import Steering
+from milepost.store.upkeep.syncing import SyncWatch
+from milepost.store.upkeep.turns import GATE_POLL, IDLE_SECONDS, Turns, acquire
 
 log = structlog.get_logger()
 
@@ -136,6 +136,10 @@ class StoreMaintenance:
         for job in self._jobs.values():
             job.cancel()
 
+    async def save_slots(self, backend: Backend) -> bool:
+        """Save a backend's idle slots, which it is about to lose, and tell whether there was anything to save."""
+        return await self.run_job(backend, Job.LEAVING)
+
     async def everywhere(self, job: Job) -> None:
         for backend in self._steered():
             await self.run_job(backend, job)
@@ -187,7 +191,7 @@ class StoreMaintenance:
     def _probe(self, backend: Backend) -> None:
         """Let a backend's prober do what is due, unless it is at it already."""
         if backend not in self._probers:
-            save_slots = partial(self.run_job, backend, Job.LEAVING)
+            save_slots = partial(self.save_slots, backend)
             has_other_work = partial(self._has_other_work, backend)
             turns = Turns(backend, self._state, self._queue, self._clock, save_slots, has_other_work)
             self._probers[backend] = Prober(turns, self._steering, self._settings, self._executor, self._syncs.judge)

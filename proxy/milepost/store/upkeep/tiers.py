@@ -11,10 +11,10 @@ import structlog
 from milepost.core.protocols import StepFailed
 from milepost.store.file_format import FileFormat
 from milepost.store.io.idle import remove_tiers
+from milepost.store.io.keepers import CHECKED_BY_PIECES, TieredFiles
+from milepost.store.io.pressure import spare_memory
 from milepost.store.io.tiers import TieredFolder
-from milepost.store.keepers import CHECKED_BY_PIECES, TieredFiles
 from milepost.store.limits import MAX_RAM_BYTES
-from milepost.store.pressure import spare_memory
 from milepost.store.store import CheckpointStore
 
 log = structlog.get_logger()

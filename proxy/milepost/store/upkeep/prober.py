@@ -29,8 +29,11 @@ from milepost.core.request import Usage
 from milepost.core.slot_files import Capabilities, CompatGroup, Probed
 from milepost.engines.slot_probe import GaveWay, SlotProbe, Survey, TooSlow, Turn
 from milepost.engines.weights import has_kind
-from milepost.fleet.steering import Sighting, Steering
-from milepost.fleet.store_probe import (
+from milepost.store import recognition
+from milepost.store.changes import FilesProbed
+from milepost.store.io.folder import MountedFolder
+from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.probe import (
     founder_of,
     has_whole_marker,
     known_group,
@@ -38,12 +41,9 @@ from milepost.fleet.store_probe import (
     placed,
     report,
 )
-from milepost.fleet.store_survey import Subject
-from milepost.fleet.store_turns import Turns, acquire
-from milepost.store import recognition
-from milepost.store.changes import FilesProbed
-from milepost.store.folder import MountedFolder
-from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.steering import Sighting, Steering
+from milepost.store.upkeep.survey import Subject
+from milepost.store.upkeep.turns import Turns, acquire
 
 log = structlog.get_logger()
 

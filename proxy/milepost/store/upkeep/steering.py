@@ -13,8 +13,8 @@ from milepost.engines.weights import ModelFiles
 from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
-from milepost.store.executor import PlanExecutor
-from milepost.store.keepers import TieredFiles, WholeFiles
+from milepost.store.io.executor import PlanExecutor
+from milepost.store.io.keepers import TieredFiles, WholeFiles
 
 log = structlog.get_logger()
 

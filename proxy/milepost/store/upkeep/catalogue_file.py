@@ -14,12 +14,12 @@ import structlog
 
 from milepost.core.plan import Progress
 from milepost.private_files import Write, replace_private, writing
-from milepost.state import catalogue_format
 from milepost.state.codec import Corrupt, NewerFormat
 from milepost.state.wire import StateFolder
 from milepost.store.backend import StoreBackend
 from milepost.store.catalogue import Catalogue
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep import catalogue_format
 
 log = structlog.get_logger()
 

@@ -17,7 +17,7 @@ from milepost.engines.slot_probe import Survey, Turn
 from milepost.fleet.pools import Backend
 from milepost.store import recognition
 from milepost.store.catalogue import Catalogue
-from milepost.store.folder import MountedFolder
+from milepost.store.io.folder import MountedFolder
 
 log = structlog.get_logger()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from milepost.config import GIB
-from milepost.store.pressure import is_in_ram
+from milepost.store.io.pressure import is_in_ram
 
 PREFIX = "milepost-slots-"
 SHARED_MEMORY = "/dev/shm"

@@ -9,7 +9,7 @@ from typing import Any
 from milepost.core.plan import Discard, Erase, Inspect, Plan, Progress, Restore, Save, Scrub, Step
 from milepost.core.protocols import NeverReached, SlotDriver, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, SlotFile
-from milepost.store.keepers import Keeper, WholeFiles
+from milepost.store.io.keepers import Keeper, WholeFiles
 from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
 from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
