@@ -116,7 +116,7 @@ class Proxy:
         context.queue.configure(settings)
         self.membership.follow()
         if (store := context.state.ledger.store) and context.maintenance:
-            store.limits = replace(store_limits(settings), tiered=store.limits.tiered)
+            store.limits = replace(store_limits(settings), owns_memory=store.limits.owns_memory)
             for backend in context.fleet.serving(None) if store.catalogue.size > store.limits.budget else ():
                 context.maintenance.soon(backend, Job.PURGE)
 
@@ -240,7 +240,7 @@ async def _tiers(
         yield None
         return
     engine = next(engine for engine in ENGINES if engine.name == settings.backends[0].engine)
-    store.limits = replace(store.limits, tiered=True)
+    store.limits = replace(store.limits, owns_memory=True)
     async with open_tiers(store, ram_folder, own_folder, engine.file_format()) as tiered:
         yield tiered
 

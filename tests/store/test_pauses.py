@@ -12,7 +12,7 @@ FAST, SLOW = 3e9, 2e8  # bytes a second
 
 
 async def long_conversation(speed):
-    state = add(fleet(budget=64 * GIB, tiered=True), "slots", sizes=HYBRID_9B, rate=1000)
+    state = add(fleet(budget=64 * GIB, owns_memory=True), "slots", sizes=HYBRID_9B, rate=1000)
     if speed:
         for _ in range(5):
             state.ledger.store.backends["slots"].measure_save(GIB, GIB / speed, time.time())

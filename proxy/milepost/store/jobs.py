@@ -25,13 +25,13 @@ class Job(Enum):
 
 
 def plan_job(view: StoreView, job: Job) -> Plan:
-    if view.limits.tiered and job is Job.IDLE:
+    if view.limits.owns_memory and job is Job.IDLE:
         return _plan_pause(view)
     idle = view.mirror.idle()
     drafts = []
     for slot, held in idle if job is not Job.PURGE else ():
         due = held and (job is Job.LEAVING or _unsaved(view, held) > IDLE_SHARE * held.length)
-        if held and due and (draft := view.worth_saving(held, as_a_whole=view.limits.tiered)):
+        if held and due and (draft := view.worth_saving(held, as_a_whole=view.splits)):
             drafts.append((slot, draft))
     spare_slot = None
     if idle and job is Job.PURGE:

@@ -25,7 +25,7 @@ class StoreLimits:
     budget: int = 20 * 1024**3  # bytes
     writes: int | None = None  # bytes an hour, for each backend; None leaves the daily limit for each disk
     mounted: bool = False  # Milepost can reach the folder itself
-    tiered: bool = False  # the engine's folder is in RAM, and the disk holds each token once
+    owns_memory: bool = False  # the engine has no prompt cache, and saves to a folder in RAM
 
     def retention(self, context: int | None, widest_gap: int = WIDEST) -> Retention:
         """Give the policy for a chain. Where its checkpoints all lie closer than usual, they set the spacing."""

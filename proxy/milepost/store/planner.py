@@ -40,7 +40,7 @@ def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate)
 
 def _restore(view: StoreView, slot: int, file: SlotFile, reuse: int) -> Restore:
     """Plan to restore a file. The tiers bring only the part that the request needs, and keep the rest of the chain."""
-    if not view.limits.tiered:
+    if not view.splits:
         return Restore(slot, file)
     entry, until = file.entry, view.cut_for(file, reuse)
     if until is not None:
@@ -70,7 +70,7 @@ def plan_files(
     for slot, draft in drafts:
         older = [file for file in replaced[draft] if file not in dropped]
         if draft in kept and (save := folder.save(slot, draft, view.group, older)):
-            if view.limits.tiered:
+            if view.splits:
                 related = view.catalogue.matching(view.group.id, draft.entry.prompt)
                 names = [file.name for file in (*older, *related) if file not in dropped]
                 save = replace(save, inherits=tuple(dict.fromkeys(names)))

@@ -115,6 +115,10 @@ class CheckpointStore:
         plans, spent = dict(catalogue.plans), dict(catalogue.spent)
         return StoreState(catalogue.contents(), plans, deepcopy(self.backends), self.quiet_until, spent)
 
+    def splits(self, name: str) -> bool:
+        """Tell whether this replica keeps a backend's files as pieces."""
+        return self.limits.owns_memory and name in self.backends
+
     def is_pending(self, name: str) -> bool:
         """Tell whether a backend has started or changed, and its group is yet to be found. Not while Redis is away."""
         return name in self.backends and self.backends[name].pending and not self.adrift
@@ -268,9 +272,9 @@ class CheckpointStore:
             if written:
                 backend.measure_save(written.size, written.seconds + (thinned.seconds if thinned else 0.0), now)
                 total += thinned.written if thinned else 0
-                if not self.limits.tiered:
+                if not self.splits(name):
                     total += written.size
-            elif save.file.name in progress.begun and not self.limits.tiered:
+            elif save.file.name in progress.begun and not self.splits(name):
                 total += save.file.size
         limit, spent = self._write_limit(backend)
         if limit and self.limits.writes is not None:

@@ -55,6 +55,11 @@ class StoreView:
         return self.limits.mounted and not self.capabilities.other_folder
 
     @property
+    def splits(self) -> bool:
+        """Tell whether the backend's files are kept as pieces, so that each token is written once."""
+        return self.store.splits(self.state.name)
+
+    @property
     def scrubs(self) -> bool:
         """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
         return bool(self.capabilities.adapters) or older_builds.scrubs_before_restore(self.capabilities)
@@ -83,7 +88,7 @@ class StoreView:
 
     def cut_for(self, file: SlotFile, reuse: int) -> int | None:
         """Return where to cut a file for a request that resumes at `reuse`, or None to restore all of it."""
-        if not self.limits.tiered:
+        if not self.splits:
             return None
         if file.trimmable:
             return reuse + KEY_BLOCK if reuse < WHOLE_SHARE * file.tokens else None
@@ -102,7 +107,7 @@ class StoreView:
 
     def writes(self, draft: SlotFile) -> int:
         """Bound the bytes that a save writes, with those that thinning moves."""
-        if self.limits.tiered:
+        if self.splits:
             unsaved = draft.tokens - self.catalogue.backing(self.group.id, draft.entry)[1]
             return self.group.sizes.expected(max(unsaved, 0), draft.checkpoints[-WHOLE_CHECKPOINTS:])
         moved = min(self.limits.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
@@ -124,7 +129,7 @@ class StoreView:
         restoring = self.restore_seconds(draft) - (self.restore_seconds(older) if older else 0.0)
         prefilling = self.prefill_speed.seconds(covered, draft.entry.length)
         spared = (prefilling - restoring) * self.outlook.p_return(held.last_message_hash)
-        if self.limits.tiered:  # the prefill would hold up the running requests, just as the save does
+        if self.limits.owns_memory:  # the prefill would hold up the running requests, just as the save does
             spared *= (1 + self.state.busy_slots) * (TAIL_PREFILLS if older else 1)
         left, scarcity = self.store.allowance(self.backend, self.outlook.now)
         return draft if self.writes(draft) <= left and spared > self.save_seconds(draft) * scarcity else None

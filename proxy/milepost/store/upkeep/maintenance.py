@@ -116,7 +116,7 @@ class StoreMaintenance:
         await self.run_job(backend, Job.IDLE)
         later = ledger.job(backend.name, Job.IDLE, self._clock())
         is_stuck = bool(due.saves) and [save.slot for save in due.saves] == [save.slot for save in later.saves]
-        if (is_stuck or not self._store.limits.tiered) and backend.name in ledger.backends:
+        if (is_stuck or not self._store.limits.owns_memory) and backend.name in ledger.backends:
             self._saved_at[backend.name] = ledger.backends[backend.name].idle_since
 
     async def relieve(self, pressure: Pressure, backend: str | None = None) -> int:
@@ -218,7 +218,7 @@ class StoreMaintenance:
             return
         with suppress(FileNotFoundError):  # probing a backend reports that
             gauges = await asyncio.to_thread(read_gauges, folder)
-            if self._store.limits.tiered:  # they give their memory back, and go on by way of the disk
+            if self._store.limits.owns_memory:  # they give their memory back, and go on by way of the disk
                 gauges = replace(gauges, memory=None)
             self._store.in_ram = gauges.in_ram
             if gauges.pause != self._store.paused:

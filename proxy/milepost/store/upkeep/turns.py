@@ -79,9 +79,9 @@ class Turns:
         state, store = self.state.ledger.backends[self.backend.name], self.state.ledger.store
         if state.busy_slots >= (state.n_slots or 1) or not (urgent or self._is_quiet()):
             return None
-        # Beside the tiers a task empties no other slot, and a save of gigabytes has to wait for a pause of its own.
-        tiered = store is not None and store.limits.tiered
-        if urgent or not tiered:
+        # With no prompt cache a task empties no other slot, and a save of gigabytes has to wait for a pause of its own.
+        owns_memory = store is not None and store.limits.owns_memory
+        if urgent or not owns_memory:
             await self.save_slots()
         lengths = await driver.inspect()
         busy: Collection[int] = ()
@@ -100,7 +100,7 @@ class Turns:
             if entry is None and held[slot] > SHORTEST_GAIN:  # as from before Milepost started
                 unaccounted.add(slot)
         spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
-        is_harmless = tiered and spare is not None and held[spare] <= SHORTEST_GAIN
+        is_harmless = owns_memory and spare is not None and held[spare] <= SHORTEST_GAIN
         if not urgent and not is_harmless and (spare in unaccounted or store.has_unsaved(state)):
             self._refused_at = state.idle_since
             return None
