@@ -78,15 +78,6 @@ async def test_nothing_is_inherited_from_a_file_of_another_shape(folder):
     assert await folder.load(B, 333) == toy_file(ids(333), has_state=False)
 
 
-async def test_a_file_in_ram_is_left_uncut_only_on_request_and_where_that_is_as_quick(folder):
-    await folder.save(A, FIRST)
-    assert await folder.load(A, 598) == toy_file(ids(596), [100])
-    assert await folder.load(A, 598, longer=True) == FIRST
-    assert await folder.load(A, 200, longer=True) == toy_file(ids(100))
-    await folder.save(B, SECOND, replaces=A)
-    assert await folder.load(B, 700, longer=True) == toy_file(ids(600), [596])
-
-
 async def test_rows_are_written_at_once_and_states_when_they_are_due(folder):
     await folder.save(A, FIRST)
     await folder.wait(9)

@@ -15,11 +15,13 @@ from dataclasses import dataclass, field
 from math import inf
 
 import numpy as np
+from numpy.typing import NDArray
 
 from milepost.core.protocols import Keep
 from milepost.store.file_format import TOKEN_BYTES, Band, Layout, State, Summary
 from milepost.store.io.manifests import Manifest, StoredState
-from milepost.store.io.pieces import Bytes
+
+Bytes = NDArray[np.uint8]
 
 MAX_BLOCK_BYTES = 8 * 1024**2
 MAX_BLOCK_ROWS = 256  # a conversation's last block is written again as it grows
@@ -60,7 +62,7 @@ class KeptState:
     saved_at: float = 0.0  # when it was first saved
     file: RamFile | None = None
     start: int = 0  # in `file`
-    data: Bytes | None = None
+    data: memoryview | None = None
 
     def is_available(self, present: Container[str]) -> bool:
         return self.file is not None or self.data is not None or self.piece in present

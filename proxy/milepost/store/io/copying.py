@@ -14,19 +14,18 @@ import numpy as np
 
 from milepost.store.file_format import TOKEN_BYTES, Band, Blueprint
 from milepost.store.io import pieces
-from milepost.store.io.contents import Contents, KeptState, RamFile, Selection
-from milepost.store.io.pieces import Bytes
+from milepost.store.io.contents import Bytes, Contents, KeptState, RamFile, Selection
 
 
-def pack_block(file: RamFile, rows: range) -> Bytes:
-    return np.concatenate([share.reshape(-1) for share in _shares_in_file(file, rows)])
+def pack_block(file: RamFile, rows: range) -> memoryview:
+    return np.concatenate([share.reshape(-1) for share in _shares_in_file(file, rows)]).data
 
 
-def read_state(state: KeptState, disk: Path) -> Bytes:
+def read_state(state: KeptState, disk: Path) -> memoryview:
     if state.data is not None:
         return state.data
     if state.file:
-        return _mapped(state.file, ACCESS_READ)[state.start : state.start + state.size]
+        return _mapped(state.file, ACCESS_READ)[state.start : state.start + state.size].data
     return pieces.read(disk, state.piece, state.size)
 
 
@@ -56,7 +55,7 @@ def build_jobs(target: RamFile, contents: Contents, selection: Selection, disk: 
 
 
 def _copy_state(state: KeptState, disk: Path, target: RamFile, offset: int) -> None:
-    pieces.write_at(target.descriptor, read_state(state, disk).data, offset)
+    pieces.write_at(target.descriptor, read_state(state, disk), offset)
 
 
 def _copy_block(source: Contents, block: int, disk: Path, target: RamFile) -> None:
@@ -65,7 +64,7 @@ def _copy_block(source: Contents, block: int, disk: Path, target: RamFile) -> No
         shares = _shares_in_file(source.file, rows)
     else:
         data = pieces.read(disk, source.blocks[block], len(rows) * source.row_bytes)
-        shares = _shares_in_piece(data, source.bands, len(rows))
+        shares = _shares_in_piece(np.frombuffer(data, np.uint8), source.bands, len(rows))
     count = _row_count(target)
     stop = min(rows.stop, count)
     for band, share in zip(target.bands, shares, strict=True):

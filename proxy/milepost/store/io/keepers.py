@@ -4,7 +4,7 @@ The executor tells the engine to save and restore. A *keeper* does all that come
 """
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -41,6 +41,9 @@ class Keeper(Protocol):
     def deletes(self) -> bool:
         """Tell whether `unlink` works. If not, a dropped file stays until the engine overwrites it."""
 
+    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
+        """Make a save of so many bytes quicker, before the engine is held for it. It never raises."""
+
     def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
         """Get ready for a save, which the block makes and hands to `keep`."""
 
@@ -64,6 +67,9 @@ class WholeFiles:
     @property
     def deletes(self) -> bool:
         return self.folder is not None
+
+    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
+        """There is nothing to get ready."""
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
@@ -104,6 +110,9 @@ class TieredFiles:
     def __init__(self, tiers: "TieredFolder") -> None:
         self.tiers = tiers
         self._reported_bytes = 0  # of those written to disk, the ones that earlier saves have counted
+
+    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
+        await self.tiers.warm(size, should_stop)
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:

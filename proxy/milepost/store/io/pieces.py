@@ -10,13 +10,9 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from milepost.private_files import PRIVATE
-
-Bytes = NDArray[np.uint8]
 
 FOLDER = "pieces"
 DAMAGE = (errno.ENOENT, errno.EIO, None)  # None is a file that is cut short; other errors may pass
@@ -28,7 +24,7 @@ class DamagedPiece(OSError):
         self.piece = name
 
 
-def write(folder: Path, origin: bytes | memoryview, data: Bytes, present: Container[str]) -> str:
+def write(folder: Path, origin: bytes | memoryview, data: memoryview, present: Container[str]) -> str:
     """Write and sync a piece unless it is `present`, and return its name. `origin` is what led to it."""
     name = xxh3_64_hexdigest(origin) + _digest(data)
     if name in present:
@@ -37,7 +33,7 @@ def write(folder: Path, origin: bytes | memoryview, data: Bytes, present: Contai
     path.parent.mkdir(mode=0o700, exist_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
     try:
-        write_at(descriptor, data.data, 0)
+        write_at(descriptor, data, 0)
         os.fsync(descriptor)
         _drop_from_page_cache(descriptor)
     except OSError:
@@ -48,7 +44,7 @@ def write(folder: Path, origin: bytes | memoryview, data: Bytes, present: Contai
     return name
 
 
-def read(folder: Path, name: str, size: int) -> Bytes:
+def read(folder: Path, name: str, size: int) -> memoryview:
     try:
         with (folder / FOLDER / name).open("rb", buffering=0) as file:
             data = read_at(file.fileno(), size, 0)
@@ -79,11 +75,13 @@ def delete(folder: Path, names: Iterable[str]) -> None:
         (folder / FOLDER / name).unlink(missing_ok=True)
 
 
-def read_at(descriptor: int, size: int, offset: int) -> Bytes:
-    data = np.empty(size, np.uint8)
+def read_at(descriptor: int, size: int, offset: int) -> memoryview:
+    import numpy as np  # `milepost run` measures folders with this module before it starts the engine
+
+    data = np.empty(size, np.uint8).data  # a bytearray would be zeroed while the interpreter's lock is held
     done = 0
     while done < size:
-        count = os.preadv(descriptor, [data[done:].data], offset + done)
+        count = os.preadv(descriptor, [data[done:]], offset + done)
         if not count:
             raise OSError("a file is cut short")
         done += count
@@ -98,9 +96,9 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         offset += count
 
 
-def _digest(data: Bytes) -> str:
+def _digest(data: memoryview) -> str:
     hasher = xxh3_128()
-    hasher.update(data.data)  # unlike the one-shot functions, this releases the interpreter's lock in every version
+    hasher.update(data)  # unlike the one-shot functions, this releases the interpreter's lock in every version
     return hasher.hexdigest()
 
 

@@ -16,8 +16,6 @@ from milepost.store.io.pieces import DamagedPiece
 from milepost.store.io.ram import RamTier
 from milepost.store.io.threads import Threads
 
-MAX_SURPLUS = 2  # building a row costs about as much as restoring it, so a file up to twice as long is as quick
-
 
 class Builder:
     def __init__(self, file_format: FileFormat, ram: RamTier, disk: DiskTier, threads: Threads) -> None:
@@ -77,10 +75,3 @@ class Builder:
 
 def summary_of(layout: Layout) -> Summary:
     return Summary(len(layout.tokens) // TOKEN_BYTES, tuple(sorted(state.position for state in layout.checkpoints)))
-
-
-def serves_as_well(contents: Contents, selection: Selection) -> bool:
-    """Tell whether the file that is in RAM resumes where a cut one would, and is no slower than building that."""
-    if contents.file is None or contents.count > MAX_SURPLUS * selection.count:
-        return False
-    return selection.live is None or selection.count in (contents.file.summary.checkpoints or ())

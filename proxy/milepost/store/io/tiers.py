@@ -29,8 +29,9 @@ from milepost.store.io.manifests import OVERFLOW
 from milepost.store.io.ram import RamTier
 from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
-from milepost.store.io.staging import Builder, serves_as_well
+from milepost.store.io.staging import Builder
 from milepost.store.io.threads import PARALLEL_COPIES, Threads
+from milepost.store.io.warming import Warmer
 
 POLL_INTERVAL = 0.25
 
@@ -64,6 +65,7 @@ class TieredFolder:
         self._builder = Builder(file_format, self._ram, self._disk, self._threads)
         self._uses = count(1)
         self._room = Room(self._ram, self._files, ram_budget, self._flush, self._unlink)
+        self._warmer = Warmer(self._ram, self._room, self._threads)
         self._builds = 0
         self._writer: asyncio.Task[None] | None = None
 
@@ -81,6 +83,7 @@ class TieredFolder:
         if self._writer:
             self._writer.cancel()
             await asyncio.wait([self._writer])
+        await self._warmer.release()
         await self._threads.settle()
         self._files.clear()
         await self._ram.clear()
@@ -125,6 +128,10 @@ class TieredFolder:
         """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
         self._disk.budget = budget
 
+    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
+        """Touch the RAM that a save of this size will take. See `warming`."""
+        await self._warmer.warm(size, should_stop)
+
     async def make_room(self, name: str, size: int) -> None:
         """Make the empty private file that the engine is to write: in RAM, or failing that behind a link to disk."""
         if not FILE_NAME.fullmatch(name):
@@ -141,13 +148,12 @@ class TieredFolder:
 
     @asynccontextmanager
     async def stage(
-        self, name: str, tokens: int | None = None, *, longer: bool = False, size: int | None = None, digest: str = ""
+        self, name: str, tokens: int | None = None, *, size: int | None = None, digest: str = ""
     ) -> AsyncIterator[Staged]:
         """Provide a file for one restore: the whole conversation, or what serves a prompt that shares `tokens` of it.
 
         A sliding-window model's file may hold one token more than that, and one that is kept whole is never cut.
-        With `longer`, a file that is in RAM is not cut unless that saves time. `size` and `digest` are what is known of
-        a whole file that an earlier release left.
+        `size` and `digest` are what is known of a whole file that an earlier release left.
         """
         await self._threads.run(self._ram.keep_folder)
         with ExitStack() as pins:
@@ -157,7 +163,7 @@ class TieredFolder:
                 pins.enter_context(self._ram.pinned([file]))
                 await self._threads.finish(self._link_whole(name, file, size, digest))
             else:
-                file, built = await self._provide(self._use(name), tokens, longer, pins)
+                file, built = await self._provide(self._use(name), tokens, pins)
             yield Staged(file.name, file.summary.tokens, file.summary.checkpoints, built, file.size)
 
     def prefetch(self, name: str) -> None:
@@ -171,6 +177,7 @@ class TieredFolder:
 
     async def shrink(self, size: int) -> int:
         """Give back at least so many bytes of RAM, as far as no restore or save is using them. Return how many."""
+        await self._warmer.release()
         return await self._threads.finish(self._room.shrink(size))
 
     async def flush(self) -> None:
@@ -235,6 +242,7 @@ class TieredFolder:
         await self._threads.run(self._ram.keep_folder)
         async with self._disk.naming:
             await self._forget(name)
+        await self._warmer.release()
         async with self._room.lock:
             fits = await self._room.free_for(size)
             self._ram.reserved[name] = size if fits else 0
@@ -294,9 +302,7 @@ class TieredFolder:
         await self._disk.tidy()
         await self._ram.tidy()  # a write may have had a file pinned
 
-    async def _provide(
-        self, file: SavedFile, tokens: int | None, longer: bool, pins: ExitStack
-    ) -> tuple[RamFile, bool]:
+    async def _provide(self, file: SavedFile, tokens: int | None, pins: ExitStack) -> tuple[RamFile, bool]:
         """Return a pinned file that serves `tokens`, and whether it had to be built."""
         contents = file.contents
         selection = select(contents, tokens, self._present)
@@ -307,7 +313,7 @@ class TieredFolder:
         if contents.file is None and (is_whole or file.building):
             await asyncio.shield(self._start_whole_build(file))
             built = True
-        if contents.file and (is_whole or (longer and serves_as_well(contents, selection))):
+        if contents.file and is_whole:
             pins.enter_context(self._ram.pinned([contents.file]))
             pins.enter_context(file.restoring())
             contents.file.awaited = False
@@ -336,6 +342,7 @@ class TieredFolder:
         self._builds += 1
         try:
             target, blueprint = await self._builder.lay_out(contents, selection)
+            await self._warmer.release()
             async with self._room.lock:
                 target.overflow = not await self._room.free_for(target.size)
                 pins.enter_context(self._ram.pinned([target]))

@@ -9,12 +9,13 @@ import structlog
 from milepost.core.plan import Progress
 from milepost.core.protocols import SlotDriver, SlotFolder
 from milepost.core.request import Lease
+from milepost.core.slot_files import Capabilities
 from milepost.engines.weights import ModelFiles
 from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
 from milepost.store.io.executor import PlanExecutor
-from milepost.store.io.keepers import TieredFiles, WholeFiles
+from milepost.store.io.keepers import Keeper, TieredFiles, WholeFiles
 
 log = structlog.get_logger()
 
@@ -43,9 +44,8 @@ class Steering:
                     executor.other_requests = partial(self._other_requests, lease)
                     if store and (known := store.backends.get(name)):
                         executor.capabilities, executor.limits = known.capabilities, store.limits
-                        own = None if known.capabilities.other_folder else folder
                         sighting = self.sightings.get(name, Sighting())
-                        executor.keeper = self.tiered or WholeFiles(known.capabilities, own, sighting.folder or own)
+                        executor.keeper = self.keeper(name, folder)
                         executor.model_has_changed = sighting.files.have_changed if sighting.files else None
                     try:
                         await executor.run(plan, partial(self.state.holds, lease))
@@ -57,6 +57,15 @@ class Steering:
         if progress.emptied:
             self.state.record(CacheLost(name))
         return progress
+
+    def keeper(self, backend: str, folder: SlotFolder | None = None) -> Keeper:
+        """Return what keeps a backend's files. `folder` is the mounted one, if there is one."""
+        store = self.state.ledger.store
+        if store is None or backend not in store.backends:
+            return WholeFiles(Capabilities())
+        capabilities = store.backends[backend].capabilities
+        own = None if capabilities.other_folder else folder
+        return self.tiered or WholeFiles(capabilities, own, self.sightings.get(backend, Sighting()).folder or own)
 
     def _other_requests(self, lease: Lease) -> list[int | None]:
         running = self.state.ledger.backends[lease.candidate.backend].running.values()
