@@ -8,7 +8,7 @@ from milepost.admin.checkup import checkup
 from milepost.config import BackendSettings, Settings
 from rig.agents import say
 from rig.dialogues import dialogue, extended
-from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, rig
+from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from tests.support.admin import admin, findings, latest
 from tests.support.resuming import resumed_limit
 
@@ -64,6 +64,7 @@ async def test_draining_a_backend_that_shares_its_folder_loses_no_conversation(l
     (slots := tmp_path / "slots").mkdir()
     leaving, staying = [await llama(kind, "-np", 2, "--cache-ram", 0, "--slot-save-path", slots) for _ in range(2)]
     proxy = await milepost_process(leaving, staying, *STORE)
+    await probed(proxy, backends=2)  # or one that is still busy with that may be sent no conversation
     client, chats = Rig(staying, proxy, slots), [dialogue(500, 1500, 2, seed=seed) for seed in range(4)]
     for chat in chats:
         await client.send(chat)

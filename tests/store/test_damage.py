@@ -6,8 +6,8 @@ import pytest
 
 from milepost.core.plan import Progress
 from milepost.core.request import Usage
-from milepost.fleet import store_syncing
 from milepost.state.changes import PlanEnded
+from milepost.store.upkeep import syncing
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT
 from rig.router import Conversation, LlamaRouter
@@ -42,7 +42,7 @@ async def test_another_host_s_file_outlasts_its_engine_only_if_the_host_had_time
     llama, tmp_path, monkeypatch, synced, milepost_runs_on
 ):
     hide_process(monkeypatch, vocabulary=128)
-    monkeypatch.setattr(store_syncing, "SYNC_SECONDS", 0 if synced else 1e6)
+    monkeypatch.setattr(syncing, "SYNC_SECONDS", 0 if synced else 1e6)
     engine = await llama("attention", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
 
     async def is_restored_after_the_crash(client):
@@ -85,7 +85,7 @@ async def test_a_file_whose_restore_kills_the_engine_does_so_once_and_its_reques
     llama, tmp_path, monkeypatch
 ):
     hide_process(monkeypatch, vocabulary=128)
-    monkeypatch.setattr(store_syncing, "SYNC_SECONDS", 0)
+    monkeypatch.setattr(syncing, "SYNC_SECONDS", 0)
     engine = await llama("attention", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
     async with store_before(engine, folder=tmp_path, mounted=False, backend_wait=60) as client:
         await on_record(client.proxy, "answers")

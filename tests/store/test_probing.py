@@ -7,7 +7,7 @@ import pytest
 from milepost.engines.llamacpp import probe
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.engines.weights import has_kind
-from milepost.fleet import store_turns
+from milepost.store.upkeep import turns
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT, Rig
 from rig.paced import Pace
@@ -37,7 +37,7 @@ def steps(monkeypatch):
         return await complete(driver, slot, ids, **options)
 
     monkeypatch.setattr(LlamaDriver, "complete", noted)
-    monkeypatch.setattr(store_turns, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(turns, "IDLE_SECONDS", 0)
     return seen
 
 
@@ -126,7 +126,7 @@ async def test_one_backend_s_probe_holds_up_neither_another_s_nor_its_requests(l
 async def test_a_first_reply_before_any_probe_is_saved_and_only_its_next_turn_waits_for_one(
     llama, tmp_path, steps, monkeypatch, kind
 ):
-    monkeypatch.setattr(store_turns.Turns, "_is_quiet", lambda _: False)
+    monkeypatch.setattr(turns.Turns, "_is_quiet", lambda _: False)
     engine = await llama(kind, *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
     async with store_before(engine, folder=tmp_path) as client:
         await client.send(CHAT)

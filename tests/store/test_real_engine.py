@@ -120,7 +120,7 @@ async def test_a_conversation_resumes_on_another_backend_of_the_same_folder(llam
     await probed(proxy, backends=2)
     await eventually(lambda: "shares saved" in proxy.log() or len([*tmp_path.glob("*marker*")]) == 1)
     served = await Rig(engines[0], proxy, tmp_path).send(CHAT)
-    first, second = engines if served.read else engines[::-1]
+    first, second = engines if served.read >= served.prompt else engines[::-1]  # a probe may have read a few
     async with aiohttp.request("POST", f"{proxy.url}/admin/backends/{first.name}/drain", raise_for_status=True):
         assert 0 < (await Rig(second, proxy, tmp_path).send(extended(CHAT, 100))).read < resumed_limit(100)
 

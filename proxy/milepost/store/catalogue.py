@@ -118,13 +118,13 @@ class Catalogue:
     def hand_over(self, old: str, new: CompatGroup) -> None:
         """Give a group's files, under their present names, to another or to itself once that has been measured.
 
-        A file that was saved before anyone knew where files resume is described as it has turned out to be.
+        Those that are still being written go too. Left behind, they would be in a group that no engine can ever join.
         """
         for file in [file for file in self.files.values() if file.group == old]:
-            entry = file.entry
-            if new.resumes != "checkpoints":
-                entry = replace(entry, checkpoints=(), checkpoints_made=0)
-            self.put(replace(file, group=new.id, entry=entry, trimmable=new.resumes == "anywhere"))
+            self.put(_moved(file, new))
+        for ticket, plan in self.plans.items():
+            if plan.group == old:
+                self.plans[ticket] = _saving_to(plan, new)
         for tombstone in [tombstone for tombstone in self.tombstones.values() if tombstone.group == old]:
             if tombstone.name != marker_name(old):
                 self.tombstones[tombstone.name] = replace(tombstone, group=new.id)
@@ -205,6 +205,22 @@ class Catalogue:
         size, digest = (thinned or written).size, progress.hashes.get(file.name, "")
         synced = file.synced or bool(digest)
         self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=synced))
+
+
+def _moved(file: SlotFile, group: CompatGroup) -> SlotFile:
+    """Describe a file as one of a measured group. It may have been saved before anyone knew where files resume."""
+    entry = file.entry
+    if group.resumes != "checkpoints":
+        entry = replace(entry, checkpoints=(), checkpoints_made=0)
+    return replace(file, group=group.id, entry=entry, trimmable=group.resumes == "anywhere")
+
+
+def _saving_to(plan: Plan, group: CompatGroup) -> Plan:
+    steps = list(plan.steps)
+    for index, step in enumerate(steps):
+        if isinstance(step, Save):
+            steps[index] = replace(step, file=_moved(step.file, group))
+    return replace(plan, steps=tuple(steps), group=group.id)
 
 
 def _as_long_as(entry: Entry, tokens: int) -> Entry:

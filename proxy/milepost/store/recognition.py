@@ -10,6 +10,7 @@ from dataclasses import replace
 from milepost.core.file_sizes import FileSizes
 from milepost.core.prompt import Prompt
 from milepost.core.slot_files import Capabilities, CompatGroup, Weights, group_id
+from milepost.store.backend import StoreBackend
 from milepost.store.catalogue import Catalogue
 
 MAX_FINGERPRINTS = 32  # on record for a group
@@ -56,6 +57,14 @@ def same_shape(own: CompatGroup, catalogue: Catalogue) -> list[CompatGroup]:
     with_files = {file.group for file in catalogue.files.values()}
     others = [group for group in catalogue.groups.values() if group.id != own.id and group.marker_bytes]
     return [group for group in others if group.id in with_files and group.weights.shape == own.weights.shape]
+
+
+def may_have_heir(own: CompatGroup, catalogue: Catalogue, backends: Iterable[StoreBackend]) -> bool:
+    """Tell whether a group has files, and an engine of another group could yet prove able to restore them."""
+    in_use = {backend.capabilities.group for backend in backends}
+    others = [group for group in catalogue.groups.values() if group.id != own.id and group.id in in_use]
+    has_files = any(file.group == own.id for file in catalogue.files.values())
+    return has_files and any(group.weights.shape == own.weights.shape for group in others)
 
 
 def best_gain(catalogue: Catalogue, prospects: Iterable[tuple[str, int]], prompt: Prompt) -> tuple[int, int]:

@@ -10,6 +10,7 @@
 
 All but the first run in idle time, a short step at a time. The groups whose files a stage would bring are the backend's
 *prospects*. A request waits for a stage only if one of those files spares it more tokens than the stage takes.
+A drained backend goes on only while that could let another restore its files.
 """
 
 import asyncio
@@ -33,6 +34,7 @@ from milepost.store import recognition
 from milepost.store.changes import FilesProbed
 from milepost.store.io.folder import MountedFolder
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.leaving import is_handing_over
 from milepost.store.upkeep.probe import (
     founder_of,
     has_whole_marker,
@@ -266,6 +268,8 @@ class Prober:
             return next((stage for stage in stages if stage.brings), None)
         if has_failed or "measure" in too_slow:
             return None
+        if self.backend.draining and not is_handing_over(self._store, self.backend):
+            return None
         return next((stage for stage in stages if stage.name not in too_slow), None)
 
     def _stages(self, own: CompatGroup) -> list[Stage]:
@@ -278,7 +282,7 @@ class Prober:
         alike = [group for group in recognition.same_shape(own, catalogue) if group.id not in ruled_out]
         stages = []
         if own.resumes is None:
-            brings = [own, *self._same_setup(own)]
+            brings = [own, *recognition.sharing(own.fingerprints, own, untried)]
             stages.append(Stage("measure", partial(self._measure, probe), probe.tokens_to_measure(), brings))
         same = [group for group in recognition.sharing(own.fingerprints, own, untried) if group.marker_bytes]
         stages += [Stage("join", partial(self._join, probe, group), 0, [group]) for group in same]
