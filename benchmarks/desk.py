@@ -2,6 +2,7 @@
 
     python -m benchmarks.desk --seeds 1 2 3
     python -m benchmarks.desk team-131072 --arms run earlier --source ../earlier-release
+    python -m benchmarks.desk solo --model thin-27b --scale 0.25 --prefill 1090
 
     solo          one agent
     delegate      one agent, with side requests and sub-agents between its turns
@@ -10,11 +11,12 @@
 
 A request's excess is its time to the first token, less the prefill of the tokens that are new. Times are over the
 requests that succeeded. Bytes written, and memory, cover the untimed start and the stop too. A run takes minutes, and
-up to 16 GB of memory.
+up to 16 GB of memory. With --results, a long series can be interrupted and taken up again.
 """
 
 import argparse
 import asyncio
+import json
 import shlex
 import shutil
 import sys
@@ -26,6 +28,8 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean, median_high
+
+from xxhash import xxh3_64_hexdigest
 
 from benchmarks.report import Row, grouped, print_json, print_table
 from rig.desk import SCENES, Desk, Request, Scene
@@ -69,6 +73,11 @@ class Run:
     @property
     def label(self) -> str:
         return f"{self.scene_name}-{self.arm}-{self.seed}"
+
+    @property
+    def key(self) -> str:
+        """Tell this run from any other that could give other figures."""
+        return xxh3_64_hexdigest(repr(replace(self, setup=replace(self.setup, source=None))).encode())
 
 
 def print_request(run: Run, request: Request) -> None:
@@ -115,6 +124,7 @@ async def play(run: Run, arm: Arm, verbose: bool) -> Row:
         async with arm.running():
             await desk.resume()
     return {
+        "key": run.key,
         "scene": run.scene_name,
         "arm": run.arm,
         "seed": run.seed,
@@ -194,7 +204,7 @@ def planned_runs(options: argparse.Namespace) -> list[Run]:
     changes = {name: value for name in (*LENGTHS, "pause") if (value := getattr(options, name)) is not None}
     runs = []
     for name, seed, arm in product(options.scenes, options.seeds, options.arms):
-        scene = replace(SCENES[name], **changes)
+        scene = replace(SCENES[name].scaled(options.scale), **changes)
         is_team_that_fits = scene.agents > 1 and scene.agents * scene.tokens < scene.context
         if arm != "no-idle-slots" or is_team_that_fits:
             runs.append(Run(name, scene, arm, seed, setup))
@@ -218,14 +228,16 @@ def parse_options() -> argparse.Namespace:
     add("--model", choices=KINDS, default=Setup.model, metavar="KIND", help="thin-35b (default), thin-27b or thin-8b")
     add("--prefill", type=float, default=Pace.prefill, help="tokens a second, at the start of a prompt")
     add("--step-ms", type=float, default=Pace.step_ms, help="for each token of output")
+    add("--scale", type=float, default=1.0, help="multiplies every length, so that a larger cache fits in memory")
     for name, meaning in LENGTHS.items():
         add(f"--{name.replace('_', '-')}", type=int, help=meaning)
     add("--pause", type=float, help="the median of the seconds between a reply and the next turn")
     add("--engine-flags", type=shlex.split, default=[], metavar="WORDS", help="as in --engine-flags='-np 2'")
     add("--milepost-flags", type=shlex.split, default=[], metavar="WORDS")
-    add("--jobs", type=int, default=1, help="runs at once, for exploring: they share cores, disk and RAM file system")
+    add("--jobs", type=int, default=1, help="runs at once, if memory allows: they share the cores and the disk")
     add("--verbose", action="store_true", help="print a line for each request, on standard error")
     add("--folder", type=Path, metavar="DIR", help="where the stores go; it must be on a disk")
+    add("--results", type=Path, metavar="FILE", help="add each run to this file, and leave out those that it has")
     add("--logs", type=Path, metavar="DIR", help="keep the servers' logs here")
     options = parser.parse_args()
     if unknown := set(options.scenes) - set(SCENES):
@@ -239,17 +251,31 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def earlier_results(path: Path | None) -> dict[str, Row]:
+    if path is None or not path.exists():
+        return {}
+    rows = map(json.loads, path.read_text().splitlines())
+    return {row["key"]: row for row in rows}
+
+
 def main() -> None:
     options = parse_options()
     model_path(options.model)  # made once, before the workers need it
+    runs = planned_runs(options)
+    results = earlier_results(options.results)
     pool = ProcessPoolExecutor(options.jobs)
     try:
-        futures = [pool.submit(measure, run, options) for run in planned_runs(options)]
+        futures = [pool.submit(measure, run, options) for run in runs if run.key not in results]
         for future in as_completed(futures):
-            print_json(future.result())
+            row = future.result()
+            results[row["key"]] = row
+            print_json(row)
+            if options.results:
+                with options.results.open("a") as file:
+                    print(json.dumps(row), file=file)
     finally:
         pool.shutdown(cancel_futures=True)
-    print_table(table([future.result() for future in futures]), COLUMNS)
+    print_table(table([results[run.key] for run in runs]), COLUMNS)
 
 
 if __name__ == "__main__":

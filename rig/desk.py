@@ -2,7 +2,7 @@
 
 Each conversation first grows to its length, untimed. A test plays a small version of a scene:
 
-    scene = replace(SCENES["delegate"], tokens=3000, system_tokens=600, turns=4, pause=0.1)
+    scene = replace(SCENES["delegate"].scaled(0.05), turns=4, pause=0.1)
     desk = Desk(server.url, scene, seed=1)
     await desk.play()
 """
@@ -12,7 +12,7 @@ import json
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import aiohttp
@@ -21,7 +21,7 @@ from rig.agents import Message, Tally, say
 from rig.paced import Pace
 
 HALF_SPEED_DEPTH = 100_000  # as in paced.c
-GROWING_TURNS = 12
+MIN_GROWING_TURNS = 2
 REPLY_TOKENS = 100
 REQUEST_TIMEOUT = 1800
 
@@ -39,7 +39,20 @@ class Scene:
     system_tokens: int = 14_000
     sub_agent_tokens: int = 6_000  # of a sub-agent's system prompt
     turn_tokens: int = 1_400  # the mean of a new message
+    growing_turns: int = 12  # in which a conversation reaches `tokens`
     pause: float = 3.0  # the median of the seconds between a reply and the next turn
+
+    def scaled(self, factor: float) -> "Scene":
+        """Return the scene with shorter conversations, and a context that holds the same share of them."""
+        return replace(
+            self,
+            tokens=round(self.tokens * factor),
+            context=round(self.context * factor),
+            system_tokens=round(self.system_tokens * factor),
+            sub_agent_tokens=round(self.sub_agent_tokens * factor),
+            turn_tokens=round(self.turn_tokens * factor),
+            growing_turns=max(round(self.growing_turns * factor), MIN_GROWING_TURNS),
+        )
 
 
 SCENES = {
@@ -146,8 +159,9 @@ class Desk:
         await self._ask("turn", history)
 
     async def _grow(self, history: list[Message], rng: random.Random) -> None:
-        step = (self._scene.tokens - self._scene.system_tokens) // GROWING_TURNS
-        for _ in range(GROWING_TURNS):
+        scene = self._scene
+        step = (scene.tokens - scene.system_tokens) // scene.growing_turns
+        for _ in range(scene.growing_turns):
             history.append(say("user", step, rng))
             await self._ask("growing", history, max_tokens=2)
 

@@ -21,12 +21,17 @@ ARMS = {
     "direct": "the engine alone",
     "no-idle-slots": "the engine alone, with --no-cache-idle-slots",
     "run": "milepost run",
+    "run-no-ram": "milepost run, with a container's 64 MB of /dev/shm",
     "serve": "milepost serve --steer store --checkpoint-dir",
     "earlier": "milepost run, from another source tree",
 }
 STOP_TIMEOUT = 300
-SAMPLE_SECONDS = 0.1
-BLOCK_BYTES = 512  # the unit of `ru_oublock`
+SAMPLE_SECONDS = 0.25
+BLOCK_BYTES = 512  # the unit of `ru_oublock` and `st_blocks`
+SHARED_MEMORY = Path("/dev/shm")
+# The mount is in a namespace of the command's own, so nothing else sees it.
+WITHOUT_RAM = ("unshare", "--map-root-user", "--mount", "sh", "-c")
+SMALL_MOUNT = f'mount -t tmpfs -o size=64m none {SHARED_MEMORY} && unset XDG_RUNTIME_DIR && exec "$0" "$@"'
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Arm:
     async def running(self) -> AsyncIterator[None]:
         """Start the servers, and afterwards interrupt them and time how long they take to stop."""
         async with AsyncExitStack() as stack:
-            gauge = asyncio.create_task(self._watch_memory(psutil.virtual_memory().shared))
+            gauge = asyncio.create_task(self._watch_memory())
             stack.callback(gauge.cancel)
             for server in self.servers:
                 await stack.enter_async_context(server)
@@ -84,12 +89,9 @@ class Arm:
             await asyncio.to_thread(server.process.wait, STOP_TIMEOUT)
         self.stop_seconds.append(time.perf_counter() - started)
 
-    async def _watch_memory(self, shared_before: int) -> None:
-        """Sample the processes' private memory, plus the growth of all RAM file systems on the machine."""
+    async def _watch_memory(self) -> None:
         while True:
-            in_files = max(psutil.virtual_memory().shared - shared_before, 0)
-            in_processes = sum(_private_memory(server) for server in self.servers)
-            self.peak_memory = max(self.peak_memory, in_files + in_processes)
+            self.peak_memory = max(self.peak_memory, sum(map(_memory, self.servers)))
             await asyncio.sleep(SAMPLE_SECONDS)
 
 
@@ -101,16 +103,21 @@ def written_by_children() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * BLOCK_BYTES
 
 
-def _private_memory(server: Server) -> int:
-    """Return the resident bytes of a server and its descendants, less mapped files, which would count twice."""
+def _memory(server: Server) -> int:
+    """Return the private memory of a server and its descendants, and the size of their slot files in RAM."""
     if server.process is None:
         return 0
     size = 0
+    folders = set()
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(server.process.pid)
         for process in (parent, *parent.children(recursive=True)):
             memory = process.memory_info()
-            size += memory.rss - memory.shared
+            size += memory.rss - memory.shared  # mapped files would count twice
+            folders |= {Path(word) for word in process.cmdline() if word.startswith(f"{SHARED_MEMORY}/")}
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            size += sum(path.lstat().st_blocks * BLOCK_BYTES for path in folder.iterdir())
     return size
 
 
@@ -131,6 +138,10 @@ def _servers(arm: str, setup: Setup, context: int, folder: Path) -> list[Server]
             return [engine("--no-cache-idle-slots")]
         case "run":
             return [run()]
+        case "run-no-ram":
+            server = run()
+            server.command = [*WITHOUT_RAM, SMALL_MOUNT, *server.command]
+            return [server]
         case "earlier" if setup.source:
             return [run(PYTHONPATH=f"{setup.source / 'proxy'}{os.pathsep}{setup.source / 'tokenizers'}")]
         case "serve":
