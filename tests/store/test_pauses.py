@@ -4,15 +4,15 @@ import time
 
 import pytest
 
-from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job
+from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job, next_save_bytes
 from tests.state.scenes import serve, turn
 from tests.store.test_store import GIB, HYBRID_9B, add, fleet
 
 FAST, SLOW = 3e9, 2e8  # bytes a second
 
 
-async def long_conversation(speed):
-    state = add(fleet(budget=64 * GIB, owns_memory=True), "slots", sizes=HYBRID_9B, rate=1000)
+async def long_conversation(speed, owns_memory=True):
+    state = add(fleet(budget=64 * GIB, owns_memory=owns_memory), "slots", sizes=HYBRID_9B, rate=4000)
     if speed:
         for _ in range(5):
             state.ledger.store.backends["slots"].measure_save(GIB, GIB / speed, time.time())
@@ -20,20 +20,55 @@ async def long_conversation(speed):
     return state
 
 
+async def saved_but_for(new_turns):
+    state = await long_conversation(FAST)
+    await serve(state, turn("b"), "slots")
+    await serve(state, turn("a", 400 + new_turns, 100), "slots")
+    return state
+
+
 def saves(state, job, pause):
     return bool(state.ledger.job("slots", job, time.time() + pause).saves)
 
 
-@pytest.mark.parametrize(("speed", "in_a_short_pause"), [(FAST, True), (SLOW, False), (None, False)])
-async def test_only_a_save_that_is_known_to_be_brief_starts_in_a_short_pause(speed, in_a_short_pause):
-    state = await long_conversation(speed)
+@pytest.mark.parametrize(
+    ("speed", "in_ram", "in_a_short_pause"),
+    [
+        (FAST, True, True),
+        (SLOW, True, False),
+        (None, True, True),
+        (FAST, False, True),
+        (SLOW, False, False),
+        (None, False, False),
+    ],
+)
+async def test_only_a_save_that_will_be_brief_starts_in_a_short_pause(speed, in_ram, in_a_short_pause):
+    state = await long_conversation(speed, owns_memory=in_ram)
     assert saves(state, Job.IDLE, pause=3) == in_a_short_pause
     assert saves(state, Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
 
 
-@pytest.mark.parametrize("job", [Job.IDLE, Job.LEAVING])
-async def test_a_long_conversation_is_brought_up_to_date_however_little_is_new(job):
+async def test_a_pause_brings_a_long_conversation_up_to_date_however_little_is_new():
+    assert saves(await saved_but_for(1), Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
+
+
+@pytest.mark.parametrize(("new_turns", "is_saved"), [(1, False), (100, True)])
+async def test_a_stop_waits_for_a_save_only_if_prefilling_the_new_turns_would_take_longer(new_turns, is_saved):
+    assert saves(await saved_but_for(new_turns), Job.LEAVING, pause=0) == is_saved
+
+
+async def test_one_save_does_not_start_the_pause_anew_for_the_next():
+    state = await long_conversation(SLOW)
+    backend = state.ledger.backends["slots"]
+    backend.idle_since = time.time() + MAX_UNSAVED_SECONDS  # as when a job ends then
+    assert saves(state, Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
+
+
+async def test_memory_is_reserved_only_for_a_conversation_that_is_not_saved():
     state = await long_conversation(FAST)
-    await serve(state, turn("b"), "slots")
-    await serve(state, turn("a", 401, 100), "slots")
-    assert saves(state, job, pause=MAX_UNSAVED_SECONDS + 1)
+    ledger = state.ledger
+    (save,) = ledger.job("slots", Job.LEAVING, time.time()).saves
+    assert next_save_bytes(ledger.store, ledger.backends["slots"]) >= save.file.tokens * HYBRID_9B.per_token
+
+    empty = add(fleet(owns_memory=True), "slots", sizes=HYBRID_9B).ledger
+    assert next_save_bytes(empty.store, empty.backends["slots"]) == 0

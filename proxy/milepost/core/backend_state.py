@@ -58,6 +58,7 @@ class BackendState:
     prefill_until: float = 0.0  # an engine prefills one prompt after another
     preparing: int | None = None  # the ticket of a plan in progress; no other request may start beside its steps
     idle_since: float | None = None  # when its last request or job ended
+    served_at: float | None = None  # when its last request ended
     # Each replica probes for itself, so these are never shared.
     load: Load = Load()
     others: int = 0  # of that load, the requests that did not come through Milepost
@@ -88,6 +89,12 @@ class BackendState:
         """Give the seconds for which it has had nothing to do."""
         return 0.0 if self.running or self.idle_since is None else now - self.idle_since
 
+    def since_last_request(self, now: float) -> float:
+        """Return the seconds for which it has had no request. Unlike `pause`, this goes on through the store's jobs."""
+        if self.running or self.served_at is None:
+            return self.pause(now)
+        return now - self.served_at
+
     def start(self, lease: Lease) -> None:
         cost = lease.candidate.cost
         lease.prefill_end = max(self.prefill_until, lease.started) + cost.prefill + cost.files
@@ -100,6 +107,8 @@ class BackendState:
     def end(self, ticket: int, usage: Usage, now: float) -> None:
         lease = self.running.pop(ticket)
         self.idle_since = now
+        if lease.request:
+            self.served_at = now
         if self.preparing == ticket:
             self.preparing = None
         if lease.request:

@@ -1,17 +1,25 @@
-"""Plan what the store does with no request to serve: saving in a pause, saving before a stop, and deleting."""
+"""Plan what the store does with no request to serve: saving in a pause, saving before a stop, and deleting.
 
+A save holds the engine, so a request that arrives meanwhile waits for it. In a pause, a save therefore starts only
+when the pause is likely to outlast it, or when it is brief and a crash would lose too much.
+"""
+
+from collections.abc import Iterable
 from enum import Enum, auto
 
+from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
 from milepost.core.plan import Erase, Plan
+from milepost.core.protocols import has_slots
+from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
+from milepost.store.store import CheckpointStore
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
-IDLE_SHARE = 0.25  # of a session that is unsaved; saving at each such step writes five times its final size
-
+MAX_UNSAVED_SHARE = 0.25  # of a conversation; a whole file at each such step adds up to five times its final size
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
-BRIEF_SAVE_SECONDS = 1.5  # as measured; a longer save must not risk holding up the next turn
-UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is a hopeful one
+BRIEF_SAVE_SECONDS = 1.5  # a longer save must not risk holding up the next turn
+UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is that of RAM, and a disk may be slower
 PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
 QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
 
@@ -25,41 +33,105 @@ class Job(Enum):
 
 
 def plan_job(view: StoreView, job: Job) -> Plan:
-    if view.limits.owns_memory and job is Job.IDLE:
-        return _plan_pause(view)
-    idle = view.mirror.idle()
-    drafts = []
-    for slot, held in idle if job is not Job.PURGE else ():
-        due = held and (job is Job.LEAVING or _unsaved(view, held) > IDLE_SHARE * held.length)
-        if held and due and (draft := view.worth_saving(held, as_a_whole=view.splits)):
-            drafts.append((slot, draft))
-    spare_slot = None
-    if idle and job is Job.PURGE:
-        spare_slot, _ = min(idle, key=lambda each: (_unsaved(view, each[1]), each[1].length if each[1] else 0))
-    return plan_files(view, drafts, spare_slot)
+    match job:
+        case Job.IDLE:
+            return _plan_pause(view)
+        case Job.LEAVING:
+            return _plan_leaving(view)
+        case Job.PURGE:
+            return plan_files(view, [], _cheapest_slot(view))
+
+
+def next_save_bytes(store: CheckpointStore, state: BackendState) -> int:
+    """Return the size of the largest file that a slot would be saved as, now or when its request ends."""
+    known = store.backends.get(state.name)
+    if known is None or not has_slots(state.mirror):
+        return 0
+    group = store.catalogue.groups.get(known.capabilities.group or "")
+    if group is None:
+        return 0
+    held = [entry for _, entry in state.mirror.idle() if entry]
+    lengths = [entry.length for entry in held if store.catalogue.unsaved(group.id, entry) > SHORTEST_GAIN]
+    lengths += [lease.request.prompt.tokens for lease in state.running.values() if lease.request]
+    if not lengths:
+        return 0
+    return group.sizes.at_most(max(lengths), known.capabilities.max_checkpoints)
 
 
 def _plan_pause(view: StoreView) -> Plan:
-    """Plan one step for an idle engine with tiers, so that a request which arrives waits for one save at most."""
-    now, held_in = view.outlook.now, {slot: held for slot, held in view.mirror.idle() if held}
-    for slot, held in held_in.items():
-        if (draft := view.worth_saving(held, as_a_whole=True)) is None:
+    """Plan one step for an idle engine, so that a request which arrives waits for one save at most."""
+    for slot, held in _held(view).items():
+        draft = view.worth_saving(held, as_a_whole=view.splits)
+        if draft is None or not _is_due(view, held, draft):
             continue
-        last_saved = max((file.saved_at for file in view.catalogue.chain(draft.group, held.prompt)), default=0.0)
-        is_measured = bool(view.backend.saving.value)
-        seconds = view.save_seconds(draft) * (1 if is_measured else UNMEASURED_MARGIN)
-        is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
-        is_brief = is_measured and seconds <= BRIEF_SAVE_SECONDS
-        is_long_pause = view.state.pause(now) >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
-        if is_long_pause or (is_overdue and is_brief):
-            return plan_files(view, [(slot, draft)], None)
-    if view.mirror.capacity.pooled:  # attention spans the whole pool, so an idle conversation slows the others
-        latest = max((held.used for held in held_in.values()), default=now)
-        for slot, held in held_in.items():
-            if latest - held.used >= QUIET_SECONDS and _unsaved(view, held) <= SHORTEST_GAIN:
-                return Plan((Erase(slot),))
+        plan = plan_files(view, [(slot, draft)], None)
+        if plan.saves:
+            return plan
+    if view.limits.owns_memory and (quiet := _quiet_slot(view)) is not None:
+        return Plan((Erase(quiet),))
     return plan_files(view, [], None)
 
 
-def _unsaved(view: StoreView, held: Entry | None) -> int:
-    return view.catalogue.unsaved(view.group.id, held) if held else 0
+def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
+    """Tell whether to save a conversation in the present pause."""
+    now = view.outlook.now
+    pause = view.state.since_last_request(now)
+    saves_to_ram = view.limits.owns_memory
+
+    is_mostly_saved = _unsaved(view, held) <= MAX_UNSAVED_SHARE * held.length
+    if is_mostly_saved and not saves_to_ram:  # the engine would write all of it to a disk again
+        return view.splits and pause >= MAX_UNSAVED_SECONDS
+
+    seconds = view.save_seconds(draft)
+    if not view.backend.saving.value and not saves_to_ram:
+        seconds *= UNMEASURED_MARGIN
+    if pause >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS):
+        return True
+
+    earlier_files = view.catalogue.chain(draft.group, held.prompt)
+    last_saved = max((file.saved_at for file in earlier_files), default=0.0)
+    is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
+    return is_overdue and seconds <= BRIEF_SAVE_SECONDS
+
+
+def _quiet_slot(view: StoreView) -> int | None:
+    """Find a saved conversation that has gone quiet. Attention spans a shared pool, so it slows the others there."""
+    if not view.mirror.capacity.pooled:
+        return None
+    held_in = _held(view)
+    latest = max((held.used for held in held_in.values()), default=0.0)
+    for slot, held in held_in.items():
+        if latest - held.used >= QUIET_SECONDS and _unsaved(view, held) <= SHORTEST_GAIN:
+            return slot
+    return None
+
+
+def _plan_leaving(view: StoreView) -> Plan:
+    """Plan to save every slot whose unsaved turns would take longer to prefill again than to save.
+
+    Someone waits for this, and may run out of patience, so the latest conversation goes first.
+    """
+    latest_first = sorted(_held(view).items(), key=lambda item: item[1].used, reverse=True)
+    return plan_files(view, list(_drafts(view, latest_first)), None)
+
+
+def _drafts(view: StoreView, slots: Iterable[tuple[int, Entry]]) -> Iterable[tuple[int, SlotFile]]:
+    for slot, held in slots:
+        if draft := view.worth_saving(held):
+            yield slot, draft
+
+
+def _cheapest_slot(view: StoreView) -> int | None:
+    """Choose the idle slot whose contents cost least to lose."""
+    losses = {slot: (0, 0) for slot, _ in view.mirror.idle()}
+    losses |= {slot: (_unsaved(view, held), held.length) for slot, held in _held(view).items()}
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def _held(view: StoreView) -> dict[int, Entry]:
+    """Return what each idle slot holds, leaving out the empty ones."""
+    return {slot: held for slot, held in view.mirror.idle() if held}
+
+
+def _unsaved(view: StoreView, held: Entry) -> int:
+    return view.catalogue.unsaved(view.group.id, held)

@@ -10,6 +10,7 @@ from functools import partial
 import structlog
 
 from milepost.config import Settings
+from milepost.core.plan import Inspect, Plan
 from milepost.core.protocols import StepFailed
 from milepost.core.request import Usage
 from milepost.core.retention import Pressure
@@ -54,7 +55,7 @@ class StoreMaintenance:
         self._folder_of = partial(mounted_folder, settings, executor=executor)
         self._clock = clock
         self._wake = asyncio.Event()
-        self._saved_at: dict[str, float | None] = {}  # each backend's `idle_since`, as of its last idle job
+        self._failed_pause: dict[str, float | None] = {}  # each backend's `idle_since` when an idle job last failed
         self._queue = queue
         self._executor = executor
         self._syncs = SyncWatch(fleet, state, clock)
@@ -97,27 +98,29 @@ class StoreMaintenance:
         while True:
             with self._survive():
                 await self._watch_folder()
-                self._saved_at = {each.name: self._saved_at.get(each.name) for each in self._steered()}
-                for backend in self._steered():
-                    state = self._state.ledger.backends[backend.name]
+                backends = self._steered()
+                self._failed_pause = {backend.name: self._failed_pause.get(backend.name) for backend in backends}
+                for backend in backends:
                     if backend.draining:  # requests that were running at the override have ended since
-                        await self.run_job(backend, Job.LEAVING)
-                    elif (
-                        state.pause(self._clock()) >= IDLE_SECONDS
-                        and self._saved_at.get(backend.name) != state.idle_since
-                    ):
+                        await self.save_slots(backend)
+                    else:
                         await self._use_pause(backend)
             await asyncio.sleep(TICK)
 
     async def _use_pause(self, backend: Backend) -> None:
-        """Run the idle job once in a pause. With the tiers it is one step at a time, for as long as that gets on."""
+        """Take the next step of the idle job. One that achieves nothing is not tried again in the same pause."""
         ledger = self._state.ledger
+        state = ledger.backends.get(backend.name)
+        if state is None or state.pause(self._clock()) < IDLE_SECONDS:
+            return
+        if self._failed_pause[backend.name] == state.idle_since:
+            return
         due = ledger.job(backend.name, Job.IDLE, self._clock())
-        await self.run_job(backend, Job.IDLE)
-        later = ledger.job(backend.name, Job.IDLE, self._clock())
-        is_stuck = bool(due.saves) and [save.slot for save in due.saves] == [save.slot for save in later.saves]
-        if (is_stuck or not self._store.limits.owns_memory) and backend.name in ledger.backends:
-            self._saved_at[backend.name] = ledger.backends[backend.name].idle_since
+        if not due.steps or not await self._try_plan(backend, due):
+            return
+        next_due = ledger.job(backend.name, Job.IDLE, self._clock())
+        if _outline(next_due) == _outline(due):
+            self._failed_pause[backend.name] = state.idle_since
 
     async def relieve(self, pressure: Pressure, backend: str | None = None) -> int:
         """Drop saved conversations, free their bytes, and return how many they were."""
@@ -157,11 +160,7 @@ class StoreMaintenance:
         while backend.usable and job is Job.LEAVING and self._is_about_to_save(backend):  # noqa: ASYNC110
             await asyncio.sleep(GATE_POLL)
         while backend.usable and (plan := self._state.ledger.job(backend.name, job, self._clock())).steps:
-            if lease := await acquire(self._state, backend, plan):
-                try:
-                    await self._steering.run(lease, backend.engine.driver(), self._folder_of(backend))
-                finally:
-                    self._state.release(lease, Usage())
+            if await self._try_plan(backend, plan):
                 return True
             self._awaiting_lease.append(backend)
             try:
@@ -169,6 +168,17 @@ class StoreMaintenance:
             finally:
                 self._awaiting_lease.remove(backend)
         return False
+
+    async def _try_plan(self, backend: Backend, plan: Plan) -> bool:
+        """Run a plan unless another is running on the backend, and tell whether it ran."""
+        lease = await acquire(self._state, backend, plan)
+        if lease is None:
+            return False
+        try:
+            await self._steering.run(lease, backend.engine.driver(), self._folder_of(backend))
+        finally:
+            self._state.release(lease, Usage())
+        return True
 
     async def _run_job_safely(self, backend: Backend, job: Job) -> None:
         with self._survive():
@@ -228,6 +238,11 @@ class StoreMaintenance:
                 self._store.paused = gauges.pause
             if gauges.pressure and self._store.catalogue.files:
                 await self.relieve(gauges.pressure)
+
+
+def _outline(plan: Plan) -> list[tuple[str, int | None]]:
+    """Return each step's kind and slot, which stay the same when a step that failed is planned again."""
+    return [(step.name, step.slot) for step in plan.steps if not isinstance(step, Inspect)]
 
 
 async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
