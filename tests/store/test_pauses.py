@@ -11,8 +11,8 @@ from tests.store.test_store import GIB, HYBRID_9B, add, fleet
 FAST, SLOW = 3e9, 2e8  # bytes a second
 
 
-async def long_conversation(speed, owns_memory=True):
-    state = add(fleet(budget=64 * GIB, owns_memory=owns_memory), "slots", sizes=HYBRID_9B, rate=4000)
+async def long_conversation(speed, owns_memory=True, rate=1000):
+    state = add(fleet(budget=64 * GIB, owns_memory=owns_memory), "slots", sizes=HYBRID_9B, rate=rate)
     if speed:
         for _ in range(5):
             state.ledger.store.backends["slots"].measure_save(GIB, GIB / speed, time.time())
@@ -21,7 +21,7 @@ async def long_conversation(speed, owns_memory=True):
 
 
 async def saved_but_for(new_turns):
-    state = await long_conversation(FAST)
+    state = await long_conversation(FAST, rate=4000)
     await serve(state, turn("b"), "slots")
     await serve(state, turn("a", 400 + new_turns, 100), "slots")
     return state
