@@ -12,6 +12,7 @@ from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.core.value import value
 
 PROMPT_CACHE = -1  # the place of an entry that is in no slot
+WITH_STORE = "with_store"  # a key of `RoutingRequest.engine`, which tells a mirror that the store is asking
 
 ReturnChance = Callable[[int], float]  # that a session sends another turn, by its last message's hash
 Keep = Callable[[Sequence[int]], Collection[int]]  # from a file's checkpoints, ascending, to those that stay
@@ -45,6 +46,7 @@ class Capacity:
     tokens_per_entry: float = 0.0  # what an entry's checkpoints take up
     shares_prefixes: bool = True
     pooled: bool = False  # the running requests share one context, and fail if they outgrow it together
+    empties_idle: bool = False  # the start of a request empties every idle slot
 
 
 UNBOUNDED = Capacity()

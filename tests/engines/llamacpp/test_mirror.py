@@ -47,11 +47,10 @@ def lengths(mirror):
     return [slot.entry and slot.entry.length for slot in mirror.memory.slots]
 
 
-@pytest.mark.parametrize(("old_build", "deep"), [(False, 0), (True, 8_192)])
-def test_a_hybrid_resumes_near_the_end_and_only_an_old_build_has_periodic_checkpoints(old_build, deep):
-    mirror = mirror_of(1, HYBRID, old_build=old_build)
+def test_a_hybrid_resumes_near_the_end_and_has_no_periodic_checkpoints():
+    mirror = mirror_of(1, HYBRID)
     prefill(mirror, request_for(A[:11_000]))
-    assert [reuse(mirror, A[:at] + B[:20]) for at in (10_999, 10_995, 9_000, 8_000)] == [10_996, 10_484, deep, 0]
+    assert [reuse(mirror, A[:at] + B[:20]) for at in (10_999, 10_995, 9_000, 8_000)] == [10_996, 10_484, 0, 0]
 
 
 def test_the_first_and_the_last_user_message_get_checkpoints_and_others_only_a_step_apart():

@@ -10,8 +10,9 @@ import pytest
 from milepost.core.entry import ATTENTION
 from milepost.core.prompt import Prompt
 from milepost.core.request import RoutingRequest, Usage
-from milepost.engines.llamacpp.engine import LlamaOptions, guesses
+from milepost.engines.llamacpp.engine import LlamaOptions
 from milepost.engines.llamacpp.estimator import ConfigEstimator
+from milepost.engines.llamacpp.guesses import guesses
 from milepost.engines.memory_type import MemoryTypeEstimator
 from rig.agents import say
 from rig.dialogues import dialogue, extended
@@ -76,7 +77,7 @@ async def test_beside_a_request_that_it_did_not_place_milepost_names_no_slot_tha
 
 @pytest.mark.parametrize(("lengths", "pooled"), [([0, 500, 0, 0], True), ([500, 500, 0, 0], False)])
 def test_a_pool_whose_flags_cannot_be_read_counts_as_shared_only_once_an_idle_slot_was_emptied(lengths, pooled):
-    mirror = ConfigEstimator(4, guesses(LlamaOptions(), 4, old_build=False), MemoryTypeEstimator([ATTENTION]))
+    mirror = ConfigEstimator(4, guesses(LlamaOptions(), 4), MemoryTypeEstimator([ATTENTION]))
     for ticket, seen in enumerate(([500, 0, 0, 0], lengths)):
         assert not mirror.capacity.pooled
         keys = array("I", [0, ticket + 1]).tobytes()

@@ -7,7 +7,7 @@ import pytest
 
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint
-from milepost.engines.llamacpp.prompt_cache import LOAD_FROM, MOST_ENTRIES, Limit, PromptCache
+from milepost.engines.llamacpp.prompt_cache import MAX_ENTRIES, MIN_LOADED_SHARE, Limit, PromptCache
 from tests.support.prompts import prompt, text
 
 
@@ -29,7 +29,7 @@ def consult(listed, held, incoming, capacity):
     most, share = (held.common(incoming), held.common(incoming) / held.length) if held else (0, -1)
     for entry in listed:
         match = entry.common(incoming)
-        if match > most and match / entry.length > share and match / entry.length >= LOAD_FROM:
+        if match > most and match / entry.length > share and match / entry.length >= MIN_LOADED_SHARE:
             best, most, share = entry, match, match / entry.length
     listed[:] = [entry for entry in listed if entry is not best]
     return best
@@ -55,7 +55,7 @@ def test_the_mirrored_prompt_cache_keeps_and_loads_what_llama_cpp_would(seed, ca
 
 
 def test_a_full_cache_forgets_its_oldest_and_compares_a_stranger_with_two_entries_at_most():
-    entries, cache = [Entry(prompt([number + 1] * 50), 0) for number in range(MOST_ENTRIES + 10)], PromptCache()
+    entries, cache = [Entry(prompt([number + 1] * 50), 0) for number in range(MAX_ENTRIES + 10)], PromptCache()
     for entry in entries:
         cache = cache.save(entry, Limit(), output_reused=True)
     assert list(cache.entries) == entries[10:]

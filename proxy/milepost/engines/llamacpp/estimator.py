@@ -1,4 +1,9 @@
-"""Several guesses at how a llama.cpp server was started, of which the one that has predicted best speaks."""
+"""Work out how a llama.cpp server was started, where neither its routes nor the settings say.
+
+One mirror follows the server under each guess at its flags. The *leader*, which has mispredicted
+the fewest requests, makes the decisions, and a guess that falls far behind it is dropped. Where
+the flags are known, as under `milepost run`, there is only one guess.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,11 +17,11 @@ from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.insight.gain import DirectMirror
 
 HEAD_START = 0.5  # of each guess over the next, in mispredictions
-HOPELESS = 8.0
+MAX_LAG = 8.0  # mispredictions behind the leader, at which a guess is dropped
 
 
 class ConfigEstimator:
-    """A `SlotMirror` for a server whose cache flags no route shows. It runs one mirror for each guess."""
+    """The `SlotMirror` of a llama.cpp server."""
 
     def __init__(
         self,
@@ -32,11 +37,12 @@ class ConfigEstimator:
         self.clear()
 
     def clear(self) -> None:
-        """Forget the contents, and the flags too: a server that has lost its cache may have been given others."""
+        """Forget the contents, and the flags too: a server that has restarted may have others."""
         mirrors = [LlamaMirror(self._n_slots, rules, self.memory_type) for rules in self._guesses]
         self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
-        self._bystanders: dict[int, list[int]] = {}  # by ticket: the slots whose fate shows if the pool is unified
-        self._seen_unified = False  # requests are held for a shared pool, so a guess is not enough
+        # By ticket, the other idle slots. If its start has emptied them, the KV pool is unified.
+        self._watched_slots: dict[int, list[int]] = {}
+        self._seen_unified = False
         self.leader = mirrors[0]
         unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
@@ -47,51 +53,65 @@ class ConfigEstimator:
 
     @property
     def capacity(self) -> Capacity:
-        rules, limit = self.leader.rules, self.leader.memory.limit
-        by_flags = self._shares_pool()
+        rules = self.leader.rules
+        limit = self.leader.memory.limit
+        cache_tokens = 0
+        if rules.prompt_cache:
+            cache_tokens = limit.capacity
+        lasting_slots = self._n_slots
+        if rules.clears_idle:
+            lasting_slots = 1
+        pooled = self._shares_pool()
+        if pooled is None:  # requests are held for a shared pool, so a guess is not enough
+            pooled = self._seen_unified
         return Capacity(
-            tokens=limit.capacity if rules.prompt_cache else 0,
-            entries=1 if rules.clears_idle else self._n_slots,
+            tokens=cache_tokens,
+            entries=lasting_slots,
             tokens_per_entry=2 * limit.checkpoint_tokens,
             shares_prefixes=False,
-            pooled=self._seen_unified if by_flags is None else by_flags,
+            pooled=pooled,
+            empties_idle=rules.clears_idle,
         )
 
     def entries(self) -> Iterable[Entry]:
         return self.leader.entries()
 
     def idle(self) -> Sequence[tuple[int, Entry | None]]:
-        return [(index, self.leader.memory.slots[index].entry) for index in self.leader.memory.idle()]
+        memory = self.leader.memory
+        return [(index, memory.slots[index].entry) for index in memory.idle()]
 
     def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
         return wants_reuse(request)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         candidates = self.leader.match(request)
-        if not self._pool_is_known():
+        if not self._guesses_agree_on_pool():
+            filled = self._filled_slots()
             for candidate in candidates:
-                candidate.read_back |= bool(self._others(candidate.slot))
+                candidate.read_back |= any(index != candidate.slot for index in filled)
         return candidates
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
-        others = [] if self._pool_is_known() else self._others(None)
-        self._bystanders.clear()  # this task may overwrite them
+        filled = []
+        if not self._guesses_agree_on_pool():
+            filled = self._filled_slots()
+        self._watched_slots.clear()  # this task may overwrite them
         for mirror in self._errors:
             mirror.begin(ticket, request, hint, now)
-        if others := [index for index in others if self.leader.memory.slots[index].ticket is None]:
-            self._bystanders[ticket] = others
+        slots = self.leader.memory.slots
+        if watched := [index for index in filled if slots[index].ticket is None]:
+            self._watched_slots[ticket] = watched
 
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
-        wrong = {mirror: mirror.finish(ticket, usage, now, teach=mirror is self.leader) for mirror in self._errors}
-        if len(set(wrong.values()) - {None}) > 1:
-            self._rank({mirror: error + bool(wrong[mirror]) for mirror, error in self._errors.items()})
-        bystanders, lengths = self._bystanders.pop(ticket, ()), usage.slot_lengths
-        seen = [lengths[index] for index in bystanders if index < len(lengths) and lengths[index] is not None]
-        if seen and usage.cached is not None:
-            unified = not any(seen)
-            self._seen_unified = unified
-            fitting = {mirror: error for mirror, error in self._errors.items() if mirror.rules.clears_idle == unified}
-            self._rank(fitting or self._errors)
+        mispredicted = {}
+        for mirror in self._errors:
+            mispredicted[mirror] = mirror.finish(ticket, usage, now, teach=mirror is self.leader)
+        guesses_differ = {True, False} <= set(mispredicted.values())
+        if guesses_differ:
+            for mirror in self._errors:
+                self._errors[mirror] += bool(mispredicted[mirror])
+            self._rank(list(self._errors))
+        self._learn_pool(self._watched_slots.pop(ticket, []), usage)
 
     def load(self, slot: int, entry: Entry | None) -> None:
         for mirror in self._errors:
@@ -114,19 +134,36 @@ class ConfigEstimator:
         return self.leader.snapshot()
 
     def restore(self, snapshot: MirrorSnapshot) -> None:
+        """Take in another replica's snapshot, and let the guess that led there lead here."""
         for mirror in self._errors:
             mirror.restore(snapshot)
-        leader = next((mirror for mirror in self._errors if mirror.rules.guess == snapshot.guess), self.leader)
+        same_guess = (mirror for mirror in self._errors if mirror.rules.guess == snapshot.guess)
+        leader = next(same_guess, self.leader)
         if leader is not self.leader:
-            self._errors[leader], self.leader = self._errors[self.leader] - HEAD_START, leader
+            self._errors[leader] = self._errors[self.leader] - HEAD_START
+            self.leader = leader
 
-    def _pool_is_known(self) -> bool:
-        """Tell whether asking could show no more. An old build's /slots gives no lengths."""
-        return self.leader.rules.old_build or len({mirror.rules.clears_idle for mirror in self._errors}) == 1
+    def _guesses_agree_on_pool(self) -> bool:
+        return len({mirror.rules.clears_idle for mirror in self._errors}) == 1
 
-    def _others(self, slot: int | None) -> list[int]:
-        return [index for index, entry in self.idle() if entry and entry is not SCRUBBED and index != slot]
+    def _filled_slots(self) -> list[int]:
+        return [index for index, entry in self.idle() if entry and entry is not SCRUBBED]
 
-    def _rank(self, errors: dict[LlamaMirror, float]) -> None:
-        self.leader = min(errors, key=errors.__getitem__)
-        self._errors = {mirror: error for mirror, error in errors.items() if error < errors[self.leader] + HOPELESS}
+    def _learn_pool(self, watched: Sequence[int], usage: Usage) -> None:
+        """Keep only the guesses that agree with whether a request has emptied the watched slots."""
+        lengths = usage.slot_lengths
+        shown = [lengths[index] for index in watched if index < len(lengths)]
+        idle_lengths = [length for length in shown if length is not None]
+        if not idle_lengths or usage.cached is None:
+            return
+        unified = not any(idle_lengths)
+        self._seen_unified = unified
+        fitting = [mirror for mirror in self._errors if mirror.rules.clears_idle == unified]
+        self._rank(fitting or list(self._errors))
+
+    def _rank(self, mirrors: Sequence[LlamaMirror]) -> None:
+        """Choose the leader among these mirrors, and drop those that are far behind it."""
+        errors = self._errors
+        self.leader = min(mirrors, key=errors.__getitem__)
+        too_many = errors[self.leader] + MAX_LAG
+        self._errors = {mirror: errors[mirror] for mirror in mirrors if errors[mirror] < too_many}

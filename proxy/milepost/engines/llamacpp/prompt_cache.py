@@ -1,4 +1,11 @@
-"""llama.cpp's prompt cache, as a value. Each candidate tries a change to it, so no common step visits every entry."""
+"""llama.cpp's prompt cache (`--cache-ram`), as a value.
+
+The engine drops its oldest entries first, so an entry is gone once it and all newer ones have
+outgrown the cache together. The most that they have come to is that entry's *peak*. No route shows
+the capacity, so entries stay listed past its estimate, in case a count shows that it is larger.
+
+Each candidate tries out a change to the cache, so no common step visits every entry.
+"""
 
 import sys
 from bisect import bisect_left
@@ -13,38 +20,36 @@ from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
 from milepost.core.value import value
 
-Common = Callable[[Entry], int]
+Common = Callable[[Entry], int]  # counts the tokens that a prompt shares with an entry
 
 UNLIMITED = sys.maxsize
-LOAD_FROM = 0.25  # an entry is loaded only if this much of it matches
-MOST_ENTRIES = 256
-MOST_SKIPPED = 8
+MIN_LOADED_SHARE = 0.25  # an entry is loaded only if this much of it matches
+MAX_ENTRIES = 256
+MAX_SKIPPED = 8
 _KEYS = attrgetter("prompt.keys")
 
 
 @value()
 class Limit:
-    """The cache's size, in tokens' worth of state. No route shows it, so it is an estimate."""
+    """The estimate of the cache's size, in tokens' worth of state."""
 
     capacity: int = UNLIMITED
     checkpoint_tokens: float = 0.0  # what one checkpoint takes
     proven: int = 0  # the most that it has been seen to hold
 
     def size(self, entry: Entry) -> int:
-        return entry.length + int(self.checkpoint_tokens * (1 + len(entry.checkpoints)))
+        n_states = 1 + len(entry.checkpoints)
+        return entry.length + int(self.checkpoint_tokens * n_states)
 
 
 class Cached(NamedTuple):
     entry: Entry
-    peak: int = 0  # the most that it and newer entries came to
+    peak: int = 0
 
 
 @value(eq=False)
 class PromptCache:
-    """The entries of the cache. It drops its oldest first, so one is gone once it and all newer ones outgrow it.
-
-    Entries stay listed past the estimated capacity, in case a count shows that it is larger.
-    """
+    """The entries of the cache. Every change returns a new one."""
 
     entries: tuple[Entry, ...] = ()  # oldest first
     _sizes: tuple[int, ...] = ()
@@ -54,68 +59,112 @@ class PromptCache:
 
     @classmethod
     def of(cls, cached: Iterable[Cached], limit: Limit) -> "PromptCache":
-        rows = list(cached)[-MOST_ENTRIES:]
-        entries, peaks = tuple(row.entry for row in rows), tuple(row.peak for row in rows)
+        latest = list(cached)[-MAX_ENTRIES:]
+        entries = tuple(entry for entry, _ in latest)
+        peaks = tuple(peak for _, peak in latest)
         return cls(entries, tuple(map(limit.size, entries)), peaks, PrefixIndex(_KEYS, entries))
 
     def listed(self) -> list[Cached]:
-        return [*map(Cached, self.entries, self._all_peaks())]
+        """List every entry, whether or not the engine is believed to have it still."""
+        return list(map(Cached, self.entries, self._all_peaks()))
 
     def surviving(self, limit: Limit) -> tuple[Entry, ...]:
-        places = range(len(self.entries))
-        if not places or self._peak(0) <= limit.capacity:
-            return self.entries
-        return self.entries[bisect_left(places, True, key=lambda place: self._peak(place) <= limit.capacity) :]
+        """Return the entries that the engine still has, if its cache is of this size."""
 
-    def better(self, held: Entry | None, prompt: Prompt, common: Common, limit: Limit) -> Cached | None:
-        """Find what the engine would load in place of `held`: it must share more, and lose less of itself."""
-        ceiling = max(map(common, self._index.near(prompt.keys)), default=0)
-        most, share = (common(held), common(held) / max(held.length, 1)) if held else (0, -1.0)
-        if ceiling <= most or ceiling < LOAD_FROM * min(entry.length for entry in self.entries):
+        def survives(place: int) -> bool:
+            return self._peak(place) <= limit.capacity
+
+        if not self.entries or survives(0):
+            return self.entries
+        oldest = bisect_left(range(len(self.entries)), True, key=survives)
+        return self.entries[oldest:]
+
+    def better(
+        self,
+        held: Entry | None,
+        prompt: Prompt,
+        common: Common,
+        limit: Limit,
+    ) -> Cached | None:
+        """Find what the engine would load in place of `held`.
+
+        That entry must share more tokens with the prompt, and keep a larger share of itself.
+        """
+        best_tokens = 0
+        best_share = -1.0
+        if held:
+            best_tokens = common(held)
+            best_share = best_tokens / max(held.length, 1)
+        max_tokens = max(map(common, self._index.near(prompt.keys)), default=0)
+        if max_tokens <= best_tokens:
             return None
+        if max_tokens < MIN_LOADED_SHARE * min(entry.length for entry in self.entries):
+            return None
+
         best = None
         for entry in self.surviving(limit):
-            match = common(entry)
-            if match > most and (kept := match / max(entry.length, 1)) >= LOAD_FROM and kept > share:
-                best, most, share = entry, match, kept
-                if most >= ceiling:
+            tokens = common(entry)
+            if tokens <= best_tokens:
+                continue
+            share = tokens / max(entry.length, 1)
+            if share >= MIN_LOADED_SHARE and share > best_share:
+                best = entry
+                best_tokens = tokens
+                best_share = share
+                if tokens >= max_tokens:
                     break
-        return Cached(best, self._peak(self.entries.index(best))) if best else None
+        if best is None:
+            return None
+        return Cached(best, self._peak_of(best))
 
     def save(self, new: Entry, limit: Limit, output_reused: bool) -> "PromptCache":
-        """Copy a slot in. Nothing changes if it is there already, and it replaces the entries that it contains."""
+        """Copy a slot in, unless it is there already. It replaces the entries that it contains."""
         for longer in self._index.extending(new.prompt.keys):
-            if _contains(longer, new, output_reused) and self._peak(self.entries.index(longer)) <= limit.capacity:
+            if _contains(longer, new, output_reused) and self._peak_of(longer) <= limit.capacity:
                 return self
-        if (size := limit.size(new)) > limit.capacity:
-            others = [each for each in self.skipped if each.entry is not new]
-            return replace(self, skipped=(*others, Cached(new, size))[-MOST_SKIPPED:])
+        size = limit.size(new)
+        if size > limit.capacity:
+            others = [cached for cached in self.skipped if cached.entry is not new]
+            return replace(self, skipped=(*others, Cached(new, size))[-MAX_SKIPPED:])
         shorter = self._index.along(new.prompt.keys)
-        return self.without([entry for entry in shorter if _contains(new, entry, output_reused)])._with(new, size)
+        replaced = [entry for entry in shorter if _contains(new, entry, output_reused)]
+        return self.without(replaced)._with(new, size)
 
     def without(self, gone: Sequence[Entry]) -> "PromptCache":
         if not gone:
             return self
-        entries, sizes, peaks, index = [*self.entries], [*self._sizes], [*self._all_peaks()], self._index.copy()
-        for entry in filter(entries.__contains__, gone):
-            place = entries.index(entry)
-            del entries[place], sizes[place], peaks[place]
-            index.remove(entry)
+        entries = list(self.entries)
+        sizes = list(self._sizes)
+        peaks = list(self._all_peaks())
+        index = self._index.copy()
+        for entry in gone:
+            if entry in entries:
+                place = entries.index(entry)
+                del entries[place], sizes[place], peaks[place]
+                index.remove(entry)
         return PromptCache(tuple(entries), tuple(sizes), tuple(peaks), index, self.skipped)
 
     def _with(self, entry: Entry, size: int) -> "PromptCache":
-        index, start = self._index.copy(), int(len(self.entries) >= MOST_ENTRIES)
-        if start:
+        index = self._index.copy()
+        oldest = 0
+        if len(self.entries) >= MAX_ENTRIES:
             index.remove(self.entries[0])
+            oldest = 1
         index.add(entry)
-        entries, sizes = (*self.entries[start:], entry), (*self._sizes[start:], size)
-        return PromptCache(entries, sizes, (*self._peaks[start:], 0), index, self.skipped)
+        entries = (*self.entries[oldest:], entry)
+        sizes = (*self._sizes[oldest:], size)
+        peaks = (*self._peaks[oldest:], 0)
+        return PromptCache(entries, sizes, peaks, index, self.skipped)
 
     def _peak(self, place: int) -> int:
         return max(self._peaks[place], sum(self._sizes[place:]))
 
+    def _peak_of(self, entry: Entry) -> int:
+        return self._peak(self.entries.index(entry))
+
     def _all_peaks(self) -> Iterator[int]:
-        return map(max, self._peaks, reversed([*accumulate(reversed(self._sizes))]))
+        sums_from_newest = list(accumulate(reversed(self._sizes)))
+        return map(max, self._peaks, reversed(sums_from_newest))
 
 
 def _contains(longer: Entry, shorter: Entry, output_reused: bool) -> bool:

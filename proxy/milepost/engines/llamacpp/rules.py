@@ -1,8 +1,17 @@
-"""How llama.cpp picks a slot, uses its prompt cache and takes checkpoints, as functions over values."""
+"""How llama.cpp picks a slot and uses its prompt cache, as functions over values.
+
+A *slot* holds one conversation's state, and runs one *task* (a request) at a time. The *prompt
+cache* holds copies of slots in the host's RAM. To *consult* it is to copy the chosen slot there,
+and then to load an entry that suits the prompt better, if there is one. A *scrub* is a task of one
+token, which Milepost sends to make the engine do that.
+
+The rules are those of `get_available_slot` and `--cache-idle-slots` in today's `llama-server`.
+"""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.prompt import KEY_BYTES, Prompt
@@ -11,14 +20,16 @@ from milepost.core.value import value
 from milepost.engines.llamacpp.prompt_cache import Cached, Common, Limit, PromptCache
 
 SIMILARITY = 0.1  # the engine's default --slot-prompt-similarity
-SAVE_BELOW = 0.5  # a request that would keep less of its slot makes the engine consult the prompt cache
-LENGTH_SLACK = 32  # tokens by which a slot's length may differ from the usage, as with drafts and stop words
+MIN_KEPT_SHARE = 0.5  # a request that would keep less of its slot consults the prompt cache
 LAST_TOKENS = 4  # the last checkpoint lies this far before a prompt's end
 MAX_REPLY_CELLS = 4096
-OLD_SPACING = 64  # the least distance between an old build's checkpoints
-# In `RoutingRequest.engine`: the client's own slot, or None if none may be named; and False if it wants no reuse.
-ID_SLOT, CACHE_PROMPT = "id_slot", "cache_prompt"
-SCRUBBED = Entry(Prompt(b"\xff" * KEY_BYTES, array("I", [1])), 0.0)
+REPLIES_IN_POOL = 16  # room for a reply is at most this part of the pool
+
+# Keys of `RoutingRequest.engine`.
+ID_SLOT = "id_slot"  # the client's own slot, or None if no slot may be named
+CACHE_PROMPT = "cache_prompt"  # False if the client wants no reuse
+
+SCRUBBED = Entry(Prompt(b"\xff" * KEY_BYTES, array("I", [1])), 0.0)  # what a scrub leaves
 
 
 @value()
@@ -28,19 +39,19 @@ class SlotRules:
     prompt_cache: bool = True
     saves_idle: bool = False  # starting a task copies the idle slots to the prompt cache
     clears_idle: bool = False  # and empties them, as under a unified KV pool
-    pool: int = 0  # the cells of a unified KV pool in which idle slots stay; 0 if there is no such pool
+    pool: int = 0  # the cells of a unified KV pool in which idle slots stay; otherwise 0
     similarity: float = SIMILARITY
     checkpoints: int = 32
     min_step: int = 8192
-    every: int = 8192  # an old build takes periodic checkpoints, and none at messages
     batch: int = 2048
     ubatch: int = 512
     cache_bytes: int = 8 * 1024**3
-    old_build: bool = False  # a named slot skips the prompt cache, and Messages cannot name one
+    every: int = 8192  # unused
+    old_build: bool = False  # unused
 
     @property
     def guess(self) -> str:
-        """Name the behaviour that no route shows. The names are stored, so they do not follow the attributes'."""
+        """Name the behaviour that no route shows. These names are stored, and must not change."""
         named = {
             "host_cache": self.prompt_cache,
             "empties_idle": self.clears_idle,
@@ -51,8 +62,10 @@ class SlotRules:
 
 @value()
 class Slot:
+    """One slot, as far as Milepost knows it."""
+
     entry: Entry | None = None
-    released: float = -1.0
+    released: float = -1.0  # when it was last used
     ticket: int | None = None  # the request that is running in it
     unknown: bool = False  # it may hold something that Milepost did not send
 
@@ -66,9 +79,11 @@ class Memory:
     limit: Limit
 
     def with_slot(self, index: int, slot: Slot) -> "Memory":
-        return Memory((*self.slots[:index], slot, *self.slots[index + 1 :]), self.cache, self.limit)
+        slots = (*self.slots[:index], slot, *self.slots[index + 1 :])
+        return Memory(slots, self.cache, self.limit)
 
     def holding(self, index: int, entry: Entry | None) -> "Memory":
+        """Return the memory with other contents in one slot, which is then no longer unknown."""
         slot = self.slots[index]
         return self.with_slot(index, Slot(entry, slot.released, slot.ticket))
 
@@ -78,16 +93,23 @@ class Memory:
 
 @value()
 class TaskStart:
-    """The server at the moment when it starts to prefill: the slot holds whatever the prompt will resume from."""
+    """The server as it starts to prefill. The slot holds whatever the prompt will resume from."""
 
     slot: int
     memory: Memory
-    loaded: Cached | None = None
+    loaded: Cached | None = None  # from the prompt cache
     consulted: bool = False  # the prompt cache was searched
 
     @property
     def source(self) -> Entry | None:
         return self.memory.slots[self.slot].entry
+
+
+class Pick(NamedTuple):
+    """The slot that the engine takes for a task."""
+
+    slot: int
+    consults_cache: bool
 
 
 def may_name_slot(request: RoutingRequest) -> bool:
@@ -99,120 +121,124 @@ def wants_reuse(request: RoutingRequest) -> bool:
 
 
 def start_task(
-    memory: Memory, rules: SlotRules, prompt: Prompt, *, common: Common, named: int | None, output_reused: bool
+    memory: Memory,
+    rules: SlotRules,
+    prompt: Prompt,
+    *,
+    common: Common,
+    named: int | None,
+    output_reused: bool,
 ) -> TaskStart:
-    """Work out what starting a task does. Needs an idle slot."""
-    chosen, consults = pick_slot(memory.slots, rules, prompt.tokens, common, named)
-    held, cache, loaded = memory.slots[chosen].entry, memory.cache, None
-    consults = consults and rules.prompt_cache
+    """Work out what starting a task does to the slots and the prompt cache. A slot must be idle."""
+    if named is None:
+        pick = _pick_any_slot(memory.slots, rules, prompt.tokens, common)
+    else:
+        pick = _pick_named_slot(memory.slots, rules, prompt.tokens, common, named)
+    held = memory.slots[pick.slot].entry
+    cache = memory.cache
+    loaded = None
+    consults = pick.consults_cache and rules.prompt_cache
     if consults:
-        if held:  # first, so it may push out the very entry that is wanted
+        if held:  # the copy comes first, so it may push out the very entry that is wanted
             cache = cache.save(held, memory.limit, output_reused)
-        if loaded := cache.better(held, prompt, common, memory.limit):
-            held, cache = loaded.entry, cache.without([loaded.entry])
-    memory = save_idle(Memory(memory.slots, cache, memory.limit), rules, output_reused, sparing=chosen)
-    return TaskStart(chosen, memory.holding(chosen, held), loaded, consults)
+        loaded = cache.better(held, prompt, common, memory.limit)
+        if loaded:
+            held = loaded.entry
+            cache = cache.without([held])
+    memory = Memory(memory.slots, cache, memory.limit)
+    memory = save_idle(memory, rules, output_reused, sparing=pick.slot)
+    return TaskStart(pick.slot, memory.holding(pick.slot, held), loaded, consults)
 
 
 def scrub(memory: Memory, rules: SlotRules, slot: int, output_reused: bool) -> Memory:
-    started = start_task(memory, rules, SCRUBBED.prompt, common=lambda _: 0, named=slot, output_reused=output_reused)
+    """Return the memory after a task of one token, which matches nothing, has run in a slot."""
+    started = start_task(
+        memory,
+        rules,
+        SCRUBBED.prompt,
+        common=lambda _: 0,
+        named=slot,
+        output_reused=output_reused,
+    )
     return started.memory.holding(slot, SCRUBBED)
 
 
+def save_idle(
+    memory: Memory,
+    rules: SlotRules,
+    output_reused: bool,
+    sparing: int | None = None,
+) -> Memory:
+    """Return the memory once a task's start has copied the other idle slots to the prompt cache."""
+    if not rules.saves_idle:
+        return memory
+    for index, slot in enumerate(memory.slots):
+        if index == sparing or slot.ticket is not None:
+            continue
+        if slot.entry:
+            cache = memory.cache.save(slot.entry, memory.limit, output_reused)
+            memory = replace(memory, cache=cache)
+        may_hold_something = slot.entry is not None or slot.unknown
+        if rules.clears_idle and may_hold_something:
+            memory = memory.holding(index, None)
+    return memory
+
+
 def slots_to_erase(memory: Memory, sparing: int, free_cells: int) -> list[int]:
-    """List the idle slots that must go for the others to fit in `free_cells`, the least recently used first.
+    """List the idle slots that must go for the others to fit in `free_cells`, the oldest first.
 
     The engine would drop the one with the lowest id, unsaved, and only once a batch had failed.
     """
     others = [index for index in memory.idle() if index != sparing]
-    staying, erased = 0, []
-    for index in sorted(others, key=lambda index: -memory.slots[index].released):
-        if (entry := memory.slots[index].entry) is None:
+    latest_first = sorted(others, key=lambda index: -memory.slots[index].released)
+    kept_cells = 0
+    erased = []
+    for index in latest_first:
+        entry = memory.slots[index].entry
+        if entry is None:
             continue
-        if staying + entry.length <= free_cells:
-            staying += entry.length
+        if kept_cells + entry.length <= free_cells:
+            kept_cells += entry.length
         else:
             erased.append(index)
     return erased[::-1]
 
 
 def cells_for(request: RoutingRequest, pool: int) -> int:
-    """Return the cells that are kept free of idle slots for a request: its prompt, and a usual reply."""
-    reply = min(request.max_output or MAX_REPLY_CELLS, MAX_REPLY_CELLS, pool // 16)
+    """Return the cells of a KV pool that a request needs: for its prompt, and a usual reply."""
+    max_output = request.max_output or MAX_REPLY_CELLS
+    reply = min(max_output, MAX_REPLY_CELLS, pool // REPLIES_IN_POOL)
     return request.prompt.tokens + request.tolerance + reply
 
 
-def save_idle(memory: Memory, rules: SlotRules, output_reused: bool, sparing: int | None = None) -> Memory:
-    """Apply what the start of any task does to the other slots."""
-    for index, slot in enumerate(memory.slots if rules.saves_idle else ()):
-        if index == sparing or slot.ticket is not None:
-            continue
-        if slot.entry:
-            memory = replace(memory, cache=memory.cache.save(slot.entry, memory.limit, output_reused))
-        if rules.clears_idle and (slot.entry or slot.unknown):
-            memory = memory.holding(index, None)
-    return memory
+def _pick_named_slot(
+    slots: Sequence[Slot],
+    rules: SlotRules,
+    tokens: int,
+    common: Common,
+    named: int,
+) -> Pick:
+    """A named slot consults the prompt cache only if it has contents, and they suit it badly."""
+    entry = slots[named].entry
+    if entry is None or not rules.similarity:
+        return Pick(named, consults_cache=False)
+    is_similar = common(entry) > rules.similarity * tokens
+    loses_most = common(entry) < MIN_KEPT_SHARE * entry.length
+    return Pick(named, consults_cache=loses_most or not is_similar)
 
 
-def pick_slot(
-    slots: Sequence[Slot], rules: SlotRules, tokens: int, common: Common, named: int | None
-) -> tuple[int, bool]:
-    """Give the slot that the engine takes, and whether it then consults its prompt cache."""
-    if named is not None:
-        entry = slots[named].entry
-        if entry is None or rules.old_build or not rules.similarity:
-            return named, False
-        return named, common(entry) <= rules.similarity * tokens or common(entry) < SAVE_BELOW * entry.length
+def _pick_any_slot(slots: Sequence[Slot], rules: SlotRules, tokens: int, common: Common) -> Pick:
+    """The engine takes the most similar idle slot, or else an empty one, or else the oldest."""
     idle = {index: slot for index, slot in enumerate(slots) if slot.ticket is None}
     held = {index: slot.entry for index, slot in idle.items() if slot.entry}
     if held and rules.similarity:
         best = max(held, key=lambda index: common(held[index]))
-        if common(held[best]) > rules.similarity * tokens:
-            return best, common(held[best]) < SAVE_BELOW * held[best].length
-    if rules.old_build:
-        return min(idle, key=lambda index: (idle[index].released, -index)), True
-    return min(idle, key=lambda index: (index in held or idle[index].unknown, idle[index].released)), True
+        shared = common(held[best])
+        if shared > rules.similarity * tokens:
+            return Pick(best, consults_cache=shared < MIN_KEPT_SHARE * held[best].length)
 
+    def empty_then_oldest(index: int) -> tuple[bool, float]:
+        has_contents = index in held or idle[index].unknown
+        return has_contents, idle[index].released
 
-def take_checkpoints(
-    kept: Sequence[int], request: RoutingRequest, start: int, rules: SlotRules
-) -> tuple[list[int], int]:
-    """Give a slot's checkpoints after a prefill from `start`, and how many of them that prefill made.
-
-    The engine prefills in batches, which it cuts short at some user messages and twice near the end. It may take a
-    checkpoint before each batch.
-    """
-    positions, made, total = [*kept], set[int](), request.prompt.tokens
-    users = [] if rules.old_build else [position for position in request.user_starts if position >= start]
-    last_user = users[-1] if users else None
-    tail = min(rules.batch, LAST_TOKENS + rules.ubatch)
-    primed = request.primer - tail  # the one checkpoint of the primer that the request itself keeps
-    cuts = (primed, total - tail, total - LAST_TOKENS, total)
-
-    def is_due(user: int) -> bool:
-        return user == last_user or not positions or user > positions[-1] + rules.min_step
-
-    while start < total and rules.checkpoints:
-        end = min(start + rules.batch, *(cut for cut in cuts if cut > start))
-        end = next((user for user in users if start < user < end and is_due(user)), end)
-        due = total < end + rules.ubatch or start == primed or (start in users and is_due(start))
-        if rules.old_build:
-            gap = start - max(positions, default=0)
-            due = gap > OLD_SPACING and (due or 0 < rules.every <= gap)
-        if start and due:
-            positions = sorted({*_make_room(positions, made, rules), start})
-            made.add(start)
-        start = end
-    return positions, len(made)
-
-
-def _make_room(positions: Sequence[int], own: set[int], rules: SlotRules) -> list[int]:
-    """Drop the oldest checkpoints that lie close to the one before, and failing that the first."""
-    kept: list[int] = []
-    excess = len(positions) + 2 - rules.checkpoints
-    for position in positions:
-        if excess > 0 and kept and position not in own and position <= kept[-1] + rules.min_step:
-            excess -= 1
-        else:
-            kept.append(position)
-    return kept[max(len(kept) + 1 - rules.checkpoints, 0) :]
+    return Pick(min(idle, key=empty_then_oldest), consults_cache=True)

@@ -8,7 +8,7 @@ from milepost.engines.llamacpp.mirror import LlamaMirror
 
 
 class UnsteeredMirror(LlamaMirror):
-    """No count can correct this mirror, so it takes the flags and the cache's size from the one that is `steered`."""
+    """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one."""
 
     def __init__(self, n_slots: int, steered: Callable[[], LlamaMirror]) -> None:
         super().__init__(n_slots, steered().rules, steered().memory_type)
@@ -16,5 +16,6 @@ class UnsteeredMirror(LlamaMirror):
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         steered = self._steered()
-        self.rules, self.memory = steered.rules, replace(self.memory, limit=steered.memory.limit)
+        self.rules = steered.rules
+        self.memory = replace(self.memory, limit=steered.memory.limit)
         return super().match(request)
