@@ -5,14 +5,17 @@ from dataclasses import replace
 from functools import cache
 
 from milepost.core.entry import Entry
-from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.core.protocols import WITH_STORE
+from milepost.core.request import Candidate, Lease, Loss, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
+BRIEF_SECONDS = 0.25  # an answer that takes no longer is waited for, and for about as long
+
 
 def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidate]:
-    candidates = view.mirror.match(request)
+    candidates = view.mirror.match(replace(request, engine={**request.engine, WITH_STORE: True}))
     if (context := view.capabilities.context) and request.prompt.tokens >= context:
         return candidates  # the engine will refuse it
     # No stray request may get between a scrub and its restore, or be saved under another's name. But one that can name
@@ -21,7 +24,34 @@ def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidat
         candidates = [
             candidate for candidate in candidates if candidate.hint is not None or candidate.after is not None
         ]
+    if ending := _turn_about_to_end(view, request):
+        for candidate in candidates:
+            if candidate.after is None:
+                candidate.after = ending.ticket
     return [*_Pricer(view, request).price(candidates)]
+
+
+def _turn_about_to_end(view: StoreView, request: RoutingRequest) -> Lease | None:
+    """Return a running turn whose end is worth a short wait, if there is one.
+
+    Under llama.cpp's default slots, the start of a request empties every idle slot. So a turn that
+    ends while this request is on its way is gone before it can be saved. The end of a long answer
+    cannot be foreseen, and nothing waits for one.
+    """
+    now = view.outlook.now
+    output_seconds = view.state.output_seconds
+    answers_are_brief = 0 < output_seconds < BRIEF_SECONDS
+    has_just_arrived = now - request.arrived < BRIEF_SECONDS
+    if not (answers_are_brief and has_just_arrived and view.mirror.capacity.empties_idle):
+        return None
+    for lease in view.state.running.values():
+        if lease.request is None:
+            continue
+        is_due = abs(lease.prefill_end + output_seconds - now) < BRIEF_SECONDS
+        is_conversation = lease.request.continues(lease.candidate.source)  # a one-off needs no save
+        if is_due and is_conversation:
+            return lease
+    return None
 
 
 def best_file(view: StoreView, request: RoutingRequest) -> tuple[SlotFile | None, int]:
