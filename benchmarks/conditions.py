@@ -6,7 +6,7 @@ python -m benchmarks.conditions
 import asyncio
 from typing import NamedTuple
 
-from benchmarks.fleet import contest, over_seeds, parse_options
+from benchmarks.fleet import RUN, contest, over_seeds, parse_options
 from benchmarks.report import Row, print_json, print_table
 
 MB = 10**6
@@ -35,7 +35,8 @@ CONDITIONS = {
     "sliding-window model": Condition("--seeds 1 2 3 --models window", peer="smg-tuned"),
     "attention model": Condition("--seeds 1 2 3 --models attention", peer="smg-tuned"),
     "`--cache-ram 8192`, which never fills": Condition("--cache-ram 8192", store=None, peer="smg-tuned"),
-    "llama-server's default `-np` and `--cache-ram`": Condition("--default-flags --save-path"),
+    "llama-server's default `-np` and `--cache-ram`": Condition("--seeds 1 2 3 --default-flags --save-path"),
+    "one engine with its default flags, under `milepost run`": Condition("--seeds 1 2 3", store=RUN, alone=None),
     "output comes back changed": Condition("--reword-replies", alone=None),
     "`--prompt-cache-budget 16MiB`": Condition("", store=f"{STORE} --prompt-cache-budget 16MiB", alone=None),
     "three replicas on one Redis": Condition("--replicas 3", alone=None),
@@ -61,7 +62,7 @@ def measure(name: str, condition: Condition) -> Row:
         row[column] = means["over_floor"]
         if tenants:
             row[column] += f"; least reuse {means['least_reuse']:.1%}"
-        if column == "store":
+        if column == "store" and router != RUN:
             peak, written = (max(run[key] for run in runs) for key in ("peak_folder_bytes", "written_bytes"))
             row["disk"] = f"{peak / MB:.1f}, {written / MB:.0f}"
     return row

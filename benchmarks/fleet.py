@@ -3,15 +3,19 @@
     python -m benchmarks.fleet
     python -m benchmarks.fleet milepost smg-tuned --cache-ram 8192 --seeds 1 2 3
     python -m benchmarks.fleet 'milepost --steer store --checkpoint-dir {slots}' smg --save-path
+    python -m benchmarks.fleet run
 
 A router is a name, optionally followed by its own flags, in which {slots} stands for the shared folder.
+`run` stands for one engine with its default flags under `milepost run`, in place of the fleet.
 """
 
 import argparse
 import asyncio
 import shlex
+import tempfile
 from contextlib import AsyncExitStack
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 
 from benchmarks.reference import add_fleet_options, fresh_fleet
@@ -19,10 +23,12 @@ from benchmarks.report import Row, grouped, print_json, print_table, span
 from benchmarks.routers import ROUTERS, router_server
 from rig.agents import play
 from rig.folders import FolderGauge
-from rig.make_models import ARCHITECTURES
+from rig.make_models import ARCHITECTURES, model_path
 from rig.redis_servers import RedisServer
+from rig.run_server import RunServer, llama_command, tokens_read
 from rig.servers import counter
 
+RUN = "run"
 COLUMNS = {
     "Router": "{router}",
     "Prefilled": "{read:,.0f}",
@@ -46,6 +52,9 @@ def over_seeds(runs: list[Row]) -> Row:
 
 async def contest(router: str, kind: str, seed: int, options: argparse.Namespace, tenants: int = 0) -> Row:
     name, *flags = shlex.split(router)
+    if name == RUN:
+        result = await _play_under_run(flags, kind, seed, options)
+        return {"router": router, "model": kind, "seed": seed, "tenants": 0, **result}
     keys = [f"key-{number}" for number in range(tenants)]
     flags += [f"--tenant=tenant-{number}={key}" for number, key in enumerate(keys)]
     gauge = FolderGauge()
@@ -55,22 +64,36 @@ async def contest(router: str, kind: str, seed: int, options: argparse.Namespace
         servers = [await stack.enter_async_context(router_server(name, flags, fleet)) for _ in range(options.replicas)]
         watching = asyncio.create_task(gauge.watch(fleet.slot_folder))
         try:
-            result = await play(
-                [server.url for server in servers],
-                fleet.urls,
-                agents=options.agents,
-                turns=options.turns,
-                parallel=options.parallel,
-                seed=seed,
-                reword_replies=options.reword_replies,
-                keys=keys,
-            )
+            result = await _play([server.url for server in servers], fleet.urls, seed, options, keys)
         finally:
             watching.cancel()
         stored = name == "milepost" and options.save_path
         written = sum([await counter(server.url, "milepost_saved_bytes_total") for server in servers]) if stored else 0
     peak = {"peak_folder_bytes": gauge.peak, "written_bytes": round(written)} if options.save_path else {}
     return {"router": router, "model": kind, "seed": seed, "tenants": tenants, **result, **peak}
+
+
+async def _play(urls: list[str], engines: list[str], seed: int, options: argparse.Namespace, keys: list[str]) -> Row:
+    return await play(
+        urls,
+        engines,
+        agents=options.agents,
+        turns=options.turns,
+        parallel=options.parallel,
+        seed=seed,
+        reword_replies=options.reword_replies,
+        keys=keys,
+    )
+
+
+async def _play_under_run(flags: list[str], kind: str, seed: int, options: argparse.Namespace) -> Row:
+    """Play against `milepost run`. Its engine is private, so its counter is read here, probes included."""
+    command = llama_command("-m", model_path(kind).absolute(), "-a", "tiny", "-c", 32768, *options.engine_flags)
+    with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
+        async with RunServer(command, *flags, folder=Path(folder)) as server:
+            result = await _play([server.url], [], seed, options, keys=[])
+            read = await tokens_read(server.engines[0])
+    return result | {"read": read, "read_over_floor": round(read / result["floor"], 2)}
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -87,8 +110,8 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add_fleet_options(parser)
     options = parser.parse_args(arguments)
     for router in options.routers:
-        if router.partition(" ")[0] not in ROUTERS:
-            parser.error(f"unknown router {router!r}: choose from {', '.join(ROUTERS)}")
+        if router.partition(" ")[0] not in (*ROUTERS, RUN):
+            parser.error(f"unknown router {router!r}: choose from {', '.join(ROUTERS)}, {RUN}")
         if "{slots}" in router and not options.save_path:
             parser.error("{slots} needs --save-path")
     return options
