@@ -52,7 +52,7 @@ class Rig:
             text = await response.text()
         seconds = time.perf_counter() - started
         events = [line[5:] for line in text.splitlines() if line.startswith("data: {")] if self.stream else [text]
-        prompt = max(_prompt_tokens(json.loads(event)) for event in events)
+        prompt = max(prompt_tokens(json.loads(event)) for event in events)
         return Served(prompt, await self.engine.tokens_read() - before, seconds)
 
     async def restart_both(self) -> None:
@@ -110,7 +110,7 @@ def _worded(route: str, messages: Sequence[Message]) -> dict[str, Any]:
     return {"input": items, "max_output_tokens": 4} | ({"instructions": system} if system else {})
 
 
-def _prompt_tokens(event: dict[str, Any]) -> int:
+def prompt_tokens(event: dict[str, Any]) -> int:
     usage = (event.get("message") or event.get("response") or event).get("usage") or {}
     timings = event.get("timings") or {}
     counted = usage.get("prompt_tokens") or usage.get("input_tokens", 0) + usage.get("cache_read_input_tokens", 0)

@@ -19,6 +19,7 @@ from rig.tools import chat_template
 
 ALLOWED = 516
 SYSTEM_TOKENS, RESULT_TOKENS = 1500, 600
+TASK_TOKENS = 100
 
 # The engine answers 500 when gpt-oss's output names no channel, as random words do not. This ends each reply at once.
 _NO_OUTPUT = ("--logit-bias", "2+100")
@@ -55,7 +56,7 @@ class Loop:
             return say("user", tokens, rng)["content"].strip()
 
         made = [Step(f"call{index:05}", words(20), {"path": words(1)}, words(result)) for index in range(steps)]
-        return cls(words(system), words(100), made)
+        return cls(words(system), words(TASK_TOKENS), made)
 
     def body(self, dialect: str, done: int) -> Fields:
         """Returns the prompt's fields in the request that follows `done` steps."""

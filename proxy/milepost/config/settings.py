@@ -138,8 +138,9 @@ class Settings:
         "hints",
         choice(("off", "hints", "store")),
         "How far Milepost may direct an engine's cache. `off` only chooses the backend. `hints` may also add "
-        "documented fields to a request, such as llama.cpp's `id_slot`, read that engine's `/slots`, and send it a "
-        "prompt of one token. `store` also [saves and restores checkpoints](store.md).",
+        "documented fields to a request, such as llama.cpp's `id_slot`, read that engine's `/slots`, send it a "
+        "prompt of one token, and [prefill in the user's pause](api.md#the-users-pause). "
+        "`store` also [saves and restores checkpoints](store.md).",
     )
     state_dir: Path | None = setting(
         None, DIRECTORY, "Where Milepost keeps what outlives it.", unset="`$XDG_STATE_HOME/milepost`"

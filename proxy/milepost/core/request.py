@@ -16,6 +16,7 @@ from milepost.core.value import value
 WaitReason = Literal["slot", "kv_pool", "admission", "probe", "model"]
 
 SLOTS = "slots"  # the one key of `RoutingRequest.engine` that the scheduler reads
+PAUSE_ID = "(pause)"  # of the steps that Milepost prefills in a user's pause; no client's id has brackets
 TICKET_BITS = 32  # the rest of a ticket is its replica's number
 
 
@@ -47,6 +48,11 @@ class RoutingRequest:
     @property
     def last_message_hash(self) -> int:
         return self.message_hashes[-1] if self.message_hashes else 0
+
+    @property
+    def is_in_pause(self) -> bool:
+        """Tell whether it is a step of Milepost's own prefill in a user's pause, and so no client's request."""
+        return self.id == PAUSE_ID
 
     @property
     def tolerance(self) -> int:

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from milepost.dialects import request
-from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import count, has_any, marks, read_timings
+from milepost.dialects.dialect import Dialect, Reply, Said, warm_body
+from milepost.dialects.replies import count, has_any, marks, objects_in, read_timings, text_in
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -108,6 +108,14 @@ def has_output(event: Json) -> bool:
     )
 
 
+def _read_said(document: Json) -> Said:
+    choices = objects_in(document, "choices")
+    if not choices:
+        return Said()
+    message = request.child(choices[0], "delta") or request.child(choices[0], "message")
+    return Said(text_in(message, "content"), has_any(message, "tool_calls", "function_call"))
+
+
 def _error(status: int, message: str, code: str) -> bytes:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}}).encode()
@@ -122,6 +130,7 @@ CHAT = Dialect(
     reply_fields=("usage", "timings", "finish_reason"),
     read_usage=read_usage,
     has_output=has_output,
+    read_said=_read_said,
     error=_error,
     error_event=lambda error: f"data: {json.dumps({'error': error})}\n\n".encode(),
 )

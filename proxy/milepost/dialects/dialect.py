@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from milepost.dialects.request import SYSTEM_ROLES, Chat, Json, Raw
 
@@ -29,6 +29,13 @@ class Reply:
     failed: bool = False  # an error arrived inside a 200
 
 
+class Said(NamedTuple):
+    """What the model said in a whole response, or in one event, besides its reasoning."""
+
+    text: str = ""
+    calls_tool: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
     """One API: how to parse its requests, read its usage, keep its streams alive and word its errors."""
@@ -49,6 +56,7 @@ class Dialect:
     read_usage: Callable[[Reply, Json, dict[str, int]], None]
     # Tells whether an event holds something that the model made. Some engines open a stream before they prefill.
     has_output: Callable[[Json], bool]
+    read_said: Callable[[Json], Said] | None = None  # takes a whole response or one event; see `next_turn`
 
     heartbeat: bytes = b""  # an event that clients ignore; without one, a comment is sent
     sdk_takes_early_heartbeat: bool = True  # the official SDKs accept it before the backend's first event

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from milepost.dialects import chat, request
-from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import count, has_any, marks, named_event, read_timings
+from milepost.dialects.dialect import Dialect, Reply, Said, warm_body
+from milepost.dialects.replies import count, has_any, marks, named_event, objects_in, read_timings, text_in
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -181,6 +181,14 @@ def _has_output(event: Json) -> bool:
     return has_any(block, "text", "thinking", "partial_json", "name", "data")
 
 
+def _read_said(document: Json) -> Said:
+    """Read a whole response's blocks, or the start of a block, or an addition to one."""
+    blocks = objects_in(document, "content")
+    blocks += [request.child(document, "content_block"), request.child(document, "delta")]
+    text = "".join(text_in(block, "text") for block in blocks)
+    return Said(text, any(block.get("type") == "tool_use" for block in blocks))
+
+
 def _error(status: int, message: str, code: str) -> bytes:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": code}}).encode()
@@ -197,6 +205,7 @@ MESSAGES = Dialect(
     reply_fields=("usage", "timings", "type"),
     read_usage=_read_usage,
     has_output=_has_output,
+    read_said=_read_said,
     heartbeat=named_event({"type": "ping"}),
     error=_error,
     error_event=lambda error: named_event({"type": "error", "error": error}),

@@ -39,6 +39,20 @@ def has_any(holder: Json, *fields: str) -> bool:
     return any(holder.get(field) for field in fields)
 
 
+def text_in(holder: Json, field: str) -> str:
+    """Return the text in a field, or "" if it holds anything else."""
+    value = holder.get(field)
+    return value if isinstance(value, str) else ""
+
+
+def objects_in(holder: Json, field: str) -> list[Json]:
+    """Return the objects of the list in a field, and nothing for anything else."""
+    value = holder.get(field)
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
+
+
 def read_timings(reply: Reply, document: Json) -> None:
     """Reads the `timings` that llama.cpp adds to the responses of several dialects."""
     timings = child(document, "timings")
@@ -107,7 +121,7 @@ class ReplyWatcher:
     def _has_output(self, event: bytes) -> bool:
         if len(event) > 3 * _KEPT:
             return False
-        document = _parse(event)
+        document = parse_document(event)
         return isinstance(document, dict) and self._dialect.has_output(document)
 
     def _read_lines(self, lines: bytes, salvage: bool) -> None:
@@ -123,7 +137,7 @@ class ReplyWatcher:
 
     def _read(self, data: bytes, salvage: bool) -> bool:
         """Reads one document, and tells whether it was whole."""
-        document = _parse(data) if len(data) <= 3 * _KEPT else None
+        document = parse_document(data) if len(data) <= 3 * _KEPT else None
         is_whole = document is not None
         if salvage and not is_whole:
             document = _salvage(data, self._dialect.reply_fields)
@@ -134,7 +148,8 @@ class ReplyWatcher:
         return is_whole
 
 
-def _parse(data: bytes) -> Any:
+def parse_document(data: bytes) -> Any:
+    """Return a response or an event as JSON, or None if it is none."""
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError):  # it also refuses half a character, and NaN

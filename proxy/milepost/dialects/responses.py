@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from milepost.dialects import chat, request
-from milepost.dialects.dialect import Dialect, Reply, warm_body
-from milepost.dialects.replies import has_any, marks, named_event, read_timings
+from milepost.dialects.dialect import Dialect, Reply, Said, warm_body
+from milepost.dialects.replies import has_any, marks, named_event, objects_in, read_timings, text_in
 from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -158,6 +158,14 @@ def _has_output(event: Json) -> bool:
     return has_any(event, "delta") or has_any(request.child(event, "item"), "name")
 
 
+def _read_said(document: Json) -> Said:
+    """Read a whole response, which a stream's last event holds too."""
+    items = objects_in(request.child(document, "response") or document, "output")
+    messages = [item for item in items if item.get("type") == "message"]
+    text = "".join(text_in(part, "text") for message in messages for part in objects_in(message, "content"))
+    return Said(text, any(item.get("type") not in ("message", "reasoning") for item in items))
+
+
 def _error_event(error: Json) -> bytes:
     """Returns an event that holds the error twice: Codex reads the inner one, and the SDKs raise on the outer."""
     code = error.get("code")
@@ -179,6 +187,7 @@ RESPONSES = Dialect(
     reply_fields=("usage", "timings", "type", "id"),
     read_usage=_read_usage,
     has_output=_has_output,
+    read_said=_read_said,
     heartbeat=named_event({"type": "keepalive"}),  # Codex's idle timer ignores comments
     sdk_takes_early_heartbeat=False,  # `responses.stream()` raises on any event before `response.created`
     error=chat.CHAT.error,

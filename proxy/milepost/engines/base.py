@@ -63,6 +63,14 @@ class Activity:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefilled:
+    """What an engine reports of a prefill that Milepost asked for."""
+
+    cached: int  # tokens
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class NoOptions:
     """The options of an engine that has none."""
 
@@ -94,6 +102,7 @@ class Engine:
     salts = False  # it keeps tenants apart by `salt_fields`, on `Routes.salted`
     isolates_slots: bool | None = False  # tenants can take turns in its slots; None until its process is tested
     resumable_streams = False
+    prefills_tokens = False  # it has `prefill_tokens`, and a `driver`
     swaps_models = False  # it is a server whose parts are models that it loads and unloads, or one of those parts
     takes_any_name = False  # it ignores a request's `model`
 
@@ -221,6 +230,10 @@ class Engine:
     async def prime(self, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
         """Prefill the primer, and give a function that takes it out of the answer's cached tokens again."""
         return None
+
+    async def prefill_tokens(self, slot: int, ids: Sequence[int]) -> Prefilled:
+        """Leave exactly these tokens in a slot, resuming from what it holds. Raises StepFailed."""
+        raise NotImplementedError
 
     # Slot files
 

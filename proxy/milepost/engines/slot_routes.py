@@ -36,12 +36,12 @@ class SlotRoutes:
         tokens, size = whole_number(fields, "n_saved"), whole_number(fields, "n_written")
         if tokens is None or not size:  # on older builds a failed write still gives 200
             raise StepFailed("the engine wrote nothing")
-        return Transfer(tokens, size, _seconds(fields, "save_ms"))
+        return Transfer(tokens, size, reported_seconds(fields, "save_ms"))
 
     async def restore(self, slot: int, name: str) -> Transfer:
         fields = await self._act(slot, "restore", {"filename": name})
         tokens, size = whole_number(fields, "n_restored"), whole_number(fields, "n_read")
-        return Transfer(tokens or 0, size or 0, _seconds(fields, "restore_ms"))
+        return Transfer(tokens or 0, size or 0, reported_seconds(fields, "restore_ms"))
 
     async def erase(self, slot: int) -> None:
         await self._act(slot, "erase", {})
@@ -64,7 +64,7 @@ class SlotRoutes:
         return answer.fields
 
 
-def _seconds(fields: Mapping[str, Any], name: str) -> float:
+def reported_seconds(fields: Mapping[str, Any], name: str) -> float:
     timings = fields.get("timings")
     milliseconds = timings.get(name) if isinstance(timings, dict) else None
     return milliseconds / 1000 if isinstance(milliseconds, int | float) else 0.0

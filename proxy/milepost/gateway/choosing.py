@@ -31,6 +31,8 @@ async def choose(context: Context, exchange: Exchange) -> Attempt | None:
     if not again:
         exchange.avoided = avoided_backends(context, exchange)
     await suspects.wait_for_turn(context, exchange)
+    if exchange.request:
+        await context.pauses.give_way(exchange.request)
     if context.reading_back:  # an agent's next request can be quicker, and would be placed on a guess
         await asyncio.wait(context.reading_back, timeout=READ_BACK_WAIT)
     while True:

@@ -11,6 +11,7 @@ from milepost.config import Settings
 from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Fleet
 from milepost.fleet.swaps import Swaps
+from milepost.gateway.pauses import Pauses
 from milepost.gateway.recording import Recorder
 from milepost.gateway.tenancy import Tenancy
 from milepost.gateway.traffic import Traffic
@@ -43,5 +44,6 @@ class Context:
     bodies: Bodies = field(default_factory=Bodies)  # recent long bodies, of which the next turns are extensions
     # The backends on which recent requests failed or hung, so that a client's retry goes elsewhere.
     hung: TTLCache[int, tuple[str, ...]] = field(default_factory=lambda: TTLCache(maxsize=4096, ttl=600))
+    pauses: Pauses = field(default_factory=Pauses)
     reading_back: set[asyncio.Task[None]] = field(default_factory=set)
     counting: dict[asyncio.Task[None], str] = field(default_factory=dict)  # calls for tokens, with their backends

@@ -100,6 +100,7 @@ class Attempt:
     watcher: ReplyWatcher | None = None
     reply: Reply = field(default_factory=Reply)
     unprime: Callable[[bytes], bytes] | None = None  # takes what Milepost primed out of the answer's cached tokens
+    response: bytearray | None = None  # a copy, if it may end a tool loop; see `prefilling`
     broken: bool = False  # the backend did not see it through
     outlives_client: bool = False  # it is a resumable stream, which the engine runs to its end
     failure: str | None = None  # what the backend did, if it failed the request

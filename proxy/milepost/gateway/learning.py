@@ -12,7 +12,7 @@ from milepost.core.protocols import StepFailed
 from milepost.core.request import Lease, Usage
 from milepost.dialects import Reply
 from milepost.engines.timing import inferred_reuse
-from milepost.gateway import counting
+from milepost.gateway import counting, prefilling
 from milepost.gateway.advising import advise
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
@@ -42,6 +42,7 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
                 first_output = _first_output(attempt)
                 timing = Timing(exchange.arrived, attempt.sent, first_output, context.clock(), attempt.streamed)
                 usage = usage_of(lease, attempt.reply, timing)
+                prefilling.note_turn(context, exchange, attempt, usage)
             elif attempt.reply.first_token is not None:
                 usage = Usage(output=1)  # so a file that was restored for it was not plainly what broke it
     if lease.candidate.read_back and usage.reached and lease.request and lease.request.steer:
@@ -54,6 +55,7 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
 
 async def finish_learning(context: Context) -> None:
     """Wait until the last requests' leases have ended, since only a slot that is known to be idle can be saved."""
+    await context.pauses.close()
     await asyncio.gather(*context.reading_back)
 
 

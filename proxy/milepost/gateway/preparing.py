@@ -41,6 +41,7 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
 
     if exchange.path in engine.routes.unloads:
         with context.metrics.survive("prepare"):
+            await context.pauses.wait_for_steps()
             await context.swaps.save_beside(backend)
 
     if (separating := await context.tenancy.fields(exchange, attempt)) is None:

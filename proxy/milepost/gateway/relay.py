@@ -15,12 +15,13 @@ from milepost.dialects import ReplyWatcher
 from milepost.dialects.errors import error_message, safe_reason
 from milepost.engines.client import BUSY, NETWORK_ERRORS, NEVER_CONNECTED, Vanished
 from milepost.fleet.pools import Health
-from milepost.gateway import counting, streams
+from milepost.gateway import counting, prefilling, streams
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, NotServed, has_effects
 from milepost.gateway.folding import fold_to_try, note_served
 from milepost.gateway.headers import STREAM_HEADER, end_to_end, upstream_headers
 from milepost.gateway.naming import is_name_refused
+from milepost.gateway.pauses import MAX_TURN_BYTES
 from milepost.state.changes import ResponseStored
 
 log = structlog.get_logger()
@@ -61,6 +62,8 @@ async def _relay(context: Context, exchange: Exchange, attempt: Attempt) -> web.
         attempt.streamed = _content_type(upstream) in STREAM_TYPES
         if exchange.dialect and upstream.status == 200 and _plain(upstream):
             attempt.watcher = ReplyWatcher(exchange.dialect, attempt.streamed)
+            if prefilling.wants_response(context, exchange, attempt):
+                attempt.response = bytearray()
         error = b""
         if upstream.status == 200:
             if exchange.fold:
@@ -224,6 +227,10 @@ async def _next(context: Context, exchange: Exchange, attempt: Attempt, upstream
     if chunk and attempt.first_byte is None:
         attempt.first_byte = now
         counting.answer_began(context, exchange, attempt)
+    if attempt.response is not None:
+        attempt.response += chunk
+        if len(attempt.response) > MAX_TURN_BYTES:
+            attempt.response = None
     if watcher := attempt.watcher:
         watcher.feed(chunk, now)
         if attempt.streamed and (lease := context.state.ledger.leases.get(attempt.lease.ticket)):

@@ -14,6 +14,7 @@ import structlog
 from milepost.config import Settings
 from milepost.core.errors import ProxyError, unavailable
 from milepost.core.protocols import StepFailed, Unreachable
+from milepost.core.request import Lease
 from milepost.engines.base import CacheUse
 from milepost.fleet.cache_users import CacheUsers
 from milepost.fleet.pools import Backend, Fleet, Pool
@@ -145,6 +146,21 @@ class Tenancy:
             return await self._slot_fields(exchange, attempt)
         self._users.add(backend, tenant)
         return {}
+
+    async def may_extend(self, pool: Pool, backend: Backend, lease: Lease) -> bool:
+        """Tell whether Milepost itself may add a tenant's tokens to a lease's slot, with no erase and no new grant.
+
+        Raises StepFailed.
+        """
+        assert lease.request is not None
+        if not self.applies(pool):
+            return True
+        if not _is_listed(lease.request.tenant, backend) or backend.engine.isolates_slots is None:
+            return False
+        if not backend.engine.isolates_slots:
+            return self._users.occupancy(backend).admits(lease.request.tenant)
+        is_own = lease.request.isolated and self._state.ledger.slot_users.is_own(lease)
+        return is_own and self._slots.stays_own(lease) and await self._slots.clean_slot(lease, backend)
 
     async def _slot_fields(self, exchange: Exchange, attempt: Attempt) -> Mapping[str, Any] | None:
         lease, backend = attempt.lease, attempt.backend

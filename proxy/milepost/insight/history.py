@@ -3,7 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from copy import copy, deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
@@ -55,8 +55,7 @@ class Sums:
 
     def add(self, record: Record, rate: float | None) -> None:
         self.requests += 1
-        self.gain += record.gain
-        self.seconds_gained += record.gain / rate if rate else 0.0
+        self.add_gain(record.gain, rate)
         if record.cached is not None:
             self.counted += record.tokens
             self.cached += record.cached
@@ -65,6 +64,11 @@ class Sums:
         if record.first_token is not None:
             self.first_tokens += record.first_token
             self.timed += 1
+
+    def add_gain(self, tokens: int, rate: float | None) -> None:
+        self.gain += tokens
+        if rate:
+            self.seconds_gained += tokens / rate
 
 
 @value()
@@ -85,11 +89,7 @@ class Tally:
 
     def add(self, record: Record, rate: float | None) -> None:
         self.total.add(record, rate)
-        if (start := int(record.at // PERIOD * PERIOD)) not in self.periods:
-            self.periods[start] = Sums()
-        self.periods[start].add(record, rate)
-        if len(self.periods) > MOST_PERIODS:
-            del self.periods[min(self.periods)]
+        self._period(record.at).add(record, rate)
         if cause := record.diagnosis.cause:
             self.misses[cause] = self.misses.get(cause, 0) + 1
             if kind := kind_of(record.diagnosis):
@@ -97,6 +97,17 @@ class Tally:
                 self.recurrences[kind] = Recurrence(
                     old.count + 1, old.lost + record.diagnosis.lost, record.id, record.at, record.backend
                 )
+
+    def charge(self, tokens: int, rate: float | None, now: float) -> None:
+        """Count a prefill of Milepost's own against its gain."""
+        self.total.add_gain(-tokens, rate)
+        self._period(now).add_gain(-tokens, rate)
+
+    def _period(self, now: float) -> Sums:
+        sums = self.periods.setdefault(int(now // PERIOD * PERIOD), Sums())
+        if len(self.periods) > MOST_PERIODS:
+            del self.periods[min(self.periods)]
+        return sums
 
     @property
     def findings(self) -> dict[str, Recurrence]:
@@ -157,6 +168,13 @@ class History:
         )
         self.records.append(record)
         self.tally.add(record, state.prefill_rate)
+
+    def observe_pause(self, step: RoutingRequest, usage: Usage, *, state: BackendState, now: float) -> None:
+        """Charge a step of the prefill in a user's pause. The next turn earns that back, and is judged against it."""
+        self.tally.charge(usage.prefilled, state.prefill_rate, now)
+        turn = self.turns.get(step.last_message_hash)
+        if turn and usage.finished:
+            self.remember(replace(turn, prompt=step.prompt))
 
     def displace(self, request_id: str, lease: Lease) -> None:
         """Note which sessions a request pushes out, in case they come back."""

@@ -195,17 +195,21 @@ class Ledger:
             if request.isolated and candidate.slot is not None:
                 hint = candidate.slot
             backend.mirror.begin(lease.ticket, request, hint, lease.started)
-            if direct := direct_of(backend.mirror):
-                direct.begin(lease)
-            self._note_sent(request.prompt, backend.name)
-            if backend.mirror.capacity.tokens < sys.maxsize:
-                self.sessions.begin(lease.ticket, request, backend.name)
+            if not request.is_in_pause:
+                self._begin_turn(lease, request, backend)
             # A step reaches the engine at once, with no prompt to parse. It too must come after the earlier requests.
             _time_arrival(
                 backend, lease, 0 if backend.preparing == lease.ticket else request.prompt.tokens, lease.started
             )
         backend.start(lease)
         self.leases[lease.ticket] = lease
+
+    def _begin_turn(self, lease: Lease, request: RoutingRequest, backend: BackendState) -> None:
+        if direct := direct_of(backend.mirror):
+            direct.begin(lease)
+        self._note_sent(request.prompt, backend.name)
+        if backend.mirror.capacity.tokens < sys.maxsize:
+            self.sessions.begin(lease.ticket, request, backend.name)
 
     def _plan_ended(self, lease: Lease, progress: Progress, now: float) -> None:
         backend, plan = self.backends[lease.candidate.backend], lease.candidate.plan
@@ -228,6 +232,9 @@ class Ledger:
         if request is None:
             return
         backend.mirror.finish(lease.ticket, usage, now)
+        if request.is_in_pause:
+            self.history.observe_pause(request, usage, state=backend, now=now)
+            return
         direct = direct_of(backend.mirror)
         gain = direct.finish(lease, usage, now) if direct else 0
         if backend.name in self.sessions.live:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from milepost.core.protocols import StepFailed, Unreachable
-from milepost.engines.base import whole_number
+from milepost.engines.base import Prefilled, whole_number
 from milepost.engines.client import BackendClient, NotLoaded
-from milepost.engines.slot_routes import SlotRoutes
+from milepost.engines.slot_routes import SlotRoutes, reported_seconds
 
 UNLOADED = "unloaded"  # in place of an instance, for a router's model that has no process
 SCRUB = [5]  # a token id that every vocabulary has
@@ -43,6 +43,10 @@ class LlamaDriver(SlotRoutes):
 
     async def scrub(self, slot: int) -> None:
         await self.complete(slot, SCRUB, cache_prompt=False, **({"lora": self._lora} if self._lora else {}))
+
+    async def prefill(self, slot: int, ids: Sequence[int]) -> Prefilled:
+        answer = await self.complete(slot, ids)
+        return Prefilled(whole_number(answer, "timings", "cache_n") or 0, reported_seconds(answer, "prompt_ms"))
 
     async def complete(self, slot: int, ids: Sequence[int], **options: Any) -> Mapping[str, Any]:
         """Prefill token ids, and by default generate nothing."""

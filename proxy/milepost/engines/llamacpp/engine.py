@@ -23,7 +23,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import Keep, Mirror
 from milepost.core.request import SLOTS, Candidate, RoutingRequest
 from milepost.core.slot_files import Capabilities
-from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
+from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, Prefilled, owned_by, whole_number
 from milepost.engines.client import NotLoaded
 from milepost.engines.launch import Command
 from milepost.engines.llamacpp import isolation, priming, router, slot_file
@@ -157,7 +157,7 @@ class LlamaCpp(Engine):
         if not n_slots or n_slots > MOST_SLOTS:
             return None  # it wants a key that Milepost lacks
         self.old_build = "model_ftype" not in props  # build_info is no guide
-        self.resumable_streams = not self.old_build
+        self.resumable_streams = self.prefills_tokens = not self.old_build
         unused = await self._is_unused(props)
         if self.old_build:
             self.isolates_slots = False
@@ -285,6 +285,9 @@ class LlamaCpp(Engine):
 
     async def prime(self, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
         return await priming.prime(self.driver(), fields, slot)
+
+    async def prefill_tokens(self, slot: int, ids: Sequence[int]) -> Prefilled:
+        return await self.driver().prefill(slot, ids)
 
     def driver(self, fields: Fields | None = None, dialect: str = "") -> LlamaDriver:
         return LlamaDriver(self.client, native_fields(fields or {}, dialect).get("lora"))
