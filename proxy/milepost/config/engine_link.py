@@ -1,9 +1,11 @@
 """The way from the proxy to the engine that `milepost run` has started."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 SOCKET_NAME = "http"
+NEW_SECONDS = 3.0
 
 
 class EngineLink:
@@ -17,6 +19,12 @@ class EngineLink:
         self.folder: Path | None = None  # only this user can enter it; it has the engine's sockets
         self.socket: Path | None = None  # where the engine listens in place of its port
         self._still_runs: Callable[[], bool] | None = None
+        self._made_at = time.monotonic()
+
+    @property
+    def is_new(self) -> bool:
+        """Tell whether the engine was first started only a moment ago."""
+        return time.monotonic() - self._made_at < NEW_SECONDS
 
     @property
     def is_open(self) -> bool:

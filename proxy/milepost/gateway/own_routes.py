@@ -1,5 +1,6 @@
 """The routes that Milepost answers from what it already knows."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -18,6 +19,7 @@ from milepost.gateway.routes import is_listing
 from milepost.metrics import CONTENT_TYPE
 
 ANY_ORIGIN = {"Access-Control-Allow-Origin": "*"}
+START_POLL_SECONDS = 0.02
 
 
 async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
@@ -38,7 +40,9 @@ async def liveness(context: Context, http: web.BaseRequest) -> web.StreamRespons
 
 
 async def readiness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
-    status = "ok" if context.ready.is_set() and context.fleet.serving(None) else "unavailable"
+    while _has_just_started(context) and not _can_serve(context):  # noqa: ASYNC110 - the probes are polls too
+        await asyncio.sleep(START_POLL_SECONDS)
+    status = "ok" if _can_serve(context) else "unavailable"
     if context.traffic.draining:
         status = "draining"
     code, headers, settings = 200 if status == "ok" else 503, http.headers, context.settings
@@ -47,6 +51,18 @@ async def readiness(context: Context, http: web.BaseRequest) -> web.StreamRespon
         return _json({"status": status}, code, ANY_ORIGIN)
     health = {name: str(backend.health) for name, backend in context.fleet.backends.items()}
     return _json({"status": status, "state": context.state.status, "backends": health}, code)
+
+
+def _can_serve(context: Context) -> bool:
+    return context.ready.is_set() and bool(context.fleet.serving(None))
+
+
+def _has_just_started(context: Context) -> bool:
+    """Tell whether `milepost run` is so new that the engine alone might have been ready, while Milepost is not yet.
+
+    A caller that is told 503 may not ask again for seconds.
+    """
+    return any(backend.link and backend.link.is_new for backend in context.settings.backends)
 
 
 async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:

@@ -4,6 +4,7 @@ import asyncio
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from socket import socket
 from ssl import SSLContext
 from time import monotonic
 from typing import Any
@@ -112,6 +113,7 @@ async def listening(
     traffic: Traffic,
     *,
     tls: SSLContext | None = None,
+    bound: socket | None = None,
 ) -> AsyncIterator[str]:
     """Open the port and give its URL, or raise OSError. Leaving drains the requests in progress."""
     server = Server(
@@ -128,7 +130,10 @@ async def listening(
     await runner.setup()
     sweeps = [asyncio.create_task(traffic.watch()), asyncio.create_task(server.watch())]
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
+        if bound:
+            await web.SockSite(runner, bound, backlog=BACKLOG, ssl_context=tls).start()
+        else:
+            await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
         yield str(URL.build(scheme="https" if tls else "http", host=settings.host, port=runner.addresses[0][1]))
         await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
     finally:
