@@ -17,6 +17,7 @@ PRIVATE = 0o600
 INTERVAL = 0.25  # seconds of changes that a crash can lose
 SECRET = re.compile(rb"[!-~]{16,256}")
 MAX_SECRET_FILE = 1024
+DRAFT = ".draft"
 
 Write = Callable[[], None]  # it blocks, and may raise OSError
 
@@ -24,7 +25,7 @@ Write = Callable[[], None]  # it blocks, and may raise OSError
 def replace_private(path: Path, data: bytes) -> None:
     """Replace a file in one step, so that a crash leaves either the old contents or the new."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=DRAFT)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
@@ -33,6 +34,12 @@ def replace_private(path: Path, data: bytes) -> None:
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Delete what crashes have left of `replace_private`. The caller must be the only one who writes the file."""
+    for draft in path.parent.glob(f"{path.name}.*{DRAFT}"):
+        draft.unlink(missing_ok=True)
 
 
 def append_private(path: Path, data: bytes) -> None:

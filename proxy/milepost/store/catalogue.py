@@ -14,10 +14,11 @@ A file's life, with where its name is listed and what it counts for in the budge
 Only a ready file is offered for a restore, so no engine ever reads one that is being changed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 from milepost.core.entry import Entry
 from milepost.core.plan import Discard, Plan, Progress, Save
@@ -26,6 +27,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.retention import Pressure
 from milepost.core.slot_files import BLANK_BYTES, CompatGroup, SlotFile, Tombstone, marker_name
 from milepost.store.changes import CatalogueContents
+from milepost.store.key_names import key_name
 from milepost.store.limits import Spent
 from milepost.store.thinning import with_checkpoints
 from milepost.store.tree import FileTree
@@ -40,6 +42,7 @@ class Catalogue:
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
     spent: dict[str, Spent] = field(default_factory=dict)  # against the daily limit, by disk
+    key_names: dict[str, str] = field(default_factory=dict)  # see `store.key_names`; replicas do not share them
     revision: int = 0  # rises with every change that should outlive the process
     _indexes: dict[str, PrefixIndex[SlotFile]] = field(default_factory=dict, compare=False)  # by group; made on demand
 
@@ -92,6 +95,14 @@ class Catalogue:
     def chain(self, group: str, prompt: Prompt) -> list[SlotFile]:
         """List the files that lie along a prompt, from the root."""
         return sorted(self._index(group).along(prompt.keys), key=lambda file: file.position)
+
+    def key_name(self, model: str, props: Mapping[str, Any]) -> str:
+        """Return the name by which a model's prompts are keyed, and remember it."""
+        chosen, records = key_name(self.key_names, model, props)
+        if records != self.key_names:
+            self.revision += 1
+        self.key_names = records
+        return chosen
 
     def put(self, file: SlotFile) -> None:
         self.files[file.name] = file

@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Container
+from collections.abc import AsyncIterator, Callable, Collection, Container, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from typing import IO
 import structlog
 
 from milepost.core.plan import Progress
-from milepost.private_files import Write, replace_private, writing
+from milepost.private_files import Write, remove_drafts, replace_private, writing
 from milepost.state.codec import Corrupt, NewerFormat
 from milepost.state.wire import StateFolder
 from milepost.store.backend import StoreBackend
@@ -36,14 +36,19 @@ class CatalogueFile:
         self._backends = backends
         self._path: Path | None = None  # None when nothing may be written
         self._lock: IO[bytes] | None = None
+        self.key_names: dict[str, str] = {}  # as it was opened with
 
     def open(self) -> StateFolder | None:
         """Lock and read the file. It never raises: without its catalogue, Milepost only starts cold."""
         path = None
         try:
             path = self._path = self._take()
+            remove_drafts(path)
             if path.exists():
-                return catalogue_format.load(path.read_bytes())
+                data = path.read_bytes()
+                contents = catalogue_format.load(data)
+                self.key_names = catalogue_format.load_key_names(data)
+                return contents
         except NewerFormat as error:
             self._path = None
             log.warning("the catalogue is from a later release and is left alone", path=str(path), cause=str(error))
@@ -54,10 +59,10 @@ class CatalogueFile:
             log.warning("cannot use --state-dir; checkpoints will not outlive Milepost", cause=str(error))
         return None
 
-    def write(self, contents: StateFolder) -> None:
+    def write(self, contents: StateFolder, key_names: Mapping[str, str] | None = None) -> None:
         if self._path is None:
             return
-        replace_private(self._path, catalogue_format.dump(replace(contents, port=self._port)))
+        replace_private(self._path, catalogue_format.dump(replace(contents, port=self._port), key_names))
 
     def close(self) -> None:
         if self._lock:
@@ -105,6 +110,7 @@ async def catalogue_kept(
             # The machine went down under Milepost, so a file may not have reached the disk. Only a hash would show it.
             store.catalogue.drop(each.name for each in found.contents.files if not each.hash)
         store.catalogue.spent |= found.spent
+        store.catalogue.key_names = file.key_names
         store.backends |= {name: StoreBackend(capabilities) for name, capabilities in found.backends.items()}
     written = store.catalogue.revision
 
@@ -113,7 +119,8 @@ async def catalogue_kept(
         if store.catalogue.revision == written and not (last and store.catalogue.files):
             return None
         written = store.catalogue.revision
-        return partial(file.write, replace(_after_a_crash(store, in_use()), booted=None if last else _booted()))
+        contents = replace(_after_a_crash(store, in_use()), booted=None if last else _booted())
+        return partial(file.write, contents, dict(store.catalogue.key_names))
 
     try:
         async with writing(due, "cannot write the catalogue"):

@@ -1,6 +1,7 @@
 """The catalogue as bytes. It holds hashes, positions and sizes, and neither text nor token ids.
 
 It is a msgpack map with a `version`. From version 2, its `contents` are a `wire.StateFolder`, as `codec` encodes it.
+It may also have `key_names`, a map of strings.
 """
 
 from array import array
@@ -18,14 +19,23 @@ from milepost.state.wire import VERSION, StateFolder
 from milepost.store.changes import CatalogueContents
 
 
-def dump(contents: StateFolder) -> bytes:
-    return bytes(msgpack.packb({"version": VERSION, "contents": encode(contents)}))
+def dump(contents: StateFolder, key_names: Mapping[str, str] | None = None) -> bytes:
+    document = {"version": VERSION, "contents": encode(contents), "key_names": key_names or {}}
+    return bytes(msgpack.packb(document, unicode_errors="surrogatepass"))
+
+
+def load_key_names(data: bytes) -> dict[str, str]:
+    """Read the `key_names` of a catalogue that `load` has accepted."""
+    found = _unpack(data).get("key_names")
+    if not isinstance(found, dict):
+        return {}
+    return {str(record): str(name) for record, name in found.items()}
 
 
 def load(data: bytes) -> StateFolder:
     """Read any version. Raises NewerFormat or Corrupt."""
     try:
-        document = msgpack.unpackb(data, use_list=False)
+        document = _unpack(data)
         if document["version"] > VERSION:
             raise NewerFormat(f"format {document['version']}; this release reads up to {VERSION}")
         contents = _version_1(document) if document["version"] == 1 else decode(document["contents"])
@@ -34,6 +44,10 @@ def load(data: bytes) -> StateFolder:
     if not isinstance(contents, StateFolder):
         raise Corrupt("not a catalogue")
     return contents
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
 def _version_1(document: Mapping[str, Any]) -> StateFolder:
