@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -25,6 +25,7 @@ DISK_SHARE = 0.25  # of the space that would be free without the saved files
 MAX_BUDGET = 64 * GIB
 IDLE_SHARE = 0.5  # of the budget, for the models that are not running
 NO_KEYS = Owner()
+CATALOGUE = "catalogue.msgpack"
 
 
 class ModelFolder:
@@ -39,7 +40,7 @@ class ModelFolder:
         label = re.sub(r"[^\w.-]+", "_", Path(model).name.removesuffix(".gguf"), flags=re.ASCII)[:64] or "model"
         name = f"{label}-{xxh3_64_hexdigest(ascii(model).encode())[:8]}"
         self._make_root()
-        with self._alone():
+        with alone_in(self._root):
             self.path, self._lock = self._take_existing(name) or self._take_new(name)
 
     def close(self) -> None:
@@ -57,7 +58,7 @@ class ModelFolder:
         if os.fstat(self._lock.fileno()).st_nlink and (self.path / "lock").exists():
             return
         self._make_root()
-        with self._alone():
+        with alone_in(self._root):
             self.path.mkdir(mode=0o700, exist_ok=True)
             lock = _try_lock(self.path)
             if lock is None:
@@ -76,8 +77,7 @@ class ModelFolder:
         """Return what this folder may hold once the idle ones are trimmed. Running models share the rest equally."""
         idle: list[Path] = []
         running: list[int] = []  # the other Mileposts' bytes
-        idle_limit = int(budget * IDLE_SHARE)
-        with self._alone():
+        with alone_in(self._root):
             for folder in self._folders():
                 if lock := _try_lock(folder):
                     lock.close()
@@ -85,11 +85,10 @@ class ModelFolder:
                 elif folder != self.path:
                     running.append(folder_bytes(folder))
             idle_size = sum(map(folder_bytes, idle))
-            if trim and idle_size > idle_limit:
-                pinned = {path for folder in idle for path in _pinned_files(folder)}
-                idle_size = trim_folders(idle, idle_limit, pinned)
-        left = budget - min(idle_size, idle_limit)
-        return max(min(left // (len(running) + 1), left - sum(running)), 1)
+            if trim and idle_size > idle_limit(budget):
+                pinned = {folder / name for folder in idle for name in pinned_names(folder)}
+                idle_size = trim_folders(idle, idle_limit(budget), pinned)
+        return fair_share(budget, idle_size, running)
 
     def _make_root(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -116,15 +115,26 @@ class ModelFolder:
         """List the folders that this user can use. One that `sudo milepost run` has left is not among them."""
         return [path for path in sorted(self._root.iterdir()) if _is_usable(path)]
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Keep other Mileposts out, since one that tests a folder's lock holds it for a moment."""
-        descriptor = os.open(self._root, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+
+def idle_limit(budget: int) -> int:
+    return int(budget * IDLE_SHARE)
+
+
+def fair_share(budget: int, idle: int, running: Sequence[int]) -> int:
+    """Return one run's share of a budget, given the bytes of the idle models and of each other one that runs."""
+    left = budget - min(idle, idle_limit(budget))
+    return max(min(left // (len(running) + 1), left - sum(running)), 1)
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Keep other Mileposts out of a folder, since one that tests a lock there holds it for a moment."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _is_usable(folder: Path) -> bool:
@@ -147,12 +157,13 @@ def _try_lock(folder: Path) -> IO[bytes] | None:
     return lock
 
 
-def _pinned_files(folder: Path) -> list[Path]:
+def pinned_names(folder: Path) -> list[str]:
+    """List the pinned files in the catalogue of a model's folder."""
     from milepost.state import codec  # the engine's start should not wait for these to load
     from milepost.store.upkeep import catalogue_format
 
     try:
-        files = catalogue_format.load((folder / "catalogue.msgpack").read_bytes()).contents.files
+        files = catalogue_format.load((folder / CATALOGUE).read_bytes()).contents.files
     except (OSError, codec.Corrupt, codec.NewerFormat):
         return []
-    return [folder / file.name for file in files if file.pinned_until > time.time()]
+    return [file.name for file in files if file.pinned_until > time.time()]
