@@ -17,8 +17,9 @@ from milepost.store.io import pieces
 from milepost.store.io.contents import Bytes, Contents, KeptState, RamFile, Selection
 
 
-def pack_block(file: RamFile, rows: range) -> memoryview:
-    return np.concatenate([share.reshape(-1) for share in _shares_in_file(file, rows)]).data
+def pack_block(file: RamFile, rows: range) -> list[memoryview]:
+    """Return the parts of a block's piece. Only a share that is scattered over lanes is copied."""
+    return [share.ravel().data for share in _shares_in_file(file, rows)]
 
 
 def read_state(state: KeptState, disk: Path) -> memoryview:

@@ -149,14 +149,14 @@ class DiskTier:
 
     def _write_state(self, contents: Contents, state: KeptState) -> str:
         data = copying.read_state(state, self.path)
-        return pieces.write(self.path, contents.origin(state.position), data, self._present)
+        return pieces.write(self.path, contents.origin(state.position), [data], self._present)
 
     def _write_block(self, contents: Contents, block: int) -> str:
         if contents.file is None:
             raise pieces.DamagedPiece(contents.blocks[block])
         rows = contents.rows_of(block)
-        data = copying.pack_block(contents.file, rows)
-        return pieces.write(self.path, contents.origin(rows.stop), data, self._present)
+        parts = copying.pack_block(contents.file, rows)
+        return pieces.write(self.path, contents.origin(rows.stop), parts, self._present)
 
     def _count(self, piece: str, size: int, kind: str) -> None:
         if piece not in self._present:

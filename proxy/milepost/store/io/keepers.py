@@ -4,7 +4,7 @@ The executor tells the engine to save and restore. A *keeper* does all that come
 """
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -41,8 +41,8 @@ class Keeper(Protocol):
     def deletes(self) -> bool:
         """Tell whether `unlink` works. If not, a dropped file stays until the engine overwrites it."""
 
-    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
-        """Make a save of so many bytes quicker, before the engine is held for it. It never raises."""
+    def reserve(self, size: int) -> None:
+        """Say how large the next save may be, or 0 if none is expected, so that memory can be kept ready."""
 
     def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
         """Get ready for a save, which the block makes and hands to `keep`."""
@@ -68,7 +68,7 @@ class WholeFiles:
     def deletes(self) -> bool:
         return self.folder is not None
 
-    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
+    def reserve(self, size: int) -> None:
         """There is nothing to get ready."""
 
     @asynccontextmanager
@@ -111,8 +111,8 @@ class TieredFiles:
         self.tiers = tiers
         self._reported_bytes = 0  # of those written to disk, the ones that earlier saves have counted
 
-    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
-        await self.tiers.warm(size, should_stop)
+    def reserve(self, size: int) -> None:
+        self.tiers.reserve(size)
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:

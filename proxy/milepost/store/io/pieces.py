@@ -6,7 +6,7 @@ no manifest lists it until it is synced, and what no manifest lists is deleted a
 
 import errno
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,16 +24,19 @@ class DamagedPiece(OSError):
         self.piece = name
 
 
-def write(folder: Path, origin: bytes | memoryview, data: memoryview, present: Container[str]) -> str:
+def write(folder: Path, origin: bytes | memoryview, parts: Sequence[memoryview], present: Container[str]) -> str:
     """Write and sync a piece unless it is `present`, and return its name. `origin` is what led to it."""
-    name = xxh3_64_hexdigest(origin) + _digest(data)
+    name = xxh3_64_hexdigest(origin) + _digest(parts)
     if name in present:
         return name
     path = folder / FOLDER / name
     path.parent.mkdir(mode=0o700, exist_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
     try:
-        write_at(descriptor, data, 0)
+        offset = 0
+        for part in parts:
+            write_at(descriptor, part, offset)
+            offset += len(part)
         os.fsync(descriptor)
         _drop_from_page_cache(descriptor)
     except OSError:
@@ -53,7 +56,7 @@ def read(folder: Path, name: str, size: int) -> memoryview:
         if error.errno in DAMAGE:
             raise DamagedPiece(name) from error
         raise
-    if not name.endswith(_digest(data)):
+    if not name.endswith(_digest([data])):
         raise DamagedPiece(name)
     return data
 
@@ -96,9 +99,10 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         offset += count
 
 
-def _digest(data: memoryview) -> str:
+def _digest(parts: Iterable[memoryview]) -> str:
     hasher = xxh3_128()
-    hasher.update(data)  # unlike the one-shot functions, this releases the interpreter's lock in every version
+    for part in parts:
+        hasher.update(part)  # unlike the one-shot functions, this releases the interpreter's lock in every version
     return hasher.hexdigest()
 
 

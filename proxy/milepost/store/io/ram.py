@@ -29,6 +29,8 @@ class RamTier:
         self.path = path
         self._overflow = overflow
         self.reserved: dict[str, int] = {}  # for the files that the engine is writing
+        self.scratch = 0  # bytes; see `reserve`
+        self.being_freed = 0  # bytes of it, which go faster than anything can be written
         self._files = files
         self._present = present  # the pieces on disk
         self._threads = threads
@@ -38,7 +40,8 @@ class RamTier:
     @property
     def size(self) -> int:
         set_aside = sum(state.size for state in self._states() if state.data is not None)
-        return sum(file.size for file in self._held if not file.overflow) + sum(self.reserved.values()) + set_aside
+        in_files = sum(file.size for file in self._held if not file.overflow)
+        return in_files + sum(self.reserved.values()) + self.scratch + set_aside
 
     def new_file(self, size: int) -> RamFile:
         """Name a file, which counts from when it is first pinned."""
@@ -66,7 +69,8 @@ class RamTier:
             raise StepFailed("the folder in RAM is another user's")
 
     async def free_space(self) -> int:
-        return (await self._threads.run(shutil.disk_usage, self.path)).free
+        being_freed = self.being_freed
+        return (await self._threads.run(shutil.disk_usage, self.path)).free + being_freed
 
     def make_empty(self, name: str, overflow: bool) -> None:
         """Make a private file for the engine, which keeps its mode. It blocks."""

@@ -30,9 +30,9 @@ class Room:
         """Try to get `size` more bytes within both the budget and the file system."""
         if size > self.budget:
             return False
-        while not await self._fits(size):
+        while not await self.fits(size):
             await self._ram.tidy()
-            if await self._fits(size):
+            if await self.fits(size):
                 break
             file = self._next_to_leave_ram()
             if file is None:
@@ -40,7 +40,7 @@ class Room:
             await self._leave_ram(file)
         return True
 
-    async def _fits(self, size: int) -> bool:
+    async def fits(self, size: int) -> bool:
         return size <= await self._ram.free_space() and self._ram.size + size <= self.budget
 
     async def shrink(self, size: int) -> int:

@@ -27,11 +27,11 @@ from milepost.store.io.contents import Contents, RamFile, Selection, from_file, 
 from milepost.store.io.disk import DiskTier
 from milepost.store.io.manifests import OVERFLOW
 from milepost.store.io.ram import RamTier
+from milepost.store.io.reserve import Reserve
 from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
 from milepost.store.io.staging import Builder
 from milepost.store.io.threads import PARALLEL_COPIES, Threads
-from milepost.store.io.warming import Warmer
 
 POLL_INTERVAL = 0.25
 
@@ -65,9 +65,9 @@ class TieredFolder:
         self._builder = Builder(file_format, self._ram, self._disk, self._threads)
         self._uses = count(1)
         self._room = Room(self._ram, self._files, ram_budget, self._flush, self._unlink)
-        self._warmer = Warmer(self._ram, self._room, self._threads)
+        self._reserve = Reserve(self._ram, self._room, self._threads, lambda: self._builds > 0)
         self._builds = 0
-        self._writer: asyncio.Task[None] | None = None
+        self._background: list[asyncio.Task[None]] = []
 
     async def open(self, *, background: bool = True) -> None:
         """Read the disk folder. Without `background`, the caller has to call `write_due`."""
@@ -76,14 +76,15 @@ class TieredFolder:
             if stored.manifest:
                 self._files[name] = SavedFile(name, from_manifest(stored.manifest), last_use=next(self._uses))
         if background:
-            self._writer = asyncio.create_task(self._keep_writing())
+            self._background = [asyncio.create_task(work) for work in (self._keep_writing(), self._keep_reserve())]
 
     async def close(self) -> None:
         """Stop, and empty the RAM folder. What has not been flushed is lost."""
-        if self._writer:
-            self._writer.cancel()
-            await asyncio.wait([self._writer])
-        await self._warmer.release()
+        for task in self._background:
+            task.cancel()
+            await asyncio.wait([task])
+        self.reserve(0)
+        self._reserve.release()
         await self._threads.settle()
         self._files.clear()
         await self._ram.clear()
@@ -128,15 +129,15 @@ class TieredFolder:
         """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
         self._disk.budget = budget
 
-    async def warm(self, size: int, should_stop: Callable[[], bool]) -> None:
-        """Touch the RAM that a save of this size will take. See `warming`."""
-        await self._warmer.warm(size, should_stop)
+    def reserve(self, size: int) -> None:
+        """Keep so many bytes of RAM ready for the next save, as far as they are free. See `reserve`."""
+        self._reserve.wanted = size
 
     async def make_room(self, name: str, size: int) -> None:
         """Make the empty private file that the engine is to write: in RAM, or failing that behind a link to disk."""
         if not FILE_NAME.fullmatch(name):
             raise StepFailed("that is not the name of a slot file")
-        await self._threads.finish(self._reserve(name, size))
+        await self._threads.finish(self._make_room(name, size))
 
     async def saved(self, name: str, inherits: Iterable[str] = (), keep: Keep | None = None) -> Saved:
         """Take in the file that the engine has just written. Without `keep` it is kept whole."""
@@ -177,14 +178,15 @@ class TieredFolder:
 
     async def shrink(self, size: int) -> int:
         """Give back at least so many bytes of RAM, as far as no restore or save is using them. Return how many."""
-        await self._warmer.release()
-        return await self._threads.finish(self._room.shrink(size))
+        released = self._reserve.release()
+        return released + await self._threads.finish(self._room.shrink(size - released))
 
     async def flush(self) -> None:
         """Write everything to disk at full speed, and raise if anything could not be.
 
         The caller may run out of time, so what each conversation's next turn needs goes first, the latest's before all.
         """
+        self.reserve(0)  # topping it up would slow the writing
         failure = None
         files = sorted(self._files.values(), key=attrgetter("last_use"), reverse=True)
         for all_checkpoints, file in product((False, True), files):
@@ -219,6 +221,11 @@ class TieredFolder:
                     structlog.get_logger().warning("cannot write a saved conversation to disk", cause=str(error))
                 last_cause = str(error)
 
+    async def _keep_reserve(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            await self._threads.finish(self._reserve.top_up())
+
     async def _flush(self, file: SavedFile, all_checkpoints: bool = True) -> None:
         if file.flushing is not file.contents:
             file.flushing = None  # there is no time for an earlier save
@@ -237,13 +244,13 @@ class TieredFolder:
         self._files[name].last_use = next(self._uses)
         return self._files[name]
 
-    async def _reserve(self, name: str, size: int) -> None:
+    async def _make_room(self, name: str, size: int) -> None:
         self._ram.reserved.pop(name, None)
         await self._threads.run(self._ram.keep_folder)
         async with self._disk.naming:
             await self._forget(name)
-        await self._warmer.release()
         async with self._room.lock:
+            self._reserve.release()
             fits = await self._room.free_for(size)
             self._ram.reserved[name] = size if fits else 0
             await self._threads.run(self._ram.make_empty, name, not fits)
@@ -342,8 +349,8 @@ class TieredFolder:
         self._builds += 1
         try:
             target, blueprint = await self._builder.lay_out(contents, selection)
-            await self._warmer.release()
             async with self._room.lock:
+                self._reserve.release()
                 target.overflow = not await self._room.free_for(target.size)
                 pins.enter_context(self._ram.pinned([target]))
             await self._builder.fill(target, blueprint, contents, selection)
