@@ -22,6 +22,7 @@ async def sizes_with(folder, wanted):
     for _ in range(2):
         await folder.settle()
         await folder._reserve.top_up()
+    assert folder.reserve(wanted)
     sizes = sorted(path.stat().st_size for path in files_in(folder.ram))
     assert sum(sizes) == folder.ram_bytes
     return sizes
@@ -45,6 +46,7 @@ async def test_it_does_not_grow_while_the_engine_writes(folder):
     await folder.make_room(A, 1)
     folder.reserve(1_000)
     await folder._reserve.top_up()
+    assert not folder.reserve(1_000)
     assert folder.ram_bytes == 1
 
 

@@ -41,8 +41,8 @@ class Keeper(Protocol):
     def deletes(self) -> bool:
         """Tell whether `unlink` works. If not, a dropped file stays until the engine overwrites it."""
 
-    def reserve(self, size: int) -> None:
-        """Say how large the next save may be, or 0 if none is expected, so that memory can be kept ready."""
+    def reserve(self, size: int) -> bool:
+        """Keep memory ready for a save of this size, and tell whether it is as ready as it will get."""
 
     def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
         """Get ready for a save, which the block makes and hands to `keep`."""
@@ -68,8 +68,8 @@ class WholeFiles:
     def deletes(self) -> bool:
         return self.folder is not None
 
-    def reserve(self, size: int) -> None:
-        """There is nothing to get ready."""
+    def reserve(self, size: int) -> bool:
+        return True
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
@@ -111,8 +111,8 @@ class TieredFiles:
         self.tiers = tiers
         self._reported_bytes = 0  # of those written to disk, the ones that earlier saves have counted
 
-    def reserve(self, size: int) -> None:
-        self.tiers.reserve(size)
+    def reserve(self, size: int) -> bool:
+        return self.tiers.reserve(size)
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:

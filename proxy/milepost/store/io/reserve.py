@@ -28,7 +28,13 @@ class Reserve:
         self._room = room
         self._threads = threads
         self._is_building = is_building
+        self._is_stuck = False  # it has found no room to grow
         self._changing = asyncio.Lock()
+
+    @property
+    def is_ready(self) -> bool:
+        """Tell whether the file is as large as it is going to get."""
+        return self._ram.scratch >= self.wanted or self._is_stuck
 
     async def top_up(self) -> None:
         """Grow the file until it is large enough, or the memory is needed. It never raises: saves work without it."""
@@ -39,11 +45,13 @@ class Reserve:
                 pass
         except StepFailed:
             self.release()
+            self._is_stuck = True
 
     def release(self) -> int:
         """Start to remove the file, and return its size. Its room is free at once."""
         size, self._ram.scratch = self._ram.scratch, 0
         if size:
+            self._is_stuck = False
             self._ram.being_freed += size
             self._threads.spawn(self._remove(size))
         return size
@@ -51,7 +59,8 @@ class Reserve:
     async def _add_chunk(self) -> bool:
         async with self._changing:
             size = min(CHUNK_BYTES, self.wanted - self._ram.scratch)
-            if size <= 0 or not await self._room.fits(size) or self._must_wait():
+            self._is_stuck = size > 0 and not await self._room.fits(size)
+            if size <= 0 or self._is_stuck or self._must_wait():
                 return False
             self._ram.scratch += size
             await self._threads.run(append_private, self._ram.path / SCRATCH, bytes(size))

@@ -129,9 +129,10 @@ class TieredFolder:
         """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
         self._disk.budget = budget
 
-    def reserve(self, size: int) -> None:
-        """Keep so many bytes of RAM ready for the next save, as far as they are free. See `reserve`."""
+    def reserve(self, size: int) -> bool:
+        """Keep so many bytes of RAM ready for the next save, as far as they are free, and tell whether they are."""
         self._reserve.wanted = size
+        return self._reserve.is_ready
 
     async def make_room(self, name: str, size: int) -> None:
         """Make the empty private file that the engine is to write: in RAM, or failing that behind a link to disk."""
