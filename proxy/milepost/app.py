@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from socket import socket
 
 import structlog
 
@@ -34,7 +35,7 @@ from milepost.gateway.traffic import Traffic
 from milepost.gateway.waiting import POLL_SECONDS, is_ready
 from milepost.metrics import Metrics
 from milepost.private_files import writing
-from milepost.prompts import Identifier
+from milepost.prompts import EngineRoutes, Identifier
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.overrides_file import overrides_kept
@@ -123,12 +124,13 @@ class Proxy:
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None
+    settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None, bound: socket | None = None
 ) -> AsyncIterator[Proxy]:
     """Run the proxy for the length of the block. Raises ConfigError, or OSError if the port cannot be bound.
 
     With an `own_folder`, which no other Milepost uses, its state is kept there and found again under any port.
     A `ram_folder` is where the one engine saves, and has the store keep its files in the tiers.
+    `bound` is a socket that already listens on the settings' address.
     """
     certificate = await asyncio.to_thread(load_certificate, settings)
     tls = Tls(certificate) if certificate else None
@@ -138,7 +140,7 @@ async def serving(
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
         stack.callback(executor.shutdown, wait=False, cancel_futures=True)
         sessions = await stack.enter_async_context(open_sessions(settings.connect_timeout, settings.idle_timeout))
-        fleet = Fleet(lambda model, routes: Identifier(settings.tokenizer, model, routes, executor))
+        fleet = Fleet(lambda model, routes: _identifier(settings, state.ledger.store, executor, model, routes))
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
         tiered = await stack.enter_async_context(_tiers(settings, state.ledger.store, own_folder, ram_folder))
@@ -186,16 +188,27 @@ async def serving(
         if maintenance:
             state.watch(maintenance.notify)
             stack.push_async_callback(maintenance.retire)
-            stack.push_async_callback(finish_learning, context)
             work += [partial(maintenance.probe_backends), partial(maintenance.save_when_idle)]
         elif settings.steer == "hints":
             work.append(partial(suggest_store, fleet, warm))
+        stack.push_async_callback(finish_learning, context)
         # Last in, so that everything else keeps running while it drains.
         handler = Handler(context, Admin(context).handle)
-        url = await stack.enter_async_context(listening(settings, handler, context.traffic, tls=certificate))
+        url = await stack.enter_async_context(
+            listening(settings, handler, context.traffic, tls=certificate, bound=bound)
+        )
         _announce(url, settings)
         tasks += [asyncio.create_task(each()) for each in work]
         yield Proxy(url, context, membership, tls)
+
+
+def _identifier(
+    settings: Settings, store: CheckpointStore | None, executor: Executor, model: str, routes: EngineRoutes | None
+) -> Identifier:
+    """Key a model's prompts by its first name. Not among replicas, which may each have seen another name first."""
+    if store and routes and not settings.redis:
+        model = store.catalogue.key_name(model, routes.props)
+    return Identifier(settings.tokenizer, model, routes, executor)
 
 
 async def _with_admin_key(settings: Settings, folder: Path | None) -> Settings:

@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from milepost.engines.llamacpp.driver import LlamaDriver
+from milepost.engines.weights import has_kind
 from milepost.store.upkeep.turns import Turns
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT
-from tests.store.weights import group_of, last_request, slots_in, store_before
+from tests.store.weights import group_of, hide_process, last_request, measured, slots_in, store_before
 from tests.support.admin import admin
 from tests.support.client import until
 
@@ -87,3 +88,28 @@ async def test_a_backend_that_is_drained_and_stopped_before_any_probe_leaves_its
         await leaving.stop()
         assert not may_probe
         assert await send_to(client, "gpu0", extended(CHAT, 50)) > 900
+
+
+@pytest.mark.parametrize("known_by", ["files", "answers"])
+async def test_a_drain_ends_the_probes_without_which_the_other_backend_could_never_restore_its_files(
+    llama, tmp_path, monkeypatch, known_by
+):
+    monkeypatch.setattr(Turns, "_is_quiet", lambda turns: is_probed(turns.backend) and not turns.is_wanted())
+    if known_by == "answers":
+        hide_process(monkeypatch, vocabulary=256)
+    (other_path := tmp_path / "link").symlink_to(slots_in(tmp_path))  # so only a trial shows that the folder is one
+    staying = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
+    leaving = await llama("hybrid", *ONE_SLOT, "--slot-save-path", other_path)
+    async with store_before(staying, leaving, folder=tmp_path) as client:
+        await identified(client)
+        await until(lambda: has_kind(group_of(client.proxy, "gpu0").fingerprints, known_by))
+        await measured(client.proxy, "gpu0")
+        await send_to(client, "gpu1", CHAT)
+        assert (await admin(client.proxy, "POST", "backends/gpu1/drain"))["state"] == "drained"
+        await leaving.stop()
+        assert await send_to(client, "gpu0", extended(CHAT, 50)) > 900
+
+
+def is_probed(backend):
+    """The leaving backend is as if too busy for a probe, until it is drained."""
+    return backend.name == "gpu0" or backend.draining

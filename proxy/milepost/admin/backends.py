@@ -19,6 +19,7 @@ from milepost.fleet.pools import Backend, Health
 from milepost.gateway.context import Context
 from milepost.state.backend_keys import load_keyring
 from milepost.store.jobs import Job
+from milepost.store.upkeep.leaving import is_handing_over
 
 log = structlog.get_logger()
 
@@ -78,7 +79,8 @@ async def drain(context: Context, call: Call) -> BackendView:
     _check_another_serves(context, backend)
     await override(context, "drain", backend.name, 1.0)
     if context.maintenance:
-        await asyncio.wait([context.maintenance.soon(backend, Job.LEAVING)], timeout=SAVE_SECONDS)
+        saving = context.maintenance.soon(backend, Job.LEAVING)
+        await _wait_until(lambda: saving.done() and not _has_store_work(context, backend), SAVE_SECONDS)
     return view(context, backend)
 
 
@@ -131,6 +133,15 @@ def _abilities(context: Context, backend: Backend) -> list[str]:
         "save_restore": known is not None and known.group(context.clock()) is not None,
     }
     return [*(name for name, has in able.items() if has), *backend.engine.abilities()]
+
+
+def _has_store_work(context: Context, backend: Backend) -> bool:
+    """Tell whether a drained backend is saving, or being probed so that another can take over its files."""
+    ledger = context.state.ledger
+    if ledger.store is None or (known := ledger.backends.get(backend.name)) is None:
+        return False
+    has_job = any(lease.request is None and lease.candidate.plan for lease in known.running.values())
+    return has_job or is_handing_over(ledger.store, backend)
 
 
 def _check_another_serves(context: Context, leaving: Backend) -> None:

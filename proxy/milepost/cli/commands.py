@@ -4,12 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from importlib.metadata import version
 
+from milepost.cli.early_listener import EarlyListener
 from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.logs import escape
 
-# Each is a module of this package with a `run(arguments) -> int`, imported only when called.
+# Each is a module of this package with a function `run` that returns the status, imported only when called.
 COMMANDS = {
     "run": "start llama-server, vLLM or mlx-lm, and serve in its place",
     "serve": "run the proxy in front of your inference servers",
@@ -53,6 +55,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(word: str = "--help", *rest: str) -> int:
+    if word == "run":
+        with closing(EarlyListener(rest)) as listener:
+            from milepost.cli.run import run  # only now that the port is open
+
+            return run(rest, listener)
     if word in COMMANDS:
         status: int = importlib.import_module(f"milepost.cli.{word}").run(rest)
         return status

@@ -5,12 +5,15 @@ import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from socket import socket
 from typing import TYPE_CHECKING
 
 import uvloop
 
 from milepost.cli.client_commands import CLIENTS, KEY_VARIABLE, Endpoint
+from milepost.cli.early_listener import EarlyListener
 from milepost.cli.flags import read_flags
+from milepost.cli.orphans import drop_orphans, record_claim
 from milepost.cli.service import Service, local_url, say, start_log
 from milepost.cli.sidecar import ENGINE, Sidecar
 from milepost.cli.supervisor import Supervisor
@@ -34,7 +37,7 @@ examples:
   milepost run -- vllm serve Qwen/Qwen3-8B --port 8000"""
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], listener: EarlyListener) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     own, words = arguments[:split], arguments[split + 1 :]
     if own and not own[0].startswith("-"):
@@ -51,10 +54,10 @@ def run(arguments: Sequence[str]) -> int:
         raise ConfigError(f"no engine given; try: {EXAMPLE}")
     with closing(Sidecar(words, flags, os.environ)) as sidecar:
         start_log(sidecar.settings, sidecar.warnings)
-        return uvloop.run(_run(sidecar))
+        return uvloop.run(_run(sidecar, listener.take(sidecar.settings.host, sidecar.settings.port)))
 
 
-async def _run(sidecar: Sidecar) -> int:
+async def _run(sidecar: Sidecar, bound: socket | None) -> int:
     service = Service(sidecar.read_settings)
     supervisor = Supervisor(sidecar)  # first, so that the model loads while the proxy does
     ready = asyncio.Event()
@@ -65,7 +68,7 @@ async def _run(sidecar: Sidecar) -> int:
         ready.set()
 
     try:
-        async with service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path) as proxy:
+        async with service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path, bound) as proxy:
             stopped = asyncio.create_task(service.stop.wait())
             supervising = asyncio.create_task(supervisor.supervise(proxy, announce))
             tasks = stopped, supervising, asyncio.create_task(_keep_folder(sidecar, proxy, ready))
@@ -74,6 +77,7 @@ async def _run(sidecar: Sidecar) -> int:
                 task.cancel()
             if ready.is_set():  # a reload may have changed the keys just now
                 await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
+        await record_claim(sidecar.claim, proxy.context)
     finally:
         await supervisor.engine.stop()  # last, since leaving the proxy saves the slots
     return supervising.result() if supervising in done else 0
@@ -87,6 +91,7 @@ async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -
     await ready.wait()
     while True:
         await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
+        await drop_orphans(sidecar.claim, proxy.context)
         proxy.update(prompt_cache_budget=await asyncio.to_thread(sidecar.own_budget, trim=True))
         await asyncio.sleep(BUDGET_SECONDS)
 

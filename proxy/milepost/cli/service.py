@@ -72,13 +72,17 @@ class Service:
 
     @asynccontextmanager
     async def serving(
-        self, settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None
+        self,
+        settings: Settings,
+        own_folder: Path | None = None,
+        ram_folder: Path | None = None,
+        bound: socket.socket | None = None,
     ) -> AsyncIterator["Proxy"]:
         from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
 
         async with AsyncExitStack() as stack:
             with binding(settings):
-                proxy = await stack.enter_async_context(serving(settings, own_folder, ram_folder))
+                proxy = await stack.enter_async_context(serving(settings, own_folder, ram_folder, bound))
             if proxy.context.settings.admin_key and settings.admin_key is None:
                 say(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}")
             # What start-up made lives for good, and a request's objects are freed by their counts.

@@ -10,6 +10,7 @@ from pathlib import Path
 from milepost.cli.folder_owner import Owner
 from milepost.cli.model_folder import ModelFolder
 from milepost.cli.settings import read_over_defaults, user_folder
+from milepost.cli.slot_claims import SlotClaim
 from milepost.cli.typed_command import repeatable
 from milepost.config import BackendSettings, Settings
 from milepost.config.engine_link import EngineLink
@@ -52,6 +53,9 @@ class Sidecar:
         except OSError as error:
             raise ConfigError(f"cannot use {root}: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
         self.shares_budget = self._launcher_type.saves_slots and settings.checkpoint_dir is None
+        self.claim = None  # on its files in a folder of the user's own
+        if settings.checkpoint_dir and settings.steer == "store" and not settings.redis:
+            self.claim = SlotClaim(settings.checkpoint_dir, self.folder.path)
         self._ram_folder = None
         budget = settings.prompt_cache_budget if "prompt_cache_budget" in given else self._suitable_budget
         if self._should_own_memory(settings, budget) and launcher.can_lend_memory():
@@ -101,12 +105,16 @@ class Sidecar:
             self._suitable_budget = max(self._suitable_budget, self.folder.suitable_budget())
             if self.shares_budget:
                 return self.folder.share_of(self.budget, trim=trim)
+            if self.claim:
+                return self.claim.share_of(self.budget, trim=trim)
         return self.budget
 
     def close(self) -> None:
         self._private_folder.remove()
         if self._ram_folder:
             self._ram_folder.close()
+        if self.claim:
+            self.claim.close()
         self.folder.close()
 
     def _should_own_memory(self, settings: Settings, budget: int) -> bool:

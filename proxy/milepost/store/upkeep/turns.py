@@ -46,7 +46,7 @@ class Turns:
     def is_wanted(self) -> bool:
         server = self.backend.server
         swapping = server is not None and server.swapping.locked()
-        return bool(self._reasons()) or swapping or self.backend.draining or self.has_other_work()
+        return bool(self._reasons()) or swapping or self.has_other_work()
 
     @asynccontextmanager
     async def taking(self, driver: SlotDriver) -> AsyncIterator[Turn | None]:
