@@ -5,14 +5,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from yarl import URL
 
-from milepost.config import MIB
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
@@ -29,19 +27,19 @@ from milepost.engines.launch import Command
 from milepost.engines.llamacpp import isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
+from milepost.engines.llamacpp.guesses import guesses
 from milepost.engines.llamacpp.launch import LlamaLauncher
 from milepost.engines.llamacpp.model_files import PROGRAM
+from milepost.engines.llamacpp.older_builds import OlderBuildMirror
 from milepost.engines.llamacpp.probe import LlamaProbe
-from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, SIMILARITY, SlotRules, may_name_slot
+from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, may_name_slot
 from milepost.engines.local_process import find_process
 from milepost.engines.memory_type import MemoryTypeEstimator
 
 if TYPE_CHECKING:
     from milepost.store.file_format import FileFormat
 
-AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 MOST_SLOTS = 256
 WRAPPING_DIALECTS = ("messages", "responses")
 _PROCESSING = re.compile(r"^llamacpp:requests_processing (\d{1,9})", re.MULTILINE)
@@ -61,11 +59,7 @@ class LlamaOptions:
     cache_idle_slots: bool = setting(True, BOOLEAN, "Whether idle slots go to the prompt cache when a task starts.")
     ctx_checkpoints: int = setting(32, integer(0), "Checkpoints a slot.")
     checkpoint_min_step: int = setting(8192, integer(0), "The spacing of checkpoints at user messages.")
-    checkpoint_every_n_tokens: int = setting(
-        8192,
-        integer(-1),
-        "On an [older build](store.md#older-builds-of-llamacpp), the spacing of periodic checkpoints.",
-    )
+    checkpoint_every_n_tokens: int = setting(8192, integer(-1), "A flag of older builds. It is accepted, and ignored.")
     batch_size: int = setting(2048, integer(1), "The logical batch.")
     ubatch_size: int = setting(512, integer(1), "The physical batch, which places the checkpoints near a prompt's end.")
     slot_prompt_similarity: float | None = setting(
@@ -233,9 +227,9 @@ class LlamaCpp(Engine):
         # A slot keeps one micro-batch more than the window, and can rewind by that much.
         memory_type = MemoryTypeEstimator.of(self.settings, MemoryType("window", self.options.ubatch_size))
         n_slots = self.info.n_slots or 1
-        rules = guesses(self.options, n_slots, self.old_build)
-        if self.options.kv_unified and not any(guess.clears_idle for guess in rules):
-            rules = [replace(guess, pool=self.info.context or 0) for guess in rules]
+        rules = guesses(self.options, n_slots, self.info.context)
+        if self.old_build:
+            return OlderBuildMirror(n_slots, rules, memory_type, self._shares_pool)
         return ConfigEstimator(n_slots, rules, memory_type, self._shares_pool)
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
@@ -325,26 +319,3 @@ def native_fields(fields: Fields, dialect: str) -> Fields:
     if dialect == "messages":
         fields = {"id_slot": fields["id_slot"]} if "id_slot" in fields else {}
     return {**fields, **extra} if dialect in WRAPPING_DIALECTS and isinstance(extra, dict) else fields
-
-
-def guesses(options: LlamaOptions, n_slots: int, old_build: bool) -> list[SlotRules]:
-    """List the ways that the server may have been started, given what the settings say, the likeliest first."""
-    plain = SlotRules(
-        checkpoints=options.ctx_checkpoints,
-        min_step=options.checkpoint_min_step,
-        every=options.checkpoint_every_n_tokens,
-        batch=options.batch_size,
-        ubatch=options.ubatch_size,
-        old_build=old_build,
-    )
-    if options.cache_ram:
-        plain = replace(plain, cache_bytes=UNLIMITED if options.cache_ram < 0 else options.cache_ram * MIB)
-    similarities = [SIMILARITY, 0.0] if options.slot_prompt_similarity is None else [options.slot_prompt_similarity]
-    pools = [n_slots == AUTO_SLOTS, n_slots != AUTO_SLOTS] if options.kv_unified is None else [options.kv_unified]
-    caches = [True, False] if options.cache_ram is None else [options.cache_ram != 0]
-    found = []
-    for similarity, unified, cache in product(similarities, pools, caches):
-        idle = cache and options.cache_idle_slots and n_slots > 1
-        saves, clears = idle and (unified or not old_build), idle and unified
-        found.append(replace(plain, prompt_cache=cache, saves_idle=saves, clears_idle=clears, similarity=similarity))
-    return list(dict.fromkeys(found))

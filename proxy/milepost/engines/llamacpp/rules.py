@@ -46,8 +46,6 @@ class SlotRules:
     batch: int = 2048
     ubatch: int = 512
     cache_bytes: int = 8 * 1024**3
-    every: int = 8192  # unused
-    old_build: bool = False  # unused
 
     @property
     def guess(self) -> str:
