@@ -33,6 +33,15 @@ async def test_two_conversations_that_share_a_system_prompt_get_a_slot_each(llam
     assert read <= 1.05 * await take_turns(Rig(peer, None, tmp_path), direct=True)
 
 
+async def test_a_prompt_cache_that_only_the_engine_s_own_pick_consults_is_found(tmp_path):
+    chats = [dialogue(20, 1_000, 1, seed) for seed in range(3)]
+    async with rig("hybrid", tmp_path, ("-np", 2, "-sps", 0), flags=()) as made:
+        for turn in range(5):
+            reads = [(await made.send(chat)).read for chat in chats]
+            chats = [extended(chat, 100, turn) for chat in chats]
+    assert max(reads) < resumed_limit(100)
+
+
 async def test_new_conversations_that_never_return_share_the_system_prompt_as_they_would_directly(tmp_path):
     async with rig("hybrid", tmp_path, ("-np", 4), flags=()) as made:
         reads = [(await made.send([SYSTEM, say("user", 300, random.Random(seed))])).read for seed in range(6)]

@@ -6,9 +6,10 @@ the flags are known, as under `milepost run`, there is only one guess.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from milepost.core.entry import Entry
-from milepost.core.protocols import Capacity, MirrorSnapshot
+from milepost.core.protocols import WITH_STORE, Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.llamacpp.mirror import LlamaMirror
 from milepost.engines.llamacpp.rules import LAST_TOKENS, SCRUBBED, SlotRules, wants_reuse
@@ -85,6 +86,8 @@ class ConfigEstimator:
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         candidates = self.leader.match(request)
+        if self._may_be_cached_unseen(request):  # the first of equal candidates wins
+            candidates.sort(key=lambda candidate: candidate.hint is not None)
         if not self._guesses_agree_on_pool():
             filled = self._filled_slots()
             for candidate in candidates:
@@ -142,6 +145,20 @@ class ConfigEstimator:
         if leader is not self.leader:
             self._errors[leader] = self._errors[self.leader] - HEAD_START
             self.leader = leader
+
+    def _may_be_cached_unseen(self, request: RoutingRequest) -> bool:
+        """Tell whether naming no slot might load a request from a cache that seems to be off.
+
+        Under `--slot-prompt-similarity 0` a named slot never consults the prompt cache, just as if
+        there were none. Only a request that names no slot can tell the two apart.
+        """
+        if self.leader.rules.prompt_cache or WITH_STORE in request.engine:
+            return False
+        for mirror in self._errors:
+            if mirror.rules.prompt_cache and not mirror.rules.similarity:
+                unnamed = mirror.match(replace(request, steer=False))
+                return any(candidate.risk for candidate in unnamed)
+        return False
 
     def _guesses_agree_on_pool(self) -> bool:
         return len({mirror.rules.clears_idle for mirror in self._errors}) == 1
