@@ -19,7 +19,7 @@ from milepost.state.queue import AdmissionQueue
 from milepost.store.changes import PressureReported
 from milepost.store.io.folder import make_all_private
 from milepost.store.io.pressure import read_gauges
-from milepost.store.jobs import Job
+from milepost.store.jobs import Job, next_save_bytes
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep.probe import mounted_folder
 from milepost.store.upkeep.prober import Prober
@@ -103,9 +103,15 @@ class StoreMaintenance:
                 for backend in backends:
                     if backend.draining:  # requests that were running at the override have ended since
                         await self.save_slots(backend)
-                    else:
+                    elif self._reserve_memory(backend):
                         await self._use_pause(backend)
             await asyncio.sleep(TICK)
+
+    def _reserve_memory(self, backend: Backend) -> bool:
+        """Have memory kept ready for a backend's next save, and tell whether it is."""
+        state = self._state.ledger.backends.get(backend.name)
+        size = next_save_bytes(self._store, state) if state else 0
+        return self._steering.keeper(backend.name).reserve(size)
 
     async def _use_pause(self, backend: Backend) -> None:
         """Take the next step of the idle job. One that achieves nothing is not tried again in the same pause."""
