@@ -142,11 +142,21 @@ class Run:
 
 
 async def first_token(http: aiohttp.ClientSession, url: str, messages: list[Message], **options: object) -> Logprobs:
+    logprobs, _ = await answer_of(http, url, messages, **options)
+    return logprobs
+
+
+async def answer_of(
+    http: aiohttp.ClientSession, url: str, messages: list[Message], **options: object
+) -> tuple[Logprobs, int]:
+    """Return the likeliest first tokens, and how many of the prompt's were cached."""
     body = {"model": "tiny", "messages": messages, "temperature": 0, "logprobs": True, "top_logprobs": 8, **options}
     async with http.post(f"{url}/v1/chat/completions", json=body, raise_for_status=True) as response:
-        logprobs = (await response.json())["choices"][0].get("logprobs")
-    # A first token that is half a character comes with none.
-    return {top["id"]: top["logprob"] for top in logprobs["content"][0]["top_logprobs"]} if logprobs else {}
+        answer = await response.json()
+    cached = answer.get("timings", {}).get("cache_n", 0)
+    if not (logprobs := answer["choices"][0].get("logprobs")):  # the first token is half a character
+        return {}, cached
+    return {top["id"]: top["logprob"] for top in logprobs["content"][0]["top_logprobs"]}, cached
 
 
 def difference(left: Logprobs, right: Logprobs) -> float:
