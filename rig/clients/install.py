@@ -1,8 +1,10 @@
-"""Installs programs from npm into the user's cache folder, once for each version."""
+"""Installs programs from npm and PyPI into the user's cache folder, once for each version."""
 
 import shutil
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,23 +22,51 @@ class NpmPackage:
     def install(self) -> Path:
         """Returns the program's path, after installing the package if this is its first use."""
         folder = CACHE / f"{self.program}-{self.version}"
-        if not folder.exists():
-            self._install_into(folder)
+        _fill_once(folder, self._install_into)
         return folder / "node_modules" / ".bin" / self.program
 
     def _install_into(self, folder: Path) -> None:
-        npm = find_program("npm")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # An interrupted or concurrent run must never leave half a package under the real name.
-        draft = Path(tempfile.mkdtemp(prefix=f"{folder.name}.", dir=folder.parent))
-        try:
-            command = [npm, "install", "--no-audit", "--no-fund", f"--prefix={draft}", f"{self.name}@{self.version}"]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-            if done.returncode:
-                raise Unavailable(f"npm could not install {self.name} {self.version}:\n{done.stderr[-1000:]}")
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():  # If it does, another process has just installed it.
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        package = f"{self.name}@{self.version}"
+        _run([find_program("npm"), "install", "--no-audit", "--no-fund", f"--prefix={folder}", package], package)
+
+
+@dataclass(frozen=True, slots=True)
+class PythonPackage:
+    """One version of a package on PyPI, and the module in it that runs as a program."""
+
+    name: str
+    version: str
+    module: str
+
+    def install(self) -> list[str]:
+        """Returns the program's command, after giving it a virtual environment if this is its first use."""
+        folder = CACHE / f"{self.module}-{self.version}"
+        _fill_once(folder, self._install_into)
+        return [str(folder / "bin" / "python"), "-m", self.module]  # its own script names the draft's folder
+
+    def _install_into(self, folder: Path) -> None:
+        package = f"{self.name}=={self.version}"
+        _run([sys.executable, "-m", "venv", str(folder)], package)
+        _run([str(folder / "bin" / "python"), "-m", "pip", "install", "--no-compile", package], package)
+
+
+def _fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Makes a folder by way of a draft, so that an interrupted or concurrent run never leaves half a package."""
+    if folder.exists():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=f"{folder.name}.", dir=folder.parent))
+    try:
+        fill(draft)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():  # If it does, another process has just installed it.
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _run(command: Sequence[str], package: str) -> None:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise Unavailable(f"could not install {package}:\n{done.stderr[-1000:]}")
