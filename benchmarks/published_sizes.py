@@ -1,11 +1,12 @@
 """Play SwiftLM's and Strata's published experiments at their full lengths, on a paced llama-server.
 
     python -m benchmarks.published_sizes
-    python -m benchmarks.published_sizes document --arms run --milepost-flags='--prompt-cache-policy log'
+    python -m benchmarks.published_sizes compaction --arms run --engine-flags='--checkpoint-min-step 512'
 
-The prompts are those of `rig.published`, in words of one token each. A request has reused its prompt, less the growth
-of the engine's own counter, so whatever Milepost has the engine prefill meanwhile counts against it. The status is 1 if
-`milepost run` reuses less than the best published figure, or less than 99% on the return to the whole document.
+The prompts are those of `rig.published`, in words of one token each, and Milepost gets the policy and the capacity of
+the best published run. A request has reused its prompt, less the growth of the engine's own counter, so whatever
+Milepost has the engine prefill meanwhile counts against it. The status is 1 if `milepost run` reuses less than the
+published figure, or less than 99% on the return to the whole document.
 """
 
 import argparse
@@ -24,13 +25,14 @@ from rig import published
 from rig.agents import Message, one_token_words
 from rig.desk_servers import Arm, Setup
 from rig.make_models import KINDS
+from rig.one_server import probed
 from rig.paced import Pace
 from rig.run_server import RunServer, tokens_read
 from rig.servers import LlamaServer, Server
 from rig.simulated import ANSWER_TOKENS, MARKUP
 
 CONTEXT = 262_144
-REPLY_TOKENS = ANSWER_TOKENS - MARKUP
+REPLY_TOKENS = ANSWER_TOKENS - MARKUP - 1  # the real tokenizer has two tokens for "assistant"
 MIN_REUSE_ON_RETURN = 0.99
 COLUMNS = {
     "Request": "{request}",
@@ -46,12 +48,19 @@ COLUMNS = {
 class Experiment(NamedTuple):
     script: Callable[[], published.Script]
     reused: Mapping[str, int]  # by each of its last requests, in the best published run
+    flags: str  # Milepost's, as in that run
 
 
 EXPERIMENTS = {
-    "side-request": Experiment(published.side_request, {"after a side request": 12_681}),
-    "document": Experiment(published.long_document, {"retry": 165_035, "branch": 66_731, "return": 83_115}),
-    "compaction": Experiment(published.many_turns, {"compaction": 83_387}),
+    "side-request": Experiment(published.side_request, {"after a side request": 12_681}, "--prompt-cache-entries 4"),
+    "document": Experiment(
+        published.long_document,
+        {"retry": 165_035, "branch": 66_731, "return": 83_115},
+        "--prompt-cache-policy log --prompt-cache 6",
+    ),
+    "compaction": Experiment(
+        published.many_turns, {"compaction": 83_387}, "--prompt-cache-policy spread --prompt-cache 14"
+    ),
 }
 
 
@@ -77,6 +86,8 @@ async def play(experiment: Experiment, arm: Arm, pause: float) -> list[Row]:
     reply = ""  # the paced engine's is always the same
     counts = []
     async with arm.running(), aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
+        if not isinstance(arm.servers[-1], LlamaServer):
+            await probed(arm.servers[-1])
         for script_messages in experiment.script():
             await asyncio.sleep(pause)
             messages = [in_real_tokens(message, reply) for message in script_messages]
@@ -110,14 +121,16 @@ def main() -> None:
     add("--model", choices=KINDS, default="hybrid-scale", metavar="KIND", help="thin-35b has a cache of real size")
     add("--prefill", type=float, default=20_000, help="tokens a second, at the start of a prompt")
     add("--pause", type=float, default=0.5, help="seconds before each request")
+    add("--engine-flags", type=shlex.split, default=[], metavar="WORDS")
     add("--milepost-flags", type=shlex.split, default=[], metavar="WORDS")
     options = parser.parse_args()
     if unknown := set(options.experiments) - set(EXPERIMENTS):
         parser.error(f"no such experiment: {', '.join(sorted(unknown))}")
 
-    setup = Setup(options.model, Pace(options.prefill), milepost_flags=options.milepost_flags)
     rows = []
     for name in options.experiments:
+        milepost_flags = [*EXPERIMENTS[name].flags.split(), *options.milepost_flags]
+        setup = Setup(options.model, Pace(options.prefill), options.engine_flags, milepost_flags)
         for arm_name in options.arms:
             with tempfile.TemporaryDirectory(prefix="milepost-") as folder:
                 arm = Arm(arm_name, setup, CONTEXT, Path(folder))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from milepost.sim.workload import Message
 from rig.engines import ChainCache, PlainEngine, StrataEngine, SwiftEngine, TurnCache
-from rig.simulated import MARKUP, Served, Told, conversation, rigged, say
+from rig.simulated import ANSWER_TOKENS, MARKUP, Served, Told, conversation, rigged, say
 
 Policy = Literal["lru", "log", "spread"]
 Script = Sequence[Sequence[Message]]
@@ -32,9 +32,16 @@ def long_document() -> Script:
 
 
 def many_turns() -> Script:
-    """80 turns to 121K tokens, then the first 55 and a new instruction, 86,182 tokens in all."""
-    turns = conversation(5_023, [1_450] * 80, "agent")
-    return [*turns, [*turns[55][:-1], say("user", 86_182 - 5_023 - 55 * 1_450 - 11 - HEADER, "instruction")]]
+    """80 turns to 121K tokens, then the first 55 and a new instruction, 86,182 tokens in all.
+
+    The turns' lengths were not published. With these, a simulated Strata resumes at just the published 83,387. That
+    needs turns of over 1,467 tokens, or the turn before would be the milestone after 81,920.
+    """
+    system, turn = 5_023, 1_475
+    task = 83_387 - system - 53 * turn
+    turns = conversation(system, [task, *[turn] * 79], "agent")
+    history = system + task + 54 * turn + ANSWER_TOKENS
+    return [*turns, [*turns[55][:-1], say("user", 86_182 - history - HEADER, "instruction")]]
 
 
 def swiftlm(entries: int) -> tuple[PlainEngine, Told]:
