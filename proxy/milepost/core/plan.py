@@ -81,6 +81,7 @@ class Plan:
     reserved: int = 0  # the most bytes by which the folder grows on the way
     group: str | None = None
     primes: bool = False  # after the steps, the request is first sent cut after its tools
+    cuts: tuple[int, ...] = ()  # the lengths of the prompt's starts that are prefilled first; never stored
 
     @property
     def restore(self) -> Restore | None:
@@ -92,7 +93,7 @@ class Plan:
 
     @property
     def step_names(self) -> tuple[str, ...]:
-        return (*(step.name for step in self.steps), *["prime"] * self.primes)
+        return (*(step.name for step in self.steps), *["prime"] * (self.primes + len(self.cuts)))
 
     @property
     def touches_files(self) -> bool:

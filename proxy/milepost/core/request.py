@@ -38,6 +38,7 @@ class RoutingRequest:
     max_output: int | None = None  # the client's limit
     arrived: float = 0.0
     primer: int = 0  # the length of this request cut after its tools, if that would leave a checkpoint worth having
+    cuts: Sequence[int] = ()  # its plan's, once it has begun; never stored
     isolated: bool = False  # its backends have other tenants too, so it may resume only from its own slot
     # These only explain the decision afterwards.
     id: str = ""

@@ -235,6 +235,12 @@ class Engine:
         """Leave exactly these tokens in a slot, resuming from what it holds. Raises StepFailed."""
         raise NotImplementedError
 
+    async def prefill_cuts(
+        self, slot: int, ids: Sequence[int], lengths: Sequence[int]
+    ) -> Callable[[bytes], bytes] | None:
+        """Prefill these starts of a prompt, and return a function that takes them out of the answer's cached tokens."""
+        return None
+
     # Slot files
 
     def driver(self, fields: Fields | None = None, dialect: str = "") -> SlotDriver | None:

@@ -1,6 +1,7 @@
 """The prepare phase: carry out the lease's plan, and add Milepost's own fields to the request."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -36,6 +37,8 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
             context.metrics.steps.labels(backend.name, "prime").inc()
             with context.metrics.survive("prepare"):
                 attempt.unprime = await engine.prime(exchange.fields, lease.candidate.hint)
+        if plan.cuts and progress.complete:
+            await _prefill_cuts(context, exchange, attempt, plan.cuts)
     if was_usable and not backend.usable:
         return False
 
@@ -55,6 +58,19 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> boo
         attempt.folded_body = attempt.body
         attempt.body = add_fields(with_real_name(replace(exchange, body=body, fields=fields), backend), added)
     return True
+
+
+async def _prefill_cuts(context: Context, exchange: Exchange, attempt: Attempt, lengths: Sequence[int]) -> None:
+    """Prefill the prompt's starts in the chosen slot, and name that slot, so that the request goes on from them."""
+    candidate, backend = attempt.lease.candidate, attempt.backend
+    candidate.hint = candidate.slot
+    await _drop_hint_if_busy(context, attempt)
+    if candidate.hint is None or exchange.identity is None:
+        return
+    context.metrics.steps.labels(backend.name, "prime").inc(len(lengths))
+    attempt.sent = context.clock()  # if its client leaves, the slot keeps what was prefilled
+    with context.metrics.survive("prepare"):
+        attempt.unprime = await backend.engine.prefill_cuts(candidate.hint, exchange.identity.token_ids(), lengths)
 
 
 async def _drop_hint_if_busy(context: Context, attempt: Attempt) -> None:

@@ -7,10 +7,11 @@ from itertools import pairwise
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint, thin
 from milepost.core.slot_files import USUAL_TAIL, SlotFile
-from milepost.store.limits import StoreLimits
+from milepost.store.limits import WIDEST, StoreLimits
 from milepost.store.tree import FileTree
 
 USUAL_TAILS = (516, 1028, 2048)  # by llama.cpp's usual batch sizes, since a backend's own may not have been given
+TURN_CHECKPOINTS = 3  # the most that an ordinary turn adds to the engine's list
 
 
 def kept_checkpoints(
@@ -34,6 +35,21 @@ def kept_checkpoints(
     widest_gap = max((later.position - earlier.position for earlier, later in pairwise(chain)), default=0)
     chain[1:] = [each for each in chain[1:] if limits.tail or each.pinned or not each.tail]
     return [each.position for each in thin(chain, limits.retention(context, widest_gap))]
+
+
+def is_about_to_drop(held: Entry, saved_tokens: int, max_checkpoints: int) -> bool:
+    """Tell whether a slot's next turn may cost it an early checkpoint that no save has caught.
+
+    A full list first gives up the checkpoints that lie close to the one before. Once too few of those are left it gives
+    up its first, and no edit or compaction before the second could resume at all.
+    """
+    far_apart: list[int] = []
+    for checkpoint in held.checkpoints:
+        if not far_apart or checkpoint.position - far_apart[-1] > WIDEST:
+            far_apart.append(checkpoint.position)
+    is_full = len(far_apart) + TURN_CHECKPOINTS > max_checkpoints
+    is_long = len(far_apart) > TURN_CHECKPOINTS  # or a very short list would be saved at every turn
+    return is_full and is_long and far_apart[0] > saved_tokens
 
 
 def as_in_entry(position: int, entry: Entry) -> int:

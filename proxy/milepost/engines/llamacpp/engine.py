@@ -24,7 +24,7 @@ from milepost.core.slot_files import Capabilities
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, Prefilled, owned_by, whole_number
 from milepost.engines.client import NotLoaded
 from milepost.engines.launch import Command
-from milepost.engines.llamacpp import isolation, priming, router, slot_file
+from milepost.engines.llamacpp import cuts, isolation, priming, router, slot_file
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of
 from milepost.engines.llamacpp.estimator import ConfigEstimator
 from milepost.engines.llamacpp.guesses import guesses
@@ -244,6 +244,8 @@ class LlamaCpp(Engine):
             found[SLOTS] = completions
         if own.get("cache_prompt") is False:
             found[CACHE_PROMPT] = False
+        if own.get("return_progress") is True:  # it would see none during its cuts, so it gets no cuts
+            found["return_progress"] = True
         return found
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
@@ -282,6 +284,11 @@ class LlamaCpp(Engine):
 
     async def prefill_tokens(self, slot: int, ids: Sequence[int]) -> Prefilled:
         return await self.driver().prefill(slot, ids)
+
+    async def prefill_cuts(
+        self, slot: int, ids: Sequence[int], lengths: Sequence[int]
+    ) -> Callable[[bytes], bytes] | None:
+        return await cuts.prefill_cuts(self.driver(), slot, ids, lengths)
 
     def driver(self, fields: Fields | None = None, dialect: str = "") -> LlamaDriver:
         return LlamaDriver(self.client, native_fields(fields or {}, dialect).get("lora"))
