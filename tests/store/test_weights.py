@@ -80,6 +80,20 @@ async def test_a_file_outlasts_a_restart_only_with_the_same_model_files(start, t
         assert await is_restored(client, WITH_PICTURE) == restored
 
 
+@pytest.mark.parametrize(("flags", "warned"), [(["-ub", "256"], False), (["-ctk", "f32"], True)])
+async def test_a_flag_that_leaves_the_saved_conversations_behind_draws_a_warning(start, tmp_path, log, flags, warned):
+    engine = await start()
+    async with store_before(engine, folder=tmp_path) as client:
+        await measured(client.proxy)
+        await client.send(CHAT)
+    engine.command += flags
+    await engine.restart()
+    async with store_before(engine, folder=tmp_path) as client:
+        await measured(client.proxy)
+        assert await is_restored(client) != warned
+    assert any("flags have changed" in record["event"] for record in log) == warned
+
+
 @pytest.mark.parametrize("when", ["before Milepost starts", "while it runs"])
 async def test_a_model_that_is_replaced_under_a_running_engine_is_not_taken_for_its_weights(start, tmp_path, when):
     engine, model = await start(), tmp_path / "model.gguf"
