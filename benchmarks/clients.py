@@ -1,10 +1,11 @@
 """Record two sessions of each real client, and replay them on llama-server with and without Milepost.
 
     python -m benchmarks.clients
-    python -m benchmarks.clients codex --arms sps0 store --recordings /tmp/recordings --each-request
+    python -m benchmarks.clients codex --arms sps0 run --recordings /tmp/recordings --each-request
 
-The clients are installed from npm on first use. The table gives the tokens that the engine read, and Milepost's as a
-multiple of the better direct connection's. The gain is against the plain one: as Milepost claims it, and as measured.
+The clients are installed from npm on first use, and started by the commands that `milepost run` prints. The table gives
+the tokens that the engine read, and Milepost's as a multiple of the better direct connection's. The gain is against the
+plain one: as Milepost claims it, and as measured.
 """
 
 import argparse
@@ -21,8 +22,9 @@ from rig.clients.recording import Request, load, save
 from rig.clients.replay import ARMS, ratios, replay
 from rig.clients.script import full_sessions, short_sessions
 
-RATIO_HEADINGS = {"milepost": "Milepost / best direct", "store": "Store / best direct"}
-GAIN_HEADINGS = {"milepost": "Gain, claimed / measured", "store": "Store's gain, claimed / measured"}
+RATIO_HEADINGS = {"milepost": "`serve` / best direct", "run": "`run` / best direct"}
+GAIN_HEADINGS = {"milepost": "Gain of `serve`, claimed / measured", "run": "Gain of `run`, claimed / measured"}
+DEFAULT_ARMS = ["direct", "sps0", "milepost", "run"]
 
 
 def recording_of(name: str, options: argparse.Namespace) -> list[Request]:
@@ -74,7 +76,7 @@ def summary(name: str, runs: list[Row]) -> Row:
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("clients", nargs="*", metavar="CLIENT", default=CLIENTS, help=f"default: {' '.join(CLIENTS)}")
-    parser.add_argument("--arms", nargs="*", choices=ARMS, default=list(ARMS), help="default: all; none only records")
+    parser.add_argument("--arms", nargs="*", choices=ARMS, default=DEFAULT_ARMS, help="with none it only records")
     parser.add_argument("--recordings", type=Path, metavar="DIR", help="reuse the recordings here, and add any others")
     parser.add_argument("--short", action="store_true", help="use the short sessions that the tests use")
     parser.add_argument("--each-request", action="store_true", help="print what each request read, to standard error")

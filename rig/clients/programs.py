@@ -1,9 +1,11 @@
 """The three clients: how each is configured and run headless, and what it calls its tools.
 
-Each keeps its defaults, except that it stays off the network and runs the script's tools without asking.
+Each is started by the command that `milepost run` prints for it. It keeps its other defaults, except that it stays off
+the network and runs the script's tools without asking.
 """
 
 import json
+import os
 import re
 import shlex
 from abc import ABC, abstractmethod
@@ -12,8 +14,10 @@ from pathlib import Path
 from rig.clients.install import NpmPackage
 from rig.clients.script import Action, Delegate, Edit, Read, Shell
 from rig.clients.streams import ToolCall
+from rig.servers import LOOPBACK
 
 MODEL = "tiny"
+SLOT_CONTEXT = 131_072  # the clients are told it, and would compact their sessions in a much smaller one
 
 
 class Client(ABC):
@@ -25,8 +29,14 @@ class Client(ABC):
     delegates_in_background = False
 
     @abstractmethod
-    def configure(self, url: str, home: Path) -> dict[str, str]:
-        """Points the client at the backend at `url`, and returns the environment variables that it needs."""
+    def configure(self, home: Path) -> dict[str, str]:
+        """Keeps the client off the network and from asking questions, and returns the variables that this needs."""
+
+    def environment(self, home: Path, proxy: str) -> dict[str, str]:
+        """Returns the whole environment for its printed command. `proxy` refuses whatever it still tries to fetch."""
+        path = f"{self.package.install().parent}:{os.environ['PATH']}"
+        offline = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": LOOPBACK}
+        return {"PATH": path, "HOME": str(home), **offline, **self.configure(home)}
 
     @abstractmethod
     def arguments(self, prompt: str, *, resume: bool) -> list[str]:
@@ -48,14 +58,8 @@ class ClaudeCode(Client):
     package = NpmPackage("@anthropic-ai/claude-code", "2.1.358", "claude")
     subagent_header = "x-claude-code-agent-id"
 
-    def configure(self, url: str, home: Path) -> dict[str, str]:
-        return {
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_AUTH_TOKEN": "unused",
-            "ANTHROPIC_MODEL": MODEL,
-            **{f"ANTHROPIC_DEFAULT_{size}_MODEL": MODEL for size in ("HAIKU", "SONNET", "OPUS")},
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        }
+    def configure(self, home: Path) -> dict[str, str]:
+        return {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
 
     def arguments(self, prompt: str, *, resume: bool) -> list[str]:
         return ["-p", prompt, "--allowedTools", "Agent,Bash,Edit,Read", *(["--continue"] if resume else [])]
@@ -81,13 +85,8 @@ class Codex(Client):
     subagent_header = "x-openai-subagent"
     delegates_in_background = True
 
-    def configure(self, url: str, home: Path) -> dict[str, str]:
+    def configure(self, home: Path) -> dict[str, str]:
         settings = {
-            "model": MODEL,
-            "model_provider": "local",
-            "model_providers.local.name": "local",
-            "model_providers.local.base_url": f"{url}/v1",
-            "model_providers.local.wire_api": "responses",
             "approval_policy": "never",
             "sandbox_mode": "danger-full-access",  # Its sandbox needs user namespaces, which containers often lack.
             "check_for_update_on_startup": False,
@@ -128,13 +127,9 @@ class OpenCode(Client):
     package = NpmPackage("opencode-ai", "1.19.5", "opencode")
     subagent_header = "x-parent-session-id"
 
-    def configure(self, url: str, home: Path) -> dict[str, str]:
-        provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{url}/v1"}, "models": {MODEL: {}}}
+    def configure(self, home: Path) -> dict[str, str]:
         downloads = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
-        return {
-            "OPENCODE_CONFIG_CONTENT": json.dumps({"model": f"local/{MODEL}", "provider": {"local": provider}}),
-            **{f"OPENCODE_DISABLE_{download}": "1" for download in downloads},
-        }
+        return {f"OPENCODE_DISABLE_{download}": "1" for download in downloads}
 
     def arguments(self, prompt: str, *, resume: bool) -> list[str]:
         return ["run", *(["--continue"] if resume else []), prompt]

@@ -2,21 +2,24 @@
 
 import json
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
-from rig.clients.programs import MODEL
+from rig.clients.programs import MODEL, SLOT_CONTEXT
 from rig.clients.recording import Request
 from rig.clients.streams import Json
+from rig.make_models import model_path
 from rig.one_server import probed
+from rig.run_server import RunServer, llama_command, tokens_read
 from rig.servers import Argument, LlamaServer, MilepostServer
 from rig.tools import chat_template
 
-ENGINE_FLAGS: tuple[Argument, ...] = ("-np", 2, "-c", 65536)
+ENGINE_FLAGS: tuple[Argument, ...] = ("-np", 2, "-c", 2 * SLOT_CONTEXT)
 OUTPUT_TOKENS = 4
 REFUSAL = "{{- raise_exception('System message must be at the beginning.') }}"
 SYSTEM_TURN = r"{{- '<|im_start|>system\n' + content + '<|im_end|>\n' }}"
@@ -29,17 +32,19 @@ class Arm:
     title: str
     engine_flags: tuple[str, ...] = ()
     milepost_flags: tuple[str, ...] | None = None  # None is a direct connection.
+    under_run: bool = False  # Milepost starts the engine itself.
 
 
 ARMS = {
     "direct": Arm("Direct"),
     "sps0": Arm("Direct, `-sps 0`", engine_flags=("-sps", "0")),
-    "milepost": Arm("Milepost", milepost_flags=()),
+    "milepost": Arm("`milepost serve`", milepost_flags=()),
     "store": Arm(
         "With the store",
         engine_flags=("--slot-save-path", "{slots}"),
         milepost_flags=("--steer", "store", "--checkpoint-dir", "{slots}"),
     ),
+    "run": Arm("`milepost run`", milepost_flags=(), under_run=True),
 }
 
 
@@ -57,13 +62,13 @@ async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Se
     """Sends the requests one at a time. The servers keep their logs and files in `folder`, which must be empty."""
     served = []
     async with (
-        _serving(arm, folder) as (engine, url),
+        _serving(arm, folder) as (url, count_read),
         aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as http,
     ):
         # Milepost tries an engine's tokenizer on its first request. Every arm gets this one, and none is charged.
         hello = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
         await _post(http, "/v1/chat/completions", body=hello, headers={})
-        total = await engine.tokens_read()
+        total = await count_read()
         for request in requests:
             limit = "max_output_tokens" if "input" in request.body else "max_tokens"
             before, started = total, time.perf_counter()
@@ -71,7 +76,7 @@ async def replay(requests: Sequence[Request], arm: Arm, folder: Path) -> list[Se
                 http, request.path, body=request.body | {limit: OUTPUT_TOKENS}, headers=request.headers
             )
             seconds = time.perf_counter() - started
-            total = await engine.tokens_read()
+            total = await count_read()
             served.append(Served(_prompt_tokens(stream), total - before, seconds))
         if arm.milepost_flags is not None:
             served = [replace(cost, claimed=gain) for cost, gain in zip(served, await _gains(http), strict=True)]
@@ -87,8 +92,8 @@ def ratios(read: Mapping[str, int]) -> dict[str, float]:
 
 
 @asynccontextmanager
-async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, str]]:
-    """Starts the arm's servers, and gives the engine and the URL for clients."""
+async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[str, Callable[[], Awaitable[int]]]]:
+    """Starts the arm's servers, and gives the URL for clients and the engine's count of tokens."""
     slots = folder / "slots"
     slots.mkdir()
     template = stock = chat_template("Qwen3.5-4B")
@@ -98,6 +103,11 @@ async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, s
         template.write_text(stock.read_text().replace(REFUSAL, SYSTEM_TURN))
 
     flags = [*ENGINE_FLAGS, "--chat-template-file", template, *(flag.format(slots=slots) for flag in arm.engine_flags)]
+    if arm.under_run:
+        async with RunServer(llama_command("-m", model_path("hybrid"), "-a", MODEL, *flags), folder=folder) as run:
+            await probed(run)
+            yield run.url, partial(tokens_read, run.engines[0])
+        return
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(LlamaServer("hybrid", *flags, folder=folder))
         url = engine.url
@@ -107,7 +117,7 @@ async def _serving(arm: Arm, folder: Path) -> AsyncIterator[tuple[LlamaServer, s
             url = proxy.url
             if "store" in flags:
                 await probed(proxy)
-        yield engine, url
+        yield url, engine.tokens_read
 
 
 async def _post(http: aiohttp.ClientSession, path: str, *, body: Json, headers: Mapping[str, str]) -> str:

@@ -16,9 +16,9 @@ from typing import Literal
 from rig.clients.programs import Client
 from rig.make_models import model_path
 from rig.paced import Pace
+from rig.pauses import engine_flags
 from rig.run_server import RunServer, llama_command, tokens_read
 from rig.servers import LOOPBACK, Argument, free_port
-from rig.tools import chat_template
 
 Phase = Literal["prefill", "reply"]
 
@@ -49,10 +49,7 @@ class Counts:
 
 def engine_command() -> list[Argument]:
     """Return the command of the tiny hybrid under Qwen3.5's own template, which answers in about 30 words."""
-    # The paced engine's one word, 260, loses a point each time it is used, until the end of the turn, 2, beats it.
-    ending = ["-l", "260+100", "-l", "2+85", "--frequency-penalty", "1", "--repeat-last-n", "32", "--reasoning", "off"]
-    template = chat_template("Qwen3.5-4B")
-    return llama_command("-m", model_path("hybrid"), "-c", 65536, "--chat-template-file", template, "-lv", 4, *ending)
+    return llama_command("-m", model_path("hybrid"), *engine_flags(), "-lv", 4)
 
 
 async def take_turn(server: RunServer, client: Client, turn: Turn, *, resume: bool) -> Counts:
@@ -119,16 +116,13 @@ async def _start(server: RunServer, client: Client, arguments: list[str]) -> asy
     project = home / "project"
     project.mkdir(parents=True, exist_ok=True)
     nowhere = f"http://{LOOPBACK}:{free_port()}"
-    # Of the usual configuration only what keeps it off the network counts: the printed command overrides the rest.
-    offline = {name: value for name, value in client.configure(nowhere, home).items() if "DISABLE" in name}
-    offline |= {"HTTP_PROXY": nowhere, "HTTPS_PROXY": nowhere, "NO_PROXY": LOOPBACK}
-    path = f"{(await asyncio.to_thread(client.package.install)).parent}:{os.environ['PATH']}"
+    env = await asyncio.to_thread(client.environment, home, nowhere)
     # The trap keeps the shell waiting for the client, which saves its session after SIGINT.
     line = f"trap : INT; git init -q && {await _printed_command(server, client)} {shlex.join(arguments)}"
     return await asyncio.create_subprocess_shell(
         line,
         cwd=project,
-        env={"PATH": path, "HOME": str(home), **offline},
+        env=env,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
