@@ -138,7 +138,7 @@ async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aioht
         headers[STREAM_HEADER] = streams.prefix_for(exchange.tenant, settings) + stream
         attempt.outlives_client = watched and backend.engine.resumable_streams
     body = attempt.body if attempt.body or http.body_exists else None
-    attempt.sent = context.clock()
+    attempt.sent = attempt.sent or context.clock()  # its cuts may have gone before it
     try:
         # A pooled socket may have to be tried twice, and a request with effects must not be.
         return await backend.client.send(

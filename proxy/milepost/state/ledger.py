@@ -191,6 +191,8 @@ class Ledger:
         if request is not None:
             if request.primer and not (candidate.plan and candidate.plan.primes):
                 request = replace(request, primer=0)
+            if candidate.plan and candidate.plan.cuts:
+                request = replace(request, cuts=candidate.plan.cuts)
             hint = candidate.hint
             if request.isolated and candidate.slot is not None:
                 hint = candidate.slot
