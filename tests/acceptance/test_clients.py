@@ -16,9 +16,9 @@ from rig.clients.script import Read, Step, short_sessions
 from rig.tools import Unavailable
 
 SESSION_HEADERS = {"claude-code": "X-Claude-Code-Session-Id", "codex": "session-id", "opencode": "x-session-id"}
-TESTED_ARMS = ("sps0", "milepost", "store")  # -sps 0 is the better direct connection, and by far the quicker
+TESTED_ARMS = ("sps0", "milepost", "run")  # -sps 0 is the better direct connection, and by far the quicker
 NO_FLAGS_TARGET = 1.05
-STORE_TARGETS = {"claude-code": 0.95, "codex": 0.9, "opencode": 0.9}
+RUN_TARGETS = {"claude-code": 0.95, "codex": 0.9, "opencode": 0.9}
 
 
 @pytest.fixture(scope="module", params=CLIENTS)
@@ -57,7 +57,7 @@ def test_a_recording_has_two_sessions_that_take_turns_with_tool_loops_and_a_suba
     assert len(ids) == len(set(dict(ids).values())) == 2
 
 
-async def test_real_clients_prefill_no_more_through_milepost_than_directly_and_less_with_the_store(
+async def test_real_clients_prefill_no_more_through_milepost_than_directly_and_less_under_run(
     client, recording, tmp_path
 ):
     async def tokens_read(arm):
@@ -69,7 +69,7 @@ async def test_real_clients_prefill_no_more_through_milepost_than_directly_and_l
     read = {arm: run.result() for arm, run in runs.items()}
 
     assert ratios(read)["milepost"] <= NO_FLAGS_TARGET, read
-    assert ratios(read)["store"] <= STORE_TARGETS[client], read
+    assert ratios(read)["run"] <= RUN_TARGETS[client], read
 
 
 def test_milepost_is_compared_with_the_better_direct_connection():

@@ -117,7 +117,7 @@ async def test_the_history_and_the_answer_are_prefilled_in_every_dialect_streame
 
 async def test_it_is_no_client_s_request_and_what_it_prefills_counts_against_the_gain(start, steps):
     engine, proxy = await start()
-    agent = Agent(proxy.url)
+    agent = Agent(proxy.url, steps=8, result_tokens=200)
     steps.allowed.clear()
     await agent.do_task()
     before = await engine.tokens_read()

@@ -131,7 +131,7 @@ async def test_claude_code_s_sessions_share_their_tools_and_usage_says_what_was_
     tools = [{"name": f"t{n}", "description": say("", 800, rng)["content"], "input_schema": {}} for n in range(4)]
 
     async def session(made, number):
-        system = [f"x-anthropic-billing-header: cc_version=2.1.{number};", say("", 1000, rng)["content"]]
+        system = [f"You work in the folder /src/project-{number}.", say("", 1000, rng)["content"]]
         blocks = [{"type": "text", "text": text} for text in system]
         body = {"system": blocks, "tools": tools, "messages": [say("user", 50, rng)], "max_tokens": 4, "stream": stream}
         async with aiohttp.request("POST", f"{made.proxy.url}/v1/messages", json=body) as response:

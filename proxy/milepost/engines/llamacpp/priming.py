@@ -1,8 +1,8 @@
 """Have the engine take a checkpoint after Claude Code's tools, so that its sessions can share them.
 
-Claude Code's system prompt opens with a line that differs in each session. Most templates write the tools before it,
-and they are over half of a first prompt. llama.cpp takes no checkpoint inside the system message, but it takes one near
-the end of any prompt. So the client's request is first sent with nothing after its tools.
+Claude Code's system prompt differs between projects, and with its billing line between sessions. Most templates write
+the tools before it, and they are over half of a first prompt. llama.cpp takes no checkpoint inside the system message,
+but it takes one near the end of any prompt. So the client's request is first sent with nothing after its tools.
 """
 
 import re
@@ -14,18 +14,15 @@ from milepost.core.protocols import StepFailed
 from milepost.engines.base import Fields, whole_number
 from milepost.engines.llamacpp.driver import LlamaDriver
 
-BILLING_HEADER = "x-anthropic-billing-header:"
 _USAGE = re.compile(rb'"cache_read_input_tokens":(\d+),"input_tokens":(\d+)')
 
 
 def tools_alone(fields: Fields) -> dict[str, Any] | None:
-    """Give a Messages request cut after its tools, with no output. None unless its system prompt is Claude Code's."""
-    system = fields.get("system")
-    first = system[0].get("text") if isinstance(system, list) and system and isinstance(system[0], dict) else system
-    if not (fields.get("tools") and isinstance(first, str) and first.startswith(BILLING_HEADER)):
+    """Return a Messages request cut after its tools, with no output. None if it lacks tools or a system prompt."""
+    if not (fields.get("tools") and fields.get("system")):
         return None
     user = {"role": "user", "content": "."}  # most templates refuse a chat with none
-    return {**fields, "system": BILLING_HEADER, "messages": [user], "max_tokens": 1, "stream": False}
+    return {**fields, "system": ".", "messages": [user], "max_tokens": 1, "stream": False}
 
 
 async def prime(driver: LlamaDriver, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
