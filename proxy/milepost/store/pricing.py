@@ -9,6 +9,7 @@ from milepost.core.protocols import WITH_STORE
 from milepost.core.request import Candidate, Lease, Loss, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
+from milepost.store.thinning import is_about_to_drop
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
 BRIEF_SECONDS = 0.25  # an answer that takes no longer is waited for, and for about as long
@@ -125,6 +126,11 @@ class _Pricer:
         )
         if not goes_on:
             return view.worth_saving(held)
+        if view.limits.owns_memory and view.capabilities.resumes == "checkpoints":
+            # The tiers keep only the checkpoints that a save has caught. No running request is held up for that.
+            is_due = is_about_to_drop(held, self._backing(held)[1], view.capabilities.max_checkpoints)
+            if is_due and not view.state.busy_slots:
+                return view.worth_saving(held)
         if view.capabilities.resumes != "end":
             return None
         # Where a file holds one checkpoint, a chain is a row of files, which can only be saved between turns.

@@ -44,11 +44,15 @@ def entry_after(
         if expected_reuse < start <= prompt.system_end:
             kept.append(start)  # other conversations will use that checkpoint too
 
+    reached = max(usage.reached, start)
+    for length in request.cuts:  # each was prefilled first, as a prompt of its own with no messages
+        kept, n_new = take_checkpoints(kept, RoutingRequest(prompt.cut(length)), start, rules)
+        max_made += n_new
+        start = max(start, length)
     positions, n_new = take_checkpoints(kept, request, start, rules)
     n_messages = sum(start <= position < prompt.last_message_end for position in prompt.boundaries)
     max_made += n_new + SHARED_BATCHES + n_messages
 
-    reached = max(usage.reached, start)
     return Entry(
         prompt=prompt.cut(reached),
         used=now,
