@@ -1,12 +1,13 @@
 """Detect llama.cpp, build its mirror, and read and add its request fields."""
 
 import asyncio
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from yarl import URL
@@ -33,7 +34,7 @@ from milepost.engines.llamacpp.model_files import PROGRAM
 from milepost.engines.llamacpp.older_builds import OlderBuildMirror
 from milepost.engines.llamacpp.probe import LlamaProbe
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, may_name_slot
+from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT, LAST_TOKENS, SlotRules, may_name_slot
 from milepost.engines.local_process import find_process
 from milepost.engines.memory_type import MemoryTypeEstimator
 
@@ -126,12 +127,8 @@ class LlamaCpp(Engine):
         """Tell whether the slots share one KV pool, if the process is on this machine. No route says. It blocks."""
         if (process := find_process(PROGRAM, *self._address)) is None:
             return None
-        with suppress(ConfigError, OSError):
-            running = LlamaLauncher(Command(process.arguments, 1, process.environ))
-            running.sees_all_flags = True
-            unified: bool | None = running.options(LlamaOptions).get("kv_unified")
-            return unified
-        return None
+        unified: bool | None = _options_of(process.arguments, process.environ).get("kv_unified")
+        return unified
 
     async def _describe_model(self, cards: Sequence[Card]) -> BackendInfo:
         """Describe one of a router's models. While it is unloaded, what was last found of it stands."""
@@ -230,7 +227,16 @@ class LlamaCpp(Engine):
         rules = guesses(self.options, n_slots, self.info.context)
         if self.old_build:
             return OlderBuildMirror(n_slots, rules, memory_type, self._shares_pool)
-        return ConfigEstimator(n_slots, rules, memory_type, self._shares_pool)
+        return ConfigEstimator(n_slots, rules, memory_type, self._shares_pool, self._direct_rules(n_slots))
+
+    def _direct_rules(self, n_slots: int) -> SlotRules | None:
+        """Return the rules under the user's own command, or None unless Milepost started the engine and sees it all."""
+        if not self.settings.command:
+            return None
+        own = _options_of(self.settings.command, os.environ)
+        if "cache_ram" not in own:  # presets may give each model another
+            return None
+        return guesses(LlamaOptions(**own), n_slots, self.info.context)[0]
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
         own, found = native_fields(fields, dialect), dict[str, object]()
@@ -309,6 +315,15 @@ class LlamaCpp(Engine):
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
         return slot_file.thin(path, keep)
+
+
+def _options_of(words: Sequence[str], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return the options that a command line gives the engine, or none if its config cannot be read."""
+    with suppress(ConfigError, OSError):
+        launcher = LlamaLauncher(Command(words, 1, environ))
+        launcher.sees_all_flags = True
+        return launcher.options(LlamaOptions)
+    return {}
 
 
 def _is_generating(slot: Fields) -> bool:

@@ -30,11 +30,13 @@ class ConfigEstimator:
         guesses: Sequence[SlotRules],
         memory_type: MemoryTypeEstimator,
         shares_pool: Callable[[], bool | None] = lambda: None,
+        direct_rules: SlotRules | None = None,
     ) -> None:
         self.memory_type = memory_type
         self._n_slots = n_slots
         self._guesses = guesses
         self._shares_pool = shares_pool  # by the engine's flags; None if they are not known
+        self._direct_rules = direct_rules  # without the flags that Milepost has added, if it started the engine
         self.clear()
 
     def clear(self) -> None:
@@ -45,7 +47,7 @@ class ConfigEstimator:
         self._watched_slots: dict[int, list[int]] = {}
         self._seen_unified = False
         self.leader = mirrors[0]
-        unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader)
+        unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader, self._direct_rules)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
 
     @property

@@ -5,17 +5,22 @@ from dataclasses import replace
 
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.engines.llamacpp.mirror import LlamaMirror
+from milepost.engines.llamacpp.rules import SlotRules
 
 
 class UnsteeredMirror(LlamaMirror):
-    """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one."""
+    """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one.
 
-    def __init__(self, n_slots: int, steered: Callable[[], LlamaMirror]) -> None:
-        super().__init__(n_slots, steered().rules, steered().memory_type)
+    Where Milepost has added flags to the engine's command, `own_rules` are those of the user's command alone.
+    """
+
+    def __init__(self, n_slots: int, steered: Callable[[], LlamaMirror], own_rules: SlotRules | None = None) -> None:
+        super().__init__(n_slots, own_rules or steered().rules, steered().memory_type)
         self._steered = steered
+        self._own_rules = own_rules
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         steered = self._steered()
-        self.rules = steered.rules
+        self.rules = self._own_rules or steered.rules
         self.memory = replace(self.memory, limit=steered.memory.limit)
         return super().match(request)
