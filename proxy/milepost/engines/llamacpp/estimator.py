@@ -36,7 +36,7 @@ class ConfigEstimator:
         self._n_slots = n_slots
         self._guesses = guesses
         self._shares_pool = shares_pool  # by the engine's flags; None if they are not known
-        self._direct_rules = direct_rules  # without the flags that Milepost has added, if it started the engine
+        self._direct_rules = direct_rules  # without the flags that `milepost run` has added
         self.clear()
 
     def clear(self) -> None:

@@ -11,10 +11,15 @@ from milepost.engines.llamacpp.rules import SlotRules
 class UnsteeredMirror(LlamaMirror):
     """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one.
 
-    Where Milepost has added flags to the engine's command, `own_rules` are those of the user's command alone.
+    Where Milepost has added flags to the engine's command, `own_rules` are those without them.
     """
 
-    def __init__(self, n_slots: int, steered: Callable[[], LlamaMirror], own_rules: SlotRules | None = None) -> None:
+    def __init__(
+        self,
+        n_slots: int,
+        steered: Callable[[], LlamaMirror],
+        own_rules: SlotRules | None = None,
+    ) -> None:
         super().__init__(n_slots, own_rules or steered().rules, steered().memory_type)
         self._steered = steered
         self._own_rules = own_rules
