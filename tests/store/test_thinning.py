@@ -43,6 +43,13 @@ def test_a_tail_checkpoint_stays_only_if_configured_and_is_evicted_first(tail, c
     assert found == [1_000, 2_000, *[11_484] * stays, 11_800, 11_996]
 
 
+def test_the_checkpoint_that_a_cut_placed_for_the_next_turn_stays_and_the_cut_s_other_one_goes():
+    positions = [1_000, 4_000, 7_000, 9_988, 10_500, 11_800, 11_996]
+    entry = Entry(ENTRY.prompt, 0.0, checkpoints=(Checkpoint(10_500, 0.0, pinned=True),))
+    assert catalogue_kept(positions, entry, capacity=4) == [1_000, 10_500, 11_800, 11_996]
+    assert 9_988 not in catalogue_kept(positions, entry, capacity=14)
+
+
 def test_a_tool_loop_keeps_the_one_checkpoint_before_the_last():
     assert catalogue_kept([1_000, 5_000, 11_484, 11_996], capacity=3) == [1_000, 11_484, 11_996]
 

@@ -20,17 +20,18 @@ def kept_checkpoints(
     """Choose among the checkpoints in one file, whose positions are the engine's own, ascending.
 
     The last two are pinned, since the next turn resumes from the one before the last wherever a template rewrites the
-    start of the output. So is the last within the system prompt, from which new conversations start. One before that is
-    worth its place only if it lies well before, as after the tools. The engine takes one `tail` tokens before
-    the end of each prompt.
+    start of the output. So is one that a cut has placed for the next turn, and the last within the system prompt, from
+    which new conversations start. One before either of those is worth its place only if it lies well before, as after
+    the tools. The engine takes one `tail` tokens before the end of each prompt.
     """
     system_end = max((at for at in positions if as_in_entry(at, entry) <= entry.prompt.system_end), default=0)
-    pins = {system_end, *positions[-2:]}
+    placed = {system_end, *(mark.position for mark in entry.checkpoints if mark.pinned and mark.position in positions)}
+    pins = {*placed, *positions[-2:]}
     chain = [
         # Resuming drops all later checkpoints, so the deepest is always the most recently used.
         Checkpoint(at, used=at, pinned=at in pins, tail=entry.prompt.tokens - at in (tail, *USUAL_TAILS))
         for at in positions
-        if not system_end - tail <= at < system_end
+        if at in placed or not any(place - tail <= at < place for place in placed)
     ]
     widest_gap = max((later.position - earlier.position for earlier, later in pairwise(chain)), default=0)
     chain[1:] = [each for each in chain[1:] if limits.tail or each.pinned or not each.tail]
