@@ -26,6 +26,7 @@ from milepost.store import pins
 from milepost.store.changes import FilesFrozen
 from milepost.store.jobs import Job, plan_job
 from milepost.store.store import CheckpointStore
+from milepost.store.view import StoreView
 
 MOST_RESPONSES = 100_000
 
@@ -79,10 +80,14 @@ class Ledger:
 
     def job(self, backend: str, job: Job, now: float) -> Plan:
         """Plan what the store would do now on a backend, with no request to serve. Changes nothing."""
-        if self.store is None or backend not in self.backends:
-            return Plan()
-        view = self.store.view(self.backends[backend], Outlook(now, partial(self.sessions.p_return, now=now)))
+        view = self.store_view(backend, now)
         return plan_job(view, job) if view else Plan()
+
+    def store_view(self, backend: str, now: float) -> StoreView | None:
+        """Return a backend as the store's decisions see it, or None if it may use no files now."""
+        if self.store is None or backend not in self.backends:
+            return None
+        return self.store.view(self.backends[backend], Outlook(now, partial(self.sessions.p_return, now=now)))
 
     def add_backend(self, state: BackendState) -> None:
         """Take a new mirror for a backend. Its requests in progress stay counted until they end."""
