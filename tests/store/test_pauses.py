@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job, next_save_bytes
+from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job, may_save_all, next_save_bytes
+from milepost.store.recognition import UNMEASURED
 from tests.state.scenes import serve, turn
 from tests.store.test_store import GIB, HYBRID_9B, add, fleet
 
@@ -64,11 +65,19 @@ async def test_one_save_does_not_start_the_pause_anew_for_the_next():
     assert saves(state, Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
 
 
+async def test_a_long_conversation_of_unknown_size_is_saved_and_probed_only_in_a_long_pause():
+    state = add(fleet(budget=64 * GIB), "slots", sizes=UNMEASURED, rate=1000)
+    await serve(state, turn("a", 400, 100), "slots")
+    for pause, is_time in (3, False), (MAX_UNSAVED_SECONDS + 1, True):
+        assert saves(state, Job.IDLE, pause) == is_time
+        assert may_save_all(state.ledger.store_view("slots", time.time() + pause)) == is_time
+
+
 async def test_memory_is_reserved_only_for_a_conversation_that_is_not_saved():
     state = await long_conversation(FAST)
     ledger = state.ledger
     (save,) = ledger.job("slots", Job.LEAVING, time.time()).saves
-    assert next_save_bytes(ledger.store, ledger.backends["slots"]) >= save.file.tokens * HYBRID_9B.per_token
+    assert next_save_bytes(ledger.store_view("slots", time.time())) >= save.file.tokens * HYBRID_9B.per_token
 
     empty = add(fleet(owns_memory=True), "slots", sizes=HYBRID_9B).ledger
-    assert next_save_bytes(empty.store, empty.backends["slots"]) == 0
+    assert next_save_bytes(empty.store_view("slots", time.time())) == 0

@@ -7,19 +7,18 @@ when the pause is likely to outlast it, or when it is brief and a crash would lo
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
 from milepost.core.plan import Erase, Plan
-from milepost.core.protocols import has_slots
 from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
-from milepost.store.store import CheckpointStore
+from milepost.store.recognition import UNMEASURED
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
 MAX_UNSAVED_SHARE = 0.25  # of a conversation; a whole file at each such step adds up to five times its final size
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
 BRIEF_SAVE_SECONDS = 1.5  # a longer save must not risk holding up the next turn
 UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is that of RAM, and a disk may be slower
+USUAL_TOKEN_BYTES = 64 * 1024  # as in a 27B hybrid; assumed until a file has shown the model's own
 PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
 QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
 
@@ -42,20 +41,13 @@ def plan_job(view: StoreView, job: Job) -> Plan:
             return plan_files(view, [], _cheapest_slot(view))
 
 
-def next_save_bytes(store: CheckpointStore, state: BackendState) -> int:
+def next_save_bytes(view: StoreView) -> int:
     """Return the size of the largest file that a slot would be saved as, now or when its request ends."""
-    known = store.backends.get(state.name)
-    if known is None or not has_slots(state.mirror):
-        return 0
-    group = store.catalogue.groups.get(known.capabilities.group or "")
-    if group is None:
-        return 0
-    held = [entry for _, entry in state.mirror.idle() if entry]
-    lengths = [entry.length for entry in held if store.catalogue.unsaved(group.id, entry) > SHORTEST_GAIN]
-    lengths += [lease.request.prompt.tokens for lease in state.running.values() if lease.request]
+    lengths = [held.length for held in _held(view).values() if _unsaved(view, held) > SHORTEST_GAIN]
+    lengths += [lease.request.prompt.tokens for lease in view.state.running.values() if lease.request]
     if not lengths:
         return 0
-    return group.sizes.at_most(max(lengths), known.capabilities.max_checkpoints)
+    return view.group.sizes.at_most(max(lengths), view.capabilities.max_checkpoints)
 
 
 def _plan_pause(view: StoreView) -> Plan:
@@ -75,23 +67,38 @@ def _plan_pause(view: StoreView) -> Plan:
 def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
     """Tell whether to save a conversation in the present pause."""
     now = view.outlook.now
-    pause = view.state.since_last_request(now)
-    saves_to_ram = view.limits.owns_memory
-
     is_mostly_saved = _unsaved(view, held) <= MAX_UNSAVED_SHARE * held.length
-    if is_mostly_saved and not saves_to_ram:  # the engine would write all of it to a disk again
-        return view.splits and pause >= MAX_UNSAVED_SECONDS
+    if is_mostly_saved and not view.limits.owns_memory:  # the engine would write all of it to a disk again
+        return view.splits and view.state.since_last_request(now) >= MAX_UNSAVED_SECONDS
 
-    seconds = view.save_seconds(draft)
-    if not view.backend.saving.value and not saves_to_ram:
-        seconds *= UNMEASURED_MARGIN
-    if pause >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS):
+    seconds = _cautious_seconds(view, draft)
+    if _pause_will_outlast(view, seconds):
         return True
-
     earlier_files = view.catalogue.chain(draft.group, held.prompt)
     last_saved = max((file.saved_at for file in earlier_files), default=0.0)
     is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
     return is_overdue and seconds <= BRIEF_SAVE_SECONDS
+
+
+def may_save_all(view: StoreView) -> bool:
+    """Tell whether the present pause is a good time to save every slot, as a probe that could empty them has to."""
+    seconds = sum(_cautious_seconds(view, draft) for _, draft in _drafts(view, _held(view).items()))
+    return seconds <= BRIEF_SAVE_SECONDS or _pause_will_outlast(view, seconds)
+
+
+def _pause_will_outlast(view: StoreView, seconds: float) -> bool:
+    pause = view.state.since_last_request(view.outlook.now)
+    return pause >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
+
+
+def _cautious_seconds(view: StoreView, draft: SlotFile) -> float:
+    """Return how long a save may take, allowing for whatever has not been measured yet."""
+    seconds = view.save_seconds(draft)
+    if view.group.sizes == UNMEASURED:
+        seconds = view.backend.save_seconds(draft.tokens * USUAL_TOKEN_BYTES)
+    if not view.backend.saving.value and not view.limits.owns_memory:
+        seconds *= UNMEASURED_MARGIN
+    return seconds
 
 
 def _quiet_slot(view: StoreView) -> int | None:

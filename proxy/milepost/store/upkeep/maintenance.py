@@ -19,7 +19,7 @@ from milepost.state.queue import AdmissionQueue
 from milepost.store.changes import PressureReported
 from milepost.store.io.folder import make_all_private
 from milepost.store.io.pressure import read_gauges
-from milepost.store.jobs import Job, next_save_bytes
+from milepost.store.jobs import Job, may_save_all, next_save_bytes
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep.probe import mounted_folder
 from milepost.store.upkeep.prober import Prober
@@ -109,8 +109,8 @@ class StoreMaintenance:
 
     def _reserve_memory(self, backend: Backend) -> bool:
         """Have memory kept ready for a backend's next save, and tell whether it is."""
-        state = self._state.ledger.backends.get(backend.name)
-        size = next_save_bytes(self._store, state) if state else 0
+        view = self._state.ledger.store_view(backend.name, self._clock())
+        size = next_save_bytes(view) if view else 0
         return self._steering.keeper(backend.name).reserve(size)
 
     async def _use_pause(self, backend: Backend) -> None:
@@ -220,7 +220,14 @@ class StoreMaintenance:
             await prober.advance()
 
     def _has_other_work(self, backend: Backend) -> bool:
-        return self._retiring or backend in self._awaiting_lease
+        return self._retiring or backend in self._awaiting_lease or self._must_put_off_probe(backend)
+
+    def _must_put_off_probe(self, backend: Backend) -> bool:
+        """Tell whether the saves that have to come before a probe might hold up the next turn for long."""
+        if self._store.limits.owns_memory or backend.draining:  # it needs none, or no turn is to come
+            return False
+        view = self._state.ledger.store_view(backend.name, self._clock())
+        return view is not None and not may_save_all(view)
 
     def _forget_probers(self, keeping: Container[Backend]) -> None:
         for backend in [backend for backend in self._probers if backend not in keeping]:
