@@ -156,7 +156,8 @@ async def answer_of(
     cached = answer.get("timings", {}).get("cache_n", 0)
     if not (logprobs := answer["choices"][0].get("logprobs")):  # the first token is half a character
         return {}, cached
-    return {top["id"]: top["logprob"] for top in logprobs["content"][0]["top_logprobs"]}, cached
+    likeliest = logprobs["content"][0]["top_logprobs"]
+    return {top["id"]: top["logprob"] for top in likeliest if top["logprob"] is not None}, cached  # NaN comes as null
 
 
 def difference(left: Logprobs, right: Logprobs) -> float:
