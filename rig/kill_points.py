@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from milepost.cli import main
-from milepost.store.io.pressure import is_in_ram
+from milepost.store.io.ram_folder import PREFIX
 from rig.steady import make_steady
 
 WRITES = ("write", "pwrite")
@@ -38,12 +38,12 @@ class Notes(NamedTuple):
     """What a process has done, up to and with the step at which it was killed."""
 
     steps: Counter[str]
-    ram_folders: list[Path]
+    ram_folders: set[Path]
 
     @classmethod
     def read(cls, path: Path) -> "Notes":
         lines = path.read_text().splitlines()
-        folders = [Path(line.removeprefix(RAM_FOLDER)) for line in lines if line.startswith(RAM_FOLDER)]
+        folders = {Path(line.removeprefix(RAM_FOLDER)) for line in lines if line.startswith(RAM_FOLDER)}
         return cls(Counter(line for line in lines if not line.startswith(RAM_FOLDER)), folders)
 
 
@@ -72,7 +72,7 @@ def _run(arguments: Sequence[str], environ: Mapping[str, str], log: Path, notes:
 class _Watcher:
     def __init__(self, cache: Path, notes: Path, point: KillPoint | None) -> None:
         self._cache = cache
-        self._ram_folders: list[Path] = []
+        self._ram_folders: set[Path] = set()
         self._notes = notes.open("wb", buffering=0)
         self._point = point
         self._seen = Counter[str]()
@@ -84,10 +84,10 @@ class _Watcher:
             setattr(os, name, self._wrapped(name, getattr(os, name)))
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "tempfile.mkdtemp" and is_in_ram(Path(arguments[0]).parent):
-            self._ram_folders.append(Path(arguments[0]))
+        if event == "os.mkdir" and Path(os.fsdecode(arguments[0])).name.startswith(PREFIX):
+            self._ram_folders.add(Path(arguments[0]))
             self._notes.write(f"{RAM_FOLDER}{arguments[0]}\n".encode())
-        elif (target := _changed_by(event, arguments)) is not None and self._is_fatal(event, target):
+        if (target := _changed_by(event, arguments)) is not None and self._is_fatal(event, target):
             _die()
 
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ class _Watcher:
             link = Path(f"/proc/self/fd/{target}")
             target = link.readlink() if link.is_symlink() else ""
         path = Path(os.fsdecode(target))
-        if any(path.is_relative_to(folder) for folder in self._ram_folders):
+        if any(path.is_relative_to(folder) for folder in [*self._ram_folders]):
             return "RAM"
         if path.is_relative_to(self._cache):
             return f"{path.parent.name}/"
