@@ -164,6 +164,12 @@ def test_a_deleted_folder_is_made_again_and_is_still_nobody_elses():
     assert folder_of() != sidecar.folder.path
 
 
+def test_a_draft_that_a_crash_has_left_goes_at_the_next_start():
+    (draft := folder_of() / "orders-0.json.k3x_9abc.draft").touch()
+    assert folder_of() == draft.parent
+    assert not draft.exists()
+
+
 def test_folders_that_cannot_be_used_are_passed_over(monkeypatch):
     broken = folder_of()
     (broken / "lock").unlink()

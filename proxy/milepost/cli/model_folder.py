@@ -18,6 +18,7 @@ from xxhash import xxh3_64_hexdigest
 
 from milepost.cli.folder_owner import Owner, read_owner, usable_folders, write_owner
 from milepost.config import GIB, MIB
+from milepost.private_files import DRAFT
 from milepost.store.io.idle import folder_bytes
 from milepost.store.io.idle import trim as trim_folders
 
@@ -42,6 +43,8 @@ class ModelFolder:
         self._make_root()
         with alone_in(self._root):
             self.path, self._lock = self._take_existing(name) or self._take_new(name)
+        for draft in self.path.glob(f"*{DRAFT}"):  # of writes that a crash cut short
+            draft.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._lock.close()
