@@ -58,6 +58,7 @@ class Agent:
     steps: int = 3
     result_tokens: int = 600
     headers: Mapping[str, str] = field(default_factory=dict)
+    fields: Fields = field(default_factory=dict)  # added to each request
     history: list[Fields] = field(default_factory=list)
     _tasks: int = 0
 
@@ -79,7 +80,7 @@ class Agent:
         system = [item for item in self._items(opening, 0) if item.get("role") == "system"]
         limit_field = "max_output_tokens" if self.dialect == "responses" else "max_tokens"
         body = opening.body(self.dialect, 0) | {self._history_field: [*system, *items], limit_field: limit}
-        return body | {"model": "tiny", "temperature": 0, "stream": self.stream}
+        return body | {"model": "tiny", "temperature": 0, "stream": self.stream} | self.fields
 
     async def send(self, items: list[Fields], limit: int = MAX_ANSWER_TOKENS) -> Served:
         body = self.body(items, limit)

@@ -16,15 +16,17 @@ from milepost.gateway import prefilling
 from milepost.scheduler import next_turn
 from rig.paced import Pace
 from rig.pauses import ALLOWED, Agent, bench, engine_flags
+from rig.router import LlamaRouter
 from rig.servers import counter
 from rig.tool_loops import TASK_TOKENS, Loop
 from tests.support.admin import admin
-from tests.support.client import PATIENCE, until
+from tests.support.client import PATIENCE, client_of, until
 
 PACE = Pace(prefill=200_000, step_ms=0)
 STEP_TOKENS = 256
 MARKUP = 40  # tokens around an answer and a question
 NEVER = 1e6  # seconds
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
 @dataclass
@@ -199,6 +201,25 @@ async def test_a_drain_or_a_stop_ends_it_after_the_step(start, steps, event):
     steps.allowed.set()
     await pause(proxy)
     assert len(steps.lengths) == 1
+
+
+async def test_a_swap_ends_it_after_the_step_and_the_model_is_not_loaded_again(launch, tmp_path, steps):
+    router = LlamaRouter({"tiny": "hybrid", "other": "attention"}, "--models-max", 1, *engine_flags(), folder=tmp_path)
+    router.env |= PACE.environment()
+    await launch(router)
+    settings = Settings((backend_settings(url=router.url, name="A"),), port=0, state_dir=tmp_path / "state")
+    async with serving(settings) as proxy, client_of(proxy.url) as client:
+        await proxy.ready()
+        await client.post({"model": "tiny", **HELLO})
+        await proxy.context.fleet.tokenizers_loaded(PATIENCE)
+        biases = {"logit_bias": [[260, 100], [2, 85]]}  # a router passes on only one of the two flags
+        await held_in_first_step(Agent(proxy.url, fields=biases), steps)
+        other = client.start({"model": "other", **HELLO})
+        await until(proxy.context.fleet.backends["A"].swapping.locked)
+        steps.allowed.set()
+        assert (await other).status == 200
+        await pause(proxy)
+        assert (len(steps.lengths), await router.loaded()) == (1, ["other"])
 
 
 async def test_a_sleeping_engine_is_left_asleep(start, steps, monkeypatch):
