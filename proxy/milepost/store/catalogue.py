@@ -43,7 +43,7 @@ class Catalogue:
     plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
     spent: dict[str, Spent] = field(default_factory=dict)  # against the daily limit, by disk
     key_names: dict[str, str] = field(default_factory=dict)  # see `store.key_names`; replicas do not share them
-    recorded: frozenset[str] = frozenset()  # the names in pieces that a start after a crash may find listed
+    recorded: frozenset[str] = frozenset()  # the files that a start after a crash may find listed
     revision: int = 0  # rises with every change that should outlive the process
     _indexes: dict[str, PrefixIndex[SlotFile]] = field(default_factory=dict, compare=False)  # by group; made on demand
 

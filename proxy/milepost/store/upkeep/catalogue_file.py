@@ -18,7 +18,6 @@ from milepost.state.codec import Corrupt, NewerFormat
 from milepost.state.wire import StateFolder
 from milepost.store.backend import StoreBackend
 from milepost.store.catalogue import Catalogue
-from milepost.store.io.keepers import CHECKED_BY_PIECES
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep import catalogue_format
 
@@ -111,7 +110,7 @@ async def catalogue_kept(
             # The machine went down under Milepost, so a file may not have reached the disk. Only a hash would show it.
             store.catalogue.drop(each.name for each in found.contents.files if not each.hash)
         store.catalogue.spent |= found.spent
-        store.catalogue.recorded = _in_pieces(found)
+        store.catalogue.recorded = _file_names(found)
         store.catalogue.key_names = file.key_names
         store.backends |= {name: StoreBackend(capabilities) for name, capabilities in found.backends.items()}
     written = store.catalogue.revision
@@ -122,12 +121,12 @@ async def catalogue_kept(
             return None
         written = store.catalogue.revision
         contents = replace(_after_a_crash(store, in_use()), booted=None if last else _booted())
-        store.catalogue.recorded |= _in_pieces(contents)
+        store.catalogue.recorded |= _file_names(contents)
         return partial(write, contents, dict(store.catalogue.key_names))
 
     def write(contents: StateFolder, key_names: Mapping[str, str]) -> None:
         file.write(contents, key_names)
-        store.catalogue.recorded = _in_pieces(contents)
+        store.catalogue.recorded = _file_names(contents)
 
     try:
         async with writing(due, "cannot write the catalogue"):
@@ -136,9 +135,8 @@ async def catalogue_kept(
         file.close()
 
 
-def _in_pieces(folder: StateFolder) -> frozenset[str]:
-    """Name the files that have no hash of their own, which would show that a name has passed to another file."""
-    return frozenset(file.name for file in folder.contents.files if file.hash == CHECKED_BY_PIECES)
+def _file_names(folder: StateFolder) -> frozenset[str]:
+    return frozenset(file.name for file in folder.contents.files)
 
 
 def _booted() -> float:
