@@ -53,12 +53,14 @@ def entry_after(
     n_messages = sum(start <= position < prompt.last_message_end for position in prompt.boundaries)
     max_made += n_new + SHARED_BATCHES + n_messages
 
+    # The next turn should resume at the last cut, so thinning must keep its checkpoint.
+    pins = [length - LAST_TOKENS for length in request.cuts[-1:]]
     return Entry(
         prompt=prompt.cut(reached),
         used=now,
         last_message_hash=request.last_message_hash,
         output=max(usage.output - 1, 0),  # the last sampled token is never fed back
-        checkpoints=tuple(Checkpoint(at, now) for at in positions if at < reached),
+        checkpoints=tuple(Checkpoint(at, now, at in pins) for at in positions if at < reached),
         checkpoints_made=max_made,
         exact=request.exact,
     )
