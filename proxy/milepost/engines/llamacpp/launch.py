@@ -33,6 +33,7 @@ PARALLEL = Flag(("-np", "--parallel"), "LLAMA_ARG_N_PARALLEL")
 CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_ARG_CTX_CHECKPOINTS")
 
 # A save writes a slot's whole list, which is 32 long by default. docs/run.md has what shorter lists cost.
+# `--checkpoint-min-step` is left alone: a shorter one costs a long conversation all its early checkpoints.
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
 ROUTER = "router"  # in place of a model's name
