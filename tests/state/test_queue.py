@@ -24,7 +24,8 @@ from milepost.scheduler.patience import MAX_UNMEASURED_WAIT
 from milepost.sim.clock import in_virtual_time, now
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
-from milepost.state.queue import FRONT, SAMPLE, AdmissionQueue
+from milepost.state.queue import FRONT, AdmissionQueue
+from milepost.state.waiter import MAX_PRICED
 from tests.support.prompts import prompt, text
 
 CLIENT_TIMEOUT = 30
@@ -273,7 +274,7 @@ async def test_a_request_far_back_in_one_backends_line_finds_another_that_has_co
     proxy = Proxy(single("x"), single("y", rate=0.001))
     await proxy.admit(turn("a", 10), ["x"])
     other = await proxy.admit(turn("b", 10), ["y"])
-    for number in range(2 * SAMPLE):
+    for number in range(2 * MAX_PRICED):
         proxy.admit(turn(f"only x {number}", 10), ["x"])
     proxy.state.ledger.backends["x"].given_prefill_rate = 1_000
     either = proxy.admit(turn("either", 10))
