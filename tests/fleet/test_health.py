@@ -32,7 +32,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(stalls, "STALL_SECONDS", STALL)
     monkeypatch.setattr(stalls, "ASK_SECONDS", 0)
     monkeypatch.setattr(stalls, "SLOWEST_PREFILL", 200)
-    monkeypatch.setattr("milepost.fleet.health.RETRY_SOON", 0.02)
+    monkeypatch.setattr("milepost.fleet.health.RETRY_INTERVAL", 0.02)
 
 
 def llama(slots):
@@ -310,7 +310,7 @@ async def test_a_backend_that_says_that_it_is_loading_is_waited_for():
 
 @pytest.mark.parametrize("backend_wait", [0, 1800])
 async def test_a_backend_that_has_come_back_serves_without_waiting_for_the_next_probe(monkeypatch, backend_wait):
-    monkeypatch.setattr("milepost.fleet.health.RETRY_SOON", 600)
+    monkeypatch.setattr("milepost.fleet.health.RETRY_INTERVAL", 600)
     async with proxying(Scripted(), probe_interval=600, backend_wait=backend_wait) as milepost:
         milepost.proxy.note_engine_exit()
         assert (await milepost.post(chat())).status == 200

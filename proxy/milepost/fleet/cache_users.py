@@ -1,20 +1,37 @@
-"""Keep the record of who has used each backend's cache. `state/grants.py` has the rules that read it."""
+"""Keep the record of who has used each backend's cache.
+
+A *record* is a set of tenants' names. It also has `KNOWN` if nobody else can have used the cache.
+`state/grants.py` has the rules that read it.
+"""
 
 from collections.abc import Callable, Iterable
 
 from milepost.config import Settings
-from milepost.fleet.pools import Backend
+from milepost.core.backend_state import BackendState
+from milepost.core.request import Lease
+from milepost.fleet.backend import Backend
 from milepost.state.grants import KNOWN, Occupancy, subject_of, users_by_address
 from milepost.state.local import State
 from milepost.state.overrides import Override
 
 ANYONE = ""  # the user of --api-key, or every caller while there are no tenants
+PRESENT = 1.0  # the value of an override that puts a user in a record
 
 
 class CacheUsers:
-    """`own_engine` says that Milepost has started its one backend, on a port that is another at each start."""
+    """Reads and writes the backends' records, which are kept as overrides.
 
-    def __init__(self, settings: Settings, state: State, clock: Callable[[], float], *, own_engine: bool) -> None:
+    `own_engine` says that Milepost has started its one backend, whose port changes at each start.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        clock: Callable[[], float],
+        *,
+        own_engine: bool,
+    ) -> None:
         self._settings = settings
         self._state = state
         self._clock = clock
@@ -31,16 +48,23 @@ class CacheUsers:
         return names
 
     def occupancy(self, backend: Backend) -> Occupancy:
-        """Return a backend's record. For an engine that cannot show its past, the operator's list vouches for it."""
-        recorded, listed = self._recorded(self._address(backend)), backend.settings.tenants
-        vouched = bool(listed) and backend.engine.info.unused is None
-        return Occupancy(backend.name, recorded - {KNOWN}, KNOWN in recorded or vouched, listed)
+        """Return who has used a backend's cache, and who is meant to.
+
+        If an engine cannot show its past, the operator's list of its tenants vouches for that.
+        """
+        recorded = self._recorded(self._address(backend))
+        listed = backend.settings.tenants
+        is_vouched_for = bool(listed) and backend.engine.info.unused is None
+        past_known = KNOWN in recorded or is_vouched_for
+        return Occupancy(backend.name, recorded - {KNOWN}, past_known, listed)
 
     def has_served_tenants(self, backend: Backend) -> bool:
-        return not self._recorded(self._address(backend)) <= {KNOWN, ANYONE}
+        """Tell whether a backend's record names any tenant."""
+        tenants = self._recorded(self._address(backend)) - {KNOWN, ANYONE}
+        return bool(tenants)
 
     def add(self, backend: Backend, user: str) -> None:
-        """Record a user of a cache. Whatever else the cache holds is open to that user from now on."""
+        """Record a user of a cache. Whatever the cache holds is open to that user from now on."""
         address = self._address(backend)
         recorded = self._recorded(address)
         if user not in recorded or KNOWN not in recorded:
@@ -57,42 +81,54 @@ class CacheUsers:
         self._write(address, self._recorded(address) - {user})
 
     def note_probe(self, backend: Backend) -> None:
-        """Clear a backend's record if the probe that it has just answered shows that its cache is empty."""
-        ledger, info, address = self._state.ledger, backend.engine.info, self._address(backend)
-        state = ledger.backends[backend.name]
+        """Clear a backend's record if the probe that it has just answered shows an empty cache."""
+        address = self._address(backend)
+        state = self._state.ledger.backends[backend.name]
         self._migrate(backend.name, address)
         recorded = self._recorded(address)
         # A running request may have reached the engine after the probe's question.
-        running = [lease for lease in state.running.values() if lease.request or lease.candidate.plan is None]
-        if all(lease.request for lease in running):
-            staying = recorded & {lease.request.tenant for lease in running if lease.request}
-        else:
-            staying = recorded
-        quiet = state.idle_since is None or state.pause(self._clock()) >= self._settings.probe_timeout
-        if info.unused or (quiet and not running and (info.asleep or backend.unloaded)):
+        requests = [lease for lease in state.running.values() if _is_for_client(lease)]
+        staying = _possible_senders(recorded, requests)
+
+        info = backend.engine.info
+        is_idle = not requests and self._was_quiet_during_probe(state)
+        has_dropped_cache = info.asleep or backend.unloaded
+        if info.unused or (is_idle and has_dropped_cache):
             self._write(address, {KNOWN, *staying})
         elif info.unused is None and self._was_seen_to_start(backend):
-            # A closed port is weaker proof, since a tunnel can close too. So those who may use the cache keep it.
+            # A closed port is weaker proof, since a tunnel can close too. So those who may use
+            # the cache stay in its record.
             entitled = backend.settings.tenants or self.everyone
             self._write(address, {KNOWN, *staying, *recorded.intersection(entitled)})
 
+    def _was_quiet_during_probe(self, state: BackendState) -> bool:
+        """Tell whether no request can have ended on a backend since the probe was sent."""
+        if state.idle_since is None:
+            return True
+        return state.pause(self._clock()) >= self._settings.probe_timeout
+
     def _was_seen_to_start(self, backend: Backend) -> bool:
+        """Tell whether a backend's port was closed before this answer, or Milepost started it."""
         seen = self._state.ledger.seen.get(backend.name)
         if seen is None:
             return self._own_engine
         return not seen.identity
 
     def _migrate(self, name: str, address: str) -> None:
-        """Move the grants of version 2 of the orders, which went by a backend's name, to its address."""
+        """Move a record to a backend's address. Version 2 of the orders kept it by name."""
         if granted := self._recorded(name):
             self._write(address, self._recorded(address) | granted | {KNOWN})
             self._write(name, ())
 
     def _address(self, backend: Backend) -> str:
-        url = "run://engine" if self._own_engine else backend.settings.url
+        """Return what a backend's record goes by, which a new name or a restart does not change."""
+        url = backend.settings.url
+        if self._own_engine:
+            url = "run://engine"
         return f"{url} {backend.settings.part}"
 
     def _recorded(self, address: str) -> frozenset[str]:
+        """Return the record at an address."""
         overrides = self._state.ledger.overrides
         if self._revision != overrides.revision:
             self._revision = overrides.revision
@@ -100,12 +136,17 @@ class CacheUsers:
         return self._by_address.get(address, frozenset())
 
     def _write(self, address: str, users: Iterable[str]) -> None:
-        """Make a record list these users. Additions go first, so that no replica sees it emptier than it is."""
-        wanted, recorded = set(users), self._recorded(address)
+        """Make a record list exactly these users.
+
+        Users are added first, then `KNOWN`, and removals come last. So no replica ever sees the
+        record emptier than it is.
+        """
+        wanted = set(users)
+        recorded = self._recorded(address)
         for user in sorted(wanted - recorded - {KNOWN}):
-            self._override(address, user, 1.0)
+            self._override(address, user, PRESENT)
         if KNOWN in wanted - recorded:
-            self._override(address, KNOWN, 1.0)
+            self._override(address, KNOWN, PRESENT)
         for user in sorted(recorded - wanted):
             self._override(address, user, None)
 
@@ -113,3 +154,18 @@ class CacheUsers:
         subject = subject_of(address, user)
         at = self._state.ledger.overrides.time_to_outrank("tenant", subject, self._clock())
         self._state.record(Override("tenant", subject, value, at))
+
+
+def _is_for_client(lease: Lease) -> bool:
+    """Tell whether a lease is for a client's request, and not for a plan of Milepost's own."""
+    return lease.request is not None or lease.candidate.plan is None
+
+
+def _possible_senders(users: frozenset[str], leases: Iterable[Lease]) -> frozenset[str]:
+    """Return those of the users who may have sent the requests of these leases."""
+    senders = set()
+    for lease in leases:
+        if lease.request is None:  # it names no tenant, so it could be anyone's
+            return users
+        senders.add(lease.request.tenant)
+    return users & senders

@@ -11,9 +11,11 @@ Each end of an engine's process adds to the blame of every request that was runn
 | by a fault of its own | ran alone, but had begun its answer or followed a restore | 2 |
 | by a fault of its own | ran alone | 3 |
 
-At 3 the request is refused for a while. An answer clears its blame. After a fault the suspects are sent again one at a
-time, so the next crash names the culprit. A request is known by its exact bytes, since one changed field may be what
-saves the engine. Times are on the `LoopClock`.
+At 3 the request is a *culprit*, and is refused for a while. An answer clears its blame. After a
+fault the *suspects* are sent again one at a time, so the next crash names the culprit.
+
+A request is known by a hash of its exact bytes, since one changed field may be what saves the
+engine. Times are on the `LoopClock`.
 """
 
 import math
@@ -29,9 +31,11 @@ MAX_BLAME = 3
 KILL_BLAME = Fraction(1)
 SHARED_KILL_BLAME = Fraction(2, 3)
 MAX_SUSPECTS = 4096
-MEMORY_SECONDS = 600.0
-EXIT_LAG_SECONDS = 10.0  # between the loss of a request and the news of the exit, for the two to be one event
-SHELL_SIGNAL_BASE = 128  # a start script reports its child's death by a signal as this plus the signal's number
+MEMORY_SECONDS = 600.0  # for which a request's blame is kept
+# The loss of a request and the news of an exit are one event if they are at most this far apart.
+MAX_EXIT_LAG_SECONDS = 10.0
+# A start script reports its child's death by a signal as this plus the signal's number.
+SHELL_SIGNAL_BASE = 128
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -46,16 +50,23 @@ class Process:
     status: int | None = None  # negative for a signal; known only where Milepost started it
 
     def has_status(self, *signals: int) -> bool:
+        """Tell whether the process is known to have been ended by one of these signals."""
         return any(self.status in (-number, SHELL_SIGNAL_BASE + number) for number in signals)
 
     @property
     def was_stopped(self) -> bool:
+        """Tell whether the process is known to have ended cleanly, or because it was told to."""
         return self.status == 0 or self.has_status(*STOP_SIGNALS)
 
     @property
     def has_faulted(self) -> bool:
-        """Tell whether it is known to have ended by itself. SIGKILL may be a person's, or the kernel's for memory."""
-        return self.status is not None and not self.was_stopped and not self.has_status(signal.SIGKILL)
+        """Tell whether the process is known to have crashed by itself.
+
+        SIGKILL does not count, since it may be a person's, or the kernel's for want of memory.
+        """
+        if self.status is None or self.was_stopped:
+            return False
+        return not self.has_status(signal.SIGKILL)
 
 
 class Part(IntEnum):
@@ -76,17 +87,20 @@ class Loss:
 
 
 def blame(process: Process, loss: Loss) -> Fraction | int:
-    if process.ended_at is None or process.ended_at - loss.when > EXIT_LAG_SECONDS:
+    """Return a lost request's blame for the end of a process, by this module's table."""
+    if process.ended_at is None or process.ended_at - loss.when > MAX_EXIT_LAG_SECONDS:
         return 0
     if process.status is None or process.was_stopped:
         return 0
     if process.has_faulted:
         return loss.part
-    return SHARED_KILL_BLAME if loss.part is Part.AMONG_OTHERS else KILL_BLAME
+    if loss.part is Part.AMONG_OTHERS:
+        return SHARED_KILL_BLAME
+    return KILL_BLAME
 
 
 class Turn(NamedTuple):
-    """A lost request's place in the line."""
+    """A lost request's place in the line of those that are to be sent again."""
 
     request: int
     rank: float  # the highest goes first
@@ -100,34 +114,53 @@ class Crashes:
         self.line: dict[object, Turn] = {}  # the lost requests that are still in progress
 
     def note_loss(self, request: int, process: Process, loss: Loss) -> None:
-        earlier = self._losses.get(request, {})
-        self._losses[request] = {ended: lost for ended, lost in earlier.items() if blame(ended, lost)} | {process: loss}
+        """Note that a process has dropped a request. Earlier losses without blame are forgotten."""
+        earlier = self._losses_of(request)
+        blamed = {ended: lost for ended, lost in earlier.items() if blame(ended, lost)}
+        self._losses[request] = blamed | {process: loss}
 
     def note_served(self, request: int) -> None:
+        """Clear the blame of a request that has been answered."""
         self._losses.pop(request, None)
 
     def blame(self, request: int) -> Fraction | int:
-        return sum(blame(process, loss) for process, loss in self._losses.get(request, {}).items())
+        """Return a request's blame for all the crashes that it was in."""
+        return sum(blame(process, loss) for process, loss in self._losses_of(request).items())
 
     def is_culprit(self, request: int) -> bool:
+        """Tell whether a request has so much blame that it is refused."""
         return self.blame(request) >= MAX_BLAME
 
     def is_suspect(self, request: int) -> bool:
-        """Tell whether a request should run alone. A kill may be a person's, so only the deciding one is kept apart."""
-        losses = self._losses.get(request, {})
-        if any(process.has_faulted and blame(process, loss) for process, loss in losses.items()):
-            return True
+        """Tell whether a request should run alone, so that another crash would show its guilt.
+
+        One fault is enough for that. A kill may be a person's, so kills count only when the next
+        would make the request a culprit.
+        """
+        for process, loss in self._losses_of(request).items():
+            if process.has_faulted and blame(process, loss):
+                return True
         return self.blame(request) + KILL_BLAME >= MAX_BLAME
 
     def has_suspect_ahead(self, rank: float, backend: str) -> bool:
         """Tell whether the line has a suspect of a crash of this backend, with a higher rank."""
         for turn in self.line.values():
-            lost_here = any(loss.backend == backend for loss in self._losses.get(turn.request, {}).values())
-            if turn.rank > rank and lost_here and self.is_suspect(turn.request):
+            if turn.rank <= rank:
+                continue
+            losses = self._losses_of(turn.request).values()
+            was_lost_here = any(loss.backend == backend for loss in losses)
+            if was_lost_here and self.is_suspect(turn.request):
                 return True
         return False
 
     def culprits(self) -> list[str]:
         """Name, for each request that is being refused, the backend that it last killed."""
-        refused = [losses for request, losses in self._losses.items() if self.is_culprit(request)]
-        return [[*losses.values()][-1].backend for losses in refused]
+        backends = []
+        for request, losses in self._losses.items():
+            if self.is_culprit(request):
+                *_, last_loss = losses.values()
+                backends.append(last_loss.backend)
+        return backends
+
+    def _losses_of(self, request: int) -> dict[Process, Loss]:
+        return self._losses.get(request, {})

@@ -1,48 +1,328 @@
-"""Probe each backend, and keep the fleet and the state in step with what is found."""
+"""Watch each backend, and keep the fleet and the state in step with what is found.
+
+A *check* has three steps: `probing.py` asks the backend, `judging.py` decides on its health, and
+the `Monitor` acts on the verdict. Requests report to the monitor too, so that a dead backend is
+left out before its next check.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import aiohttp
 import structlog
 
 from milepost.config import Settings
 from milepost.config.backend_url import DNS
-from milepost.core.backend_state import BackendState, Load
+from milepost.core.backend_state import BackendState
 from milepost.core.protocols import has_slots
-from milepost.engines.base import Activity, BackendInfo, Engine, NotReady
+from milepost.engines.base import Activity, BackendInfo
 from milepost.engines.client import NETWORK_ERRORS, Vanished, is_own_shortage
-from milepost.engines.probe import probe
-from milepost.fleet import stalls
+from milepost.fleet import judging, stalls
+from milepost.fleet.backend import Backend, Health
 from milepost.fleet.crashes import Process
-from milepost.fleet.failures import MAX_REST_SECONDS
-from milepost.fleet.pools import Backend, Fleet, Health
-from milepost.fleet.stalls import Probe, Stall, Unanswered
+from milepost.fleet.judging import ProbeFailure, Verdict
+from milepost.fleet.pools import Fleet
+from milepost.fleet.probing import Answer, Prober
+from milepost.fleet.stalls import Probe, Stall
 from milepost.state.changes import BackendSeen, CacheLost
 from milepost.state.local import State
 
 log = structlog.get_logger()
 
-MAX_FAILED_PROBES = 3  # in a row, before an idle backend is left out
-RETRY_SOON = 0.25  # seconds between probes while a backend is out
+RETRY_INTERVAL = 0.25  # seconds between probes while a backend is out for failing them
 
 
-class ProbeFailure(NamedTuple):
-    """How a probe failed, and the health that follows if that goes on."""
+class Monitor:
+    """Watches the backends' health. `changed` is called when that changes, or the fleet does."""
 
-    probe: Probe
-    health: Health
-    reason: str
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        state: State,
+        changed: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._state = state
+        self._changed = changed
+        self._prober = Prober(settings, state.ledger, self._take_answer)
+        self._last_seen: dict[str, BackendSeen] = {}  # what this replica last recorded of each
+        # Called for each answer to a probe, before the ledger hears which process gave it.
+        self.answered: Callable[[Backend], None] = lambda _: None
+        self.parts_revision = 0  # rises when a server's parts change
+        self.probed = asyncio.Event()  # set once every backend has been probed
+        self.complete = True  # no backend is still being looked up
+
+    @property
+    def awaits_addresses(self) -> bool:
+        """Tell whether a `dns+` name has no backend yet, so that its models are unknown."""
+        for configured in self._settings.backends:
+            if not configured.url.startswith(DNS):
+                continue
+            prefix = f"{configured.name}/"
+            if not any(name.startswith(prefix) for name in self._fleet.backends):
+                return True
+        return False
+
+    async def watch(self, backend: Backend) -> None:
+        """Check a backend again and again until cancelled, and then close its engine."""
+        try:
+            while True:
+                backend.wanted.clear()
+                if not _stays_unloaded(backend):
+                    await self.check(backend)
+                self._note_if_all_probed()
+                backend.checked.set()
+                backend.checked.clear()
+                if backend.usable:
+                    await self._prober.try_briefly(backend.engine.maintain())
+                await self._until_next_probe(backend)
+        finally:
+            self._last_seen.pop(backend.name, None)
+            await self._prober.try_briefly(backend.engine.close())
+
+    async def check(self, backend: Backend) -> None:
+        """Probe a backend once, and set its health by that and by what its requests show."""
+        async with backend.probing:
+            if self._is_member(backend):
+                await self._check(backend)
+
+    async def check_death(self, backend: Backend, process: Process) -> None:
+        """Leave out a backend if the process that has just dropped a request is gone."""
+        died = await self._prober.has_died(backend)
+        if died and backend.process is process:
+            self.ended(backend)
+
+    def ended(self, backend: Backend, status: int | None = None) -> None:
+        """Leave out a backend whose process has ended. Only its parent knows the exit `status`."""
+        self.unreachable(backend, ConnectionRefusedError("its process has ended"))
+        if backend.process.status is None:
+            backend.process.status = status
+
+    def unreachable(self, backend: Backend, error: BaseException) -> None:
+        """Leave out a backend to which no connection can be made, and its parts.
+
+        A refused connection means that the process is gone, and its cache with it. A broken
+        network does not. A timeout is left for the probes to confirm.
+        """
+        if not self._is_member(backend) or isinstance(error, TimeoutError):
+            return
+        parts = [part for part in self._fleet.backends.values() if part.server is backend]
+        for part in parts:
+            self.unreachable(part, error)
+
+        cause = error
+        if isinstance(error, aiohttp.ClientConnectorError):
+            cause = error.os_error
+        if isinstance(cause, ConnectionRefusedError):
+            self._record_seen(BackendSeen(backend.name, identity=""))
+            _forget_process(backend)
+        self._set_health(backend, Verdict(Health.DOWN, f"{type(cause).__name__}: {cause}"))
+
+    def standing_changed(self, backend: Backend) -> None:
+        """Judge a backend at once by how its requests have ended, unless its probes are failing."""
+        answers_probes = backend.running and not backend.evidence.failures
+        if answers_probes and self._is_member(backend):
+            self._judge(backend, failure=None)
+
+    def fleet_changed(self) -> None:
+        """Announce that backends may have been added, removed or drained."""
+        self._note_if_all_probed()
+        self._changed()
+
+    def _is_member(self, backend: Backend) -> bool:
+        """Tell whether a backend is still in the fleet, and has not been removed or replaced."""
+        return self._fleet.backends.get(backend.name) is backend
+
+    def _note_if_all_probed(self) -> None:
+        backends = self._fleet.backends.values()
+        if self.complete and all(backend.health != Health.UNKNOWN for backend in backends):
+            self.probed.set()
+
+    async def _until_next_probe(self, backend: Backend) -> None:
+        if backend.server and not backend.swappable:  # its server's probe serves it too
+            await backend.server.checked.wait()
+            return
+        interval = self._settings.probe_interval
+        is_out_for_probes = not _is_sound(backend) and not backend.standing.reason
+        if is_out_for_probes:
+            interval = min(interval, RETRY_INTERVAL)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(interval):
+                await backend.wanted.wait()
+
+    async def _check(self, backend: Backend) -> None:
+        """Ask a backend, add what it shows to the evidence, and judge it."""
+        evidence = backend.evidence
+        asked_at = backend.client.clock.now
+        try:
+            failure = await self._prober.probe(backend)
+            activity = await self._prober.ask_activity(backend, failure)
+        except NETWORK_ERRORS as error:
+            self._note_no_connection(backend, error, asked_at)
+            return
+        evidence.note_activity(activity, backend.client.clock.now)
+        if failure:
+            evidence.note_probe(asked_at, failure.probe)
+            evidence.failures += 1
+        else:
+            evidence.note_probe(asked_at, Probe.ANSWERED)
+            evidence.failures = 0
+        self._judge(backend, failure)
+
+    def _note_no_connection(self, backend: Backend, error: BaseException, asked_at: float) -> None:
+        """Act on a probe that could not connect.
+
+        The connections of the backend's requests may stay open for ever, so judge those too.
+        """
+        evidence = backend.evidence
+        if is_own_shortage(error):
+            evidence.note_probe(asked_at, Probe.ANSWERED)  # nothing is known against it
+            return
+        if isinstance(error, Vanished):
+            error = error.cause
+        self.unreachable(backend, error)
+
+        if backend.running:  # the port did not refuse, so the network has broken
+            evidence.note_probe(asked_at, Probe.MUTE)
+            evidence.note_activity(Activity(), asked_at)
+            self._judge(backend, ProbeFailure(Probe.MUTE, Health.DOWN, backend.reason or ""))
+            return
+        # A server that is stopping closes its port first, and gets time to finish its requests.
+        waits = judging.open_waits(backend, self._state.ledger)
+        if stalls.silence(evidence, waits, asked_at) >= stalls.FROZEN_SECONDS:
+            reason = "it has closed its port, and its requests get nothing"
+            evidence.free_requests(Stall(reason, frozen=True))
+
+    def _judge(self, backend: Backend, failure: ProbeFailure | None) -> None:
+        """Set a backend's health, and free whatever waits for it if it is stuck."""
+        stall = judging.stall_of(backend, self._state.ledger)
+        verdict: Verdict | None
+        if failure is None:
+            has_stand_in = self._fleet.has_stand_in(backend)
+            verdict = judging.judge_answering(backend, stall, has_stand_in=has_stand_in)
+        else:
+            has_work = judging.count_leases(backend, self._state.ledger) > 0
+            verdict = judging.judge_failing(backend, stall, failure, has_work=has_work)
+        if verdict is not None:
+            self._set_health(backend, verdict)
+        _free_if_stuck(backend, stall, failure)
+
+    def _set_health(self, backend: Backend, verdict: Verdict) -> None:
+        """Apply a verdict. If the health is new, log it and announce it."""
+        backend.reason = verdict.reason
+        if verdict.health == backend.health:
+            return
+        backend.health = verdict.health
+
+        fields = {"backend": backend.name, "health": str(verdict.health)}
+        if verdict.reason:
+            fields["reason"] = verdict.reason
+        is_starting = self._settings.backend_wait and not backend.answered
+        if _is_sound(backend) or is_starting:
+            log.info("backend health", **fields)
+        else:
+            log.warning("backend health", **fields)
+        self._changed()
+
+    def _take_answer(self, backend: Backend, answer: Answer) -> None:
+        """Bring a backend, the ledger and the pools up to date with the answer to a probe."""
+        old = backend.engine.info
+        new = answer.info
+        old_models = backend.models
+        same_engine = backend.answered and answer.engine is backend.engine
+        same_cache = old.model == new.model and old.n_slots == new.n_slots
+        is_new_backend = not (same_engine and same_cache)
+        restarted = old.instance != new.instance
+
+        backend.engine = answer.engine
+        backend.engine.info = new
+        backend.answered = True
+        if restarted or not backend.running:
+            _forget_process(backend)
+            backend.process = Process(answered_at=backend.client.clock.now)
+        if is_new_backend:
+            self._add_to_ledger(backend, wants_key=answer.wants_key)
+        else:
+            self._note_lost_cache(backend, old, new)
+        self.answered(backend)
+
+        mirror = self._state.ledger.backends[backend.name].mirror
+        slotted = has_slots(mirror) and not new.parts
+        identity = f"{answer.engine.name} {new.model} {new.n_slots} {new.instance}"
+        self._record_seen(BackendSeen(backend.name, identity, slotted))
+
+        if old.parts != new.parts:
+            self.parts_revision += 1
+            self._changed()
+        template_changed = old.props.get("chat_template") != new.props.get("chat_template")
+        serves_otherwise = template_changed or old_models != backend.models
+        if is_new_backend or restarted or serves_otherwise:
+            self._fleet.regroup()
+            self._changed()
+
+    def _add_to_ledger(self, backend: Backend, *, wants_key: bool) -> None:
+        """Enter a backend in the ledger with an empty mirror of its cache."""
+        engine = backend.engine
+        n_slots = engine.info.n_slots
+        mirror = engine.mirror(self._settings.max_chains)
+        state = BackendState(backend.name, mirror, n_slots, backend.settings.prefill_rate)
+        self._state.add_backend(state)
+        log.info(
+            "backend found",
+            backend=backend.name,
+            engine=engine.name,
+            slots=n_slots,
+            models=backend.models,
+        )
+        if wants_key or engine.info.hides_settings:
+            warning = "backend does not show its settings; if it needs a key, set `key`"
+            log.warning(warning, backend=backend.name)
+
+    def _note_lost_cache(self, backend: Backend, old: BackendInfo, new: BackendInfo) -> None:
+        """Report a load, unload, restart or sleep that lies between two answers of a backend."""
+        if old.unloaded != new.unloaded and not new.parts:
+            if new.unloaded:
+                log.info("model unloaded", backend=backend.name)
+            else:
+                log.info("model loaded", backend=backend.name)
+            return
+
+        has_new_instance = old.instance != new.instance
+        restarted = has_new_instance or new.served < old.served
+        fell_asleep = new.asleep and not old.asleep
+        if not (restarted or fell_asleep):
+            return
+        reason = "restarted"
+        if new.asleep:
+            reason = "asleep"
+        log.info("backend lost its cache", backend=backend.name, reason=reason)
+        if not has_new_instance:  # otherwise its new identity tells the ledger
+            self._state.record(CacheLost(backend.name))
+
+    def _record_seen(self, seen: BackendSeen) -> None:
+        """Record a backend's identity, if it is news to this replica or missing from the ledger.
+
+        Two replicas that see a backend differently would otherwise clear its mirror in turn.
+        """
+        is_news = self._last_seen.get(seen.backend) != seen
+        if is_news or seen.backend not in self._state.ledger.seen:
+            self._last_seen[seen.backend] = seen
+            self._state.record(seen)
 
 
 def _is_sound(backend: Backend) -> bool:
+    """Tell whether nothing is wrong with a backend, although its model may not be loaded."""
     return backend.usable or backend.health is Health.UNLOADED
 
 
 def _stays_unloaded(backend: Backend) -> bool:
-    """Tell whether its server's own probes make a model's needless. A router may list dozens that it has not loaded."""
+    """Tell whether a model's server still lists it as unloaded, so that it needs no probe.
+
+    A router may list dozens of models that it has not loaded.
+    """
     server = backend.server
     if server is None or backend.health is not Health.UNLOADED:
         return False
@@ -59,299 +339,15 @@ def _forget_process(backend: Backend) -> None:
     backend.frozen.clear()
 
 
-class Monitor:
-    """Watches the backends' health. `changed` is called whenever that changes, or the fleet does."""
-
-    def __init__(self, settings: Settings, fleet: Fleet, state: State, changed: Callable[[], None]) -> None:
-        self._settings = settings
-        self._fleet = fleet
-        self._state = state
-        self._changed = changed
-        self._seen: dict[str, BackendSeen] = {}
-        self.answered: Callable[[Backend], None] = lambda _: None  # called before the ledger hears of the answer
-        self.parts_revision = 0  # rises when a server's parts change
-        self.probed = asyncio.Event()  # every backend has been, once
-        self.complete = True  # no backend is still being looked up
-
-    @property
-    def awaits_addresses(self) -> bool:
-        """Tell whether a `dns+` name has no backend behind it yet, so that its models are unknown."""
-        names = [f"{table.name}/" for table in self._settings.backends if table.url.startswith(DNS)]
-        return not all(any(backend.startswith(name) for backend in self._fleet.backends) for name in names)
-
-    async def watch(self, backend: Backend) -> None:
-        try:
-            while True:
-                backend.wanted.clear()
-                if not _stays_unloaded(backend):
-                    await self.check(backend)
-                self._note_probed()
-                backend.checked.set()
-                backend.checked.clear()
-                if backend.usable:
-                    await self._briefly(backend.engine.maintain())
-                await self._until_next_probe(backend)
-        finally:
-            self._seen.pop(backend.name, None)
-            await self._briefly(backend.engine.close())
-
-    async def _until_next_probe(self, backend: Backend) -> None:
-        if backend.server and not backend.swappable:  # its server's probe serves it too
-            await backend.server.checked.wait()
-            return
-        interval = self._settings.probe_interval
-        if not _is_sound(backend) and not backend.standing.reason:
-            interval = min(interval, RETRY_SOON)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(interval):
-                await backend.wanted.wait()
-
-    def fleet_changed(self) -> None:
-        self._note_probed()
-        self._changed()
-
-    async def check(self, backend: Backend) -> None:
-        """Probe a backend once, and set its health by that and by what its requests show."""
-        async with backend.probing:
-            if self._fleet.backends.get(backend.name) is backend:
-                await self._check(backend)
-
-    async def _check(self, backend: Backend) -> None:
-        evidence, asked = backend.evidence, backend.client.clock.now
-        try:
-            failure = await self._probe(backend)
-            await self._ask_activity(backend, failure)
-        except NETWORK_ERRORS as error:
-            if is_own_shortage(error):
-                evidence.note_probe(asked, Probe.ANSWERED)  # for all that is known
-            else:
-                self.unreachable(backend, error.cause if isinstance(error, Vanished) else error)
-                self._free_stranded(backend, asked)
-            return
-        if failure:
-            evidence.note_probe(asked, failure.probe)
-            evidence.failures += 1
-        else:
-            evidence.note_probe(asked, Probe.ANSWERED)
-            evidence.failures = 0
-        self._judge(backend, failure)
-
-    def _free_stranded(self, backend: Backend, asked: float) -> None:
-        """Judge the requests on a backend that takes no new connection. Theirs may stay open for ever."""
-        if backend.running:  # the network has broken
-            backend.evidence.note_probe(asked, Probe.MUTE)
-            backend.evidence.note_activity(Activity(), asked)
-            self._judge(backend, ProbeFailure(Probe.MUTE, Health.DOWN, backend.reason or ""))
-        elif stalls.silence(backend.evidence, self._waits(backend), asked) >= stalls.FROZEN_SECONDS:
-            for request in list(backend.evidence.requests):  # it has had time to finish them before it stops
-                request.escape(Stall("it has closed its port, and its requests get nothing", frozen=True))
-
-    async def check_death(self, backend: Backend, process: Process) -> None:
-        """Find out whether the process that has just dropped a request is gone, or is starting again."""
-        try:
-            async with backend.client.clock.timeout(self._settings.probe_timeout):
-                died = (await backend.client.call("/v1/models")).status in (502, 503)
-        except aiohttp.ClientConnectorError as error:
-            died = isinstance(error.os_error, ConnectionError)
-        except NETWORK_ERRORS as error:
-            died = not isinstance(error, TimeoutError) and not is_own_shortage(error)
-        if died and backend.process is process:
-            self.ended(backend)
-
-    def ended(self, backend: Backend, status: int | None = None) -> None:
-        """Leave out a backend whose process has ended. Only whoever started it knows the `status`."""
-        self.unreachable(backend, ConnectionRefusedError("its process has ended"))
-        if backend.process.status is None:
-            backend.process.status = status
-
-    def unreachable(self, backend: Backend, error: BaseException) -> None:
-        """Leave out a backend to which no connection can be made. A timeout is left for the probes to confirm.
-
-        A refused connection means that the process is gone, and its cache with it. A broken network does not.
-        """
-        if self._fleet.backends.get(backend.name) is not backend or isinstance(error, TimeoutError):
-            return
-        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        for part in [part for part in self._fleet.backends.values() if part.server is backend]:
-            self.unreachable(part, error)
-        if isinstance(cause, ConnectionRefusedError):
-            self._see(BackendSeen(backend.name, ""))
-            _forget_process(backend)
-        self._set(backend, Health.DOWN, f"{type(cause).__name__}: {cause}")
-
-    def standing_changed(self, backend: Backend) -> None:
-        """Act at once on what a backend's requests have got, where its probes have nothing against it."""
-        if backend.running and not backend.evidence.failures and self._fleet.backends.get(backend.name) is backend:
-            self._judge(backend, None)
-
-    def _note_probed(self) -> None:
-        if self.complete and all(backend.health != Health.UNKNOWN for backend in self._fleet.backends.values()):
-            self.probed.set()
-
-    async def _briefly(self, work: Awaitable[None]) -> None:
-        with suppress(*NETWORK_ERRORS):
-            async with asyncio.timeout(self._settings.probe_timeout):  # `wait_for` can swallow a cancellation
-                await work
-
-    async def _probe(self, backend: Backend) -> ProbeFailure | None:
-        """Ask a backend what it is. Raises one of NETWORK_ERRORS if no connection can be made."""
-        ours = self._running(backend)
-        server = None if backend.swappable else backend.server  # a router's model answers for itself
-        if server and (server.evidence.failures or not server.usable):
-            return ProbeFailure(server.evidence.probe, Health.DOWN, "its server does not answer")
-        heard = asyncio.Event()
-        try:
-            async with backend.client.clock.timeout(self._settings.probe_timeout):
-                engine, info, wants_key = await probe(backend.engine, server.engine if server else None, heard.set)
-            if engine is not backend.engine:
-                await self._briefly(backend.engine.close())
-            self._answered(backend, engine, info, wants_key)
-        except (aiohttp.ClientConnectorError, Vanished):
-            raise
-        except NotReady as error:
-            return ProbeFailure(Probe.REFUSED, Health.LOADING, str(error))
-        except TimeoutError:
-            return ProbeFailure(Probe.SLOW if heard.is_set() else Probe.MUTE, Health.DOWN, "its probes time out")
-        except NETWORK_ERRORS as error:
-            return ProbeFailure(Probe.REFUSED, Health.DOWN, type(error).__name__)
-        except Exception:
-            log.exception("probe failed", backend=backend.name)
-            return ProbeFailure(Probe.REFUSED, Health.DOWN, "probe failed")
-        state = self._state.ledger.backends[backend.name]
-        state.context, state.reserves_output = info.context, engine.reserves_output
-        state.load, state.load_seconds = info.load or Load(), info.load_seconds
-        state.others = max(state.load.running + state.load.waiting - max(ours, len(state.running)), 0)
-        return None
-
-    async def _ask_activity(self, backend: Backend, failure: ProbeFailure | None) -> None:
-        """Ask an engine whose requests are silent what it is doing. Raises OSError for a shortage of Milepost's own."""
-        evidence, clock, waits = backend.evidence, backend.client.clock, self._waits(backend)
-        is_silent = bool(waits) and stalls.silence(evidence, waits, clock.now) >= stalls.ASK_SECONDS
-        is_mute = failure is not None and failure.probe is Probe.MUTE and backend.engine.always_answers
-        activity = Activity()
-        if (is_silent or evidence.has_open_question) and not is_mute:
-            try:
-                async with clock.timeout(self._settings.probe_timeout):
-                    activity = await backend.engine.activity()
-            except NETWORK_ERRORS as error:
-                if is_own_shortage(error):
-                    raise
-                activity = self._activity_when_mute(backend)
-        if failure and activity.working and backend.engine.info.load:  # that load is from an earlier probe
-            activity = Activity()
-        evidence.note_activity(activity, clock.now)
-
-    def _activity_when_mute(self, backend: Backend) -> Activity:
-        """Say what it means that the work loop gave no answer. A save holds it, even after Milepost has hung up."""
-        activity = backend.engine.activity_when_mute()
-        if activity.working is not False:
-            return activity
-        state = self._state.ledger.backends.get(backend.name)
-        is_preparing = state is not None and state.preparing is not None
-        if is_preparing or backend.evidence.activity.counters is Unanswered.DURING_STEP:
-            return Activity(counters=Unanswered.DURING_STEP)
-        return Activity(working=False, counters=Unanswered.UNEXPLAINED)
-
-    def _prefill_rate(self, backend: Backend) -> float | None:
-        state = self._state.ledger.backends.get(backend.name)
-        return state.prefill_rate if state else None
-
-    def _waits(self, backend: Backend) -> list[stalls.Wait]:
-        return backend.evidence.waits(self._prefill_rate(backend))
-
-    def _judge(self, backend: Backend, failure: ProbeFailure | None) -> None:
-        evidence = backend.evidence
-        stall = stalls.find_stall(
-            evidence,
-            self._waits(backend),
-            backend.client.clock.now,
-            always_answers=backend.engine.always_answers,
-            prefill_rate=self._prefill_rate(backend),
-        )
-        if failure is None:
-            self._set(backend, *self._health_by_requests(backend, stall))
-        elif stall and backend.running:
-            self._set(backend, failure.health, stall.reason)
-        elif backend.usable and self._running(backend):
-            evidence.failures = 0
-            self._set(backend, Health.BUSY, failure.reason)
-        elif not backend.usable or evidence.failures >= MAX_FAILED_PROBES:
-            self._set(backend, failure.health, failure.reason)
-        self._rescue(backend, stall, failure)
-
-    def _health_by_requests(self, backend: Backend, stall: Stall | None) -> tuple[Health, str | None]:
-        """Return the health of a backend that answers its probes, and the reason."""
-        standing, has_stand_in = backend.standing, self._fleet.has_stand_in(backend)
-        if stall:
-            if has_stand_in and not backend.evidence.has_open_question:  # once its requests move, it can show nothing
-                standing.leave_out(stall.reason, MAX_REST_SECONDS, backend.client.clock.now)
-            return Health.DOWN, stall.reason
-        if backend.unloaded:
-            return Health.UNLOADED, None
-        if standing.reason and has_stand_in:
-            return Health.DOWN, standing.reason
-        return Health.UP, None
-
-    def _rescue(self, backend: Backend, stall: Stall | None, failure: ProbeFailure | None) -> None:
-        """Free whatever waits for a backend that is stuck. Heartbeats would keep its clients waiting for ever."""
-        if stall or (failure and not backend.usable):
-            backend.client.abandon_calls()
-        if stall and stall.frozen and backend.running:  # or it is still starting
-            backend.frozen.set()
-        else:
-            backend.frozen.clear()
-        if stall:
-            for request in list(backend.evidence.requests):
-                request.escape(stall)
-
-    def _running(self, backend: Backend) -> int:
-        state = self._state.ledger.backends.get(backend.name)
-        return len(state.running) if state else 0
-
-    def _answered(self, backend: Backend, engine: Engine, new: BackendInfo, wants_key: bool) -> None:
-        old, models = backend.engine.info, backend.models
-        retemplated = old.props.get("chat_template") != new.props.get("chat_template")
-        same = backend.answered and engine is backend.engine and (old.model, old.n_slots) == (new.model, new.n_slots)
-        backend.engine, backend.answered, engine.info = engine, True, new
-        if not backend.running or old.instance != new.instance:
-            _forget_process(backend)
-            backend.process = Process(answered_at=backend.client.clock.now)
-        if not same:
-            mirror = engine.mirror(self._settings.max_chains)
-            self._state.add_backend(BackendState(backend.name, mirror, new.n_slots, backend.settings.prefill_rate))
-            log.info(
-                "backend found", backend=backend.name, engine=engine.name, slots=new.n_slots, models=backend.models
-            )
-            if wants_key or new.hides_settings:
-                log.warning("backend does not show its settings; if it needs a key, set `key`", backend=backend.name)
-        elif old.unloaded != new.unloaded and not new.parts:
-            log.info("model unloaded" if new.unloaded else "model loaded", backend=backend.name)
-        elif old.instance != new.instance or new.served < old.served or (new.asleep and not old.asleep):
-            log.info("backend lost its cache", backend=backend.name, reason="asleep" if new.asleep else "restarted")
-            if old.instance == new.instance:
-                self._state.record(CacheLost(backend.name))
-        self.answered(backend)
-        slotted = has_slots(self._state.ledger.backends[backend.name].mirror) and not new.parts
-        self._see(BackendSeen(backend.name, f"{engine.name} {new.model} {new.n_slots} {new.instance}", slotted))
-        if old.parts != new.parts:
-            self.parts_revision += 1
-            self._changed()
-        if not same or models != backend.models or old.instance != new.instance or retemplated:
-            self._fleet.regroup()
-            self._changed()
-
-    def _see(self, seen: BackendSeen) -> None:
-        """Record only what is news to this replica, or two that see a backend differently would clear it in turn."""
-        if self._seen.get(seen.backend) != seen or seen.backend not in self._state.ledger.seen:
-            self._seen[seen.backend] = seen
-            self._state.record(seen)
-
-    def _set(self, backend: Backend, health: Health, reason: str | None = None) -> None:
-        backend.reason = reason
-        if health == backend.health:
-            return
-        backend.health = health
-        starting = self._settings.backend_wait and not backend.answered
-        say = log.info if _is_sound(backend) or starting else log.warning
-        say("backend health", backend=backend.name, health=str(health), **({"reason": reason} if reason else {}))
-        self._changed()
+def _free_if_stuck(backend: Backend, stall: Stall | None, failure: ProbeFailure | None) -> None:
+    """Free whatever waits for a stuck backend. Heartbeats would keep its clients there for ever."""
+    is_out_for_probes = failure is not None and not backend.usable
+    if stall or is_out_for_probes:
+        backend.client.abandon_calls()
+    is_frozen = stall is not None and stall.frozen
+    if is_frozen and backend.running:  # one that does not run yet is only starting
+        backend.frozen.set()
+    else:
+        backend.frozen.clear()
+    if stall:
+        backend.evidence.free_requests(stall)

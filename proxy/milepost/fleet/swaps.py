@@ -1,16 +1,18 @@
-"""Load a model on a server that swaps models in and out, such as llama.cpp's router, and save what that will evict.
+"""Load a model on a server that swaps models in and out, and save what that will evict.
 
-A model must be running before its request is tokenised or its file restored, so Milepost asks for it ahead of the
-request. It never unloads one. The router does that, and only to a model with no request, the least recently used first.
+llama.cpp's router is such a server. A model must be running before its request is tokenised or its
+file restored, so Milepost asks for it ahead of the request. It never unloads one. The router does
+that, and only to a model with no request, the least recently used first.
 
-Clients that overlap would keep a model from ever being idle. So once another model has waited for the replies that were
-running when it was asked for, new requests for the loaded one wait in their turn.
+Clients that overlap would keep a model from ever being idle. So once another model has waited for
+the replies that were running when it was asked for, the loaded one is *leaving*: new requests for
+it wait in their turn.
 """
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import structlog
@@ -19,20 +21,29 @@ from milepost.config import Settings
 from milepost.core.errors import ProxyError, quoted, unavailable
 from milepost.core.protocols import StepFailed
 from milepost.engines.client import NETWORK_ERRORS
+from milepost.fleet.backend import Backend, Health
 from milepost.fleet.health import Monitor
-from milepost.fleet.pools import Backend, Fleet, Health
+from milepost.fleet.pools import Fleet
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
 
 log = structlog.get_logger()
 
-# A model in use keeps its turn for this many times as long as it took to load, or loading would take most of the time.
+# A model in use keeps its turn for this many times as long as it took to load. Otherwise loading
+# would take most of the time.
 LOADS_IN_A_TURN = 2
 MAX_TURN_SECONDS = 30.0
 POLL_SECONDS = 0.25  # nothing announces the end of a turn
+AUTOLOAD_ALLOWED = (None, "", "true", "1")  # values of the router's `autoload` query parameter
 
 
 class Swaps:
+    """Has routers load the models that requests want, and gives each model its turn.
+
+    `save_slots` saves a backend's idle slots, and tells whether there was anything to save. It is
+    None without the store.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -46,10 +57,10 @@ class Swaps:
         self._fleet = fleet
         self._ledger = state.ledger
         self._monitor = monitor
-        self._save_slots = save_slots  # it tells whether there was anything to save; None without the store
+        self._save_slots = save_slots
         self._queue = queue
-        self._wanted = Counter[Backend]()  # by requests that have no lease yet
-        self._deferred = Counter[Backend]()  # of those, the ones that wait until another model has had its turn
+        self._wanted = Counter[Backend]()  # by how many requests that have no lease yet
+        self._deferred = Counter[Backend]()  # how many of those wait for another model's turn
         self._loading: dict[Backend, asyncio.Task[None]] = {}
         self._leaving: dict[Backend, asyncio.Task[None]] = {}  # with the load that will evict it
         self._turn_ends = WeakKeyDictionary[Backend, float]()  # on the backends' clock
@@ -67,57 +78,74 @@ class Swaps:
             self._changed.set()
 
     async def load(self, backends: Sequence[Backend], autoload: str | None) -> None:
-        """Have one of a model's backends load it, unless one has. `autoload` is the client's own query parameter."""
+        """Have one of a model's backends load it, unless one has it loaded.
+
+        `autoload` is the client's own query parameter. Raises ProxyError if that forbids the
+        load, or the wait times out.
+        """
         while leaving := self._last_copy_leaving(backends):
             await self._give_way(leaving, backends)
         for backend in backends:
             backend.last_wanted = backend.client.clock.now
-            if self._save_slots and backend.usable and backend.swappable:
-                await self._confirm(backend)
+            is_loaded_by_router = backend.usable and backend.swappable
+            if self._save_slots and is_loaded_by_router:
+                await self._confirm_still_loaded(backend)
         unloaded = [backend for backend in backends if backend.health is Health.UNLOADED]
         if not unloaded or any(backend.usable for backend in backends):
             return
-        backend = min(unloaded, key=lambda each: (each not in self._loading, len(self._loaded_beside(each))))
-        if autoload not in (None, "", "true", "1"):
-            raise ProxyError(400, "model_not_loaded", f"The model {quoted(backend.settings.part)} is not loaded.")
-        if backend not in self._loading:  # it goes on if this client leaves, since others may wait for it too
-            task = self._loading[backend] = asyncio.create_task(self._swap_in(backend, insist=bool(autoload)))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        loading = self._loading[backend]
-        await self._wait_for(loading, backend)
-        loading.result()
+
+        backend = min(unloaded, key=self._cheapest_load_first)
+        if autoload not in AUTOLOAD_ALLOWED:
+            message = f"The model {quoted(backend.settings.part)} is not loaded."
+            raise ProxyError(400, "model_not_loaded", message)
+        if backend not in self._loading:
+            # The load goes on if this client leaves, since others may wait for it too.
+            task = asyncio.create_task(self._swap_in(backend, insist=bool(autoload)))
+            task.add_done_callback(_mark_error_as_seen)
+            self._loading[backend] = task
+        load = self._loading[backend]
+        await self._wait_for(load, backend)
+        load.result()
 
     async def save_beside(self, backend: Backend) -> None:
-        """Save the idle slots of the models that a backend's server has loaded, since it may be about to unload one.
+        """Save the idle slots of the models that a backend's server has loaded, and may unload.
 
-        The router takes a save for a use. So the later models are each sent a call too, which keeps their order.
+        The router takes a save for a use. So each model after a saved one is sent a call too,
+        which keeps the order in which the router will evict them.
         """
         if self._save_slots is None:
             return
-        saved = False
-        for each in self._loaded_beside(backend):
-            if await self._save_slots(each):
-                saved = True
-            elif saved and not each.engine.info.asleep and (driver := each.engine.driver()):
-                with suppress(StepFailed):
-                    await driver.can_save()
+        saved_any = False
+        for model in self._loaded_beside(backend):
+            if await self._save_slots(model):
+                saved_any = True
+            elif saved_any and not model.engine.info.asleep:
+                await _touch(model)
 
     def is_leaving(self, backend: Backend) -> bool:
-        """Tell whether a model is about to be evicted, so that new requests had better go to another copy of it."""
+        """Tell whether a model is about to be evicted, so new requests had better go elsewhere."""
         return backend in self._leaving
 
     def close(self) -> None:
+        """Cancel the loads in progress."""
         for task in self._loading.values():
             task.cancel()
 
+    def _cheapest_load_first(self, backend: Backend) -> tuple[bool, int]:
+        """Rank first a backend that is loading already, then the server with the fewest models."""
+        return backend not in self._loading, len(self._loaded_beside(backend))
+
     def _last_copy_leaving(self, backends: Sequence[Backend]) -> Backend | None:
-        """Return a backend that is about to be evicted, unless another stays."""
+        """Return one of a model's backends that is about to be evicted, unless another stays."""
         if any(backend.usable and not self.is_leaving(backend) for backend in backends):
             return None
         return next(filter(self.is_leaving, backends), None)
 
     async def _give_way(self, leaving: Backend, backends: Sequence[Backend]) -> None:
-        """Wait for the load that will evict a request's model. Meanwhile the request keeps none of its `backends`."""
+        """Wait for the load that will evict a request's model.
+
+        Meanwhile the request keeps none of its `backends` from being swapped out.
+        """
         self._deferred.update(backends)
         self._changed.set()
         try:
@@ -129,80 +157,127 @@ class Swaps:
         """Wait for a load to end, as a request for `backend` that shows in the queue."""
         timeout = self._settings.queue_timeout
         try:
-            with self._queue.waiting_for_model(backend.name):
-                async with backend.client.clock.timeout(timeout) if timeout else nullcontext():
-                    await asyncio.wait([load])
+            async with AsyncExitStack() as stack:
+                stack.enter_context(self._queue.waiting_for_model(backend.name))
+                if timeout:
+                    await stack.enter_async_context(backend.client.clock.timeout(timeout))
+                await asyncio.wait([load])
         except TimeoutError:
-            message = f"The model was not loaded in {timeout:g} s. Raise --models-max, or Milepost's --queue-timeout."
-            raise unavailable("queue_timeout", message) from None
+            problem = f"The model was not loaded in {timeout:g} s."
+            remedy = "Raise --models-max, or Milepost's --queue-timeout."
+            raise unavailable("queue_timeout", f"{problem} {remedy}") from None
 
-    async def _confirm(self, backend: Backend) -> None:
-        """Check that a model's process is still the one last probed, or a request would load it with no restore."""
+    async def _confirm_still_loaded(self, backend: Backend) -> None:
+        """Probe a model again if its process is not the one that was last probed.
+
+        Otherwise a request could make the router load it, and nothing would be restored.
+        """
+        driver = backend.engine.driver()
+        if driver is None:
+            return
         with suppress(StepFailed, TimeoutError):
             async with backend.client.clock.timeout(self._settings.probe_timeout):
-                driver = backend.engine.driver()
-                same = driver is None or await driver.instance() == backend.engine.info.instance
-            if not same:
+                instance = await driver.instance()
+            if instance != backend.engine.info.instance:
                 await self._monitor.check(backend)
 
     async def _swap_in(self, backend: Backend, *, insist: bool) -> None:
-        server, task, victims = backend.server, self._loading[backend], list[Backend]()
+        """Wait for room on a model's server, save what may be evicted, and load the model."""
+        server = backend.server
         assert server is not None
+        load = self._loading[backend]
         try:
             async with server.swapping:
-                victims = await self._wait_for_room(backend, server.engine.info.max_loaded)
+                victim = await self._wait_for_room(backend, server.engine.info.max_loaded)
                 if not self._wanted[backend]:
                     return
-                self._leaving |= dict.fromkeys(victims, task)
+                if victim:
+                    self._leaving[victim] = load
                 await self.save_beside(backend)
-                log.info("loading a model", backend=backend.name)
-                clock = backend.client.clock
-                began = clock.now
                 try:
-                    with suppress(*NETWORK_ERRORS):  # the probes find out what is wrong
-                        await server.engine.load_model(backend.settings.part, insist=insist)
-                    self._turn_ends[backend] = clock.now + min(LOADS_IN_A_TURN * (clock.now - began), MAX_TURN_SECONDS)
+                    await self._load_and_start_turn(server, backend, insist=insist)
                 finally:
-                    if not task.cancelling():
-                        await asyncio.gather(*map(self._monitor.check, {server, backend, *self._loaded_beside(server)}))
+                    if not load.cancelling():
+                        affected = {server, backend, *self._loaded_beside(server)}
+                        await asyncio.gather(*map(self._monitor.check, affected))
         finally:
             del self._loading[backend]
-            self._leaving = {each: load for each, load in self._leaving.items() if load is not task}
+            for model, evicting_load in list(self._leaving.items()):
+                if evicting_load is load:
+                    del self._leaving[model]
 
-    async def _wait_for_room(self, backend: Backend, max_loaded: int) -> list[Backend]:
-        """Wait until the router has room or an idle model. Return the model that it will evict, if any."""
-        earlier, load = set(self._ledger.leases), self._loading[backend]
+    async def _load_and_start_turn(self, server: Backend, model: Backend, *, insist: bool) -> None:
+        """Have a server load a model, and give that a turn in proportion to the time it took."""
+        log.info("loading a model", backend=model.name)
+        clock = model.client.clock
+        began = clock.now
+        with suppress(*NETWORK_ERRORS):  # the probes find out what is wrong
+            await server.engine.load_model(model.settings.part, insist=insist)
+        turn_seconds = min(LOADS_IN_A_TURN * (clock.now - began), MAX_TURN_SECONDS)
+        self._turn_ends[model] = clock.now + turn_seconds
+
+    async def _wait_for_room(self, backend: Backend, max_loaded: int) -> Backend | None:
+        """Wait until the router has room or an idle model. Return the model that it will evict.
+
+        While all are busy, mark one that has had its turn as leaving, so that it becomes idle.
+        """
+        earlier_tickets = set(self._ledger.leases)
+        load = self._loading[backend]
         while self._wanted[backend]:
-            loaded = [other for other in self._loaded_beside(backend) if other is not backend]
+            loaded = [model for model in self._loaded_beside(backend) if model is not backend]
             if not max_loaded or len(loaded) < max_loaded:
-                break
-            if idle := [other for other in loaded if self._is_idle(other)]:
-                return idle[:1]
-            is_draining = any(self._leaving.get(other) is load for other in loaded)
-            finished = [other for other in loaded if self._has_had_its_turn(other, earlier)]
-            if finished and not is_draining:
+                return None
+            if idle := [model for model in loaded if self._is_idle(model)]:
+                return idle[0]
+            one_is_leaving = any(self._leaving.get(model) is load for model in loaded)
+            finished = [model for model in loaded if self._has_had_its_turn(model, earlier_tickets)]
+            if finished and not one_is_leaving:
                 self._leaving[finished[0]] = load
             self._changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
-        return []
+        return None
 
-    def _has_had_its_turn(self, backend: Backend, earlier: set[int]) -> bool:
-        """Tell whether a model should take no more requests. While an `earlier` one runs, it could not go anyway."""
+    def _has_had_its_turn(self, backend: Backend, earlier_tickets: set[int]) -> bool:
+        """Tell whether a loaded model should take no more requests.
+
+        While one of the earlier requests runs there, the model could not be evicted anyway.
+        """
         if backend.client.clock.now < self._turn_ends.get(backend, 0.0):
             return False
-        return earlier.isdisjoint(self._running(backend))
+        return earlier_tickets.isdisjoint(self._running_tickets(backend))
 
     def _is_idle(self, backend: Backend) -> bool:
-        return self._wanted[backend] <= self._deferred[backend] and not self._running(backend)
+        """Tell whether a model has no request running, and none about to."""
+        has_request_coming = self._wanted[backend] > self._deferred[backend]
+        return not has_request_coming and not self._running_tickets(backend)
 
-    def _running(self, backend: Backend) -> Collection[int]:
+    def _running_tickets(self, backend: Backend) -> Collection[int]:
         """Return the tickets of a backend's running requests."""
         state = self._ledger.backends.get(backend.name)
-        return state.running.keys() if state else ()
+        if state is None:
+            return ()
+        return state.running.keys()
 
     def _loaded_beside(self, backend: Backend) -> list[Backend]:
-        """List the loaded models of a server, or of one of its models' server, the least recently used first."""
+        """List a server's loaded models, the least recently used first.
+
+        `backend` is the server, or any one of its models.
+        """
         server = backend.server or backend
-        loaded = [each for each in self._fleet.backends.values() if each.server is server and each.usable]
-        return sorted(loaded, key=lambda each: each.last_wanted)
+        models = [model for model in self._fleet.backends.values() if model.server is server]
+        loaded = [model for model in models if model.usable]
+        return sorted(loaded, key=lambda model: model.last_wanted)
+
+
+async def _touch(model: Backend) -> None:
+    """Send a model a harmless call, which its router counts as a use."""
+    if driver := model.engine.driver():
+        with suppress(StepFailed):
+            await driver.can_save()
+
+
+def _mark_error_as_seen(load: asyncio.Task[None]) -> None:
+    """Keep asyncio from logging the error of a load whose clients have all left."""
+    if not load.cancelled():
+        load.exception()
