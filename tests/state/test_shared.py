@@ -203,7 +203,7 @@ async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
 
 
 async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch):
-    monkeypatch.setattr("milepost.state.redis.shared.LEAST_LOG_BYTES", 4096)
+    monkeypatch.setattr("milepost.state.redis.shared.MIN_LOG_BYTES", 4096)
     one = await join(redis.url)
     await serve(one, turn("a"), "slots")
     running = await lease(one, turn("b"), "slots")

@@ -15,75 +15,109 @@ from milepost.state.wire import LogEntry, Snapshot
 
 log = structlog.get_logger()
 
-MOST_REPLICAS = 1024  # whose last entry is remembered
-SLICE_SECONDS = 0.005  # that a long refill holds the event loop for
+MAX_REPLICAS = 1024  # whose last entry is remembered
+MAX_SLICE_SECONDS = 0.005  # for which a long refill holds the event loop at a time
+NO_REPLICA = 0  # the writer of an entry that has no number, and is always applied
 
 
 class Reader:
+    """Applies the log's entries to the ledger, each only once."""
+
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
         self._ledger = ledger
         self._clock = clock
-        self._warned: set[str] = set()
+        self._warned_of: set[str] = set()
         self._unshared: set[Override] = set()
+        # The number of each replica's last entry. The replica heard longest ago comes first.
         self.heard: dict[int, int] = {}
-        self.saw_newer = False  # so the log must not be replaced by a snapshot that lacks it
+        # An entry of a later release was skipped, so a snapshot from here would lose it.
+        self.saw_newer = False
 
-    def hear(self, lines: Iterable[RawEntry]) -> None:
-        for entry in map(self._open, lines):
-            self._take(entry)
+    def hear(self, raw_entries: Iterable[RawEntry]) -> None:
+        """Apply the entries that an exchange has returned."""
+        for raw_entry in raw_entries:
+            if entry := self._decode_entry(raw_entry):
+                self._apply_once(entry)
 
-    async def refill(self, snapshot: bytes, lines: Sequence[RawEntry]) -> None:
-        """Replace the ledger's contents. Raises Corrupt or NewerFormat, and leaves them, for a bad snapshot."""
-        opened, entries = await asyncio.to_thread(lambda: (decode(snapshot), [*map(self._open, lines)]))
-        if not isinstance(opened, Snapshot):
-            raise Corrupt("not a snapshot")
+    async def refill(self, raw_snapshot: bytes, raw_entries: Sequence[RawEntry]) -> None:
+        """Replace the ledger's contents with a snapshot and the entries after it.
+
+        For a bad snapshot, raise Corrupt or NewerFormat and leave the ledger as it is.
+        """
+        snapshot, entries = await asyncio.to_thread(self._decode_all, raw_snapshot, raw_entries)
         self._ledger.empty()
-        self.heard, self._unshared = dict(opened.heard), set(self._ledger.overrides)
-        due = time.monotonic() + SLICE_SECONDS
-        for entry in (*(LogEntry(0, 0, opened.at, change) for change in opened.changes), *entries):
-            self._take(entry)
-            if time.monotonic() > due:
+        self.heard = dict(snapshot.heard)
+        self._unshared = set(self._ledger.overrides)  # these outlast `empty`
+
+        slice_ends = time.monotonic() + MAX_SLICE_SECONDS
+        in_snapshot = [_unnumbered(change, snapshot.at) for change in snapshot.changes]
+        for entry in (*in_snapshot, *entries):
+            self._apply_once(entry)
+            if time.monotonic() > slice_ends:
                 await asyncio.sleep(0)
-                due = time.monotonic() + SLICE_SECONDS
+                slice_ends = time.monotonic() + MAX_SLICE_SECONDS
 
     def unshared_overrides(self) -> list[Override]:
-        """List those that still stand from before the last refill, and that Redis did not have."""
+        """List the overrides that still stand from before the last refill, and Redis lacked."""
         return [override for override in self._ledger.overrides if override in self._unshared]
 
     def apply(self, change: Change, now: float) -> None:
+        """Apply a change to the ledger, or skip it if that fails."""
         try:
             if isinstance(change, Override):
                 self._unshared.discard(change)
             self._ledger.apply(change, now)
         except Exception as error:
-            self.skip("a change that does not fit", type(error).__name__)
+            self.warn_of_skipping("a change that does not fit", type(error).__name__)
 
-    def skip(self, what: str, cause: str) -> None:
-        if what not in self._warned:
-            self._warned.add(what)
+    def warn_of_skipping(self, what: str, cause: str) -> None:
+        """Log that something in Redis is skipped, but only the first time for each kind."""
+        if what not in self._warned_of:
+            self._warned_of.add(what)
             log.warning(f"skipping {what} in Redis", cause=cause)
 
-    def _open(self, line: RawEntry) -> LogEntry | None:
-        kind, value = line
+    def _decode_all(
+        self,
+        raw_snapshot: bytes,
+        raw_entries: Sequence[RawEntry],
+    ) -> tuple[Snapshot, list[LogEntry]]:
+        """Return a snapshot and those of the entries that can be read. This takes a while."""
+        snapshot = decode(raw_snapshot)
+        entries = [self._decode_entry(raw_entry) for raw_entry in raw_entries]
+        if not isinstance(snapshot, Snapshot):
+            raise Corrupt("not a snapshot")
+        return snapshot, [entry for entry in entries if entry]
+
+    def _decode_entry(self, raw_entry: RawEntry) -> LogEntry | None:
+        """Return an entry of the log, or None if it cannot be read."""
+        kind, value = raw_entry
         try:
-            entry = LogEntry(0, 0, self._clock(), ReplicaLost(int(value))) if kind == b"gone" else decode(value)
+            if kind == b"gone":  # the script writes these itself
+                return _unnumbered(ReplicaLost(int(value)), self._clock())
+            entry = decode(value)
+            if isinstance(entry, LogEntry):
+                return entry
         except NewerFormat as error:
             self.saw_newer = True
-            self.skip("values from a later release", str(error))
-        except (Corrupt, ValueError) as error:
-            self.skip("damaged values", str(error) if isinstance(error, Corrupt) else "not a replica")
-        else:
-            return entry if isinstance(entry, LogEntry) else None
+            self.warn_of_skipping("values from a later release", str(error))
+        except Corrupt as error:
+            self.warn_of_skipping("damaged values", str(error))
+        except ValueError:
+            self.warn_of_skipping("damaged values", "not a replica")
         return None
 
-    def _take(self, entry: LogEntry | None) -> None:
-        if entry is None:
-            return
-        if entry.replica:
+    def _apply_once(self, entry: LogEntry) -> None:
+        """Apply an entry, unless its number shows that it has been heard before."""
+        if entry.replica != NO_REPLICA:
             if entry.number <= self.heard.get(entry.replica, 0):
                 return
-            self.heard.pop(entry.replica, None)
+            self.heard.pop(entry.replica, None)  # so that it moves to the end
             self.heard[entry.replica] = entry.number
-            if len(self.heard) > MOST_REPLICAS:
-                del self.heard[next(iter(self.heard))]
+            if len(self.heard) > MAX_REPLICAS:
+                heard_longest_ago = next(iter(self.heard))
+                del self.heard[heard_longest_ago]
         self.apply(entry.change, entry.at)
+
+
+def _unnumbered(change: Change, at: float) -> LogEntry:
+    return LogEntry(NO_REPLICA, 0, at, change)
