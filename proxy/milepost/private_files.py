@@ -13,18 +13,19 @@ from pathlib import Path
 
 import structlog
 
-PRIVATE = 0o600
-INTERVAL = 0.25  # seconds of changes that a crash can lose
-SECRET = re.compile(rb"[!-~]{16,256}")
-MAX_SECRET_FILE = 1024
-DRAFT = ".draft"
+PRIVATE = 0o600  # the mode of a file
+PRIVATE_FOLDER = 0o700
+INTERVAL = 0.25  # seconds between writes, and so of changes that a crash can lose
+SECRET = re.compile(rb"[!-~]{16,256}")  # printable ASCII, with no space
+MAX_SECRET_FILE = 1024  # bytes
+DRAFT = ".draft"  # the suffix of a file that is still being written
 
 Write = Callable[[], None]  # it blocks, and may raise OSError
 
 
 def replace_private(path: Path, data: bytes) -> None:
     """Replace a file in one step, so that a crash leaves either the old contents or the new."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(mode=PRIVATE_FOLDER, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=DRAFT)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -37,12 +38,16 @@ def replace_private(path: Path, data: bytes) -> None:
 
 
 def remove_drafts(path: Path) -> None:
-    """Delete what crashes have left of `replace_private`. The caller must be the only one who writes the file."""
+    """Delete the drafts of a file that crashes have left behind in `replace_private`.
+
+    The caller must be the only one who writes the file.
+    """
     for draft in path.parent.glob(f"{path.name}.*{DRAFT}"):
         draft.unlink(missing_ok=True)
 
 
 def append_private(path: Path, data: bytes) -> None:
+    """Append to a file, and make it private whether or not it existed."""
     with open(path, "ab", opener=lambda name, flags: os.open(name, flags, PRIVATE)) as file:
         if path.is_file():  # and not a pipe or a terminal
             os.fchmod(file.fileno(), PRIVATE)
@@ -50,24 +55,29 @@ def append_private(path: Path, data: bytes) -> None:
 
 
 def find_secret(folder: Path, name: str) -> str | None:
-    """Return a stored secret. One that another user could have read or written counts as absent."""
+    """Return a stored secret, or None. One that another user could read or write is ignored."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # follow no link, and wait for no pipe
     try:
-        with os.fdopen(os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            found = os.fstat(file.fileno())
+        with os.fdopen(os.open(folder / name, flags), "rb") as file:
+            status = os.fstat(file.fileno())
             secret = (file.read(MAX_SECRET_FILE) or b"").strip()
     except OSError:
         return None
-    private = not found.st_mode & (stat.S_IRWXG | stat.S_IRWXO) and found.st_uid == os.geteuid()
-    return secret.decode() if private and SECRET.fullmatch(secret) else None
+    is_open_to_others = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if is_open_to_others or status.st_uid != os.geteuid():
+        return None
+    if not SECRET.fullmatch(secret):
+        return None
+    return secret.decode()
 
 
 def ensure_secret(folder: Path | None, name: str) -> str:
-    """Return a stored secret, or make one. If it cannot be stored, it holds until Milepost stops."""
+    """Return a stored secret, or make one. One that cannot be stored lasts until Milepost stops."""
     made = secrets.token_hex(24)
     if folder is None:
         return made
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=PRIVATE_FOLDER, parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together must agree on one
@@ -84,20 +94,23 @@ def ensure_secret(folder: Path | None, name: str) -> str:
 
 @asynccontextmanager
 async def writing(due: Callable[[bool], Write | None], warning: str) -> AsyncIterator[None]:
-    """Ask `due` for a write several times a second, and once more at the end, when it is told True.
+    """Keep a file up to date in the background, for as long as the context lasts.
 
-    The writes run in turn, off the event loop. Each run of failures draws one warning.
+    `due` returns the write that is needed, if any. It is called with False every `INTERVAL`, and
+    with True once at the end. The writes run in turn, off the event loop. Each run of failures
+    logs the `warning` once.
     """
     stopping = asyncio.Event()
 
     async def follow() -> None:
-        last = failing = False
-        while not last:
+        is_last = False
+        failing = False
+        while not is_last:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), INTERVAL)
-            last = stopping.is_set()
+            is_last = stopping.is_set()
             try:
-                if write := due(last):
+                if write := due(is_last):
                     await asyncio.to_thread(write)
                     failing = False
             except OSError as error:
