@@ -283,9 +283,8 @@ class Fleet:
 
     def _untried(self, backends: list[Backend], tried: Container[str]) -> list[Backend]:
         """Leave out the backends that were tried, or removed since the request found its pool."""
-        return [
-            backend for backend in backends if backend.name not in tried and self.backends.get(backend.name) is backend
-        ]
+        untried = [backend for backend in backends if backend.name not in tried]
+        return [backend for backend in untried if self.backends.get(backend.name) is backend]
 
     def _backends_of(self, pool: Pool | None) -> Collection[Backend]:
         if pool:
