@@ -1,6 +1,8 @@
 """Measures the size of a folder of slot files while it changes."""
 
 import asyncio
+import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,8 +22,18 @@ class FolderGauge:
 
 
 def folder_size(folder: Path) -> int:
-    size = 0
-    for path in folder.iterdir():
+    return sum(file_sizes(folder).values())
+
+
+def file_sizes(folder: Path) -> dict[Path, int]:
+    """Return the sizes of the files under a folder.
+
+    All are listed before any is measured, so that one which takes another's room is not counted beside it.
+    """
+    sizes = {}
+    for path in [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]:
         with suppress(FileNotFoundError):  # dropped since it was listed
-            size += path.stat().st_size
-    return size
+            found = path.lstat()
+            if stat.S_ISREG(found.st_mode):
+                sizes[path] = found.st_size // max(found.st_nlink, 1)
+    return sizes

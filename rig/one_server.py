@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from rig.agents import Message, say
+from rig.folders import file_sizes
 from rig.servers import START_SECONDS, Argument, LlamaServer, MilepostServer, Server
 
 ONE_SLOT: tuple[Argument, ...] = ("-np", 1, "--cache-ram", 0)
@@ -67,7 +68,8 @@ class Rig:
         await self.send([say("user", 1, random.Random())])
 
     def files(self) -> list[Path]:
-        return sorted(path for path in self.slots.iterdir() if "marker" not in path.name)
+        """List the files that hold conversations: whole ones, temporary ones, pieces and manifests."""
+        return sorted(path for path, size in file_sizes(self.slots).items() if size and "marker" not in path.name)
 
 
 @asynccontextmanager

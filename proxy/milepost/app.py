@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from socket import socket
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -42,13 +43,16 @@ from milepost.state.overrides_file import overrides_kept
 from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
-from milepost.store.io.keepers import TieredFiles
+from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.jobs import Job
 from milepost.store.limits import StoreLimits
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep.catalogue_file import CatalogueFile, catalogue_kept
 from milepost.store.upkeep.maintenance import StoreMaintenance, suggest_store
 from milepost.store.upkeep.steering import Steering
+
+if TYPE_CHECKING:
+    from milepost.store.file_format import FileFormat
 
 log = structlog.get_logger()
 
@@ -129,7 +133,7 @@ async def serving(
     """Run the proxy for the length of the block. Raises ConfigError, or OSError if the port cannot be bound.
 
     With an `own_folder`, which no other Milepost uses, its state is kept there and found again under any port.
-    A `ram_folder` is where the one engine saves, and has the store keep its files in the tiers.
+    A `ram_folder` is where the one engine saves, and has the store own its memory.
     `bound` is a socket that already listens on the settings' address.
     """
     certificate = await asyncio.to_thread(load_certificate, settings)
@@ -143,8 +147,8 @@ async def serving(
         fleet = Fleet(lambda model, routes: _identifier(settings, state.ledger.store, executor, model, routes))
         stack.callback(fleet.close)
         state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
-        tiered = await stack.enter_async_context(_tiers(settings, state.ledger.store, own_folder, ram_folder))
-        queue, steering = AdmissionQueue(settings, state, clock, metrics), Steering(state, metrics, tiered)
+        steering = await stack.enter_async_context(_steering(settings, state, metrics, own_folder, ram_folder))
+        queue = AdmissionQueue(settings, state, clock, metrics)
         maintenance = None
         if state.ledger.store:
             maintenance = StoreMaintenance(settings, fleet, steering, queue, executor, clock)
@@ -240,22 +244,37 @@ async def _state(
 
 
 @asynccontextmanager
-async def _tiers(
-    settings: Settings, store: CheckpointStore | None, own_folder: Path | None, ram_folder: Path | None
-) -> AsyncIterator[TieredFiles | None]:
-    if store is None or own_folder is None:
-        yield None
+async def _steering(
+    settings: Settings, state: State, metrics: Metrics, own_folder: Path | None, ram_folder: Path | None
+) -> AsyncIterator[Steering]:
+    """Open the tiers that the store can have: RAM and disk, the disk alone, or none."""
+    store, folder = state.ledger.store, settings.checkpoint_dir
+    if store is None or folder is None:
+        yield Steering(state, metrics)
         return
-    from milepost.store.upkeep.tiers import give_up_tiers, open_tiers  # NumPy is loaded only where it is used
+    from milepost.store.upkeep.tiers import open_folder_tiers, open_tiers  # NumPy is loaded only where it is used
 
-    if ram_folder is None:
-        await give_up_tiers(store, own_folder)
-        yield None
+    file_format = _file_format()
+    if ram_folder:
+        store.limits = replace(store.limits, owns_memory=True)
+        async with open_tiers(store, ram_folder, folder, file_format) as tiered:
+            yield Steering(state, metrics, tiered)
         return
-    engine = next(engine for engine in ENGINES if engine.name == settings.backends[0].engine)
-    store.limits = replace(store.limits, owns_memory=True)
-    async with open_tiers(store, ram_folder, own_folder, engine.file_format()) as tiered:
-        yield tiered
+    shared_folder = SharedFolder(folder)
+    if folder == own_folder:  # the pieces lie where a run with a folder in RAM has them
+        shared_folder = SharedFolder(folder, folder)
+    async with open_folder_tiers(
+        state, shared_folder, file_format, has_replicas=bool(settings.redis), is_own_engine=bool(own_folder)
+    ) as folder_tiers:
+        yield Steering(state, metrics, folder_tiers=folder_tiers)
+
+
+def _file_format() -> "FileFormat":
+    """Return the layout that the tiers can split. A backend's marker shows whether its files have it."""
+    for engine in ENGINES:
+        with suppress(NotImplementedError):
+            return engine.file_format()
+    raise AssertionError("no engine has a file format")
 
 
 async def _warm_up(context: Context, membership: Membership) -> None:

@@ -8,8 +8,10 @@ from milepost.admin.checkup import checkup
 from milepost.config import BackendSettings, Settings
 from rig.agents import say
 from rig.dialogues import dialogue, extended
+from rig.folders import file_sizes
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from tests.support.admin import admin, findings, latest
+from tests.support.client import until
 from tests.support.resuming import resumed_limit
 
 CHAT = dialogue(600, 1800, 3)
@@ -81,15 +83,18 @@ async def test_forgetting_a_chain_and_memory_pressure_free_slot_files(tmp_path, 
     async with rig("hybrid", tmp_path, ONE_SLOT, flags) as made:
 
         def on_disk():
-            return sum(size for path in made.files() if (size := path.stat().st_size) > 1024)
+            return sum(
+                size for path, size in file_sizes(made.slots).items() if size > 1024 and "marker" not in path.name
+            )
 
         for seed in range(4):
             await made.send(dialogue(300, 1000, 2, seed=seed))
         name = (await latest(made.proxy))["chain"]
         await made.send([say("user", 1, random.Random(1))])
+        await until(lambda: not [*made.slots.glob("*/overflow/*/*.unwritten")])
         chain, before = await admin(made.proxy, "GET", f"chains/{name}"), on_disk()
         assert await admin(made.proxy, "DELETE", f"chains/{chain['id']}") == {"dropped": len(chain["saved"])}
-        assert on_disk() == before - chain["bytes"] < before
+        assert on_disk() <= before - chain["bytes"] < before  # its temporary file goes too
 
         pressure = f"backends/{made.engine.name}/pressure"
         assert await admin(made.proxy, "POST", pressure, {"level": "warning"}) == {"dropped": 2}

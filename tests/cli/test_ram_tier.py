@@ -112,17 +112,18 @@ async def test_the_engine_keeps_its_prompt_cache_where_the_store_would_not_repla
     assert "milepost-slots-" not in words
 
 
-async def test_a_run_without_tiers_leaves_none_of_their_prompts_on_disk(start, tmp_path):
-    chat = dialogue(300, 3000, 1)
-    run = await measured(await start("hybrid", "-c", 8192))
-    async with client_of(run.url) as client:
-        await prefilled(client, chat)
-    await run.press_ctrl_c()
-    assert [*tmp_path.glob("cache/milepost/models/*/pieces/*")]
-
-    async with client_of((await start("hybrid", "-c", 8192, "--cache-ram", 100)).url) as client:
-        assert await prefilled(client, extended(chat, 100)) > 3000
-    assert not [*tmp_path.glob("cache/milepost/models/*/pieces/*")]
+async def test_conversations_outlive_a_switch_between_ram_and_the_engine_s_own_prompt_cache(start, tmp_path):
+    chats = []
+    for seed, engine_flags in enumerate([(), ("--cache-ram", 0), ()]):
+        run = await measured(await start("hybrid", "-np", 1, "-c", 8192, *engine_flags))
+        assert ("milepost-slots-" in str(slot_folder(run))) == (not engine_flags)
+        async with client_of(run.url) as client:
+            chats = [extended(chat, 100, seed=seed) for chat in chats]
+            assert all([await prefilled(client, chat) < 300 for chat in chats])
+            chats.append(dialogue(300, 3000, 1, seed))
+            await prefilled(client, chats[-1])
+        await run.press_ctrl_c()
+        assert [path for path in tmp_path.glob("cache/milepost/models/*/*.bin") if "marker" not in path.name] == []
 
 
 async def test_a_probe_that_comes_after_the_first_request_leaves_its_conversation_in_its_slot(start):

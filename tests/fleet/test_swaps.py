@@ -104,7 +104,7 @@ async def test_a_model_that_comes_back_with_other_settings_gets_no_earlier_file(
     router, a = await launch(LlamaRouter({"a": "window"}, *FLAGS, folder=tmp_path)), Conversation.begin("a", 1500)
     async with in_front_of(router, state_dir=tmp_path / "state") as milepost:
         await a.turn(milepost.url, 200)
-    assert list(router.slots.glob("*-0.bin"))
+    assert any("marker" not in path.name for path in router.slots.rglob("milepost-*.bin"))
     router.command += flags
     router.env |= variables
     await router.restart()

@@ -15,7 +15,7 @@ from milepost.engines.slot_routes import SlotRoutes
 from milepost.store.upkeep.steering import Steering
 from rig.agents import say
 from rig.dialogues import branch, compaction, dialogue, extended, side_request
-from rig.folders import FolderGauge
+from rig.folders import FolderGauge, folder_size
 from rig.make_models import model_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from rig.redis_servers import until
@@ -73,7 +73,7 @@ async def test_one_saved_system_prompt_serves_every_chat_and_the_folder_keeps_wi
         for seed in range(10):
             reads.append((await made.send([CHAT[0], say("user", 800, random.Random(seed))])).read)
             await made.send(dialogue(60, 400, 1, seed=100 + seed))
-            assert sum(path.stat().st_size for path in made.slots.iterdir()) <= budget
+            assert folder_size(made.slots) <= budget
     assert max(reads[1:]) < resumed_limit(800)
 
 
@@ -130,8 +130,10 @@ async def test_a_damaged_file_costs_one_miss(tmp_path, damage):
     async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
         for messages in (CHAT, OTHER):
             await made.send(messages)
-        largest = max(made.files(), key=lambda path: path.stat().st_size)
-        largest.unlink() if damage == "missing" else largest.write_bytes(largest.read_bytes()[:-3])
+        await made.proxy.stop()  # which leaves only the pieces
+        for path in made.slots.glob("*/pieces/*"):
+            path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:-3])
+        await made.proxy.start()
         longer = extended(CHAT, 100)
         assert (await made.send(longer)).read > 1000
         await made.send(OTHER)

@@ -32,18 +32,18 @@ def modes(*paths):
 async def displace(made):
     await made.send(CHAT)
     await made.send(OTHER)
-    return max(made.files(), key=lambda path: path.stat().st_size)
 
 
 @pytest.mark.usefixtures("usual_umask")
 async def test_d8_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace(tmp_path):
     (trace := tmp_path / "trace").touch(0o644)
     async with rig("hybrid", tmp_path, flags=(*MOUNTED, "--record", trace)) as made:
-        file = await displace(made)
-        assert modes(*made.files()) == {0o600}
+        await displace(made)
+        assert modes(made.slots / "milepost-tiers") == {0o700}
         await made.proxy.stop()
+        assert modes(*made.files()) == {0o600}
         assert modes(trace, *(tmp_path / "state").rglob("catalogue*.msgpack")) == {0o600}
-        file.chmod(0o644)  # as an earlier release left it
+        (file := made.slots / "milepost-0-0.bin").touch(0o644)  # as an earlier release left it
         await made.proxy.start()
         await made.settled()
         assert modes(file) == {0o600}
@@ -102,8 +102,9 @@ async def test_d9_a_file_made_while_an_adapter_was_switched_on_is_not_used_witho
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("damage", [bytes(200_000), b"\x7f"])
 async def test_d10_a_file_that_has_changed_but_kept_its_size_is_a_miss(tmp_path, damage, restart):
-    async with rig("hybrid", tmp_path, flags=MOUNTED) as made:
-        file = await displace(made)
+    async with rig("hybrid", tmp_path) as made:
+        await displace(made)
+        file = max(made.files(), key=lambda path: path.stat().st_size)
         before = file.stat()
         with file.open("r+b") as opened:
             opened.seek(before.st_size // 4)

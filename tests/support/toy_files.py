@@ -8,6 +8,7 @@ from hashlib import shake_128
 import numpy as np
 
 from milepost.store.file_format import Band, Blueprint, Layout, State, Summary
+from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.io.tiers import TieredFolder
 
 HEAD = 256
@@ -65,13 +66,16 @@ def toy_file(tokens, positions=(), has_state=True):
 
 
 class ToyFolder(TieredFolder):
-    def __init__(self, root, ram_budget=PLENTY):
+    def __init__(self, root, ram_budget=PLENTY, shared=False):
+        """With `shared`, `ram` is the engine's folder on disk."""
         self.time = 0.0
-        self.ram = root / "ram"
-        self.disk = root / "disk"
-        for path in (self.ram, self.disk):
-            path.mkdir(parents=True, exist_ok=True)
-        super().__init__(self.ram, self.disk, ToyFormat(), ram_budget, lambda: self.time)
+        self.ram = root / ("slots" if shared else "ram")
+        self.ram.mkdir(parents=True, exist_ok=True)
+        self.shared = SharedFolder(self.ram) if shared else None
+        self.disk = self.shared.path if shared else root / "disk"
+        if not shared:
+            self.disk.mkdir(exist_ok=True)
+        super().__init__(self.ram, self.disk, ToyFormat(), ram_budget, lambda: self.time, self.shared)
 
     async def __aenter__(self):
         await self.open(background=False)

@@ -43,6 +43,9 @@ class CheckpointStore:
     backends: dict[str, StoreBackend] = field(default_factory=dict)
     paused: bool = False  # by this replica's own reading of the host's memory
     in_ram: bool = False  # the mounted folder is, by this replica's own reading
+    has_tiers: bool = False  # in the mounted folder
+    kept_whole: set[str] = field(default_factory=set)  # groups whose files this replica has found that it cannot split
+    replicas: int = 1
     adrift: bool = False  # this replica cannot hear the others
     quiet_until: float = 0.0
     notices: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=MOST_NOTICES))  # backend, warning
@@ -117,7 +120,13 @@ class CheckpointStore:
 
     def splits(self, name: str) -> bool:
         """Tell whether this replica keeps a backend's files as pieces."""
-        return self.limits.owns_memory and name in self.backends
+        if name not in self.backends:
+            return False
+        if self.limits.owns_memory:
+            return True
+        found = self.backends[name].capabilities
+        can_be_cut = found.resumes in ("anywhere", "checkpoints")
+        return self.has_tiers and can_be_cut and not found.other_folder and found.group not in self.kept_whole
 
     def is_pending(self, name: str) -> bool:
         """Tell whether a backend has started or changed, and its group is yet to be found. Not while Redis is away."""
@@ -272,9 +281,9 @@ class CheckpointStore:
             if written:
                 backend.measure_save(written.size, written.seconds + (thinned.seconds if thinned else 0.0), now)
                 total += thinned.written if thinned else 0
-                if not self.splits(name):
+                if not self.limits.owns_memory:
                     total += written.size
-            elif save.file.name in progress.begun and not self.splits(name):
+            elif save.file.name in progress.begun and not self.limits.owns_memory:
                 total += save.file.size
         limit, spent = self._write_limit(backend)
         if limit and self.limits.writes is not None:

@@ -10,8 +10,10 @@ from milepost.core.protocols import Outlook, SlotMirror
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile
 from milepost.store import older_builds
 from milepost.store.backend import StoreBackend
+from milepost.store.budget import IN_PIECES, fits_with_copies
 from milepost.store.catalogue import Catalogue
 from milepost.store.limits import StoreLimits
+from milepost.store.recognition import UNMEASURED
 
 if TYPE_CHECKING:
     from milepost.store.store import CheckpointStore
@@ -23,6 +25,10 @@ KEY_BLOCK = 64  # tokens; a prompt may share up to this many more with a file th
 WHOLE_SHARE = 0.9  # of a file's tokens, from which cutting it costs more than it spares
 TAIL_PREFILLS = 2  # turns that a file lacks are prefilled again at every return, until they are saved
 WHOLE_CHECKPOINTS = 2  # the last ones, with which a whole conversation is restored from the tiers
+USUAL_TOKEN_BYTES = 64 * 1024  # of a real model's cache, until this one's has been measured
+MAX_CASUAL_BYTES = 256 * 1024**2  # a request waits for a larger save only if it may be needed
+MAX_SIDE_SHARE = 0.75  # of the longest conversation, for all the others that are active beside it
+ACTIVE_SECONDS = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +66,13 @@ class StoreView:
         return self.store.splits(self.state.name)
 
     @property
+    def temporary_copies(self) -> int:
+        """Return how many whole copies of a split file the budget must leave room for: one for each replica."""
+        if self.limits.owns_memory:
+            return 0
+        return self.store.replicas
+
+    @property
     def scrubs(self) -> bool:
         """Tell whether a restore needs a scrub first. A restored slot keeps the adapters of its last task."""
         return bool(self.capabilities.adapters) or older_builds.scrubs_before_restore(self.capabilities)
@@ -79,6 +92,10 @@ class StoreView:
         size = self.group.sizes.at_most(longest(held), n_checkpoints)
         trimmable = capabilities.resumes == "anywhere"
         draft = SlotFile("", self.group.id, entry, size, held.length, trimmable, synced=False)
+        if self.splits and (
+            self.limits.owns_memory or fits_with_copies(size, self.limits.budget, self.temporary_copies)
+        ):
+            draft = replace(draft, hash=IN_PIECES)
         return replace(draft, writer=capabilities.instance, saved_at=self.outlook.now)
 
     def save_seconds(self, draft: SlotFile) -> float:
@@ -86,9 +103,29 @@ class StoreView:
         size = self.group.sizes.expected(draft.tokens, draft.checkpoints[: self.capabilities.max_checkpoints])
         return self.backend.save_seconds(size) * (1 + self.state.busy_slots)
 
+    def likely_bytes(self, held: Entry) -> int:
+        """Estimate a slot's file for a decision that risks a long wait, even if no file has been measured yet."""
+        if self.group.sizes == UNMEASURED:
+            return USUAL_TOKEN_BYTES * held.length
+        positions = [checkpoint.position for checkpoint in held.checkpoints]
+        return self.group.sizes.expected(held.length, positions[: self.capabilities.max_checkpoints])
+
+    def can_do_without_save(self, held: Entry) -> bool:
+        """Tell whether a conversation that goes to the engine's prompt cache is better left to that alone.
+
+        One agent's side requests and sub-agents do not crowd it out, and the engine makes its own copy anyway. So a
+        large save would only make the request later than on a direct connection.
+        """
+        if self.likely_bytes(held) <= MAX_CASUAL_BYTES:
+            return False
+        active_since = self.outlook.now - ACTIVE_SECONDS
+        lengths = [entry.length for entry in self.mirror.entries() if entry.used >= active_since]
+        longest_active = max(lengths, default=0)
+        return sum(lengths) - longest_active <= MAX_SIDE_SHARE * longest_active
+
     def cut_for(self, file: SlotFile, reuse: int) -> int | None:
         """Return where to cut a file for a request that resumes at `reuse`, or None to restore all of it."""
-        if not self.splits:
+        if file.hash != IN_PIECES:
             return None
         if file.trimmable:
             return reuse + KEY_BLOCK if reuse < WHOLE_SHARE * file.tokens else None
@@ -106,10 +143,12 @@ class StoreView:
         return self.backend.restore_seconds(self.group.sizes.expected(file.tokens, kept))
 
     def writes(self, draft: SlotFile) -> int:
-        """Bound the bytes that a save writes, with those that thinning moves."""
-        if self.splits:
+        """Bound the bytes that a save writes, with its pieces or with those that thinning moves."""
+        if draft.hash == IN_PIECES:
             unsaved = draft.tokens - self.catalogue.backing(self.group.id, draft.entry)[1]
-            return self.group.sizes.expected(max(unsaved, 0), draft.checkpoints[-WHOLE_CHECKPOINTS:])
+            if self.limits.owns_memory:
+                return self.group.sizes.expected(max(unsaved, 0), draft.checkpoints[-WHOLE_CHECKPOINTS:])
+            return draft.size + self.group.sizes.expected(max(unsaved, 0), draft.checkpoints[: self.limits.capacity])
         moved = min(self.limits.capacity * self.group.sizes.checkpoint, draft.size) if self.mounted else 0
         return draft.size + moved
 

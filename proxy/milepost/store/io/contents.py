@@ -41,6 +41,8 @@ class RamFile:
     pins: int = 0  # it stays for as long as anything reads it
     deleted: bool = False
     overflow: bool = False  # there was no RAM for it, so it is a link to a temporary file on disk
+    made_at: float = 0.0
+    changed_ns: int | None = None  # its inode's time of change, where the engine wrote it to a disk
     awaited: bool = False  # it was built for a restore that has not come yet
     mapping: Bytes | None = None  # see `copying._mapped`
 

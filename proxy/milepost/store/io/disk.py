@@ -2,11 +2,13 @@
 
 Until a file is flushed, its name resolves on disk to the manifest of the file that it followed: its *fallback*. So a
 crash loses a conversation's last turns, and not the conversation, whichever of the two names the catalogue has by then.
+
+In a `shared` folder, what is known here is what `refresh` last saw, and other processes' manifests protect pieces too.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Container, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -14,10 +16,11 @@ from pathlib import Path
 from milepost.core.protocols import StepFailed
 from milepost.private_files import replace_private
 from milepost.store.io import copying, manifests, pieces
-from milepost.store.io.contents import Contents, KeptState
+from milepost.store.io.contents import Contents, KeptState, from_manifest
 from milepost.store.io.manifests import Stored
 from milepost.store.io.ram import RamTier
 from milepost.store.io.saved_file import MIN_FLUSH_INTERVAL, SavedFile, contents_in_use
+from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.io.threads import Threads
 
 Part = int | KeptState  # a block, by its index, or a state
@@ -29,11 +32,12 @@ class DiskTier:
     def __init__(
         self,
         path: Path,
-        files: Mapping[str, SavedFile],
+        files: dict[str, SavedFile],
         present: dict[str, int],
         ram: RamTier,
         threads: Threads,
         clock: Callable[[], float],
+        shared: SharedFolder | None,
     ) -> None:
         self.path = path
         self.budget: float = inf
@@ -46,11 +50,17 @@ class DiskTier:
         self._ram = ram
         self._threads = threads
         self._clock = clock
+        self._shared = shared
+        self._drafts = shared.own if shared else None
+        self._being_deleted = 0  # bytes
 
     @property
     def size(self) -> int:
         linked_once = {id(stored): stored.size for stored in self.stored.values()}
-        return sum(self._present.values()) + sum(linked_once.values())
+        size = sum(self._present.values()) + sum(linked_once.values()) + self._being_deleted
+        if self._ram.has_ram:
+            return size
+        return size + self._ram.size
 
     async def open(self) -> None:
         survey = await self._threads.run(manifests.recover, self.path)
@@ -58,6 +68,27 @@ class DiskTier:
         self._present.update(survey.pieces)
         for name in self.markers:
             await self._threads.run(self._ram.link, name, self.path / name)
+
+    async def refresh(self, wanted: Container[str]) -> tuple[set[str], list[str]]:
+        """Take in the manifests that others have written. Return the names on disk, and those that have gone."""
+        if self._shared is None:
+            return {*self.stored}, []
+        async with self.naming:
+            found = await self._threads.run(self._shared.scan)
+            for name, stored in found.items():
+                if name in wanted and stored.manifest and self._is_news(name, stored):
+                    self.stored[name] = stored
+                    self._present.update(stored.manifest.piece_sizes)
+                    self._files[name] = SavedFile(name, from_manifest(stored.manifest))
+            gone = [name for name in self.stored if name not in found]
+            for name in gone:
+                del self.stored[name]
+        return {*found}, gone
+
+    def _is_news(self, name: str, stored: Stored) -> bool:
+        if name in self._files and not self._files[name].flushed:  # it is this process's to write
+            return False
+        return name not in self.stored or self.stored[name].digest != stored.digest
 
     @property
     def markers(self) -> list[str]:
@@ -149,14 +180,14 @@ class DiskTier:
 
     def _write_state(self, contents: Contents, state: KeptState) -> str:
         data = copying.read_state(state, self.path)
-        return pieces.write(self.path, contents.origin(state.position), [data], self._present)
+        return pieces.write(self.path, contents.origin(state.position), [data], self._present, self._drafts)
 
     def _write_block(self, contents: Contents, block: int) -> str:
         if contents.file is None:
             raise pieces.DamagedPiece(contents.blocks[block])
         rows = contents.rows_of(block)
         parts = copying.pack_block(contents.file, rows)
-        return pieces.write(self.path, contents.origin(rows.stop), parts, self._present)
+        return pieces.write(self.path, contents.origin(rows.stop), parts, self._present, self._drafts)
 
     def _count(self, piece: str, size: int, kind: str) -> None:
         if piece not in self._present:
@@ -165,18 +196,29 @@ class DiskTier:
 
     async def _write_manifest(self, contents: Contents) -> None:
         manifest = contents.manifest(self._present)
-        if missing := await self._threads.run(pieces.missing, self.path, manifest.pieces):  # as after a cache cleaner
-            await self._lose(missing)
-            return
         data = manifests.encode(manifest)
         await self._make_room(len(data))
-        await self._threads.run(manifests.write_draft, self.path, data)
-        self.written["manifests"] += len(data)
-        async with self.naming:
-            await self._publish(contents, Stored(manifest, len(data), self._clock()))
+        async with self._pieces_held():
+            # A cleaner of caches may have taken some, or another process that took them for unused.
+            if missing := await self._threads.run(pieces.missing, self.path, manifest.pieces):
+                await self._lose(missing)
+                return
+            await self._threads.run(manifests.write_draft, self.path, data)
+            self.written["manifests"] += len(data)
+            async with self.naming:
+                await self._publish(contents, Stored(manifest, len(data), self._clock(), data[: manifests.HEAD_BYTES]))
         await self._threads.run(manifests.sync, self.path)
         await self._tidy()
         await self._ram.tidy()
+
+    @asynccontextmanager
+    async def _pieces_held(self) -> AsyncIterator[None]:
+        """Keep other processes from deleting pieces, and from using the draft."""
+        if self._shared is None:
+            yield
+            return
+        with await self._threads.run(self._shared.lock):
+            yield
 
     async def _publish(self, contents: Contents, stored: Stored) -> None:
         """Give the draft to the file that it describes, and as a fallback to those that have followed it since."""
@@ -194,6 +236,8 @@ class DiskTier:
                 file.lacks_only_checkpoints = bool(contents.unwritten_states(self._present))
                 if not file.lacks_only_checkpoints:
                     file.unflushed_since = None
+        if self._shared and files[0].contents is contents:
+            await self._threads.run(self._shared.withdraw, files[0].name)
         for file in files[1:]:
             with suppress(StepFailed):  # it then has no fallback
                 await self.delete(file.name)
@@ -203,8 +247,9 @@ class DiskTier:
         return [file for file in self._files.values() if file.flushing is contents]
 
     async def _make_room(self, size: int) -> None:
-        """Keep within the budget. Only fallbacks are not paid for in the catalogue, so they give way."""
+        """Keep within the budget. Temporary files and fallbacks are not paid for in the catalogue, and give way."""
         if self.size + size > self.budget:
+            await self._ram.tidy(needs_room=True)
             await self._tidy()
         for file in list(self._files.values()):
             if self.size + size > self.budget and not (file.flushed or file.lacks_only_checkpoints):
@@ -233,9 +278,14 @@ class DiskTier:
         for stored in self.stored.values():
             if stored.manifest and unused:
                 unused -= stored.manifest.pieces
-        for name in unused:
-            del self._present[name]
-        await self._threads.run(pieces.delete, self.path, unused)
+        self._being_deleted = sum(self._present.pop(name) for name in unused)
+        try:
+            if self._shared:
+                await self._threads.run(self._shared.collect, unused, {*self._present})
+            else:
+                await self._threads.run(pieces.delete, self.path, unused)
+        finally:
+            self._being_deleted = 0
 
 
 def _part_size(contents: Contents, part: Part) -> int:

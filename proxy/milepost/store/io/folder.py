@@ -53,8 +53,7 @@ class MountedFolder:
 
         def work() -> None:
             with suppress(PermissionError, FileNotFoundError):
-                engine, folder = (self.path / like).stat().st_uid, self.path.stat().st_mode
-                if engine == os.geteuid() or (engine == ROOT and not folder & stat.S_ISVTX):
+                if can_use_private_files(self.path / like):
                     (self.path / name).touch(PRIVATE)
                     (self.path / name).chmod(PRIVATE)
 
@@ -77,6 +76,13 @@ class MountedFolder:
             return await asyncio.get_running_loop().run_in_executor(self.executor, work)
         except OSError as error:
             raise StepFailed(error.strerror or type(error).__name__) from error
+
+
+def can_use_private_files(written: Path) -> bool:
+    """Tell whether the engine that wrote a file could use those that only Milepost's user may. It blocks."""
+    engine = written.stat().st_uid
+    is_sticky = written.parent.stat().st_mode & stat.S_ISVTX  # Linux then keeps even root from others' files
+    return engine == os.geteuid() or (engine == ROOT and not is_sticky)
 
 
 @lru_cache(maxsize=4096)

@@ -1,28 +1,50 @@
 """Measure and trim models' folders from outside. The functions block, and may raise OSError."""
 
-import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from milepost.store.io import manifests, pieces
+from milepost.store.io.manifests import Stored
+from milepost.store.io.shared_folder import SharedFolder
 
 
 def folder_bytes(folder: Path) -> int:
     """Return what a folder's saved conversations take up. It changes nothing, so the folder may be in use."""
     size = sum(pieces.sizes(folder).values())
     size += sum(file.size for file in manifests.whole_files(folder).values())
-    for path in (*(folder / manifests.FOLDER).glob("*"), *(folder / manifests.OVERFLOW).glob("*")):
+    for path in (*(folder / manifests.FOLDER).glob("*"), *(folder / manifests.OVERFLOW).rglob("*")):
         with suppress(FileNotFoundError):
-            size += path.stat().st_size
+            if path.is_file():
+                size += path.stat().st_size
     return size
 
 
-def remove_tiers(folder: Path) -> None:
-    """Delete what only the tiers can read, the manifests first."""
-    for name in (manifests.FOLDER, pieces.FOLDER, manifests.OVERFLOW):
-        shutil.rmtree(folder / name, ignore_errors=True)
+def saved_files(folder: Path) -> dict[str, Stored]:
+    """List the files in a folder of the user's own. A piece counts towards the latest conversation that has it."""
+    files = manifests.whole_files(folder)
+    counted: set[str] = set()
+    for name, stored in sorted(SharedFolder(folder).scan().items(), key=lambda item: -item[1].saved_at):
+        sizes = stored.manifest.piece_sizes if stored.manifest else {}
+        own_bytes = sum(sizes[piece] for piece in sizes.keys() - counted)
+        files[name] = stored._replace(size=stored.size + own_bytes)
+        counted.update(sizes)
+    return files
+
+
+def delete_saved(folder: Path, files: Mapping[str, Stored]) -> None:
+    """Delete some of a folder's `saved_files`, with the pieces that no others need."""
+    shared = SharedFolder(folder)
+    unused: set[str] = set()
+    for name, stored in files.items():
+        if stored.manifest:
+            manifests.delete(shared.path, name)
+            unused |= stored.manifest.pieces
+        else:
+            (folder / name).unlink(missing_ok=True)
+    if unused:
+        shared.collect(unused, ())
 
 
 def trim(folders: Iterable[Path], limit: int, pinned: Collection[Path] = ()) -> int:

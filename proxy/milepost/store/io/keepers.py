@@ -1,6 +1,7 @@
 """The two ways to keep what an engine saves: as the whole files that it wrote, or in the RAM and disk tiers.
 
 The executor tells the engine to save and restore. A *keeper* does all that comes before and after, with the files.
+`folder_tiers` has one that chooses between these two, file by file.
 """
 
 import time
@@ -12,11 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from milepost.core.plan import Restore, Save, Thinned, Transfer
 from milepost.core.protocols import Keep, SlotFolder, StepFailed
 from milepost.core.slot_files import Capabilities, marker_name
+from milepost.store.budget import IN_PIECES
 
 if TYPE_CHECKING:
     from milepost.store.io.tiers import TieredFolder
-
-CHECKED_BY_PIECES = "pieces"  # in place of a whole file's hash
 
 
 class Kept(NamedTuple):
@@ -116,8 +116,8 @@ class TieredFiles:
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
-        await self.tiers.make_room(step.file.name, step.file.size)
         try:
+            await self.tiers.make_room(step.file.name, step.file.size)
             yield
         except StepFailed:
             with suppress(StepFailed):
@@ -131,10 +131,10 @@ class TieredFiles:
         if thinned is None or not thinned.before:  # as for a whole file without a list, the prediction stands
             predicted = tuple(step.file.checkpoints)
             thinned = Thinned(predicted, predicted, saved.size, written=0, seconds=0.0)
-        total = sum(self.tiers.written.values())
+        total = sum(self.tiers.written.values()) + self.tiers.temporary_bytes
         thinned = replace(thinned, written=total - self._reported_bytes)
         self._reported_bytes = total
-        return Kept(thinned, CHECKED_BY_PIECES)
+        return Kept(thinned, IN_PIECES)
 
     @asynccontextmanager
     async def staged(self, step: Restore) -> AsyncIterator[Staged]:

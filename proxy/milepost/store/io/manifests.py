@@ -21,6 +21,7 @@ FOLDER = "manifests"
 OVERFLOW = "overflow"  # temporary whole files, for which there was no RAM
 HEAD = b"MPMF\1\0\0\0"
 DIGEST_BYTES = 16
+HEAD_BYTES = len(HEAD) + DIGEST_BYTES
 DRAFT = ".draft"
 
 
@@ -46,6 +47,14 @@ class Manifest(msgspec.Struct, frozen=True, eq=False):
     def pieces(self) -> set[str]:
         return {*self.blocks, *(state.piece for state in (self.live, *self.checkpoints) if state)}
 
+    @property
+    def piece_sizes(self) -> dict[str, int]:
+        row_bytes = sum(width * lanes for width, lanes in self.bands)
+        sizes = {state.piece: state.size for state in (self.live, *self.checkpoints) if state}
+        for block, piece in enumerate(self.blocks):
+            sizes[piece] = row_bytes * min(self.block_rows, self.count - block * self.block_rows)
+        return sizes
+
 
 class Stored(NamedTuple):
     """A file that is on disk."""
@@ -53,6 +62,7 @@ class Stored(NamedTuple):
     manifest: Manifest | None  # None for a marker, or a whole file that an earlier release left
     size: int  # without its pieces
     saved_at: float  # Unix time
+    digest: bytes = b""  # a manifest's first bytes, which tell it from any other
 
 
 class Survey(NamedTuple):
@@ -70,7 +80,7 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def decode(data: bytes) -> Manifest | None:
-    body = data[len(HEAD) + DIGEST_BYTES :]
+    body = data[HEAD_BYTES:]
     if data.startswith(HEAD + xxh3_128_digest(body)):
         with suppress(msgspec.DecodeError):
             return msgspec.msgpack.decode(body, type=Manifest)
@@ -106,15 +116,27 @@ def whole_files(folder: Path) -> dict[str, Stored]:
     files = {}
     for path in folder.glob("milepost-*.bin"):
         with suppress(FileNotFoundError):
-            if FILE_NAME.fullmatch(path.name):
+            if FILE_NAME.fullmatch(path.name) and not path.is_symlink():
                 found = path.stat()
                 files[path.name] = Stored(None, found.st_size, found.st_mtime)
     return files
 
 
+def remove_dead_links(engine_folder: Path, folder: Path) -> None:
+    """Delete the links to the temporary files of processes whose own folders have gone."""
+    for path in engine_folder.glob("*.bin"):
+        with suppress(OSError):  # most are no links
+            home = (engine_folder / path.readlink()).parent
+            if home.parent == folder / OVERFLOW and not home.exists():
+                path.unlink()
+
+
 def recover(folder: Path) -> Survey:
     """Read a folder that nobody is writing to, and delete what a crash or damage has left useless."""
     shutil.rmtree(folder / OVERFLOW, ignore_errors=True)
+    remove_dead_links(folder, folder)
+    for draft in folder.glob(f"milepost-*-marker.bin.*{DRAFT}"):
+        draft.unlink()
     present = pieces.sizes(folder)
     files = whole_files(folder)
     listed: set[str] = set()

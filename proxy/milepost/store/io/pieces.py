@@ -24,14 +24,20 @@ class DamagedPiece(OSError):
         self.piece = name
 
 
-def write(folder: Path, origin: bytes | memoryview, parts: Sequence[memoryview], present: Container[str]) -> str:
-    """Write and sync a piece unless it is `present`, and return its name. `origin` is what led to it."""
+def write(
+    folder: Path, origin: bytes | memoryview, parts: Sequence[memoryview], present: Container[str], drafts: Path | None
+) -> str:
+    """Write and sync a piece unless it is `present`, and return its name. `origin` is what led to it.
+
+    Where another process may be reading a piece of that name, it is first written in `drafts`.
+    """
     name = xxh3_64_hexdigest(origin) + _digest(parts)
     if name in present:
         return name
     path = folder / FOLDER / name
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
+    draft = (drafts or path.parent) / name
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
     try:
         offset = 0
         for part in parts:
@@ -39,8 +45,10 @@ def write(folder: Path, origin: bytes | memoryview, parts: Sequence[memoryview],
             offset += len(part)
         os.fsync(descriptor)
         _drop_from_page_cache(descriptor)
+        if drafts:
+            draft.replace(path)
     except OSError:
-        path.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
         raise
     finally:
         os.close(descriptor)

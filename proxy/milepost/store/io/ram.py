@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,13 +21,26 @@ class RamTier:
 
     Each has a name of its own that is never used again, so that deleting it can never hit a later save. One for
     which there is no RAM *overflows*: it is a link to a temporary file on disk, which goes as soon as it has served.
+
+    Without `has_ram`, the folder is the engine's own on disk. Every file then overflows, and counts against the budget.
     """
 
     def __init__(
-        self, path: Path, overflow: Path, files: Mapping[str, SavedFile], present: Mapping[str, int], threads: Threads
+        self,
+        path: Path,
+        overflow: Path,
+        files: Mapping[str, SavedFile],
+        present: Mapping[str, int],
+        threads: Threads,
+        clock: Callable[[], float],
+        *,
+        has_ram: bool,
     ) -> None:
         self.path = path
+        self.has_ram = has_ram
+        self.linger = 0.0  # the age to which a file that overflows is kept, although it is flushed
         self._overflow = overflow
+        self._clock = clock
         self.reserved: dict[str, int] = {}  # for the files that the engine is writing
         self.scratch = 0  # bytes; see `reserve`
         self.being_freed = 0  # bytes of it, which go faster than anything can be written
@@ -40,12 +53,16 @@ class RamTier:
     @property
     def size(self) -> int:
         set_aside = sum(state.size for state in self._states() if state.data is not None)
-        in_files = sum(file.size for file in self._held if not file.overflow)
+        in_files = sum(file.size for file in self._held if self.counts(file))
         return in_files + sum(self.reserved.values()) + self.scratch + set_aside
+
+    def counts(self, file: RamFile | None) -> bool:
+        """Tell whether a file takes up some of the budget."""
+        return file is not None and not (self.has_ram and file.overflow)
 
     def new_file(self, size: int) -> RamFile:
         """Name a file, which counts from when it is first pinned."""
-        return RamFile(f"staged-{secrets.token_hex(8)}.bin", size)
+        return RamFile(f"staged-{secrets.token_hex(8)}.bin", size, made_at=self._clock())
 
     @contextmanager
     def pinned(self, files: Iterable[RamFile | None]) -> Iterator[None]:
@@ -73,16 +90,23 @@ class RamTier:
         return (await self._threads.run(shutil.disk_usage, self.path)).free + being_freed
 
     def make_empty(self, name: str, overflow: bool) -> None:
-        """Make a private file for the engine, which keeps its mode. It blocks."""
+        """Make a private file. It blocks."""
+        self.make_way(name, overflow)
+        (self.path / name).touch(PRIVATE)
+
+    def make_way(self, name: str, overflow: bool) -> None:
+        """Clear a name, and have it lead to a private folder on disk if its file is to overflow. It blocks."""
         self.remove(name)
         if overflow:
             self._overflow.mkdir(mode=0o700, exist_ok=True)
             self.link(name, self._overflow / name)
-        (self.path / name).touch(PRIVATE)
 
     def link(self, name: str, target: Path) -> None:
         (self.path / name).unlink(missing_ok=True)
-        (self.path / name).symlink_to(target.absolute())
+        if self.has_ram:
+            (self.path / name).symlink_to(target.absolute())
+        else:  # the engine may see the folder under another path, as in a container
+            (self.path / name).symlink_to(target.relative_to(self.path))
 
     def take_over(self, name: str, file: RamFile) -> None:
         """Open what the engine has written, under the file's own name. It blocks."""
@@ -94,17 +118,29 @@ class RamTier:
         else:
             (self.path / name).rename(self.path / file.name)
         file.descriptor = os.open(self.path / file.name, os.O_RDONLY)
-        os.fchmod(file.descriptor, PRIVATE)
-        file.size = os.fstat(file.descriptor).st_size
+        with suppress(PermissionError):  # the engine is root, and the folder is private anyway
+            os.fchmod(file.descriptor, PRIVATE)
+        found = os.fstat(file.descriptor)
+        file.size = found.st_size
+        if file.overflow:
+            file.changed_ns = found.st_ctime_ns
+
+    def is_intact(self, file: RamFile) -> bool:
+        """Tell whether a file on disk is there as it was left. One that is cut short aborts the engine. It blocks."""
+        try:
+            found = (self.path / file.name).stat()
+        except FileNotFoundError:
+            return False
+        return found.st_size == file.size and file.changed_ns in (None, found.st_ctime_ns)
 
     def remove(self, name: str) -> None:
         (self._overflow / name).unlink(missing_ok=True)
         (self.path / name).unlink(missing_ok=True)
 
-    async def tidy(self) -> None:
+    async def tidy(self, *, needs_room: bool = False) -> None:
         """Delete the files that are no longer needed, after setting aside the states that others inherited."""
         async with self._tidying:
-            self._release_overflow()
+            self._release_overflow(0.0 if needs_room else self.linger)
             while unneeded := self._unneeded():
                 file = unneeded.pop()
                 if state := next((state for state in self._states() if state.file is file), None):
@@ -126,10 +162,12 @@ class RamTier:
         for file in self._held:
             file.awaited = False
 
-    def _release_overflow(self) -> None:
+    def _release_overflow(self, linger: float) -> None:
         for saved in self._files.values():
             file = saved.contents.file
-            if file and file.overflow and saved.flushed and not file.awaited:
+            if file is None or not file.overflow or file.awaited:
+                continue
+            if saved.flushed and self._clock() >= file.made_at + linger:
                 saved.contents.file = None
 
     def _unneeded(self) -> set[RamFile]:

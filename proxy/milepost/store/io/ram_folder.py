@@ -2,9 +2,9 @@
 
 import fcntl
 import os
+import secrets
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,11 +24,8 @@ class RamFolder:
     """The folder is locked while Milepost runs. Its methods block."""
 
     def __init__(self, parent: Path) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
-        self._lock = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (self.path / "locked").touch()
-        self._guard = subprocess.Popen(
+        self.path = parent / f"{PREFIX}{secrets.token_hex(8)}"
+        self._guard = subprocess.Popen(  # first, so that the folder is never without it
             ["/bin/sh", "-c", GUARD, self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -36,6 +33,15 @@ class RamFolder:
             env={"PATH": os.defpath},
             start_new_session=True,
         )
+        try:
+            self.path.mkdir(mode=0o700)
+            self._lock = os.open(self.path, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            (self.path / "locked").touch()
+        except OSError:
+            self._guard.kill()
+            self._guard.communicate()
+            raise
 
     @classmethod
     def make(cls, environ: Mapping[str, str]) -> Self | None:

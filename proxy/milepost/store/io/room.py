@@ -9,6 +9,9 @@ from milepost.core.protocols import StepFailed
 from milepost.store.io.ram import RamTier
 from milepost.store.io.saved_file import SavedFile
 
+ROOM_POLL = 0.05
+MAX_ROOM_POLLS = 200
+
 
 class Room:
     def __init__(
@@ -18,6 +21,7 @@ class Room:
         budget: int,
         flush: Callable[[SavedFile], Awaitable[None]],
         unlink: Callable[[str], Awaitable[None]],
+        disk_left: Callable[[], float],
     ) -> None:
         self.budget = budget
         self.lock = asyncio.Lock()  # held from `free_for` until the room has been taken
@@ -25,6 +29,7 @@ class Room:
         self._files = files
         self._flush = flush
         self._unlink = unlink
+        self._disk_left = disk_left
 
     async def free_for(self, size: int) -> bool:
         """Try to get `size` more bytes within both the budget and the file system."""
@@ -40,8 +45,21 @@ class Room:
             await self._leave_ram(file)
         return True
 
+    async def wait_for(self, size: int) -> None:
+        """Free room for a file that has nowhere else to go, even if other saves and restores must end first."""
+        for _ in range(MAX_ROOM_POLLS):
+            if await self.free_for(size):
+                return
+            if size > self.budget or not self._ram.size:
+                break
+            await asyncio.sleep(ROOM_POLL)
+        raise StepFailed("there is no room for a temporary file")
+
     async def fits(self, size: int) -> bool:
-        return size <= await self._ram.free_space() and self._ram.size + size <= self.budget
+        if size > await self._ram.free_space():
+            return False
+        within_disk_budget = self._ram.has_ram or size <= self._disk_left()
+        return within_disk_budget and self._ram.size + size <= self.budget
 
     async def shrink(self, size: int) -> int:
         async with self.lock:
@@ -54,7 +72,7 @@ class Room:
 
     def _next_to_leave_ram(self) -> SavedFile | None:
         """Choose the least recently used file, of those that are on disk already if there are any."""
-        idle = [file for file in self._files.values() if file.in_ram and not file.restores]
+        idle = [file for file in self._files.values() if self._ram.counts(file.contents.file) and not file.restores]
         return min(idle, key=lambda file: (not file.flushed, file.last_use), default=None)
 
     async def _leave_ram(self, file: SavedFile) -> None:

@@ -1,4 +1,4 @@
-"""Named slot files, kept whole in RAM and as pieces on disk.
+"""Named slot files, kept whole in the engine's folder and as pieces on disk.
 
     await folder.make_room(name, most_bytes)        async with folder.stage(name, tokens) as staged:
     ... the engine saves `name` ...                     ... the engine restores `staged.name` ...
@@ -8,7 +8,7 @@ After a `make_room` or a save that fails, `unlink` gives the room back. Every fa
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import count, product
 from math import inf
@@ -30,10 +30,13 @@ from milepost.store.io.ram import RamTier
 from milepost.store.io.reserve import Reserve
 from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
+from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.io.staging import Builder
 from milepost.store.io.threads import PARALLEL_COPIES, Threads
 
 POLL_INTERVAL = 0.25
+WRITER_POLL = 0.02
+MAX_WRITER_POLLS = 500  # for another process to write the pieces of a file that is wanted here
 
 
 class Saved(NamedTuple):
@@ -51,27 +54,42 @@ class Staged(NamedTuple):
 
 
 class TieredFolder:
-    """A RAM folder and a disk folder, which this process owns. Any method may be cancelled."""
+    """A RAM folder and a disk folder, which this process owns. Any method may be cancelled.
+
+    With `shared`, the engine's folder is on disk and stands in for the one in RAM. Other processes may use both, and
+    whole files and markers there are none of this class's business.
+    """
 
     def __init__(
-        self, ram: Path, disk: Path, file_format: FileFormat, ram_budget: int, clock: Callable[[], float] = now
+        self,
+        ram: Path,
+        disk: Path,
+        file_format: FileFormat,
+        ram_budget: int,
+        clock: Callable[[], float] = now,
+        shared: SharedFolder | None = None,
     ) -> None:
         self._clock = clock
         self._files: dict[str, SavedFile] = {}
         self._present: dict[str, int] = {}
         self._threads = Threads()
-        self._ram = RamTier(ram, disk / OVERFLOW, self._files, self._present, self._threads)
-        self._disk = DiskTier(disk, self._files, self._present, self._ram, self._threads, clock)
+        self._shared = shared
+        overflow = shared.own if shared else disk / OVERFLOW
+        self._ram = RamTier(ram, overflow, self._files, self._present, self._threads, clock, has_ram=not shared)
+        self._disk = DiskTier(disk, self._files, self._present, self._ram, self._threads, clock, shared)
         self._builder = Builder(file_format, self._ram, self._disk, self._threads)
         self._uses = count(1)
-        self._room = Room(self._ram, self._files, ram_budget, self._flush, self._unlink)
+        self._room = Room(self._ram, self._files, ram_budget, self._flush, self._unlink, self._disk_left)
         self._reserve = Reserve(self._ram, self._room, self._threads, lambda: self._builds > 0)
         self._builds = 0
+        self._is_due = asyncio.Event()  # a file should not wait for the next poll
+        self.temporary_bytes = 0  # of the whole files that were built on disk, or saved there in place of RAM
         self._background: list[asyncio.Task[None]] = []
 
     async def open(self, *, background: bool = True) -> None:
         """Read the disk folder. Without `background`, the caller has to call `write_due`."""
-        await self._disk.open()
+        if self._shared is None:
+            await self._disk.open()
         for name, stored in sorted(self._disk.stored.items(), key=lambda item: item[1].saved_at):
             if stored.manifest:
                 self._files[name] = SavedFile(name, from_manifest(stored.manifest), last_use=next(self._uses))
@@ -90,12 +108,14 @@ class TieredFolder:
         await self._ram.clear()
         for name in self._disk.markers:
             await self._threads.run(self._ram.remove, name)
+        if self._shared:
+            await self._threads.run(self._shared.leave)
         await self._threads.close()
 
     @property
     def names(self) -> set[str]:
         whole_files = {name for name in self._disk.stored if self._is_old_whole_file(name)}
-        return {*self._files, *whole_files} - {*self._disk.markers}
+        return {*self._files, *self._ram.reserved, *whole_files} - {*self._disk.markers}
 
     def has(self, name: str) -> bool:
         return name in self._files or self._is_old_whole_file(name)
@@ -129,6 +149,18 @@ class TieredFolder:
         """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
         self._disk.budget = budget
 
+    def linger(self, seconds: float) -> None:
+        """Keep a temporary file on disk until it is so old, unless its room is needed."""
+        self._ram.linger = seconds
+
+    async def refresh(self, wanted: Collection[str]) -> set[str]:
+        """Follow what other processes have done to these names, and return all the names on disk."""
+        return await self._threads.finish(self._refresh(wanted))
+
+    async def tidy(self) -> None:
+        """Delete what nothing needs any more."""
+        await self._threads.finish(self._tidy())
+
     def reserve(self, size: int) -> bool:
         """Keep so many bytes of RAM ready for the next save, as far as they are free, and tell whether they are."""
         self._reserve.wanted = size
@@ -157,7 +189,9 @@ class TieredFolder:
         A sliding-window model's file may hold one token more than that, and one that is kept whole is never cut.
         `size` and `digest` are what is known of a whole file that an earlier release left.
         """
-        await self._threads.run(self._ram.keep_folder)
+        await self._keep_folder()
+        if self._shared:
+            await self._look_up(name, self._shared)
         with ExitStack() as pins:
             if self._is_old_whole_file(name):
                 file = self._ram.new_file(0)
@@ -175,6 +209,7 @@ class TieredFolder:
 
     async def unlink(self, name: str) -> None:
         """Delete a file. What a later save has inherited stays, and so does its manifest until that one is flushed."""
+        await self.refresh([name])
         await self._threads.finish(self._unlink(name))
 
     async def shrink(self, size: int) -> int:
@@ -199,7 +234,9 @@ class TieredFolder:
             raise failure
 
     async def write_due(self) -> None:
-        """Write the rows that will last and flush the files that are due, a piece at a time, until a build starts."""
+        """Write the rows that will last and flush the files that are due, a little at a time, until a build starts."""
+        if self._ram.linger:
+            await self._threads.finish(self._ram.tidy())
         while not self._builds:
             time = self._clock()
             waiting = [file for file in self._files.values() if not file.flushed and file.retry_at <= time]
@@ -208,13 +245,17 @@ class TieredFolder:
             file = next(with_rows, None)
             if file is None:
                 return
-            step = self._disk.write_some(file, 1, file.checkpoints_due(time), rows_only=file.due_at > time)
+            at_once = PARALLEL_COPIES if file.overflows else 1
+            step = self._disk.write_some(file, at_once, file.checkpoints_due(time), rows_only=file.due_at > time)
             await self._threads.finish(step)
 
     async def _keep_writing(self) -> None:
         last_cause = None
         while True:
-            await asyncio.sleep(POLL_INTERVAL)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_INTERVAL):
+                    await self._is_due.wait()
+            self._is_due.clear()
             try:
                 await self.write_due()
             except StepFailed as error:
@@ -236,6 +277,35 @@ class TieredFolder:
                 return
             await self._threads.finish(self._disk.write_some(file, PARALLEL_COPIES, saved_by))
 
+    def _disk_left(self) -> float:
+        return self._disk.budget - self._disk.size
+
+    async def _keep_folder(self) -> None:
+        await self._threads.run(self._shared.join if self._shared else self._ram.keep_folder)
+
+    async def _refresh(self, wanted: Collection[str]) -> set[str]:
+        on_disk, gone = await self._disk.refresh(wanted)
+        for name in gone:
+            await self._unlink(name)
+        return on_disk
+
+    async def _look_up(self, name: str, shared: SharedFolder) -> None:
+        """Get ready to restore a file: check its temporary one, or wait for another process's manifest of it."""
+        file = self._files.get(name)
+        if file and (temporary := file.contents.file):
+            if await self._threads.run(self._ram.is_intact, temporary):
+                return
+            if file.flushed:
+                file.contents.file = None
+                await self._threads.finish(self._ram.tidy())  # or its states would still be read from there
+            else:
+                await self.unlink(name)
+        for _ in range(MAX_WRITER_POLLS):
+            if not await self._threads.run(shared.is_announced, name):
+                break
+            await asyncio.sleep(WRITER_POLL)
+        await self.refresh([name])
+
     def _is_old_whole_file(self, name: str) -> bool:
         return name in self._disk.stored and self._disk.stored[name].manifest is None
 
@@ -247,14 +317,20 @@ class TieredFolder:
 
     async def _make_room(self, name: str, size: int) -> None:
         self._ram.reserved.pop(name, None)
-        await self._threads.run(self._ram.keep_folder)
+        await self._keep_folder()
         async with self._disk.naming:
             await self._forget(name)
         async with self._room.lock:
             self._reserve.release()
-            fits = await self._room.free_for(size)
-            self._ram.reserved[name] = size if fits else 0
-            await self._threads.run(self._ram.make_empty, name, not fits)
+            if self._ram.has_ram:
+                fits = await self._room.free_for(size)
+                self._ram.reserved[name] = size if fits else 0
+                await self._threads.run(self._ram.make_empty, name, not fits)
+            else:
+                await self._room.wait_for(size)
+                self._ram.reserved[name] = size
+                # If the file were there, ext4 would start to write it to disk as the engine closed it.
+                await self._threads.run(self._ram.make_way, name, True)
 
     async def _forget(self, name: str) -> None:
         """Free a name for another conversation, so that no crash can make it resolve to the former one."""
@@ -271,6 +347,11 @@ class TieredFolder:
             await self._threads.run(self._ram.take_over, name, ram_file)
             await self._threads.run(self._builder.describe, ram_file, keep is not None)
             contents = from_file(ram_file, started)
+            if self._shared:
+                await self._threads.run(self._shared.announce, name)
+                await self._refresh(inherits)
+            elif ram_file.overflow:
+                self.temporary_bytes += ram_file.size
             async with self._disk.naming:
                 await self._forget(name)
                 earlier = [self._files[other] for other in inherits if other in self._files]
@@ -280,6 +361,8 @@ class TieredFolder:
                     inherit(contents, [file.contents for file in earlier], keep, self._present)
                     after = tuple(state.position for state in contents.checkpoints)
                 await self._add(SavedFile(name, contents, started, next(self._uses), started), earlier)
+        if ram_file.overflow:
+            self._is_due.set()
         thinned = None
         if before is not None and after is not None:
             thinned = Thinned(before, after, contents.size, written=0, seconds=self._clock() - started)
@@ -296,6 +379,8 @@ class TieredFolder:
     async def _unlink(self, name: str) -> None:
         await self._threads.run(self._ram.remove, name)
         self._ram.reserved.pop(name, None)
+        if self._shared:
+            await self._threads.run(self._shared.withdraw, name)
         async with self._disk.naming:
             file = self._files.pop(name, None)
             if not self._disk.is_fallback(name):
@@ -352,8 +437,14 @@ class TieredFolder:
             target, blueprint = await self._builder.lay_out(contents, selection)
             async with self._room.lock:
                 self._reserve.release()
-                target.overflow = not await self._room.free_for(target.size)
+                if self._ram.has_ram:
+                    target.overflow = not await self._room.free_for(target.size)
+                else:
+                    await self._room.wait_for(target.size)
+                    target.overflow = True
                 pins.enter_context(self._ram.pinned([target]))
+            if target.overflow:
+                self.temporary_bytes += target.size
             await self._builder.fill(target, blueprint, contents, selection)
             return target
         finally:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 
@@ -16,6 +16,9 @@ from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
 from milepost.store.io.executor import PlanExecutor
 from milepost.store.io.keepers import Keeper, TieredFiles, WholeFiles
+
+if TYPE_CHECKING:
+    from milepost.store.io.folder_tiers import FolderTiers
 
 log = structlog.get_logger()
 
@@ -32,6 +35,7 @@ class Steering:
     state: State
     metrics: Metrics
     tiered: TieredFiles | None = None  # where Milepost owns its engine's memory
+    folder_tiers: "FolderTiers | None" = None  # where it does not, and has the folder mounted
     sightings: dict[str, Sighting] = field(default_factory=dict)  # by backend
 
     async def run(self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None) -> Progress:
@@ -65,7 +69,10 @@ class Steering:
             return WholeFiles(Capabilities())
         capabilities = store.backends[backend].capabilities
         own = None if capabilities.other_folder else folder
-        return self.tiered or WholeFiles(capabilities, own, self.sightings.get(backend, Sighting()).folder or own)
+        whole = WholeFiles(capabilities, own, self.sightings.get(backend, Sighting()).folder or own)
+        if self.folder_tiers and own:
+            return self.folder_tiers.keeper(whole)
+        return self.tiered or whole
 
     def _other_requests(self, lease: Lease) -> list[int | None]:
         running = self.state.ledger.backends[lease.candidate.backend].running.values()

@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
 import structlog
 
 from milepost.core.protocols import StepFailed
+from milepost.state.local import State
 from milepost.store.file_format import FileFormat
-from milepost.store.io.idle import remove_tiers
-from milepost.store.io.keepers import CHECKED_BY_PIECES, TieredFiles
+from milepost.store.io.folder_tiers import FolderTiers
+from milepost.store.io.keepers import TieredFiles
 from milepost.store.io.pressure import spare_memory
+from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.io.tiers import TieredFolder
 from milepost.store.limits import MAX_RAM_BYTES
 from milepost.store.store import CheckpointStore
@@ -20,6 +23,7 @@ from milepost.store.store import CheckpointStore
 log = structlog.get_logger()
 
 BUDGET_INTERVAL = 1.0  # seconds
+SWEEP_INTERVALS = 60  # between looks at a folder whose catalogue does not change
 FLUSH_TIMEOUT = 20.0
 
 
@@ -33,29 +37,60 @@ async def open_tiers(
         await tiers.open()
         await _drop_unlisted(tiers, store)
     await _apply_budgets(tiers, store)
-    if latest := max(store.catalogue.files.values(), key=lambda file: file.entry.used, default=None):
-        tiers.prefetch(latest.name)  # while the model loads
+    _prefetch_latest(tiers, store)
     keeping = asyncio.create_task(_keep_to_budgets(tiers, store))
     try:
         yield TieredFiles(tiers)
     finally:
         keeping.cancel()
-        try:
-            await asyncio.wait_for(tiers.flush(), FLUSH_TIMEOUT)
-        except (StepFailed, TimeoutError) as error:
-            log.warning("the latest turns did not reach the disk", cause=str(error) or "it is too slow")
-        with suppress(StepFailed):
-            await tiers.close()
+        await _close(tiers)
 
 
-async def give_up_tiers(store: CheckpointStore, disk: Path) -> None:
-    """Drop what an earlier run kept in the tiers. Left on disk, it would be outside the budget, and never forgotten."""
-    if in_pieces := [name for name, file in store.catalogue.files.items() if file.hash == CHECKED_BY_PIECES]:
-        log.warning(
-            "the engine keeps its own prompt cache now, so what was saved in tiers is dropped", n=len(in_pieces)
-        )
-        store.catalogue.drop(in_pieces)
-    await asyncio.to_thread(remove_tiers, disk)
+@asynccontextmanager
+async def open_folder_tiers(
+    state: State, shared: SharedFolder, file_format: FileFormat, *, has_replicas: bool, is_own_engine: bool
+) -> AsyncIterator[FolderTiers]:
+    """Open the disk tier in the engines' own folder. Leaving splits the files that are still only temporary."""
+    store = state.ledger.store
+    assert store is not None
+    folder = FolderTiers(store, shared, file_format, has_replicas=has_replicas)
+    await folder.tiers.open()
+    store.has_tiers = True
+
+    async def keep_folder() -> None:
+        followed = None
+        for interval in count():
+            store.replicas = max(state.replicas, 1)
+            await folder.apply_budgets()
+            if followed != store.catalogue.revision or folder.unlisted or not interval % SWEEP_INTERVALS:
+                followed = store.catalogue.revision
+                with suppress(StepFailed):  # saves then fail too, and the store says so
+                    await folder.follow_catalogue()
+            if is_own_engine and not interval:
+                _prefetch_latest(folder.tiers, store)
+            await asyncio.sleep(BUDGET_INTERVAL)
+
+    keeping = asyncio.create_task(keep_folder())
+    try:
+        yield folder
+    finally:
+        keeping.cancel()
+        await _close(folder.tiers)
+
+
+def _prefetch_latest(tiers: TieredFolder, store: CheckpointStore) -> None:
+    """Build the latest conversation's file while the model loads."""
+    if latest := max(store.catalogue.files.values(), key=lambda file: file.entry.used, default=None):
+        tiers.prefetch(latest.name)
+
+
+async def _close(tiers: TieredFolder) -> None:
+    try:
+        await asyncio.wait_for(tiers.flush(), FLUSH_TIMEOUT)
+    except (StepFailed, TimeoutError) as error:
+        log.warning("the latest turns did not reach the disk", cause=str(error) or "it is too slow")
+    with suppress(StepFailed):
+        await tiers.close()
 
 
 async def _drop_unlisted(tiers: TieredFolder, store: CheckpointStore) -> None:
