@@ -110,6 +110,9 @@ class _Pricer:
     def _with_saves(self, candidate: Candidate) -> Candidate:
         """Fill in the saves of the slots that it overwrites, and lower its losses by what files would bring back."""
         drafts = {held: self._draft(held) for _, held in candidate.leaving}
+        for loss in candidate.losses:
+            if loss.cached and drafts.get(loss.entry) and self._view.can_do_without_save(loss.entry):
+                drafts[loss.entry] = None
         candidate.saves = tuple((slot, file) for slot, held in candidate.leaving if (file := drafts[held]))
         candidate.file_seconds += sum(self._view.save_seconds(file) for _, file in candidate.saves)
         candidate.losses = tuple(
