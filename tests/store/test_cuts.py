@@ -1,0 +1,152 @@
+"""Checkpoints that the engine would not take or keep by itself, decided with no engine."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import pytest
+
+from milepost.core.plan import Progress
+from milepost.core.request import RoutingRequest, Usage
+from milepost.engines.llamacpp.rules import SlotRules
+from milepost.state.changes import PlanEnded
+from milepost.store.cuts import before_moving_tail
+from tests.state.scenes import candidate, lease, serve, turn
+from tests.store.test_store import add, fleet, steps
+from tests.support.prompts import prompt, text
+
+SYSTEM = ("system", 1000)
+
+
+def engine(owns_memory=True, n_slots=1, capacity=6, **capabilities):
+    capabilities = {"context": 262_144, "max_checkpoints": 8, **capabilities}
+    rules = SlotRules(prompt_cache=False, checkpoints=8)
+    return add(fleet(owns_memory=owns_memory, capacity=capacity), "slots", n_slots, engine=rules, **capabilities)
+
+
+def chat(*messages):
+    """A system prompt, then the user's and the assistant's messages in turn. Each is a name and a length."""
+    tokens = [token for name, length in (SYSTEM, *messages) for token in text(name, length)]
+    starts = [0, *accumulate(length for _, length in (SYSTEM, *messages))]
+    places = {"system_end": starts[1], "first_turn_end": starts[2], "last_message_end": starts[-1]}
+    whole = prompt([*tokens, 1, 2], boundaries=starts, **places)
+    hashes = [text(name, 1)[0] for name, _ in messages]
+    return RoutingRequest(whole, hashes, steer=True, dialect="chat", user_starts=starts[1:-1:2], token_ids=list)
+
+
+def with_files_last(turns, acknowledgement=10):
+    history = [message for number in range(turns) for message in ((f"ask{number}", 100), (f"edit{number}", 500))]
+    tail = [(f"files{turns}", 1500), ("ok", acknowledgement), (f"ask{turns}", 700)]
+    return chat(("map", 3000), ("seen", 10), *history, *tail)
+
+
+def cuts(state, request):
+    plan = candidate(state, request, "slots").plan
+    return plan.cuts if plan else ()
+
+
+DOCUMENT = chat(("document", 100_000))
+
+
+@pytest.mark.parametrize("acknowledgement", [10, 200])
+async def test_a_client_that_keeps_its_files_last_resumes_at_the_end_of_its_history(acknowledgement):
+    state = engine()
+    leases = [await serve(state, with_files_last(turns, acknowledgement), "slots") for turns in range(8)]
+    second = 4010 if acknowledgement == 10 else 1000  # a long answer gives nothing away, so it takes a turn to learn
+    assert [granted.candidate.reuse for granted in leases] == [0, second, *range(4610, 8000, 600)]
+
+
+@pytest.mark.parametrize(
+    "following",
+    [
+        [("q1", 900), ("a1", 900), ("q2", 900), ("a2", 10), ("q3", 900)],
+        [("q1", 900), ("a1", 900), ("edited", 900), ("a2", 10), ("q3", 900)],
+        [("q1", 900), ("reworded", 900), ("q2", 900), ("a2", 900), ("q3", 900)],
+        [("q1", 900), ("a1", 900), ("q2", 900)],
+    ],
+)
+async def test_an_ordinary_turn_an_edit_and_a_retry_get_no_cut(following):
+    state = engine()
+    await serve(state, chat(("q1", 900), ("a1", 900), ("q2", 900)), "slots")
+    assert cuts(state, chat(*following)) == ()
+
+
+@pytest.mark.parametrize(("capacity", "n_cuts"), [(3, 0), (4, 2), (6, 4), (14, 5)])
+def test_a_document_gets_only_the_checkpoints_that_both_the_chain_and_the_engine_have_room_for(capacity, n_cuts):
+    assert len(cuts(engine(capacity=capacity), DOCUMENT)) == n_cuts
+
+
+async def test_a_branch_inside_a_document_resumes_in_its_last_quarter():
+    state = engine()
+    await serve(state, DOCUMENT, "slots")
+    assert 76_000 <= candidate(state, chat(("document", 80_000)), "slots").reuse < 77_000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"exact": False}, {"dialect": "messages"}, {"engine": {"id_slot": 0}}, {"isolated": True}, {"steer": False}],
+)
+def test_a_request_that_might_not_go_on_from_its_cuts_gets_none(change):
+    assert cuts(engine(), replace(DOCUMENT, **change)) == ()
+
+
+@pytest.mark.parametrize(
+    "change", [{"owns_memory": False}, {"resumes": "anywhere"}, {"adapters": (1.0,)}, {"context": 100_000}]
+)
+def test_an_engine_that_has_no_use_for_cuts_gets_none(change):
+    assert cuts(engine(**change), DOCUMENT) == ()
+
+
+def test_no_cut_passes_over_the_user_messages_of_a_long_history():
+    assert cuts(engine(), chat(("q1", 9000), ("a1", 9000), ("document", 100_000))) == ()
+
+
+def test_a_first_turn_is_not_cut_where_the_engine_takes_checkpoints_of_its_own_on_the_way():
+    assert cuts(engine(), with_files_last(20)) == ()
+
+
+def test_no_cut_is_made_to_spare_a_few_tokens():
+    request = replace(with_files_last(1), user_starts=[1000, 4610, 6120])
+    assert before_moving_tail(request, 4000, None)
+    assert not before_moving_tail(request, 4200, None)
+
+
+async def test_no_cut_ends_within_what_the_slot_already_shares_with_the_request():
+    state = engine()
+    await serve(state, replace(chat(("document", 60_000), ("a", 2000)), exact=False), "slots")
+    lengths = cuts(state, DOCUMENT)
+    assert lengths
+    assert min(lengths) > 61_000
+
+
+async def test_no_cut_goes_to_a_slot_that_an_unnamed_request_may_have_taken():
+    state = engine(n_slots=4)
+    assert cuts(state, DOCUMENT)
+    await lease(state, replace(chat(("other", 10)), steer=False), "slots")
+    assert cuts(state, DOCUMENT) == ()
+
+
+async def test_an_interrupted_prefill_is_not_cut_again():
+    state = engine()
+    granted = await lease(state, DOCUMENT, "slots")
+    state.record(PlanEnded(granted.ticket, Progress(complete=True)))
+    state.release(granted, Usage(reached=20_000))
+    assert cuts(state, DOCUMENT) == ()
+
+
+async def test_a_conversation_with_no_pauses_is_saved_only_as_the_engine_is_about_to_drop_its_first_checkpoint():
+    state = engine()
+    plans = [(await serve(state, turn("a", turns, 3000), "slots")).candidate.plan for turns in range(1, 41)]
+    first, second = (plan.saves[0].file for plan in plans if plan and plan.saves)
+    assert first.checkpoints[0] == 512
+    assert 0 < second.checkpoints[0] - first.tokens < 10_000
+
+
+async def test_no_running_request_is_held_up_to_save_a_checkpoint():
+    state = engine(n_slots=2)
+    turns = 1
+    while "save" not in steps(state, turn("a", turns, 3000)):
+        await serve(state, turn("a", turns, 3000), "slots")
+        turns += 1
+        assert turns < 40
+    await lease(state, chat(("other", 10)), "slots")
+    assert "save" not in steps(state, turn("a", turns, 3000))
