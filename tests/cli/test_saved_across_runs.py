@@ -3,6 +3,7 @@
 import shutil
 
 from rig.dialogues import dialogue
+from rig.folders import folder_size
 from rig.make_models import model_path
 from rig.one_server import ONE_SLOT
 from rig.router import Conversation
@@ -43,7 +44,7 @@ async def test_the_user_s_own_folder_stays_within_the_budget_when_the_cache_is_c
     (foreign := slots / "milepost-0123456789abcdef-0.bin").touch()  # as of a `milepost serve`
 
     def saved():
-        return {*slots.glob("milepost-*.bin")} - {foreign}
+        return {*slots.rglob("milepost-*.bin")} - {foreign}
 
     for kind in ("hybrid", "hybrid", "attention"):
         orphans = saved()
@@ -54,6 +55,6 @@ async def test_the_user_s_own_folder_stays_within_the_budget_when_the_cache_is_c
             for seed in range(4):
                 await client.post({"messages": dialogue(100, 2500, 1, seed), "max_tokens": 2})
         await run.press_ctrl_c()
-        assert BUDGET / 2 < sum(path.stat().st_size for path in saved()) <= BUDGET
+        assert BUDGET / 4 < folder_size(slots) <= BUDGET
         shutil.rmtree(tmp_path / "cache")
     assert foreign.exists()

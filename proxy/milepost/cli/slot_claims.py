@@ -19,7 +19,8 @@ from xxhash import xxh3_64_hexdigest
 
 from milepost.cli.model_folder import CATALOGUE, alone_in, fair_share, idle_limit, pinned_names
 from milepost.private_files import PRIVATE
-from milepost.store.io.manifests import Stored, is_marker, whole_files
+from milepost.store.io.idle import delete_saved, saved_files
+from milepost.store.io.manifests import Stored, is_marker
 
 PREFIX = ".milepost-claim-"
 MAX_CLAIM_BYTES = 1024**2
@@ -69,7 +70,7 @@ class SlotClaim:
         """Claim the groups of these files. Return the sizes of all that are claimed, an earlier run's included."""
         with alone_in(self._folder):
             file = self._hold()
-            own = _files_of(self._groups | set(map(group_of, names)), whole_files(self._folder))
+            own = _files_of(self._groups | set(map(group_of, names)), saved_files(self._folder))
             self._groups = frozenset(map(group_of, [*names, *own]))
             claim = Claim(socket.gethostname(), str(self._home), self._groups)
             if _read(file) != claim:
@@ -81,7 +82,7 @@ class SlotClaim:
         """Return what this run may hold once the idle ones are trimmed, by the rule for the models' own folders."""
         with alone_in(self._folder):
             self._hold()
-            files, neighbours = whole_files(self._folder), self._neighbours()
+            files, neighbours = saved_files(self._folder), self._neighbours()
             running = [neighbour.claim.groups for neighbour in neighbours if neighbour.is_running]
             in_use = self._groups.union(*running)
             unused = {name: stored for name, stored in files.items() if group_of(name) not in in_use}
@@ -100,8 +101,7 @@ class SlotClaim:
             for name in sorted(left, key=lambda name: (is_marker(name), name in pinned, files[name].saved_at)):
                 if _size(left) > limit:
                     del left[name]
-        for name in files.keys() - left.keys():
-            (self._folder / name).unlink(missing_ok=True)
+        delete_saved(self._folder, {name: stored for name, stored in files.items() if name not in left})
         for neighbour in idle:
             if not _files_of(neighbour.claim.groups, left):
                 neighbour.path.unlink(missing_ok=True)
