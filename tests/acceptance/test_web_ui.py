@@ -9,7 +9,7 @@ async def test_the_engines_web_ui_completes_a_chat(page, llama, milepost_process
     # The UI sets no limit of its own, and a random model never stops. Today's engine is built without its UI.
     engines = [await llama("attention", "--n-predict", "8", old=True) for _ in range(2)]
     milepost = await milepost_process(*engines)
-    await page.goto(milepost.url)
+    await page.goto(milepost.url, wait_until="networkidle")  # it ignores Enter until it has read /props
 
     await page.get_by_role("textbox").fill("How far is the next milepost?")
     async with page.expect_response("**/v1/chat/completions") as sent:
