@@ -53,7 +53,7 @@ async def test_version_1_of_the_redis_state_opens_whole(redis, join, log):
     assert [record.id for record in state.ledger.history.records] == ["a-1", "b-1", "p-1", "a-2"]
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [3, 4])
 async def test_later_versions_of_the_redis_state_open_whole(redis, join, log, version):
     await fill(redis, f"redis-{version}.msgpack")
     state = await join(redis.url, redis_prefix="old")
@@ -63,7 +63,7 @@ async def test_later_versions_of_the_redis_state_open_whole(redis, join, log, ve
     assert state.ledger.responses["resp_1"].tenant == "ann"
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [3, 4])
 def test_later_versions_of_the_state_folder_open_whole(tmp_path, log, version):
     shutil.copy(FIXTURES / f"catalogue-{version}.msgpack", tmp_path / "catalogue.msgpack")
     found = (file := CatalogueFile(tmp_path, 8800)).open()
@@ -75,14 +75,13 @@ def test_later_versions_of_the_state_folder_open_whole(tmp_path, log, version):
 
 
 def stored_fields():
-    return {
-        f"{name}.{stored}" if default is wire.REQUIRED else f"{name}.{stored}={default!r}"
-        for name, (_, fields) in wire.SCHEMA.items()
-        for stored, (_, default) in fields.items()
-    }
+    for layout in wire.SCHEMA.values():
+        for field in layout.fields.values():
+            name = f"{layout.stored_name}.{field.stored_name}"
+            yield name if field.default is wire.REQUIRED else f"{name}={field.default!r}"
 
 
-@pytest.mark.parametrize("version", range(1, wire.VERSION + 1))
+@pytest.mark.parametrize("version", [1, *range(3, wire.VERSION + 1)])
 def test_every_field_of_each_version_keeps_its_default_or_is_migrated(version):
     """Defaults are not stored, so changing one would change what old values mean."""
     now = {line.partition("(")[0] for line in stored_fields()}
@@ -91,7 +90,7 @@ def test_every_field_of_each_version_keeps_its_default_or_is_migrated(version):
     for line in (FIXTURES / f"redis-{version}-fields.txt").read_text().splitlines():
         old_name, field = line.partition("=")[0].split(".")
         name, flat = old_name, {} if field == "guess" else {field: ()}
-        for migrate in MIGRATIONS[version - 1 :]:
+        for migrate in MIGRATIONS[version]:
             name, flat = migrate(name, flat) if name else (name, flat)
         if name in (old_name, "") and field in flat and field != "spent":
             assert line.replace(old_name, name or joined_into[old_name], 1).partition("(")[0] in now
@@ -107,6 +106,13 @@ def test_a_field_that_the_schema_lacks_is_an_error_and_not_a_silent_loss():
     assert codec.decode(stored()) == wire.Snapshot({}, 0.0, ())
     with pytest.raises(codec.Corrupt):
         codec.decode(stored(unheard_of=1))
+
+
+@pytest.mark.parametrize("version", [0, 2])
+def test_a_version_that_no_release_wrote_counts_as_damage(version):
+    sound = codec.encode(wire.Snapshot({}, 0.0, ()))
+    with pytest.raises(codec.Corrupt, match="no release"):
+        codec.decode(bytes([version]) + sound[1:])
 
 
 def test_version_1_of_the_state_folder_opens_whole(tmp_path, log):

@@ -1,34 +1,48 @@
 """Bring values that an earlier release stored up to the present schema, as they are read.
 
-A migration takes a value's stored name and fields, whose parts have been migrated already, and gives them for the next
-version. With no name, the fields are left for the value that holds them; with neither, the value is gone.
+A migration takes one value's stored type name and stored fields, and returns them as a later
+version has them. The values inside it have been migrated already. The names here are the stored
+ones: `wire` says which class each stands for.
+
+A migration returns `NO_TYPE` for a type that no longer exists. Any fields that it returns with that
+go, as a plain map, to the migration of the enclosing value. With no fields, the value becomes None.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from milepost.store.limits import Spent
 
-Flat = dict[str, Any]
+Fields = dict[str, Any]
+Migration = Callable[[str, Fields], tuple[str, Fields]]
 
-# Version 1 primed slots with token ids and guarded against aborts. What served only that is left out.
-_GONE_TYPES = ("Fork", "Prime")
-_GONE_FIELDS: Mapping[str, str] = {
-    "Ask": "primeable terse",
-    "Offer": "source losses after leaving root_gain toll",
-    "Outcome": "slot",
-    "Bid": "sketch",
-    "Plan": "slot",
-    "Progress": "slot cached primed read_tokens read_seconds",
-    "Visit": "in_slot",
-    "Saved": "tail",
-    "Vault": "rewinds",
-    "Sizes": "samples whole_to",
-    "Finding": "primes aborts",
-    "Stance": "starting unknown shallow spent_at strikes rereads",
-    "Catalogued": "need",
+NO_TYPE = ""
+
+# Version 1 primed slots with token ids, and guarded against aborts. Most of these served only that.
+_REMOVED_TYPES = ("Fork", "Prime", "Sighting", "Visit")
+_REMOVED_FIELDS: Mapping[str, tuple[str, ...]] = {
+    "Bid": ("sketch", "load", "ready", "residents", "away"),
+    "Catalogued": ("need", "visits"),
+    "Finding": ("primes", "aborts"),
+    "Offer": ("source", "losses", "after", "leaving", "root_gain", "toll"),
+    "Outcome": ("slot",),
+    "Plan": ("slot",),
+    "Prepared": ("backend",),
+    "Progress": ("slot", "cached", "primed", "read_tokens", "read_seconds"),
+    "Saved": ("tail",),
+    "Sizes": ("samples", "whole_to"),
+    "Stance": ("starting", "unknown", "shallow", "spent_at", "strikes", "rereads"),
+    "Turn": ("chain",),
+    "Vault": ("rewinds",),
 }
-_ASK_FIELDS = ("prompt", "exact", "route", "model", "media", "user_starts", "primer", "isolated")
+# Version 1 stored a request, a candidate and a usage in parts. These are the fields that held them.
+_PARTS: Mapping[str, tuple[str, ...]] = {
+    "Demand": ("ask", "turn"),
+    "Bid": ("offer",),
+    "Report": ("outcome",),
+}
+_KEPT_ASK_FIELDS = ("prompt", "exact", "route", "model", "media")
+# The fields of an "Ask" that only one engine reads, with their keys in a request's `engine` map.
 _ENGINE_FIELDS = {
     "slot": "id_slot",
     "use_cache": "cache_prompt",
@@ -36,75 +50,76 @@ _ENGINE_FIELDS = {
     "requantised": "kv_bits",
     "user_last": "user_last",
 }
+_KEPT_GUESSES = ("host_cache", "empties_idle")  # at llama.cpp's flags
 
 
-def from_version_1(name: str, flat: Flat) -> tuple[str, Flat]:
-    """Drop what served token priming. The backends are probed again, which measures what was not recorded."""
-    if name in _GONE_TYPES:
-        return "", {}
-    kept = {field: value for field, value in flat.items() if field not in _GONE_FIELDS.get(name, "").split()}
-    match name:
-        case "Started":  # it has no effect now, like a doubt that has passed
+def version_1_to_3(type_name: str, fields: Fields) -> tuple[str, Fields]:
+    """Drop what served token priming, and join the values that version 1 stored in parts."""
+    if type_name in _REMOVED_TYPES:
+        return NO_TYPE, {}
+    kept = _without(fields, *_REMOVED_FIELDS.get(type_name, ()))
+    match type_name:
+        case "Ask":
+            return NO_TYPE, _request_fields(kept)
+        case "Turn" | "Offer" | "Outcome":
+            return NO_TYPE, kept
+        case "Demand" if "ask" not in kept:  # the lease was for upkeep, and had no request
+            return NO_TYPE, {}
+        case "Demand" | "Bid" | "Report":
+            kept = _with_parts_joined(kept, _PARTS[type_name])
+        case "Started":  # it has no effect now, so it becomes a freeze that ended long ago
             return "Doubted", {}
         case "Plan":
-            kept["steps"] = tuple(step for step in flat.get("steps", ()) if step is not None)
+            kept["steps"] = tuple(step for step in fields.get("steps", ()) if step is not None)
         case "Progress":
             kept["thinned"] = {}
         case "Stance":
-            kept |= {"pending": True, "spent": Spent(flat.get("spent", 0.0), flat.get("spent_at", 0.0))}
+            kept["pending"] = True  # a new probe measures what version 1 did not record
+            kept["spent"] = Spent(fields.get("spent", 0.0), fields.get("spent_at", 0.0))
         case "Catalogued":
             kept["spent"] = {}
         case "Contents":
-            named = flat.get("guess", "").split(",")
-            kept["guess"] = ",".join(name for name in named if name in ("host_cache", "empties_idle"))
-    return name, kept
+            guesses = fields.get("guess", "").split(",")
+            kept["guess"] = ",".join(guess for guess in guesses if guess in _KEPT_GUESSES)
+    return type_name, kept
 
 
-def from_version_2(name: str, flat: Flat) -> tuple[str, Flat]:
-    """Join the parts in which version 2 stored a request, a candidate and a usage."""
-    match name:
-        case "Sighting" | "Visit":
-            return "", {}
-        case "Ask":
-            own = {new: flat[old] for old, new in _ENGINE_FIELDS.items() if old in flat}
-            own |= {"strata_checkpoint": False} if flat.get("fleeting") else {}
-            kept = {field: value for field, value in flat.items() if field in _ASK_FIELDS}
-            return "", kept | {"engine": own, "steer": flat.get("may_hint", False)}
-        case "Turn":
-            return "", _without(flat, "chain")
-        case "Offer" | "Outcome":
-            return "", flat
-        case "Demand" if "ask" not in flat:
-            return "", {}
-        case "Demand":
-            return name, _joined(flat, "ask", "turn")
-        case "Bid":
-            return name, _joined(_without(flat, "load", "ready", "residents", "away"), "offer")
-        case "Report":
-            return name, _joined(flat, "outcome")
-        case "Catalogued":
-            return name, _without(flat, "visits")
-        case "Prepared":
-            return name, _without(flat, "backend")
-    return name, flat
-
-
-def from_version_3(name: str, flat: Flat) -> tuple[str, Flat]:
-    """Have each backend identified again, since version 3 knew weights only by two answers."""
-    match name:
+def version_3_to_4(type_name: str, fields: Fields) -> tuple[str, Fields]:
+    """Have each backend probed again, since version 3 knew weights only by two answers."""
+    match type_name:
         case "Progress":
-            return name, _without(flat, "readapted")
+            return type_name, _without(fields, "readapted")
         case "Stance":
-            return name, flat | {"pending": True}
-    return name, flat
+            return type_name, fields | {"pending": True}
+    return type_name, fields
 
 
-MIGRATIONS = (from_version_1, from_version_2, from_version_3)
+# For each version that can be read, the way to the present one. No release wrote version 2.
+MIGRATIONS: Mapping[int, tuple[Migration, ...]] = {
+    1: (version_1_to_3, version_3_to_4),
+    3: (version_3_to_4,),
+    4: (),
+}
 
 
-def _without(flat: Flat, *fields: str) -> Flat:
-    return {field: value for field, value in flat.items() if field not in fields}
+def _request_fields(ask: Fields) -> Fields:
+    """Return the fields that a request takes from the "Ask" that was its main part."""
+    engine = {key: ask[name] for name, key in _ENGINE_FIELDS.items() if name in ask}
+    if ask.get("fleeting"):
+        engine["strata_checkpoint"] = False
+    request = {name: value for name, value in ask.items() if name in _KEPT_ASK_FIELDS}
+    request["engine"] = engine
+    request["steer"] = ask.get("may_hint", False)
+    return request
 
 
-def _joined(flat: Flat, *parts: str) -> Flat:
-    return _without(flat, *parts) | {field: value for part in parts for field, value in (flat.get(part) or {}).items()}
+def _with_parts_joined(fields: Fields, parts: tuple[str, ...]) -> Fields:
+    """Return a value's fields, with each of the named parts replaced by that part's own fields."""
+    joined = _without(fields, *parts)
+    for part in parts:
+        joined.update(fields.get(part) or {})
+    return joined
+
+
+def _without(fields: Fields, *names: str) -> Fields:
+    return {name: value for name, value in fields.items() if name not in names}

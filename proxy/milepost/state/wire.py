@@ -1,8 +1,16 @@
-"""The stored schema: the name and the fields under which each shared value is kept.
+"""The stored schema: the names under which each shared type and its fields are kept.
 
-The names here belong to the format, and do not follow the Python names. Renaming a class or an attribute changes only
-its line here. A field that equals its default here is left out, so a default never changes
-either. Anything else needs a new `VERSION`, and a migration from the one before.
+Redis and the state folder outlive a release, so the stored names are fixed, and many differ from
+the Python names. A layout gives a class, its stored name, and its fields. For example,
+
+    _layout(Spent, "Spent", Field("size", default=0.0), Field("at", default=0.0))
+
+has `codec` store `Spent(size=5.0, at=0.0)` as `{"": "Spent", "size": 5.0}`.
+
+- To rename a class or an attribute, change its Python name here and keep its stored name.
+- Never change a default here. A field that equals its default is not stored, so a new default
+  would change what old values mean.
+- Any other change needs a new `VERSION`, and an entry in `migration`.
 """
 
 from collections.abc import Mapping
@@ -12,7 +20,19 @@ from typing import Any, NamedTuple
 from milepost.core.backend_state import Rate
 from milepost.core.entry import Entry, MemoryType
 from milepost.core.file_sizes import FileSizes
-from milepost.core.plan import Discard, Erase, Inspect, Plan, Probe, Progress, Restore, Save, Scrub, Thinned, Transfer
+from milepost.core.plan import (
+    Discard,
+    Erase,
+    Inspect,
+    Plan,
+    Probe,
+    Progress,
+    Restore,
+    Save,
+    Scrub,
+    Thinned,
+    Transfer,
+)
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, Usage
@@ -36,12 +56,12 @@ from milepost.store.changes import (
 from milepost.store.limits import Spent
 
 VERSION = 4
-REQUIRED = object()
+REQUIRED = object()  # in place of a default: the field is always stored
 
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
-    """One change in the log."""
+    """One change in the log that replicas share."""
 
     replica: int
     number: int  # among that replica's entries, so that one which is sent twice counts once
@@ -51,7 +71,9 @@ class LogEntry:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    heard: dict[int, int]  # for each replica, the last of its entries that this includes
+    """A whole ledger, as the changes that would fill an empty one."""
+
+    heard: dict[int, int]  # for each replica, the number of its last entry that this includes
     at: float
     changes: tuple[changes.Change, ...]
 
@@ -68,117 +90,486 @@ class StateFolder:
 
 
 class Field(NamedTuple):
+    """How one attribute of a class is stored."""
+
     attribute: str
-    default: object
+    stored_as: str = ""  # only where it differs from the attribute's name
+    default: object = REQUIRED
+
+    @property
+    def stored_name(self) -> str:
+        """Return the key under which the field is stored."""
+        return self.stored_as or self.attribute
 
 
 class Layout(NamedTuple):
-    kind: Any
-    fields: Mapping[str, Field]  # by their stored names
+    """How the instances of one class are stored."""
+
+    python_type: Any
+    stored_name: str
+    fields: Mapping[str, Field]  # by their stored names, in the order in which they are written
 
 
-def layout(kind: type, required: str = "", /, **optional: object) -> Layout:
-    """Describe one type. In `required`, `stored:attribute` gives a field whose Python name differs.
-
-    An optional field is given with its default, and is renamed likewise by listing it in `required` too.
-    """
-    attributes = {word.partition(":")[0]: word.rpartition(":")[2] for word in required.split()}
-    defaults = dict.fromkeys(attributes, REQUIRED) | optional
-    return Layout(kind, {name: Field(attributes.get(name, name), default) for name, default in defaults.items()})
+def _layout(python_type: type, stored_name: str, *fields: Field) -> Layout:
+    return Layout(python_type, stored_name, {field.stored_name: field for field in fields})
 
 
-# fmt: off
+# The values that are encoded whole.
+_DOCUMENTS = [
+    _layout(LogEntry, "Letter", Field("replica"), Field("number"), Field("at"), Field("change")),
+    _layout(Snapshot, "Snapshot", Field("heard"), Field("at"), Field("changes")),
+    _layout(
+        StateFolder,
+        "StateFolder",
+        Field("contents", stored_as="holdings"),
+        Field("backends"),
+        Field("spent"),
+        Field("port", default=None),
+        Field("booted", default=None),
+    ),
+]
+
+# The changes to the ledger, which the log and its snapshots are made of.
+_CHANGES = [
+    _layout(changes.LeaseBegun, "Begun", Field("lease", stored_as="claim")),
+    _layout(changes.PlanEnded, "Prepared", Field("ticket"), Field("progress")),
+    _layout(changes.LeaseEnded, "Ended", Field("ticket"), Field("usage", stored_as="report")),
+    _layout(changes.SessionHeld, "SessionHeld", Field("key")),
+    _layout(
+        changes.ResponseStored,
+        "Noted",
+        Field("response_id"),
+        Field("backend"),
+        Field("tenant", default=None),
+    ),
+    _layout(
+        changes.BackendSeen,
+        "Sighted",
+        Field("backend"),
+        Field("identity"),
+        Field("slotted", default=False),
+    ),
+    _layout(changes.CacheLost, "Cleared", Field("backend")),
+    _layout(changes.ChainForgotten, "Forgotten", Field("chain")),
+    _layout(changes.ReplicaLost, "Gone", Field("replica")),
+    _layout(Override, "Order", Field("kind"), Field("subject"), Field("value"), Field("at")),
+    _layout(
+        changes.MirrorState,
+        "Adopted",
+        Field("backend"),
+        Field("snapshot", stored_as="contents"),
+        Field("prefill"),
+        Field("outputs", stored_as="replies"),
+    ),
+    _layout(
+        changes.SessionsState,
+        "Remembered",
+        Field("sessions", stored_as="threads"),
+        Field("labels", default=()),
+    ),
+    _layout(
+        changes.HistoryState,
+        "Recalled",
+        Field("turns", default=()),
+        Field("records", default=()),
+        Field("tally", default=None),
+        Field("cleared", default=()),
+    ),
+    _layout(changes.LeaseResumed, "Resumed", Field("lease", stored_as="claim")),
+    _layout(
+        FilesProbed,
+        "Tried",
+        Field("backend"),
+        Field("capabilities", stored_as="finding"),
+        Field("group", stored_as="vault", default=None),
+        Field("absorbs", default=None),
+    ),
+    _layout(FilesJudged, "Judged", Field("synced", default=()), Field("lost", default=())),
+    _layout(PressureReported, "Relieved", Field("pressure"), Field("backend", default=None)),
+    _layout(FilesFrozen, "Doubted", Field("quiet_until", default=0.0)),
+    _layout(
+        CatalogueContents,
+        "Salvaged",
+        Field("groups", stored_as="vaults"),
+        Field("files"),
+        Field("tombstones", stored_as="junk"),
+    ),
+    _layout(
+        StoreState,
+        "Catalogued",
+        Field("contents", stored_as="holdings"),
+        Field("plans"),
+        Field("backends", stored_as="stances"),
+        Field("quiet_until"),
+        Field("spent"),
+    ),
+]
+
+# A request in progress, and how it ended.
+_REQUESTS = [
+    _layout(
+        Lease,
+        "Claim",
+        Field("ticket"),
+        Field("request", stored_as="demand"),
+        Field("candidate", stored_as="bid"),
+        Field("started"),
+        Field("displaces", stored_as="unseats", default=()),
+        Field("evicts", default=()),
+        Field("progress", default=None),
+    ),
+    _layout(
+        RoutingRequest,
+        "Demand",
+        Field("prompt"),
+        Field("message_hashes", stored_as="outline", default=()),
+        Field("dialect", stored_as="route", default=""),
+        Field("session_label", stored_as="label", default=None),
+        Field("id", stored_as="request", default=""),
+        Field("exact", default=True),
+        Field("steer", default=False),
+        Field("engine", default={}),
+        Field("model", default=""),
+        Field("media", default=False),
+        Field("user_starts", default=()),
+        Field("side", default=False),
+        Field("max_output", default=None),
+        Field("arrived", default=0.0),
+        Field("primer", default=0),
+        Field("isolated", default=False),
+        Field("tenant", default=""),
+        Field("traits", default=None),
+    ),
+    _layout(
+        Candidate,
+        "Bid",
+        Field("backend"),
+        Field("cost"),
+        Field("reuse", default=0),
+        Field("hint", default=None),
+        Field("slot", default=None),
+        Field("plan", default=None),
+        Field("choices", default=1),
+    ),
+    _layout(
+        Cost,
+        "Cost",
+        Field("prefill", stored_as="read", default=0.0),
+        Field("queue_weight", stored_as="haste", default=1.0),
+        Field("wait", default=0.0),
+        Field("displaced", default=0.0),
+        Field("crowding", default=0.0),
+        Field("files", default=0.0),
+    ),
+    _layout(
+        Usage,
+        "Report",
+        Field("reached"),
+        Field("output", stored_as="reply", default=0),
+        Field("reported_cached", stored_as="own_cached", default=None),
+        Field("prefilled", stored_as="read_tokens", default=0),
+        Field("output_seconds", stored_as="reply_seconds", default=None),
+        Field("cached", default=None),
+        Field("counted", default=None),
+        Field("slot_lengths", default=()),
+        Field("inferred", default=False),
+        Field("prefill_seconds", default=None),
+        Field("first_token", default=None),
+        Field("finished", default=False),
+    ),
+    _layout(
+        Session,
+        "Thread",
+        Field("backend"),
+        Field("seen"),
+        Field("number"),
+        Field("gap"),
+        Field("p_return", stored_as="chance"),
+        Field("chain", default=0),
+    ),
+    _layout(Rate, "Rate", Field("amount", default=0.0), Field("seconds", default=0.0)),
+]
+
+# What each backend is thought to hold in its cache.
+_MIRRORS = [
+    _layout(
+        Prompt,
+        "Prompt",
+        Field("keys"),
+        Field("ends"),
+        Field("system_end", stored_as="root", default=0),
+        Field("first_turn_end", stored_as="opening", default=0),
+        Field("last_message_end", stored_as="settled", default=0),
+        Field("boundaries", default=()),
+        Field("raw", default=False),
+    ),
+    _layout(
+        Entry,
+        "Entry",
+        Field("prompt"),
+        Field("used"),
+        Field("last_message_hash", stored_as="tip", default=0),
+        Field("output", stored_as="reply", default=0),
+        Field("checkpoints", default=()),
+        Field("checkpoints_made", default=0),
+        Field("exact", default=True),
+    ),
+    _layout(MemoryType, "Rewind", Field("kind"), Field("reach"), Field("whole", default=0)),
+    _layout(
+        Checkpoint,
+        "Checkpoint",
+        Field("position"),
+        Field("used"),
+        Field("pinned", default=False),
+        Field("tail", default=False),
+    ),
+    _layout(
+        MirrorSnapshot,
+        "Contents",
+        Field("entries", stored_as="held", default=()),
+        Field("memory_type", stored_as="rewind", default=None),
+        Field("output_reused", stored_as="replies_return", default=True),
+        Field("guess", default=""),
+        Field("capacity", default=None),
+    ),
+    _layout(
+        SnapshotEntry,
+        "Held",
+        Field("entry"),
+        Field("place", default=0),
+        Field("model", default=""),
+        Field("peak", default=0),
+    ),
+]
+
+# Past requests, and why they missed the cache.
+_HISTORY = [
+    _layout(
+        Traits,
+        "Traits",
+        Field("system", default=System()),
+        Field("tools", default=()),
+        Field("options", default=0),
+        Field("systems", default=()),
+        Field("reasoning", default=None),
+    ),
+    _layout(
+        System,
+        "System",
+        Field("whole", default=0),
+        Field("unattributed", default=0),
+        Field("undated", default=0),
+    ),
+    _layout(
+        Served,
+        "Served",
+        Field("request"),
+        Field("backend"),
+        Field("at"),
+        Field("prompt"),
+        Field("message_hashes", stored_as="outline"),
+        Field("dialect", stored_as="route", default="chat"),
+        Field("displaced_by", stored_as="unseated_by", default=None),
+        Field("traits", default=None),
+        Field("evicted_by", default=None),
+        Field("held_blindly", default=None),
+    ),
+    _layout(
+        Diagnosis,
+        "Diagnosis",
+        Field("cause", default=None),
+        Field("lost", default=0),
+        Field("part", default=None),
+        Field("pattern", default=None),
+        Field("culprit", default=None),
+    ),
+    _layout(
+        Record,
+        "Record",
+        Field("id"),
+        Field("at"),
+        Field("backend"),
+        Field("model"),
+        Field("dialect", stored_as="route"),
+        Field("chain"),
+        Field("tokens"),
+        Field("predicted"),
+        Field("cached"),
+        Field("diagnosis"),
+        Field("inferred", default=False),
+        Field("first_token", default=None),
+        Field("steps", default=()),
+        Field("tenant", default=""),
+        Field("gain", default=0),
+    ),
+    _layout(
+        Tally,
+        "Tally",
+        Field("total"),
+        Field("periods"),
+        Field("misses"),
+        Field("recurrences"),
+    ),
+    _layout(
+        Sums,
+        "Sums",
+        Field("seconds_reused", stored_as="seconds_saved", default=0.0),
+        Field("requests", default=0),
+        Field("counted", default=0),
+        Field("cached", default=0),
+        Field("mispredicted", default=0),
+        Field("first_tokens", default=0.0),
+        Field("timed", default=0),
+        Field("gain", default=0),
+        Field("seconds_gained", default=0.0),
+    ),
+    _layout(
+        Recurrence,
+        "Recurrence",
+        Field("count"),
+        Field("lost"),
+        Field("request"),
+        Field("at"),
+        Field("backend", default=""),
+    ),
+]
+
+# The slot files, and the plans that save and restore them.
+_STORE = [
+    _layout(
+        Plan,
+        "Plan",
+        Field("group", stored_as="vault", default=None),
+        Field("steps", default=()),
+        Field("drops", default=()),
+        Field("reserved", default=0),
+        Field("primes", default=False),
+    ),
+    _layout(Inspect, "Inspect", Field("pause")),
+    _layout(Scrub, "Scrub", Field("slot")),
+    _layout(Erase, "Erase", Field("slot")),
+    _layout(Probe, "Probe", Field("slot")),
+    _layout(Discard, "Discard", Field("tombstone", stored_as="junk"), Field("slot", default=None)),
+    _layout(Restore, "Restore", Field("slot"), Field("file"), Field("until", default=None)),
+    _layout(
+        Save,
+        "Save",
+        Field("slot"),
+        Field("file"),
+        Field("over", default=None),
+        Field("replaces", default=()),
+        Field("inherits", default=()),
+    ),
+    _layout(
+        Progress,
+        "Progress",
+        Field("begun"),
+        Field("written"),
+        Field("discarded"),
+        Field("thinned"),
+        Field("hashes"),
+        Field("restored", default=None),
+        Field("restore_seconds", default=0.0),
+        Field("emptied", default=False),
+        Field("intruded", default=False),
+        Field("complete", default=False),
+    ),
+    _layout(Transfer, "Written", Field("tokens"), Field("size"), Field("seconds")),
+    _layout(
+        Thinned,
+        "Thinned",
+        Field("before"),
+        Field("after"),
+        Field("size"),
+        Field("written"),
+        Field("seconds"),
+    ),
+    _layout(
+        SlotFile,
+        "Saved",
+        Field("name"),
+        Field("group", stored_as="vault"),
+        Field("entry"),
+        Field("size"),
+        Field("tokens"),
+        Field("trimmable", default=False),
+        Field("pinned_until", default=0.0),
+        Field("hash", default=""),
+        Field("writer", default=""),
+        Field("synced", default=True),
+        Field("saved_at", default=0.0),
+    ),
+    _layout(Tombstone, "Junk", Field("name"), Field("group", stored_as="vault"), Field("size")),
+    _layout(
+        CompatGroup,
+        "Vault",
+        Field("id"),
+        Field("weights"),
+        Field("sizes"),
+        Field("fingerprints", stored_as="probed", default=()),
+        Field("marker_bytes", default=0),
+        Field("members", default=()),
+        Field("disk", default=""),
+        Field("resumes", default=None),
+    ),
+    _layout(
+        Weights,
+        "Weights",
+        Field("shape"),
+        Field("answer", default=()),
+        Field("long_answer", default=()),
+    ),
+    _layout(
+        FileSizes,
+        "Sizes",
+        Field("base"),
+        Field("per_token"),
+        Field("checkpoint_base", default=0),
+        Field("checkpoint_per_token", default=0.0),
+        Field("window", default=None),
+        Field("scale", default=1.0),
+        Field("excess", default=1.0),
+    ),
+    _layout(
+        Capabilities,
+        "Finding",
+        Field("group", stored_as="vault", default=None),
+        Field("instance", default=""),
+        Field("model", default=""),
+        Field("context", default=None),
+        Field("reason", default=None),
+        Field("resumes", default=None),
+        Field("erases", default=False),
+        Field("adapters", default=()),
+        Field("max_checkpoints", default=0),
+        Field("other_folder", default=False),
+        Field("tail", default=516),
+        Field("unknown_projector", default=False),
+        Field("prospects", default=()),
+    ),
+    _layout(
+        StoreBackend,
+        "Stance",
+        Field("capabilities", stored_as="finding"),
+        Field("saving"),
+        Field("restoring"),
+        Field("spent"),
+        Field("pending", default=True),
+        Field("measured_at", default=0.0),
+        Field("restores_work", default=False),
+        Field("failed_saves", default=0),
+        Field("back_offs", default=0),
+        Field("off_until", default=0.0),
+        Field("off_reason", default=None),
+        Field("longest_pause", default=1.0),
+        Field("stalled", default=False),
+    ),
+    _layout(Spent, "Spent", Field("size", default=0.0), Field("at", default=0.0)),
+]
+
+# Every layout, by its stored name.
 SCHEMA: Mapping[str, Layout] = {
-    "Letter": layout(LogEntry, "replica number at change"),
-    "Snapshot": layout(Snapshot, "heard at changes"),
-    "StateFolder": layout(StateFolder, "holdings:contents backends spent", port=None, booted=None),
-    # Changes
-    "Begun": layout(changes.LeaseBegun, "claim:lease"),
-    "Prepared": layout(changes.PlanEnded, "ticket progress"),
-    "Ended": layout(changes.LeaseEnded, "ticket report:usage"),
-    "SessionHeld": layout(changes.SessionHeld, "key"),
-    "Noted": layout(changes.ResponseStored, "response_id backend", tenant=None),
-    "Sighted": layout(changes.BackendSeen, "backend identity", slotted=False),
-    "Cleared": layout(changes.CacheLost, "backend"),
-    "Forgotten": layout(changes.ChainForgotten, "chain"),
-    "Gone": layout(changes.ReplicaLost, "replica"),
-    "Order": layout(Override, "kind subject value at"),
-    "Adopted": layout(changes.MirrorState, "backend contents:snapshot prefill replies:outputs"),
-    "Remembered": layout(changes.SessionsState, "threads:sessions", labels=()),
-    "Recalled": layout(changes.HistoryState, turns=(), records=(), tally=None, cleared=()),
-    "Resumed": layout(changes.LeaseResumed, "claim:lease"),
-    "Tried": layout(FilesProbed, "backend finding:capabilities vault:group", vault=None, absorbs=None),
-    "Judged": layout(FilesJudged, synced=(), lost=()),
-    "Relieved": layout(PressureReported, "pressure", backend=None),
-    "Doubted": layout(FilesFrozen, quiet_until=0.0),
-    "Salvaged": layout(CatalogueContents, "vaults:groups files junk:tombstones"),
-    "Catalogued": layout(StoreState, "holdings:contents plans stances:backends quiet_until spent"),
-    # Requests
-    "Claim": layout(Lease, "ticket demand:request bid:candidate started unseats:displaces",
-                    evicts=(), unseats=(), progress=None),
-    "Demand": layout(RoutingRequest, "prompt outline:message_hashes route:dialect label:session_label request:id",
-                     outline=(), exact=True, steer=False, engine={}, route="", model="", media=False, user_starts=(),
-                     side=False, label=None, max_output=None, arrived=0.0,
-                     primer=0, isolated=False, request="", tenant="", traits=None),
-    "Bid": layout(Candidate, "backend cost", reuse=0, hint=None, slot=None, plan=None, choices=1),
-    "Cost": layout(Cost, "read:prefill haste:queue_weight",
-                   wait=0.0, read=0.0, displaced=0.0, crowding=0.0, files=0.0, haste=1.0),
-    "Report": layout(Usage,
-                     "reached reply:output own_cached:reported_cached read_tokens:prefilled "
-                     "reply_seconds:output_seconds",
-                     reply=0, cached=None, counted=None, slot_lengths=(), own_cached=None, inferred=False,
-                     read_tokens=0, prefill_seconds=None, reply_seconds=None, first_token=None, finished=False),
-    "Thread": layout(Session, "backend seen number gap chance:p_return", chain=0),
-    "Rate": layout(Rate, amount=0.0, seconds=0.0),
-    # Mirrors
-    "Prompt": layout(Prompt, "keys ends root:system_end opening:first_turn_end settled:last_message_end",
-                     root=0, opening=0, settled=0, boundaries=(), raw=False),
-    "Entry": layout(Entry, "prompt used tip:last_message_hash reply:output",
-                    tip=0, reply=0, checkpoints=(), checkpoints_made=0, exact=True),
-    "Rewind": layout(MemoryType, "kind reach", whole=0),
-    "Checkpoint": layout(Checkpoint, "position used", pinned=False, tail=False),
-    "Contents": layout(MirrorSnapshot, "held:entries rewind:memory_type replies_return:output_reused",
-                       held=(), rewind=None, replies_return=True, guess="", capacity=None),
-    "Held": layout(SnapshotEntry, "entry", place=0, model="", peak=0),
-    # History
-    "Traits": layout(Traits, system=System(), tools=(), options=0, systems=(), reasoning=None),
-    "System": layout(System, whole=0, unattributed=0, undated=0),
-    "Served": layout(Served, "request backend at prompt outline:message_hashes route:dialect unseated_by:displaced_by",
-                     traits=None, route="chat", evicted_by=None, unseated_by=None, held_blindly=None),
-    "Diagnosis": layout(Diagnosis, cause=None, lost=0, part=None, pattern=None, culprit=None),
-    "Record": layout(Record, "id at backend model route:dialect chain tokens predicted cached diagnosis",
-                     inferred=False, first_token=None, steps=(), tenant="", gain=0),
-    "Tally": layout(Tally, "total periods misses recurrences"),
-    "Sums": layout(Sums, "seconds_saved:seconds_reused", requests=0, counted=0, cached=0, mispredicted=0,
-                   seconds_saved=0.0, first_tokens=0.0, timed=0, gain=0, seconds_gained=0.0),
-    "Recurrence": layout(Recurrence, "count lost request at", backend=""),
-    # The store
-    "Plan": layout(Plan, "vault:group", steps=(), drops=(), reserved=0, vault=None, primes=False),
-    "Inspect": layout(Inspect, "pause"),
-    "Scrub": layout(Scrub, "slot"),
-    "Erase": layout(Erase, "slot"),
-    "Probe": layout(Probe, "slot"),
-    "Discard": layout(Discard, "junk:tombstone", slot=None),
-    "Restore": layout(Restore, "slot file", until=None),
-    "Save": layout(Save, "slot file", over=None, replaces=(), inherits=()),
-    "Progress": layout(Progress, "begun written discarded thinned hashes", restored=None, restore_seconds=0.0,
-                       emptied=False, intruded=False, complete=False),
-    "Written": layout(Transfer, "tokens size seconds"),
-    "Thinned": layout(Thinned, "before after size written seconds"),
-    "Saved": layout(SlotFile, "name vault:group entry size tokens", trimmable=False, pinned_until=0.0, hash="",
-                    writer="", synced=True, saved_at=0.0),
-    "Junk": layout(Tombstone, "name vault:group size"),
-    "Vault": layout(CompatGroup, "id weights sizes probed:fingerprints",
-                    marker_bytes=0, members=(), disk="", probed=(), resumes=None),
-    "Weights": layout(Weights, "shape", answer=(), long_answer=()),
-    "Sizes": layout(FileSizes, "base per_token",
-                    checkpoint_base=0, checkpoint_per_token=0.0, window=None, scale=1.0, excess=1.0),
-    "Finding": layout(Capabilities, "vault:group", instance="", model="", context=None, vault=None, reason=None,
-                      resumes=None, erases=False, adapters=(), max_checkpoints=0, other_folder=False,
-                      tail=516, unknown_projector=False, prospects=()),
-    "Stance": layout(StoreBackend, "finding:capabilities saving restoring spent",
-                     pending=True, measured_at=0.0, restores_work=False, failed_saves=0, back_offs=0,
-                     off_until=0.0, off_reason=None, longest_pause=1.0, stalled=False),
-    "Spent": layout(Spent, size=0.0, at=0.0),
+    layout.stored_name: layout
+    for group in (_DOCUMENTS, _CHANGES, _REQUESTS, _MIRRORS, _HISTORY, _STORE)
+    for layout in group
 }
-# fmt: on
