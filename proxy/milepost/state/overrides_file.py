@@ -1,7 +1,11 @@
-"""The orders file, which lets overrides outlive a restart with no Redis, and a flush with one."""
+"""Keep the overrides in the state folder, in `orders-PORT.json`.
+
+The file lets them outlive a restart where there is no Redis, and a flush of Redis where there is.
+The file and its log messages call an override an "order".
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -21,11 +25,13 @@ VERSION = 2  # version 1 has the same layout, and no orders of the kind `tenant`
 
 
 class _Versioned(msgspec.Struct):
+    """The part of the file that every version has."""
+
     version: int
 
 
 class _StoredOrder(msgspec.Struct):
-    """An override under the file's own field names, which do not follow `Override`'s."""
+    """An override under the file's own field names, which stay if `Override`'s change."""
 
     kind: Kind
     subject: str
@@ -34,47 +40,88 @@ class _StoredOrder(msgspec.Struct):
 
 
 class _Document(_Versioned):
+    """The whole file."""
+
     orders: list[_StoredOrder]
 
 
 @asynccontextmanager
-async def overrides_kept(state: State, folder: Path, port: int, settings: Settings) -> AsyncIterator[None]:
-    """Read the file, and keep it current. Its name has the port, so that two proxies can share a state folder."""
-    path, overrides = folder / f"orders-{port}.json", state.ledger.overrides
+async def overrides_kept(
+    state: State,
+    folder: Path,
+    port: int,
+    settings: Settings,
+) -> AsyncIterator[None]:
+    """Load the overrides from their file, and keep the file current while the context is open.
+
+    The file's name has the port in it, so that two proxies can share a state folder.
+    """
+    path = folder / f"orders-{port}.json"
+    overrides = state.ledger.overrides
     found = await asyncio.to_thread(read_overrides, path)
-    resealed = False
+    may_write = found is not None
+
+    file_is_outdated = False
     for stored in found or ():
-        override = stored
-        if keyed_table(stored):  # release 0.2 left the key in the clear, and Redis must not hear it so
-            keyring = await asyncio.to_thread(load_keyring, settings.state_dir, settings.admin_key)
-            override = keyring.resealed(stored)
-            resealed |= override != stored
+        override = await _with_key_sealed(stored, settings)
+        if override != stored:
+            file_is_outdated = True
         state.record(override)
-    written = None if resealed else overrides.revision
 
-    def due(last: bool) -> Write | None:
-        nonlocal written
-        if found is None or overrides.revision == written:
+    written_revision = None
+    if not file_is_outdated:
+        written_revision = overrides.revision
+
+    def next_write(last: bool) -> Write | None:
+        nonlocal written_revision
+        if not may_write or overrides.revision == written_revision:
             return None
-        written = overrides.revision
-        stored = [_StoredOrder(each.kind, each.subject, each.value, each.at) for each in overrides]
-        return partial(replace_private, path, msgspec.json.encode(_Document(VERSION, stored)))
+        written_revision = overrides.revision
+        return partial(replace_private, path, _encode(overrides))
 
-    async with writing(due, "cannot write the orders; they will not outlive Milepost"):
+    async with writing(next_write, "cannot write the orders; they will not outlive Milepost"):
         yield
 
 
 def read_overrides(path: Path) -> list[Override] | None:
-    """Read the file. None if it must be left alone."""
+    """Return the overrides in a file, or None if it is a later release's and must be left alone.
+
+    A file that is missing or damaged counts as empty. This blocks.
+    """
     try:
         data = path.read_bytes()
         if msgspec.json.decode(data, type=_Versioned).version > VERSION:
             log.warning("the orders are from a later release and are left alone", path=str(path))
             return None
-        stored = msgspec.json.decode(data, type=_Document).orders
-        return [Override(each.kind, each.subject, each.value, each.at) for each in stored]
+        orders = msgspec.json.decode(data, type=_Document).orders
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, RecursionError) as error:
-        log.warning("cannot read the orders; starting without them", path=str(path), cause=type(error).__name__)
+        cause = type(error).__name__
+        log.warning("cannot read the orders; starting without them", path=str(path), cause=cause)
         return []
+    return [Override(order.kind, order.subject, order.value, order.at) for order in orders]
+
+
+async def _with_key_sealed(override: Override, settings: Settings) -> Override:
+    """Seal the backend's key that an override may hold.
+
+    Release 0.2 stored such a key in the clear, and it must not reach Redis like that.
+    """
+    if not keyed_table(override):
+        return override
+    keyring = await asyncio.to_thread(load_keyring, settings.state_dir, settings.admin_key)
+    return keyring.resealed(override)
+
+
+def _encode(overrides: Iterable[Override]) -> bytes:
+    orders = [
+        _StoredOrder(
+            kind=override.kind,
+            subject=override.subject,
+            value=override.value,
+            at=override.at,
+        )
+        for override in overrides
+    ]
+    return msgspec.json.encode(_Document(VERSION, orders))

@@ -1,11 +1,12 @@
-"""Who owns each stored response, in the state folder, so that a restart neither opens nor loses one.
+"""Keep the owner of each stored response in the state folder, in `responses-PORT.jsonl`.
 
-Each line is a JSON array: the format's version, an id, its backend and its tenant.
+Without it, a restart would either lose a response or open it to other tenants. Each line is a JSON
+array of the format's version, the response's id, its backend and its tenant.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,44 +18,66 @@ from milepost.state.changes import ResponseStored
 from milepost.state.ledger import MOST_RESPONSES, Ledger
 
 VERSION = 1
+
 _Line = tuple[int, str, str, str | None]
 
 
 def read_responses(path: Path) -> list[ResponseStored]:
-    """Read the file, oldest first. It blocks."""
-    found = []
-    with suppress(OSError):  # writing will report it
-        for line in path.read_bytes().splitlines():
-            with suppress(ValueError):  # cut short by a crash
-                version, response_id, backend, tenant = msgspec.json.decode(line, type=_Line)
-                found += [ResponseStored(response_id, backend, tenant)] if version == VERSION else []
-    return found
+    """Return the responses that a file lists, oldest first. This blocks."""
+    try:
+        data = path.read_bytes()
+    except OSError:  # if the cause lasts, the first write reports it
+        return []
+    responses = []
+    for line in data.splitlines():
+        try:
+            version, response_id, backend, tenant = msgspec.json.decode(line, type=_Line)
+        except ValueError:  # blank, or cut short by a crash
+            continue
+        if version == VERSION:
+            responses.append(ResponseStored(response_id, backend, tenant))
+    return responses
 
 
 @asynccontextmanager
 async def responses_kept(ledger: Ledger, folder: Path, port: int) -> AsyncIterator[None]:
-    """Read the file, and append to it. Once half of it is out of date, it is written afresh."""
+    """Load the responses' owners from their file, and append new ones while the context is open."""
     path = folder / f"responses-{port}.jsonl"
     found = await asyncio.to_thread(read_responses, path)
-    for stored in found[-MOST_RESPONSES:]:
-        ledger.apply(stored, 0.0)
-    written, lines = ledger.responses_stored, len(found)
+    for response in found[-MOST_RESPONSES:]:
+        ledger.apply(response, 0.0)
+    written_count = ledger.responses_stored
+    lines_in_file = len(found)
 
-    def due(last: bool) -> Write | None:
-        nonlocal written, lines
-        new, written = ledger.responses_stored - written, ledger.responses_stored
-        if not new:
+    def next_write(last: bool) -> Write | None:
+        nonlocal written_count, lines_in_file
+        new_count = ledger.responses_stored - written_count
+        if not new_count:
             return None
-        if not 0 < lines <= 2 * MOST_RESPONSES:
-            lines = len(ledger.responses)
-            return partial(_write, replace_private, path, [*ledger.responses.values()])
-        lines += new
-        return partial(_write, append_private, path, [*islice(reversed(ledger.responses.values()), new)][::-1])
+        written_count = ledger.responses_stored
 
-    async with writing(due, "cannot write the owners of stored responses"):
+        if lines_in_file == 0 or lines_in_file > 2 * MOST_RESPONSES:  # half of it is out of date
+            lines_in_file = len(ledger.responses)
+            return partial(_write, replace_private, path, list(ledger.responses.values()))
+        lines_in_file += new_count
+        return partial(_write, append_private, path, _newest(ledger, new_count))
+
+    async with writing(next_write, "cannot write the owners of stored responses"):
         yield
 
 
-def _write(how: Callable[[Path, bytes], None], path: Path, responses: Sequence[ResponseStored]) -> None:
-    lines = [(VERSION, each.response_id, each.backend, each.tenant) for each in responses]
-    how(path, b"\n" + msgspec.json.Encoder().encode_lines(lines))
+def _newest(ledger: Ledger, count: int) -> list[ResponseStored]:
+    """Return the last `count` responses in their order, without going through the others."""
+    responses = list(islice(reversed(ledger.responses.values()), count))
+    responses.reverse()
+    return responses
+
+
+def _write(
+    write_file: Callable[[Path, bytes], None],
+    path: Path,
+    responses: Sequence[ResponseStored],
+) -> None:
+    """Write a line for each response. A line break comes first, to end one that a crash cut."""
+    lines = [(VERSION, stored.response_id, stored.backend, stored.tenant) for stored in responses]
+    write_file(path, b"\n" + msgspec.json.Encoder().encode_lines(lines))

@@ -1,4 +1,4 @@
-"""Turn a ledger, or a lease, into the changes that give another replica the same."""
+"""Turn a ledger, or a running lease, into the changes from which another replica rebuilds it."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy, deepcopy
@@ -13,54 +13,102 @@ from milepost.state.ledger import Ledger
 
 T = TypeVar("T")
 
-PART = 256  # entries in one change, so that applying it is brief
-MOST_BYTES = 32 * 1024**2  # of prompts' keys; the least recently used are left out
-BLOCK_BYTES = KEY_BYTES + 4  # and its end
-NEWEST_RESPONSES = 20_000
+MAX_ITEMS_PER_CHANGE = 256  # so that applying one change does not hold up the event loop
+MAX_MIRROR_BYTES = 32 * 1024**2  # of all mirrors' prompts; the least recently used are left out
+MAX_SHARED_RESPONSES = 20_000  # the oldest are left out
+BLOCK_BYTES = KEY_BYTES + 4  # a block's key, and the position of its end
 
 
 def as_changes(ledger: Ledger) -> list[Change]:
-    """List the changes that would fill an empty ledger. They are copies, so a thread may encode them."""
+    """Return the changes that would make an empty ledger equal to this one.
+
+    They hold copies of whatever may still change, so another thread may encode them.
+    """
     changes: list[Change] = [*ledger.seen.values(), *ledger.overrides]
     if ledger.store:
         changes.append(ledger.store.snapshot())
-    for name, backend in ledger.backends.items():
-        if not isinstance(backend.mirror, NullMirror):
-            snapshot, rates = backend.mirror.snapshot(), (copy(backend.prefill), copy(backend.outputs))
-            parts = _parts(_newest(snapshot.entries, MOST_BYTES // len(ledger.backends)))
-            changes += [MirrorState(name, replace(snapshot, entries=part), *rates) for part in parts]
-    sessions, labels = ledger.sessions.snapshot()
-    changes += [SessionsState(part) for part in _parts(sessions)] + [SessionsState((), part) for part in _parts(labels)]
-    changes += list(ledger.responses.values())[-NEWEST_RESPONSES:]
-    history = ledger.history
-    changes += [HistoryState(turns=part) for part in _parts([*map(copy, history.turns.values())])]
-    changes.append(HistoryState((), tuple(history.records), deepcopy(history.tally), tuple(history.cleared.items())))
-    return changes + [resumed(ledger, lease) for lease in ledger.leases.values()]
+    changes += _mirror_changes(ledger)
+    changes += _session_changes(ledger)
+    changes += list(ledger.responses.values())[-MAX_SHARED_RESPONSES:]
+    changes += _history_changes(ledger)
+    changes += [resumed(ledger, lease) for lease in ledger.leases.values()]
+    return changes
 
 
 def for_sharing(lease: Lease) -> Lease:
-    """Copy a lease without the reasons for its decision, which no other replica gets either."""
+    """Return a copy of a lease without the reasons for its choice, which stay on this replica."""
     chosen = lease.candidate
-    candidate = Candidate(chosen.reuse, hint=chosen.hint, slot=chosen.slot, backend=chosen.backend, cost=chosen.cost)
-    candidate.plan, candidate.choices = chosen.plan, chosen.choices
+    candidate = Candidate(
+        chosen.reuse,
+        hint=chosen.hint,
+        slot=chosen.slot,
+        backend=chosen.backend,
+        cost=chosen.cost,
+    )
+    candidate.plan = chosen.plan
+    candidate.choices = chosen.choices
     return replace(lease, candidate=candidate)
 
 
 def resumed(ledger: Ledger, lease: Lease) -> LeaseResumed:
-    """Announce a running lease. The engine has picked its slot already, and a mirror must not pick again."""
-    lease = for_sharing(lease)
-    if lease.candidate.slot is not None and (ledger.backends[lease.candidate.backend].n_slots or 1) > 1:
-        lease.candidate.hint = lease.candidate.slot
-    return LeaseResumed(lease)
+    """Return the change that announces a lease which is already running.
+
+    The engine has picked the lease's slot. That becomes its hint, so that no mirror picks again.
+    """
+    shared = for_sharing(lease)
+    candidate = shared.candidate
+    if candidate.slot is not None:
+        slots = ledger.backends[candidate.backend].n_slots or 1
+        if slots > 1:
+            candidate.hint = candidate.slot
+    return LeaseResumed(shared)
 
 
-def _newest(held: Sequence[SnapshotEntry], room: int) -> Sequence[SnapshotEntry]:
-    for kept, each in enumerate(reversed(held)):
-        room -= len(each.entry.prompt.ends) * BLOCK_BYTES
-        if room < 0:
-            return held[len(held) - kept :]
-    return held
+def _mirror_changes(ledger: Ledger) -> Iterator[MirrorState]:
+    for name, backend in ledger.backends.items():
+        if isinstance(backend.mirror, NullMirror):
+            continue
+        snapshot = backend.mirror.snapshot()
+        prefill = copy(backend.prefill)
+        outputs = copy(backend.outputs)
+        entries = _newest(snapshot.entries, max_bytes=MAX_MIRROR_BYTES // len(ledger.backends))
+        for batch in _batches(entries):
+            yield MirrorState(name, replace(snapshot, entries=batch), prefill, outputs)
 
 
-def _parts(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
-    return (tuple(items[start : start + PART]) for start in range(0, len(items) or 1, PART))
+def _session_changes(ledger: Ledger) -> Iterator[SessionsState]:
+    sessions, labels = ledger.sessions.snapshot()
+    for session_batch in _batches(sessions):
+        yield SessionsState(sessions=session_batch)
+    for label_batch in _batches(labels):
+        yield SessionsState(sessions=(), labels=label_batch)
+
+
+def _history_changes(ledger: Ledger) -> Iterator[HistoryState]:
+    history = ledger.history
+    turns = [copy(turn) for turn in history.turns.values()]
+    for batch in _batches(turns):
+        yield HistoryState(turns=batch)
+    yield HistoryState(
+        records=tuple(history.records),
+        tally=deepcopy(history.tally),
+        cleared=tuple(history.cleared.items()),
+    )
+
+
+def _newest(entries: Sequence[SnapshotEntry], max_bytes: int) -> Sequence[SnapshotEntry]:
+    """Return as many of the last entries as fit. The most recently used entry is the last."""
+    total_bytes = 0
+    for index in reversed(range(len(entries))):
+        total_bytes += len(entries[index].entry.prompt.ends) * BLOCK_BYTES
+        if total_bytes > max_bytes:
+            return entries[index + 1 :]
+    return entries
+
+
+def _batches(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
+    """Yield the items in batches, and at least one batch, since a change carries more than them."""
+    if not items:
+        yield ()
+    for start in range(0, len(items), MAX_ITEMS_PER_CHANGE):
+        yield tuple(items[start : start + MAX_ITEMS_PER_CHANGE])
