@@ -41,6 +41,7 @@ class DiskTier:
     ) -> None:
         self.path = path
         self.budget: float = inf
+        self.is_recorded: Callable[[str], bool] = lambda _: False  # in the catalogue that a crash would leave
         self.stored: dict[str, Stored] = {}
         self.written = {"rows": 0, "states": 0, "manifests": 0}  # bytes
         self.naming = asyncio.Lock()  # held while a name changes on disk, which is brief
@@ -250,12 +251,12 @@ class DiskTier:
         """Keep within the budget. Temporary files and fallbacks are not paid for in the catalogue, and give way."""
         if self.size + size > self.budget:
             await self._ram.tidy(needs_room=True)
-            await self._tidy()
+            await self._tidy(needs_room=True)
         for file in list(self._files.values()):
             if self.size + size > self.budget and not (file.flushed or file.lacks_only_checkpoints):
                 async with self.naming:
                     await self.delete(file.name)
-                await self._tidy()
+                await self._tidy(needs_room=True)
         if self.size + size > self.budget:
             raise StepFailed("the disk budget is used up")
 
@@ -267,10 +268,11 @@ class DiskTier:
                 file.unflushed_since = self._clock()
         await self._threads.run(pieces.delete, self.path, names)
 
-    async def _tidy(self) -> None:
+    async def _tidy(self, *, needs_room: bool = False) -> None:
         async with self.naming:
             for name, stored in list(self.stored.items()):
-                if stored.manifest and name not in self._files and not self.is_fallback(name):
+                is_superseded = stored.manifest and name not in self._files and not self.is_fallback(name)
+                if is_superseded and (needs_room or not self.is_recorded(name)):
                     await self.delete(name)
         unused = set(self._present)
         for contents in contents_in_use(self._files.values()):

@@ -145,6 +145,10 @@ class TieredFolder:
         """Return the bytes of "rows", "states" and "manifests" that have been written to disk since the start."""
         return dict(self._disk.written)
 
+    def spare_recorded(self, is_recorded: Callable[[str], bool]) -> None:
+        """Keep a conversation's earlier name on disk for as long as a crash would leave only that in the catalogue."""
+        self._disk.is_recorded = is_recorded
+
     def limit_disk(self, budget: float) -> None:
         """Write nothing that would take `disk_bytes` over a budget. Manifests kept only for a crash give way first."""
         self._disk.budget = budget

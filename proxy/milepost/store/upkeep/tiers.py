@@ -33,6 +33,7 @@ async def open_tiers(
 ) -> AsyncIterator[TieredFiles]:
     """Open the tiers of a store whose catalogue has been read. Leaving writes to disk whatever is only in RAM."""
     tiers = TieredFolder(ram, disk, file_format, MAX_RAM_BYTES)
+    tiers.spare_recorded(lambda name: name in store.catalogue.recorded)
     with suppress(StepFailed):  # saves then fail, and the store says so
         await tiers.open()
         await _drop_unlisted(tiers, store)
