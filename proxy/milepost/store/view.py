@@ -29,6 +29,7 @@ USUAL_TOKEN_BYTES = 64 * 1024  # of a real model's cache, until this one's has b
 MAX_CASUAL_BYTES = 256 * 1024**2  # a request waits for a larger save only if it may be needed
 MAX_SIDE_SHARE = 0.75  # of the longest conversation, for all the others that are active beside it
 ACTIVE_SECONDS = 600.0
+MAX_SECONDS_AT_RISK = 150.0  # of prefill, in a conversation that only the engine's prompt cache holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +115,12 @@ class StoreView:
         """Tell whether a conversation that goes to the engine's prompt cache is better left to that alone.
 
         One agent's side requests and sub-agents do not crowd it out, and the engine makes its own copy anyway. So a
-        large save would only make the request later than on a direct connection.
+        large save would only make the request later than on a direct connection. That cache is lost when the engine
+        stops, so what would take minutes to prefill again is saved all the same.
         """
+        _, covered = self.catalogue.backing(self.group.id, held)
+        if self.prefill_speed.seconds(covered, held.length) > MAX_SECONDS_AT_RISK:
+            return False
         if self.likely_bytes(held) <= MAX_CASUAL_BYTES:
             return False
         active_since = self.outlook.now - ACTIVE_SECONDS
