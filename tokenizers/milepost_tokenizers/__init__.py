@@ -1,8 +1,10 @@
-"""Chat templates and tokenizers, for working out what an engine will prefill without running a model.
+"""Chat templates and tokenizers, to work out what an engine will prefill without running a model.
 
-A *template* turns messages into text, and its *layout* is how it marks where they start. A *tokenizer* turns text into
-an engine's own token ids, from a file (`hf`) or through the engine's routes (`engine`). A *counter* only estimates how
-many there are. A *vocabulary* says where text can be cut without changing its tokens.
+- A *template* turns messages into text (`template`). Its *layout* is how it marks where they start.
+- A *tokenizer* turns text into an engine's own token ids, from a file (`hf`) or through the
+  engine's routes (`engine`).
+- A *counter* only estimates how many tokens a text has (`counters`).
+- A *vocabulary* says where text can be cut without changing its tokens.
 
-Import the modules by name: each brings in only the library that it needs.
+Import the modules by name, so that each brings in only the library that it needs.
 """

@@ -1,4 +1,4 @@
-"""An engine's own tokenizer, through its HTTP routes."""
+"""Use an engine's own template and tokenizer, through its HTTP routes."""
 
 import asyncio
 from array import array
@@ -9,18 +9,19 @@ import msgspec
 
 from milepost_tokenizers.steps import batches
 
-_CALL_SECONDS = 1.0  # a request that waits longer goes on with an estimate
-_BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
-_REST_SECONDS = 5.0
-# llama-server has four threads besides its slots', and each open connection keeps one, idle or not. Past that, a new
-# connection may go unread until another closes. The fourth is for probes.
-_SPARE_THREADS = 3
-_SEPARATOR = -1  # /tokenize takes a list of texts and ids, tokenises each text alone and echoes the ids
-_BATCH_CHARACTERS = 1 << 17  # bounds the answer, which is parsed in one go
+_MIN_CALL_TIMEOUT = 1.0  # seconds; a request whose call times out goes on with an estimate
+_MIN_BYTES_PER_SECOND = 200_000  # a tenth of what /tokenize manages on an idle core
+_BACKOFF_SECONDS = 5.0  # without calls after a timeout, or every request would wait as long
+# llama-server has four threads besides its slots', and each open connection keeps one, idle or not.
+# Past that, a new connection may go unread until another closes. The fourth is left for probes.
+_MAX_CONCURRENT_CALLS = 3
+# /tokenize takes a list of texts and ids. It tokenises each text alone, and echoes the ids.
+_SEPARATOR_ID = -1
+_MAX_BATCH_CHARACTERS = 1 << 17  # bounds the answer, which is parsed in one go
 
 
 class EngineUnavailable(Exception):
-    """No backend answered; asking again later may work."""
+    """No backend answered. Asking again later may work."""
 
 
 class EngineRefused(Exception):
@@ -32,54 +33,83 @@ class EngineRoutes(Protocol):
 
     @property
     def props(self) -> Mapping[str, Any]:
-        """Describes the routes, in one of two forms.
+        """Return a description of the routes, in one of two forms.
 
-        An engine that shows its template gives the answer to llama.cpp's `GET /props`. One that hides it gives
-        `{"tokenize": {"drops_attribution": BOOL}}`, and is never called through these routes.
+        For an engine that shows its template, it is the answer to llama.cpp's `GET /props`. For one
+        that hides it, it is `{"tokenize": {"drops_attribution": BOOL}}`, and `post` is not used.
         """
 
     async def post(self, path: str, body: bytes) -> Any:
-        """Sends JSON and returns the parsed answer, or raises one of the two errors above."""
+        """Send JSON and return the parsed answer. Raise EngineUnavailable or EngineRefused."""
 
 
 class EngineTokenizer:
-    """Renders through /apply-template and tokenises text through /tokenize, as llama.cpp offers them."""
+    """Renders through llama.cpp's /apply-template, and tokenises through its /tokenize."""
 
     def __init__(self, routes: EngineRoutes) -> None:
-        self._routes = routes
-        self._turn = asyncio.Semaphore(_SPARE_THREADS)
-        self._resting_until = 0.0
         self.batched = True  # several texts may go in one call
-
-    async def _post(self, path: str, request: Mapping[str, Any]) -> Any:
-        """Calls a route within a time limit. After a timeout it rests, or every request would wait as long."""
-        loop, body = asyncio.get_running_loop(), msgspec.json.encode(request)
-        if loop.time() < self._resting_until:
-            raise EngineUnavailable("an earlier call timed out")
-        try:
-            async with asyncio.timeout(_CALL_SECONDS + len(body) / _BYTES_PER_SECOND), self._turn:
-                return await self._routes.post(path, body)
-        except TimeoutError:
-            self._resting_until = loop.time() + _REST_SECONDS
-            raise EngineUnavailable(f"{path} timed out") from None
+        self._routes = routes
+        self._call_limit = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+        self._backoff_until = 0.0
 
     async def encode(self, texts: Sequence[str], parse_special: bool = True) -> "list[array[int]]":
+        """Return each text's own tokens, with nothing added."""
+        max_characters = 0  # so that each text goes alone
+        if self.batched:
+            max_characters = _MAX_BATCH_CHARACTERS
         results = []
-        for batch in batches(texts, _BATCH_CHARACTERS if self.batched else 0):
-            content = batch[0] if len(batch) == 1 else [item for text in batch for item in (text, _SEPARATOR)][:-1]
+        for batch in batches(texts, max_characters):
+            content = _separated(batch)
             request = {"content": content, "add_special": False, "parse_special": parse_special}
-            tokens, start = [*(await self._post("/tokenize", request))["tokens"], _SEPARATOR], 0
-            for _ in batch:
-                end = tokens.index(_SEPARATOR, start)
-                results.append(array("I", tokens[start:end]))
-                start = end + 1
+            answer = await self._post("/tokenize", request)
+            results += _split_at_separators(answer["tokens"], len(batch))
         return results
 
     async def encode_prompt(self, text: str) -> "array[int]":
-        return array("I", (await self._post("/tokenize", {"content": text, "add_special": True}))["tokens"])
+        """Return a text's tokens with whatever the model puts around a prompt, such as BOS."""
+        answer = await self._post("/tokenize", {"content": text, "add_special": True})
+        return array("I", answer["tokens"])
 
     async def apply_template(self, chat: Mapping[str, Any]) -> str:
-        prompt = (await self._post("/apply-template", chat))["prompt"]
+        """Return the text that the engine makes of a chat request's body."""
+        answer = await self._post("/apply-template", chat)
+        prompt = answer["prompt"]
         if not isinstance(prompt, str):
             raise TypeError("/apply-template gave no text")
         return prompt
+
+    async def _post(self, path: str, request: Mapping[str, Any]) -> Any:
+        """Call a route, within a time limit that grows with the request."""
+        loop = asyncio.get_running_loop()
+        body = msgspec.json.encode(request)
+        if loop.time() < self._backoff_until:
+            raise EngineUnavailable("an earlier call timed out")
+        timeout = _MIN_CALL_TIMEOUT + len(body) / _MIN_BYTES_PER_SECOND
+        try:
+            async with asyncio.timeout(timeout), self._call_limit:
+                return await self._routes.post(path, body)
+        except TimeoutError:
+            self._backoff_until = loop.time() + _BACKOFF_SECONDS
+            raise EngineUnavailable(f"{path} timed out") from None
+
+
+def _separated(texts: Sequence[str]) -> str | list[str | int]:
+    """Return the `content` for /tokenize: a lone text, or the texts with separators between."""
+    if len(texts) == 1:
+        return texts[0]
+    content: list[str | int] = []
+    for text in texts:
+        content += [text, _SEPARATOR_ID]
+    return content[:-1]
+
+
+def _split_at_separators(tokens: list[int], count: int) -> "list[array[int]]":
+    """Return the tokens of each of `count` texts. Raise ValueError if separators are missing."""
+    tokens = [*tokens, _SEPARATOR_ID]
+    results = []
+    start = 0
+    for _ in range(count):
+        end = tokens.index(_SEPARATOR_ID, start)
+        results.append(array("I", tokens[start:end]))
+        start = end + 1
+    return results

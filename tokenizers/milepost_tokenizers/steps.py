@@ -1,7 +1,10 @@
-"""Long work as a generator that pauses often, so that its caller can let an event loop run in between.
+"""Run long work in steps, so that an event loop can run in between.
 
-A thread is no help with Python code: it keeps the interpreter's lock for milliseconds at a time, and the loop would
-wait that long for each of its events.
+A function that returns `Steps[T]` is a generator. It says `yield` wherever it may be paused, and
+returns a T. Another such function calls it with `yield from`, and `sliced` or `finish` runs it.
+
+A thread would be no help with Python code. It keeps the interpreter's lock for milliseconds at a
+time, and the loop would wait that long for each of its events.
 """
 
 import asyncio
@@ -14,11 +17,11 @@ _Result = TypeVar("_Result")
 Steps: TypeAlias = Generator[None, None, _Result]
 
 SLICE_SECONDS = 0.002
-_TEXT_CHARACTERS = 64  # what one more text in a batch costs, however short
+_OVERHEAD_CHARACTERS = 64  # what one more text in a batch costs, however short it is
 
 
 async def sliced(steps: Steps[_Result]) -> _Result:
-    """Runs the steps to their result, and lets the event loop run after each slice of time."""
+    """Run steps to their result, and let the event loop run after each slice of time."""
     deadline = perf_counter() + SLICE_SECONDS
     try:
         while True:
@@ -32,7 +35,7 @@ async def sliced(steps: Steps[_Result]) -> _Result:
 
 
 def finish(steps: Steps[_Result]) -> _Result:
-    """Runs the steps all at once, for short work or on another thread."""
+    """Run steps to their result without a pause, for short work or on another thread."""
     try:
         while True:
             next(steps)
@@ -41,15 +44,16 @@ def finish(steps: Steps[_Result]) -> _Result:
         return result
 
 
-def batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
-    """Yields runs of texts that are within that size. A longer text goes alone."""
+def batches(texts: Sequence[str], max_characters: int) -> Iterator[list[str]]:
+    """Yield the texts in order, in batches of a bounded size. A longer text goes alone."""
     batch: list[str] = []
     size = 0
     for text in texts:
-        if batch and size + len(text) > characters:
+        if batch and size + len(text) > max_characters:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(text)
-        size += len(text) + _TEXT_CHARACTERS
+        size += len(text) + _OVERHEAD_CHARACTERS
     if batch:
         yield batch
