@@ -1,15 +1,23 @@
-"""Turns a request into its `Identity`: a key for each block of its tokens, and where its messages start.
+"""Turn a request into its `Identity`: a key for each block of its tokens, and where messages start.
 
-`identifier` leads. It first has the body converted and hashed (`reading`). With the model's template and tokenizer,
-the keys then come from the rendered prompt (`rendered`). Without them they come from the request's structure, and the
-counts are estimates (`structural`), except as far as an engine has counted the conversation before (`counts`). When
-tokenising fails for one request, `lineage` continues from the conversation's last good prompt.
+`Identifier.identify` takes a request through these stages:
 
-Either way a prompt is a row of *pieces*, such as one message's text, each worked out once and cached (`pieces`). Its
-first block is its *scope*: the model, tenant, salt, adapters and unknown fields, which keep equal prompts apart.
+1. `reading` converts the body to one form for all dialects, and hashes its messages. `scope` works
+   out what keeps it from sharing a cache with an equal prompt, such as its model and its tenant.
+   `traits` hashes the parts that most often explain a cache miss.
+2. If the model's template and tokenizer have loaded (`loading`), `renderer` writes the text that
+   the engine will prefill, and `rendered` makes keys of its tokens.
+3. If they have not, or if they fail on this request, `structural` makes keys of the request's own
+   bytes. Token counts are then estimates, except as far as an engine has counted them (`counts`).
 
-An agent sends its whole history with every turn. `bodies` recognises the bytes that it has parsed before, and each
-later stage starts from its own result for that *earlier* turn. The outcome is the same as without.
+Either way, a prompt is a row of *pieces*, such as one message's text. Each piece is worked out once
+and cached (`pieces`). The prompt's first block stands for its scope.
+
+An agent sends its whole history with every turn. `bodies` recognises the bytes that it has parsed
+before, and each later stage starts from its own result for that *earlier* turn. This only saves
+work: the identity is the same as without it.
+
+Saved conversations are found by their keys, so a request's keys must never change between releases.
 """
 
 from importlib import import_module
@@ -23,12 +31,28 @@ if TYPE_CHECKING:
     from milepost.prompts.identity import Identity
     from milepost_tokenizers.engine import EngineRefused, EngineRoutes, EngineUnavailable
 
-__all__ = ["Bodies", "EngineRefused", "EngineRoutes", "EngineUnavailable", "Identifier", "Identity", "check_tokenizer"]
+__all__ = [
+    "Bodies",
+    "EngineRefused",
+    "EngineRoutes",
+    "EngineUnavailable",
+    "Identifier",
+    "Identity",
+    "check_tokenizer",
+]
+
+_MODULES_BY_NAME = {
+    "Bodies": "milepost.prompts.bodies",
+    "EngineRefused": "milepost_tokenizers.engine",
+    "EngineRoutes": "milepost_tokenizers.engine",
+    "EngineUnavailable": "milepost_tokenizers.engine",
+    "Identifier": "milepost.prompts.identifier",
+    "Identity": "milepost.prompts.identity",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a name on its first use, so that checking a flag does not wait for Jinja and the tokenizers."""
-    if name not in __all__:
+    """Import a name on first use, so that checking a flag does not wait for Jinja to load."""
+    if name not in _MODULES_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "milepost_tokenizers.engine" if name.startswith("Engine") else f"{__name__}.{name.lower()}"
-    return getattr(import_module(home), name)
+    return getattr(import_module(_MODULES_BY_NAME[name]), name)

@@ -1,8 +1,14 @@
-"""Keeps what an engine has said of recent prompts, so that the next turn is placed without asking it anything.
+"""Keep the token counts and ids that an engine has given for recent prompts.
 
-vLLM and SGLang hide their templates, and asking for a prompt's tokens costs them as much as taking the request. So keys
-come from the request's structure, and the engine's answers are learnt behind the request. A new prompt takes the
-positions and token ids of the part that it shares with a counted one, and only the rest is estimated.
+vLLM and SGLang hide their templates, and asking for a prompt's tokens costs them as much as taking
+the request. So keys come from the request's structure, and the engine's answers are learnt once the
+request is on its way. The conversation's next prompt takes the positions and token ids of the part
+that it shares with a counted prompt, and only the rest is estimated.
+
+One thing can make a shared part differ all the same. A *tool loop* is the calls and results that
+follow one question. Templates such as Qwen's rewrite it without its reasoning once the user asks
+again, which *closes* the loop. Below, `closed_loop` is the position at which a loop starts that the
+prompt's new question has closed, or None if there is no such loop.
 """
 
 from array import array
@@ -14,19 +20,26 @@ from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt, common_blocks
 from milepost.prompts.pieces import common_length
 
+MAX_COUNT_RATIO = 4  # no two tokenizers' counts of one text differ by more
+
 _CAPACITY_BYTES = 64 << 20  # about fifteen million token ids
-_ENTRY_BYTES = 500
-_LARGEST_RATIO = 4  # no two tokenizers differ by more
-_TELLING_TOKENS = 64  # a shorter loop of calls cannot show whether the template rewrote it
-_NO_TOKEN = array("I", [2**32 - 1])
+_ENTRY_BYTES = 500  # what an entry takes besides its arrays
+_MIN_LOOP_TOKENS = 64  # a shorter tool loop cannot show whether the template rewrote it
+_NO_TOKEN = array("I", [2**32 - 1])  # an id that matches nothing
 
 
 @dataclass(slots=True, eq=False)
 class _Counted:
+    """A prompt whose tokens the engine has counted."""
+
     keys: bytes
-    ends: "array[int]"  # exact where a request ended, and interpolated in between
-    ids: "array[int]"  # all of them, or as many of the first as are known
-    reported: bool  # the count comes from usage, which outranks a tokenizer's
+    ends: "array[int]"  # of its blocks: exact where a request ended, and interpolated in between
+    ids: "array[int]"  # all of its tokens, or as many of the first as are known
+    from_usage: bool  # the count is from a response's usage, which outranks a tokenizer's
+
+    @property
+    def tokens(self) -> int:
+        return self.ends[-1]
 
     @property
     def weight(self) -> int:
@@ -34,68 +47,109 @@ class _Counted:
 
 
 class Counts:
+    """One model's counted prompts, within a bound in bytes. The oldest are dropped first."""
+
     def __init__(self) -> None:
         self._index = PrefixIndex[_Counted](attrgetter("keys"))
         self._by_age = OrderedDict[_Counted, None]()
         self._weight = 0
-        # Templates such as Qwen's write a loop of tool calls without its reasoning, once the user has spoken again.
-        self._rewrites_loops = False
+        self._rewrites_loops = False  # the template rewrote the last closed tool loop that was seen
 
     def positions(self, keys: bytes) -> "array[int]":
-        """Returns the ends of as many of a prompt's first blocks as the engine has counted."""
-        nearest, shared = self._nearest(keys)
-        return nearest.ends[:shared] if nearest else array("I")
-
-    def token_ids(self, prompt: Prompt, closed_loop: int | None) -> "array[int]":
-        """Returns as many of a prompt's first tokens as are known.
-
-        `closed_loop` is where the loop of calls starts that this prompt's new question ends. If the template will
-        rewrite it, the rest is known to be new, and is filled with an id that matches nothing.
-        """
-        nearest, shared = self._nearest(prompt.keys)
+        """Return the ends of as many of a prompt's first blocks as the engine has counted."""
+        nearest, shared_blocks = self._nearest(keys)
         if nearest is None:
             return array("I")
-        if self._rewrites_loops and closed_loop is not None and closed_loop <= len(nearest.ids):
-            return nearest.ids[:closed_loop] + _NO_TOKEN * (prompt.tokens - closed_loop)
-        return nearest.ids[: nearest.ends[shared - 1]]
+        return nearest.ends[:shared_blocks]
+
+    def token_ids(self, prompt: Prompt, closed_loop: int | None) -> "array[int]":
+        """Return as many of a prompt's first tokens as are known.
+
+        If the template will rewrite a closed loop, all from there on is known to be in no cache. It
+        is filled with an id that matches nothing.
+        """
+        nearest, shared_blocks = self._nearest(prompt.keys)
+        if nearest is None:
+            return array("I")
+        if self._rewrites_loops and closed_loop is not None:
+            is_known_up_to_loop = closed_loop <= len(nearest.ids)
+            if is_known_up_to_loop:
+                return nearest.ids[:closed_loop] + _NO_TOKEN * (prompt.tokens - closed_loop)
+        shared_tokens = nearest.ends[shared_blocks - 1]
+        return nearest.ids[:shared_tokens]
 
     def learn_count(self, prompt: Prompt, count: int, closed_loop: int | None) -> None:
-        """Takes the count in a response's usage. Token ids that it contradicts are dropped, for this prompt alone."""
-        nearest, _ = self._nearest(prompt.keys)
-        if nearest and nearest.keys == prompt.keys:
-            ids = nearest.ids if nearest.ends[-1] == count else array("I")
+        """Record the count in a response's usage. If the prompt's ids contradict it, drop them."""
+        same = self._find(prompt.keys)
+        if same is None:
+            ids = self.token_ids(prompt, closed_loop=None)[:closed_loop]
+        elif same.tokens == count:
+            ids = same.ids
         else:
-            ids = self.token_ids(prompt, None)[:closed_loop]
-        self._keep(prompt, count, ids, reported=True)
+            ids = array("I")
+        self._keep(prompt, count, ids, from_usage=True)
 
-    def learn_ids(self, prompt: Prompt, ids: "array[int]", closed_loop: int | None, earlier: "array[int]") -> None:
-        """Takes a prompt's tokens. `earlier` are those that it was expected to start with, were nothing rewritten."""
-        nearest, _ = self._nearest(prompt.keys)
-        reported = nearest is not None and nearest.keys == prompt.keys and nearest.reported
-        if nearest and reported and nearest.ends[-1] != len(ids):
-            return
-        if closed_loop is not None and len(earlier) - closed_loop > _TELLING_TOKENS:
-            common = common_length(earlier.tobytes(), ids.tobytes()) // ids.itemsize
-            self._rewrites_loops = common < (closed_loop + len(earlier)) // 2
-        self._keep(prompt, len(ids), ids, reported=reported)
+    def learn_ids(
+        self,
+        prompt: Prompt,
+        ids: "array[int]",
+        closed_loop: int | None,
+        earlier_ids: "array[int]",
+    ) -> None:
+        """Record the tokens that the engine's tokenizer gave, unless usage has contradicted them.
+
+        `earlier_ids` are those of the turn before, which show whether a closed loop was rewritten.
+        """
+        same = self._find(prompt.keys)
+        from_usage = False
+        if same is not None and same.from_usage:
+            if same.tokens != len(ids):
+                return
+            from_usage = True
+        if closed_loop is not None and len(earlier_ids) - closed_loop > _MIN_LOOP_TOKENS:
+            common_tokens = common_length(earlier_ids.tobytes(), ids.tobytes()) // ids.itemsize
+            middle_of_loop = (closed_loop + len(earlier_ids)) // 2
+            self._rewrites_loops = common_tokens < middle_of_loop
+        self._keep(prompt, len(ids), ids, from_usage=from_usage)
+
+    def _find(self, keys: bytes) -> _Counted | None:
+        """Return the counted prompt that has exactly these keys, if there is one."""
+        nearest, _ = self._nearest(keys)
+        if nearest is not None and nearest.keys == keys:
+            return nearest
+        return None
 
     def _nearest(self, keys: bytes) -> tuple[_Counted | None, int]:
-        """Finds the counted prompt that shares the most blocks, and how many. Of two, it takes the one with ids."""
-        best, most = None, (1, -1)  # the first block is only the scope
-        for counted in self._index.near(keys):
-            worth = common_blocks(keys, counted.keys), len(counted.ids)
-            if worth[0] > 1 and worth > most:
-                best, most = counted, worth
-        return best, most[0] if best else 0
+        """Return the counted prompt that shares the most blocks with `keys`, and how many.
 
-    def _keep(self, prompt: Prompt, count: int, ids: "array[int]", *, reported: bool) -> None:
-        if not count / _LARGEST_RATIO <= prompt.tokens <= count * _LARGEST_RATIO:
+        Of two that share as many, the one with more token ids is returned.
+        """
+        best = None
+        best_blocks = 0
+        for counted in self._index.near(keys):
+            blocks = common_blocks(keys, counted.keys)
+            if blocks <= 1:  # the first block is only the scope
+                continue
+            if best is None or (blocks, len(counted.ids)) > (best_blocks, len(best.ids)):
+                best = counted
+                best_blocks = blocks
+        return best, best_blocks
+
+    def _keep(self, prompt: Prompt, count: int, ids: "array[int]", *, from_usage: bool) -> None:
+        is_believable = count / MAX_COUNT_RATIO <= prompt.tokens <= count * MAX_COUNT_RATIO
+        if not is_believable:
             return
-        nearest, shared = self._nearest(prompt.keys)
-        known = nearest.ends[: min(shared, len(prompt.ends) - 1)] if nearest else array("I")
-        if nearest and shared == len(nearest.ends):  # it is an earlier turn, and this one says all that it did
-            self._drop(nearest)
-        counted = _Counted(prompt.keys, _stretched(prompt.ends, known, count), ids, reported)
+        known_ends = array("I")
+        nearest, shared_blocks = self._nearest(prompt.keys)
+        if nearest is not None:
+            # The last block ends at `count`, whatever was known of it.
+            known_ends = nearest.ends[: min(shared_blocks, len(prompt.ends) - 1)]
+            is_earlier_turn = shared_blocks == len(nearest.ends)
+            if is_earlier_turn:  # the new entry says all that it did
+                self._drop(nearest)
+
+        ends = _stretched(prompt.ends, known_ends, count)
+        counted = _Counted(prompt.keys, ends, ids, from_usage)
         self._index.add(counted)
         self._by_age[counted] = None
         self._weight += counted.weight
@@ -108,10 +162,13 @@ class Counts:
         self._weight -= counted.weight
 
 
-def _stretched(ends: "array[int]", known: "array[int]", count: int) -> "array[int]":
-    """Returns the `known` ends, and then the others in proportion, so that the last is `count`."""
-    if not known or known[-1] >= count or ends[len(known) - 1] == ends[-1]:
-        known = ends[:1]
-    was, now = ends[len(known) - 1], known[-1]
-    stretch = (count - now) / (ends[-1] - was)
-    return known + array("I", [now + round((end - was) * stretch) for end in ends[len(known) :]])
+def _stretched(estimated: "array[int]", known: "array[int]", count: int) -> "array[int]":
+    """Return the `known` ends, then the other estimated ones, stretched so the last is `count`."""
+    leaves_room = bool(known) and known[-1] < count
+    if not leaves_room or estimated[len(known) - 1] == estimated[-1]:
+        known = estimated[:1]  # nothing would be left to stretch, so stretch it all
+    old_start = estimated[len(known) - 1]
+    new_start = known[-1]
+    stretch = (count - new_start) / (estimated[-1] - old_start)
+    others = [new_start + round((end - old_start) * stretch) for end in estimated[len(known) :]]
+    return known + array("I", others)

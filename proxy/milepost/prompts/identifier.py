@@ -1,4 +1,4 @@
-"""Takes one model's requests to their identities, with whichever tokenizer can be had."""
+"""Take one model's requests to their identities, with whichever tokenizer has loaded."""
 
 import asyncio
 from array import array
@@ -12,19 +12,20 @@ from milepost.dialects.request import Json
 from milepost.prompts.bodies import Body
 from milepost.prompts.counts import Counts
 from milepost.prompts.identity import Identity
-from milepost.prompts.lineage import Lineage
 from milepost.prompts.loading import Loader
-from milepost.prompts.reading import Reading, read, scope_of, scope_within, traits_of
-from milepost.prompts.rendered import Tokenised
-from milepost.prompts.structural import Estimate
+from milepost.prompts.reading import Reading, read
+from milepost.prompts.rendered import Rendered, Tokenised
+from milepost.prompts.scope import scope_of, scope_within
+from milepost.prompts.structural import Estimate, Structural
+from milepost.prompts.traits import traits_of
 from milepost_tokenizers.engine import EngineRoutes
 from milepost_tokenizers.steps import finish, sliced
 from milepost_tokenizers.template import RenderError
 
 log = structlog.get_logger()
 
-_INLINE_IDS = 16_384  # more token ids are checked on a thread, since that cannot be done in steps
-_MESSAGE_BYTES = 1000  # what a message takes in a `_Turn`, besides the text that it shares with the body
+_MAX_INLINE_IDS = 16_384  # more are checked on a thread, since that cannot be done in steps
+_MESSAGE_BYTES = 1000  # what a message takes in a `_Turn`, besides text that the body has too
 
 
 @dataclass(slots=True)
@@ -32,176 +33,291 @@ class _Turn:
     """Each stage's result for one request, from which the conversation's next turn starts."""
 
     reading: Reading
-    scope: bytes  # the reading's, with a digest of the fields outside the messages that Milepost does not render
-    source: object  # what makes the prompt; it changes when a tokenizer loads
+    # The reading's scope, with a digest of the top-level fields that Milepost does not render.
+    scope: bytes
+    prompt_maker: Rendered | Structural  # the best at the time; it changes when a tokenizer loads
     traits: Traits | None = None
     estimate: Estimate | None = None
     tokenised: Tokenised | None = None
 
+    def can_resume_from(self, earlier: "_Turn") -> bool:
+        """Tell whether an earlier turn's prompt holds for the messages that this one has kept."""
+        same_but_for_history = self.reading.kept_messages is not None
+        return same_but_for_history and earlier.prompt_maker is self.prompt_maker
+
+    def weight(self, body: Body) -> int:
+        """Return roughly the bytes of memory that this takes, on top of its body."""
+        weight = len(body.data) // 2  # a dialect copies text to join blocks or spell out arguments
+        if isinstance(self.reading.request, Chat):
+            weight += _MESSAGE_BYTES * len(self.reading.request.messages)
+        if self.tokenised is not None:
+            weight += self.tokenised.weight
+        return weight
+
 
 class Identifier:
-    def __init__(self, spec: str, model: str, engine: EngineRoutes | None, executor: Executor) -> None:
-        self._model, self._executor = model, executor
+    """Makes the identities of one model's requests, and learns from the backends' token counts."""
+
+    def __init__(
+        self,
+        spec: str,
+        model: str,
+        engine: EngineRoutes | None,
+        executor: Executor,
+    ) -> None:
+        """Prepare to use the tokenizer that `spec`, a value of `--tokenizer`, names."""
+        self._model = model
+        self._executor = executor
         self._loader = Loader(spec, model, engine=engine, executor=executor)
-        self._lineage = Lineage()
-        self._traits: Traits | None = None  # the latest, whose system prompt the next request often shares
-        self.failures = 0  # requests that fell back to an estimate
-        self._disagreements = 0
+        self._latest_traits: Traits | None = None  # the next request often has that system prompt
+        self._disagreements = 0  # counts that should have been exact, and were not the backend's
+        self.failures = 0  # requests that could not be tokenised, and were estimated
 
     @property
     def mode(self) -> str:
-        """Names what counts tokens at present."""
+        """Return what counts tokens at present: "engine", "hf", "tiktoken" or "estimate"."""
         return self._loader.mode
 
     @property
     def learns(self) -> bool:
-        """Tells whether the engine's counts are learnt behind each request."""
+        """Tell whether the engine's counts are learnt after each request is sent; see `counts`."""
         return self._loader.structural.counts is not None
 
     async def load(self) -> None:
-        """Loads the tokenizer. It never raises, and loads once, unless the engine could not be reached."""
+        """Load the tokenizer. This never raises, and tries again only if the engine was down."""
         await asyncio.shield(self._loader.start())
 
     async def identify(self, dialect: Dialect, body: Json, tenant: str = "") -> Identity:
-        """Returns a request's identity. A body that came from `Bodies` gives the same one as any other, sooner."""
-        earlier = body.earlier.notes if isinstance(body, Body) and body.earlier else None
+        """Return a request's identity, or raise Uninterpretable if the body is not one prompt.
+
+        A body that came from `Bodies` gets the same identity as any other, but sooner.
+        """
+        earlier: _Turn | None = None
+        if isinstance(body, Body) and body.earlier is not None:
+            earlier = body.earlier.notes
         try:
-            turn = await self._read(dialect, body, tenant, earlier=earlier)
-            if turn.reading.kept is None or (earlier and earlier.source is not turn.source):
+            turn = await self._read(dialect, body, tenant, earlier)
+            if earlier is not None and not turn.can_resume_from(earlier):
                 earlier = None
-            identity = await self._tokenise(turn, earlier) or await self._estimate(turn, earlier)
+            identity = await self._tokenise(turn, earlier)
+            if identity is None:
+                identity = await self._estimate(turn, earlier)
         except RecursionError:
             raise Uninterpretable("the request is nested too deeply") from None
         identity.traits = turn.traits
         if isinstance(body, Body):
-            request = turn.reading.request
-            messages = len(request.messages) if isinstance(request, Chat) else 0
-            copied = len(body.data) // 2  # a dialect may copy text, where it joins blocks or spells out arguments
-            body.keep(turn, _MESSAGE_BYTES * messages + copied + (turn.tokenised.weight if turn.tokenised else 0))
+            body.keep(turn, turn.weight(body))
         return identity
 
     def observe(self, identity: Identity, prompt_tokens: int) -> None:
-        """Takes the backend's count of a prompt, which calibrates an estimate.
+        """Take the backend's count of a prompt, and calibrate later estimates by it.
 
-        A count that should have been exact only draws a warning, since the cause may lie in this one request.
+        If Milepost's count should have been exact, a different one only draws a warning, since the
+        cause may lie in this one request.
         """
-        counted, structural = identity.unscaled, self._loader.structural
-        if structural.counts and identity.learns and prompt_tokens > 0:
+        if prompt_tokens <= 0:
+            return
+        structural = self._loader.structural
+        if structural.counts is not None and identity.learns:
             structural.counts.learn_count(identity.prompt, prompt_tokens, identity.closed_loop)
-        if prompt_tokens <= 0 or not counted:
+        if not identity.unscaled:
             return
         if not identity.exact:
-            structural.calibrate(counted, prompt_tokens - identity.counted)
-        elif counted != prompt_tokens:
-            self._disagreements += 1
-            if self._disagreements.bit_count() == 1:  # ever more rarely
-                hint = "check that --tokenizer has the backend's own tokenizer and chat template"
-                counts = {"counted": counted, "reported": prompt_tokens, "n": self._disagreements}
-                log.warning("token counts disagree with the backend", model=self._model, **counts, hint=hint)
+            structural.calibration.observe(identity.unscaled, prompt_tokens - identity.counted)
+        elif identity.unscaled != prompt_tokens:
+            self._note_disagreement(identity.unscaled, prompt_tokens)
 
     def observe_ids(self, identity: Identity, ids: "array[int]") -> None:
-        """Takes the engine's own tokens for a prompt that wanted them."""
-        if counts := self._loader.structural.counts:
-            counts.learn_ids(identity.prompt, ids, identity.closed_loop, identity.earlier_ids or array("I"))
+        """Take the engine's own tokens for a prompt whose identity had `wants_ids`."""
+        counts = self._loader.structural.counts
+        if counts is not None:
+            earlier_ids = identity.earlier_ids or array("I")
+            counts.learn_ids(identity.prompt, ids, identity.closed_loop, earlier_ids)
 
-    async def _read(self, dialect: Dialect, body: Json, tenant: str, *, earlier: _Turn | None) -> _Turn:
-        loader = self._loader
-        steps = read(dialect, body, scope_of(self._model, tenant, dialect, body), earlier.reading if earlier else None)
+    async def _read(
+        self,
+        dialect: Dialect,
+        body: Json,
+        tenant: str,
+        earlier: _Turn | None,
+    ) -> _Turn:
+        """Do all that needs no tokenizer, and then wait a moment for one that is loading."""
+        earlier_reading = None
+        similar_traits = None
+        if earlier is not None:
+            earlier_reading = earlier.reading
+            similar_traits = earlier.traits
+
+        steps = read(dialect, body, scope_of(self._model, tenant, dialect, body), earlier_reading)
         if "prompt" in body and _has_many_ids(body["prompt"]):
-            reading = await asyncio.get_running_loop().run_in_executor(self._executor, finish, steps)
+            loop = asyncio.get_running_loop()
+            reading = await loop.run_in_executor(self._executor, finish, steps)
         else:
             reading = await sliced(steps)
-        if not loader.is_final:
-            await loader.wait()
-        request = reading.request
-        unrendered = request.unknown.encode()
-        if isinstance(request, Chat) and not loader.shows_template:
-            unrendered += request.skipped.encode()
-        scope = scope_within(reading.scope, unrendered) if tenant else reading.scope + unrendered
-        turn = _Turn(reading, scope, loader.exact or loader.structural)
-        if isinstance(request, Chat):
-            similar = earlier.traits if earlier else self._traits
-            turn.traits = self._traits = traits_of(request, similar, same_settings=reading.kept is not None)
+        if not self._loader.is_final:
+            await self._loader.wait()
+
+        prompt_maker = self._loader.exact or self._loader.structural
+        turn = _Turn(reading, self._full_scope(reading, tenant), prompt_maker)
+        if isinstance(reading.request, Chat):
+            if earlier is None:
+                similar_traits = self._latest_traits
+            same_settings = reading.kept_messages is not None
+            turn.traits = traits_of(reading.request, similar_traits, same_settings)
+            self._latest_traits = turn.traits
         return turn
 
+    def _full_scope(self, reading: Reading, tenant: str) -> bytes:
+        """Return a reading's scope, with the top-level fields that only the engine may render."""
+        request = reading.request
+        unrendered = request.unknown.encode()
+        if isinstance(request, Chat) and not self._loader.shows_template:
+            unrendered += request.skipped.encode()
+        if tenant:
+            return scope_within(reading.scope, unrendered)
+        return reading.scope + unrendered
+
     async def _tokenise(self, turn: _Turn, earlier: _Turn | None) -> Identity | None:
-        """Returns the identity by the model's own tokens, or by an earlier turn's if that fails, or None."""
-        exact, reading, request = self._loader.exact, turn.reading, turn.reading.request
-        if exact is None:
+        """Return the identity by the model's own tokens, or None if those cannot be had."""
+        rendered = self._loader.exact
+        if rendered is None:
             return None
+        reading = turn.reading
+        request = reading.request
+        earlier_tokenised = None
+        if earlier is not None:
+            earlier_tokenised = earlier.tokenised
         try:
             if isinstance(request, Raw):
-                tokenised = await exact.raw(turn.scope, request)
+                tokenised = await rendered.raw(turn.scope, request)
             else:
-                tokenised = await exact.chat(turn.scope, request, reading, earlier.tokenised if earlier else None)
-        except Exception as error:
+                tokenised = await rendered.chat(turn.scope, request, reading, earlier_tokenised)
+        except Exception as error:  # the backend may still be able to serve it
             self._note_failure(error)
-            identity = await sliced(self._lineage.continued(turn.scope, reading, self._loader.structural))
-        else:
-            turn.tokenised, prompt = tokenised, tokenised.prompt
-            identity = Identity(prompt, reading.message_hashes, media=request.media, user_starts=tokenised.user_starts)
-            if tokenised.is_sure and _is_whole(request) and turn.scope == reading.scope:
-                identity.exact, identity.pieces, identity.unscaled = True, tokenised.ids, prompt.tokens
-        if identity:  # after a failure too, since its cause may stay in the history for good
-            self._lineage.remember(turn.scope, reading, identity)
+            return None
+
+        turn.tokenised = tokenised
+        identity = Identity(
+            tokenised.prompt,
+            reading.message_hashes,
+            media=request.media,
+            user_starts=tokenised.user_starts,
+        )
+        all_was_rendered = tokenised.is_sure and turn.scope == reading.scope
+        if all_was_rendered and _is_all_visible(request):
+            identity.exact = True
+            identity.pieces = tokenised.ids
+            identity.unscaled = tokenised.prompt.tokens
         return identity
 
     async def _estimate(self, turn: _Turn, earlier: _Turn | None) -> Identity:
-        structural, reading, request = self._loader.structural, turn.reading, turn.reading.request
-        calibrates = _is_whole(request)
+        """Return the identity by the request's structure, with estimated counts."""
+        structural = self._loader.structural
+        reading = turn.reading
+        request = reading.request
         if isinstance(request, Raw):
             estimate = await sliced(structural.raw(turn.scope, request))
-            calibrates &= any(isinstance(part, str) for part in request.parts)
         else:
-            before = earlier.estimate if earlier else None
-            estimate = turn.estimate = await sliced(structural.chat(turn.scope, request, before, reading.kept or 0))
-        unscaled = estimate.row.ends[-1] if calibrates else 0
+            earlier_estimate = None
+            if earlier is not None:
+                earlier_estimate = earlier.estimate
+            kept_messages = reading.kept_messages or 0
+            steps = structural.chat(turn.scope, request, earlier_estimate, kept_messages)
+            estimate = await sliced(steps)
+            turn.estimate = estimate
+
         identity = Identity(
             estimate.prompt,
             reading.message_hashes,
             media=request.media,
             user_starts=estimate.user_starts,
-            unscaled=unscaled,
         )
-        if structural.counts and (isinstance(request, Chat) or request.verbatim):
-            _add_what_is_known(identity, request, estimate, structural.counts)
+        if _is_all_visible(request) and not _is_only_ids(request):
+            identity.unscaled = estimate.row.tokens
+        is_rearranged = isinstance(request, Raw) and not request.verbatim
+        if structural.counts is not None and not is_rearranged:
+            _add_known_tokens(identity, request, estimate, structural.counts)
         return identity
 
     def _note_failure(self, error: Exception) -> None:
         self.failures += 1
-        if self.failures.bit_count() == 1:  # ever more rarely
-            cause = str(error) if isinstance(error, RenderError) else type(error).__name__
-            log.warning("could not tokenise a request; estimated it", model=self._model, cause=cause, n=self.failures)
+        if not _is_worth_logging(self.failures):
+            return
+        cause = type(error).__name__  # its message may quote the prompt
+        if isinstance(error, RenderError):
+            cause = str(error)
+        log.warning(
+            "could not tokenise a request; estimated it",
+            model=self._model,
+            cause=cause,
+            n=self.failures,
+        )
+
+    def _note_disagreement(self, counted: int, reported: int) -> None:
+        self._disagreements += 1
+        if _is_worth_logging(self._disagreements):
+            log.warning(
+                "token counts disagree with the backend",
+                model=self._model,
+                counted=counted,
+                reported=reported,
+                n=self._disagreements,
+                hint="check that --tokenizer has the backend's own tokenizer and chat template",
+            )
 
 
-def _add_what_is_known(identity: Identity, request: Chat | Raw, estimate: Estimate, counts: Counts) -> None:
-    """Gives an estimate the tokens that are known of it, and says what is left to learn."""
-    prompt = identity.prompt
-    if isinstance(request, Raw) and all(isinstance(part, list) for part in request.parts):
+def _add_known_tokens(
+    identity: Identity,
+    request: Chat | Raw,
+    estimate: Estimate,
+    counts: Counts,
+) -> None:
+    """Add to an estimated identity the tokens that are known of it, and what is left to learn."""
+    if isinstance(request, Raw) and _is_only_ids(request):
         identity.pieces = [array("I", part) for part in request.parts if isinstance(part, list)]
         identity.exact = True
         return
-    identity.learns, identity.closed_loop = True, estimate.closed_loop
-    if estimate.counted and identity.unscaled:
-        identity.counted = prompt.ends[estimate.counted - 1]
-        identity.unscaled -= estimate.row.ends[estimate.counted - 1]
-    if request.media:  # a picture's tokens do not tell it from another
+
+    prompt = identity.prompt
+    identity.learns = True
+    identity.closed_loop = estimate.closed_loop
+    if estimate.counted_blocks and identity.unscaled:
+        last_counted_block = estimate.counted_blocks - 1
+        identity.counted = prompt.ends[last_counted_block]
+        identity.unscaled -= estimate.row.ends[last_counted_block]
+    if request.media:  # token ids do not tell one picture from another
         return
+
     ids = counts.token_ids(prompt, estimate.closed_loop)
-    identity.pieces = [ids] if ids else ()
-    identity.wants_ids = estimate.counted < len(prompt.ends) or len(ids) < prompt.tokens
+    if ids:
+        identity.pieces = [ids]
+    has_uncounted_blocks = estimate.counted_blocks < len(prompt.ends)
+    identity.wants_ids = has_uncounted_blocks or len(ids) < prompt.tokens
     if estimate.closed_loop is not None:
-        identity.earlier_ids = counts.token_ids(prompt, None)
+        identity.earlier_ids = counts.token_ids(prompt, closed_loop=None)
 
 
-def _is_whole(request: Chat | Raw) -> bool:
-    """Tells whether the backend will count just what Milepost sees."""
+def _is_all_visible(request: Chat | Raw) -> bool:
+    """Tell whether the backend will count just what Milepost sees, so the counts can compare."""
     if request.media:
         return False
-    return request.verbatim if isinstance(request, Raw) else not request.continues
+    if isinstance(request, Raw):
+        return request.verbatim
+    return not request.continues
+
+
+def _is_only_ids(request: Chat | Raw) -> bool:
+    """Tell whether a request is token ids alone, whose count needs no estimate."""
+    return isinstance(request, Raw) and all(isinstance(part, list) for part in request.parts)
 
 
 def _has_many_ids(prompt: object) -> bool:
+    """Tell whether a body's `prompt` is a long list, or a batch of one such list."""
     if isinstance(prompt, list) and len(prompt) == 1:
         prompt = prompt[0]
-    return isinstance(prompt, list) and len(prompt) > _INLINE_IDS
+    return isinstance(prompt, list) and len(prompt) > _MAX_INLINE_IDS
+
+
+def _is_worth_logging(occurrence: int) -> bool:
+    """Tell whether this is the 1st, 2nd, 4th, 8th... time, so that a warning grows ever rarer."""
+    return occurrence.bit_count() == 1

@@ -1,15 +1,21 @@
-"""Finds places in a rendered text that fall inside its pieces, and their positions in tokens.
+"""Find places that lie inside the pieces of a rendered text, and their positions in tokens.
 
-Most prompts need none of this. It is for templates whose headers are plain text, and for messages with unknown fields,
-which count in the keys from where the message starts. A template does not say where it wrote a message, so its words
-are looked for. A search can err on the early side, which costs a little of a match, and errs alike in each later turn.
+Most prompts need none of this. It serves two cases:
+
+- A template's headers are plain text, so no piece starts at them.
+- A message has unknown fields, which must change the keys from where that message starts.
+
+A template does not say where it wrote a message, so the message's words are looked for. The search
+can err on the early side. That costs a little of a match, and it errs alike in each later turn.
 """
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from xxhash import xxh32_digest
 
@@ -19,103 +25,177 @@ from milepost.dialects.request import UNKNOWN, Message, texts
 from milepost.prompts.pieces import Encoder
 from milepost_tokenizers.steps import Steps, sliced
 
-_WORDS = re.compile(r"\w(?:[\w ]{0,62}\w)?")  # no template escapes or trims these
-_FARTHEST = 1 << 18  # characters between one text and the next, where there may be tools or reasoning
-_CLOSING = 64  # characters between the end of a text and the next message's header
-_LONGEST_RECOUNTED = 8192  # characters; without seams, each offset would need all the text before it counted again
+_PLAIN_WORDS = re.compile(r"\w(?:[\w ]{0,62}\w)?")  # no template escapes or trims these
+_MAX_GAP_CHARACTERS = 1 << 18  # between one text and the next, which may hold tools or reasoning
+_MAX_CLOSING_CHARACTERS = 64  # between the end of a text and the next message's header
+# Without seams to cut at, each offset would need all the text before it tokenised again.
+_MAX_RECOUNTED_CHARACTERS = 8192
+
+
+@dataclass(slots=True)
+class _Leg:
+    """The texts whose tokens lead to one offset, from an anchor or from the leg before."""
+
+    anchor_position: int | None  # None if it goes on from the texts that the leg before passed
+    passed: list[str]  # texts whose tokens precede the later offsets too
+    rest: str  # from there to the offset; the next leg tokenises it again, with what follows
 
 
 @dataclass(slots=True)
 class Ruler:
-    """Measures a text in tokens, from *anchors*: places whose positions are known. The first is the text's start."""
+    """Measures a text in tokens, from *anchors*: places whose positions are known.
+
+    The first anchor is the start of the text.
+    """
 
     encoder: Encoder
     text: str
-    offsets: Sequence[int]  # of the anchors, in characters
-    positions: Sequence[int]  # of the anchors, in tokens
+    anchor_offsets: Sequence[int]  # in characters
+    anchor_positions: Sequence[int]  # in tokens
 
     async def measure(self, offsets: Sequence[int]) -> list[int]:
-        """Returns the position of each of the ascending offsets. It is exact if a token starts there, else close."""
+        """Return the positions of ascending offsets: exact where a token starts, and else close."""
         legs = await sliced(self._legs(offsets))
-        ids = await self.encoder.tokenise([text for _, passed, rest in legs for text in (*passed, rest)])
-        positions, position = [], 0
-        for anchor, passed, rest in legs:
-            position = (position if anchor is None else anchor) + sum(len(ids[text]) for text in passed)
-            positions.append(position + len(ids[rest]))
+        leg_texts = [text for leg in legs for text in (*leg.passed, leg.rest)]
+        ids = await self.encoder.tokenise(leg_texts)
+        positions = []
+        position = 0
+        for leg in legs:
+            if leg.anchor_position is not None:
+                position = leg.anchor_position
+            position += sum(len(ids[text]) for text in leg.passed)
+            positions.append(position + len(ids[leg.rest]))
         return positions
 
-    def _legs(self, offsets: Sequence[int]) -> Steps[list[tuple[int | None, list[str], str]]]:
-        """Returns the way to each offset, as three things.
-
-        They are its anchor's position, or None if it goes on from the leg before; the texts that it passes, whose
-        tokens precede the later offsets too; and the text that is left.
-        """
+    def _legs(self, offsets: Sequence[int]) -> Steps[list[_Leg]]:
+        """Return the way to each offset from the anchor before it, cut at the encoder's seams."""
         legs = []
-        for index, group in groupby(offsets, lambda offset: bisect_right(self.offsets, offset) - 1):
-            wanted, start = list(group), self.offsets[index]
-            anchor: int | None = self.positions[index]
-            lengths = map(len, self.encoder.segments(self.text[start : wanted[-1]])[:-1])
-            seams = list(accumulate(lengths, initial=start))[:0:-1]  # the nearest is last
-            for offset in wanted:
+        for anchor, group in groupby(offsets, self._anchor_before):
+            targets = list(group)
+            start = self.anchor_offsets[anchor]
+            anchor_position: int | None = self.anchor_positions[anchor]
+            seams = self._seams(start, targets[-1])
+            for target in targets:
                 cuts = [start]
-                while seams and seams[-1] <= offset:
-                    cuts.append(seams.pop())
-                if offset - cuts[-1] > _LONGEST_RECOUNTED:
-                    cuts.append(offset)
-                legs.append((anchor, [self.text[at:end] for at, end in pairwise(cuts)], self.text[cuts[-1] : offset]))
-                anchor, start = None, cuts[-1]
+                while seams and seams[0] <= target:
+                    cuts.append(seams.popleft())
+                if target - cuts[-1] > _MAX_RECOUNTED_CHARACTERS:
+                    cuts.append(target)
+                passed = [self.text[begin:end] for begin, end in pairwise(cuts)]
+                start = cuts[-1]
+                legs.append(_Leg(anchor_position, passed, rest=self.text[start:target]))
+                anchor_position = None
                 yield
         return legs
 
+    def _anchor_before(self, offset: int) -> int:
+        return bisect_right(self.anchor_offsets, offset) - 1
 
-async def with_unknown_fields(prompt: Prompt, chat: Chat, ruler: Ruler, *, headers: Sequence[int], skip: int) -> Prompt:
-    """Returns the prompt with another key for the block in which each message that has unknown fields starts.
+    def _seams(self, start: int, end: int) -> deque[int]:
+        """Return the offsets at which the encoder cuts this part of the text into segments."""
+        seams: deque[int] = deque()
+        offset = start
+        for segment in self.encoder.segments(self.text[start:end])[:-1]:
+            offset += len(segment)
+            seams.append(offset)
+        return seams
 
-    `headers` are the offsets at which the template opens a message, and `skip` is the length of a generation header.
+
+class _UnknownFields(NamedTuple):
+    """The unknown fields of one message."""
+
+    offset: int  # from which they count in the keys
+    digest: str
+
+
+async def with_unknown_fields(
+    prompt: Prompt,
+    chat: Chat,
+    ruler: Ruler,
+    *,
+    header_offsets: Sequence[int],
+    header_length: int,
+) -> Prompt:
+    """Return a prompt in which each message's unknown fields change the key of its first block.
+
+    `header_offsets` are where the template opens a message. `header_length` is the length of the
+    header with which it opens a reply at the end of a prompt.
     """
-    found = await sliced(_places(chat.messages, ruler.text, headers, skip))
-    positions = await ruler.measure([offset for offset, _ in found])
+    steps = _locate_unknown_fields(chat.messages, ruler.text, header_offsets, header_length)
+    located = await sliced(steps)
+    positions = await ruler.measure([fields.offset for fields in located])
     keys = bytearray(prompt.keys)
-    for position, (_, digest) in zip(positions, found, strict=True):
-        at = KEY_BYTES * min(bisect_right(prompt.ends, position), len(prompt.ends) - 1)
-        keys[at : at + KEY_BYTES] = xxh32_digest(keys[at : at + KEY_BYTES] + digest.encode())
+    for position, fields in zip(positions, located, strict=True):
+        block = min(bisect_right(prompt.ends, position), len(prompt.ends) - 1)
+        key = slice(block * KEY_BYTES, (block + 1) * KEY_BYTES)
+        keys[key] = xxh32_digest(keys[key] + fields.digest.encode())
     return replace(prompt, keys=bytes(keys))
 
 
-def _places(messages: Sequence[Message], text: str, headers: Sequence[int], skip: int) -> Steps[list[tuple[int, str]]]:
-    """Returns the offset and the digest of each message that has unknown fields.
+def _locate_unknown_fields(
+    messages: Sequence[Message],
+    text: str,
+    header_offsets: Sequence[int],
+    header_length: int,
+) -> Steps[list[_UnknownFields]]:
+    """Find where each message that has unknown fields starts in the rendered text.
 
-    An offset lies `skip` characters into the message, unless its words come sooner. So a reply's fields leave alone
-    the header with which the turn before it ended.
+    That is taken to be after its header, unless its words come sooner. So a reply's fields leave
+    alone the header with which the turn before it ended.
     """
-    places, cursor = [], 0
+    located = []
+    cursor = 0  # the messages so far end here or later
     for message in messages:
-        start, end = _span(message, text, cursor)
-        first = bisect_left(headers, cursor)
-        if start is None:
-            is_near = first < len(headers) and headers[first] - cursor < _CLOSING
-            start = end = min(headers[first] + skip, len(text)) if is_near else cursor
-        elif own := headers[first : bisect_right(headers, start)]:  # a reply's reasoning may have a header of its own
-            start = min(start, own[0 if message["role"] == "assistant" else -1] + skip)
+        next_header = bisect_left(header_offsets, cursor)
+        start, end = _find_words(message, text, cursor)
+        if start is None:  # it has no words, so take the next header if that comes straight away
+            start = cursor
+            has_header = next_header < len(header_offsets)
+            if has_header and header_offsets[next_header] - cursor < _MAX_CLOSING_CHARACTERS:
+                start = min(header_offsets[next_header] + header_length, len(text))
+            end = start
+        else:
+            headers_before_words = header_offsets[next_header : bisect_right(header_offsets, start)]
+            if headers_before_words:
+                start = min(start, _own_header(message, headers_before_words) + header_length)
         if UNKNOWN in message:
-            places.append((start, message[UNKNOWN]))
+            located.append(_UnknownFields(start, message[UNKNOWN]))
         cursor = end
         yield
-    return places
+    return located
 
 
-def _span(message: Message, text: str, cursor: int) -> tuple[int | None, int]:
-    """Returns where a message's words start, if they are there, and an offset that is not past their end."""
-    said = texts(message)
-    if message["role"] == "assistant":  # a template may drop the reasoning, and writes arguments in its own way
-        said = [part.rpartition("</think>")[2] for part in said]
-        said += [call["function"]["name"] for call in message.get("tool_calls", ())]
+def _own_header(message: Message, header_offsets: Sequence[int]) -> int:
+    """Return the header that opens a message, of those between the message before and its words."""
+    if message["role"] == "assistant":  # its reasoning may come first, under a header of its own
+        return header_offsets[0]
+    return header_offsets[-1]
+
+
+def _find_words(message: Message, text: str, cursor: int) -> tuple[int | None, int]:
+    """Return where a message's words start, if found, and an offset that is not past their end."""
     start = None
-    for part in map(str.strip, said):
-        words = _WORDS.search(part)
-        at = text.find(words[0], cursor, cursor + _FARTHEST) if words else -1
-        if words and at >= 0:
-            begins = max(at - words.start(), cursor)
-            start = begins if start is None else start
-            cursor = min(begins + len(part), len(text))
+    for part in _sure_texts(message):
+        words = _PLAIN_WORDS.search(part)
+        if words is None:
+            continue
+        found_at = text.find(words[0], cursor, cursor + _MAX_GAP_CHARACTERS)
+        if found_at < 0:
+            continue
+        part_start = max(found_at - words.start(), cursor)
+        if start is None:
+            start = part_start
+        cursor = min(part_start + len(part), len(text))
     return start, cursor
+
+
+def _sure_texts(message: Message) -> list[str]:
+    """Return the texts of a message that any template writes as they are.
+
+    A template may drop a reply's reasoning, and writes the arguments of its calls in its own way.
+    """
+    parts = texts(message)
+    if message["role"] == "assistant":
+        parts = [part.rpartition("</think>")[2] for part in parts]
+        parts += [call["function"]["name"] for call in message.get("tool_calls", ())]
+    return [part.strip() for part in parts]

@@ -1,43 +1,73 @@
-"""Checks the value of `--tokenizer`."""
+"""Check the value of `--tokenizer`, and suggest what a mistaken one may have meant."""
 
 import re
 from difflib import get_close_matches
 from pathlib import Path
 
-_FORMS = {
-    form.partition(":")[0]: form for form in ("auto", "engine", "estimate", "hf:NAME_OR_PATH", "tiktoken:NAME_OR_PATH")
+_FORMS_BY_KIND = {
+    "auto": "auto",
+    "engine": "engine",
+    "estimate": "estimate",
+    "hf": "hf:NAME_OR_PATH",
+    "tiktoken": "tiktoken:NAME_OR_PATH",
 }
-_ENCODINGS = ("o200k_base", "o200k_harmony", "cl100k_base", "p50k_base", "p50k_edit", "r50k_base", "gpt2")
+_TIKTOKEN_ENCODINGS = (
+    "o200k_base",
+    "o200k_harmony",
+    "cl100k_base",
+    "p50k_base",
+    "p50k_edit",
+    "r50k_base",
+    "gpt2",
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def check_tokenizer(spec: str) -> None:
-    """Raises ValueError for what can be seen to be wrong without loading anything."""
+    """Raise ValueError for a `--tokenizer` that can be seen to be wrong without loading it."""
     kind, colon, name = spec.partition(":")
-    if kind not in _FORMS:
-        near = get_close_matches(kind.lower(), _FORMS, n=1)
-        advice = f"did you mean {_FORMS[near[0]]}?" if near else f"choose from {', '.join(_FORMS.values())}"
-        raise ValueError(f"unknown tokenizer {spec!r}; {advice}")
-    takes_name = ":" in _FORMS[kind]
-    if (takes_name and not name) or (colon and not takes_name):
-        raise ValueError(f"tokenizer {spec!r} should be written {_FORMS[kind]}")
+    if kind not in _FORMS_BY_KIND:
+        raise ValueError(f"unknown tokenizer {spec!r}; {_advice_for_kind(kind)}")
+    form = _FORMS_BY_KIND[kind]
+    takes_name = ":" in form
+    lacks_name = takes_name and not name
+    has_stray_name = colon and not takes_name
+    if lacks_name or has_stray_name:
+        raise ValueError(f"tokenizer {spec!r} should be written {form}")
     if kind == "hf":
         _check_hf(name)
-    elif kind == "tiktoken" and name not in _ENCODINGS and not _path(name).is_file():
-        near = get_close_matches(name, _ENCODINGS, n=1) or [_ENCODINGS[0]]
-        raise ValueError(f"{name!r} is neither a tiktoken encoding nor a file; did you mean tiktoken:{near[0]}?")
+    elif kind == "tiktoken":
+        _check_tiktoken(name)
+
+
+def _advice_for_kind(kind: str) -> str:
+    similar = get_close_matches(kind.lower(), _FORMS_BY_KIND, n=1)
+    if similar:
+        return f"did you mean {_FORMS_BY_KIND[similar[0]]}?"
+    return f"choose from {', '.join(_FORMS_BY_KIND.values())}"
 
 
 def _check_hf(name: str) -> None:
-    path = _path(name)
+    path = _expanded(name)
     if path.is_dir() and not (path / "tokenizer.json").is_file():
         raise ValueError(f"the folder {name!r} holds no tokenizer.json")
-    if not path.exists() and (name.endswith(".json") or not _HUB_NAME.fullmatch(name)):
-        raise ValueError(f"{name!r} is neither an existing path nor a hub name such as Qwen/Qwen3-8B")
+    is_hub_name = _HUB_NAME.fullmatch(name) and not name.endswith(".json")
+    if not path.exists() and not is_hub_name:
+        problem = f"{name!r} is neither an existing path nor a hub name such as Qwen/Qwen3-8B"
+        raise ValueError(problem)
 
 
-def _path(name: str) -> Path:
+def _check_tiktoken(name: str) -> None:
+    if name in _TIKTOKEN_ENCODINGS or _expanded(name).is_file():
+        return
+    suggestions = get_close_matches(name, _TIKTOKEN_ENCODINGS, n=1) or _TIKTOKEN_ENCODINGS
+    problem = f"{name!r} is neither a tiktoken encoding nor a file"
+    raise ValueError(f"{problem}; did you mean tiktoken:{suggestions[0]}?")
+
+
+def _expanded(name: str) -> Path:
+    """Return a path with `~` expanded, or as it is if it names a user who does not exist."""
     try:
         return Path(name).expanduser()
-    except RuntimeError:  # no such user
+    except RuntimeError:
         return Path(name)
