@@ -76,23 +76,34 @@ async def test_estimated_user_starts_are_scaled_with_their_prompt(load):
     assert list(after.user_starts) == after.prompt.boundaries[0:3:2] == [2 * at for at in before.user_starts]
 
 
+async def test_a_turn_that_cannot_be_tokenised_keeps_the_user_starts_before_it(load):
+    identifier = await load("hf")
+    first, failed = [await identifier.identify(CHAT, talk(*["Hi", "Yes.", HALF_AN_EMOJI][:n])) for n in (1, 3)]
+    assert failed.user_starts == [first.prompt.system_end, failed.prompt.boundaries[-2]]
+
+
 @pytest.mark.parametrize("mode", ["estimate", "tiktoken", "hf"])
 @pytest.mark.parametrize("awkward", [HALF_AN_EMOJI, "<|endoftext|><|im_start|>", "\0"], ids=["half", "special", "nul"])
-async def test_turns_with_awkward_text_in_their_history_match_each_other(load, mode, awkward):
+async def test_awkward_text_in_the_history_orphans_nothing(load, mode, awkward):
     identifier, history = await load(mode), [prose("secret", 400), "Yes.", awkward, "No.", "Why?"]
     with capture_logs() as logs:
         one, two, three = [(await identifier.identify(CHAT, talk(*history[:count]))).prompt for count in (1, 3, 5)]
-    assert three.common(two) == two.tokens < three.tokens
-    is_untokenisable = (mode, awkward) == ("hf", HALF_AN_EMOJI)  # its keys are then an estimate's
-    assert two.common(one) == (0 if is_untokenisable else one.tokens)
+    assert (two.common(one), three.common(two)) == (one.tokens, two.tokens)
+    assert one.tokens < two.tokens < three.tokens
     assert "secret" not in repr(logs)
 
 
-async def test_a_raw_prompt_that_cannot_be_tokenised_is_estimated(load):
-    identifier, body = await load("hf"), {"prompt": prose("a", 400) + HALF_AN_EMOJI}
-    failed = await identifier.identify(COMPLETIONS, body)
-    estimated = await (await load("estimate")).identify(COMPLETIONS, body)
-    assert (failed.exact, failed.prompt.keys, identifier.failures) == (False, estimated.prompt.keys, 1)
+async def test_a_first_turn_that_fails_still_matches_its_system_prompt(load):
+    identifier = await load("hf")
+    other, failed = [await identifier.identify(CHAT, talk(text)) for text in ("Hello", HALF_AN_EMOJI)]
+    assert not failed.exact
+    assert failed.prompt.common(other.prompt) == other.prompt.system_end > 0
+
+
+async def test_a_raw_prompt_that_fails_still_matches_its_start(load):
+    identifier, text = await load("hf"), prose("a", 400)
+    one, two = [(await identifier.identify(COMPLETIONS, {"prompt": text + end})).prompt for end in ("", HALF_AN_EMOJI)]
+    assert (two.common(one), identifier.failures) == (one.tokens, 1)
 
 
 @pytest.mark.parametrize("template", ["{{ raise_exception(messages[-1].content) }}", None], ids=["raises", "none"])

@@ -177,7 +177,7 @@ async def test_a_wrong_count_leaves_later_requests_as_they_were(load, engine):
 
 
 @pytest.mark.parametrize("failure", [EngineUnavailable("down"), EngineRefused("500")])
-async def test_a_turn_after_an_outage_matches_the_turn_before_it(load, engine, failure):
+async def test_an_outage_orphans_nothing(load, engine, failure):
     identifier, history = await load("engine", engine), [prose("a", 400), "Yes.", "Go on.", "No.", "Why not?"]
     before = await identifier.identify(CHAT, talk(*history[:1]))
     engine.failure = failure
@@ -185,7 +185,7 @@ async def test_a_turn_after_an_outage_matches_the_turn_before_it(load, engine, f
     engine.failure = None
     after = await identifier.identify(CHAT, talk(*history))
     assert (during.exact, after.exact, identifier.failures) == (False, True, 1)
-    assert after.prompt.common(before.prompt) == before.prompt.tokens
+    assert during.prompt.common(before.prompt) == after.prompt.common(before.prompt) == before.prompt.tokens
 
 
 async def test_a_burst_keeps_within_the_engines_spare_threads(load, engine):

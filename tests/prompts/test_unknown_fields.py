@@ -7,7 +7,7 @@ from xxhash import xxh3_64_hexdigest
 
 from milepost.dialects import ROUTED
 from rig.tool_loops import Loop
-from tests.support.conversations import BODIES, CHAT, MESSAGES, RESPONSES
+from tests.support.conversations import BODIES, CHAT, MESSAGES, RESPONSES, prose, talk
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 OLLAMA_CALL = {"function": {"name": "f", "arguments": {"a": 1}}}
@@ -141,6 +141,19 @@ async def test_a_field_on_every_message_costs_a_tool_loop_nothing(load, with_tem
         assert after.common(before) == usual
         assert usual <= after.common(await turn(done, {"novel": 2}, novel=1)) < after.tokens - 190
     assert identifier.failures == 0
+
+
+async def test_a_turn_that_cannot_be_tokenised_matches_only_turns_with_the_same_unknown_fields(load):
+    identifier = await load("hf")
+
+    async def prompt(*texts, top=1, own=1):
+        body = talk(prose("a", 200), *texts, novel=top)
+        body["messages"][1]["novel"] = own
+        return (await identifier.identify(CHAT, body)).prompt
+
+    first, failing = await prompt(), ("Yes.", "a\ud83d")
+    shared = [(await prompt(*failing, **fields)).common(first) for fields in ({}, {"own": 2}, {"top": 2})]
+    assert shared == [first.tokens, first.system_end, 0]
 
 
 MARK = {"cache_control": {"type": "ephemeral"}}

@@ -7,8 +7,9 @@
    `traits` hashes the parts that most often explain a cache miss.
 2. If the model's template and tokenizer have loaded (`loading`), `renderer` writes the text that
    the engine will prefill, and `rendered` makes keys of its tokens.
-3. If they have not, or if they fail on this request, `structural` makes keys of the request's own
-   bytes. Token counts are then estimates, except as far as an engine has counted them (`counts`).
+3. If they have not, `structural` makes keys of the request's own bytes. Token counts are then
+   estimates, except as far as an engine has counted them (`counts`). If they fail on this one
+   request, `lineage` goes on from the conversation's last prompt.
 
 Either way, a prompt is a row of *pieces*, such as one message's text. Each piece is worked out once
 and cached (`pieces`). The prompt's first block stands for its scope.

@@ -12,6 +12,7 @@ from milepost.dialects.request import Json
 from milepost.prompts.bodies import Body
 from milepost.prompts.counts import Counts
 from milepost.prompts.identity import Identity
+from milepost.prompts.lineage import Lineage
 from milepost.prompts.loading import Loader
 from milepost.prompts.reading import Reading, read
 from milepost.prompts.rendered import Rendered, Tokenised
@@ -69,6 +70,7 @@ class Identifier:
         self._model = model
         self._executor = executor
         self._loader = Loader(spec, model, engine=engine, executor=executor)
+        self._lineage = Lineage()
         self._latest_traits: Traits | None = None  # the next request often has that system prompt
         self._disagreements = 0  # counts that should have been exact, and were not the backend's
         self.failures = 0  # requests that could not be tokenised, and were estimated
@@ -102,6 +104,8 @@ class Identifier:
             identity = await self._tokenise(turn, earlier)
             if identity is None:
                 identity = await self._estimate(turn, earlier)
+            else:  # after a failure too, since its cause may stay in the history for good
+                self._lineage.remember(turn.scope, turn.reading, identity)
         except RecursionError:
             raise Uninterpretable("the request is nested too deeply") from None
         identity.traits = turn.traits
@@ -178,7 +182,7 @@ class Identifier:
         return reading.scope + unrendered
 
     async def _tokenise(self, turn: _Turn, earlier: _Turn | None) -> Identity | None:
-        """Return the identity by the model's own tokens, or None if those cannot be had."""
+        """Return the identity by the model's own tokens, or else by an earlier turn's, or None."""
         rendered = self._loader.exact
         if rendered is None:
             return None
@@ -194,7 +198,8 @@ class Identifier:
                 tokenised = await rendered.chat(turn.scope, request, reading, earlier_tokenised)
         except Exception as error:  # the backend may still be able to serve it
             self._note_failure(error)
-            return None
+            structural = self._loader.structural
+            return await sliced(self._lineage.continued(turn.scope, reading, structural))
 
         turn.tokenised = tokenised
         identity = Identity(

@@ -97,6 +97,11 @@ class Row:
         keys = [xxh32_digest(part, seed=_NOT_TEXT_SEED) for part in scope.split(SCOPE_BREAK, 1)]
         return cls(bytearray().join(keys), array("I", [0] * len(keys)))
 
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Row":
+        """Return a row that goes on from a prompt."""
+        return cls(bytearray(prompt.keys), prompt.ends[:])
+
     @property
     def tokens(self) -> int:
         """Return how many tokens the row holds so far."""

@@ -235,15 +235,20 @@ def _extend_hashes(hashes: list[int], scope: bytes, messages: Sequence[Message])
 
 def _raw_hashes(scope: bytes, request: Raw) -> list[int]:
     """Return a hash of a raw prompt up to each mark. These stand in for the hashes of messages."""
-    data = memoryview(b"".join(map(_part_bytes, request.parts)))
+    data = memoryview(raw_bytes(request))
     digest = xxh3_64(scope + request.unknown.encode())
     hashes = []
     start = 0
-    for mark in _marks(len(data)):
+    for mark in raw_marks(len(data)):
         digest.update(data[start:mark])
         hashes.append(digest.intdigest())
         start = mark
     return hashes
+
+
+def raw_bytes(request: Raw) -> bytes:
+    """Return a raw prompt's text and token ids as one run of bytes."""
+    return b"".join(map(_part_bytes, request.parts))
 
 
 def _part_bytes(part: str | list[int]) -> bytes:
@@ -252,7 +257,7 @@ def _part_bytes(part: str | list[int]) -> bytes:
     return array("I", part).tobytes()
 
 
-def _marks(length: int) -> Iterator[int]:
+def raw_marks(length: int) -> Iterator[int]:
     """Yield byte offsets up to `length`, ever further apart, that stay put as a prompt grows."""
     mark = 0
     spacing = _FIRST_MARK_SPACING

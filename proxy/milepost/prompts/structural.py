@@ -137,6 +137,52 @@ class Structural:
             closed_loop=closed_loop,
         )
 
+    def extend(self, earlier: Prompt, chat: Chat, covered: int) -> Steps[tuple[Prompt, list[int]]]:
+        """Extend a prompt that holds a chat's first `covered` messages by an estimate of the rest.
+
+        Return the whole, and where the user's messages among the rest start.
+        """
+        added = chat.messages[covered:]
+        if not added:
+            return earlier, []
+        was_whole_request = earlier.tokens > earlier.system_end  # and not a system prompt alone
+        # A whole request ends with the header of its reply.
+        has_first_header = was_whole_request and added[0]["role"] == "assistant"
+        row = Row.of(earlier)
+        blocks_before = []
+        for index, message in enumerate(added):
+            blocks_before.append(len(row.ends))
+            parts = self._parts(message, chat.media)
+            if index == 0 and has_first_header:
+                del parts[0]
+            yield from self._add(row, parts)
+        _open_reply(row, chat, blocks_before)
+
+        starts = _message_starts(row.ends, chat, blocks_before)
+        first_turn_end = earlier.first_turn_end
+        if not was_whole_request:
+            _, first_turn_end = _first_turn(starts, added)
+        new_boundaries = starts
+        if has_first_header:
+            new_boundaries = starts[1:]
+        boundaries = [*earlier.boundaries, *filter(None, new_boundaries)]
+        last_message_end = max(boundaries, default=0)
+        prompt = Prompt(
+            bytes(row.keys),
+            row.ends,
+            earlier.system_end,
+            first_turn_end,
+            last_message_end,
+            boundaries,
+        )
+        return prompt, _user_starts(starts, added)
+
+    def extend_raw(self, earlier: Prompt, rest: bytes) -> Steps[Prompt]:
+        """Extend a raw prompt by an estimate of the bytes that follow it."""
+        row = Row.of(earlier)
+        yield from self._add(row, [rest])
+        return row.raw_prompt()
+
     def _counted_ends(self, keys: bytes) -> "array[int]":
         """Return the ends of as many of a prompt's first blocks as the engine has counted."""
         if self.counts is None:
@@ -155,15 +201,15 @@ class Structural:
 
     def _add_messages(self, row: Row, chat: Chat, blocks_before: list[int]) -> Steps[None]:
         """Add the messages that `blocks_before` does not list yet, and extend it to the reply."""
-        for original in chat.messages[len(blocks_before) :]:
+        for message in chat.messages[len(blocks_before) :]:
             blocks_before.append(len(row.ends))
-            message = original
-            if self._drops_attribution and original["role"] == "system":
-                message = _without_attribution(original)
-            yield from self._add(row, _message_parts(message, chat.media))
-        blocks_before.append(len(row.ends))
-        if not _continues_reply(chat):
-            row.add(_HEADERS["assistant"])  # in the next turn, the reply starts with the same one
+            yield from self._add(row, self._parts(message, chat.media))
+        _open_reply(row, chat, blocks_before)
+
+    def _parts(self, message: Message, media: bool) -> list[_Part]:
+        if self._drops_attribution and message["role"] == "system":
+            message = _without_attribution(message)
+        return _message_parts(message, media)
 
     def _add(self, row: Row, parts: Iterable[_Part]) -> Steps[None]:
         for part in parts:
@@ -191,6 +237,13 @@ class Structural:
             piece = Piece(keys, sizes, array("I"))
             self._pieces.put(cache_key, piece)
         return piece
+
+
+def _open_reply(row: Row, chat: Chat, blocks_before: list[int]) -> None:
+    """End a row with its reply's header, with which that reply also starts in the next turn."""
+    blocks_before.append(len(row.ends))
+    if not _continues_reply(chat):
+        row.add(_HEADERS["assistant"])
 
 
 def _continues_reply(chat: Chat) -> bool:
