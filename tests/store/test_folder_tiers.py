@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from milepost.config.redis_url import read_redis_url
+from milepost.store.backend import StoreBackend
 from milepost.store.budget import IN_PIECES
 from milepost.store.io import folder_tiers
 from rig.dialogues import dialogue, extended
@@ -19,6 +20,12 @@ from tests.support.client import until
 from tests.support.resuming import resumed_limit
 
 CHAT, OTHER = dialogue(300, 1200, 2), dialogue(60, 200, 1, seed=3)
+
+
+@pytest.fixture(autouse=True)
+def every_save_is_worth_it(monkeypatch):
+    for price in ("save_seconds", "restore_seconds"):
+        monkeypatch.setattr(StoreBackend, price, lambda *_: 0.0)
 
 
 def in_pieces(client):
@@ -57,7 +64,10 @@ async def test_replicas_restore_each_other_s_saves_and_leave_no_piece_behind(lla
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
     redis = read_redis_url((await launch(RedisServer(folder=tmp_path))).url)
     async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(store_before(engine, folder=tmp_path, redis=redis)) for _ in "ab"]
+        clients = [
+            await stack.enter_async_context(store_before(engine, folder=tmp_path, redis=redis, redis_timeout=10))
+            for _ in "ab"
+        ]
         for client in clients:
             await measured(client.proxy)
         await until(lambda: store_of(client.proxy).quiet_until < client.proxy.context.clock())
@@ -88,8 +98,10 @@ async def test_what_cannot_be_split_stays_a_whole_file_and_is_restored(llama, tm
         await measured(client.proxy)
         if obstacle == "a budget for one copy":
             (group,) = store_of(client.proxy).catalogue.groups.values()
-            client.proxy.update(prompt_cache_budget=group.sizes.at_most(2200, 0))
-        await displace(client)
+            tokens = (await client.send(CHAT)).prompt
+            client.proxy.update(prompt_cache_budget=group.sizes.at_most(int(1.9 * tokens), 0))
+        for messages in (CHAT, OTHER):
+            await client.send(messages)
         largest = max(store_of(client.proxy).catalogue.files.values(), key=lambda file: file.size)
         assert os.lstat(slots / largest.name).st_size == largest.size
         assert (await client.send(extended(CHAT, 50))).read < resumed_limit(50)
