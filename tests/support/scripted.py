@@ -198,9 +198,10 @@ def like_llama(backend, template=TEMPLATE, slots=1, preamble=""):
             {"tokens": [i for part in parts for i in (part.encode() if isinstance(part, str) else [part])]}
         )
 
+    props = {"total_slots": slots, "chat_template": template, "model_path": "mock.gguf", "model_ftype": "F16"}
     backend.routes |= {
         "/v1/models": replying({"data": [{"id": "mock", "owned_by": "llamacpp"}]}),
-        "/props": replying({"total_slots": slots, "chat_template": template, "model_path": "mock.gguf"}),
+        "/props": replying(props),
         "/slots/0": replying({"error": {"message": "no --slot-save-path"}}, 501),
         "/tokenize": tokenize,
         "/apply-template": apply_template,
