@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from milepost.core.file_sizes import UNMEASURED
 from milepost.store.jobs import MAX_UNSAVED_SECONDS, Job, may_save_all, next_save_bytes
-from milepost.store.recognition import UNMEASURED
 from tests.state.scenes import serve, turn
 from tests.store.test_store import GIB, HYBRID_9B, add, fleet
 
@@ -71,6 +71,12 @@ async def test_a_long_conversation_of_unknown_size_is_saved_and_probed_only_in_a
     for pause, is_time in (3, False), (MAX_UNSAVED_SECONDS + 1, True):
         assert saves(state, Job.IDLE, pause) == is_time
         assert may_save_all(state.ledger.store_view("slots", time.time() + pause)) == is_time
+
+
+def test_a_side_request_s_file_does_not_stand_for_the_size_of_an_unmeasured_model():
+    assert UNMEASURED.learn(614, [100, 610], 250_000_000, bound=2000) == UNMEASURED
+    learnt = UNMEASURED.learn(80_000, [14_000, 79_996], 2 * GIB, bound=82_000)
+    assert learnt.expected(80_000, ()) == pytest.approx(2 * GIB)
 
 
 async def test_memory_is_reserved_only_for_a_conversation_that_is_not_saved():

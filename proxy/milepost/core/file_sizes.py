@@ -9,6 +9,9 @@ USUAL_WINDOW = 1024
 WIDEST_WINDOW = 4096
 MARGIN, MARGIN_BYTES = 1.01, 1024  # for what the formula leaves out, such as the identity of images
 
+MIN_TELLING_TOKENS = 16_384  # in a file from which the bytes of a token can be told
+MAX_USUAL_TOKEN_BYTES = 32 * 1024
+
 
 @dataclass(frozen=True, slots=True)
 class FileSizes:
@@ -46,6 +49,9 @@ class FileSizes:
 
     def learn(self, tokens: int, checkpoints: Sequence[int], size: int, bound: int) -> "FileSizes":
         """Take in a real file, for which `bound` bytes had been reserved."""
+        is_mostly_states = tokens < MIN_TELLING_TOKENS and size > MAX_USUAL_TOKEN_BYTES * tokens
+        if self == UNMEASURED and checkpoints and is_mostly_states:
+            return self  # charged to its few tokens, they would make a long conversation look too large to save
         window = self.window
         if self.checkpoint_per_token:
             fitting = min(WINDOWS, key=lambda each: abs(math.log(self._formula(tokens, checkpoints, each) / size)))
@@ -58,3 +64,6 @@ class FileSizes:
         windows = sum(min(position, window) for position in (*checkpoints, tokens))
         fixed = self.base + self.checkpoint_base * len(checkpoints) + self.checkpoint_per_token * windows
         return max(fixed + self.full_attention_per_token * tokens, 1.0)
+
+
+UNMEASURED = FileSizes(base=0, per_token=1)  # a probe corrects it, or else the first real file that is long enough

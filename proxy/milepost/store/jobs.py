@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from milepost.core.entry import Entry
+from milepost.core.file_sizes import UNMEASURED
 from milepost.core.plan import Erase, Plan
 from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
-from milepost.store.recognition import UNMEASURED
 from milepost.store.view import SHORTEST_GAIN, StoreView
 
 MAX_UNSAVED_SHARE = 0.25  # of a conversation; a whole file at each such step adds up to five times its final size

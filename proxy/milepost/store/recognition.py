@@ -7,14 +7,13 @@ saves there. Whenever a probe then shows that another group has the same weights
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from milepost.core.file_sizes import FileSizes
+from milepost.core.file_sizes import UNMEASURED
 from milepost.core.prompt import Prompt
 from milepost.core.slot_files import Capabilities, CompatGroup, Weights, group_id
 from milepost.store.backend import StoreBackend
 from milepost.store.catalogue import Catalogue
 
 MAX_FINGERPRINTS = 32  # on record for a group
-UNMEASURED = FileSizes(base=0, per_token=1)  # the first real file corrects it
 
 
 def is_same_process(before: Capabilities, now: Capabilities) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
+from milepost.core.file_sizes import UNMEASURED
 from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.protocols import Outlook, SlotMirror
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile
@@ -13,7 +14,6 @@ from milepost.store.backend import StoreBackend
 from milepost.store.budget import IN_PIECES, fits_with_copies
 from milepost.store.catalogue import Catalogue
 from milepost.store.limits import StoreLimits
-from milepost.store.recognition import UNMEASURED
 
 if TYPE_CHECKING:
     from milepost.store.store import CheckpointStore
