@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-QUOTED_LENGTH = 200
+MAX_QUOTED_CHARACTERS = 200
 RETRY_AFTER = {"Retry-After": "2"}
 
 
 class ProxyError(Exception):
-    """An error with which Milepost itself answers a request. It is worded in the caller's dialect."""
+    """An error with which Milepost itself answers a request, worded in the caller's dialect."""
 
     def __init__(
         self,
@@ -25,7 +25,8 @@ class ProxyError(Exception):
         self.code = code
         self.headers = headers or {}
         self.close = close  # the connection is of no further use
-        self.backend_error = backend_error  # its own error object, for a stream whose status has already gone out
+        # The backend's own error object, for a stream whose status has already gone out.
+        self.backend_error = backend_error
 
 
 class Advice(NamedTuple):
@@ -36,9 +37,10 @@ class Advice(NamedTuple):
 
 
 def unavailable(code: str, message: str, *, close: bool = False) -> ProxyError:
+    """Return a 503 error that tells the client to try again shortly."""
     return ProxyError(503, code, message, RETRY_AFTER, close=close)
 
 
 def quoted(text: str) -> str:
-    """Make a client's own word safe to put in a message."""
-    return ascii(text[:QUOTED_LENGTH])
+    """Return a client's own word shortened and escaped, so that it is safe in a message."""
+    return ascii(text[:MAX_QUOTED_CHARACTERS])

@@ -4,11 +4,12 @@ Each token attends to all those before it, so an engine slows as it goes. At dep
 
     rate / (1 + n / D)
 
-tokens a second. D, the depth of half speed, is about 13,000 on a Mac and 100,000 on the fastest cards.
+tokens a second. D, the depth of half speed, is about 13,000 on a Mac and 100,000 on the fastest
+cards.
 
-D is learnt from the latest long prefills, by a fit that outliers do not move. Some timings always are outliers: the
-request queued inside the engine, or shared its batches. The rate then follows from the backend's mean rate, and the
-mean depth at which that was measured.
+D is learnt from the latest long prefills, by a fit that outliers do not move. Some timings always
+are outliers: the request queued inside the engine, or shared its batches. The rate then follows
+from the backend's mean rate, and the mean depth at which that was measured.
 """
 
 import math
@@ -19,11 +20,11 @@ from typing import NamedTuple
 
 DEFAULT_RATE = 1000.0  # tokens a second, until some backend has been measured
 DEFAULT_HALF_SPEED_DEPTH = 50_000
-HALF_SPEED_DEPTHS = (13_000, 18_000, 25_000, 35_000, 50_000, 70_000, 100_000)  # the values that D may take
+HALF_SPEED_DEPTHS = (13_000, 18_000, 25_000, 35_000, 50_000, 70_000, 100_000)  # the choices for D
 RATE_MEMORY = 0.9  # what a timing still weighs after the next
 
 MIN_FITTED_TOKENS = 512  # a shorter prefill shows the engine's overhead, and not its depth
-MAX_FITTED_WEIGHT = 8192  # tokens; longer prefills weigh more up to here, so that no single one decides
+MAX_FITTED_WEIGHT = 8192  # a prefill weighs its tokens up to here, so that no single one decides
 MIN_FITTED_TIMINGS = 5
 MAX_FITTED_TIMINGS = 32
 MIN_DEPTH_RANGE = 10_000  # timings that lie closer together cannot tell one D from another
@@ -51,13 +52,15 @@ DEFAULT_SPEED = PrefillSpeed()
 
 
 class TimedPrefill(NamedTuple):
+    """One prefill that a backend has timed."""
+
     tokens: int
     depth: float  # of its middle token
     seconds: float
 
 
 class PrefillDepths:
-    """This is what one backend's timings show about depth: where its mean rate was measured, and its D."""
+    """What one backend's timings show about depth: where its mean rate was measured, and its D."""
 
     def __init__(self) -> None:
         self._half_speed_depth = DEFAULT_HALF_SPEED_DEPTH
@@ -72,7 +75,8 @@ class PrefillDepths:
         self._mean_depth += (timed.depth - self._mean_depth) * timed.tokens / self._tokens
         if timed.tokens >= MIN_FITTED_TOKENS:
             self._latest.append(timed)
-            self._half_speed_depth = fitted_half_speed_depth(self._latest) or self._half_speed_depth
+            if fitted := fitted_half_speed_depth(self._latest):
+                self._half_speed_depth = fitted
 
     def speed(self, mean_rate: float) -> PrefillSpeed:
         """Return the curve on which the timed prefills would have had this mean rate."""
@@ -81,10 +85,12 @@ class PrefillDepths:
 
 
 def usual_speed(speeds: Sequence[PrefillSpeed]) -> PrefillSpeed:
-    """Return the speed to expect of a backend that has not been measured, given those of the others."""
+    """Return the speed to expect of a backend that has not been measured, given the others'."""
     if not speeds:
         return DEFAULT_SPEED
-    return PrefillSpeed(fmean([speed.rate for speed in speeds]), fmean([speed.half_speed_depth for speed in speeds]))
+    rate = fmean([speed.rate for speed in speeds])
+    half_speed_depth = fmean([speed.half_speed_depth for speed in speeds])
+    return PrefillSpeed(rate, half_speed_depth)
 
 
 def fitted_half_speed_depth(timings: Sequence[TimedPrefill]) -> int | None:
@@ -98,8 +104,12 @@ def fitted_half_speed_depth(timings: Sequence[TimedPrefill]) -> int | None:
 
 
 def _disagreement(timings: Sequence[TimedPrefill], half_speed_depth: int) -> float:
-    """Return how far the starting rates that the timings imply lie from their median, in ratios."""
-    log_rates = [math.log(timed.tokens * (1 + timed.depth / half_speed_depth) / timed.seconds) for timed in timings]
+    """Return how far the starting rates that the timings imply lie from their median, as ratios."""
+    log_rates = []
+    for timed in timings:
+        slowdown = 1 + timed.depth / half_speed_depth
+        log_rates.append(math.log(timed.tokens * slowdown / timed.seconds))
     middle = median(log_rates)
     weights = [min(timed.tokens, MAX_FITTED_WEIGHT) for timed in timings]
-    return sum(weight * abs(log_rate - middle) for weight, log_rate in zip(weights, log_rates, strict=True))
+    distances = [abs(log_rate - middle) for log_rate in log_rates]
+    return sum(weight * distance for weight, distance in zip(weights, distances, strict=True))

@@ -10,8 +10,10 @@ from xxhash import xxh3_64_intdigest
 from milepost.core.value import value
 
 KEY_BYTES = 4
-SHORT_KEYS = 512  # bytes
-ENDING_BLOCKS = 12  # by which a history is found again: more than the header and the end of an empty message
+MAX_XOR_BYTES = 512  # keys up to this long are compared as two integers, longer ones by bisection
+# A history is found again by this many of its last blocks. They are more than the header and the
+# end of an empty message, which any history may have.
+ENDING_BLOCKS = 12
 RAW_FIRST_TURN = 256  # tokens that stand for the first turn of a prompt without messages
 
 
@@ -26,40 +28,64 @@ class Prompt:
     keys: bytes  # KEY_BYTES for each block; the first block is the scope and may hold no tokens
     ends: "array[int]"  # the position at which each block ends
     system_end: int = 0  # where the system prompt and tools end
-    first_turn_end: int = 0  # where the first user turn ends; prompts that agree this far are one session
-    last_message_end: int = 0  # where the last message ends; the next turn starts with this much whatever the output
+    # Where the first user turn ends. Prompts that agree this far are one conversation.
+    first_turn_end: int = 0
+    # Where the last message ends. The next turn starts with this much, whatever the output.
+    last_message_end: int = 0
     boundaries: Sequence[int] = ()  # where messages start, ascending
     raw: bool = False  # plain text or token ids: the next prompt may continue inside the last block
-    tokens: int = field(init=False)
+    tokens: int = field(init=False)  # its length, which is read far too often to be a property
 
     def __post_init__(self) -> None:
-        self.tokens = self.ends[-1]  # type: ignore[misc]  # it is read far too often to be a property
+        self.tokens = self.ends[-1]  # type: ignore[misc]
+
+    @property
+    def history_end(self) -> int:
+        """Return where the prompt's last message ends, or its length if it has no messages."""
+        return self.last_message_end or self.tokens
 
     @property
     def chain(self) -> int:
-        """Name the session. The name is the same for all its turns and branches, while its first turn stays."""
+        """Return the name of the prompt's conversation, which is a hash of its first turn.
+
+        So all the turns and branches of a conversation have one name, while its first turn stays.
+        """
         blocks = bisect_left(self.ends, self.first_turn_end or RAW_FIRST_TURN) + 1
         return xxh3_64_intdigest(self.keys[: blocks * KEY_BYTES])
 
     def common(self, other: "Prompt") -> int:
         """Count how many of this prompt's tokens `other` starts with, to the block."""
         blocks = common_blocks(self.keys, other.keys)
-        if self.raw and 1 < blocks == len(self.ends) - 1 and other.tokens > self.tokens:
-            return self.tokens  # a partial last block cannot match its own extension
-        return self.ends[blocks - 1] if blocks else 0
+        if not blocks:
+            return 0
+        if self.raw and other.tokens > self.tokens:
+            # A partial last block cannot match its own extension, so it is taken to, if all the
+            # blocks before it do and they are more than the scope.
+            only_last_differs = blocks == len(self.ends) - 1
+            if only_last_differs and blocks > 1:
+                return self.tokens
+        return self.ends[blocks - 1]
 
     def drops_start_of(self, earlier: "Prompt") -> bool:
-        """Tell whether this prompt goes on from `earlier` with its oldest messages left out, as a full chat does."""
+        """Tell whether this prompt goes on from `earlier`, with its oldest messages left out.
+
+        A chat does that once it has filled the context. What the two prompts share at the start
+        is then followed by a later part of the earlier history, up to that history's end.
+        """
         if earlier.raw or earlier.last_message_end <= earlier.system_end:
             return False
-        shared = common_blocks(self.keys, earlier.keys) * KEY_BYTES
-        history = earlier.keys[: (bisect_left(earlier.ends, earlier.last_message_end) + 1) * KEY_BYTES]
+        shared_bytes = common_blocks(self.keys, earlier.keys) * KEY_BYTES
+        history_blocks = bisect_left(earlier.ends, earlier.last_message_end) + 1
+        history = earlier.keys[: history_blocks * KEY_BYTES]
         ending = history[-ENDING_BLOCKS * KEY_BYTES :]
-        found = self.keys.find(ending, shared)
-        return found >= 0 and history[shared:].endswith(self.keys[shared : found + len(ending)])
+        ending_offset = self.keys.find(ending, shared_bytes)
+        if ending_offset < 0:
+            return False
+        carried_over = self.keys[shared_bytes : ending_offset + len(ending)]
+        return history[shared_bytes:].endswith(carried_over)
 
     def cut(self, position: int) -> "Prompt":
-        """Give the blocks that cover the first `position` tokens, the last of them shortened to fit."""
+        """Return the prompt's first `position` tokens. The last block is shortened to fit."""
         if position >= self.tokens:
             return self
         blocks = bisect_left(self.ends, position) + 1
@@ -76,15 +102,22 @@ class Prompt:
 
 
 def common_blocks(left: bytes, right: bytes) -> int:
-    """Count the keys that two prompts start with."""
+    """Count the blocks that two prompts start with, given their keys.
+
+    Every decision calls this many times, so it never loops over single keys.
+    """
     if len(left) > len(right):
         left, right = right, left
     if right.startswith(left):
         return len(left) // KEY_BYTES
-    if len(left) <= SHORT_KEYS:  # the first byte that differs is the highest that is set
-        differing = int.from_bytes(left) ^ int.from_bytes(right[: len(left)])
-        return (len(left) - (differing.bit_length() + 7) // 8) // KEY_BYTES
-    low, high = 0, len(left) // KEY_BYTES
+    if len(left) <= MAX_XOR_BYTES:
+        # The first byte that differs is the highest that is set in the difference.
+        difference = int.from_bytes(left) ^ int.from_bytes(right[: len(left)])
+        bytes_from_there = (difference.bit_length() + 7) // 8
+        return (len(left) - bytes_from_there) // KEY_BYTES
+    # The first `low` blocks match, and the first `high` do not.
+    low = 0
+    high = len(left) // KEY_BYTES
     while high - low > 1:
         middle = (low + high) // 2
         start = low * KEY_BYTES
