@@ -7,9 +7,10 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from milepost.engines.kv_events.blocks import SPAN, block_origin
 from milepost.engines.kv_events.decode import BadEvents, Cleared, Removed, Stored, decode
 from milepost.engines.kv_events.feed import EventLog
-from milepost.engines.kv_events.index import SPAN, BlockIndex, block_origin
+from milepost.engines.kv_events.index import BlockIndex
 from milepost_tokenizers.steps import finish
 
 # Encoded by the event classes in each release's own wheel.
@@ -112,7 +113,7 @@ def test_after_a_gap_nothing_is_vouched_for_until_the_engine_clears_its_cache():
 
 
 def test_the_index_is_bounded(monkeypatch):
-    monkeypatch.setattr("milepost.engines.kv_events.index.MOST_BLOCKS", 3)
+    monkeypatch.setattr("milepost.engines.kv_events.index.MAX_BLOCKS", 3)
     log = EventLog()
     finish(log.add(0, batch(["BlockStored", [1, 2, 3, 4], None, [0, 1, 2, 3] * 2, 2, None])))
     assert (log.complete, log.index.tiers) == (False, {})

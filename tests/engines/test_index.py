@@ -6,8 +6,9 @@ from array import array
 
 import pytest
 
+from milepost.engines.kv_events.blocks import PLAIN_ORIGIN, SPAN
 from milepost.engines.kv_events.decode import Removed, Stored
-from milepost.engines.kv_events.index import PLAIN_ORIGIN, SPAN, BlockIndex
+from milepost.engines.kv_events.index import BlockIndex
 from milepost_tokenizers.steps import finish
 
 TOKENS = array("I", range(10 * SPAN + 1))

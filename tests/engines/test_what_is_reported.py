@@ -40,7 +40,7 @@ async def test_a_publisher_is_an_ability_only_while_it_listens(monkeypatch):
         abilities, doctor = await said(rig)
         assert ("kv_events" in abilities, "KV events" in doctor) == (True, False)
 
-        monkeypatch.setattr(paged, "CONNECT_SECONDS", 0.1)
+        monkeypatch.setattr(paged, "PUBLISHER_TIMEOUT", 0.1)
         await engine.publisher.__aexit__()
         engine.publisher.muted = True
         await until(lambda: not followed.follows_events)

@@ -1,8 +1,10 @@
 """One module or folder for each kind of server, which owns all that is particular to it.
 
-An `Engine` detects its server, builds its mirror, reads and adds its request fields, lists its routes and gives its
-advice; `base` says how. To add one, write a subclass and list it in `ENGINES`. The other modules here are parts that
-several engines use: the HTTP client, the common kinds of mirror, and the index of KV events.
+An `Engine` detects its server, builds its mirror, reads and adds its request fields, lists its
+routes and gives its advice; `base` says how. To add one, write a subclass and list it in `ENGINES`.
+
+The other modules here are parts that several engines use: the HTTP client, the common kinds of
+mirror, and the index of KV events.
 """
 
 from milepost.engines.base import Engine

@@ -1,4 +1,4 @@
-"""Put an estimated prompt's positions into the engine's own tokens, once the engine has counted it."""
+"""Put an estimated prompt's positions into the engine's own tokens, once it has counted them."""
 
 from array import array
 from bisect import bisect_left
@@ -11,33 +11,73 @@ from milepost.core.prompt import Prompt, common_blocks
 from milepost.core.request import RoutingRequest, Usage
 
 
-def aligned(request: RoutingRequest, usage: Usage, source: Entry | None) -> tuple[RoutingRequest, Usage]:
-    """Stretch a request that was prefilled whole, and its usage, to the length that the engine counted.
+def aligned(
+    request: RoutingRequest,
+    usage: Usage,
+    source: Entry | None,
+) -> tuple[RoutingRequest, Usage]:
+    """Return a request that was prefilled whole, and its usage, stretched to the engine's count.
 
-    Blocks shared with `source` keep its positions, so that checkpoints stay on their message boundaries.
+    Blocks shared with `source` keep its positions, so that checkpoints stay on their message
+    boundaries.
     """
-    old, counted = request.prompt, usage.counted or usage.reached
-    ends = array("I")
-    if source is not None:
-        ends = source.prompt.ends[: min(common_blocks(old.keys, source.prompt.keys), len(old.ends) - 1)]
-    if ends and (ends[-1] >= counted or old.ends[len(ends) - 1] == old.tokens):
-        ends = array("I")
-    was, now = (old.ends[len(ends) - 1], ends[-1]) if ends else (0, 0)
-    stretch = (counted - now) / (old.tokens - was)
-    ends.extend([now + round((end - was) * stretch) for end in old.ends[len(ends) :]])
+    old = request.prompt
+    counted = usage.counted or usage.reached
+    ends = _stretched_ends(old, counted, _inherited_ends(old, counted, source))
 
     move = partial(moved, old.ends, ends)
-    system_end, first_turn_end, last_message_end = move((old.system_end, old.first_turn_end, old.last_message_end))
-    prompt = Prompt(old.keys, ends, system_end, first_turn_end, last_message_end, move(old.boundaries), old.raw)
+    landmarks = (old.system_end, old.first_turn_end, old.last_message_end)
+    system_end, first_turn_end, last_message_end = move(landmarks)
+    boundaries = move(old.boundaries)
+    new = Prompt(old.keys, ends, system_end, first_turn_end, last_message_end, boundaries, old.raw)
+    request = replace(request, prompt=new, user_starts=move(request.user_starts), exact=False)
+
     scale = counted / old.tokens
-    cached = usage.cached and round(usage.cached * scale)
-    return (
-        replace(request, prompt=prompt, user_starts=move(request.user_starts), exact=False),
-        replace(usage, reached=counted, output=round(usage.output * scale), cached=cached),
-    )
+    cached = usage.cached
+    if cached:
+        cached = round(cached * scale)
+    usage = replace(usage, reached=counted, output=round(usage.output * scale), cached=cached)
+    return request, usage
 
 
 def moved(old_ends: Sequence[int], new_ends: Sequence[int], positions: Iterable[int]) -> list[int]:
-    """Give the new end of the block that each position lay in."""
-    last = len(new_ends) - 1
-    return [at and new_ends[bisect_left(old_ends, at, 0, last)] for at in positions]
+    """Return the new end of the block that each position lay in. Position 0 stays where it is."""
+    last_block = len(new_ends) - 1
+    new_positions = []
+    for position in positions:
+        if position:
+            new_positions.append(new_ends[bisect_left(old_ends, position, 0, last_block)])
+        else:
+            new_positions.append(0)
+    return new_positions
+
+
+def _inherited_ends(prompt: Prompt, counted: int, source: Entry | None) -> "array[int]":
+    """Return where `source` ends the blocks that it shares with a prompt, short of the last.
+
+    Nothing is inherited if that would leave no tokens to stretch, or no room to stretch them into.
+    """
+    if source is None:
+        return array("I")
+    blocks = min(common_blocks(prompt.keys, source.prompt.keys), len(prompt.ends) - 1)
+    ends = source.prompt.ends[:blocks]
+    if not ends:
+        return ends
+    leaves_room = ends[-1] < counted
+    leaves_tokens = prompt.ends[len(ends) - 1] != prompt.tokens
+    if leaves_room and leaves_tokens:
+        return ends
+    return array("I")
+
+
+def _stretched_ends(prompt: Prompt, counted: int, inherited: "array[int]") -> "array[int]":
+    """Return the inherited ends, then the prompt's others stretched evenly to end at `counted`."""
+    old_start = 0
+    new_start = 0
+    if inherited:
+        old_start = prompt.ends[len(inherited) - 1]
+        new_start = inherited[-1]
+    stretch = (counted - new_start) / (prompt.tokens - old_start)
+    others = prompt.ends[len(inherited) :]
+    stretched = [new_start + round((end - old_start) * stretch) for end in others]
+    return inherited + array("I", stretched)

@@ -1,4 +1,7 @@
-"""A clock that stands still while the event loop is behind, so that Milepost's own lag is never blamed on a backend."""
+"""A clock that stands still while the event loop is behind.
+
+Timeouts run on it, so that Milepost's own lag is never blamed on a backend.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,10 +11,11 @@ TICK = 0.025  # seconds
 
 
 class LoopClock:
-    """Counts the seconds in which the loop was free to hear an answer.
+    """A clock of the seconds in which the event loop was free to hear an answer.
 
-    It gains at most one tick in each turn of the loop, and every turn reads the sockets. So a timeout on it runs out
-    only after many chances to hear from the backend, however long each turn takes.
+    It gains at most one tick in each turn of the loop, and every turn reads the sockets. So a
+    timeout on it runs out only after many chances to hear from the backend, however long each
+    turn takes.
     """
 
     def __init__(self) -> None:
@@ -20,6 +24,7 @@ class LoopClock:
         self._timer = self._loop.call_later(TICK, self._tick)
 
     def stop(self) -> None:
+        """Stop the clock for good, so that it leaves no timer on the loop."""
         self._timer.cancel()
 
     @asynccontextmanager
@@ -30,10 +35,10 @@ class LoopClock:
 
         def expire() -> None:
             nonlocal timer
-            if self.now < deadline:
+            if self.now < deadline:  # the loop was behind, so wait for the rest
                 timer = self._loop.call_later(max(deadline - self.now, TICK), expire)
             else:
-                limit.reschedule(0)
+                limit.reschedule(0)  # a time in the past, so it expires at once
 
         async with asyncio.timeout(None) as limit:
             timer = self._loop.call_later(seconds, expire)

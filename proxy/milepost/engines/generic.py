@@ -1,4 +1,4 @@
-"""Any other server with OpenAI's API. It tells nothing about its cache, so the settings say what kind it is."""
+"""Any other server with OpenAI's API. It tells nothing about its cache, so the settings do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,15 +24,23 @@ class GenericOptions(StrataOptions):
     cache: str = setting(
         "paged",
         choice(("paged", "entries", "chain")),
-        "How the cache works. `paged`: shared blocks. `entries`: whole conversations. `chain`: one conversation, "
-        "with Strata's `prompt-cache`, `prompt-cache-every`, `prompt-cache-policy` and `prompt-cache-tail`.",
+        "How the cache works. `paged`: shared blocks. `entries`: whole conversations. "
+        "`chain`: one conversation, with Strata's `prompt-cache`, `prompt-cache-every`, "
+        "`prompt-cache-policy` and `prompt-cache-tail`.",
     )
     block_size: int = setting(16, integer(1), "Tokens in a block of a `paged` cache.")
     cache_tokens: int | None = setting(None, integer(1), "Its capacity in tokens.", unset="unknown")
-    prompt_cache_entries: int = setting(1, integer(), "Conversations in a cache of `entries`.", raised_to=1)
+    prompt_cache_entries: int = setting(
+        1,
+        integer(),
+        "Conversations in a cache of `entries`.",
+        raised_to=1,
+    )
 
 
 class Generic(Engine):
+    """A server that no other engine has recognised."""
+
     name = "openai"
     options_type = GenericOptions
     options: GenericOptions
@@ -43,16 +51,26 @@ class Generic(Engine):
     )
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo:
+        """Return what the settings say, and note whether it is llama.cpp with its routes hidden."""
         is_llama = owned_by(cards, "llamacpp")
-        self.routes = LLAMA_ROUTES if is_llama else Generic.routes
-        n_slots = self.settings.slots or (None if self.options.cache == "paged" else 1)
-        return BackendInfo(cards, n_slots, hides_settings=is_llama and self.settings.engine != self.name)
+        if is_llama:
+            self.routes = LLAMA_ROUTES
+        else:
+            self.routes = Generic.routes
+        n_slots = self.settings.slots or None
+        if n_slots is None and self.options.cache != "paged":
+            n_slots = 1
+        is_set_to_generic = self.settings.engine == self.name
+        return BackendInfo(cards, n_slots, hides_settings=is_llama and not is_set_to_generic)
 
     async def may_take(self, name: str, path: str) -> bool:
-        return True  # it may have aliases, as llama-swap does
+        """Return True, since the server may have unlisted aliases, as llama-swap does."""
+        return True
 
     def mirror(self, max_entries: int) -> Mirror:
-        options, memory_type = self.options, MemoryTypeEstimator.of(self.settings)
+        """Return an empty mirror of the kind that the `cache` option names."""
+        options = self.options
+        memory_type = MemoryTypeEstimator.of(self.settings)
         if options.cache == "chain":
             return StrataMirror(options.retention, options.prompt_cache_tail)
         if options.cache == "entries":

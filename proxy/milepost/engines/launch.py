@@ -30,7 +30,10 @@ class Flag:
 
 
 class Command:
-    """A user's command line and environment. `words[:start]` name the program, and whatever wraps it."""
+    """A user's command line and environment.
+
+    `words[:start]` name the program and whatever wraps it. The rest are the engine's arguments.
+    """
 
     def __init__(self, words: Sequence[str], start: int, environ: Mapping[str, str]) -> None:
         self.program = list(words[:start])
@@ -40,34 +43,42 @@ class Command:
 
     @property
     def words(self) -> list[str]:
+        """Return the whole command line as it stands now."""
         return [*self.program, *self.arguments]
 
     def values(self, flag: Flag) -> list[str]:
         """List every value that a flag is given, in the order in which the engine reads them."""
-        inherited = [self.environ[flag.variable]] if flag.variable in self.environ else []
-        return inherited + self._split(flag)[0]
+        values, _ = self._split(flag)
+        if flag.variable in self.environ:
+            return [self.environ[flag.variable], *values]
+        return values
 
     def value(self, flag: Flag) -> str | None:
+        """Return the value of a flag that takes effect, which is its last, or None."""
         return next(reversed(self.values(flag)), None)
 
     def take(self, flag: Flag) -> list[str]:
         """Remove a flag and its variable, and return their values."""
         values = self.values(flag)
-        self.arguments = self._split(flag)[1]
+        _, self.arguments = self._split(flag)
         self.environ.pop(flag.variable, None)
         return values
 
     def add(self, *words: str) -> None:
+        """Append arguments, and note them to be shown to the user."""
         self.arguments += words
         self.added.append(" ".join(words))
 
     def add_variable(self, name: str, value: str) -> None:
+        """Set an environment variable, and note it to be shown to the user."""
         self.environ[name] = value
         self.added.append(f"{name}={value}")
 
     def _split(self, flag: Flag) -> tuple[list[str], list[str]]:
         """Sort the arguments into a flag's values and all the other words."""
-        values, others, left = [], [], list(self.arguments)
+        values = []
+        others = []
+        left = list(self.arguments)
         while left:
             word = left.pop(0)
             name, equals, attached = word.partition("=")
@@ -91,13 +102,13 @@ class Command:
 
 
 class PrivateFolder:
-    """A temporary folder that only this user can enter, for one start of an engine. It is made when first needed."""
+    """A temporary folder that only this user can enter, for one start of an engine."""
 
     def __init__(self) -> None:
         self.made: Path | None = None
 
     def file(self, name: str) -> Path:
-        """Return a path in the folder. Raises OSError."""
+        """Return a path in the folder, which is made when it is first needed. Raises OSError."""
         if self.made is None:
             parent = tempfile.gettempdir()
             if len(parent.encode()) > MAX_FOLDER_NAME:
@@ -106,12 +117,16 @@ class PrivateFolder:
         return self.made / name
 
     def remove(self) -> None:
+        """Delete the folder and all that is in it, if it was ever made."""
         if self.made:
             shutil.rmtree(self.made, ignore_errors=True)
 
 
 class Keying(Enum):
-    """How an engine gets its private key, where Milepost's clients need none and so the engine's own would matter."""
+    """How an engine is given its private key, if Milepost's clients need no key.
+
+    The private key must then not hide a key of the engine's own, which was meant to keep them out.
+    """
 
     CAUTIOUS = auto()  # in no way that could hide a key of its own
     NONE = auto()  # not at all, to see whether it wants one
@@ -130,28 +145,34 @@ class Additions:
     saves: bool  # the store is on
     guarded: bool  # Milepost's clients need a key
     has_tenants: bool
-    owns_memory: bool = False  # `slot_folder` is in RAM, and takes the place of the engine's own prompt cache
+    owns_memory: bool = False  # `slot_folder` is in RAM, in place of the engine's own prompt cache
 
 
 HOST = Flag(("--host",))
 PORT = Flag(("--port",))
 MODEL = Flag(("--model",))
-OFF = (None, "", "false", "0")
+OFF = (None, "", "false", "0")  # the values of a flag that is not in force
 
 
 class Launcher:
-    """What `milepost run` needs to know of one engine's command line. It changes `command` as it goes.
+    """What `milepost run` needs to know of one engine's command line.
 
-    The methods may block on the files that the command names.
+    The methods change `command` as they go, and may block on the files that it names.
     """
 
     program: ClassVar[re.Pattern[str]]  # matches the program's file name, or its module's
-    compiled: ClassVar[bool] = False  # so a script of that name is a wrapper, and its process has that name
-    public: ClassVar[Mapping[str, Flag]] = {"host": HOST, "port": PORT}  # by the key of Milepost's setting
-    refused: ClassVar[Sequence[Flag]] = ()  # with these, clients or Milepost would look in the wrong place
-    reported: ClassVar[Mapping[str, Flag]] = {}  # by the key of the engine's option
-    key_variable: ClassVar[str] = ""  # gives the engine a key without showing it to other users of the machine
-    guarded_paths: ClassVar[Sequence[str]] = ("/v1/models",)  # one of them refuses a GET that lacks the key
+    # The program is a binary. So a script of that name is a wrapper, and its process has that name.
+    compiled: ClassVar[bool] = False
+    # The flags that say how clients reach the engine, by the key of Milepost's setting for each.
+    public: ClassVar[Mapping[str, Flag]] = {"host": HOST, "port": PORT}
+    # The flags with which clients or Milepost would look in the wrong place.
+    refused: ClassVar[Sequence[Flag]] = ()
+    # The flags that the mirror must know, by the key of the engine's option for each.
+    reported: ClassVar[Mapping[str, Flag]] = {}
+    # The variable that gives the engine a key without showing it to other users of the machine.
+    key_variable: ClassVar[str] = ""
+    # One of these paths refuses a GET that lacks the key.
+    guarded_paths: ClassVar[Sequence[str]] = ("/v1/models",)
     early_path: ClassVar[str] = ""  # refuses a POST that lacks the key, even while the model loads
     inner_ports: ClassVar[bool] = False  # its workers listen on ports that are not the server's
     saves_slots: ClassVar[bool] = False
@@ -159,12 +180,15 @@ class Launcher:
 
     def __init__(self, command: Command) -> None:
         self.command = command
-        self.keys: list[str] = []  # the values, of flags or variables, with which `prepare` gave the private key
+        # The values, of flags or variables, with which `prepare` gave the private key.
+        self.keys: list[str] = []
 
     @classmethod
     def of_process(cls, words: Sequence[str], environ: Mapping[str, str]) -> Self | None:
-        """Return a launcher for a running process's real command, or None if that process is not this engine."""
-        names = words[:1] if cls.compiled else words
+        """Return a launcher for a running process's command, or None if it is not this engine."""
+        names = words  # an interpreter's words may come before the program's
+        if cls.compiled:
+            names = words[:1]
         for start, word in enumerate(names, 1):
             if cls.program.fullmatch(Path(word).name):
                 return cls(Command(words, start, environ))
@@ -182,10 +206,12 @@ class Launcher:
         """Remove the flags that say how clients reach the engine, and return them as Milepost's."""
         for flag in self.refused:
             if self._value(flag) not in OFF:
-                raise ConfigError(f"`milepost run` cannot keep the engine's {flag.names[-1]}; leave it out")
+                name = flag.names[-1]
+                raise ConfigError(f"`milepost run` cannot keep the engine's {name}; leave it out")
         keys = set(self._take_keys())
         if len(keys) > 1:
-            raise ConfigError("the engine has several API keys; give each to Milepost instead, as --tenant NAME=KEY")
+            fix = "give each to Milepost instead, as --tenant NAME=KEY"
+            raise ConfigError(f"the engine has several API keys; {fix}")
         taken: dict[str, object] = {}
         if keys:
             taken["api-key"] = keys.pop()
@@ -200,19 +226,21 @@ class Launcher:
         return self._value(MODEL) or ""
 
     def port(self) -> str | None:
+        """Return the port that the command names, or None."""
         return self._value(self.public["port"])
 
     def prepare(self, additions: Additions) -> None:
-        """Add the engine's private address and key, and the flags that help Milepost unless the user has set them.
+        """Add the engine's private address and key. Raises OSError.
 
-        Raises OSError.
+        A subclass also adds the flags that help Milepost, unless the user has set them.
         """
         self.command.add("--host", LOOPBACK, "--port", str(additions.port))
-        if self.key_variable and (additions.guarded or additions.keying is not Keying.NONE):
+        wants_key = additions.guarded or additions.keying is not Keying.NONE
+        if self.key_variable and wants_key:
             self._give_key(additions)
 
     def options(self, options_type: Any) -> dict[str, Any]:
-        """Return the engine's options as its flags set them. A bad value is left for the engine to complain of."""
+        """Return the options that the engine's flags set. It reports any bad value itself."""
         found = {}
         for option in options_of(options_type):
             if option.key in self.reported:
@@ -221,19 +249,22 @@ class Launcher:
         return found
 
     def can_lend_memory(self) -> bool:
-        """Tell whether Milepost may turn the engine's prompt cache off, and use that memory for slot files."""
+        """Tell whether Milepost may use the memory of the engine's prompt cache for slot files."""
         return False
 
     def rules_out_other_keys(self, running: Self) -> bool:
-        """Tell whether the process that this command has started was surely given no key but the private one."""
+        """Tell whether this command's `running` process surely has no key but the private one."""
         return False
 
     def leaves_children_open(self, running: Self) -> bool:
-        """Tell whether that process starts servers of its own, which the private key does not reach."""
+        """Tell whether the `running` process starts servers that the private key does not reach."""
         return False
 
     def overridden_flag(self, running: Self | None) -> str | None:
-        """Name a flag that a script has set, and with which Milepost cannot work. `running` is None if it is unseen."""
+        """Name a flag that a script has added, and with which Milepost cannot work.
+
+        `running` is the engine's real process, or None if that cannot be seen.
+        """
         if running is None:
             return None
         flags = [*self.refused]
@@ -245,7 +276,7 @@ class Launcher:
         return None
 
     def _value(self, flag: Flag) -> str | None:
-        """Look for a flag wherever the engine does."""
+        """Return a flag's value, from wherever the engine looks for it."""
         return self.command.value(flag)
 
     def _reported_value(self, key: str) -> str | None:
@@ -254,7 +285,7 @@ class Launcher:
         return self._value(self.reported[key])
 
     def _take_keys(self) -> list[str]:
-        """Remove the flags that give clients' keys, and return every key that the engine would have accepted."""
+        """Remove the flags that give clients' keys, and return every key that they allowed."""
         return []
 
     def _give_key(self, additions: Additions) -> None:
@@ -262,6 +293,7 @@ class Launcher:
         self.keys.append(additions.key)
 
     def _is_script(self, word: str) -> bool:
+        """Tell whether a program is a text file, by the lack of a NUL in its first bytes."""
         path = shutil.which(word, path=self.command.environ.get("PATH")) or word
         with suppress(OSError):
             if Path(path).is_file():

@@ -1,4 +1,4 @@
-"""Find an engine's process on this machine, by the port on which it listens. Every function blocks."""
+"""Find an engine's process on this machine, by the port on which it listens. All of it blocks."""
 
 import re
 import sys
@@ -28,7 +28,8 @@ class LocalProcess:
 def find_process(program: re.Pattern[str], host: str, port: int) -> LocalProcess | None:
     """Return the process of this program that listens at an address.
 
-    None if it is on another machine, in a container or behind a tunnel, or if Milepost may not look at it.
+    Return None if it is on another machine, in a container or behind a tunnel, or if Milepost may
+    not look at it.
     """
     addresses = own_addresses(host)
     if not addresses:
@@ -36,13 +37,22 @@ def find_process(program: re.Pattern[str], host: str, port: int) -> LocalProcess
     for process in _named(program, port):
         with suppress(psutil.Error, OSError):
             if _listens(process, addresses, port) and _sees_our_files(process.pid):
-                return LocalProcess(tuple(process.cmdline()), process.environ(), Path(process.cwd()), _started(process))
+                return LocalProcess(
+                    arguments=tuple(process.cmdline()),
+                    environ=process.environ(),
+                    folder=Path(process.cwd()),
+                    started=_started(process),
+                )
     return None
 
 
 def _named(program: re.Pattern[str], port: int) -> list[psutil.Process]:
-    """List a program's processes. Listing sockets is slow, so those whose arguments mention the port come first."""
-    likely, others = list[psutil.Process](), list[psutil.Process]()
+    """List a program's processes, and first those whose arguments mention the port.
+
+    Listing a process's sockets is slow, so the likely ones should be tried first.
+    """
+    likely: list[psutil.Process] = []
+    others: list[psutil.Process] = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
@@ -56,7 +66,7 @@ def _named(program: re.Pattern[str], port: int) -> list[psutil.Process]:
 
 
 def own_addresses(host: str) -> tuple[str, ...]:
-    """Return the addresses at which a listener would answer for a host, or nothing if that is not this machine."""
+    """Return the addresses at which a listener answers for a host, or none for another machine."""
     if host == "localhost":
         return (*LOCALHOST, *EVERY_ADDRESS)
     try:
@@ -70,20 +80,26 @@ def own_addresses(host: str) -> tuple[str, ...]:
 
 
 def _listens(process: psutil.Process, addresses: tuple[str, ...], port: int) -> bool:
-    listening = [socket.laddr for socket in process.net_connections("tcp") if socket.status == psutil.CONN_LISTEN]
+    sockets = process.net_connections("tcp")
+    listening = [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
     return any(local.port == port and local.ip in addresses for local in listening)
 
 
 def _sees_our_files(pid: int) -> bool:
-    """Tell whether a path means the same file to that process as to this one. In a container it does not."""
+    """Tell whether a path means the same file to a process as to us. In a container it does not."""
     if sys.platform != "linux":
         return True
     return Path(f"/proc/{pid}/root").samefile("/")
 
 
 def _started(process: psutil.Process) -> float:
-    """Return when a process started. On Linux psutil counts from a time of boot that is rounded down to a second."""
+    """Return when a process started, by the wall clock.
+
+    On Linux psutil counts from a time of boot that is rounded down to a second, so the exact time
+    of boot is put in its place.
+    """
     if sys.platform != "linux":
         return float(process.create_time())
     after_boot = float(process.create_time() - psutil.boot_time())
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + after_boot
+    boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return boot_time + after_boot

@@ -1,9 +1,9 @@
-"""What vLLM and SGLang have in common: a paged cache, a salt, data-parallel ranks, and KV events."""
+"""What vLLM and SGLang have in common: a paged cache, salts, data-parallel ranks and KV events."""
 
 import asyncio
 import hmac
 from array import array
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,15 +14,16 @@ from milepost.core.errors import Advice
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import Mirror
 from milepost.core.request import RoutingRequest
-from milepost.engines.base import BackendInfo, CacheUse, Engine, Fields
-from milepost.engines.kv_events.feed import EventFeed, EventSource
-from milepost.engines.kv_events.index import block_origin
-from milepost.engines.kv_events.mirror import EventMirror
+from milepost.engines.base import BackendInfo, CacheUse, Card, Engine, Fields, whole_number
+from milepost.engines.kv_events.blocks import block_origin
+from milepost.engines.kv_events.feed import EventFeed, EventLog, EventSource
+from milepost.engines.kv_events.mirror import BLOCK_ORIGIN, EventMirror
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost_tokenizers.steps import sliced
 
-CONNECT_SECONDS = 2.0  # for which the doctor waits for a publisher
+PUBLISHER_TIMEOUT = 2.0  # seconds for which the doctor waits for a publisher of KV events
 POLL_SECONDS = 0.02
+MAX_PORT = 65535
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +31,28 @@ class PagedOptions:
     """The first two are needed only if the server does not say."""
 
     block_size: int = setting(16, integer(1), "Tokens in a block.")
-    cache_tokens: int | None = setting(None, integer(1), "The cache's capacity in tokens.", unset="unknown")
-    kv_events: bool = setting(True, BOOLEAN, "Whether to follow KV events where the server publishes them.")
+    cache_tokens: int | None = setting(
+        None,
+        integer(1),
+        "The cache's capacity in tokens.",
+        unset="unknown",
+    )
+    kv_events: bool = setting(
+        True,
+        BOOLEAN,
+        "Whether to follow KV events where the server publishes them.",
+    )
     kv_events_port: int | None = setting(
         None,
-        integer(1, 65535),
+        integer(1, MAX_PORT),
         "The publisher's port on the backend's host, for an older release or a mapped port.",
         unset="as it reports",
     )
-    kv_events_replay_port: int | None = setting(None, integer(1, 65535), "The replay port that goes with it.")
+    kv_events_replay_port: int | None = setting(
+        None,
+        integer(1, MAX_PORT),
+        "The replay port that goes with it.",
+    )
 
 
 class Rank(NamedTuple):
@@ -46,149 +60,238 @@ class Rank(NamedTuple):
 
     load: Load
     events: EventSource | None = None  # as it is advertised
-    progress: Hashable = None  # this changes at each step of its scheduler, if the server shows that
+    progress: Hashable = None  # changes at each step of its scheduler, if the server shows that
 
 
 class PagedEngine(Engine):
-    """A subclass's `describe` sets `block`, `capacity` and `ranks`. With several ranks, each is a part."""
+    """A server with a paged cache. If it has several ranks, each is a part, and so a backend.
+
+    A subclass's `describe` sets `block`, `capacity` and `ranks`.
+    """
 
     options_type = PagedOptions
     options: PagedOptions
-    always_answers = reserves_output = salts = True
-    count_flag: ClassVar[str]  # makes it report reuse
-    events_advice: ClassVar[str]
-    events_show_states: ClassVar[bool]  # of recurrent and sliding-window layers, and not only attention blocks
+    always_answers = True
+    reserves_output = True
+    salts = True
+    count_flag: ClassVar[str]  # the flag that makes it report reuse
+    events_advice: ClassVar[str]  # how to make it publish KV events safely
+    # Whether its events cover recurrent and sliding-window layers, and not only attention blocks.
+    events_show_states: ClassVar[bool]
 
-    block: int | None = None
-    capacity: int | None = None
+    block: int | None = None  # tokens
+    capacity: int | None = None  # tokens; 0 if its prefix cache is off
     ranks: Mapping[str, Rank] = {}  # by the number with which a request names each
     feed: EventFeed | None = None
 
-    _events_trouble: Advice | None = None  # as the doctor found it
+    _examined_feed_advice: Advice | None = None  # what the doctor found wrong with its events
+
+    # Ranks
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return tuple(self.ranks) if len(self.ranks) > 1 else ()
+        """Return the names of its ranks, or nothing if it has only one."""
+        if len(self.ranks) > 1:
+            return tuple(self.ranks)
+        return ()
 
     @property
     def load(self) -> Load:
-        loads = [rank.load for rank in self.ranks.values()]
-        return Load(sum(load.running for load in loads), sum(load.waiting for load in loads))
+        """Return the running and waiting requests of all its ranks together."""
+        running = sum(rank.load.running for rank in self.ranks.values())
+        waiting = sum(rank.load.waiting for rank in self.ranks.values())
+        return Load(running, waiting)
+
+    def describe_part(self, server: Engine) -> BackendInfo:
+        """Describe one rank, from what the latest probe of its whole server found."""
+        assert isinstance(server, PagedEngine)
+        self.block = server.block
+        self.capacity = server.capacity
+        own_name = self.settings.part
+        self.ranks = {name: rank for name, rank in server.ranks.items() if name == own_name}
+        return replace(server.info, parts=(), load=self.load)
+
+    # KV events
 
     @property
     def event_source(self) -> EventSource | None:
-        """Give its publisher, or its first rank's."""
+        """Return where it, or its first rank, publishes KV events. The options override that."""
         options = self.options
         if not options.kv_events:
             return None
         if options.kv_events_port:
-            return EventSource(options.kv_events_port, options.kv_events_replay_port).of_rank(
-                int(self.settings.part or 0)
-            )
+            first = EventSource(options.kv_events_port, options.kv_events_replay_port)
+            return first.of_rank(int(self.settings.part or 0))
         return next((rank.events for rank in self.ranks.values()), None)
-
-    def describe_part(self, server: Engine) -> BackendInfo:
-        assert isinstance(server, PagedEngine)
-        self.block, self.capacity = server.block, server.capacity
-        self.ranks = {name: rank for name, rank in server.ranks.items() if name == self.settings.part}
-        return replace(server.info, parts=(), load=self.load)
 
     @property
     def follows_events(self) -> bool:
+        """Tell whether its publisher of KV events is connected."""
         return self.feed is not None and self.feed.log.connected
 
-    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
-        if dialect not in ("chat", "completions"):
-            return None
-        return token_ids((await self.client.call("/tokenize", body)).fields.get("tokens"))
-
     async def maintain(self) -> None:
-        source = None if self.parts else self.event_source
+        """Start, replace or stop the feed, so that it follows the present source of events."""
+        source = None
+        if not self.parts:  # otherwise each part follows its own rank
+            source = self.event_source
         if self.feed and self.feed.source != source:
             await self.feed.close()
             self.feed = None
         if source and self.feed is None:
             self.feed = EventFeed(self.settings, source)
 
-    async def examine(self) -> None:
-        if source := self.event_source:
-            feed = EventFeed(self.settings, source)
-            try:
-                for _ in range(round(CONNECT_SECONDS / POLL_SECONDS)):
-                    await asyncio.sleep(POLL_SECONDS)
-                    if feed.log.connected or feed.lacks_pyzmq:
-                        break
-                self._events_trouble = self._trouble_with(feed)
-            finally:
-                await feed.close()
-
     async def close(self) -> None:
+        """Stop following its KV events."""
         if self.feed:
             await self.feed.close()
 
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        """Return a request's tokens from `/tokenize`, which takes only chats and completions."""
+        if dialect not in ("chat", "completions"):
+            return None
+        answer = await self.client.call("/tokenize", body)
+        return token_ids(answer.fields.get("tokens"))
+
+    async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
+        """Use a prefilled prompt's tokens to place the events whose parents were never seen."""
+        origin = request.engine.get(BLOCK_ORIGIN)
+        if self.feed and origin is not None:
+            await sliced(self.feed.log.index.adopt(ids, origin))
+
+    def _event_log(self) -> EventLog | None:
+        if self.feed is None:
+            return None
+        return self.feed.log
+
+    # Advice
+
+    async def examine(self) -> None:
+        """Try its publisher of KV events for a moment, so that `advice` can say if that fails."""
+        source = self.event_source
+        if source is None:
+            return
+        feed = EventFeed(self.settings, source)
+        try:
+            for _ in range(round(PUBLISHER_TIMEOUT / POLL_SECONDS)):
+                await asyncio.sleep(POLL_SECONDS)
+                if feed.log.connected or feed.lacks_pyzmq:
+                    break
+            self._examined_feed_advice = self._feed_advice(feed)
+        finally:
+            await feed.close()
+
     def abilities(self) -> list[str]:
-        return ["kv_events"] * self.follows_events + super().abilities()
+        """Name what it can do, with `kv_events` while those arrive."""
+        if self.follows_events:
+            return ["kv_events", *super().abilities()]
+        return super().abilities()
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
-        if self.counts_reuse is False or (uncounted and not self.counts_reuse):
+        """Yield what to change so that it reports reuse, and so that its events are followed."""
+        reports_reuse = self.counts_reuse
+        if reports_reuse is None:
+            reports_reuse = not uncounted
+        if not reports_reuse:
             yield Advice("It does not report reuse", f"Start it with {self.count_flag}.")
         if self.options.kv_events and self.event_source is None:
             yield Advice("It publishes no KV events, so its cache is estimated", self.events_advice)
-        if trouble := self._trouble_with(self.feed) if self.feed else self._events_trouble:
-            yield trouble
+        feed_advice = self._examined_feed_advice
+        if self.feed:
+            feed_advice = self._feed_advice(self.feed)
+        if feed_advice:
+            yield feed_advice
 
-    def _trouble_with(self, feed: EventFeed) -> Advice | None:
+    def _feed_advice(self, feed: EventFeed) -> Advice | None:
+        """Return why a feed has no events and what to do about it, or None if it is connected."""
         if feed.lacks_pyzmq:
-            return Advice(
-                "Its KV events are not followed, since pyzmq is absent", "Run pip install 'milepost[events]'."
-            )
+            title = "Its KV events are not followed, since pyzmq is absent"
+            return Advice(title, "Run pip install 'milepost[events]'.")
         if feed.log.connected:
             return None
-        fix = f"If the port is mapped, set kv-events-port in its [[backend]] table. {self.events_advice}"
-        return Advice(f"Its KV events are not followed, since nothing listens on port {feed.source.port}", fix)
+        title = f"Its KV events are not followed, since nothing listens on port {feed.source.port}"
+        fix = "If the port is mapped, set kv-events-port in its [[backend]] table."
+        return Advice(title, f"{fix} {self.events_advice}")
+
+    # Requests
 
     def mirror(self, max_entries: int) -> Mirror:
-        capacity = self.options.cache_tokens if self.capacity is None else self.capacity
+        """Return an empty mirror. The options supply the sizes that the server has not given."""
+        capacity = self.capacity
+        if capacity is None:
+            capacity = self.options.cache_tokens
+        if capacity == 0:
+            max_entries = 0
         return EventMirror(
-            lambda: self.feed.log if self.feed else None,
+            self._event_log,
             MemoryTypeEstimator.of(self.settings),
             shows_states=self.events_show_states,
             block=self.block or self.options.block_size,
             capacity=capacity,
-            max_entries=0 if capacity == 0 else max_entries,
+            max_entries=max_entries,
         )
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
-        """Give the checksum with which the request's blocks start in the event index."""
-        salt, model = fields.get("cache_salt") or "", fields.get("model")
-        if not isinstance(salt, str) or fields.get("extra_key") or fields.get("lora_path"):
-            return {}  # events do not show SGLang's other ways of setting a request apart
-        is_adapter = any(card["id"] == model and card.get("parent") for card in self.info.cards)
-        return {"block_origin": block_origin(str(model) if is_adapter else "", salt)}
+        """Return the key with which a request's blocks start in the index of events, if known."""
+        salt = fields.get("cache_salt") or ""
+        if not isinstance(salt, str):
+            return {}
+        if fields.get("extra_key") or fields.get("lora_path"):
+            return {}  # events do not show these other ways in which SGLang sets a request apart
+        return {BLOCK_ORIGIN: block_origin(self._adapter(fields.get("model")), salt)}
+
+    def _adapter(self, model: object) -> str:
+        """Return a request's model if it is a LoRA adapter, whose card has a parent, or else ""."""
+        for card in self.info.cards:
+            if card["id"] == model and card.get("parent"):
+                return str(model)
+        return ""
 
     def cache_use(self, path: str) -> CacheUse:
-        return CacheUse.NONE if self.capacity == 0 else super().cache_use(path)
+        """Return what a route does with the cache, which is nothing if that is off."""
+        if self.capacity == 0:
+            return CacheUse.NONE
+        return super().cache_use(path)
 
     def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
-        """Derive the salt from the key, since a caller could name another's. Its own still divides its cache."""
-        own = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
-        return {"cache_salt": hmac.digest(tenant_key.encode(), b"cache_salt\0" + own, "sha256").hex()}
+        """Return a salt derived from the tenant's key, since a caller could name another's salt.
 
-    async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
-        origin = request.engine.get("block_origin")
-        if self.feed and origin is not None:
-            await sliced(self.feed.log.index.adopt(ids, origin))
+        The caller's own salt goes into it too, and so still divides that tenant's cache.
+        """
+        own_salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
+        salt = hmac.digest(tenant_key.encode(), b"cache_salt\0" + own_salt, "sha256")
+        return {"cache_salt": salt.hex()}
+
+
+def context_length(cards: Sequence[Card]) -> int | None:
+    """Return the longest request that a server takes, from its first model's card."""
+    if not cards:
+        return None
+    return whole_number(cards[0], "max_model_len")
 
 
 def port(value: Any) -> int | None:
-    """Read a port from a number, or from an address such as `tcp://*:5557`."""
-    text = value.rpartition(":")[2] if isinstance(value, str) and value.startswith("tcp://") else str(value)
-    return int(text) if text.isdecimal() and len(text) <= 5 and 0 < int(text) < 2**16 else None
+    """Return the port in a number or in an address such as `tcp://*:5557`, or None."""
+    text = str(value)
+    if text.startswith("tcp://"):
+        _, _, text = text.rpartition(":")
+    number = parse_decimal(text, max_digits=len(str(MAX_PORT)))
+    if number is None or not 0 < number <= MAX_PORT:
+        return None
+    return number
+
+
+def parse_decimal(text: str, max_digits: int) -> int | None:
+    """Return the number that an engine's text spells, or None if it is none or is too long."""
+    if text.isdecimal() and len(text) <= max_digits:
+        return int(text)
+    return None
 
 
 def token_ids(value: Any) -> "array[int] | None":
-    """Read a list of token ids from an answer, which may have any shape."""
+    """Return a value from an engine's answer as token ids, or None if it has another shape."""
+    if not isinstance(value, list):
+        return None
     try:
-        return array("I", value) if isinstance(value, list) else None
+        return array("I", value)
     except (TypeError, OverflowError):
         return None

@@ -1,43 +1,74 @@
-"""Ask a backend whether it is there and what it is, using only routes that neither generate nor wake it."""
+"""Ask a backend whether it is there and what it is, by routes that neither generate nor wake it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from milepost.config import BackendSettings
 from milepost.engines import ENGINES
 from milepost.engines.base import BackendInfo, Card, Engine, NotReady
+from milepost.engines.client import Answer
 
-MOST_MODELS = 1024
+MAX_MODELS = 1024
+NOT_READY_STATUSES = (429, 502, 503, 504)
+KEY_REFUSED_STATUSES = (401, 403)
+
+
+class ProbeResult(NamedTuple):
+    """What one probe of a backend found."""
+
+    engine: Engine  # the same object as before, unless the kind of server has changed
+    info: BackendInfo
+    wants_key: bool
 
 
 async def probe(
-    current: Engine, server: Engine | None = None, heard: Callable[[], None] = lambda: None
-) -> tuple[Engine, BackendInfo, bool]:
-    """Return the backend's engine, which is `current` unless it has changed, what it says, and if it wants a key.
+    current: Engine,
+    server: Engine | None = None,
+    heard: Callable[[], None] = lambda: None,
+) -> ProbeResult:
+    """Return what kind of engine a backend is now, and what it says of itself.
 
-    A part of a `server` asks nothing. `heard` is called at the first answer, which shows that the process runs.
+    A backend that is a part of a `server` is described from that server's probe, with no call.
+    `heard` is called at the first answer, which shows that the process runs.
     Raises NotReady or one of the client's NETWORK_ERRORS.
     """
-    settings, client = current.settings, current.client
     if server:
-        part = current if type(current) is type(server) else type(server)(settings, client)
-        return part, part.describe_part(server), False
-    models = await client.call("/v1/models")
+        part = _as_kind(current, type(server))
+        return ProbeResult(part, part.describe_part(server), wants_key=False)
+
+    models = await current.client.call("/v1/models")
     heard()
-    if models.status in (429, 502, 503, 504):
+    if models.status in NOT_READY_STATUSES:
         raise NotReady(f"/v1/models gave {models.status}")
-    listed = models.fields.get("data")
-    cards: list[Card] = [
-        card
-        for card in (listed[:MOST_MODELS] if isinstance(listed, list) else ())
-        if isinstance(card, dict) and isinstance(card.get("id"), str)
-    ]
+    cards = _cards(models)
     for kind in ENGINES:
-        if (
-            settings.engine == kind.name
-            or kind is ENGINES[-1]
-            or (settings.engine == "auto" and kind.recognises(cards))
-        ):
-            engine = current if type(current) is kind else kind(settings, client)
-            await engine.check_health()
-            if info := await engine.describe(cards):
-                return engine, info, models.status in (401, 403)
+        if not _is_worth_trying(kind, current.settings, cards):
+            continue
+        engine = _as_kind(current, kind)
+        await engine.check_health()
+        if info := await engine.describe(cards):
+            return ProbeResult(engine, info, wants_key=models.status in KEY_REFUSED_STATUSES)
     raise AssertionError("the last engine takes any server")
+
+
+def _as_kind(current: Engine, kind: type[Engine]) -> Engine:
+    """Return `current` if it is of this kind, since it has learnt things, or else a new engine."""
+    if type(current) is kind:
+        return current
+    return kind(current.settings, current.client)
+
+
+def _is_worth_trying(kind: type[Engine], settings: BackendSettings, cards: Sequence[Card]) -> bool:
+    """Tell whether the settings or the cards point to this kind, or it is the last resort."""
+    if kind is ENGINES[-1] or settings.engine == kind.name:
+        return True
+    return settings.engine == "auto" and kind.recognises(cards)
+
+
+def _cards(models: Answer) -> list[Card]:
+    """Return the cards that have an id, in an answer from `/v1/models` of any shape."""
+    listed = models.fields.get("data")
+    if not isinstance(listed, list):
+        return []
+    objects = [item for item in listed[:MAX_MODELS] if isinstance(item, dict)]
+    return [card for card in objects if isinstance(card.get("id"), str)]

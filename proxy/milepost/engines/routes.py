@@ -1,6 +1,7 @@
-"""The routes that an engine lets clients use. Whatever is not listed is refused, unless `--pass` opens it.
+"""The routes that an engine lets clients use. Any other is refused, unless `--pass` opens it.
 
-A list of what is allowed stays safe when an engine gains a route, and some engines act on a mere GET.
+A list of what is allowed stays safe when an engine gains a route, and some engines act on a mere
+GET.
 """
 
 import re
@@ -10,73 +11,104 @@ from typing import Any
 
 Document = Mapping[str, Any]
 
-# OpenAI's and Anthropic's routes. Every engine lists them, so one that lacks a route answers with its own 404.
+# OpenAI's and Anthropic's routes. Every engine lists them, so one that lacks a route answers with
+# its own 404.
 _STANDARD = (
-    *("chat/completions", "chat/completions/input_tokens", "completions", "embeddings", "moderations"),
-    *("messages", "messages/count_tokens", "responses", "responses/input_tokens", "responses/compact"),
-    *("audio/speech", "audio/transcriptions", "audio/translations"),
-    *("images/generations", "images/edits", "images/variations"),
+    "chat/completions",
+    "chat/completions/input_tokens",
+    "completions",
+    "embeddings",
+    "moderations",
+    "messages",
+    "messages/count_tokens",
+    "responses",
+    "responses/input_tokens",
+    "responses/compact",
+    "audio/speech",
+    "audio/transcriptions",
+    "audio/translations",
+    "images/generations",
+    "images/edits",
+    "images/variations",
 )
 
 
 def versions(*names: str) -> frozenset[str]:
-    """Return each name as a path, bare and under `/v1` and `/v2`, since engines differ in which they serve."""
+    """Return each name as a path, bare and under `/v1` and `/v2`, since engines differ in that."""
     return frozenset(f"{version}/{name}" for name in names for version in ("", "/v1", "/v2"))
 
 
 STANDARD = versions(*_STANDARD)
 TOKENIZE = versions("tokenize", "detokenize")
-TOKENS_ONLY = (
-    TOKENIZE
-    | versions("apply-template", "chat/completions/input_tokens", "messages/count_tokens", "responses/input_tokens")
-    | {"/api/show"}
-)  # these run no model
+_TOKEN_COUNTS = versions(
+    "chat/completions/input_tokens",
+    "messages/count_tokens",
+    "responses/input_tokens",
+)
+# These run no model.
+TOKENS_ONLY = TOKENIZE | _TOKEN_COUNTS | versions("apply-template") | {"/api/show"}
 GENERATION = versions("chat/completions", "completions", "messages", "responses")
 SCORING = versions("rerank", "score", "classify", "pooling")
-OLLAMA_API = frozenset(f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "show"))  # others copy it
+# Ollama's own routes, which other engines copy.
+OLLAMA_API = frozenset({"/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show"})
 
+# The choices for `Routes.pages`.
 _FILE = r"[\w.@-]+\.(html|m?js|css|svg|png|jpe?g|webp|gif|ico|woff2?|ttf|wasm|webmanifest)"
 _VERSION_FILES = r"/build\.json|/_app/version\.json"
 ROOT_ONLY = re.compile("/")
 ANY_FOLDER = re.compile(rf"/|{_VERSION_FILES}|/(?!v1/|api/)([\w.@-]+/)*{_FILE}", re.ASCII)
-# For a server that may give other folders a meaning: llama-swap loads a model for any file under /upstream.
-ASSET_FOLDERS = re.compile(rf"/|/ui|{_VERSION_FILES}|/((_app|assets|static|ui)/([\w.@-]+/)*)?{_FILE}", re.ASCII)
+# For a server that may give other folders a meaning: llama-swap loads a model for any file under
+# /upstream.
+_ASSET_FOLDER = r"(_app|assets|static|ui)/([\w.@-]+/)*"
+ASSET_FOLDERS = re.compile(rf"/|/ui|{_VERSION_FILES}|/({_ASSET_FOLDER})?{_FILE}", re.ASCII)
 
-_CARD_STATUS = ("value", "failed", "exit_code")
+_CARD_STATUS = ("value", "failed", "exit_code")  # the public fields of a card's status
 
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """How a GET is forwarded. The client's query is dropped, except for a model's name where that is safe."""
+    """How a GET is forwarded. The client's query is dropped, but for `model` where that is safe."""
 
-    public_part: Callable[[Document], Document] | None = None  # None relays the answer as it is
-    model_query: Mapping[str, str] | None = None  # sent with `model`, so that none is loaded; None refuses `model`
+    # Returns the part of the answer that clients may see. None relays the answer as it is.
+    public_part: Callable[[Document], Document] | None = None
+    # The query to send with `model`, so that no model is loaded. None refuses `model`.
+    model_query: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Routes:
     """One engine's allow list."""
 
-    posts: frozenset[str] = STANDARD  # they run or tokenize for a model, and leave nothing but its cache changed
+    # The POSTs. They run or tokenize for a model, and leave nothing but its cache changed.
+    posts: frozenset[str] = STANDARD
+    # The GETs, by path.
     reads: Mapping[str, Read] = field(default_factory=dict)
-    pages: re.Pattern[str] = ROOT_ONLY  # its web UI's static files, which a browser loads without a key
-    listings: tuple[str, ...] = ()  # Milepost answers these for all backends together, from `BackendInfo.listings`
-    unloads: tuple[str, ...] = ()  # these need --pass, and may unload a model, so its slots are saved first
-    salted: frozenset[str] = frozenset()  # of the posts, those that the engine's source shows to obey `cache_salt`
-    uncached: frozenset[str] = frozenset()  # and those that neither reuse a cache nor leave anything in it
+    # Its web UI's static files, which a browser loads without a key.
+    pages: re.Pattern[str] = ROOT_ONLY
+    # The paths that Milepost answers for all backends together, from `BackendInfo.listings`.
+    listings: tuple[str, ...] = ()
+    # The paths that need --pass and may unload a model, so that its slots are saved first.
+    unloads: tuple[str, ...] = ()
+    # The posts that the engine's source shows to obey `cache_salt`.
+    salted: frozenset[str] = frozenset()
+    # The posts that neither reuse a cache nor leave anything in it.
+    uncached: frozenset[str] = frozenset()
 
     def is_page(self, path: str) -> bool:
+        """Tell whether a path is one of the web UI's static files."""
         return self.pages.fullmatch(path) is not None
 
 
 def plain_reads(*paths: str) -> dict[str, Read]:
+    """Return `Routes.reads` for paths whose answers are relayed as they are."""
     return dict.fromkeys(paths, Read())
 
 
 def public_card(card: Document) -> Document:
-    """Return a model's card without the command line, preset and file that llama.cpp's router puts in it."""
+    """Return a card without the command line, preset and file that llama.cpp's router adds."""
     public = {name: value for name, value in card.items() if name != "path"}
-    if isinstance(status := card.get("status"), dict):
+    status = card.get("status")
+    if isinstance(status, dict):
         public["status"] = {name: status[name] for name in _CARD_STATUS if name in status}
     return public
 
@@ -86,4 +118,5 @@ def models_in(listing: Document) -> list[Document]:
     models = listing.get("models")
     if not isinstance(models, list):
         return []
-    return [model for model in models if isinstance(model, dict) and isinstance(model.get("name"), str)]
+    objects = [item for item in models if isinstance(item, dict)]
+    return [model for model in objects if isinstance(model.get("name"), str)]

@@ -1,4 +1,4 @@
-"""Read the list of backends, each a plain URL or a `[[backend]]` table with the keys that the engines declare."""
+"""Read the list of backends. Each is a URL, or a `[[backend]]` table with the engines' keys."""
 
 import ssl
 from dataclasses import replace
@@ -15,18 +15,24 @@ from milepost.engines import ENGINES
 
 
 def backend_options() -> dict[str, Option]:
-    """Give the keys of a table. All engines' are allowed, since the kind of server may not be known yet."""
-    options = {option.key: option for option in options_of(BackendSettings, *(each.options_type for each in ENGINES))}
-    options["engine"] = replace(options["engine"], kind=choice(["auto", *(engine.name for engine in ENGINES)]))
+    """Return the options of a `[[backend]]` table, by key.
+
+    Those of all engines are allowed, since the kind of server may not be known yet.
+    """
+    option_types = [engine.options_type for engine in ENGINES]
+    options = {option.key: option for option in options_of(BackendSettings, *option_types)}
+    engine_names = [engine.name for engine in ENGINES]
+    options["engine"] = replace(options["engine"], kind=choice(["auto", *engine_names]))
     return options
 
 
 def read_backends(source: Source) -> tuple[BackendSettings, ...]:
-    backends = tuple(_read_backend(item, number, source) for number, item in enumerate(source.items(BACKEND), 1))
-    urls, names = [backend.url for backend in backends], [backend.name for backend in backends]
-    if url := _repeated(urls):
+    """Return the backends that the settings list. Raises ConfigError, as for one listed twice."""
+    numbered = enumerate(source.items(BACKEND), 1)
+    backends = tuple(_read_backend(item, number, source) for number, item in numbered)
+    if url := _repeated([backend.url for backend in backends]):
         raise ConfigError(f"{source.where(BACKEND)}: {url} is listed twice")
-    if name := _repeated(names):
+    if name := _repeated([backend.name for backend in backends]):
         raise ConfigError(
             f"{source.where(BACKEND)}: two backends are named {quoted(name)}; "
             "give each its own `name` in a [[backend]] table"
@@ -43,14 +49,22 @@ def backend_from(table: dict[str, object]) -> BackendSettings:
 
 
 def _read_backend(item: object, number: int, source: Source) -> BackendSettings:
+    """Read one URL or table. Errors name a table by its `number` in the list, unless that is 0."""
     where = source.where(BACKEND)
     if isinstance(item, dict):
-        where = f"{where} {number}" if number else where
+        if number:
+            where = f"{where} {number}"
         _check_keys(item, where)
-        table = Source(item, lambda option: f"{where}: {option.key}", source.warnings, source.folder)
+        table = Source(
+            item,
+            lambda option: f"{where}: {option.key}",
+            source.warnings,
+            source.folder,
+        )
     else:
         table = Source({"url": item}, lambda _: where, source.warnings)
-    given = {option.field: table.read(option) for key, option in backend_options().items() if key in table.values}
+    present = [option for key, option in backend_options().items() if key in table.values]
+    given = {option.field: table.read(option) for option in present}
     given.setdefault("name", default_name(given["url"]))
     backend = backend_settings(**given)
     if backend.ca_file:
@@ -59,24 +73,29 @@ def _read_backend(item: object, number: int, source: Source) -> BackendSettings:
 
 
 def backend_settings(**given: Any) -> BackendSettings:
-    """Sort a table's values into those that all engines share and the engines' own."""
-    shared = {option.field: given.pop(option.field) for option in options_of(BackendSettings) if option.field in given}
+    """Return the settings with these values. The engines' own go into `options`."""
+    shared = {}
+    for option in options_of(BackendSettings):
+        if option.field in given:
+            shared[option.field] = given.pop(option.field)
     return BackendSettings(**shared, options=given)
 
 
 def _check_keys(table: dict[str, object], where: str) -> None:
+    """Raise ConfigError, with the likely fix, if a table has an unknown key or no URL."""
     known = backend_options()
     for key in table:
         if key in known:
             continue
         if key == "api-key":
-            raise ConfigError(
-                f"{where}: unknown key 'api-key'; a backend's own is `key`, and Milepost's goes above the first table"
-            )
+            fix = "a backend's own is `key`, and Milepost's goes above the first table"
+            raise ConfigError(f"{where}: unknown key 'api-key'; {fix}")
         if any(key == option.key for option in OPTIONS):
             # TOML puts every line after a table's header into that table.
-            raise ConfigError(f"{where}: {key} is not a backend's setting; move it above the first [[backend]]")
-        raise ConfigError(f"{where}: unknown key {quoted(key)}; did you mean {nearest(key, known)}?")
+            fix = "move it above the first [[backend]]"
+            raise ConfigError(f"{where}: {key} is not a backend's setting; {fix}")
+        suggestion = nearest(key, known)
+        raise ConfigError(f"{where}: unknown key {quoted(key)}; did you mean {suggestion}?")
     if "url" not in table:
         raise ConfigError(f"{where}: url is missing")
 
@@ -91,4 +110,5 @@ def _check_certificates(path: Path, where: str) -> None:
 
 
 def _repeated(values: list[str]) -> str | None:
+    """Return the first value that occurs twice, or None."""
     return next((value for value in values if values.count(value) > 1), None)

@@ -1,4 +1,8 @@
-"""SGLang. Depending on its flags, a request can lower its own priority, or open a session that shields its cache."""
+"""SGLang, whose flags may let a request steer its cache.
+
+A request can then lower its own priority, so that its blocks leave first, or open a *session*, so
+that they outlast those of requests without one.
+"""
 
 import time
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,23 +13,43 @@ from xxhash import xxh3_64_hexdigest
 
 from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
+from milepost.core.prompt import Prompt
 from milepost.core.request import Candidate, RoutingRequest
-from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, owned_by, whole_number
+from milepost.engines.base import (
+    Activity,
+    BackendInfo,
+    Card,
+    Engine,
+    Fields,
+    owned_by,
+    whole_number,
+)
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, Rank, port
-from milepost.engines.routes import GENERATION, OLLAMA_API, SCORING, STANDARD, TOKENIZE, Routes, plain_reads
+from milepost.engines.paged import PagedEngine, Rank, context_length, port
+from milepost.engines.routes import (
+    GENERATION,
+    OLLAMA_API,
+    SCORING,
+    STANDARD,
+    TOKENIZE,
+    Routes,
+    plain_reads,
+)
 
 HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has none of the fields
-# A node keeps the highest priority that it has seen, so raising conversations would leave dead ones on top for
-# good. Lowering side requests cannot: whatever they share with another request goes back to the default, 0.
+# A node keeps the highest priority that it has seen, so raising conversations would leave dead
+# ones on top for good. Lowering side requests cannot: whatever they share with another request
+# goes back to the default, 0.
 SIDE_PRIORITY = -1
-MOST_SESSIONS = 1024
-SESSION_IDLE_SECONDS = 600.0
-CLOSED_AT_ONCE = 64
-MOST_RANKS = 1000
+MAX_SESSIONS = 1024
+SESSION_IDLE_SECONDS = 600.0  # after which a session is closed
+MAX_CLOSED_AT_ONCE = 64  # idle sessions, between two probes
+MAX_RANKS = 1000
 RANK_FIELD = "routed_dp_rank"
-STALE_SECONDS = 5.0  # for which a scheduler has written no snapshot of its load; it writes one every few batches
+# A scheduler writes a snapshot of its load every few batches. After this long with none, it is
+# idle or has stopped.
+STALE_SECONDS = 5.0
 
 
 class SchedulerStopped(aiohttp.ClientError):
@@ -33,6 +57,8 @@ class SchedulerStopped(aiohttp.ClientError):
 
 
 class Sglang(PagedEngine):
+    """An SGLang server, or one of its data-parallel ranks."""
+
     name = "sglang"
     routes = Routes(
         STANDARD | TOKENIZE | SCORING | OLLAMA_API,
@@ -42,69 +68,45 @@ class Sglang(PagedEngine):
     events_show_states = False
     count_flag = "--enable-cache-report"
     events_advice = (
-        "Its events hold prompts' tokens and go out on every interface. First close port 5557 to all but "
-        """Milepost, with a firewall or a container network; then add --kv-events-config '{"publisher": "zmq"}'. """
+        "Its events hold prompts' tokens and go out on every interface. "
+        "First close port 5557 to all but Milepost, with a firewall or a container network; "
+        """then add --kv-events-config '{"publisher": "zmq"}'. """
         "Otherwise set kv-events = false in its [[backend]] table."
     )
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
         super().__init__(settings, client)
-        self._safe_fields: set[str] = set()  # that its flags make safe to steer with
+        self._safe_fields: set[str] = set()  # the fields that its flags make safe to steer with
         self._open_sessions: dict[str, float] = {}  # when each was last used
-        self._snapshots: Hashable = None  # the times of its schedulers' latest ones
-        self._snapshots_seen = 0.0  # when those were first seen
-        self._generated = 0.0  # when /health last succeeded
+        self._snapshot_times: Hashable = None  # of its schedulers' latest snapshots, by its clock
+        self._snapshots_changed_at = 0.0  # when Milepost first saw those
+        self._generated_at = 0.0  # when /health last succeeded
+
+    # Finding and describing the server
 
     @classmethod
     def recognises(cls, cards: Sequence[Card]) -> bool:
+        """Tell whether a card names SGLang as its owner."""
         return owned_by(cards, "sglang")
 
-    async def check_health(self) -> None:
-        """Ask nothing, since it answers /health by generating a token, which takes a second."""
-
-    async def activity(self) -> Activity:
-        """Go by the age of the load's snapshot, which the HTTP server repeats for ever once its scheduler stops."""
-        if self._is_stale:
-            return Activity(working=False, counters=self._snapshots)
-        return await super().activity()
-
-    @property
-    def _is_stale(self) -> bool:
-        return self._snapshots is not None and self.client.clock.now - self._snapshots_seen >= STALE_SECONDS
-
-    def _note_snapshots(self) -> None:
-        times = tuple(rank.progress for rank in self.ranks.values() if rank.progress) or None
-        if times != self._snapshots:
-            self._snapshots = times
-            self._snapshots_seen = self.client.clock.now
-
-    async def _confirm_scheduler(self) -> None:
-        """Have a scheduler whose snapshot is stale generate a token, since it may only be idle."""
-        if not self._is_stale or self.client.clock.now - self._generated < STALE_SECONDS:
-            return
-        if (await self.client.call("/health")).status >= 500:
-            raise SchedulerStopped
-        self._generated = self.client.clock.now
-
     async def describe(self, cards: Sequence[Card]) -> BackendInfo:
+        """Return what its load and its flags show. Raises SchedulerStopped."""
         report = (await self.client.call("/v1/loads?include=core")).fields
         instance = str(report.get("process_start_time") or "")
         flags = (await self.client.call_once("/server_info", instance)).fields
-        if (whole_number(flags, "tokenizer_worker_num") or 1) > 1:
-            # Each worker has a start time of its own. The seed is the server's, and is drawn anew at each launch.
+        workers = whole_number(flags, "tokenizer_worker_num") or 1
+        if workers > 1:
+            # Each worker has a start time of its own. The seed is the server's, and is drawn anew
+            # at each launch.
             instance = f"seed {flags.get('random_seed')}"
-        if isinstance(reports := flags.get("enable_cache_report"), bool):
-            self.counts_reuse = reports
-        self.block = whole_number(flags, "page_size") or None
-        self.capacity = 0 if flags.get("disable_radix_cache") else whole_number(flags, "max_total_num_tokens") or None
-        self.ranks = _ranks(report.get("loads"), _advertised(flags.get("kv_events")))
-        self._safe_fields = _safe_fields(flags)
+        self._note_flags(flags)
+        self.ranks = _ranks(report.get("loads"), _advertised_source(flags.get("kv_events")))
         self._note_snapshots()
         await self._confirm_scheduler()
         return BackendInfo(
             cards,
             self.settings.slots,
-            whole_number(cards[0], "max_model_len") if cards else None,
+            context_length(cards),
             model=repr((flags.get("model_path"), self.block, self.capacity)),
             instance=instance,
             props={"tokenize": {"drops_attribution": False}},
@@ -113,80 +115,170 @@ class Sglang(PagedEngine):
         )
 
     def describe_part(self, server: Engine) -> BackendInfo:
+        """Describe one rank, which has the flags of its whole server."""
         assert isinstance(server, Sglang)
-        self._safe_fields, self.counts_reuse = server._safe_fields, server.counts_reuse
+        self._safe_fields = server._safe_fields
+        self.counts_reuse = server.counts_reuse
         info = super().describe_part(server)
         self._note_snapshots()
         return info
 
-    async def maintain(self) -> None:
-        await super().maintain()
-        since = time.monotonic() - SESSION_IDLE_SECONDS
-        await self._close_sessions(
-            [name for name, used in self._open_sessions.items() if used < since][:CLOSED_AT_ONCE]
-        )
-
-    async def close(self) -> None:
-        await super().close()
-        await self._close_sessions(list(self._open_sessions))
-
     def abilities(self) -> list[str]:
+        """Name what it can do, with the fields by which it can be steered."""
         return [*super().abilities(), *sorted(self._safe_fields)]
 
+    def _note_flags(self, flags: Mapping[str, Any]) -> None:
+        reports_reuse = flags.get("enable_cache_report")
+        if isinstance(reports_reuse, bool):
+            self.counts_reuse = reports_reuse
+        self.block = whole_number(flags, "page_size") or None
+        if flags.get("disable_radix_cache"):
+            self.capacity = 0
+        else:
+            self.capacity = whole_number(flags, "max_total_num_tokens") or None
+        self._safe_fields = _safe_fields(flags)
+
+    # Watching its scheduler
+
+    async def check_health(self) -> None:
+        """Ask nothing, since it answers /health by generating a token, which takes a second."""
+
+    async def activity(self) -> Activity:
+        """Report it as not working if the snapshot of its load is stale.
+
+        The HTTP server repeats the last snapshot for ever once its scheduler stops.
+        """
+        if self._snapshots_are_stale():
+            return Activity(working=False, counters=self._snapshot_times)
+        return await super().activity()
+
+    def _snapshots_are_stale(self) -> bool:
+        if self._snapshot_times is None:
+            return False
+        return self.client.clock.now - self._snapshots_changed_at >= STALE_SECONDS
+
+    def _note_snapshots(self) -> None:
+        times = tuple(rank.progress for rank in self.ranks.values() if rank.progress) or None
+        if times != self._snapshot_times:
+            self._snapshot_times = times
+            self._snapshots_changed_at = self.client.clock.now
+
+    async def _confirm_scheduler(self) -> None:
+        """Have a scheduler whose snapshot is stale generate a token, since it may only be idle."""
+        if not self._snapshots_are_stale():
+            return
+        if self.client.clock.now - self._generated_at < STALE_SECONDS:
+            return
+        health = await self.client.call("/health")
+        if health.status >= 500:
+            raise SchedulerStopped
+        self._generated_at = self.client.clock.now
+
+    # Steering requests
+
     def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
-        return bool(self.settings.part) and str(fields.get(RANK_FIELD)) == self.settings.part
+        """Tell whether a client's own field asks for this rank."""
+        if not self.settings.part:
+            return False
+        return str(fields.get(RANK_FIELD)) == self.settings.part
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
+        """Return a request's priority or session, and its rank. The client's own fields stay."""
         if request.dialect not in HINTED_DIALECTS:
             return {}
-        hints = dict(self._cache_hints(request, fields))
+        hints: dict[str, object] = {}
+        usable = self._safe_fields - fields.keys()
+        # `session_params` is another kind of session, which rebuilds the prompt.
+        may_use_session = "session_id" in usable and "session_params" not in fields
+        if request.side:
+            if "priority" in usable:
+                hints["priority"] = SIDE_PRIORITY
+        elif may_use_session:
+            session = self._open_session(request.prompt)
+            if session:
+                hints["session_id"] = session
         if self.settings.part and fields.get(RANK_FIELD) is None:
             hints[RANK_FIELD] = int(self.settings.part)
         return hints
 
-    def _cache_hints(self, request: RoutingRequest, fields: Fields) -> Fields:
-        usable, prompt = self._safe_fields - fields.keys(), request.prompt
-        if request.side:
-            return {"priority": SIDE_PRIORITY} if "priority" in usable else {}
-        has_returned = 0 < prompt.first_turn_end < prompt.last_message_end
-        if "session_id" in usable and "session_params" not in fields and has_returned:
-            name = f"milepost-{xxh3_64_hexdigest(prompt.cut(prompt.first_turn_end).keys)}"
-            if name in self._open_sessions or len(self._open_sessions) < MOST_SESSIONS:  # or it would never be closed
-                self._open_sessions[name] = time.monotonic()
-                return {"session_id": name}
-        return {}
+    def _open_session(self, prompt: Prompt) -> str | None:
+        """Return the session of a conversation that is past its first turn, and note its use."""
+        is_later_turn = 0 < prompt.first_turn_end < prompt.last_message_end
+        if not is_later_turn:
+            return None
+        first_turn = prompt.cut(prompt.first_turn_end)
+        name = f"milepost-{xxh3_64_hexdigest(first_turn.keys)}"
+        if name not in self._open_sessions and len(self._open_sessions) >= MAX_SESSIONS:
+            return None  # a session that is not noted here would never be closed
+        self._open_sessions[name] = time.monotonic()
+        return name
+
+    async def maintain(self) -> None:
+        """Keep following its events, and close the sessions that have been idle for long."""
+        await super().maintain()
+        cutoff = time.monotonic() - SESSION_IDLE_SECONDS
+        idle = [name for name, used in self._open_sessions.items() if used < cutoff]
+        await self._close_sessions(idle[:MAX_CLOSED_AT_ONCE])
+
+    async def close(self) -> None:
+        """Stop following its events, and close every session that Milepost opened."""
+        await super().close()
+        await self._close_sessions(list(self._open_sessions))
 
     async def _close_sessions(self, names: Sequence[str]) -> None:
         for name in names:
             used = self._open_sessions[name]
             await self.client.call("/close_session", {"session_id": name})
-            if self._open_sessions[name] == used:  # or a request has opened it again meanwhile
+            was_reopened = self._open_sessions[name] != used  # by a request, during the call
+            if not was_reopened:
                 del self._open_sessions[name]
 
 
 def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
-    # With priority scheduling the field would reorder the queue; without it, one flag makes the field an error.
-    inert = flags.get("enable_priority_scheduling") is False and not flags.get("abort_on_priority_when_disabled")
-    usable = {
-        "priority": inert and flags.get("radix_eviction_policy") == "priority",
-        "session_id": flags.get("enable_session_radix_cache") is True,
-    }
-    return {name for name, safe in usable.items() if safe}
+    """Return the request fields that, under these flags, affect eviction and nothing else."""
+    safe = set()
+    leaves_queue_alone = flags.get("enable_priority_scheduling") is False
+    refuses_priority = flags.get("abort_on_priority_when_disabled")
+    evicts_by_priority = flags.get("radix_eviction_policy") == "priority"
+    if evicts_by_priority and leaves_queue_alone and not refuses_priority:
+        safe.add("priority")
+    if flags.get("enable_session_radix_cache") is True:
+        safe.add("session_id")
+    return safe
 
 
-def _ranks(loads: Any, first: EventSource | None) -> dict[str, Rank]:
+def _ranks(loads: Any, first_source: EventSource | None) -> dict[str, Rank]:
+    """Return the ranks in the `loads` of `/v1/loads`. A server that lists none has one."""
+    if not isinstance(loads, list) or not loads:
+        return {"0": Rank(Load(), first_source)}
     ranks = {}
-    for snapshot in loads[:MOST_RANKS] if isinstance(loads, list) else ():
+    for snapshot in loads[:MAX_RANKS]:
         number = whole_number(snapshot, "dp_rank") or 0
-        load = Load(whole_number(snapshot, "num_running_reqs") or 0, whole_number(snapshot, "num_waiting_reqs") or 0)
-        written = snapshot.get("timestamp") if isinstance(snapshot, dict) else None
-        progress = written if isinstance(written, int | float) else None
-        ranks[number] = Rank(load, first.of_rank(number) if first else None, progress)
-    return {str(number): ranks[number] for number in sorted(ranks)} or {"0": Rank(Load(), first)}
+        running = whole_number(snapshot, "num_running_reqs") or 0
+        waiting = whole_number(snapshot, "num_waiting_reqs") or 0
+        source = None
+        if first_source:
+            source = first_source.of_rank(number)
+        ranks[number] = Rank(Load(running, waiting), source, _timestamp(snapshot))
+    return {str(number): ranks[number] for number in sorted(ranks)}
 
 
-def _advertised(source: Any) -> EventSource | None:
+def _timestamp(snapshot: Any) -> float | None:
+    """Return when a scheduler wrote a snapshot of its load, or None if that does not say."""
+    if not isinstance(snapshot, dict):
+        return None
+    written = snapshot.get("timestamp")
+    if not isinstance(written, int | float):
+        return None
+    return written
+
+
+def _advertised_source(source: Any) -> EventSource | None:
+    """Return the first rank's publisher, from the `kv_events` of `/server_info`."""
     if not isinstance(source, dict):
         return None
-    number, replay = port(source.get("endpoint_port_base")), port(source.get("replay_endpoint_port_base"))
-    return EventSource(number, replay, str(source.get("topic") or "")) if number else None
+    live_port = port(source.get("endpoint_port_base"))
+    if live_port is None:
+        return None
+    replay_port = port(source.get("replay_endpoint_port_base"))
+    return EventSource(live_port, replay_port, str(source.get("topic") or ""))

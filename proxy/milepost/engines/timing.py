@@ -1,20 +1,32 @@
 """Infer how much an engine that gives no count has reused, from how long its prefill took."""
 
-SHORTEST_SAVING = 0.1  # seconds; less is lost in the noise of queues and sockets
-SMALLEST_SHARE = 0.25  # of the prompt; a measured rate is not good enough to show less
-NEAR = 0.25  # of the prompt; an estimate this close to an expected figure is taken to be that figure
+MIN_SAVING_SECONDS = 0.1  # less is lost in the noise of queues and sockets
+MIN_SAVING_SHARE = 0.25  # of the prompt; a measured rate is not good enough to show less
+# An estimate within this share of the prompt of an expected figure is taken to be that figure.
+MAX_ERROR_SHARE = 0.25
 
 
-def inferred_reuse(tokens: int, predicted: int, shared: int, *, seconds: float, rate: float) -> int | None:
-    """Give the tokens reused, or None if a hit and a miss would have taken too nearly the same time.
+def inferred_reuse(
+    tokens: int,
+    predicted: int,
+    shared: int,
+    *,
+    seconds: float,
+    rate: float,
+) -> int | None:
+    """Return how many of a prompt's `tokens` were reused, if its prefill took `seconds` at `rate`.
 
-    `shared` is the longest common prefix with anything that the engine has cached, and so the most that it can reuse.
+    Return None if a hit and a miss would have taken too nearly the same time. `predicted` is the
+    mirror's figure. `shared` is the longest common prefix with anything that the engine has
+    cached, and so the most that it can reuse.
     """
-    most = max(predicted, shared)
-    if most / rate < SHORTEST_SAVING or most < tokens * SMALLEST_SHARE:
+    max_reuse = max(predicted, shared)
+    if max_reuse / rate < MIN_SAVING_SECONDS or max_reuse < tokens * MIN_SAVING_SHARE:
         return None
-    estimate = min(max(tokens - seconds * rate, 0), most)
-    for expected in (predicted, most, 0):
-        if abs(estimate - expected) <= min(tokens * NEAR, most / 2):
+    prefilled = seconds * rate
+    estimate = min(max(tokens - prefilled, 0), max_reuse)
+    tolerance = min(tokens * MAX_ERROR_SHARE, max_reuse / 2)
+    for expected in (predicted, max_reuse, 0):
+        if abs(estimate - expected) <= tolerance:
             return expected
     return round(estimate)

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import structlog
 from yarl import URL
@@ -13,34 +14,49 @@ from milepost_tokenizers.steps import Steps
 
 log = structlog.get_logger()
 
-RETRY_SECONDS = 5.0
-RECONNECT_SECONDS = 0.1
+RETRY_SECONDS = 5.0  # the pause after a subscriber has failed
+RECONNECT_SECONDS = 0.1  # without a pause, a port that hangs up at once would keep a core busy
+
+
+class Addresses(NamedTuple):
+    """The ZeroMQ addresses of a publisher of KV events."""
+
+    live: str
+    replay: str | None  # where it sends past batches again, if it does
 
 
 @dataclass(frozen=True, slots=True)
 class EventSource:
-    """ZeroMQ ports on the backend's own host, or sockets in the private folder of an engine that Milepost started."""
+    """Where an engine publishes its KV events.
+
+    That is ports on the backend's own host, or sockets in the private folder of an engine that
+    Milepost started.
+    """
 
     port: int
     replay_port: int | None = None
     topic: str = ""
-    sockets: tuple[str, str] | None = None  # for events and for replays, in place of the ports
+    sockets: Addresses | None = None  # in place of the ports
 
-    def addresses(self, host: str) -> tuple[str, str | None]:
-        """Return where to connect for events, and where for replays."""
+    def addresses(self, host: str) -> Addresses:
+        """Return where to connect for events and for replays, given the backend's host."""
         if self.sockets:
             return self.sockets
+        live = f"tcp://{host}:{self.port}"
         if self.replay_port is None:
-            return f"tcp://{host}:{self.port}", None
-        return f"tcp://{host}:{self.port}", f"tcp://{host}:{self.replay_port}"
+            return Addresses(live, None)
+        return Addresses(live, f"tcp://{host}:{self.replay_port}")
 
     def of_rank(self, rank: int) -> "EventSource":
-        """Give the ports of a data-parallel rank, which follow those of the first."""
-        return EventSource(self.port + rank, self.replay_port and self.replay_port + rank, self.topic)
+        """Return the source of a data-parallel rank, whose ports follow those of the first."""
+        replay_port = self.replay_port
+        if replay_port:
+            replay_port += rank
+        return EventSource(self.port + rank, replay_port, self.topic)
 
 
 class EventLog:
-    """Applies one publisher's batches in order, and knows whether any is missing."""
+    """The log of one publisher applies its batches in order, and knows whether any is missing."""
 
     def __init__(self) -> None:
         self.index = BlockIndex()
@@ -50,34 +66,45 @@ class EventLog:
         self.connected = False
 
     def add(self, number: int, payload: bytes) -> Steps[None]:
+        """Apply the batch of this number to the index. A gap or a bad batch counts as a loss."""
         if number < self.next:
             return  # it has come both live and in a replay
         if number > self.next:
-            self._lose()
-        self.complete |= number == 0
+            self._note_loss()
+        if number == 0:
+            self.complete = True
         self.next = number + 1
+        events = []
         try:
-            events = []
             for event in decode(payload):
                 events.append(event)
                 yield
             yield from self.index.applying(events)
         except (BadEvents, Overflow):
-            self._lose()
-        else:
-            self.complete |= Cleared() in events
+            self._note_loss()
+            return
+        if Cleared() in events:
+            self.complete = True
 
     def restart(self) -> None:
-        self.index, self.next, self.complete = BlockIndex(), 0, False
+        """Start again with an empty index, for a publisher that will count from 0."""
+        self.index = BlockIndex()
+        self.next = 0
+        self.complete = False
 
-    def _lose(self) -> None:
-        """Forget every block, since what was missed may have removed any. `BlockIndex.adopt` fills it again."""
+    def _note_loss(self) -> None:
+        """Forget every block, since what was missed may have removed any of them.
+
+        `BlockIndex.adopt` fills the index again as requests come.
+        """
         self.index.clear()
         self.complete = False
         self.losses += 1
 
 
 class EventFeed:
+    """A feed is a background task that fills an `EventLog` from a source, until it is closed."""
+
     def __init__(self, settings: BackendSettings, source: EventSource) -> None:
         self.source = source
         self.log = EventLog()
@@ -85,24 +112,28 @@ class EventFeed:
         self._task = asyncio.create_task(self._follow(settings))
 
     async def close(self) -> None:
+        """Stop following the source, and wait until the sockets are closed."""
         self._task.cancel()
         await asyncio.wait([self._task])
 
     async def _follow(self, settings: BackendSettings) -> None:
+        backend = settings.name
         try:
             from milepost.engines.kv_events.subscriber import Subscriber
         except ImportError:
             self.lacks_pyzmq = True
-            log.warning("backend publishes KV events; install milepost[events] to use them", backend=settings.name)
+            warning = "backend publishes KV events; install milepost[events] to use them"
+            log.warning(warning, backend=backend)
             return
-        # Only the ports come from the server: it advertises wildcards, and Milepost dials only hosts it was given.
+        # Only the ports come from the server. It advertises wildcards, and Milepost dials only
+        # hosts that it was given.
         host = URL(settings.url).host_subcomponent or ""
         address, replay = self.source.addresses(host)
-        log.info("following KV events", backend=settings.name, address=address, replay=replay)
+        log.info("following KV events", backend=backend, address=address, replay=replay)
         while True:
             try:
-                await Subscriber(settings.name, host, self.source, self.log).run()
-                await asyncio.sleep(RECONNECT_SECONDS)  # or a port that hangs up at once would keep a core busy
+                await Subscriber(backend, host, self.source, self.log).run()
+                await asyncio.sleep(RECONNECT_SECONDS)
             except Exception:
-                log.exception("KV events failed", backend=settings.name)
+                log.exception("KV events failed", backend=backend)
                 await asyncio.sleep(RETRY_SECONDS)

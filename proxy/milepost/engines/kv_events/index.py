@@ -1,91 +1,162 @@
-"""The blocks that one engine says it holds.
+"""The blocks that one engine says it holds, and how much of a prompt they cover.
 
-An engine's hashes are opaque, so each block is also given a key: a checksum of all the tokens up to its end.
-Checksums can be continued from a parent's, and do not depend on how the tokens were cut into blocks.
+`blocks` explains keys, pages and spans.
 
-SGLang's default page is one token, and an object for each would take 280 bytes. Such pages are packed into *spans*,
-which take about 13 bytes a token and otherwise pass for blocks. A span goes by the hash of its last page.
+An event whose parent was never seen, because it went out before the subscription or in a gap, is
+an *orphan*: its blocks cannot be given keys. It waits until a prompt's tokens show where it
+belongs. The unseen blocks before it are then *implied*, since the engine must hold them too.
 
-An event whose parent was never seen, because it went out before the subscription or in a gap, is an *orphan*. It waits
-until a prompt's tokens show where it belongs.
+Methods that return `Steps` pause often, so that a long batch does not hold up the event loop.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import chain, takewhile
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
-from zlib import adler32, crc32
 
 from cachetools import FIFOCache
 
+from milepost.engines.kv_events.blocks import (
+    PLAIN_ORIGIN,
+    SPAN,
+    Block,
+    Prefix,
+    block_origin,
+    blocks_of,
+    continue_key,
+    cut_span,
+    find_aligned,
+    has_tokens,
+    is_in_pages,
+    short_hash,
+    unit_of,
+)
 from milepost.engines.kv_events.decode import ACCELERATOR, Cleared, Event, Hash, Removed, Stored
+from milepost.engines.kv_events.merging import merged
 from milepost_tokenizers.steps import Steps, finish
 
-MOST_BLOCKS = 1_000_000
-MOST_TIERS = 256
-MOST_ORPHAN_TOKENS = 1 << 18
-MOST_IMPLIED = 1 << 16
-SPAN = 128  # pages of one token
-STRIDES = 256  # a look-up checks this many places along a prompt, then every block between the last two
-LONGEST_RETREAT = 4096  # blocks searched backwards for a surviving state
-ORPHAN_SAMPLE = 256  # of its first tokens, by which an orphan is found in a prompt
+MAX_BLOCKS = 1_000_000
+MAX_TIERS = 256
+MAX_ORPHAN_TOKENS = 1 << 18
+MAX_IMPLIED_BLOCKS = 1 << 16
+MAX_RETREAT_BLOCKS = 4096  # searched backwards for a surviving state
+STRIDES = 256  # a look-up checks about this many places, then every block between the last two
+ORPHAN_SAMPLE_TOKENS = 256  # an orphan is found in a prompt by this many of its first tokens
+
+# The number of copies of each block. vLLM keeps duplicates, and announces each as it comes or goes.
+Tier = dict[Hash, int]
 
 
 class Overflow(Exception):
-    """More than the index is allowed to hold."""
+    """The events describe more blocks or tiers than the index is allowed to hold."""
 
 
-class Pages(NamedTuple):
-    """What a span is made of, so that a prompt can branch off it, or the engine evict its end."""
+class TierKey(NamedTuple):
+    """The name of a tier: one kind of memory, for one group of layers."""
 
-    start_key: int
-    names: bytes  # see `_short`
-    tokens: bytes
-
-
-class Block(NamedTuple):
-    key: int
-    parent: Hash | None
-    size: int
-    end: int
-    pages: Pages | None = None
+    medium: str
+    group: int
 
 
 class Match(NamedTuple):
-    matched: int  # tokens whose attention blocks are held
+    """How many of a prompt's first tokens an engine holds."""
+
+    matched: int  # the tokens whose attention blocks are held
     reusable: int  # of those, up to where the other layers have their state too
 
 
-def _continued(key: int, data: bytes | memoryview) -> int:
-    return crc32(data, key >> 32) << 32 | adler32(data, key & 0xFFFFFFFF)
-
-
-def block_origin(adapter: str = "", salt: str = "") -> int:
-    """Give the checksum from which a prompt's first block continues."""
-    return _continued(1, f"{adapter}\0{salt}".encode(errors="surrogatepass"))
-
-
-PLAIN_ORIGIN = block_origin()
-
-
 class BlockIndex:
+    """One engine's blocks, by their hashes for its events, and by their keys for look-ups."""
+
     def __init__(self) -> None:
-        # By tier and group of layers, the number of copies of each block. vLLM announces the coming and going of each.
-        self.tiers: dict[tuple[str, int], dict[Hash, int]] = {}
-        self.unit = 0  # tokens in a block or span, to which a look-up is exact
+        self.tiers: dict[TierKey, Tier] = {}
+        self.unit = 0  # the tokens in a block or a span, to which a look-up is exact
         self._blocks: dict[Hash, Block] = {}
-        self._hashes: dict[int, Hash] = {}  # by key
-        self._reaches: dict[int, int] = {}  # by group, for those that keep only recent state
-        self._orphans = FIFOCache[Hash, Stored](MOST_ORPHAN_TOKENS, lambda event: len(event.tokens))  # by last hash
-        self._implied = FIFOCache[int, None](MOST_IMPLIED)  # the keys of unseen blocks that an orphan followed
+        self._hash_by_key: dict[int, Hash] = {}
+        self._reach_by_group: dict[int, int] = {}  # of the groups that keep only recent state
+        # Each orphan is under the hash of its last block.
+        self._orphans = FIFOCache[Hash, Stored](MAX_ORPHAN_TOKENS, lambda event: len(event.tokens))
+        self._implied_keys = FIFOCache[int, None](MAX_IMPLIED_BLOCKS)
+
+    # Looking a prompt up
+
+    def held(self, tokens: "array[int]", origin: int = PLAIN_ORIGIN) -> int:
+        """Count how many of a prompt's tokens need no prefill. The last always needs one."""
+        return self.match(memoryview(tokens)[:-1], origin).reusable
+
+    def match(self, tokens: memoryview, origin: int) -> Match:
+        """Return how far the engine holds these tokens, whose keys continue from `origin`.
+
+        The search takes long strides while they land on held blocks, then goes block by block.
+        """
+        if not self.unit:
+            return Match(0, 0)
+        attention_tiers = self._attention_tiers()
+        blocks_per_stride = max(len(tokens) // self.unit // STRIDES, 1)
+        steps = [self.unit]
+        if blocks_per_stride > 1:
+            steps.insert(0, blocks_per_stride * self.unit)
+
+        key = origin
+        matched = 0
+        for step in steps:
+            while matched + step <= len(tokens):
+                next_key = continue_key(key, tokens[matched : matched + step])
+                block_hash = self._hash_by_key.get(next_key)
+                is_held = any(block_hash in tier for tier in attention_tiers)
+                if not is_held and next_key not in self._implied_keys:
+                    break
+                key = next_key
+                matched += step
+
+        if not self._reach_by_group:
+            return Match(matched, matched)
+        return Match(matched, self._resume_position(self._hash_by_key.get(key), matched))
+
+    def _resume_position(self, block_hash: Hash | None, end: int) -> int:
+        """Return the deepest position at which recurrent and sliding-window layers can resume.
+
+        The search goes back from the block that ends at `end`. A position serves if every such
+        group holds the blocks within its reach before it, or all the blocks that there are.
+        """
+        tiers_by_group = {group: self._tiers_of(group) for group in self._reach_by_group}
+        candidate = end
+        covered = 0  # the tokens just before `candidate` that each group holds, if it needs them
+        for _ in range(MAX_RETREAT_BLOCKS):
+            if block_hash is None or block_hash not in self._blocks:
+                break
+            block = self._blocks[block_hash]
+            needing = [group for group, reach in self._reach_by_group.items() if covered < reach]
+            if not needing:
+                return candidate
+            end -= block.size
+            if all(_is_in_any(block_hash, tiers_by_group[group]) for group in needing):
+                covered += block.size
+            else:
+                candidate = end
+                covered = 0
+            if block.parent is None:
+                return candidate
+            block_hash = block.parent
+        return 0
+
+    def _attention_tiers(self) -> list[Tier]:
+        recent_only = self._reach_by_group
+        return [tier for name, tier in self.tiers.items() if name.group not in recent_only]
+
+    def _tiers_of(self, group: int) -> list[Tier]:
+        return [tier for name, tier in self.tiers.items() if name.group == group]
+
+    # Following events
 
     def apply(self, events: Iterable[Event]) -> None:
+        """Follow a batch of events without a pause. Raises Overflow."""
         finish(self.applying(events))
 
     def applying(self, events: Iterable[Event]) -> Steps[None]:
-        """Raises Overflow."""
-        for event in (yield from _joined(events)):
+        """Follow a batch of events in steps. Raises Overflow."""
+        merged_events = yield from merged(events)
+        for event in merged_events:
             match event:
                 case Stored():
                     yield from self._store(event)
@@ -95,213 +166,164 @@ class BlockIndex:
                     self.clear()
 
     def clear(self) -> None:
-        self.tiers, self._blocks, self._hashes = {}, {}, {}
+        """Forget every block, but not the engine's block size or its kinds of layer."""
+        self.tiers = {}
+        self._blocks = {}
+        self._hash_by_key = {}
         self._orphans.clear()
-        self._implied.clear()
-
-    def held(self, tokens: "array[int]", origin: int = PLAIN_ORIGIN) -> int:
-        """Count how many of a prompt's tokens need no prefill. The last always does."""
-        return self.match(memoryview(tokens)[:-1], origin).reusable
-
-    def match(self, view: memoryview, origin: int) -> Match:
-        if not self.unit:
-            return Match(0, 0)
-        key, end = origin, 0
-        stride = max(len(view) // self.unit // STRIDES, 1) * self.unit
-        full = [hashes for (_, group), hashes in self.tiers.items() if group not in self._reaches]
-        for step in dict.fromkeys((stride, self.unit)):
-            while end + step <= len(view):
-                following = _continued(key, view[end : end + step])
-                name = self._hashes.get(following)
-                if not any(name in hashes for hashes in full) and following not in self._implied:
-                    break
-                key, end = following, end + step
-        return Match(end, self._resumable(self._hashes.get(key), end) if self._reaches else end)
-
-    def adopt(self, tokens: "array[int]", origin: int) -> Steps[None]:
-        """Place the orphans that belong to this prompt. An engine that stores a block holds all those before it."""
-        data, view = tokens.tobytes(), memoryview(tokens)
-        for last, event in list(self._orphans.items()):
-            yield
-            if last not in self._orphans or event.parent is None:
-                continue
-            if event.parent not in self._blocks:
-                start = _find(data, event.tokens[:ORPHAN_SAMPLE].tobytes(), event.block_size * tokens.itemsize)
-                end = start // tokens.itemsize
-                if end <= 0:
-                    continue
-                unit, key = _unit_of(event), origin
-                for at in range(unit, end + 1, unit):
-                    key = _continued(key, view[at - unit : at])
-                    if key not in self._hashes:
-                        self._implied[key] = None
-                parent = Block(_continued(origin, view[:end]), None, size=end, end=end)
-                self._add(self.tiers.setdefault((event.tier, event.group), {}), event.parent, parent)
-            del self._orphans[last]
-            yield from self._store(event)
-
-    def _resumable(self, at: Hash | None, end: int) -> int:
-        """Step back to where recurrent and sliding-window layers still have their own state."""
-        tiers = {
-            group: [hashes for (_, each), hashes in self.tiers.items() if each == group] for group in self._reaches
-        }
-        covered = dict.fromkeys(self._reaches, 0)
-        candidate = end
-        for _ in range(LONGEST_RETREAT):
-            if at is None or (block := self._blocks.get(at)) is None:
-                break
-            needing = [group for group, reach in self._reaches.items() if covered[group] < reach]
-            if not needing:
-                return candidate
-            end -= block.size
-            if all(any(at in hashes for hashes in tiers[group]) for group in needing):
-                covered = {group: tokens + block.size for group, tokens in covered.items()}
-            else:
-                candidate, covered = end, dict.fromkeys(covered, 0)
-            if block.parent is None:
-                return candidate
-            at = block.parent
-        return 0
+        self._implied_keys.clear()
 
     def _store(self, event: Stored) -> Steps[None]:
-        tier = self.tiers.setdefault((event.tier, event.group), {})
-        coming = len(event.hashes) // (SPAN if event.block_size == 1 else 1)
-        if max(len(tier), len(self._blocks)) + coming > MOST_BLOCKS or len(self.tiers) > MOST_TIERS:
-            raise Overflow
+        tier = self._tier_for(event)
+        self._check_room(tier, event)
         if event.reach is not None:
-            # Such a group lists only some of the blocks that its tokens cover, by hashes that all groups share.
-            self._reaches[event.group] = event.reach
-        if event.reach is not None or not _has_tokens(event):  # a copy to another tier may have none
-            for name in event.hashes:
-                if event.reach is not None or name in self._blocks:
-                    tier[name] = tier.get(name, 0) + 1
+            # Such a group lists only some of the blocks that its tokens cover, by hashes that all
+            # groups share. So the blocks themselves come from the attention layers' event.
+            self._reach_by_group[event.group] = event.reach
+            _count_copies(tier, event.hashes)
             return
-        if event.tier == ACCELERATOR or not self.unit:  # smaller blocks are parts of one, from --prefix-match-unit
-            self.unit = max(self.unit, _unit_of(event))
-        if event.parent is None:
-            start = block_origin(event.adapter, event.salt), 0
-        elif found := (yield from self._end_of(event.parent, among_pages=event.block_size == 1)):
-            start = found
-        else:
-            if len(event.tokens) <= MOST_ORPHAN_TOKENS and _unit_of(event) >= self.unit:
-                self._orphans[event.hashes[-1]] = event
+        if not has_tokens(event):  # a copy to another tier may have none
+            _count_copies(tier, [known for known in event.hashes if known in self._blocks])
             return
-        for name, block in _blocks_of(event, *start):
-            self._add(tier, name, block)
+
+        if event.tier == ACCELERATOR or not self.unit:
+            # Smaller blocks are parts of one, from --prefix-match-unit.
+            self.unit = max(self.unit, unit_of(event))
+        prefix = yield from self._prefix_before(event)
+        if prefix is None:
+            self._keep_orphan(event)
+            return
+        for block_hash, block in blocks_of(event, prefix):
+            self._add(tier, block_hash, block)
             yield
 
-    def _add(self, tier: dict[Hash, int], name: Hash, block: Block) -> None:
-        tier[name] = 1 if block.pages else tier.get(name, 0) + 1  # a radix tree has no copies
-        self._forget(name)
-        self._blocks[name], self._hashes[block.key] = block, name
-        self._implied.pop(block.key, None)
+    def _tier_for(self, event: Stored) -> Tier:
+        """Return the tier that an event stores to, which is made if it is new."""
+        return self.tiers.setdefault(TierKey(event.tier, event.group), {})
 
-    def _end_of(self, name: Hash, *, among_pages: bool) -> Steps[tuple[int, int] | None]:
-        """Give the key and the position at which a block ends, or a page within a span."""
-        if block := self._blocks.get(name):
-            return block.key, block.end
-        wanted = array("I", [_short(name)])
-        for block in reversed(list(self._blocks.values())) if among_pages else ():
-            if block.pages and (at := _find(block.pages.names, wanted.tobytes(), wanted.itemsize)) >= 0:
-                start = _start_of(block, block.pages, at // wanted.itemsize + 1)
-                return start.key, start.end
+    def _check_room(self, tier: Tier, event: Stored) -> None:
+        """Raise Overflow if the event's blocks would take the index past its bounds."""
+        coming = len(event.hashes)
+        if is_in_pages(event):
+            coming //= SPAN
+        held = max(len(tier), len(self._blocks))
+        if held + coming > MAX_BLOCKS or len(self.tiers) > MAX_TIERS:
+            raise Overflow
+
+    def _prefix_before(self, event: Stored) -> Steps[Prefix | None]:
+        """Return the prefix that an event's blocks follow, or None if its parent was never seen."""
+        if event.parent is None:
+            return Prefix(block_origin(event.adapter, event.salt), 0)
+        parent = self._blocks.get(event.parent)
+        if parent is None and is_in_pages(event):
+            parent = yield from self._span_up_to(event.parent)
+        if parent is None:
+            return None
+        return Prefix(parent.key, parent.end)
+
+    def _span_up_to(self, page_hash: Hash) -> Steps[Block | None]:
+        """Search the spans for a page, newest first, and return its span cut just after it."""
+        wanted = array("I", [short_hash(page_hash)]).tobytes()
+        for block in reversed(list(self._blocks.values())):
+            if block.pages:
+                offset = find_aligned(block.pages.hashes, wanted, alignment=len(wanted))
+                if offset >= 0:
+                    return cut_span(block, offset // len(wanted) + 1)
             yield
         return None
 
-    def _remove(self, event: Removed) -> Steps[None]:
-        tier = self.tiers.get((event.tier, event.group), {})
-        leaving = set(map(_short, event.hashes))
-        for given in event.hashes:
-            yield
-            if given in self._orphans:
-                del self._orphans[given]
-            name = given if given in tier else _short(given)
-            if name not in tier:
-                continue
-            tier[name] -= 1
-            if tier[name]:
-                continue
-            del tier[name]
-            block = self._blocks.get(name)
-            if not any(name in hashes for hashes in self.tiers.values()):
-                self._forget(name)
-            if block and block.pages:
-                staying = list(takewhile(lambda page: page not in leaving, array("I", block.pages.names)))
-                if staying:
-                    self._add(tier, staying[-1], _start_of(block, block.pages, len(staying)))
-
-    def _forget(self, name: Hash) -> None:
-        if (block := self._blocks.pop(name, None)) and self._hashes.get(block.key) == name:
-            del self._hashes[block.key]
-
-
-def _short(name: Hash) -> int:
-    """Give the 32 bits by which a page is known inside a span, and by which a span is known once it has been cut."""
-    return hash(name) & 0xFFFFFFFF
-
-
-def _has_tokens(event: Stored) -> bool:
-    return 0 < len(event.tokens) == event.block_size * len(event.hashes)
-
-
-def _unit_of(event: Stored) -> int:
-    return SPAN if event.block_size == 1 else event.block_size
-
-
-def _find(data: bytes, wanted: bytes, alignment: int) -> int:
-    at = data.find(wanted)
-    while at > 0 and at % alignment:
-        at = data.find(wanted, at - at % alignment + alignment)
-    return at
-
-
-def _blocks_of(event: Stored, key: int, position: int) -> Iterator[tuple[Hash, Block]]:
-    """Yield the event's blocks, which follow that key and position. Spans end at multiples of SPAN, or at its end."""
-    parent, size, view, start = event.parent, event.block_size, memoryview(event.tokens), 0
-    while start < len(view):
-        end, pages = start + size, None
-        if size == 1:
-            end = min(start + SPAN - (position + start) % SPAN, len(view))
-            pages = Pages(key, array("I", map(_short, event.hashes[start:end])).tobytes(), view[start:end].tobytes())
-        key, name = _continued(key, view[start:end]), event.hashes[end // size - 1]
-        yield name, Block(key, parent, end - start, position + end, pages)
-        parent, start = name, end
-
-
-def _start_of(span: Block, pages: Pages, count: int) -> Block:
-    """Give the first `count` pages of a span as a span."""
-    length = len(pages.names) // span.size * count
-    kept = Pages(pages.start_key, pages.names[:length], pages.tokens[:length])
-    return Block(_continued(kept.start_key, kept.tokens), span.parent, count, span.end - span.size + count, kept)
-
-
-def _joined(events: Iterable[Event]) -> Steps[list[Event]]:
-    """Join the events that carry on from each other. Some releases of SGLang send one for each page."""
-    runs: list[list[Event]] = []
-    for event in events:
-        if runs and _carries_on(runs[-1][-1], event):
-            runs[-1].append(event)
+    def _add(self, tier: Tier, block_hash: Hash, block: Block) -> None:
+        if block.pages:
+            tier[block_hash] = 1  # SGLang's radix tree has no copies
         else:
-            runs.append([event])
-        yield
-    return [*map(_as_one, runs)]
+            tier[block_hash] = tier.get(block_hash, 0) + 1
+        self._forget(block_hash)
+        self._blocks[block_hash] = block
+        self._hash_by_key[block.key] = block_hash
+        self._implied_keys.pop(block.key, None)
+
+    def _remove(self, event: Removed) -> Steps[None]:
+        tier = self.tiers.get(TierKey(event.tier, event.group), {})
+        removed_pages = set(map(short_hash, event.hashes))
+        for block_hash in event.hashes:
+            yield
+            if block_hash in self._orphans:
+                del self._orphans[block_hash]
+            if block_hash in tier:
+                self._remove_copy(tier, block_hash, removed_pages)
+            elif short_hash(block_hash) in tier:  # a span that has been cut
+                self._remove_copy(tier, short_hash(block_hash), removed_pages)
+
+    def _remove_copy(self, tier: Tier, block_hash: Hash, removed_pages: set[int]) -> None:
+        """Remove one copy of a block. Of a span, keep the pages before the first removed one."""
+        tier[block_hash] -= 1
+        if tier[block_hash]:
+            return
+        del tier[block_hash]
+        block = self._blocks.get(block_hash)
+        if not _is_in_any(block_hash, self.tiers.values()):
+            self._forget(block_hash)
+        if block is None or block.pages is None:
+            return
+        page_hashes = array("I", block.pages.hashes)
+        staying = list(takewhile(lambda page: page not in removed_pages, page_hashes))
+        if staying:
+            self._add(tier, staying[-1], cut_span(block, len(staying)))
+
+    def _forget(self, block_hash: Hash) -> None:
+        """Forget a block, and its key too unless a newer block has taken that."""
+        block = self._blocks.pop(block_hash, None)
+        if block and self._hash_by_key.get(block.key) == block_hash:
+            del self._hash_by_key[block.key]
+
+    # Orphans
+
+    def adopt(self, tokens: "array[int]", origin: int) -> Steps[None]:
+        """Store the orphans that belong to this prompt, which the engine has just prefilled."""
+        prompt_bytes = tokens.tobytes()
+        for last_hash, orphan in list(self._orphans.items()):
+            yield
+            is_still_waiting = last_hash in self._orphans  # events arrive between the steps
+            if not is_still_waiting or orphan.parent is None:
+                continue
+            if orphan.parent not in self._blocks:
+                start = _position_in(prompt_bytes, orphan)
+                if start <= 0:
+                    continue
+                before = memoryview(tokens)[:start]
+                self._imply_blocks(before, origin, unit_of(orphan))
+                # One block with all the tokens before the orphan stands in for its parent.
+                parent = Block(continue_key(origin, before), None, size=start, end=start)
+                self._add(self._tier_for(orphan), orphan.parent, parent)
+            del self._orphans[last_hash]
+            yield from self._store(orphan)
+
+    def _keep_orphan(self, event: Stored) -> None:
+        """Keep an event for `adopt`, unless it is too long, or has only parts of blocks."""
+        if len(event.tokens) <= MAX_ORPHAN_TOKENS and unit_of(event) >= self.unit:
+            self._orphans[event.hashes[-1]] = event
+
+    def _imply_blocks(self, tokens: memoryview, origin: int, unit: int) -> None:
+        """Take these tokens for held. An engine that stores a block holds all those before it."""
+        key = origin
+        for end in range(unit, len(tokens) + 1, unit):
+            key = continue_key(key, tokens[end - unit : end])
+            if key not in self._hash_by_key:
+                self._implied_keys[key] = None
 
 
-def _carries_on(last: Event, event: Event) -> bool:
-    if isinstance(last, Cleared) or isinstance(event, Cleared) or (last.tier, last.group) != (event.tier, event.group):
-        return False
-    if isinstance(last, Stored) and isinstance(event, Stored):
-        are_pages = all(each.block_size == 1 and _has_tokens(each) for each in (last, event))
-        return are_pages and event.parent == last.hashes[-1]
-    return type(last) is type(event)
+def _position_in(prompt_bytes: bytes, orphan: Stored) -> int:
+    """Return the position of the block of a prompt at which an orphan's tokens start, or -1."""
+    token_bytes = orphan.tokens.itemsize
+    sample = orphan.tokens[:ORPHAN_SAMPLE_TOKENS].tobytes()
+    offset = find_aligned(prompt_bytes, sample, alignment=orphan.block_size * token_bytes)
+    return offset // token_bytes
 
 
-def _as_one(run: list[Event]) -> Event:
-    first = run[0]
-    if len(run) == 1 or isinstance(first, Cleared):
-        return first
-    hashes = tuple(chain.from_iterable(each.hashes for each in run if not isinstance(each, Cleared)))
-    if isinstance(first, Removed):
-        return replace(first, hashes=hashes)
-    tokens = b"".join(each.tokens.tobytes() for each in run if isinstance(each, Stored))
-    return replace(first, hashes=hashes, tokens=array("I", tokens))
+def _count_copies(tier: Tier, hashes: Iterable[Hash]) -> None:
+    for block_hash in hashes:
+        tier[block_hash] = tier.get(block_hash, 0) + 1
+
+
+def _is_in_any(block_hash: Hash, tiers: Iterable[Tier]) -> bool:
+    return any(block_hash in tier for tier in tiers)

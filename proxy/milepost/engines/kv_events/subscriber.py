@@ -1,4 +1,9 @@
-"""One connection to a publisher of KV events. The only module that needs pyzmq."""
+"""One connection to a publisher of KV events. This is the only module that needs pyzmq.
+
+A live message has three frames: the topic, the batch's number in 8 bytes, and its payload. A
+publisher drops batches for a slow subscriber, so it may also have a *replay* socket, which sends
+again every batch from a given number on.
+"""
 
 import asyncio
 
@@ -13,23 +18,30 @@ from milepost_tokenizers.steps import sliced
 log = structlog.get_logger()
 
 QUIET_MS = 1000  # after this much silence the replay is asked whether the last batch went missing
-REPLAY_MS = 2000
-PING_MS = 5000
-LARGEST_BATCH = 64 * 1024**2
-WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-END_OF_REPLAY = b"\xff" * 8
+REPLAY_TIMEOUT_MS = 2000
+HEARTBEAT_INTERVAL_MS = 5000
+HEARTBEAT_TIMEOUT_MS = 3 * HEARTBEAT_INTERVAL_MS
+MAX_BATCH_BYTES = 64 * 1024**2
+CONNECTION_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+NUMBER_BYTES = 8
+END_OF_REPLAY = b"\xff" * NUMBER_BYTES  # in place of a batch's number
 
 
 class Subscriber:
+    """A subscriber passes one publisher's batches to an `EventLog`, while the connection lasts."""
+
     def __init__(self, backend: str, host: str, source: EventSource, events: EventLog) -> None:
-        self._backend, self._host, self._source, self._events = backend, host, source, events
-        self._address, self._replay_address = source.addresses(host)
+        self._backend = backend
+        self._is_ipv6 = host.startswith("[")
+        self._topic = source.topic
+        self._addresses = source.addresses(host)
+        self._events = events
 
     async def run(self) -> None:
-        """Returns when the publisher has gone or started again, and leaves the log empty."""
-        with self._socket(zmq.SUB) as live, live.get_monitor_socket(WATCHED) as monitor:
-            live.subscribe(self._source.topic.encode())
-            live.connect(self._address)
+        """Follow the publisher until it disconnects, and then leave the log empty."""
+        with self._socket(zmq.SUB) as live, live.get_monitor_socket(CONNECTION_EVENTS) as monitor:
+            live.subscribe(self._topic.encode())
+            live.connect(self._addresses.live)
             try:
                 await self._listen(live, monitor)
             finally:
@@ -38,54 +50,68 @@ class Subscriber:
                 self._events.restart()
 
     async def _listen(self, live: Socket, monitor: Socket) -> None:
-        poller, latest = Poller(), -1
-        for socket in (live, monitor):
-            poller.register(socket, zmq.POLLIN)
+        """Take batches from `live`, until `monitor` reports that it has been disconnected."""
+        poller = Poller()
+        poller.register(live, zmq.POLLIN)
+        poller.register(monitor, zmq.POLLIN)
+        latest_number = -1
         while True:
             ready = dict(await poller.poll(QUIET_MS))
             if monitor in ready:
-                if parse_monitor_message(await monitor.recv_multipart())["event"] == zmq.EVENT_DISCONNECTED:
+                report = parse_monitor_message(await monitor.recv_multipart())
+                if report["event"] == zmq.EVENT_DISCONNECTED:
                     return
                 self._events.connected = True
             if live not in ready:
                 await self._catch_up()
                 continue
+
             frames = await live.recv_multipart()
             if len(frames) != 3:
                 continue
-            number = int.from_bytes(frames[1])
-            if number <= latest:  # a relay in between has hidden a restart
+            _topic, number_frame, payload = frames
+            number = int.from_bytes(number_frame)
+            if number <= latest_number:  # a relay in between has hidden a restart
                 self._events.restart()
-            latest = number
+            latest_number = number
             if number > self._events.next:
                 await self._catch_up()
-            await self._add(number, frames[2])
+            await self._add(number, payload)
 
     async def _catch_up(self) -> None:
-        if self._replay_address is None or not self._events.connected:
+        """Have the publisher replay every batch from the one that is due, if it can."""
+        if self._addresses.replay is None or not self._events.connected:
             return
-        # A socket of its own each time, so that a late answer to one request cannot pass for the next.
+        # A new socket each time, so that a late answer to one request cannot pass for the next.
         with self._socket(zmq.DEALER) as replay:
-            replay.connect(self._replay_address)
-            await replay.send_multipart([b"", self._events.next.to_bytes(8)])
-            while await replay.poll(REPLAY_MS):
-                frames = await replay.recv_multipart()  # older releases leave out the topic before these two
-                if len(frames) < 3 or frames[-2] == END_OF_REPLAY:
+            replay.connect(self._addresses.replay)
+            await replay.send_multipart([b"", self._events.next.to_bytes(NUMBER_BYTES)])
+            while await replay.poll(REPLAY_TIMEOUT_MS):
+                frames = await replay.recv_multipart()
+                if len(frames) < 3:
                     return
-                await self._add(int.from_bytes(frames[-2]), frames[-1])
+                # Before these come an empty frame and the topic, which older releases leave out.
+                *_, number_frame, payload = frames
+                if number_frame == END_OF_REPLAY:
+                    return
+                await self._add(int.from_bytes(number_frame), payload)
 
     async def _add(self, number: int, payload: bytes) -> None:
-        losses = self._events.losses
+        """Apply a batch in slices. Warn of the 1st, 2nd, 4th, 8th loss and so on."""
+        losses_before = self._events.losses
         await sliced(self._events.add(number, payload))
-        if self._events.losses > losses and self._events.losses.bit_count() == 1:  # ever more rarely
-            log.warning("KV events are incomplete; estimating the rest", backend=self._backend, n=self._events.losses)
+        losses = self._events.losses
+        is_power_of_two = losses.bit_count() == 1
+        if losses > losses_before and is_power_of_two:
+            warning = "KV events are incomplete; estimating the rest"
+            log.warning(warning, backend=self._backend, n=losses)
         await asyncio.sleep(0)  # a socket with a backlog never yields by itself
 
     def _socket(self, kind: int) -> Socket:
         socket = Context.instance().socket(kind)
         socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.IPV6, self._host.startswith("["))
-        socket.setsockopt(zmq.MAXMSGSIZE, LARGEST_BATCH)
-        socket.setsockopt(zmq.HEARTBEAT_IVL, PING_MS)
-        socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 3 * PING_MS)
+        socket.setsockopt(zmq.IPV6, self._is_ipv6)
+        socket.setsockopt(zmq.MAXMSGSIZE, MAX_BATCH_BYTES)
+        socket.setsockopt(zmq.HEARTBEAT_IVL, HEARTBEAT_INTERVAL_MS)
+        socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
         return socket

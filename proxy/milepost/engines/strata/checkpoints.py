@@ -1,4 +1,13 @@
-"""Strata's rules for one history: where a prefill takes checkpoints, and which one Milepost should have it pin."""
+"""Strata's rules for where a prefill takes checkpoints, and Milepost's for which one to pin.
+
+A prefill takes up to five kinds:
+
+    root      at the end of a long system prompt, if it starts from token 0
+    turn      at the end of the last message
+    pin       where the request says
+    periodic  at the end of the first chunk that is `every` tokens past the previous periodic one
+    tail      at the start of the last chunk, if the engine is set to
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,71 +16,136 @@ from itertools import count, pairwise
 from milepost.core.prompt import Prompt
 from milepost.core.retention import Checkpoint, Retention, thin
 
-Chain = tuple[Checkpoint, ...]
+Chain = tuple[Checkpoint, ...]  # in ascending position
 
-TAIL_DISTANCE = 512  # where chunks are not known
-TICK = 1e-6  # orders the checkpoints of one request in time
-FEWEST_FOR_A_PIN = 3  # the engine ignores a pin in a shorter chain
-LEAST_PINNED = 2048  # tokens past the root; a pin that saves less is not worth a place in the chain
-OUTGROWN = 3.5  # moving the pin when the history is this many times as long saves most, if branches fall evenly
+TAIL_DISTANCE = 512  # tokens from the tail checkpoint to the turn, where chunks are not known
+TICK = 1e-6  # seconds; it orders the checkpoints of one request in time
+MIN_CAPACITY_FOR_PIN = 3  # the engine ignores a pin if its chain holds fewer checkpoints
+MIN_PINNED_TOKENS = 2048  # past the root; a pin that saves less is not worth a place in the chain
+# A pin is moved once the history is this many times as long as the pinned part. That saves the
+# most, if branches fall evenly.
+REPIN_RATIO = 3.5
 
 
 @dataclass(frozen=True, slots=True)
 class Spacing:
-    every: int
+    """The engine's settings that decide where checkpoints fall."""
+
+    every: int  # tokens between periodic checkpoints; 0 takes none
     tail: bool = False
-    shortest_root: int = 2048  # 0 takes none
-    chunk: int = 1  # tokens prefilled at a time
+    min_root_tokens: int = 2048  # the shortest system prompt that gets a root; 0 takes none
+    chunk: int = 1  # tokens prefilled at a time; 1 if that is not known
 
 
-def stops(prompt: Prompt, start: int, spacing: Spacing, pin: int | None = None, transient: bool = False) -> Chain:
-    """List the checkpoints that a prefill from `start` takes."""
-    turn = prompt.last_message_end or prompt.tokens
-    rooted = not start and 0 < spacing.shortest_root <= prompt.system_end
-    marks = {prompt.system_end: False} if rooted else {}
+def checkpoints_taken(
+    prompt: Prompt,
+    start: int,
+    spacing: Spacing,
+    pin: int | None = None,
+    transient: bool = False,
+) -> Chain:
+    """List the checkpoints that a prefill from `start` takes. `grow` gives them their times."""
+    turn = prompt.history_end
+    positions = set()
+    if start == 0 and 0 < spacing.min_root_tokens <= prompt.system_end:
+        positions.add(prompt.system_end)
+
+    tail = None
     if not transient:
-        marks[turn] = False
+        positions.add(turn)
         if pin is not None and start < pin < turn:
-            marks[pin] = False
-        splits = sorted({start, *(mark for mark in marks if mark > start)})
-        marks |= dict.fromkeys(_periodic(splits, spacing), False)
-        if spacing.tail and len(splits) > 1:
-            last_chunk = turn - 1 - (turn - 1 - splits[-2]) % spacing.chunk
-            marks.setdefault(last_chunk if spacing.chunk > 1 else turn - TAIL_DISTANCE, True)
-    return tuple(Checkpoint(at, 0.0, at == pin, marks[at]) for at in sorted(marks) if start < at <= turn)
+            positions.add(pin)
+        # The engine splits the prefill at each of those, and starts its chunks afresh there.
+        splits = [start, *sorted(position for position in positions if position > start)]
+        positions.update(_periodic_positions(splits, spacing))
+        tail = _tail_position(splits, turn, spacing)
+        if tail in positions:
+            tail = None  # it is an ordinary checkpoint already
+        if tail is not None:
+            positions.add(tail)
+
+    return tuple(
+        Checkpoint(position, 0.0, pinned=position == pin, tail=position == tail)
+        for position in sorted(positions)
+        if start < position <= turn
+    )
 
 
-def _periodic(splits: list[int], spacing: Spacing) -> Iterator[int]:
-    """Yield the ends of the chunks at which one is due. Chunks start afresh wherever the prefill is split."""
+def _periodic_positions(splits: list[int], spacing: Spacing) -> Iterator[int]:
+    """Yield the ends of the chunks at which a periodic checkpoint is due."""
+    if not spacing.every:
+        return
     due = splits[0] + spacing.every
-    for low, high in pairwise(splits):
-        while spacing.every and due <= high:
-            at = min(due + (low - due) % spacing.chunk, high)
-            yield at
-            due = at + spacing.every
+    for part_start, part_end in pairwise(splits):
+        while due <= part_end:
+            rest_of_chunk = (part_start - due) % spacing.chunk
+            position = min(due + rest_of_chunk, part_end)
+            yield position
+            due = position + spacing.every
 
 
-def grow(chain: Chain, start: int, new: Chain, retention: Retention, now: float, pin: int | None = None) -> Chain:
-    """Resume at `start`, which drops all that lies beyond it, then take the new checkpoints in turn."""
+def _tail_position(splits: list[int], turn: int, spacing: Spacing) -> int | None:
+    """Return where the tail checkpoint falls, or None if the prefill takes none."""
+    has_prefill = len(splits) > 1
+    if not spacing.tail or not has_prefill:
+        return None
+    if spacing.chunk <= 1:
+        return turn - TAIL_DISTANCE
+    last_part_start = splits[-2]
+    last_token = turn - 1
+    return last_token - (last_token - last_part_start) % spacing.chunk
+
+
+def grow(
+    chain: Chain,
+    start: int,
+    new: Chain,
+    retention: Retention,
+    now: float,
+    pin: int | None = None,
+) -> Chain:
+    """Return a chain after a prefill that resumes at `start` and takes the `new` checkpoints.
+
+    Resuming drops all that lies beyond `start`, and counts as a use of the checkpoint there. A new
+    pin makes the previous one an ordinary checkpoint.
+    """
     times = (now + TICK * step for step in count())
-    chain = tuple(replace(c, used=next(times)) if c.position == start else c for c in chain if c.position <= start)
+    kept = []
+    for checkpoint in chain:
+        if checkpoint.position < start:
+            kept.append(checkpoint)
+        elif checkpoint.position == start:
+            kept.append(replace(checkpoint, used=next(times)))
     if pin is not None:
-        chain = tuple(replace(c, pinned=c.position == pin) for c in chain)
+        kept = [replace(checkpoint, pinned=checkpoint.position == pin) for checkpoint in kept]
+
+    grown = tuple(kept)
     for checkpoint in new:
-        chain = thin((*chain, replace(checkpoint, used=next(times))), retention)
-    return chain
+        grown = thin((*grown, replace(checkpoint, used=next(times))), retention)
+    return grown
+
+
+def pinned_position(chain: Chain) -> int | None:
+    """Return the position of a chain's pinned checkpoint, or None if it has none."""
+    return next((checkpoint.position for checkpoint in chain if checkpoint.pinned), None)
 
 
 def best_pin(prompt: Prompt, start: int, kept: Chain) -> int | None:
-    """Choose a message boundary to pin, so that `lru` holds something between the root and the last few turns.
+    """Return the message boundary to pin, or None to leave the `kept` checkpoints as they are.
 
-    Only the part still to be prefilled can be chosen from: the engine cannot go back to take a checkpoint.
+    Left alone, `lru` holds nothing between the root and the last few turns, so the pin goes as
+    near to the middle of the history as it can. Only the part after `start` can be chosen from,
+    since the engine cannot go back to take a checkpoint.
     """
-    length = prompt.last_message_end - prompt.system_end
-    pinned = next((checkpoint.position for checkpoint in kept if checkpoint.pinned), None)
-    if pinned is not None and length < OUTGROWN * (pinned - prompt.system_end):
+    root = prompt.system_end
+    history = prompt.last_message_end - root
+    pinned = pinned_position(kept)
+    if pinned is not None and history < REPIN_RATIO * (pinned - root):
         return None
-    # The engine renders the messages before the pin alone, and some templates refuse that without a user's message.
-    lowest = max(start + 1, prompt.first_turn_end, prompt.system_end + LEAST_PINNED)
-    choices = (position for position in prompt.boundaries if lowest <= position < prompt.last_message_end)
-    return min(choices, key=lambda position: abs(position - prompt.system_end - length / 2), default=None)
+    # The engine renders the messages before the pin alone, and some templates refuse that without
+    # a user's message. So the pin is never inside the first turn.
+    lowest = max(start + 1, prompt.first_turn_end, root + MIN_PINNED_TOKENS)
+    end = prompt.last_message_end
+    choices = (position for position in prompt.boundaries if lowest <= position < end)
+    middle = root + history / 2
+    return min(choices, key=lambda position: abs(position - middle), default=None)

@@ -1,4 +1,4 @@
-"""Strata's cache: one live history with a chain of checkpoints along it, and perhaps some parked ones."""
+"""The mirror of Strata's cache: one live history with its checkpoints, and any parked ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,202 +11,338 @@ from milepost.core.retention import Checkpoint, Retention
 from milepost.engines.alignment import moved
 from milepost.engines.memory_type import MemoryTypeEstimator
 from milepost.engines.mirror import BaseMirror
-from milepost.engines.strata.checkpoints import FEWEST_FOR_A_PIN, Spacing, best_pin, grow, stops
+from milepost.engines.strata.checkpoints import (
+    MIN_CAPACITY_FOR_PIN,
+    Chain,
+    Spacing,
+    best_pin,
+    checkpoints_taken,
+    grow,
+    pinned_position,
+)
+from milepost.engines.strata.parking import Parked, Parking, park
 from milepost.insight.gain import DirectMirror
 
-PIN, CHECKPOINT = "strata_prefix", "strata_checkpoint"  # in `RoutingRequest.engine`, a position and a boolean
-NO_CHECKPOINTS = -1  # the hint for a request that nothing will continue; any other is a position to pin
-SLACK = 64  # tokens by which a count may differ from a checkpoint's position and still mean that checkpoint
+# The keys of `RoutingRequest.engine`.
+PIN = "strata_prefix"  # the position to pin, or None if the client's own could not be placed
+CHECKPOINT = "strata_checkpoint"  # False if the request is transient
 
-
-@dataclass(frozen=True, slots=True)
-class Parking:
-    slots: int = 0
-    shortest: int = 0
+NO_CHECKPOINTS = -1  # the hint that makes a request transient; any other is a position to pin
+LIVE_SLOT = 0  # the store sees the live history as the engine's only slot
+SLACK = 64  # tokens by which a position may differ from a checkpoint's and still mean that one
 
 
 @dataclass(frozen=True, slots=True)
 class ChainRules:
-    shortest_root: int = 2048
+    """The engine's settings, besides those that choose which checkpoints stay."""
+
+    min_root_tokens: int = 2048
     chunk: int = 1
     parking: Parking = Parking()
     steerable: bool = False  # it takes hints, and its one slot can be saved
 
 
-PLAIN = ChainRules()
+DEFAULT_RULES = ChainRules()
 
 
 class StrataMirror(BaseMirror):
-    def __init__(self, retention: Retention, tail: bool = False, rules: ChainRules = PLAIN) -> None:
+    """A `SlotMirror` of one Strata server, which also chooses the hints for its requests."""
+
+    def __init__(
+        self,
+        retention: Retention,
+        tail: bool = False,
+        rules: ChainRules = DEFAULT_RULES,
+    ) -> None:
         super().__init__(MemoryTypeEstimator([HYBRID]))
         self._retention = retention
-        self._spacing = Spacing(retention.every, tail, rules.shortest_root, rules.chunk)
+        self._spacing = Spacing(retention.every, tail, rules.min_root_tokens, rules.chunk)
         self._rules = rules
         self._live: Entry | None = None
         self._live_is_transient = False
         self._client_pinned = False  # the latest pin was the client's own
-        self._parked: tuple[Entry, ...] = ()  # oldest first
+        self._parked: Parked = ()
         self.direct = self._new_direct()
 
+    # The `Mirror` protocol
+
     def entries(self) -> tuple[Entry, ...]:
-        return (*self._parked, self._live) if self._live else self._parked  # the live one is last, to win a tie
+        """List the parked histories, and last the live one, so that it wins a tie."""
+        if self._live is None:
+            return self._parked
+        return (*self._parked, self._live)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the one way to serve a request, with its hint and the history that it displaces."""
         (candidate,) = super().match(request)
         if self._rules.steerable:
-            candidate.hint, candidate.slot = self._hint(request, candidate.source), 0
+            candidate.hint = self._hint(request, candidate.source)
+            candidate.slot = LIVE_SLOT
             if self._live and not self._live_is_transient:
-                candidate.leaving = ((0, self._live),)
+                candidate.leaving = ((LIVE_SLOT, self._live),)
         return [candidate]
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
+        """Follow a request as the engine will see it, with the hint among its own fields."""
         if hint == NO_CHECKPOINTS:
             request = replace(request, engine={CHECKPOINT: False})
-        elif hint is not None or request.engine.get(PIN) is not None:
-            self._client_pinned = hint is None
-            request = replace(request, engine={**request.engine, PIN: hint or request.engine[PIN]})
+        elif hint is not None:
+            request = _with_pin(request, hint)
+            self._client_pinned = False
+        elif request.engine.get(PIN) is not None:
+            self._client_pinned = True
         super().begin(ticket, request, hint, now)
 
-    @property
-    def output_reused(self) -> bool:
-        return self.memory_type.output_reused
-
-    def idle(self) -> Sequence[tuple[int, Entry | None]]:
-        return [] if self._running else [(0, self._live)]
-
-    def load(self, slot: int, entry: Entry | None) -> None:
-        """Follow a restore. A file holds only the deepest checkpoint, and what it replaces is not parked."""
-        if entry is not None:
-            entry = replace(entry, checkpoints=(Checkpoint(entry.prompt.last_message_end or entry.length, entry.used),))
-        self._live, self._live_is_transient = entry, False
-
-    def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
-        return True
-
-    def scrub(self, slot: int) -> None:
-        """Strata is never scrubbed."""
-
-    def task_started(self) -> None:
-        """It has no other slot to disturb."""
-
-    def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
-        """Strata never rewinds, whatever its model, and its parking is counted in conversations."""
+    def snapshot(self) -> MirrorSnapshot:
+        """Return the histories for another replica. A parked one's place is PROMPT_CACHE."""
+        places = dict.fromkeys(self._parked, PROMPT_CACHE)
+        if self._live:
+            places[self._live] = LIVE_SLOT
+        stored = (SnapshotEntry(entry, place) for entry, place in places.items())
+        return self.memory_type.snapshot(stored)
 
     def clear(self) -> None:
+        """Forget every history, here and in the mirror of a direct connection."""
         super().clear()
         self.direct = self._new_direct()
 
     def _new_direct(self) -> DirectMirror | None:
+        """Return a mirror of the same server without steering, to show what steering gains."""
         if not self._rules.steerable:
             return None
-        return DirectMirror(StrataMirror(self._retention, self._spacing.tail, replace(self._rules, steerable=False)))
+        unsteered = replace(self._rules, steerable=False)
+        return DirectMirror(StrataMirror(self._retention, self._spacing.tail, unsteered))
+
+    # The `SlotMirror` protocol
+
+    @property
+    def output_reused(self) -> bool:
+        """Tell whether output comes back in the next prompt as it was generated."""
+        return self.memory_type.output_reused
+
+    def idle(self) -> Sequence[tuple[int, Entry | None]]:
+        """List the one slot with the live history, unless a request is running."""
+        if self._running:
+            return []
+        return [(LIVE_SLOT, self._live)]
+
+    def load(self, slot: int, entry: Entry | None) -> None:
+        """Follow a restore from a file, which holds only the deepest checkpoint.
+
+        The history that it replaces is not parked.
+        """
+        if entry is not None:
+            deepest = Checkpoint(entry.history_end, entry.used)
+            entry = replace(entry, checkpoints=(deepest,))
+        self._live = entry
+        self._live_is_transient = False
+
+    def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
+        """Return True, since Strata lets any request resume from a restored history."""
+        return True
+
+    def scrub(self, slot: int) -> None:
+        """Do nothing, since Strata is never scrubbed."""
+
+    def task_started(self) -> None:
+        """Do nothing, since Strata has no other slot for a task to disturb."""
+
+    def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
+        """Do nothing: Strata never rewinds, and its parking is counted in conversations."""
+
+    # Choosing a hint
 
     def _hint(self, request: RoutingRequest, source: Entry | None) -> int | None:
-        if not request.steer or PIN in request.engine or CHECKPOINT in request.engine:
+        """Return NO_CHECKPOINTS, a position to pin, or None to send the request as it is."""
+        client_steers = PIN in request.engine or CHECKPOINT in request.engine
+        if client_steers or not request.steer:
             return None
         if request.side:
-            return NO_CHECKPOINTS
-        # The other policies keep the middle by themselves. Parked pins are never evicted, and would fill the pool.
-        retention = self._retention
-        if (
-            retention.policy != "lru"
-            or retention.capacity <= FEWEST_FOR_A_PIN
-            or self._rules.parking.slots
-            or request.media
-        ):
+            return NO_CHECKPOINTS  # nothing will continue it
+        if request.media or not self._pins_help():
             return None
-        start = self._reuse(source, request.prompt)
-        kept = source.checkpoints_to(start) if source else ()
-        if self._client_pinned and any(checkpoint.pinned for checkpoint in kept):
-            return None
-        # `start` is in the source's tokens. The prompt's own are an estimate, and too early a pin would be lost.
-        prefill_from = min(start + request.tolerance, request.prompt.common(source.prompt)) if source and start else 0
-        return best_pin(request.prompt, prefill_from, kept)
+
+        prompt = request.prompt
+        if source is None:
+            return best_pin(prompt, 0, ())
+        start = self._reuse(source, prompt)
+        kept = source.checkpoints_to(start)
+        if self._client_pinned and pinned_position(kept) is not None:
+            return None  # a new pin would undo the client's
+        if start:
+            # `start` is in the source's tokens. The prompt's own are an estimate, and too early a
+            # pin would be lost.
+            start = min(start + request.tolerance, prompt.common(source.prompt))
+        return best_pin(prompt, start, kept)
+
+    def _pins_help(self) -> bool:
+        """Tell whether the engine's settings make a pin of Milepost's worth having."""
+        if self._retention.policy != "lru":
+            return False  # the other policies keep the middle of a history by themselves
+        if self._rules.parking.slots:
+            return False  # parked pins are never evicted, and would fill the pool
+        return self._retention.capacity > MIN_CAPACITY_FOR_PIN
+
+    # What a request leaves
 
     def _reuse(self, entry: Entry | None, prompt: Prompt) -> int:
-        return super()._reuse(entry, prompt) if self._retention.capacity else 0
+        if not self._retention.capacity:
+            return 0  # the cache is off
+        return super()._reuse(entry, prompt)
 
-    def _aligned(self, request: RoutingRequest, usage: Usage, source: Entry | None) -> tuple[RoutingRequest, Usage]:
-        new, usage = super()._aligned(request, usage, source)
+    def _aligned(
+        self,
+        request: RoutingRequest,
+        usage: Usage,
+        source: Entry | None,
+    ) -> tuple[RoutingRequest, Usage]:
+        """Move the request's pin along with its other positions."""
+        stretched, usage = super()._aligned(request, usage, source)
         if pin := request.engine.get(PIN):
-            new = replace(new, engine={**new.engine, PIN: moved(request.prompt.ends, new.prompt.ends, [pin])[0]})
-        return new, usage
+            (pin,) = moved(request.prompt.ends, stretched.prompt.ends, [pin])
+            stretched = _with_pin(stretched, pin)
+        return stretched, usage
 
-    def _result(self, request: RoutingRequest, source: Entry | None, reuse: int, now: float) -> Entry:
-        prompt, chain = request.prompt, source.checkpoints if source and reuse else ()
-        start = self._reuse(source, prompt) if source and reuse else 0
-        if abs(reuse - start) > SLACK and reuse < (prompt.last_message_end or prompt.tokens):
-            start = reuse  # the engine had a checkpoint where the mirror had none
-            chain = (*(c for c in chain if c.position < start - SLACK), Checkpoint(start, now))
-        pin = (
-            None
-            if request.media or _is_transient(request) or self._retention.capacity < FEWEST_FOR_A_PIN
-            else request.engine.get(PIN)
-        )
-        if pin is not None and source and pin > source.common(prompt):
-            pin = max(pin, start + 1)  # it follows the output, whose length is not known to the token
-        elif pin is not None:
-            pin = next((c.position for c in chain if abs(c.position - pin) <= SLACK), pin)
-        chain = grow(
-            chain, start, stops(prompt, start, self._spacing, pin, _is_transient(request)), self._retention, now, pin
-        )
-        if _is_transient(request):
-            prompt = prompt.cut(chain[-1].position if chain else 0)
+    def _result(
+        self,
+        request: RoutingRequest,
+        source: Entry | None,
+        reuse: int,
+        now: float,
+    ) -> Entry:
+        prompt = request.prompt
+        transient = _is_transient(request)
+        start, chain = self._resumed_chain(prompt, source, reuse, now)
+        pin = self._effective_pin(request, source, start, chain)
+        taken = checkpoints_taken(prompt, start, self._spacing, pin, transient)
+        chain = grow(chain, start, taken, self._retention, now, pin)
+        if transient:  # nothing past its last checkpoint can be resumed from
+            deepest = max((checkpoint.position for checkpoint in chain), default=0)
+            prompt = prompt.cut(deepest)
         return Entry(prompt, now, request.last_message_hash, checkpoints=chain)
 
-    def _losses(self, request: RoutingRequest, source: Entry | None, result: Entry) -> tuple[Loss, ...]:
+    def _resumed_chain(
+        self,
+        prompt: Prompt,
+        source: Entry | None,
+        reuse: int,
+        now: float,
+    ) -> tuple[int, Chain]:
+        """Return where a prefill that reused `reuse` tokens started, and the chain it had then."""
+        start = 0
+        chain: Chain = ()
+        if source and reuse:
+            start = self._reuse(source, prompt)
+            chain = source.checkpoints
+        is_as_expected = abs(reuse - start) <= SLACK
+        if is_as_expected or reuse >= prompt.history_end:
+            return start, chain
+        # The engine had a checkpoint where the mirror had none.
+        earlier = [checkpoint for checkpoint in chain if checkpoint.position < reuse - SLACK]
+        return reuse, (*earlier, Checkpoint(reuse, now))
+
+    def _effective_pin(
+        self,
+        request: RoutingRequest,
+        source: Entry | None,
+        start: int,
+        chain: Chain,
+    ) -> int | None:
+        """Return the position that the engine pins for a request, or None if it pins none."""
+        pin: int | None = request.engine.get(PIN)
+        if pin is None or self._retention.capacity < MIN_CAPACITY_FOR_PIN:
+            return None
+        if request.media or _is_transient(request):
+            return None
+        if source and pin > source.common(request.prompt):
+            # It follows the source's output, whose length is not known to the token.
+            return max(pin, start + 1)
+        for checkpoint in chain:
+            if abs(checkpoint.position - pin) <= SLACK:
+                return checkpoint.position
+        return pin
+
+    # What a request displaces
+
+    def _losses(
+        self,
+        request: RoutingRequest,
+        source: Entry | None,
+        result: Entry,
+    ) -> tuple[Loss, ...]:
+        """List a loss for every history that will not be parked afterwards."""
         parked = self._parked_after(request, source)
-        losses = (
-            Loss(entry, entry.length - self._still_usable(entry, source, request.prompt, result))
-            for entry in self.entries()
-            if entry not in parked
-        )
+        losses = []
+        for entry in self.entries():
+            if entry not in parked:
+                usable = self._still_usable(entry, source, request.prompt, result)
+                losses.append(Loss(entry, entry.length - usable))
         return tuple(losses)
 
-    def _still_usable(self, entry: Entry, source: Entry | None, prompt: Prompt, result: Entry) -> int:
-        if entry is source and (reuse := self._reuse(entry, prompt)):
-            return reuse
-        return min(result.resume(result.common(entry.prompt), HYBRID), entry.length)
+    def _still_usable(
+        self,
+        entry: Entry,
+        source: Entry | None,
+        prompt: Prompt,
+        result: Entry,
+    ) -> int:
+        """Count the tokens of a displaced history that live on in the new one, `result`."""
+        if entry is source:
+            reuse = self._reuse(entry, prompt)
+            if reuse:
+                return reuse
+        resumable = result.resume(result.common(entry.prompt), HYBRID)
+        return min(resumable, entry.length)
 
-    def _store(self, request: RoutingRequest, result: Entry, hit: Entry | None, output: int) -> None:
-        self._parked = self._parked_after(request, hit)
-        self._live = result if _is_transient(request) else replace(result, output=output)
-        self._live_is_transient = _is_transient(request)
-
-    def _parked_after(self, request: RoutingRequest, source: Entry | None) -> tuple[Entry, ...]:
-        live, parking = self._live, self._rules.parking
+    def _parked_after(self, request: RoutingRequest, source: Entry | None) -> Parked:
+        """Return the histories that are parked once a request has resumed from `source`."""
         reuse = self._reuse(source, request.prompt)
-        parked = tuple(entry for entry in self._parked if entry is not source or not reuse)
-        if live is None or not parking.slots or self._live_is_transient or live.length < parking.shortest:
+        parked = self._parked
+        if reuse:  # a parked history leaves the pool when it is used
+            parked = tuple(entry for entry in parked if entry is not source)
+        live = self._live
+        if live is None or self._live_is_transient:
             return parked
-        if source is live and (
-            reuse >= live.length or (request.engine.get(PIN) is not None and abs(reuse - request.engine[PIN]) <= SLACK)
-        ):
-            return parked
-        others = [
-            entry for entry in parked if entry.common(live.prompt) < (entry.prompt.last_message_end or entry.length)
-        ]
-        if len(others) >= parking.slots:
-            oldest = next((entry for entry in others if not any(c.pinned for c in entry.checkpoints)), None)
-            if oldest is None:
+        if source is live:
+            pin = request.engine.get(PIN)
+            extends_live = reuse >= live.length
+            resumes_at_its_pin = pin is not None and abs(reuse - pin) <= SLACK
+            if extends_live or resumes_at_its_pin:
                 return parked
-            others.remove(oldest)
-        return (*others, live)
+        return park(parked, live, self._rules.parking)
 
-    def snapshot(self) -> MirrorSnapshot:
-        places = {entry: 0 if entry is self._live else PROMPT_CACHE for entry in self.entries()}
-        return self.memory_type.snapshot(SnapshotEntry(entry, place) for entry, place in places.items())
+    # Changing the histories
+
+    def _store(
+        self,
+        request: RoutingRequest,
+        result: Entry,
+        hit: Entry | None,
+        output: int,
+    ) -> None:
+        self._parked = self._parked_after(request, hit)
+        self._live_is_transient = _is_transient(request)
+        if self._live_is_transient:
+            self._live = result
+        else:
+            self._live = replace(result, output=output)
 
     def _restore(self, stored: SnapshotEntry) -> None:
         if stored.place == PROMPT_CACHE:
             self._parked += (stored.entry,)
         else:
-            self._live, self._live_is_transient = stored.entry, False
+            self._live = stored.entry
+            self._live_is_transient = False
 
     def _empty(self) -> None:
-        self._live, self._parked = None, ()
+        self._live = None
+        self._parked = ()
 
 
 def _is_transient(request: RoutingRequest) -> bool:
     """Tell whether a request takes no checkpoints and is not kept."""
     return request.engine.get(CHECKPOINT) is False
+
+
+def _with_pin(request: RoutingRequest, position: int) -> RoutingRequest:
+    return replace(request, engine={**request.engine, PIN: position})
