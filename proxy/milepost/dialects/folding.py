@@ -1,8 +1,9 @@
-"""Folds system messages into their neighbours, for chat templates that take only one, at the start.
+"""Fold system messages into their neighbours, for templates that take only one, at the start.
 
-A *second* system message follows the first directly, and is joined to it. A *late* one comes after the conversation has
-begun. Moving it to the start would change every later token, and as a user's turn of its own it would make templates
-drop the reasoning before it. So it joins the user's message or the tool's result that it arrived with.
+A *second* system message follows the first directly, and is joined to it. A *late* one comes after
+the conversation has begun. Moving it to the start would change every later token, and as a user's
+turn of its own it would make templates drop the reasoning before it. So it joins the *input* that
+it arrived with: a user's message, or a tool's result.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,12 +12,17 @@ from typing import Any, Literal, NamedTuple
 from milepost.dialects.dialect import Dialect
 from milepost.dialects.request import SYSTEM_ROLES, Json
 
-_GAP = "\n\n"
-_FIRST, _LAST = 0, -1
+_SEPARATOR = "\n\n"
+# The two ends at which a text can be added, as indices.
+_FRONT = 0
+_BACK = -1
 
 
 class Fold(NamedTuple):
-    """A kind of system message that a template may refuse. Engines convert each dialect and role in their own way."""
+    """A kind of system message that a template may refuse.
+
+    The dialect and the role are part of it, because engines convert each in their own way.
+    """
 
     place: Literal["late", "second"]
     dialect: str
@@ -24,82 +30,123 @@ class Fold(NamedTuple):
 
 
 def possible_folds(dialect: Dialect, fields: Json) -> list[Fold]:
-    """Returns the folds that would change a request. The one that keeps the start of its prompt comes first."""
+    """Return the folds that would change a request, first the one that keeps its prompt's start."""
     items = fields.get(dialect.history)
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return []
-    start = _leading(items)
+    n_leading = _count_leading_system(items)
     folds = []
-    if late := [item for item in items[start:] if _is_system(item)]:
+    if late := [item for item in items[n_leading:] if _is_system(item)]:
         folds.append(Fold("late", dialect.name, _has_developer(late)))
-    if start + (fields.get(dialect.system) is not None) > 1:
-        folds.append(Fold("second", dialect.name, _has_developer(items[:start])))
-    return [fold for fold in folds if all(_text(item) is not None for item in items if _is_system(item))]
+    n_at_start = n_leading
+    if fields.get(dialect.system) is not None:
+        n_at_start += 1
+    if n_at_start > 1:
+        folds.append(Fold("second", dialect.name, _has_developer(items[:n_leading])))
+    if folds and any(_text(item) is None for item in items if _is_system(item)):
+        return []
+    return folds
 
 
 def folded(dialect: Dialect, fields: Json, folds: Collection[Fold]) -> dict[str, Any]:
-    """Returns the fields that change. The items of the history that stay as they were are the same objects."""
-    items, places = fields[dialect.history], {fold.place for fold in folds}
-    start = _leading(items)
-    leading, rest, changes = items[:start], items[start:], {}
+    """Return the fields that the folds change. Unchanged items stay the same objects."""
+    items = fields[dialect.history]
+    places = {fold.place for fold in folds}
+    n_leading = _count_leading_system(items)
+    leading = items[:n_leading]
+    rest = items[n_leading:]
+    changes: dict[str, Any] = {}
     if "late" in places:
         rest = _without_late(rest, dialect.text_part)
     if "second" in places:
-        text = _GAP.join(_text(item) or "" for item in leading)
-        if fields.get(dialect.system) is None:
+        text = _SEPARATOR.join(_text(item) or "" for item in leading)
+        system = fields.get(dialect.system)
+        if system is None:
             leading = [{**leading[0], "role": "system", "content": text}]
         else:
-            leading, changes = [], {dialect.system: _joined(fields[dialect.system], text, _LAST, dialect.text_part)}
-    return {**changes, dialect.history: leading + rest}
+            leading = []
+            changes[dialect.system] = _content_with_text(system, text, _BACK, dialect.text_part)
+    changes[dialect.history] = leading + rest
+    return changes
 
 
 def _without_late(items: Sequence[Json], text_part: str) -> list[Json]:
-    """Returns the conversation with each system message joined to the input before it, or else to the input after."""
+    """Join each system message to the input before it, or else to the input after it.
+
+    With neither, it becomes a user's message.
+    """
     kept: list[Json] = []
-    waiting = False  # the last of `kept` is a user's turn that holds only system messages
+    awaits_input = False  # the last of `kept` is a user's message made only of system messages
     for item in items:
         if not _is_system(item):
-            joins = waiting and _is_input(item)
-            kept.append(_with_text(item, kept.pop()["content"], _FIRST, text_part) if joins else item)
-            waiting = False
+            if awaits_input and _is_input(item):
+                kept[-1] = _with_text(item, kept[-1]["content"], _FRONT, text_part)
+            else:
+                kept.append(item)
+            awaits_input = False
         elif _is_input(kept[-1]):
-            kept[-1] = _with_text(kept[-1], _text(item) or "", _LAST, text_part)
+            kept[-1] = _with_text(kept[-1], _text(item) or "", _BACK, text_part)
         else:
             kept.append({**item, "role": "user", "content": _text(item)})
-            waiting = True
+            awaits_input = True
     return kept
 
 
 def _with_text(holder: Json, text: str, end: int, text_part: str) -> Json:
-    """Returns a message, a tool's result or a part of either, with a text added at one end."""
-    field = next((name for name in ("text", "output") if name in holder), "content")
-    return {**holder, field: _joined(holder.get(field), text, end, text_part)}
+    """Return a message, a tool's result or a part of either, with a text added at one end."""
+    field = "content"
+    if "text" in holder:
+        field = "text"
+    elif "output" in holder:
+        field = "output"
+    return {**holder, field: _content_with_text(holder.get(field), text, end, text_part)}
 
 
-def _joined(content: Any, text: str, end: int, text_part: str) -> Any:
-    """Adds to the outermost text itself, since clients send the same message now as a string and now as a part."""
+def _content_with_text(content: Any, text: str, end: int, text_part: str) -> Any:
+    """Return a string or a list of parts, with a text added at one end.
+
+    The text goes into the part at that end, and not beside it. Clients send the same message now
+    as a string and now as a part, and both must give the same prompt.
+    """
     if not content:
         return text
     if isinstance(content, str):
-        return content + _GAP + text if end == _LAST else text + _GAP + content
-    parts = list(content) if isinstance(content, list) else [content]
-    if isinstance(parts[end], dict) and parts[end].get("type") in (text_part, "tool_result"):
-        parts[end] = _with_text(parts[end], text, end, text_part)
+        if end == _BACK:
+            return content + _SEPARATOR + text
+        return text + _SEPARATOR + content
+
+    parts: list[Any] = [content]
+    if isinstance(content, list):
+        parts = list(content)
+    outermost = parts[end]
+    if isinstance(outermost, dict) and outermost.get("type") in (text_part, "tool_result"):
+        parts[end] = _with_text(outermost, text, end, text_part)
+    elif end == _BACK:
+        parts.append({"type": text_part, "text": text})
     else:
-        parts.insert(len(parts) if end == _LAST else 0, {"type": text_part, "text": text})
+        parts.insert(0, {"type": text_part, "text": text})
     return parts
 
 
 def _text(message: Json) -> str | None:
-    """Returns a message's text, or None if it holds anything else, which folding would lose."""
+    """Return a message's text, or None if it holds anything else, which folding would lose."""
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return _GAP.join(part["text"] for part in content)
-    return content if isinstance(content, str) else None
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return _SEPARATOR.join(part["text"] for part in content)
+    return None
 
 
-def _leading(items: Sequence[Json]) -> int:
-    return next((index for index, item in enumerate(items) if not _is_system(item)), len(items))
+def _count_leading_system(items: Sequence[Json]) -> int:
+    for index, item in enumerate(items):
+        if not _is_system(item):
+            return index
+    return len(items)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _is_system(item: Json) -> bool:

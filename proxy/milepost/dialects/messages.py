@@ -1,17 +1,37 @@
-"""Anthropic's Messages, brought to chat form as llama.cpp does it."""
+"""Anthropic's Messages, brought to chat form as llama.cpp does it.
+
+A *turn* is an item of the body's `messages`. Its content is a string or a list of *blocks*, and it
+may become several messages, because chat form has one for each tool's result.
+"""
 
 import json
-import re
 from functools import partial
 from typing import Any
 
-from milepost.dialects import chat, request
+from milepost.dialects import chat
+from milepost.dialects.billing_line import with_steady_stamp
 from milepost.dialects.dialect import Dialect, Reply, Said, warm_body
-from milepost.dialects.replies import count, has_any, marks, named_event, objects_in, read_timings, text_in
-from milepost.dialects.request import Chat, Content, Json, Message, Uninterpretable, item_fields, noted, string, unknown
+from milepost.dialects.event_stream import named_event
+from milepost.dialects.known_fields import (
+    body_fields,
+    digest,
+    digest_unknown,
+    item_fields,
+    note_unknown,
+    read_extra_params,
+)
+from milepost.dialects.parsing import (
+    ContentBuilder,
+    ToolReference,
+    function_call,
+    function_tool,
+    objects,
+    string,
+    without_cache_control,
+)
+from milepost.dialects.replies import count_in, has_any, marks, objects_in, read_timings, text_in
+from milepost.dialects.request import Chat, Json, Message, Uninterpretable, child
 
-BILLING_HEADER = "x-anthropic-billing-header:"
-_STAMP = re.compile(r"cch=.{5};", re.DOTALL)
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -22,15 +42,31 @@ _ERROR_TYPES = {
     504: "timeout_error",
 }
 
-_BODY = request.body_fields(
-    *("system", "messages", "tools", "chat_template_kwargs", "output_config", "thinking", "extra_params"),
-    *("context_management", "output_format"),  # these ask for services that leave the prompt as it was sent
+_BODY_FIELDS = body_fields(
+    "system",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "output_config",
+    "thinking",
+    "extra_params",
+    # These two ask for services that leave the prompt as it was sent.
+    "context_management",
+    "output_format",
 )
-_OUTPUT_CONFIG = frozenset({"effort", "format", "task_budget"})
-_THINKING = frozenset({"type", "budget_tokens", "display"})
-_TOOL = item_fields("type", "name", "description", "input_schema", "defer_loading", "strict", "eager_input_streaming")
-_TURN = item_fields("role", "content")
-_BLOCKS = {
+_OUTPUT_CONFIG_FIELDS = frozenset({"effort", "format", "task_budget"})
+_THINKING_FIELDS = frozenset({"type", "budget_tokens", "display"})
+_TOOL_FIELDS = item_fields(
+    "type",
+    "name",
+    "description",
+    "input_schema",
+    "defer_loading",
+    "strict",
+    "eager_input_streaming",
+)
+_TURN_FIELDS = item_fields("role", "content")
+_BLOCK_FIELDS = {
     "text": item_fields("type", "text"),
     "image": item_fields("type", "source"),
     "thinking": item_fields("type", "thinking", "signature"),
@@ -38,160 +74,198 @@ _BLOCKS = {
     "tool_result": item_fields("type", "tool_use_id", "content", "is_error"),
     "tool_reference": item_fields("type", "tool_name"),
 }
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 def read(body: Json) -> Chat:
-    content = Content()
+    """Return a Messages request in chat form. Raises Uninterpretable."""
+    builder = ContentBuilder()
+    messages = _read_messages(body, builder)
+
+    extra_options, unknown = read_extra_params(body)
+    unknown += digest_unknown(body, _BODY_FIELDS)
+    unknown += digest_unknown(body.get("output_config"), _OUTPUT_CONFIG_FIELDS, "output_config")
+    unknown += digest_unknown(body.get("thinking"), _THINKING_FIELDS, "thinking")
+    skipped = digest(child(body, "thinking").get("type"), "thinking")
+
+    tools = []
+    for index, tool in enumerate(objects(body.get("tools"), "tools")):
+        tools.append(function_tool(tool, "input_schema"))
+        unknown += digest_unknown(tool, _TOOL_FIELDS, index)
+        skipped += digest(tool.get("strict"), index)
+        if tool.get("type") != "custom":  # which is the default
+            skipped += digest(tool.get("type"), index)
+
+    options = _read_options(body) | extra_options
+    return Chat(messages, tools, options, builder.has_media, unknown=unknown, skipped=skipped)
+
+
+def _read_messages(body: Json, builder: ContentBuilder) -> list[Message]:
     messages: list[Message] = []
     if body.get("system") is not None:
-        messages.append(_system(body["system"]))
-    turns = request.objects(body.get("messages"), "messages")
+        messages.append(_read_system(body["system"]))
+    turns = objects(body.get("messages"), "messages")
     if not turns:
         raise Uninterpretable("there are no messages")
     for turn in turns:
         is_empty_reply = "content" not in turn and turn.get("role") == "assistant"
         if isinstance(turn.get("content"), list) or is_empty_reply:
-            messages += _turn(turn, content)
+            messages += _read_turn(turn, builder)
         else:
-            messages.append(chat.read_message(turn, content))
+            messages.append(chat.read_message(turn, builder))
     if not messages:
         raise Uninterpretable("every message is empty")
-
-    extra, found = request.extra_params(body)
-    found += unknown(body, _BODY) + unknown(body.get("output_config"), _OUTPUT_CONFIG, "output_config")
-    found += unknown(body.get("thinking"), _THINKING, "thinking")
-    tools, skipped = [], request.digest(request.child(body, "thinking").get("type"), "thinking")
-    for index, tool in enumerate(request.objects(body.get("tools"), "tools")):
-        tools.append(request.function_tool(tool, "input_schema"))
-        found += unknown(tool, _TOOL, index)
-        skipped += request.digest(tool.get("strict"), index)
-        if tool.get("type") != "custom":
-            skipped += request.digest(tool.get("type"), index)
-    return Chat(messages, tools, _options(body) | extra, content.has_media, unknown=found, skipped=skipped)
+    return messages
 
 
-def _options(body: Json) -> dict[str, Any]:
+def _read_options(body: Json) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if isinstance(kwargs := body.get("chat_template_kwargs"), dict):
-        options["chat_template_kwargs"] = kwargs
-    if effort := request.child(body, "output_config").get("effort"):
+    template_arguments = body.get("chat_template_kwargs")
+    if isinstance(template_arguments, dict):
+        options["chat_template_kwargs"] = template_arguments
+    if effort := child(body, "output_config").get("effort"):
         options["reasoning_effort"] = effort
     return options
 
 
-def _system(system: Any) -> Message:
+def _read_system(system: Any) -> Message:
+    """Return the system message, from a string or from blocks whose texts run together."""
     if isinstance(system, str):
-        return {"role": "system", "content": _unstamped(system)}
-    blocks = request.objects(system, "system")
-    text = "".join(_unstamped(string(block, "text")) for block in blocks if block.get("type") == "text")
-    return noted({"role": "system", "content": text}, _unknown_in(blocks, ("text",)))
+        return {"role": "system", "content": with_steady_stamp(system)}
+    blocks = objects(system, "system")
+    texts = [string(block, "text") for block in blocks if block.get("type") == "text"]
+    message: Message = {"role": "system", "content": "".join(map(with_steady_stamp, texts))}
+    note_unknown(message, _digest_blocks(blocks, ("text",)))
+    return message
 
 
-def _unstamped(text: str) -> str:
-    """Overwrites the value that Claude Code changes with every request, as the engine does."""
-    if not text.startswith(BILLING_HEADER):
-        return text
-    start = text.find("cch=")
-    stamp = _STAMP.match(text, start) if start >= 0 else None
-    return f"{text[:start]}cch=fffff;{text[stamp.end() :]}" if stamp else text
+def _read_turn(turn: Json, builder: ContentBuilder) -> list[Message]:
+    """Return a message of what the speaker said, and after it one for each tool's result.
 
-
-def _unknown_in(blocks: list[dict[str, Any]], kinds: tuple[str, ...]) -> str:
-    """Returns a digest of the unknown fields in blocks of these kinds, and of the whole of any other block."""
-    found = ""
-    for index, block in enumerate(blocks):
-        if block.get("type") in kinds:
-            found += unknown(block, _BLOCKS[block["type"]], index)
+    That order holds whatever the order of the blocks. The first is left out if it would be empty.
+    """
+    messages: list[Message] = []
+    own_blocks = []
+    for block in objects(turn.get("content"), "content"):
+        if block.get("type") == "tool_result":
+            messages.append(_read_tool_result(block, builder))
         else:
-            found += request.digest(request.unmarked(block), index)
-    return found
+            own_blocks.append(block)
 
-
-def _turn(turn: Json, content: Content) -> list[Message]:
-    """Returns a message of what the speaker said, then one for each tool result, whatever the blocks' order."""
-    blocks = request.objects(turn.get("content"), "content")
-    messages = [_result(block, content) for block in blocks if block.get("type") == "tool_result"]
-    said = [block for block in blocks if block.get("type") != "tool_result"]
-    parts, calls, reasoning = [], [], ""
-    for block in said:
+    parts = []
+    calls = []
+    reasoning = ""
+    for block in own_blocks:
         match block.get("type"):
             case "text":
                 parts.append(string(block, "text"))
             case "image":
-                parts.append(content.media(block.get("source")))
+                parts.append(builder.marker(block.get("source")))
             case "thinking":
                 reasoning += string(block, "thinking")
             case "tool_use":
-                calls.append(
-                    request.function_call(string(block, "id"), string(block, "name"), block.get("input") or {})
-                )
-    found = unknown(turn, _TURN) + _unknown_in(said, ("text", "image", "thinking", "tool_use"))
-    if parts or calls or reasoning or (found and not messages):
-        message: Message = {"role": string(turn, "role"), "content": content.of(parts)}
+                arguments = block.get("input") or {}
+                calls.append(function_call(string(block, "id"), string(block, "name"), arguments))
+    unknown = digest_unknown(turn, _TURN_FIELDS)
+    unknown += _digest_blocks(own_blocks, ("text", "image", "thinking", "tool_use"))
+
+    said_something = bool(parts or calls or reasoning)
+    digest_needs_message = unknown != "" and not messages
+    if said_something or digest_needs_message:
+        message: Message = {"role": string(turn, "role"), "content": builder.content(parts)}
         if reasoning:
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
         messages.insert(0, message)
-    if found:
-        noted(messages[0], found)
+    if unknown:
+        note_unknown(messages[0], unknown)
     return messages
 
 
-def _result(block: Json, content: Content) -> Message:
-    output, found = block.get("content"), unknown(block, _BLOCKS["tool_result"], "result")
-    if not isinstance(output, str):
-        blocks = request.objects(output, "a tool result")
-        found += _unknown_in(blocks, ("text", "image", "tool_reference"))
-        parts: list[str] = []
-        for part in blocks:
-            match part.get("type"):
-                case "text":
-                    parts.append(string(part, "text"))
-                case "image":
-                    parts.append(content.media(part.get("source")))
-                case "tool_reference":
-                    parts.append(request.ToolReference(string(part, "tool_name")))
-        output = content.of(parts) if request.ToolReference in map(type, parts) else "".join(parts)
-    message = {"role": "tool", "content": output}
-    if call_id := string(block, "tool_use_id"):
+def _read_tool_result(result: Json, builder: ContentBuilder) -> Message:
+    content = result.get("content")
+    unknown = digest_unknown(result, _BLOCK_FIELDS["tool_result"], "result")
+    if not isinstance(content, str):
+        blocks = objects(content, "a tool result")
+        unknown += _digest_blocks(blocks, ("text", "image", "tool_reference"))
+        content = _result_content(blocks, builder)
+    message: Message = {"role": "tool", "content": content}
+    if call_id := string(result, "tool_use_id"):
         message["tool_call_id"] = call_id
-    return noted(message, found)
+    note_unknown(message, unknown)
+    return message
 
 
-def _read_usage(reply: Reply, document: Json, addends: dict[str, int]) -> None:
-    """Reads `usage`, in which the prompt is the sum of three counts that may arrive in different events."""
-    reply.finished |= document.get("type") == "message_stop"
-    message = request.child(document, "message") or document  # an event wraps the object that a whole response is
+def _result_content(
+    blocks: list[dict[str, Any]],
+    builder: ContentBuilder,
+) -> str | list[dict[str, str]]:
+    """Return the blocks of a tool's result as one text, unless one of them refers to a tool."""
+    parts: list[str] = []
+    for block in blocks:
+        match block.get("type"):
+            case "text":
+                parts.append(string(block, "text"))
+            case "image":
+                parts.append(builder.marker(block.get("source")))
+            case "tool_reference":
+                parts.append(ToolReference(string(block, "tool_name")))
+    if ToolReference in map(type, parts):
+        return builder.content(parts)
+    return "".join(parts)
+
+
+def _digest_blocks(blocks: list[dict[str, Any]], parsed_types: tuple[str, ...]) -> str:
+    """Digest the unknown fields of the blocks that are parsed, and the whole of any other block."""
+    unknown = ""
+    for index, block in enumerate(blocks):
+        if block.get("type") in parsed_types:
+            unknown += digest_unknown(block, _BLOCK_FIELDS[block["type"]], index)
+        else:
+            unknown += digest(without_cache_control(block), index)
+    return unknown
+
+
+def _read_usage(reply: Reply, document: Json, counts: dict[str, int]) -> None:
+    """Read `usage`, where the prompt is the sum of three counts that may come in several events."""
+    if document.get("type") == "message_stop":
+        reply.finished = True
+    message = child(document, "message") or document  # an event wraps what a whole response is
     read_timings(reply, {**message, **document})
-    usage = request.child(message, "usage")
-    for name in ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"):
-        tokens = count(usage, name)
+    usage = child(message, "usage")
+    for name in _PROMPT_COUNTS:
+        tokens = count_in(usage, name)
         if tokens is not None:
-            addends[name] = tokens
-    if "input_tokens" in addends and any(addends.values()):  # some servers open with zeros, and count at the end
-        reply.prompt_tokens = sum(addends.values())
-        reply.cached_tokens = addends.get("cache_read_input_tokens", reply.cached_tokens)
-    reply.output_tokens = count(usage, "output_tokens", reply.output_tokens)
+            counts[name] = tokens
+    # Some servers open with zeros, and count at the end.
+    if "input_tokens" in counts and any(counts.values()):
+        reply.prompt_tokens = sum(counts.values())
+        reply.cached_tokens = counts.get("cache_read_input_tokens", reply.cached_tokens)
+    reply.output_tokens = count_in(usage, "output_tokens", reply.output_tokens)
 
 
 def _has_output(event: Json) -> bool:
-    """Tell whether an event adds to a block, or opens one with something in it, such as a tool's name."""
-    block = request.child(event, "delta") or request.child(event, "content_block")
+    """Tell whether an event adds to a block, or opens one with content, such as a tool's name."""
+    block = child(event, "delta") or child(event, "content_block")
     return has_any(block, "text", "thinking", "partial_json", "name", "data")
 
 
 def _read_said(document: Json) -> Said:
     """Read a whole response's blocks, or the start of a block, or an addition to one."""
     blocks = objects_in(document, "content")
-    blocks += [request.child(document, "content_block"), request.child(document, "delta")]
+    blocks += [child(document, "content_block"), child(document, "delta")]
     text = "".join(text_in(block, "text") for block in blocks)
-    return Said(text, any(block.get("type") == "tool_use" for block in blocks))
+    calls_tool = any(block.get("type") == "tool_use" for block in blocks)
+    return Said(text, calls_tool)
 
 
 def _error(status: int, message: str, code: str) -> bytes:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return json.dumps({"type": "error", "error": {"type": kind, "message": message, "code": code}}).encode()
+    default_type = "api_error"
+    if status < 500:
+        default_type = "invalid_request_error"
+    error = {"type": _ERROR_TYPES.get(status, default_type), "message": message, "code": code}
+    return json.dumps({"type": "error", "error": error}).encode()
 
 
 MESSAGES = Dialect(
@@ -199,7 +273,7 @@ MESSAGES = Dialect(
     read=read,
     history="messages",
     system="system",
-    adapters=lambda body: request.child(body, "extra_params").get("lora"),  # one at the top is dropped
+    adapters=lambda body: child(body, "extra_params").get("lora"),  # one at the top is dropped
     warm_fields=partial(warm_body, history="messages"),
     reply_marks=marks(rb'message_stop"'),
     reply_fields=("usage", "timings", "type"),

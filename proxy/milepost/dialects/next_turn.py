@@ -1,10 +1,10 @@
-"""Read what the model said in a finished response, and write the request that the user's next message would make."""
+"""Read what the model said in a response, and write the request that would follow it."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from milepost.dialects.dialect import Dialect
-from milepost.dialects.replies import parse_document
+from milepost.dialects.raw_json import parse_document
 from milepost.dialects.request import Json
 
 PLACEHOLDER = "."  # stands for the user's next message
@@ -24,9 +24,10 @@ def final_text(dialect: Dialect, response: bytes, *, streamed: bool) -> str:
 
 
 def next_request(dialect: Dialect, fields: Json, reply: str) -> dict[str, Any] | None:
-    """Return a request with its reply and a placeholder for the user's message, or None if it has no history.
+    """Return a request with its reply and a `PLACEHOLDER` added, or None if it has no history.
 
-    The reply's reasoning is left out, since a template that kept it would have kept the earlier turns' too.
+    The reply's reasoning is left out, since a template that kept it would have kept the earlier
+    turns' too.
     """
     history = fields.get(dialect.history)
     if not isinstance(history, list):
@@ -36,9 +37,12 @@ def next_request(dialect: Dialect, fields: Json, reply: str) -> dict[str, Any] |
 
 
 def _documents(response: bytes, streamed: bool) -> Iterator[Json]:
+    """Yield a whole response, or each event of a stream, if it is a JSON object."""
     texts = [response]
     if streamed:
-        texts = [line.removeprefix(b"data:") for line in response.splitlines() if line.startswith(b"data:")]
+        lines = response.splitlines()
+        texts = [line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")]
     for text in texts:
-        if isinstance(document := parse_document(text), dict):
+        document = parse_document(text)
+        if isinstance(document, dict):
             yield document

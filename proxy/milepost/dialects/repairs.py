@@ -1,20 +1,19 @@
-"""Opt-in changes to a body that stop a client from breaking its own cache. Every other byte stays as it was."""
+"""Opt-in changes to a body that stop a client from breaking its own cache.
 
-import re
-from collections.abc import Collection, Iterable
+Every other byte stays as it was.
+"""
+
+from collections.abc import Collection
 from contextlib import suppress
 
-from msgspec import DecodeError, Raw, Struct
-from msgspec.json import Decoder, decode
+from msgspec import DecodeError, Struct
+from msgspec.json import decode
 
-Span = tuple[int, int]
+from milepost.dialects import billing_line
+from milepost.dialects.raw_json import locate_fields, locate_items
+from milepost.dialects.request import SYSTEM_ROLES
 
-_MEMBERS, _ITEMS = Decoder(dict[str, Raw]), Decoder(list[Raw])
-_BEFORE_MEMBER = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*"\s*:\s*')
-_BEFORE_ITEM = re.compile(rb"\s*[\[,]\s*")
-_LINE = re.compile(rb'"x-anthropic-billing-header:(?: *\w+=[^;"\\]*;)*')
-_VALUE = re.compile(rb'\b(cc_version|cch)=[^;"\\]*')
-_STEADY = {b"cc_version": b"cc_version=0", b"cch": b"cch=fffff"}
+_UNEXPECTED_BODY = (DecodeError, ValueError, LookupError, RecursionError)
 
 
 class _Named(Struct):
@@ -22,69 +21,66 @@ class _Named(Struct):
 
 
 class _Tool(_Named):
+    """The fields that can name a tool, in any dialect."""
+
     type: str = ""
     function: _Named | None = None
 
 
 def repaired(body: bytes, repairs: Collection[str]) -> bytes:
-    """Returns the body with the named repairs made. One that is not as expected is left for the backend to judge."""
-    for name, repair in (("attribution-line", _steady_attribution), ("tool-order", _sorted_tools)):
-        if name in repairs:
-            with suppress(DecodeError, ValueError, LookupError, RecursionError):
-                body = repair(body)
+    """Return a body with the named repairs made. An odd one is left for the backend to judge."""
+    if "attribution-line" in repairs:
+        with suppress(*_UNEXPECTED_BODY):
+            body = _with_steady_billing_line(body)
+    if "tool-order" in repairs:
+        with suppress(*_UNEXPECTED_BODY):
+            body = _with_sorted_tools(body)
     return body
 
 
-def _steady_attribution(body: bytes) -> bytes:
-    """Fixes the changing values in the line with which Claude Code opens its system prompt."""
-    if b"x-anthropic-billing-header:" not in body:
+def _with_steady_billing_line(body: bytes) -> bytes:
+    if billing_line.PREFIX_BYTES not in body:
         return body
-    members = _members(body, (0, len(body)))
-    if (system := members.get("system") or members.get("instructions")) is None:
-        first = _members(body, _items(body, members.get("messages") or members["input"])[0])
-        if decode(body[slice(*first["role"])]) not in ("system", "developer"):
-            return body
-        system = first["content"]
-    if body.startswith(b"[", system[0]):
-        system = _members(body, _items(body, system)[0])["text"]
-    if (line := _LINE.match(body, *system)) is None:
+    system_prompt = _locate_system_prompt(body)
+    if system_prompt is None:
         return body
-    return body[: line.start()] + _VALUE.sub(lambda value: _STEADY[value[1]], line[0]) + body[line.end() :]
+    return billing_line.with_steady_values(body, system_prompt)
 
 
-def _sorted_tools(body: bytes) -> bytes:
-    """Sorts the tools by name. The order of a schema's properties shapes the model's output, so it stays."""
+def _locate_system_prompt(body: bytes) -> slice | None:
+    """Return where the system prompt's first text lies in any dialect, or None if there is none."""
+    fields = locate_fields(body)
+    content = fields.get("system") or fields.get("instructions")
+    if content is None:
+        history = fields.get("messages") or fields["input"]
+        first_message = locate_fields(body, locate_items(body, history)[0])
+        if decode(body[first_message["role"]]) not in SYSTEM_ROLES:
+            return None
+        content = first_message["content"]
+    has_parts = body.startswith(b"[", content.start)
+    if not has_parts:
+        return content
+    first_part = locate_fields(body, locate_items(body, content)[0])
+    return first_part["text"]
+
+
+def _with_sorted_tools(body: bytes) -> bytes:
+    """Sort the tools by name. A schema's properties keep their order, which shapes the output."""
     if b'"tools"' not in body:
         return body
-    spans = _items(body, _members(body, (0, len(body)))["tools"])
-    tools = [body[start:end] for start, end in spans]
-    pieces, at = [], 0
-    for (start, end), tool in zip(spans, sorted(tools, key=_tool_name), strict=True):
-        pieces += [body[at:start], tool]
-        at = end
-    return b"".join([*pieces, body[at:]])
+    spans = locate_items(body, locate_fields(body)["tools"])
+    tools = sorted((body[span] for span in spans), key=_tool_name)
+    pieces: list[bytes] = []
+    copied_until = 0
+    for span, tool in zip(spans, tools, strict=True):
+        pieces += [body[copied_until : span.start], tool]
+        copied_until = span.stop
+    pieces.append(body[copied_until:])
+    return b"".join(pieces)
 
 
 def _tool_name(raw: bytes) -> str:
     tool = decode(raw, type=_Tool)
-    return tool.function.name if tool.function else tool.name or tool.type
-
-
-def _members(body: bytes, span: Span) -> dict[str, Span]:
-    values = _MEMBERS.decode(memoryview(body)[slice(*span)])
-    return dict(zip(values, _located(body, span[0], values.values(), _BEFORE_MEMBER), strict=True))
-
-
-def _items(body: bytes, span: Span) -> list[Span]:
-    return _located(body, span[0], _ITEMS.decode(memoryview(body)[slice(*span)]), _BEFORE_ITEM)
-
-
-def _located(body: bytes, at: int, values: Iterable[Raw], before: re.Pattern[bytes]) -> list[Span]:
-    spans = []
-    for value in values:
-        gap = before.match(body, at)
-        if gap is None or not body.startswith(value, gap.end()):
-            raise ValueError("a name is repeated")
-        at = gap.end() + len(value)
-        spans.append((gap.end(), at))
-    return spans
+    if tool.function:
+        return tool.function.name
+    return tool.name or tool.type
