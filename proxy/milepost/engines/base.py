@@ -1,4 +1,4 @@
-"""What Milepost needs from each kind of engine, with the answers that suit a plain OpenAI server."""
+"""What Milepost needs from each kind of engine, with defaults that suit a plain OpenAI server."""
 
 import dataclasses
 from array import array
@@ -30,27 +30,49 @@ Fields = Mapping[str, Any]  # of a request's body
 
 @dataclass(frozen=True, slots=True)
 class BackendInfo:
-    """What the latest probe found."""
+    """What the latest probe of a backend found.
+
+    Attributes:
+        cards: Its models.
+        n_slots: How many requests it runs at once, if it has slots.
+        context: The most tokens in a request, if known.
+        model: Changes when the weights do, or the way that they are cached.
+        instance: Changes when the process does, where the engine shows that.
+        served: Requests since it started, where that is the only sign of a restart.
+        parts: Its separate caches, if it has several. Each is then a backend, with `settings.part`.
+        unloaded: The parts that are models which a request would first have to load.
+        max_loaded: How many of its models it holds at once, or 0 for no limit.
+        asleep: It has let go of its model until the next request.
+        unused: This probe found that it has cached nothing yet. None if it cannot show that.
+        hides_settings: It looks like a known engine, which may want a key.
+        props: How it renders and tokenises; see `EngineRoutes`.
+        paths: The routed paths that it has, if known.
+        aliases: Other names for its models, besides those on the cards.
+        reports_reuse: Its answers count cached tokens. Otherwise reuse is inferred from timing.
+        load: Its own report of how busy it is.
+        load_seconds: The time to load each model that is not in memory.
+        listings: Its answers on `Routes.listings`.
+    """
 
     cards: Sequence[Card] = ()
     n_slots: int | None = None
     context: int | None = None
-    model: str = ""  # changes when the weights or the way that they are cached do
-    instance: str = ""  # changes when the process does, where the engine shows that
-    served: int = 0  # requests since it started, where that is the only sign of a restart
-    parts: tuple[str, ...] = ()  # its separate caches, if it has several. Each is then a backend, with `settings.part`
-    unloaded: frozenset[str] = frozenset()  # the parts that are models which a request would first have to load
-    max_loaded: int = 0  # of those models, how many it holds at once; 0 for no limit
+    model: str = ""
+    instance: str = ""
+    served: int = 0
+    parts: tuple[str, ...] = ()
+    unloaded: frozenset[str] = frozenset()
+    max_loaded: int = 0
     asleep: bool = False
-    unused: bool | None = None  # this probe found that it has cached nothing yet; None if the engine cannot show that
-    hides_settings: bool = False  # it looks like a known engine, which may want a key
-    props: Mapping[str, Any] = field(default_factory=dict)  # how it renders and tokenises; see `EngineRoutes`
-    paths: frozenset[str] | None = None  # the routed paths that it has, if known
-    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for its models, besides those on the cards
-    reports_reuse: bool = True  # otherwise reuse is inferred from timing
+    unused: bool | None = None
+    hides_settings: bool = False
+    props: Mapping[str, Any] = field(default_factory=dict)
+    paths: frozenset[str] | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    reports_reuse: bool = True
     load: Load | None = None
-    load_seconds: Mapping[str, float] = field(default_factory=dict)  # to load each model that is not in memory
-    listings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # its answers on `Routes.listings`
+    load_seconds: Mapping[str, float] = field(default_factory=dict)
+    listings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +81,7 @@ class Activity:
 
     working: bool | None = None  # None if it does not say, or cannot be believed when it says no
     counters: Hashable = None  # these change as the work advances, where the engine shows any
-    generating: bool = False  # none of its requests is in prefill, so the counters should move within moments
+    generating: bool = False  # no request is in prefill, so the counters should move in moments
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +98,7 @@ class NoOptions:
 
 
 class CacheUse(Enum):
-    """What a route does with the engine's cache, and so what it takes to keep tenants apart on it."""
+    """What a route does with the engine's cache, and so what it takes to keep tenants apart."""
 
     NONE = auto()  # it neither reuses nor leaves anything
     SALTED = auto()  # it keeps to the part that `salt_fields` name
@@ -88,31 +110,52 @@ class NotReady(Exception):
 
 
 class Engine:
-    """One backend's server. A subclass needs `name`, `recognises` and `mirror`; the rest is optional.
+    """One backend's server. A subclass needs only `name`, `recognises` and `mirror`.
 
     Methods that call the server may raise one of the client's NETWORK_ERRORS.
+
+    Attributes:
+        name: The engine's name in settings and reports.
+        options_type: A dataclass of `setting`s, which are its keys in a [[backend]] table.
+        launcher: Its command line, if `milepost run` can start it.
+        routes: What clients may ask of it.
+        always_answers: It serves HTTP apart from its computing, so it answers a probe even during
+            a prefill.
+        reserves_output: It refuses a request whose prompt and limit on output together exceed its
+            context.
+        salts: It keeps tenants apart by `salt_fields`, on `Routes.salted`.
+        isolates_slots: Tenants can take turns in its slots. None until its process is tested.
+        resumable_streams: A stream can go on after its client has left, and be read again.
+        prefills_tokens: It has `prefill_tokens`, and a `driver`.
+        swaps_models: It is a server whose parts are models that it loads and unloads, or one of
+            those parts.
+        takes_any_name: It ignores a request's `model`.
     """
 
     name: ClassVar[str]
-    options_type: ClassVar[Any] = NoOptions  # a dataclass of `setting`s: its keys in a [[backend]] table
-    launcher: ClassVar[type[Launcher] | None] = None  # its command line, if `milepost run` can start it
+    options_type: ClassVar[Any] = NoOptions
+    launcher: ClassVar[type[Launcher] | None] = None
     routes = Routes()
-    always_answers = False  # it serves HTTP apart from its computing, so no prefill keeps it from answering a probe
-    reserves_output = False  # it refuses a request whose prompt and limit on output together exceed its context
-    salts = False  # it keeps tenants apart by `salt_fields`, on `Routes.salted`
-    isolates_slots: bool | None = False  # tenants can take turns in its slots; None until its process is tested
+    always_answers = False
+    reserves_output = False
+    salts = False
+    isolates_slots: bool | None = False
     resumable_streams = False
-    prefills_tokens = False  # it has `prefill_tokens`, and a `driver`
-    swaps_models = False  # it is a server whose parts are models that it loads and unloads, or one of those parts
-    takes_any_name = False  # it ignores a request's `model`
+    prefills_tokens = False
+    swaps_models = False
+    takes_any_name = False
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
         self.settings = settings
         self.client = client
         self.info = BackendInfo()
         self.counts_reuse: bool | None = None  # as its answers have shown; None until one has
-        own = {each.name for each in dataclasses.fields(self.options_type)}
-        self.options = self.options_type(**{name: given for name, given in settings.options.items() if name in own})
+        self.options = self.options_type(**self._own_settings())
+
+    def _own_settings(self) -> dict[str, Any]:
+        """Return the options that the user has set for the backend, and that this engine has."""
+        own = {option.name for option in dataclasses.fields(self.options_type)}
+        return {name: value for name, value in self.settings.options.items() if name in own}
 
     # Finding and watching the server
 
@@ -128,7 +171,10 @@ class Engine:
             raise NotReady(f"/health gave {status}")
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
-        """Ask the server about itself, without disturbing it or keeping it awake. None if it is another engine."""
+        """Ask the server about itself, or return None if it turns out to be another engine.
+
+        This must neither disturb the server nor keep it awake.
+        """
         return BackendInfo(cards, self.settings.slots)
 
     def describe_part(self, server: "Engine") -> BackendInfo:
@@ -136,23 +182,28 @@ class Engine:
         return dataclasses.replace(server.info, parts=())
 
     async def examine(self) -> None:
-        """Find out now what traffic would show in time, so that `advice` can say it. Only the doctor asks."""
+        """Find out now what traffic would show in time, for `advice`. Only the doctor asks."""
 
     async def activity(self) -> Activity:
-        """Ask whether it is working. That may wake it, so only one that has a request is asked."""
+        """Ask whether the server is working. That may wake it, so an idle one is never asked."""
         load = self.info.load
-        return Activity(working=True) if load and load.running + load.waiting else Activity()
+        if load and load.running + load.waiting:
+            return Activity(working=True)
+        return Activity()
 
     def activity_when_mute(self) -> Activity:
-        """Say what it means that `activity` got no answer."""
+        """Return what it means that `activity` got no answer."""
         return Activity()
 
     async def load_model(self, part: str, *, insist: bool) -> None:
-        """Load a model as a request would, or raise ProxyError. `insist` overrides a setting against loading."""
+        """Load a model as a request would, or raise ProxyError.
+
+        `insist` overrides a setting of the server's against loading.
+        """
         raise NotImplementedError
 
     async def may_take(self, name: str, path: str) -> bool:
-        """Tell whether a request for a model that it does not list is worth sending to it."""
+        """Tell whether to send the server a request for a model that it does not list."""
         return self.takes_any_name
 
     async def maintain(self) -> None:
@@ -162,36 +213,42 @@ class Engine:
         """Let go of the server, which has left the fleet."""
 
     def abilities(self) -> list[str]:
-        """Name what the admin API should say that it can do, besides what `BackendInfo` shows."""
-        return ["cache_salt"] if self.salts else []
+        """Name what the server can do, for the admin API, besides what `BackendInfo` shows."""
+        if self.salts:
+            return ["cache_salt"]
+        return []
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
-        """Name the flags that would help. `uncounted` says that its answers have lacked a count of reuse."""
+        """Name the flags that would help. With `uncounted`, answers have had no count of reuse."""
         yield from ()
 
     # Requests
 
     def mirror(self, max_entries: int) -> Mirror:
+        """Return a new, empty mirror of the server's cache."""
         raise NotImplementedError
 
     def read_fields(self, fields: Fields, dialect: str, prompt: Prompt) -> Fields:
-        """Give what its mirror must know of a client's own fields, as plain values with no text. They are shared."""
+        """Return what the mirror must know of a client's own fields.
+
+        Replicas share the result, so it must be plain values, with none of the request's text.
+        """
         return {}
 
     @property
     def follows_events(self) -> bool:
-        """Tell whether its KV events are arriving, so that prompts' token ids are worth asking for."""
+        """Tell whether KV events are arriving, so that prompts' token ids are worth asking for."""
         return False
 
     async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
-        """Give the tokens of a request as the client sent it, if the engine hides its template but has a route."""
+        """Return a request's tokens, if the engine hides its template but has a route for this."""
         return None
 
     async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
-        """Take the tokens of a request that it has just prefilled."""
+        """Take the tokens of a request that the server has just prefilled."""
 
     def part_headers(self) -> Mapping[str, str]:
-        """Give the headers that send a request to `settings.part`, unless the client has sent its own."""
+        """Return the headers that send a request to `settings.part`. A client's own ones win."""
         return {}
 
     def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
@@ -199,36 +256,15 @@ class Engine:
         return False
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
-        """Give the fields to add to a request, whose own are `fields`. Not called with `--steer off`."""
+        """Return the fields to add to a request's own `fields`. Not called with `--steer off`."""
         return {}
-
-    def cache_use(self, path: str) -> CacheUse:
-        if path in TOKENS_ONLY or path in self.routes.uncached:
-            return CacheUse.NONE
-        return CacheUse.SALTED if path in self.routes.salted else CacheUse.SHARED
-
-    def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
-        """Give the fields that put a request in its tenant's own part of the cache."""
-        return {}
-
-    async def may_isolate_slots(self) -> bool:
-        """Tell whether `test_isolation` is worth a slot. If not, `isolates_slots` is settled. Raises StepFailed."""
-        return False
-
-    async def test_isolation(self, slot: int) -> None:
-        """Settle `isolates_slots`, by a test that overwrites this slot. Raises StepFailed."""
-        raise NotImplementedError
-
-    def slot_fields(self, fields: Fields, slot: int, *, reuses: bool) -> Fields:
-        """Return the fields that send a request to one slot, whatever its own say. Needs `isolates_slots`."""
-        raise NotImplementedError
 
     def primer(self, fields: Fields, dialect: str) -> Fields | None:
-        """Give a start of the request that is worth a checkpoint of its own, for the store."""
+        """Return a start of the request that is worth a checkpoint of its own, for the store."""
         return None
 
     async def prime(self, fields: Fields, slot: int | None) -> Callable[[bytes], bytes] | None:
-        """Prefill the primer, and give a function that takes it out of the answer's cached tokens again."""
+        """Prefill the primer. Return a function that takes it out of the answer's cached tokens."""
         return None
 
     async def prefill_tokens(self, slot: int, ids: Sequence[int]) -> Prefilled:
@@ -236,41 +272,87 @@ class Engine:
         raise NotImplementedError
 
     async def prefill_cuts(
-        self, slot: int, ids: Sequence[int], lengths: Sequence[int]
+        self,
+        slot: int,
+        ids: Sequence[int],
+        lengths: Sequence[int],
     ) -> Callable[[bytes], bytes] | None:
-        """Prefill these starts of a prompt, and return a function that takes them out of the answer's cached tokens."""
+        """Prefill these starts of a prompt, and return a correction as `prime` does."""
         return None
+
+    # Tenants
+
+    def cache_use(self, path: str) -> CacheUse:
+        """Return what a request on this path does with the server's cache."""
+        if path in TOKENS_ONLY or path in self.routes.uncached:
+            return CacheUse.NONE
+        if path in self.routes.salted:
+            return CacheUse.SALTED
+        return CacheUse.SHARED
+
+    def salt_fields(self, fields: Fields, tenant_key: str) -> Fields:
+        """Return the fields that put a request in its tenant's own part of the cache."""
+        return {}
+
+    async def may_isolate_slots(self) -> bool:
+        """Tell whether `test_isolation` is worth a slot. Raises StepFailed.
+
+        If it is not, this settles `isolates_slots`.
+        """
+        return False
+
+    async def test_isolation(self, slot: int) -> None:
+        """Settle `isolates_slots`, by a test that overwrites this slot. Raises StepFailed."""
+        raise NotImplementedError
+
+    def slot_fields(self, fields: Fields, slot: int, *, reuses: bool) -> Fields:
+        """Return the fields that force a request into one slot. Needs `isolates_slots`."""
+        raise NotImplementedError
 
     # Slot files
 
     def driver(self, fields: Fields | None = None, dialect: str = "") -> SlotDriver | None:
-        """Give the way to work its slots, on behalf of a request if there is one. Its mirror is then a `SlotMirror`."""
+        """Return the way to work the server's slots, on behalf of a request if there is one.
+
+        The mirror of an engine that has a driver is a `SlotMirror`.
+        """
         return None
 
     def slot_probe(self) -> SlotProbe | None:
-        """Return new trials of its slot files. An engine that needs none has `probe_capabilities` instead."""
+        """Return new trials of the slot files, or None if `probe_capabilities` needs none."""
         return None
 
     async def probe_capabilities(self, groups: Sequence[CompatGroup], founder: str) -> Probed:
-        """Find out what its files can do, and which of `groups` it belongs to, if not a new one. Raises StepFailed."""
+        """Find out what the slot files can do, and their group: one of `groups`, or a new one.
+
+        Raises StepFailed.
+        """
         raise NotImplementedError
 
     @classmethod
     def file_format(cls) -> "FileFormat":
-        """Return the layout of its slot files. An engine whose launcher `can_lend_memory` needs this."""
+        """Return the layout of the slot files. It is needed if the launcher `can_lend_memory`."""
         raise NotImplementedError
 
     def thin_file(self, path: Path, keep: Keep) -> Thinned | None:
-        """Drop checkpoints from a slot file, or give None to leave it whole. It blocks, and may raise OSError."""
+        """Drop checkpoints from a slot file, or return None to leave it whole.
+
+        It blocks, and may raise OSError.
+        """
         return None
 
 
 def owned_by(cards: Sequence[Card], owner: str) -> bool:
+    """Tell whether any card names this owner, which is how most engines name themselves."""
     return any(card.get("owned_by") == owner for card in cards)
 
 
 def whole_number(holder: Any, *path: str) -> int | None:
-    """Read a count from nested objects of an engine's answer, which may have any shape."""
+    """Return the count at a path of nested objects, or None. An answer may have any shape."""
     for name in path:
-        holder = holder.get(name) if isinstance(holder, dict) else None
-    return holder if type(holder) is int and 0 <= holder < 2**63 else None
+        if not isinstance(holder, dict):
+            return None
+        holder = holder.get(name)
+    if type(holder) is int and 0 <= holder < 2**63:
+        return holder
+    return None

@@ -1,4 +1,7 @@
-"""What the store needs from an engine whose slot files must be tried out, and whose weights must be told apart."""
+"""What the store needs from an engine to try out its slot files, and to identify its weights.
+
+A *trial* makes the engine compute something, in short steps, on a slot that it is lent in *turns*.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ class Survey:
 
     @property
     def fingerprints(self) -> tuple[str, ...]:
-        """Return those that take no time, the `setup` first."""
+        """Return the fingerprints that take no time to make, the `setup` first; see `weights`."""
         if self.files is None:
             return ()
         return self.files.fingerprints((self.build, str(self.slot_folder)))
@@ -37,7 +40,7 @@ class Turn:
 
 
 class GaveWay(Exception):
-    """A trial stopped between two steps, because the engine is wanted. It goes on in a later turn."""
+    """A trial stopped between two steps, as the engine is wanted. It goes on in a later turn."""
 
 
 class TooSlow(Exception):
@@ -47,11 +50,12 @@ class TooSlow(Exception):
 class SlotProbe(Protocol):
     """The trials of one process, which remember how far they have come.
 
-    Every method may raise StepFailed, and those with a turn GaveWay or TooSlow. They leave the slot in any state.
+    Every method may raise StepFailed. Those with a turn may also raise GaveWay or TooSlow, and
+    leave the slot in any state.
     """
 
     async def survey(self, adapters: tuple[float, ...] | None = None) -> Survey:
-        """Look at the engine. Given the scales of its `adapters`, it makes no call that would wake it."""
+        """Look at the engine. Given the scales of its `adapters`, no call is made to wake it."""
 
     async def measure(self, turn: Turn, group: CompatGroup) -> CompatGroup:
         """Find how large files are and where they resume, and write the group's marker."""
@@ -60,16 +64,22 @@ class SlotProbe(Protocol):
         """Tell whether the engine can reach and read a group's files."""
 
     async def sample_answers(self, turn: Turn, like: Weights) -> Weights:
-        """Answer the prompts by which earlier releases told weights apart, as far as `like` has answers to them."""
+        """Answer the prompts by which earlier releases told weights apart, as far as `like` has."""
 
     async def read_vocabulary(self, turn: Turn) -> str | None:
-        """Go one step further through the vocabulary, and after the last return the `answers` fingerprint."""
+        """Take a step through the vocabulary. After the last, return the `answers` fingerprint."""
 
     def repeat_last_trial(self) -> None:
-        """Have `measure` start again, and `read_vocabulary` repeat its last step, in which other weights show."""
+        """Have `measure` start again, and `read_vocabulary` repeat its last step.
 
-    def tokens_to_measure(self) -> int: ...
+        If the weights have changed meanwhile, that shows in the repeated step.
+        """
 
-    def tokens_to_sample(self, like: Weights) -> int: ...
+    def tokens_to_measure(self) -> int:
+        """Return how many tokens `measure` prefills."""
 
-    def tokens_of_vocabulary_left(self) -> int: ...
+    def tokens_to_sample(self, like: Weights) -> int:
+        """Return the most tokens that `sample_answers` prefills."""
+
+    def tokens_of_vocabulary_left(self) -> int:
+        """Return how many tokens `read_vocabulary` has yet to prefill."""

@@ -88,7 +88,7 @@ def take_checkpoints(
     cuts = (primed, total - tail, total - LAST_TOKENS, total)
 
     def is_due(user_start: int) -> bool:
-        """The first and the last user message get a checkpoint, and others only a step apart."""
+        """Tell whether a user message gets a checkpoint: as first, as last, or a step on."""
         if user_start == user_starts[-1] or not positions:
             return True
         return user_start > positions[-1] + rules.min_step

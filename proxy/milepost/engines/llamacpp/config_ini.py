@@ -1,22 +1,34 @@
-"""Read the config.ini files from which every llama.cpp program takes its first settings."""
+"""Read the config.ini files from which every llama.cpp program takes its first settings.
+
+The engine's grammar is not configparser's: `;` and `#` end a value even within it.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 SYSTEM_FOLDER = Path("/etc")
 APPLIED_SECTIONS = ("*", "default")  # in this order; lines before the first header are `default`
+
 _HEADER = re.compile(r"\[[ \t]*([^]]+)\]")
 _ENTRY = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=([^;#]*)")
+_LENIENT_HEADER = re.compile(r"\s*\[(.*)\].*")
+_LENIENT_ENTRY = re.compile(r"\s*([\w.-]+)\s*=\s*(.*?)\s*([;#].*)?")
+
+
+def possible_paths(environ: Mapping[str, str]) -> list[Path]:
+    """Return where a program with this environment looks for the files, in the order it reads."""
+    home = environ.get("HOME", "/")
+    user_folder = environ.get("XDG_CONFIG_HOME") or Path(home, ".config")
+    return [Path(folder, "llama.cpp", "config.ini") for folder in (SYSTEM_FOLDER, user_folder)]
 
 
 def read_entries(environ: Mapping[str, str]) -> list[tuple[str, str]]:
     """Return each name and value in the order in which the engine applies them. It blocks."""
-    user_folder = Path(environ.get("XDG_CONFIG_HOME") or Path(environ.get("HOME", "/"), ".config"))
     entries = []
-    for folder in (SYSTEM_FOLDER, user_folder):
+    for path in possible_paths(environ):
         try:
-            text = (folder / "llama.cpp" / "config.ini").read_text(errors="replace")
+            text = path.read_text(errors="replace")
         except OSError:
             continue  # the engine ends if the file is there but cannot be read
         entries += parse_entries(text)
@@ -24,12 +36,28 @@ def read_entries(environ: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def parse_entries(text: str) -> list[tuple[str, str]]:
-    """Parse one file by the engine's grammar, which is not configparser's: `;` and `#` end a value even within it."""
+    """Return the names and values of one file that the engine applies, in its order."""
     section: dict[str, str] = {}
     sections = {"default": section}
     for line in text.splitlines():
         if header := _HEADER.match(line):
-            section = sections[header[1]] = {}
+            section = {}
+            sections[header[1]] = section  # it replaces an earlier one of the same name
         elif entry := _ENTRY.match(line):
             section[entry[1]] = entry[2].strip(" \t")
     return [entry for name in APPLIED_SECTIONS for entry in sections.get(name, {}).items()]
+
+
+def entries_as_written(text: str) -> Iterator[tuple[str, str]]:
+    """Yield every name and value of one file that may apply, even if a later one overrides it.
+
+    Stored fingerprints are made from these, so their order is the file's and must stay so.
+    """
+    section = "default"
+    for line in text.splitlines():
+        if header := _LENIENT_HEADER.fullmatch(line):
+            section = header[1].strip()
+        elif section in APPLIED_SECTIONS:
+            entry = _LENIENT_ENTRY.fullmatch(line)
+            if entry:
+                yield entry[1], entry[2]

@@ -1,4 +1,8 @@
-"""Prefill a request's cuts, and count that work in its answer as if the request itself had done it."""
+"""Prefill a request's cuts, and count that work in its answer as if the request had done it.
+
+A *cut* is a start of the prompt that is sent ahead of it, since the engine takes a checkpoint near
+the end of any prompt.
+"""
 
 import json
 import re
@@ -16,20 +20,28 @@ _TIMINGS = re.compile(rb'(?<="timings":)\{"cache_n":\d+,"prompt_n":\d+,"prompt_m
 
 
 async def prefill_cuts(
-    driver: LlamaDriver, slot: int, ids: Sequence[int], lengths: Sequence[int]
+    driver: LlamaDriver,
+    slot: int,
+    ids: Sequence[int],
+    lengths: Sequence[int],
 ) -> Callable[[bytes], bytes] | None:
-    """Prefill each start of `ids` in turn, until one fails. Return the correction for the answer, if it needs one."""
+    """Prefill each cut until one fails. Return the correction for the answer, if any succeeded."""
     done = []
     with suppress(StepFailed):
         for length in lengths:
-            done.append(await driver.prefill(slot, ids[:length]))  # noqa: PERF401 - a failure keeps the rest
+            prefilled = await driver.prefill(slot, ids[:length])
+            done.append(prefilled)
     if not done:
         return None
-    return partial(as_uncut, cuts=Prefilled(done[0].cached, sum(cut.seconds for cut in done)))
+    total = Prefilled(cached=done[0].cached, seconds=sum(cut.seconds for cut in done))
+    return partial(as_uncut, cuts=total)
 
 
 def as_uncut(chunk: bytes, cuts: Prefilled) -> bytes:
-    """Correct the counts in part of a chat's answer. The engine takes the cuts for cached, but had to prefill them."""
+    """Return part of a chat's answer with the counts that it would have had without cuts.
+
+    The engine reports the cuts as cached, but it had to prefill them.
+    """
 
     def cached_tokens(found: re.Match[bytes]) -> bytes:
         return b"%d" % min(cuts.cached, int(found[0]))

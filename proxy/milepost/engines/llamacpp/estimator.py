@@ -52,10 +52,12 @@ class ConfigEstimator:
 
     @property
     def output_reused(self) -> bool:
+        """Tell whether output comes back in the next prompt as it was generated."""
         return self.memory_type.output_reused
 
     @property
     def capacity(self) -> Capacity:
+        """Return what the slots and the prompt cache hold at once, by the leader's guess."""
         rules = self.leader.rules
         limit = self.leader.memory.limit
         cache_tokens = 0
@@ -77,16 +79,20 @@ class ConfigEstimator:
         )
 
     def entries(self) -> Iterable[Entry]:
+        """Return what the leader believes the slots and the prompt cache to hold."""
         return self.leader.entries()
 
     def idle(self) -> Sequence[tuple[int, Entry | None]]:
+        """List the slots that run nothing, with their contents."""
         memory = self.leader.memory
         return [(index, memory.slots[index].entry) for index in memory.idle()]
 
     def may_resume(self, request: RoutingRequest, entry: Entry) -> bool:
+        """Tell whether a request allows reuse. If so, any entry in its slot may serve it."""
         return wants_reuse(request)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the leader's candidates, and mark those whose slots would tell guesses apart."""
         candidates = self.leader.match(request)
         if self._may_be_cached_unseen(request):  # the first of equal candidates wins
             candidates.sort(key=lambda candidate: candidate.hint is not None)
@@ -97,6 +103,7 @@ class ConfigEstimator:
         return candidates
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
+        """Follow a request that is being sent, under every guess."""
         filled = []
         if not self._guesses_agree_on_pool():
             filled = self._filled_slots()
@@ -108,6 +115,7 @@ class ConfigEstimator:
             self._watched_slots[ticket] = watched
 
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
+        """Follow a request's end under every guess, and rank them by how they predicted it."""
         mispredicted = {}
         for mirror in self._errors:
             mispredicted[mirror] = mirror.finish(ticket, usage, now, teach=mirror is self.leader)
@@ -119,23 +127,28 @@ class ConfigEstimator:
         self._learn_pool(self._watched_slots.pop(ticket, []), usage)
 
     def load(self, slot: int, entry: Entry | None) -> None:
+        """Note that an idle slot has been restored or erased."""
         for mirror in self._errors:
             mirror.load(slot, entry)
 
     def scrub(self, slot: int) -> None:
+        """Note that an idle slot has run a task of one token."""
         for mirror in self._errors:
             mirror.scrub(slot)
 
     def task_started(self) -> None:
+        """Note that a task starts now, which may save and empty the idle slots."""
         for mirror in self._errors:
             mirror.task_started()
 
     def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
+        """Take what slot files have shown: whether the model rewinds, and its state's size."""
         self.memory_type.settle(rewinds)
         for mirror in self._errors:
             mirror.calibrate(max(token_bytes, 1.0), checkpoint_bytes)
 
     def snapshot(self) -> MirrorSnapshot:
+        """Return the leader's contents and guess, for another replica."""
         return self.leader.snapshot()
 
     def restore(self, snapshot: MirrorSnapshot) -> None:

@@ -41,6 +41,7 @@ class Forecast:
         return common
 
     def start(self, memory: Memory, named: int | None) -> TaskStart:
+        """Work out what the request's start would do, in a named slot or the engine's pick."""
         rules = self.rules
         if self.request.isolated:  # its engine has been tested to have no prompt cache
             rules = replace(rules, prompt_cache=False, saves_idle=False, clears_idle=False)

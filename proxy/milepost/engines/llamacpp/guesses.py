@@ -9,7 +9,7 @@ from milepost.engines.llamacpp.prompt_cache import UNLIMITED
 from milepost.engines.llamacpp.rules import SIMILARITY, SlotRules
 
 if TYPE_CHECKING:
-    from milepost.engines.llamacpp.engine import LlamaOptions
+    from milepost.engines.llamacpp.options import LlamaOptions
 
 AUTO_SLOTS = 4  # what the server takes when it is not given -np, along with a unified KV pool
 

@@ -14,177 +14,194 @@ from milepost.config.errors import ConfigError
 from milepost.config.kinds import TRUTH
 from milepost.config.pipes import rereadable
 from milepost.engines.launch import Additions, Flag, Keying, Launcher
-from milepost.engines.llamacpp import config_ini
+from milepost.engines.llamacpp import config_ini, flags
 
-MODEL = Flag(("-m", "--model"), "LLAMA_ARG_MODEL")
-DOWNLOADS = (
-    Flag(("-hf", "-hfr", "--hf-repo"), "LLAMA_ARG_HF_REPO"),
-    Flag(("-hff", "--hf-file"), "LLAMA_ARG_HF_FILE"),
-    Flag(("-mu", "--model-url"), "LLAMA_ARG_MODEL_URL"),
-    Flag(("-dr", "--docker-repo"), "LLAMA_ARG_DOCKER_REPO"),
-)
-PRESETS = Flag(("--models-preset",), "LLAMA_ARG_MODELS_PRESET")
-KEY = Flag(("--api-key",), "LLAMA_API_KEY")
-KEY_FILE = Flag(("--api-key-file",), "LLAMA_ARG_API_KEY_FILE")
-CERTIFICATE = Flag(("--ssl-cert-file",), "LLAMA_ARG_SSL_CERT_FILE")
-CERTIFICATE_KEY = Flag(("--ssl-key-file",), "LLAMA_ARG_SSL_KEY_FILE")
-CACHE_RAM = Flag(("-cram", "--cache-ram"), "LLAMA_ARG_CACHE_RAM")
-PARALLEL = Flag(("-np", "--parallel"), "LLAMA_ARG_N_PARALLEL")
-CHECKPOINTS = Flag(("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"), "LLAMA_ARG_CTX_CHECKPOINTS")
-
-# A save writes a slot's whole list, which is 32 long by default. docs/run.md has what shorter lists cost.
-# `--checkpoint-min-step` is left alone: a shorter one costs a long conversation all its early checkpoints.
+# A save writes a slot's whole list of checkpoints, which is 32 long by default. docs/run.md has
+# what shorter lists cost. `--checkpoint-min-step` is left alone: a shorter step costs a long
+# conversation all its early checkpoints.
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
 ROUTER = "router"  # in place of a model's name
-NEWER_FLAG = b"--checkpoint-min-step"  # the builds that save checkpoints have it
 HELP_TIMEOUT = 10.0  # seconds
-DEFAULTS = {"cache-ram": "8192", "slot-prompt-similarity": "0.1"}  # of the options that are otherwise guessed
 
 
 class LlamaLauncher(Launcher):
-    """Leaves the slots and their pool as the user has them.
+    """Reads and changes a `llama-server` command, but leaves its slots and their pool as they are.
 
-    `-np` would divide the context. Idle slots stay in a shared pool only beside the tiers, where Milepost makes room
-    in it. Otherwise a full pool would drop them without notice, and have no room for a restore.
+    Adding `-np` would divide the context. Idle slots stay in a shared pool only beside the tiers,
+    where Milepost makes room in it. Otherwise a full pool would drop them without notice, and have
+    no room for a restore.
     """
 
     program = re.compile(r"llama-server.*")
     compiled = True
     public: ClassVar[Mapping[str, Flag]] = {
-        "host": Flag(("--host",), "LLAMA_ARG_HOST"),
-        "port": Flag(("--port",), "LLAMA_ARG_PORT"),
-        "tls-cert": CERTIFICATE,
-        "tls-key": CERTIFICATE_KEY,
-        "checkpoint-dir": Flag(("--slot-save-path",), "LLAMA_ARG_SLOT_SAVE_PATH"),
+        "host": flags.HOST,
+        "port": flags.PORT,
+        "tls-cert": flags.CERTIFICATE,
+        "tls-key": flags.CERTIFICATE_KEY,
+        "checkpoint-dir": flags.SLOT_SAVE_PATH,
     }
-    refused = (Flag(("--api-prefix",), "LLAMA_ARG_API_PREFIX"), Flag(("--connect",), "LLAMA_ARG_CONNECT", switch=True))
-    reported: ClassVar[Mapping[str, Flag]] = {
-        "cache-ram": CACHE_RAM,
-        "kv-unified": Flag(
-            ("-kvu", "--kv-unified"), "LLAMA_ARG_KV_UNIFIED", switch=True, negations=("-no-kvu", "--no-kv-unified")
-        ),
-        "cache-idle-slots": Flag(
-            ("--cache-idle-slots",), "LLAMA_ARG_CACHE_IDLE_SLOTS", switch=True, negations=("--no-cache-idle-slots",)
-        ),
-        "ctx-checkpoints": CHECKPOINTS,
-        "checkpoint-min-step": Flag(("-cms", "--checkpoint-min-step"), "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT"),
-        "checkpoint-every-n-tokens": Flag(("-cpent", "--checkpoint-every-n-tokens")),
-        "batch-size": Flag(("-b", "--batch-size"), "LLAMA_ARG_BATCH"),
-        "ubatch-size": Flag(("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH"),
-        "slot-prompt-similarity": Flag(("-sps", "--slot-prompt-similarity")),
-    }
-    key_variable = KEY.variable
+    refused = (flags.API_PREFIX, flags.CONNECT)
+    reported: ClassVar[Mapping[str, Flag]] = flags.OPTIONS
+    key_variable = flags.KEY.variable
     guarded_paths = ("/props", "/v1/models")
     early_path = "/models/sse"
     saves_slots = True
 
-    _cache_turned_off = False  # by `prepare`: for the RAM tier, or since that cache would serve every tenant
+    # `prepare` has turned the prompt cache off: for the RAM tier, or since tenants would share it.
+    _cache_turned_off = False
 
     def take_settings(self) -> dict[str, object]:
+        """Take the flags that say how clients reach the engine, which must name one address."""
         taken = super().take_settings()
         host = str(taken.get("host", ""))
         if "," in host or host.endswith(".sock"):
-            raise ConfigError("Milepost listens on one TCP address; give the engine's --host only one")
+            raise ConfigError(
+                "Milepost listens on one TCP address; give the engine's --host only one"
+            )
         return taken
 
     def model(self) -> str:
-        if downloads := self._downloads():
+        """Name the model by where it is downloaded from, or by its file. A router has neither."""
+        downloads = [value for value in map(self._value, flags.DOWNLOADS) if value]
+        if downloads:
             return " ".join(downloads)
-        path = self._value(MODEL)
-        return str(Path(path).resolve()) if path else ROUTER
+        if path := self._value(flags.MODEL):
+            return str(Path(path).resolve())
+        return ROUTER
 
     def prepare(self, additions: Additions) -> None:
+        """Add the private address and key, the slots' folder, and the flags that help the store."""
         super().prepare(additions)
-        if self._value(CERTIFICATE):  # it is in config.ini, and has become Milepost's
-            self.command.add(*CERTIFICATE.names, "", *CERTIFICATE_KEY.names, "")
+        if self._value(flags.CERTIFICATE):
+            # It is in config.ini, and has become Milepost's. An empty flag overrides it.
+            self.command.add(*flags.CERTIFICATE.names, "", *flags.CERTIFICATE_KEY.names, "")
         if additions.saves or additions.has_tenants:  # without a folder, the engine erases no slot
             self.command.add("--slot-save-path", str(additions.slot_folder))
-        has_presets = bool(self._value(PRESETS))  # a flag would override them
-        if additions.saves and self._value(CHECKPOINTS) is None and not has_presets:
-            count = TIERED_CHECKPOINTS if additions.owns_memory else FEWER_CHECKPOINTS
+
+        # A flag would override the number of checkpoints in any preset.
+        may_set_checkpoints = not self._has_presets() and not self._is_set(flags.CHECKPOINTS)
+        if additions.saves and may_set_checkpoints:
+            count = FEWER_CHECKPOINTS
+            if additions.owns_memory:
+                count = TIERED_CHECKPOINTS
             self.command.add("--ctx-checkpoints", str(count))
-        if (additions.owns_memory or additions.has_tenants) and self._value(CACHE_RAM) is None:
+
+        wants_cache_off = additions.owns_memory or additions.has_tenants
+        if wants_cache_off and not self._is_set(flags.CACHE_RAM):
             self.command.add("--cache-ram", "0")
             self._cache_turned_off = True
 
     def can_lend_memory(self) -> bool:
-        """A script or a preset may set the cache itself, and an older build's files serve less than its cache does."""
-        if not self.sees_all_flags or self._value(PRESETS) or self._value(CACHE_RAM) is not None:
+        """Tell whether slot files in RAM may take the place of the engine's prompt cache.
+
+        Not if the user has set that cache, or a script or a preset may have. Nor on an older
+        build, whose files serve less than its cache does.
+        """
+        if not self.sees_all_flags or self._has_presets() or self._is_set(flags.CACHE_RAM):
             return False
-        with suppress(OSError, subprocess.SubprocessError):
-            words, environ = [*self.command.program, "--help"], self.command.environ
-            shown = subprocess.run(words, env=environ, capture_output=True, timeout=HELP_TIMEOUT, input=b"").stdout
-            return NEWER_FLAG in shown
-        return False
+        return self._saves_checkpoints()
 
     def rules_out_other_keys(self, running: Self) -> bool:
-        return {*running._all_values(KEY), *running._all_values(KEY_FILE)} <= {"", *self.keys}
+        """Tell whether every key and key file of the running process is one that Milepost gave."""
+        given = {*running._all_values(flags.KEY), *running._all_values(flags.KEY_FILE)}
+        return given <= {"", *self.keys}
 
     def leaves_children_open(self, running: Self) -> bool:
-        return running.model() == ROUTER and KEY.variable not in self.command.environ
+        """Tell whether a router's models lack the private key, which only a variable passes on."""
+        return running.model() == ROUTER and flags.KEY.variable not in self.command.environ
 
     def overridden_flag(self, running: Self | None) -> str | None:
+        """Name a flag that a script has set, or `--cache-ram` unless it is seen to be still 0."""
         seen = running
         if running is None and self.sees_all_flags:
             seen = self
-        if self._cache_turned_off and (seen is None or seen._value(CACHE_RAM) != "0"):
-            return CACHE_RAM.names[-1]
+        if self._cache_turned_off and (seen is None or seen._value(flags.CACHE_RAM) != "0"):
+            return flags.CACHE_RAM.names[-1]
         return super().overridden_flag(running)
 
+    def _saves_checkpoints(self) -> bool:
+        """Tell whether the build's files hold checkpoints, by a flag that came with them."""
+        with suppress(OSError, subprocess.SubprocessError):
+            shown = subprocess.run(
+                [*self.command.program, "--help"],
+                env=self.command.environ,
+                capture_output=True,
+                timeout=HELP_TIMEOUT,
+                input=b"",
+            )
+            return flags.CHECKPOINT_STEP.names[-1].encode() in shown.stdout
+        return False
+
     def _reported_value(self, key: str) -> str | None:
+        """Return the value that an option's flag will have, or None if that cannot be known."""
         value = self._value(self.reported[key])
         if key == "cache-ram" and self._cache_turned_off:
             return value  # `overridden_flag` holds a script to it
         if not self.sees_all_flags:
             return None
-        if self._value(PRESETS):  # which may give each model other values
-            return value
+        if self._has_presets():
+            return value  # no default holds, since a preset may give each model another value
         if key == "kv-unified":
-            if (self._value(PARALLEL) or "-1").startswith("-"):
-                return "true"  # without a number of slots it ignores this flag
+            if flags.has_automatic_slots(self._value(flags.PARALLEL)):
+                return "true"
             return value or "false"
-        return value or DEFAULTS.get(key)
+        if value:
+            return value
+        if key in flags.DEFAULTS:
+            return str(flags.DEFAULTS[key])
+        return None
 
     def _take_keys(self) -> list[str]:
-        """Return the keys of every source, since the engine adds them together."""
-        keys = [key for listed in self._all_values(KEY) for key in listed.split(",") if key]
-        for name in self._all_values(KEY_FILE):
+        """Remove the keys of every source and return them, since the engine accepts them all."""
+        keys: list[str] = []
+        for listed in self._all_values(flags.KEY):
+            keys += [key for key in listed.split(",") if key]
+        for name in self._all_values(flags.KEY_FILE):
             keys += _keys_in_file(name)
-        self.command.take(KEY)
-        self.command.take(KEY_FILE)
+        self.command.take(flags.KEY)
+        self.command.take(flags.KEY_FILE)
         return keys
 
     def _give_key(self, additions: Additions) -> None:
-        """Use the variable, which a router's models inherit, unless it could hide the only key that there is.
+        """Give the private key in the variable, which a router's models inherit, or in a file.
 
-        A script may have a key of its own to fall back on, as in `${LLAMA_API_KEY:-secret}`.
+        The file is for where the variable could hide the only key that there is: a script may have
+        one of its own to fall back on, as in `${LLAMA_API_KEY:-secret}`.
         """
         behind_script = not self.sees_all_flags or any(map(self._is_script, self.command.program))
         could_hide_key = behind_script and not additions.guarded
         if could_hide_key:
             path = additions.folder.file("key")
             path.write_text(additions.key)
-            self.command.add(*KEY_FILE.names, str(path))
+            self.command.add(*flags.KEY_FILE.names, str(path))
             self.keys.append(str(path))
         if not could_hide_key or additions.keying is Keying.FULL:
             super()._give_key(additions)
 
-    def _downloads(self) -> list[str]:
-        return [value for flag in DOWNLOADS if (value := self._value(flag))]
+    def _has_presets(self) -> bool:
+        return bool(self._value(flags.PRESETS))
+
+    def _is_set(self, flag: Flag) -> bool:
+        return self._value(flag) is not None
 
     def _value(self, flag: Flag) -> str | None:
-        """Look for a flag wherever the engine does: its arguments, its environment and its config files."""
-        if (value := self.command.value(flag)) is not None:
+        """Look for a flag wherever the engine does: its arguments, variables and config files."""
+        value = self.command.value(flag)
+        if value is not None:
             return value
-        if flag.negations and flag.variable.replace("_ARG_", "_ARG_NO_") in self.command.environ:
+        negated_variable = flag.variable.replace("_ARG_", "_ARG_NO_")
+        if flag.negations and negated_variable in self.command.environ:
             return "false"
-        return next(reversed(self._configured(flag)), None)
+        if configured := self._values_in_config(flag):
+            return configured[-1]
+        return None
 
     def _all_values(self, flag: Flag) -> list[str]:
-        return self._configured(flag) + self.command.values(flag)
+        return self._values_in_config(flag) + self.command.values(flag)
 
-    def _configured(self, flag: Flag) -> list[str]:
+    def _values_in_config(self, flag: Flag) -> list[str]:
         """List the values that config.ini gives a flag, under any of its names."""
         names = {name.lstrip("-") for name in (flag.variable, *flag.names)}
         negations = {name.lstrip("-") for name in flag.negations}
@@ -202,7 +219,10 @@ class LlamaLauncher(Launcher):
 
 
 def _keys_in_file(name: str) -> list[str]:
-    """Read a key file as its author meant it, whichever editor saved it. The engine would open up for an empty one."""
+    """Read a key file as its author meant it, in whatever encoding their editor saved it.
+
+    An empty one raises ConfigError, because with it the engine would serve anyone.
+    """
     try:
         text, _ = webencodings.decode(rereadable(Path(name)).read_bytes(), "utf-8")
     except OSError as error:
@@ -210,5 +230,8 @@ def _keys_in_file(name: str) -> list[str]:
     lines = [line.strip() for line in text.splitlines()]
     keys = [line for line in lines if line and not line.startswith("#")]
     if not keys:
-        raise ConfigError(f"--api-key-file: {name} holds no key; put one in it, or leave the flag out to serve anyone")
+        raise ConfigError(
+            f"--api-key-file: {name} holds no key; "
+            "put one in it, or leave the flag out to serve anyone"
+        )
     return keys

@@ -48,6 +48,7 @@ class LlamaMirror:
         self._missed_loads = 0  # from the prompt cache, in a row
 
     def entries(self) -> Iterator[Entry]:
+        """Yield each entry in the slots and the prompt cache, once."""
         in_slots = [slot.entry for slot in self.memory.slots]
         in_cache = self.memory.cache.surviving(self.memory.limit)
         for entry in dict.fromkeys([*in_slots, *in_cache]):
@@ -62,6 +63,7 @@ class LlamaMirror:
         return [*candidates, *self._in_busy_slots(forecast, best_reuse)]
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
+        """Follow a request that is being sent. `hint` is the slot that Milepost has named."""
         before = self.memory
         idle = before.idle()
         named = self._client_slot(request)
@@ -109,14 +111,17 @@ class LlamaMirror:
         return mispredicted
 
     def load(self, slot: int, entry: Entry | None) -> None:
+        """Note that an idle slot has been restored or erased."""
         self.memory = self.memory.holding(slot, entry)
 
     def scrub(self, slot: int) -> None:
+        """Note that a slot has run a task of one token, unless it is busy."""
         if self.memory.slots[slot].ticket is None:
             output_reused = self.memory_type.output_reused
             self.memory = engine.scrub(self.memory, self.rules, slot, output_reused)
 
     def task_started(self) -> None:
+        """Note that a task starts now, which may save and empty the idle slots."""
         self.memory = engine.save_idle(self.memory, self.rules, self.memory_type.output_reused)
 
     def calibrate(self, token_bytes: float, checkpoint_bytes: int) -> None:
@@ -127,6 +132,7 @@ class LlamaMirror:
         self._set_limit(capacity=capacity, checkpoint_tokens=checkpoint_bytes / token_bytes)
 
     def snapshot(self) -> MirrorSnapshot:
+        """Return the slots and the prompt cache as plain values, for another replica."""
         memory = self.memory
         cached = memory.cache.listed()
         held = [SnapshotEntry(entry, PROMPT_CACHE, peak=peak) for entry, peak in cached]
@@ -137,6 +143,7 @@ class LlamaMirror:
         return replace(snapshot, guess=self.rules.guess, capacity=memory.limit.capacity)
 
     def restore(self, snapshot: MirrorSnapshot) -> None:
+        """Add another replica's snapshot to what the mirror holds."""
         self.memory_type.restore(snapshot)
         if snapshot.capacity is None:
             self._set_limit(capacity=UNLIMITED)
@@ -202,7 +209,7 @@ class LlamaMirror:
         return slot % len(self.memory.slots)
 
     def _may_name_slot(self, request: RoutingRequest) -> bool:
-        """A request waits if it names a busy slot, so none is named unless those are all known."""
+        """Tell whether a slot may be named. A busy one makes it wait, so all must be known."""
         knows_busy_slots = not any(task.unsure for task in self._tasks.values())
         return engine.may_name_slot(request) and knows_busy_slots
 

@@ -1,7 +1,7 @@
-"""Read from a llama-server's process which files it loaded, and which of its flags change the state that it computes.
+"""Read from a llama-server's process which files it loaded, and which flags change its state.
 
-Every flag counts unless it is known to be harmless. So a flag of a later build may cost a miss, but never an answer.
-Every function blocks.
+Every flag counts unless it is known to be harmless. So a flag of a later build may cost a miss, but
+never an answer. Stored fingerprints are made from what is read here. Every function blocks.
 """
 
 import csv
@@ -11,48 +11,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from milepost.engines.launch import Flag
+from milepost.engines.llamacpp import config_ini, flags
 from milepost.engines.local_process import LocalProcess
 from milepost.engines.weights import FileVersion, ModelFiles, is_unchanged_since
 
 PROGRAM = re.compile(r"llama(-server.*)?")
-VARIABLE_PREFIX = "LLAMA_ARG_"
 HEADER_BYTES = 32 * 1024**2  # the names of a model's tensors come after its vocabulary
-LONG_ROPE = b"rope_factors_long"  # a model with this tensor rotates its keys by the size of the context
+LONG_ROPE = b"rope_factors_long"  # a model with this tensor rotates its keys by the context's size
 
-# Flags and LLAMA_ARG_* variables, in lower case, with dashes, and without a leading "no-".
-MODEL_FLAGS = ("m", "model")
-PROJECTOR_FLAGS = ("mm", "mmproj")
-PROJECTOR_URL_FLAGS = ("mmu", "mmproj-url")
-_HARMLESS = (
-    # Where the model comes from. Its files speak for it.
-    "m model mu model-url dr docker-repo hf[rft]? hf-(repo|file|token) offline models-.*",
-    # The server
-    "a alias tags host port reuse-port api-.* ssl-.* cors-.* (static-)?path (web)?ui(-.*)? tools(-.*)? mcp-.* ag agent",
-    "allow-.* connect(-.*)? to timeout sse-.* metrics props slots endpoint-.* media-.* sleep-idle-seconds warmup",
-    "slot-save-path v lv verbose verbosity log-.* perf",
-    # The size of the context, batches and caches
-    "c ctx-size kv-unified-per-slot fit[tc]? fit-.* b batch(-size)? ub ubatch(-size)? cb nocb cont-batching cram",
-    "cache-(ram|idle-slots|prompt) ctxcp (ctx|swa)-checkpoints cms cpent checkpoint-.* sps slot-prompt-similarity",
-    # Where and how fast it computes, which changes only the rounding
-    "t tb threads(-.*)? cpu-.* prio(-.*)? poll(-.*)? numa mlock mmap (load|lazy)-mode lm lzm dev device rpc ngl",
-    "(n-)?gpu-layers sm split-mode ts tensor-split mg main-gpu ot override-tensor n?cmoe n-cpu-.* moe-cache-.*",
-    "n?kvo .*-offload check-tensors",
-    # What makes a prompt's tokens, which are compared themselves
-    "jinja chat-template(-.*)? rea reasoning(-.*)? think(-.*)? skip-chat-parsing prefill-assistant",
-    # Sampling
-    "n (n-)?predict s seed samplers? sampl.*-seq temp(erature)? top-.* min-p typical(-p)? xtc-.* repeat-.* .*-penalty",
-    "dry-.* adaptive-.* dynatemp-.* mirostat(-.*)? l logit-bias ignore-eos grammar(-file)? jf? json-schema(-file)?",
-    "bs backend-sampling (spec-)?draft(-[np])?(-m(ax|in)|-split)? spec-ngram-.*",
-)
-HARMLESS = re.compile("|".join(" ".join(_HARMLESS).split()))
-_FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
-_INI_LINE = re.compile(r"\s*([\w.-]+)\s*=\s*(.*?)\s*([;#].*)?")
-_INI_SECTION = re.compile(r"\s*\[(.*)\].*")
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_ANY_FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<total>\d{5})\.gguf")
 
 
 class Setting(NamedTuple):
-    name: str
+    """Any flag, variable or line of config.ini that a process was given, known or not."""
+
+    name: str  # its `flags.plain_name`
     values: tuple[str, ...]
 
 
@@ -65,21 +40,25 @@ class Installation(NamedTuple):
 
 
 def read_installation(process: LocalProcess, model_path: str, context: int | None) -> Installation:
-    """Return a server's files and folder. `model_path` is the one that it reports, which it may have downloaded."""
-    settings = [*_from_config(process), *_from_environment(process), *from_arguments(process.arguments)]
-    folders = [process.folder / value for value in _values_of(settings, "slot-save-path")]
-    slot_folder = folders[-1] if folders else None
+    """Return a server's files and its folder for slots.
+
+    `model_path` is the one that the server reports, which it may have downloaded.
+    """
+    settings = [*_from_config(process), *_from_environment(process), *_from_arguments(process)]
+    slot_folder = None
+    if folders := _values_of(settings, flags.SLOT_SAVE_PATH):
+        slot_folder = process.folder / folders[-1]
     model = process.folder / model_path
     try:
-        named, described = describe(settings, process.folder)
-        downloaded = []
-        if _values_of(settings, *MODEL_FLAGS):
+        named, described = _describe(settings, process.folder)
+        downloaded: list[Path] = []
+        projectors: list[Path] = []
+        if _values_of(settings, flags.MODEL):
             named = [model, *named]
         else:  # the server writes these itself, after it has started
             downloaded = [model]
-        projectors = []
-        if downloaded and not _values_of(settings, *PROJECTOR_FLAGS, *PROJECTOR_URL_FLAGS):
-            projectors = sorted(model.parent.glob("*mmproj*.gguf"))
+            if not _values_of(settings, flags.PROJECTOR, flags.PROJECTOR_URL):
+                projectors = sorted(model.parent.glob("*mmproj*.gguf"))
         versions = tuple(map(FileVersion.of, _with_shards([*downloaded, *named, *projectors])))
         if _depends_on_context(model):
             described.append(context)
@@ -87,33 +66,26 @@ def read_installation(process: LocalProcess, model_path: str, context: int | Non
         loaded = all(is_unchanged_since(path, process.started) for path in read_at_start)
     except OSError:
         return Installation(slot_folder=slot_folder)
-    projector_seen = bool(projectors or _values_of(settings, *PROJECTOR_FLAGS))
+    projector_seen = bool(projectors or _values_of(settings, flags.PROJECTOR))
     return Installation(ModelFiles(versions, tuple(described), loaded), slot_folder, projector_seen)
 
 
-def from_arguments(arguments: Sequence[str]) -> list[Setting]:
-    settings: list[Setting] = []
-    for word in arguments:
-        if _FLAG.fullmatch(word):
-            settings.append(Setting(_plain(word), ()))
-        elif settings:
-            settings[-1] = Setting(settings[-1].name, (*settings[-1].values, word))
-    return settings
+def _describe(settings: Sequence[Setting], folder: Path) -> tuple[list[Path], list[object]]:
+    """Return the files that the settings name, and the settings without those files' paths.
 
-
-def describe(settings: Sequence[Setting], folder: Path) -> tuple[list[Path], list[object]]:
-    """Return the files that the settings which change a state name, and those settings without the files' paths.
-
-    Raises FileNotFoundError if a file has gone.
+    Harmless settings are left out of both. Raises FileNotFoundError if a file has gone.
     """
     files: list[Path] = []
     described: list[object] = []
     for name, values in settings:
-        if HARMLESS.fullmatch(name.removeprefix("no-")):
+        if flags.is_harmless(name):
             continue
         described.append(name)
-        for item in (item for value in values for item in next(csv.reader([value.replace("\n", " ")]), [])):
-            path, _, scale = item.partition(":") if name.endswith("-scaled") else (item, "", "")
+        for item in _comma_separated(values):
+            path = item
+            scale = ""
+            if name.endswith("-scaled"):  # as in `--lora-scaled FILE:SCALE`
+                path, _, scale = item.partition(":")
             if (folder / path).is_file():
                 files.append(folder / path)
                 described.append(("file", scale))
@@ -124,50 +96,63 @@ def describe(settings: Sequence[Setting], folder: Path) -> tuple[list[Path], lis
     return files, described
 
 
-def _plain(name: str) -> str:
-    return name.removeprefix(VARIABLE_PREFIX).lstrip("-").replace("_", "-").lower()
+def _comma_separated(values: Sequence[str]) -> Iterator[str]:
+    """Yield the items of each value, which may be a list in the form of a row of CSV."""
+    for value in values:
+        for row in csv.reader([value.replace("\n", " ")]):
+            yield from row
 
 
-def _values_of(settings: Sequence[Setting], *names: str) -> list[str]:
+def _values_of(settings: Sequence[Setting], *wanted: Flag) -> list[str]:
+    names = {flags.plain_name(name) for flag in wanted for name in flag.names}
     return [value for setting in settings if setting.name in names for value in setting.values]
+
+
+def _from_arguments(process: LocalProcess) -> list[Setting]:
+    """Return each flag with all the words up to the next, since any flag may be an unknown one."""
+    settings: list[Setting] = []
+    for word in process.arguments:
+        if _ANY_FLAG.fullmatch(word):
+            settings.append(Setting(flags.plain_name(word), ()))
+        elif settings:
+            last = settings[-1]
+            settings[-1] = Setting(last.name, (*last.values, word))
+    return settings
 
 
 def _from_environment(process: LocalProcess) -> Iterator[Setting]:
     for name, value in sorted(process.environ.items()):
-        if name.startswith(VARIABLE_PREFIX):
-            yield Setting(_plain(name), (value,))
+        if name.startswith(flags.VARIABLE_PREFIX):
+            yield Setting(flags.plain_name(name), (value,))
+
+
+def _from_config(process: LocalProcess) -> Iterator[Setting]:
+    for path in _config_files(process):
+        for name, value in config_ini.entries_as_written(path.read_text(errors="replace")):
+            yield Setting(flags.plain_name(name), (value,))
 
 
 def _config_files(process: LocalProcess) -> list[Path]:
-    own = process.environ.get("XDG_CONFIG_HOME") or Path(process.environ.get("HOME", "/"), ".config")
-    paths = [Path(folder, "llama.cpp", "config.ini") for folder in ("/etc", process.folder / own)]
     found = []
-    for path in paths:
+    for possible in config_ini.possible_paths(process.environ):
+        path = process.folder / possible
         with suppress(OSError):
             if path.is_file():
                 found.append(path)
     return found
 
 
-def _from_config(process: LocalProcess) -> Iterator[Setting]:
-    for path in _config_files(process):
-        section = "default"
-        for line in path.read_text(errors="replace").splitlines():
-            if heading := _INI_SECTION.fullmatch(line):
-                section = heading[1].strip()
-            elif section in ("*", "default") and (found := _INI_LINE.fullmatch(line)):
-                yield Setting(_plain(found[1]), (found[2],))
-
-
 def _with_shards(paths: Sequence[Path]) -> list[Path]:
-    """Add the other parts of each file that is split."""
+    """Return the paths, with all the parts of a split file in place of the one that is named."""
     found = []
     for path in paths:
-        if split := _SHARD.fullmatch(path.name):
-            numbers = range(1, int(split[2]) + 1)
-            found += [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]
-        else:
+        shard = _SHARD.fullmatch(path.name)
+        if shard is None:
             found.append(path)
+            continue
+        for number in range(1, int(shard["total"]) + 1):
+            name = f"{shard['stem']}-{number:05}-of-{shard['total']}.gguf"
+            found.append(path.with_name(name))
     return found
 
 

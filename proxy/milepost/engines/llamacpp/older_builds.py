@@ -16,6 +16,7 @@ class OlderBuildMirror(ConfigEstimator):
     """Today's mirror, which offers either no named slot or only named ones, and never a scrub."""
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the named slots if the store asks, and otherwise the engine's own pick."""
         obeys_name = request.dialect != "messages"  # that route drops `id_slot`
         if WITH_STORE in request.engine and obeys_name:
             candidates = _named(super().match(request))

@@ -38,11 +38,14 @@ class Limit:
     proven: int = 0  # the most that it has been seen to hold
 
     def size(self, entry: Entry) -> int:
+        """Return the room that an entry takes: its tokens, its state and its checkpoints."""
         n_states = 1 + len(entry.checkpoints)
         return entry.length + int(self.checkpoint_tokens * n_states)
 
 
 class Cached(NamedTuple):
+    """An entry of the prompt cache, with its peak."""
+
     entry: Entry
     peak: int = 0
 
@@ -59,6 +62,7 @@ class PromptCache:
 
     @classmethod
     def of(cls, cached: Iterable[Cached], limit: Limit) -> "PromptCache":
+        """Return a cache of the latest of these entries, which come oldest first."""
         latest = list(cached)[-MAX_ENTRIES:]
         entries = tuple(entry for entry, _ in latest)
         peaks = tuple(peak for _, peak in latest)
@@ -131,6 +135,7 @@ class PromptCache:
         return self.without(replaced)._with(new, size)
 
     def without(self, gone: Sequence[Entry]) -> "PromptCache":
+        """Return the cache without these entries."""
         if not gone:
             return self
         entries = list(self.entries)

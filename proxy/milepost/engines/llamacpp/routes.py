@@ -1,14 +1,15 @@
-"""The routes of llama.cpp that clients may use, alone or in router mode, and the public part of its `/props`."""
+"""The routes of llama.cpp that clients may use, and the public part of its `/props`."""
 
 import re
 
 from milepost.engines.routes import ANY_FOLDER, STANDARD, TOKENIZE, Document, Read, Routes, versions
 
-# What the web UI and other clients read. The rest includes `connect_code`, which opens a tunnel to the engine.
+# What the web UI and other clients read. The rest includes `connect_code`, which opens a tunnel to
+# the engine.
 PUBLIC_PROPS = frozenset(
     {"role", "max_instances", "models_autoload", "total_slots", "is_sleeping", "build_info"}
-    | {"model_alias", "model_ftype", "modalities", "voices", "media_marker", "bos_token", "eos_token"}
-    | {"chat_template", "chat_template_caps", "chat_template_tool_use"}
+    | {"model_alias", "model_ftype", "modalities", "voices", "media_marker"}
+    | {"bos_token", "eos_token", "chat_template", "chat_template_caps", "chat_template_tool_use"}
     | {"endpoint_slots", "endpoint_props", "endpoint_metrics", "cors_proxy_enabled", "ui", "webui"}
 )
 PUBLIC_DEFAULTS = ("params", "n_ctx")
@@ -17,15 +18,19 @@ UI_SECRETS = ("apiKey", "mcpServers")  # an MCP server's entry holds its credent
 
 
 def public_props(props: Document) -> Document:
-    """Return the part of `/props` that any client may see. The web UI names the model after its file."""
+    """Return the part of `/props` that any client may see."""
     public = {name: value for name, value in props.items() if name in PUBLIC_PROPS}
-    if isinstance(path := props.get("model_path"), str):
+    path = props.get("model_path")
+    if isinstance(path, str):  # the web UI names the model after its file
         public["model_path"] = re.split(r"[/\\]", path)[-1]
-    if isinstance(defaults := props.get("default_generation_settings"), dict):
-        public["default_generation_settings"] = {name: defaults[name] for name in PUBLIC_DEFAULTS if name in defaults}
+    defaults = props.get("default_generation_settings")
+    if isinstance(defaults, dict):
+        shown = {name: defaults[name] for name in PUBLIC_DEFAULTS if name in defaults}
+        public["default_generation_settings"] = shown
     for field in UI_SETTINGS:
-        if isinstance(settings := props.get(field), dict):
-            public[field] = {name: value for name, value in settings.items() if name not in UI_SECRETS}
+        settings = props.get(field)
+        if isinstance(settings, dict):
+            public[field] = {name: settings[name] for name in settings if name not in UI_SECRETS}
     return public
 
 

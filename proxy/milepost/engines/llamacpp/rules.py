@@ -77,6 +77,7 @@ class Memory:
     limit: Limit
 
     def with_slot(self, index: int, slot: Slot) -> "Memory":
+        """Return the memory with one slot replaced."""
         slots = (*self.slots[:index], slot, *self.slots[index + 1 :])
         return Memory(slots, self.cache, self.limit)
 
@@ -86,6 +87,7 @@ class Memory:
         return self.with_slot(index, Slot(entry, slot.released, slot.ticket))
 
     def idle(self) -> list[int]:
+        """List the indices of the slots that run nothing."""
         return [index for index, slot in enumerate(self.slots) if slot.ticket is None]
 
 
@@ -100,6 +102,7 @@ class TaskStart:
 
     @property
     def source(self) -> Entry | None:
+        """Return the entry from which the prompt will resume, if there is one."""
         return self.memory.slots[self.slot].entry
 
 
@@ -111,10 +114,12 @@ class Pick(NamedTuple):
 
 
 def may_name_slot(request: RoutingRequest) -> bool:
+    """Tell whether steering is on, and the client's own fields leave the slot to Milepost."""
     return request.steer and ID_SLOT not in request.engine
 
 
 def wants_reuse(request: RoutingRequest) -> bool:
+    """Tell whether the client has left `cache_prompt` on."""
     return bool(request.engine.get(CACHE_PROMPT, True))
 
 
@@ -216,7 +221,7 @@ def _pick_named_slot(
     common: Common,
     named: int,
 ) -> Pick:
-    """A named slot consults the prompt cache only if it has contents, and they suit it badly."""
+    """Take a named slot. It consults the prompt cache only if it has contents that suit badly."""
     entry = slots[named].entry
     if entry is None or not rules.similarity:
         return Pick(named, consults_cache=False)
@@ -226,7 +231,7 @@ def _pick_named_slot(
 
 
 def _pick_any_slot(slots: Sequence[Slot], rules: SlotRules, tokens: int, common: Common) -> Pick:
-    """The engine takes the most similar idle slot, or else an empty one, or else the oldest."""
+    """Take the most similar idle slot, or else an empty one, or else the oldest."""
     idle = {index: slot for index, slot in enumerate(slots) if slot.ticket is None}
     held = {index: slot.entry for index, slot in idle.items() if slot.entry}
     if held and rules.similarity:

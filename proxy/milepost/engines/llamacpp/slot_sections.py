@@ -2,19 +2,21 @@
 
 An attention section (llama-kv-cache.cpp):
 
-    u32 streams, and for each a u32 count of cells. Only the slot's own stream has any, and it goes on with:
+    u32 streams, and for each a u32 count of cells. Only the slot's own has any, and then come:
     each cell: position, 1, perhaps three words more, sequence id
     u32 values transposed, u32 layers, two u32 rotations
     each layer's keys: i32 type, u64 row size, a row for each cell
-    each layer's values: the same; or, transposed, i32 type, u32 element size, u32 lanes, each lane's cells
+    each layer's values: the same; or, if they are transposed:
+        i32 type, u32 element size, u32 lanes, each lane's cells
 
 A recurrent section (llama-memory-recurrent.cpp):
 
     u32 1, i32 position, u32 0, u32 0, u32 layers
     two tensors for each recurrent layer: i32 type, u64 size, its bytes
 
-A model has an attention section for its full layers. Its *state* follows: one for its sliding-window layers, a
-recurrent section, both, or nothing. Whatever else is met raises ValueError.
+A model has an attention section for its full layers. Its *state* follows: an attention section for
+its sliding-window layers, a recurrent section, both, or nothing. Whatever else is met raises
+ValueError.
 """
 
 import struct
@@ -33,7 +35,7 @@ TABLE_HEAD = struct.Struct("<IIII")
 TENSOR_HEAD = struct.Struct("<IQ")
 TRANSPOSED_HEAD = struct.Struct("<III")
 RECURRENT_HEAD = struct.Struct("<IiIII")
-CELL_WORDS = (3, 6)
+CELL_WORDS = (3, 6)  # the widths that a cell may have
 MAX_STREAMS = 256
 MAX_LAYERS = 1024
 MAX_TYPE = 63  # of ggml's types
@@ -48,25 +50,32 @@ class Cursor:
         self.end = end
 
     def peek(self, size: int) -> bytes:
+        """Return up to `size` bytes, without moving on."""
         return self.data[self.at : min(self.at + size, self.end)]
 
     def skip(self, size: int) -> None:
+        """Move on by `size` bytes, or raise ValueError if there are fewer."""
         require(0 <= size <= self.end - self.at)
         self.at += size
 
     def take(self, size: int) -> bytes:
+        """Return the next `size` bytes, and move past them."""
         self.skip(size)
         return self.data[self.at - size : self.at]
 
     def unpack(self, layout: struct.Struct) -> tuple[int, ...]:
+        """Return the next numbers, and move past them."""
         return layout.unpack(self.take(layout.size))
 
     @property
     def state_ends(self) -> bool:
+        """Tell whether the end comes next, or the checkpoints, or a draft model's cache."""
         return self.peek(len(LIST_MAGIC)) in (b"", LIST_MAGIC, DRAFT_MAGIC)
 
 
 class Attention(NamedTuple):
+    """An attention section: its cells, and where its keys and values are."""
+
     streams: int
     cells: NDArray[np.int32]
     heads: list[bytes]  # the table's, then each band's
@@ -74,17 +83,21 @@ class Attention(NamedTuple):
 
 
 class StateSections(NamedTuple):
+    """What the headers of one state show."""
+
     heads: bytes  # equal for all the states of one model
     positions: list[NDArray[np.int32]]  # that each section holds
     recurrent: bool
 
 
 def require(condition: object) -> None:
+    """Raise ValueError unless a condition of the known layout holds."""
     if not condition:
         raise ValueError("the layout is not a known one")
 
 
 def read_attention(cursor: Cursor) -> Attention:
+    """Read the attention section at the cursor, of which exactly one stream must have cells."""
     (streams,) = cursor.unpack(U32)
     require(streams <= MAX_STREAMS)
     used = []
@@ -92,12 +105,14 @@ def read_attention(cursor: Cursor) -> Attention:
         (count,) = cursor.unpack(U32)
         if count:
             cells = _read_cells(cursor, count)
-            used.append(Attention(streams, cells, *_read_bands(cursor, count)))
+            heads, bands = _read_bands(cursor, count)
+            used.append(Attention(streams, cells, heads, bands))
     require(len(used) == 1)
     return used[0]
 
 
 def read_state(cursor: Cursor) -> StateSections:
+    """Read the state at the cursor, which is empty for a model with only full layers."""
     heads = b""
     positions = []
     if not cursor.state_ends and not _is_recurrent(cursor):
@@ -114,13 +129,20 @@ def read_state(cursor: Cursor) -> StateSections:
 
 
 def _is_recurrent(cursor: Cursor) -> bool:
-    """Tell the sections apart. An attention section of one stream has 1 for its fourth word."""
+    """Tell whether a recurrent section comes next: its words start with 1, a position, 0, 0.
+
+    An attention section of one stream starts with 1 too, but has 1 for its fourth word.
+    """
     head = cursor.peek(16)
     return head[:4] == U32.pack(1) and head[8:] == bytes(8)
 
 
 def _read_cells(cursor: Cursor, count: int) -> NDArray[np.int32]:
-    """Read the cells, whose width the file does not state: at the right one, each has one sequence."""
+    """Read the cells, one to a row.
+
+    The file does not state their width. At the right one, the second word of each is 1, its count
+    of sequences.
+    """
     for words in CELL_WORDS:
         size = count * words * WORD.itemsize
         if cursor.at + size > cursor.end:
@@ -133,6 +155,7 @@ def _read_cells(cursor: Cursor, count: int) -> NDArray[np.int32]:
 
 
 def _read_bands(cursor: Cursor, count: int) -> tuple[list[bytes], list[Band]]:
+    """Return the headers and the bands of each layer's keys, and then of each layer's values."""
     heads = [cursor.take(TABLE_HEAD.size)]
     transposed, layers, _, _ = TABLE_HEAD.unpack(heads[0])
     require(transposed <= 1 and 0 < layers <= MAX_LAYERS)
@@ -152,6 +175,7 @@ def _read_bands(cursor: Cursor, count: int) -> tuple[list[bytes], list[Band]]:
 
 
 def _read_recurrent_tensors(cursor: Cursor, layers: int) -> bytes:
+    """Move past the tensors of a recurrent section, and return their headers."""
     heads: list[bytes] = []
     while not cursor.state_ends:
         heads.append(cursor.take(TENSOR_HEAD.size))

@@ -25,6 +25,7 @@ class UnsteeredMirror(LlamaMirror):
         self._own_rules = own_rules
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the candidates, after taking up the steered mirror's latest rules and limit."""
         steered = self._steered()
         self.rules = self._own_rules or steered.rules
         self.memory = replace(self.memory, limit=steered.memory.limit)
