@@ -1,3 +1,5 @@
+"""Run the `milepost` command, for `python -m milepost`."""
+
 import sys
 
 from milepost.cli import main

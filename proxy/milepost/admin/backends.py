@@ -1,4 +1,4 @@
-"""/admin/backends."""
+"""The routes under /admin/backends, which show, add, remove and drain backends."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ import structlog
 
 from milepost.admin.calls import Call, override, page
 from milepost.admin.schemas import BackendView, Dropped, Page
+from milepost.config import BackendSettings
 from milepost.config.errors import ConfigError
 from milepost.core.backend_state import BackendState
 from milepost.core.errors import ProxyError, quoted
@@ -23,22 +24,21 @@ from milepost.store.upkeep.leaving import is_handing_over
 
 log = structlog.get_logger()
 
-MOST_BACKENDS = 1024
-SAVE_SECONDS = 30.0  # after which the answer goes out, and saving goes on
+MAX_BACKENDS = 1024
+SAVE_SECONDS = 30.0  # after which a drain is answered, although saving goes on
 JOIN_TIMEOUT = 10.0  # for an added backend's key to be opened
-POLL = 0.02
+POLL_INTERVAL = 0.02
 
 
 async def list_backends(context: Context, call: Call) -> Page[BackendView]:
     """List the backends with their state, abilities, load and speed."""
-    return page(
-        list(context.fleet.backends.values()), call.query, lambda shown: [view(context, each) for each in shown]
-    )
+    backends = list(context.fleet.backends.values())
+    return page(backends, call.query, lambda shown: [_view(context, backend) for backend in shown])
 
 
 async def show_backend(context: Context, call: Call) -> BackendView:
     """Show one backend."""
-    return view(context, _named(context, call.subject))
+    return _view(context, _find_backend(context, call.subject))
 
 
 async def add_backend(context: Context, call: Call) -> BackendView:
@@ -48,71 +48,86 @@ async def add_backend(context: Context, call: Call) -> BackendView:
         settings = await asyncio.to_thread(backend_from, table)
     except ConfigError as mistake:
         raise ProxyError(400, "invalid_backend", str(mistake)) from None
-    for other in context.fleet.backends.values():
-        if other.name == settings.name or other.settings.url == settings.url:
-            raise ProxyError(409, "backend_exists", f"Backend {quoted(other.name)} has that name or URL already.")
-    if len(context.fleet.backends) >= MOST_BACKENDS:
-        raise ProxyError(409, "fleet_full", f"There are {MOST_BACKENDS} backends already.")
+    _check_can_join(context, settings)
     if settings.key:
-        keyring = await asyncio.to_thread(load_keyring, context.settings.state_dir, context.settings.admin_key)
+        keyring = await asyncio.to_thread(
+            load_keyring, context.settings.state_dir, context.settings.admin_key
+        )
         table = keyring.sealed(table)
+
     await override(context, "member", settings.name, json.dumps(table))
     await _undrain(context, settings.name)
     await _wait_until(lambda: settings.name in context.fleet.backends, JOIN_TIMEOUT)
-    backend = _named(context, settings.name)
+    backend = _find_backend(context, settings.name)
     await _wait_until(lambda: backend.health is not Health.UNKNOWN, context.settings.probe_timeout)
-    return view(context, backend)
+    return _view(context, backend)
 
 
 async def remove_backend(context: Context, call: Call) -> BackendView:
     """Remove a backend. Its requests in progress go on. Drain it first to save what is warm."""
-    backend = _named(context, call.subject)
-    _check_another_serves(context, backend)
-    shown = view(context, backend)
-    await override(context, "member", shown.name, None)
-    return shown
+    backend = _find_backend(context, call.subject)
+    _check_can_leave(context, backend)
+    last_view = _view(context, backend)
+    await override(context, "member", backend.name, None)
+    return last_view
 
 
 async def drain(context: Context, call: Call) -> BackendView:
-    """Send a backend no more requests, and save what its slots hold. It is `drained` once both are done."""
-    backend = _named(context, call.subject)
-    _check_another_serves(context, backend)
+    """Send a backend no more requests, and save what its slots hold.
+
+    It is `drained` once both are done.
+    """
+    backend = _find_backend(context, call.subject)
+    _check_can_leave(context, backend)
     await override(context, "drain", backend.name, 1.0)
     if context.maintenance:
         saving = context.maintenance.soon(backend, Job.LEAVING)
-        await _wait_until(lambda: saving.done() and not _has_store_work(context, backend), SAVE_SECONDS)
-    return view(context, backend)
+
+        def is_saved() -> bool:
+            return saving.done() and not _has_store_work(context, backend)
+
+        await _wait_until(is_saved, SAVE_SECONDS)
+    return _view(context, backend)
 
 
 async def resume(context: Context, call: Call) -> BackendView:
     """Bring a drained backend back."""
-    backend = _named(context, call.subject)
+    backend = _find_backend(context, call.subject)
     await _undrain(context, backend.name)
-    return view(context, backend)
+    return _view(context, backend)
 
 
-async def press(context: Context, call: Call) -> Dropped:
-    """Drop the saved conversations that a backend can restore. A warning spares the latest and the pinned."""
-    backend = _named(context, call.subject)
-    dropped = await context.maintenance.relieve(call.body.level, backend.name) if context.maintenance else 0
+async def relieve_pressure(context: Context, call: Call) -> Dropped:
+    """Drop the saved conversations that a backend can restore.
+
+    A warning spares the latest and the pinned.
+    """
+    backend = _find_backend(context, call.subject)
+    dropped = 0
+    if context.maintenance:
+        dropped = await context.maintenance.relieve(call.body.level, backend.name)
     await context.state.sync()
     return Dropped(dropped)
 
 
-def view(context: Context, backend: Backend) -> BackendView:
-    ledger, info = context.state.ledger, backend.engine.info
+def _view(context: Context, backend: Backend) -> BackendView:
+    """Describe a backend as the API shows it."""
+    ledger = context.state.ledger
+    info = backend.engine.info
     known = ledger.backends.get(backend.name) or BackendState(backend.name, NullMirror())
-    state: Any = str(backend.health)
-    if backend.draining:
-        unsaved = backend.usable and ledger.job(backend.name, Job.LEAVING, context.clock()).saves
-        state = "draining" if known.running or unsaved else "drained"
+    state: Any = _state_name(context, backend, known)  # one of the words that the schema lists
+    engine_name = None
+    abilities = []
+    if backend.answered:
+        engine_name = backend.engine.name
+        abilities = _abilities(context, backend)
     return BackendView(
         name=backend.name,
         url=backend.settings.url,
         state=state,
-        engine=backend.engine.name if backend.answered else None,
+        engine=engine_name,
         models=[model for model in backend.models if model],
-        abilities=_abilities(context, backend) if backend.answered else [],
+        abilities=abilities,
         slots=info.n_slots,
         context=info.context,
         in_flight=len(known.running),
@@ -123,44 +138,93 @@ def view(context: Context, backend: Backend) -> BackendView:
     )
 
 
+def _state_name(context: Context, backend: Backend, known: BackendState) -> str:
+    """Return a backend's health or, if it is being drained, whether that has finished."""
+    if not backend.draining:
+        return str(backend.health)
+    ledger = context.state.ledger
+    if backend.usable and ledger.job(backend.name, Job.LEAVING, context.clock()).saves:
+        return "draining"
+    if known.running:
+        return "draining"
+    return "drained"
+
+
 def _abilities(context: Context, backend: Backend) -> list[str]:
-    store, info = context.state.ledger.store, backend.engine.info
-    known = store.backends.get(backend.name) if store else None
-    able = {
-        "reports_reuse": info.reports_reuse if backend.engine.counts_reuse is None else backend.engine.counts_reuse,
-        "tokenize": bool(info.props),
-        "prime": known is not None and known.capabilities.erases,
-        "save_restore": known is not None and known.group(context.clock()) is not None,
-    }
-    return [*(name for name, has in able.items() if has), *backend.engine.abilities()]
+    """List what a backend can do, by the API's names."""
+    engine = backend.engine
+    reports_reuse = engine.counts_reuse
+    if reports_reuse is None:
+        reports_reuse = engine.info.reports_reuse
+
+    abilities = []
+    if reports_reuse:
+        abilities.append("reports_reuse")
+    if engine.info.props:
+        abilities.append("tokenize")
+    store = context.state.ledger.store
+    if store and backend.name in store.backends:
+        known = store.backends[backend.name]
+        if known.capabilities.erases:
+            abilities.append("prime")
+        if known.group(context.clock()) is not None:
+            abilities.append("save_restore")
+    return [*abilities, *engine.abilities()]
 
 
 def _has_store_work(context: Context, backend: Backend) -> bool:
-    """Tell whether a drained backend is saving, or being probed so that another can take over its files."""
+    """Tell whether a drained backend is saving, or is being probed to hand over its files."""
     ledger = context.state.ledger
-    if ledger.store is None or (known := ledger.backends.get(backend.name)) is None:
+    known = ledger.backends.get(backend.name)
+    if ledger.store is None or known is None:
         return False
-    has_job = any(lease.request is None and lease.candidate.plan for lease in known.running.values())
+    leases = known.running.values()
+    has_job = any(lease.request is None and lease.candidate.plan for lease in leases)
     return has_job or is_handing_over(ledger.store, backend)
 
 
-def _check_another_serves(context: Context, leaving: Backend) -> None:
-    """Refuse to leave `milepost run` with nothing to serve from. A fleet may be emptied, as for maintenance."""
-    staying = [other for other in context.fleet.backends.values() if leaving not in (other, other.server)]
-    sound = [other for other in staying if other.usable or other.health is Health.UNLOADED]
-    if any(other.models and not other.draining for other in sound):
-        return
-    if any(backend.link for backend in context.settings.backends):
-        message = f"{quoted(leaving.name)} is the last backend that can serve. To save and stop it, stop Milepost."
+def _check_can_join(context: Context, new: BackendSettings) -> None:
+    """Refuse a new backend if its name or URL is taken, or the fleet is full."""
+    for other in context.fleet.backends.values():
+        if other.name == new.name or other.settings.url == new.url:
+            message = f"Backend {quoted(other.name)} has that name or URL already."
+            raise ProxyError(409, "backend_exists", message)
+    if len(context.fleet.backends) >= MAX_BACKENDS:
+        raise ProxyError(409, "fleet_full", f"There are {MAX_BACKENDS} backends already.")
+
+
+def _check_can_leave(context: Context, leaving: Backend) -> None:
+    """Refuse to leave `milepost run` with nothing to serve from.
+
+    The fleet of `milepost serve` may be emptied, as for maintenance. That only draws a warning.
+    """
+    for other in context.fleet.backends.values():
+        stays = leaving not in (other, other.server)
+        if stays and _can_serve(other):
+            return
+    runs_its_engine = any(backend.link for backend in context.settings.backends)
+    if runs_its_engine:
+        message = (
+            f"{quoted(leaving.name)} is the last backend that can serve. "
+            "To save and stop it, stop Milepost."
+        )
         raise ProxyError(409, "last_backend", message)
     log.warning("no other backend can serve, so requests will be refused", backend=leaving.name)
 
 
-async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+def _can_serve(backend: Backend) -> bool:
+    """Tell whether a backend could take a request, if need be after loading its model."""
+    if backend.draining or not backend.models:
+        return False
+    return backend.usable or backend.health is Health.UNLOADED
+
+
+async def _wait_until(condition: Callable[[], bool], timeout_seconds: float) -> None:
+    """Return once a condition holds, or the time is up."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(timeout_seconds):
             while not condition():  # noqa: ASYNC110 - the fleet has no signal for one backend
-                await asyncio.sleep(POLL)
+                await asyncio.sleep(POLL_INTERVAL)
 
 
 async def _undrain(context: Context, name: str) -> None:
@@ -168,7 +232,8 @@ async def _undrain(context: Context, name: str) -> None:
         await override(context, "drain", name, None)
 
 
-def _named(context: Context, name: str) -> Backend:
-    if (backend := context.fleet.backends.get(name)) is None:
+def _find_backend(context: Context, name: str) -> Backend:
+    backend = context.fleet.backends.get(name)
+    if backend is None:
         raise ProxyError(404, "backend_not_found", f"No backend is named {quoted(name)}.")
     return backend

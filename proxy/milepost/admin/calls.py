@@ -1,4 +1,4 @@
-"""What the handlers of the admin API share."""
+"""What the handlers of the admin API share: their argument, paging, and recording an override."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,20 +16,28 @@ View = TypeVar("View")
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A request to the admin API, read and checked against its route."""
+
     request: web.BaseRequest
     subject: str  # the name or id in the path
-    query: Any  # of the route's own types
-    body: Any
+    query: Any  # of the type that the route names, or None
+    body: Any  # likewise
     fields: Mapping[str, Any]  # the body as it came
 
 
-def page(items: Sequence[T], paging: Paging, view: Callable[[Sequence[T]], list[View]]) -> Page[View]:
+def page(
+    items: Sequence[T], paging: Paging, view: Callable[[Sequence[T]], list[View]]
+) -> Page[View]:
+    """Return the page of `items` that was asked for. `view` describes only those on it."""
     end = paging.offset + paging.limit
-    return Page(view(items[paging.offset : end]), len(items), end if end < len(items) else None)
+    next_offset = None
+    if end < len(items):
+        next_offset = end
+    return Page(view(items[paging.offset : end]), len(items), next_offset)
 
 
 async def override(context: Context, kind: Kind, subject: str, value: str | float | None) -> None:
-    """Record an override that outranks the one before, and share it."""
+    """Record an override that outranks the one before, and share it with the other replicas."""
     at = context.state.ledger.overrides.time_to_outrank(kind, subject, context.clock())
     context.state.record(Override(kind, subject, value, at))
     await context.state.sync()

@@ -1,7 +1,7 @@
-"""The admin key that Milepost makes when clients need a key and the operator has set none for the admin API.
+"""The admin key that Milepost makes when clients need a key and the admin API has been given none.
 
-It is kept in the state folder, so that it outlives a restart, and so that `milepost status` and other replicas that
-use the folder find it.
+It is kept in the state folder, so that it outlives a restart, and so that `milepost status` and
+other replicas that use the folder find it.
 """
 
 from pathlib import Path
@@ -12,8 +12,10 @@ FILE_NAME = "admin-key"
 
 
 def find_key(folder: Path) -> str | None:
+    """Return the admin key that is kept in a state folder, or None if it has none."""
     return find_secret(folder, FILE_NAME)
 
 
 def ensure_key(folder: Path | None) -> str:
+    """Return the admin key that is kept in a state folder, making one if need be."""
     return ensure_secret(folder, FILE_NAME)

@@ -8,18 +8,33 @@ from importlib.resources import files
 
 @dataclass(frozen=True, slots=True)
 class Dashboard:
+    """The dashboard's page, and the Content-Security-Policy to send with it."""
+
     html: bytes
     policy: str  # lets only this style and script run, whatever a name on the page contains
 
 
 def dashboard() -> Dashboard:
+    """Assemble the dashboard from its three files."""
     folder = files(__package__) / "dashboard"
-    html, style, script = ((folder / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js"))
+    html = (folder / "page.html").read_text("utf-8")
+    style = (folder / "page.css").read_text("utf-8")
+    script = (folder / "page.js").read_text("utf-8")
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
-    sources = f"style-src {_digest(style)}; script-src {_digest(script)}; connect-src 'self'; img-src data:"
-    return Dashboard(html.encode(), f"default-src 'none'; {sources}; frame-ancestors 'none'; form-action 'none'")
+    directives = (
+        "default-src 'none'",
+        f"style-src {_hash_source(style)}",
+        f"script-src {_hash_source(script)}",
+        "connect-src 'self'",
+        "img-src data:",
+        "frame-ancestors 'none'",
+        "form-action 'none'",
+    )
+    return Dashboard(html.encode(), "; ".join(directives))
 
 
-def _digest(text: str) -> str:
-    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
+def _hash_source(text: str) -> str:
+    """Return the term by which a Content-Security-Policy allows exactly this inline text."""
+    digest = sha256(text.encode()).digest()
+    return f"'sha256-{b64encode(digest).decode()}'"

@@ -1,4 +1,4 @@
-"""/admin/explain and /admin/warm, which both take the body of an inference request."""
+"""The routes /admin/explain and /admin/warm, which both take the body of an inference request."""
 
 import secrets
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ from yarl import URL
 
 from milepost.admin import schemas
 from milepost.admin.calls import Call
-from milepost.admin.chains import chain_id, pin, save_now, unpin
+from milepost.admin.chain_views import chain_id
+from milepost.admin.chains import pin, save_idle_slots, unpin
 from milepost.admin.schemas import Explanation, Price, Warmed
 from milepost.config import Tenant
 from milepost.core.errors import ProxyError, quoted, unavailable
@@ -28,96 +29,145 @@ from milepost.gateway.identifying import identify_prompt
 from milepost.gateway.naming import find_pool
 from milepost.insight.gain import WARMING
 
+MAX_QUOTED_CHARACTERS = 500  # of the answer to a prompt that was refused
+
 
 async def explain(context: Context, call: Call) -> Explanation:
     """Say where a request would go, and why. Changes nothing."""
     pool, request = await _identify(context, call, call.fields)
-    if not (backends := context.fleet.serving(pool)):
+    backends = context.fleet.serving(pool)
+    if not backends:
         raise unavailable("no_backend", "No backend is available for that model.")
     request = await with_engines_tokens(pool, request, msgspec.json.encode(call.fields))
     ranked = context.queue.rank(request, [backend.name for backend in backends])
-    best = {candidate.backend: candidate for candidate in reversed(ranked)}
+
+    best_by_backend: dict[str, Candidate] = {}
+    for candidate in ranked:
+        best_by_backend.setdefault(candidate.backend, candidate)
+    chosen = ranked[0]
+    steps: list[str] = []
+    if chosen.plan:
+        steps = list(chosen.plan.step_names)
     return Explanation(
         model=pool.model,
         chain=chain_id(request.prompt.chain),
         prompt_tokens=request.prompt.tokens,
         exact=request.exact,
-        choice=ranked[0].backend,
-        steps=list(ranked[0].plan.step_names) if ranked[0].plan else [],
-        backends=[_view(candidate) for candidate in ranked if best[candidate.backend] is candidate],
+        choice=chosen.backend,
+        steps=steps,
+        backends=[_candidate_view(candidate) for candidate in best_by_backend.values()],
     )
 
 
 async def warm(context: Context, call: Call) -> Warmed:
     """Have a backend read a prompt now. A system prompt and tools alone will do."""
     fields = dialect_for(call.query.path).warm_fields(call.fields)
-    _, identified = await _identify(context, call, fields)
-    chain, request = identified.prompt.chain, WARMING + secrets.token_hex(8)
-    pinned, wanted = chain in context.state.ledger.sessions.pins, call.query.pin or call.query.ttl is not None
-    if wanted:  # first, so that it is placed and saved as a pinned one
+    _, request = await _identify(context, call, fields)
+    chain = request.prompt.chain
+    request_id = WARMING + secrets.token_hex(8)
+    was_pinned = chain in context.state.ledger.sessions.pins
+    wants_pin = call.query.pin or call.query.ttl is not None
+
+    if wants_pin:  # before it is sent, so that it is placed and saved as a pinned one
         await pin(context, chain, call.query.ttl)
     try:
-        backend = await _send(context, call, fields, request)
+        backend = await _send_to_self(context, call, fields, request_id)
     except BaseException:
-        if wanted and not pinned:
+        if wants_pin and not was_pinned:
             await unpin(context, chain)
         raise
-    await save_now(context)
-    return Warmed(request, chain_id(chain), backend, identified.prompt.tokens, pinned or wanted)
+    await save_idle_slots(context)
+    is_pinned = was_pinned or wants_pin
+    return Warmed(request_id, chain_id(chain), backend, request.prompt.tokens, is_pinned)
 
 
-def _view(candidate: Candidate) -> schemas.Candidate:
+def _candidate_view(candidate: Candidate) -> schemas.Candidate:
     cost = candidate.cost
     price = Price(cost.total, cost.wait, cost.prefill, cost.displaced, cost.crowding, cost.files)
-    return schemas.Candidate(candidate.backend, candidate.reuse, candidate.ready, candidate.load, price)
+    return schemas.Candidate(
+        candidate.backend, candidate.reuse, candidate.ready, candidate.load, price
+    )
 
 
-async def _identify(context: Context, call: Call, fields: Mapping[str, Any]) -> tuple[Pool, RoutingRequest]:
-    if (dialect := ROUTED.get(call.query.path)) is None:
+async def _identify(
+    context: Context, call: Call, fields: Mapping[str, Any]
+) -> tuple[Pool, RoutingRequest]:
+    """Find the pool of an inference request and identify its prompt, as the gateway would."""
+    path = call.query.path
+    dialect = ROUTED.get(path)
+    if dialect is None:
         raise ProxyError(400, "invalid_path", f"`path` must be one of {', '.join(ROUTED)}.")
     if context.settings.repairs:
-        fields = msgspec.json.decode(repaired(msgspec.json.encode(fields), context.settings.repairs))
-    tenant = _tenant(context, call)
-    exchange = Exchange(call.request, "", 0.0, tenant=tenant, tenant_name=call.query.tenant, fields=fields)
-    exchange.path, exchange.dialect = call.query.path, dialect
-    pool = exchange.pool = await find_pool(context, exchange)
+        body = repaired(msgspec.json.encode(fields), context.settings.repairs)
+        fields = msgspec.json.decode(body)
+
+    tenant = _find_tenant(context, call.query.tenant)
+    exchange = Exchange(
+        call.request, "", 0.0, tenant=tenant, tenant_name=call.query.tenant, fields=fields
+    )
+    exchange.path = path
+    exchange.dialect = dialect
+    pool = await find_pool(context, exchange)
+    exchange.pool = pool
     await fold(context, exchange)
     if context.settings.tenants:  # a tenant that has not been given backends yet may get any
         pool = replace(pool, backends=context.tenancy.open_to(exchange, pool) or pool.backends)
     try:
         return pool, await identify_prompt(context, exchange, dialect, pool)
     except Uninterpretable as error:
-        raise ProxyError(400, "invalid_request", f"This is no request for {call.query.path}: {error}.") from None
+        message = f"This is no request for {path}: {error}."
+        raise ProxyError(400, "invalid_request", message) from None
 
 
-def _tenant(context: Context, call: Call) -> Tenant | None:
-    if not call.query.tenant:
+def _find_tenant(context: Context, name: str) -> Tenant | None:
+    """Return the tenant of that name, or None if the name is empty."""
+    if not name:
         return None
     for tenant in context.settings.tenants:
-        if tenant.name == call.query.tenant:
+        if tenant.name == name:
             return tenant
-    raise ProxyError(404, "tenant_not_found", f"No tenant is named {quoted(call.query.tenant)}.")
+    raise ProxyError(404, "tenant_not_found", f"No tenant is named {quoted(name)}.")
 
 
-async def _send(context: Context, call: Call, fields: Mapping[str, Any], request: str) -> str:
-    """Send it through Milepost's own port, so that it takes the one forwarding path. Give the backend's name."""
-    tenant = _tenant(context, call)
-    if (key := tenant.key if tenant else context.settings.api_key) is None and context.settings.guarded:
-        raise ProxyError(400, "tenant_needed", "Name the tenant to warm it for, as in ?tenant=NAME.")
+def _client_key(context: Context, tenant_name: str) -> str | None:
+    """Return the key to send as the named tenant or as a plain client, if one is needed."""
+    if tenant := _find_tenant(context, tenant_name):
+        return tenant.key
+    if context.settings.api_key is None and context.settings.guarded:
+        message = "Name the tenant to warm it for, as in ?tenant=NAME."
+        raise ProxyError(400, "tenant_needed", message)
+    return context.settings.api_key
+
+
+async def _send_to_self(
+    context: Context, call: Call, fields: Mapping[str, Any], request_id: str
+) -> str:
+    """Send a request to Milepost's own port, so that it takes the one forwarding path.
+
+    Return the name of the backend that served it.
+    """
+    headers = {"x-request-id": request_id, "Content-Type": "application/json"}
+    if key := _client_key(context, call.query.tenant):
+        headers["Authorization"] = f"Bearer {key}"
     host, port, *_ = call.request.get_extra_info("sockname")
     url = URL.build(scheme=call.request.scheme, host=host, port=port, path=call.query.path)
-    headers = {"x-request-id": request, "Content-Type": "application/json"}
-    headers |= {"Authorization": f"Bearer {key}"} if key else {}
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
             # This is its own socket, which the certificate need not name.
-            http.post(url, data=msgspec.json.encode(fields), headers=headers, ssl=False) as response,
+            http.post(
+                url, data=msgspec.json.encode(fields), headers=headers, ssl=False
+            ) as response,
         ):
-            said = (await response.text(errors="replace"))[:500]
+            answer = await response.text(errors="replace")
     except NETWORK_ERRORS as error:
-        raise ProxyError(502, "warm_failed", f"The prompt was not read ({type(error).__name__}).") from None
-    if response.status != 200:
-        status = 400 if response.status < 500 else 502
-        raise ProxyError(status, "warm_failed", f"The prompt was refused with status {response.status}: {said}")
-    return response.headers["x-milepost-backend"]
+        message = f"The prompt was not read ({type(error).__name__})."
+        raise ProxyError(502, "warm_failed", message) from None
+
+    if response.status == 200:
+        return response.headers["x-milepost-backend"]
+    excerpt = answer[:MAX_QUOTED_CHARACTERS]
+    message = f"The prompt was refused with status {response.status}: {excerpt}"
+    if response.status < 500:
+        raise ProxyError(400, "warm_failed", message)
+    raise ProxyError(502, "warm_failed", message)

@@ -1,11 +1,11 @@
-"""/admin/requests, /admin/queue and /admin/stats."""
+"""The routes that report on traffic: /admin/requests, /admin/queue and /admin/stats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
-from milepost.admin.advice import advice, fleet_advice, store_advice
+from milepost.admin.advice import engine_advice, fleet_advice, store_advice
 from milepost.admin.calls import Call, page
-from milepost.admin.chains import chain_id, parse_chain_id
+from milepost.admin.chain_views import chain_id, parse_chain_id
 from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats, WaitingView
 from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.advising import advise
@@ -14,27 +14,32 @@ from milepost.insight.advice import kind_of, sentence
 from milepost.insight.history import Record
 from milepost.state.queue import Waiting
 
-ENOUGH_UNCOUNTED = 3
+MIN_UNCOUNTED_ANSWERS = 3  # before a backend is said not to count its cached tokens
 VERSION = version("milepost")
 
 
 async def list_requests(context: Context, call: Call) -> Page[RequestView]:
     """List recent requests, the newest first."""
-    records = reversed(context.state.ledger.history.records)
-    wanted = [record for record in records if record.diagnosis.cause or not call.query.misses]
-    wanted = [record for record in wanted if record.diagnosis.lost or not call.query.reread]
+    records = list(reversed(context.state.ledger.history.records))
+    if call.query.misses:
+        records = [record for record in records if record.diagnosis.cause]
+    if call.query.reread:
+        records = [record for record in records if record.diagnosis.lost]
     if call.query.chain:
         chain = parse_chain_id(call.query.chain)
-        wanted = [record for record in wanted if record.chain == chain]
-    return page(wanted, call.query, lambda shown: [_view(context, record) for record in shown])
+        records = [record for record in records if record.chain == chain]
+    return page(
+        records, call.query, lambda shown: [_request_view(context, record) for record in shown]
+    )
 
 
 async def show_request(context: Context, call: Call) -> RequestView:
     """Show one request, by its `x-request-id`."""
     for record in reversed(context.state.ledger.history.records):
         if record.id == call.subject:
-            return _view(context, record)
-    raise ProxyError(404, "request_not_found", f"No recent request has the id {quoted(call.subject)}.")
+            return _request_view(context, record)
+    message = f"No recent request has the id {quoted(call.subject)}."
+    raise ProxyError(404, "request_not_found", message)
 
 
 async def list_waiting(context: Context, call: Call) -> Page[WaitingView]:
@@ -44,8 +49,23 @@ async def list_waiting(context: Context, call: Call) -> Page[WaitingView]:
 
 async def show_stats(context: Context, call: Call) -> Stats:
     """Give reuse, Milepost's own gain, prediction error, misses by cause, and findings."""
-    state, store, tally = context.state, context.state.ledger.store, context.state.ledger.history.tally
+    state = context.state
+    tally = state.ledger.history.tally
     total = tally.total
+    store_bytes = None
+    store_budget = None
+    if store := state.ledger.store:
+        store_bytes = store.catalogue.size
+        store_budget = store.limits.budget
+    timeline = [
+        Period(
+            at=at,
+            requests=sums.requests,
+            reuse=_ratio(sums.cached, sums.counted),
+            first_token_seconds=_ratio(sums.first_tokens, sums.timed),
+        )
+        for at, sums in sorted(tally.periods.items())
+    ]
     return Stats(
         version=VERSION,
         state=state.status,
@@ -59,44 +79,66 @@ async def show_stats(context: Context, call: Call) -> Stats:
         seconds_reused=total.seconds_reused,
         tokens_saved=total.gain,
         seconds_saved=total.seconds_gained,
-        reuse=_share(total.cached, total.counted),
-        prediction_error=_share(total.mispredicted, total.counted),
-        store_bytes=store.catalogue.size if store else None,
-        store_budget=store.limits.budget if store else None,
+        reuse=_ratio(total.cached, total.counted),
+        prediction_error=_ratio(total.mispredicted, total.counted),
+        store_bytes=store_bytes,
+        store_budget=store_budget,
         misses=dict(tally.misses),
-        findings=[*_findings(context)],
-        timeline=[
-            Period(at, sums.requests, _share(sums.cached, sums.counted), _share(sums.first_tokens, sums.timed))
-            for at, sums in sorted(tally.periods.items())
-        ],
+        findings=list(_findings(context)),
+        timeline=timeline,
     )
 
 
 def _findings(context: Context) -> Iterator[FindingView]:
+    """Yield the findings about the fleet, then about misses, and then about each backend."""
     ledger = context.state.ledger
     yield from fleet_advice(context.fleet)
     for kind, seen in ledger.history.tally.findings.items():
         title, fix = advise(context, kind, seen.backend)
-        yield FindingView(kind, title, fix, count=seen.count, tokens_lost=seen.lost, request=seen.request)
-    counted: dict[str, list[bool]] = {}
-    for record in ledger.history.records:
-        if record.predicted:
-            counted.setdefault(record.backend, []).append(record.cached is not None)
+        yield FindingView(
+            kind, title, fix, count=seen.count, tokens_lost=seen.lost, request=seen.request
+        )
+
+    without_counts = _backends_without_counts(ledger.history.records)
     for name, backend in context.fleet.backends.items():
-        known, counts = ledger.store.backends.get(name) if ledger.store else None, counted.get(name, [])
-        unable = None
-        if ledger.store and known:
-            unable = known.off_reason if context.clock() < known.off_until else known.capabilities.reason
+        why_no_saves = None
+        if ledger.store and name in ledger.store.backends:
+            known = ledger.store.backends[name]
+            why_no_saves = known.capabilities.reason
+            if context.clock() < known.off_until:
+                why_no_saves = known.off_reason
             yield from store_advice(ledger.store, name, context.clock())
-        yield from advice(backend, context.settings, unable, len(counts) >= ENOUGH_UNCOUNTED and not any(counts))
+        lacks_counts = name in without_counts
+        yield from engine_advice(backend, context.settings, why_no_saves, lacks_counts=lacks_counts)
 
 
-def _share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def _backends_without_counts(records: Iterable[Record]) -> set[str]:
+    """Return the backends that gave no count of cached tokens whenever reuse was predicted."""
+    was_counted: dict[str, list[bool]] = {}
+    for record in records:
+        if record.predicted:
+            was_counted.setdefault(record.backend, []).append(record.cached is not None)
+    return {
+        name
+        for name, answers in was_counted.items()
+        if len(answers) >= MIN_UNCOUNTED_ANSWERS and not any(answers)
+    }
 
 
-def _view(context: Context, record: Record) -> RequestView:
-    diagnosis, kind = record.diagnosis, kind_of(record.diagnosis)
+def _ratio(part: float, whole: float) -> float | None:
+    if not whole:
+        return None
+    return part / whole
+
+
+def _request_view(context: Context, record: Record) -> RequestView:
+    diagnosis = record.diagnosis
+    evicted_by = None
+    if diagnosis.cause == "evicted":
+        evicted_by = diagnosis.culprit
+    fix = None
+    if kind := kind_of(diagnosis):
+        fix = advise(context, kind, record.backend).fix
     return RequestView(
         id=record.id,
         at=record.at,
@@ -114,23 +156,29 @@ def _view(context: Context, record: Record) -> RequestView:
         cause=diagnosis.cause,
         part=diagnosis.part,
         pattern=diagnosis.pattern,
-        evicted_by=diagnosis.culprit if diagnosis.cause == "evicted" else None,
+        evicted_by=evicted_by,
         tokens_lost=diagnosis.lost,
         tokens_saved=record.gain,
         explanation=sentence(diagnosis),
-        fix=advise(context, kind, record.backend).fix if kind else None,
+        fix=fix,
     )
 
 
 def _waiting_view(waiting: Waiting) -> WaitingView:
-    request = waiting.request
-    return WaitingView(
-        id=request.id or None if request else None,
-        chain=chain_id(request.prompt.chain) if request else None,
-        model=request.model if request else None,
-        tenant=request.tenant or None if request else None,
-        prompt_tokens=request.prompt.tokens if request else None,
+    view = WaitingView(
+        id=None,
+        chain=None,
+        model=None,
+        tenant=None,
+        prompt_tokens=None,
         backend=waiting.backend,
         reason=waiting.reason,
         seconds=waiting.seconds,
     )
+    if request := waiting.request:
+        view.id = request.id or None
+        view.chain = chain_id(request.prompt.chain)
+        view.model = request.model
+        view.tenant = request.tenant or None
+        view.prompt_tokens = request.prompt.tokens
+    return view

@@ -1,4 +1,4 @@
-"""The one table of admin routes, from which both the server and the OpenAPI document are made."""
+"""The one table of admin routes, from which the server and the OpenAPI document are both made."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,23 +13,38 @@ InferenceBody = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """One route of the admin API."""
+
     method: str
     path: str  # with at most one {parameter}
     operation: str  # its id in the OpenAPI document and the log
-    handler: Callable[[Context, Call], Awaitable[Any]]  # its docstring and return type are published
-    query: type | None = None
-    body: Any = None
-    status: int = 200
+    handler: Callable[[Context, Call], Awaitable[Any]]  # docstring and return type are published
+    query: type | None = None  # what the query string is converted to
+    body: Any = None  # the type of the JSON body, if it takes one
+    status: int = 200  # of a success
 
 
 ROUTES = (
     Route("GET", "/admin/backends", "list_backends", backends.list_backends, schemas.Paging),
-    Route("POST", "/admin/backends", "add_backend", backends.add_backend, body=schemas.NewBackend, status=201),
+    Route(
+        "POST",
+        "/admin/backends",
+        "add_backend",
+        backends.add_backend,
+        body=schemas.NewBackend,
+        status=201,
+    ),
     Route("GET", "/admin/backends/{name}", "show_backend", backends.show_backend),
     Route("DELETE", "/admin/backends/{name}", "remove_backend", backends.remove_backend),
     Route("POST", "/admin/backends/{name}/drain", "drain", backends.drain),
     Route("POST", "/admin/backends/{name}/resume", "resume", backends.resume),
-    Route("POST", "/admin/backends/{name}/pressure", "press", backends.press, body=schemas.PressureLevel),
+    Route(
+        "POST",
+        "/admin/backends/{name}/pressure",
+        "press",
+        backends.relieve_pressure,
+        body=schemas.PressureLevel,
+    ),
     Route("GET", "/admin/chains", "list_chains", chains.list_chains, schemas.ChainFilter),
     Route("GET", "/admin/chains/{id}", "show_chain", chains.show_chain),
     Route("DELETE", "/admin/chains/{id}", "forget_chain", chains.forget_chain),

@@ -1,4 +1,10 @@
-"""What the admin API takes and gives. Docstrings here become the OpenAPI document's descriptions."""
+"""What the admin API takes and returns.
+
+The docstring of a class here is published, as its description in the OpenAPI document. Notes that
+are only for readers of the code are therefore comments.
+"""
+
+# ruff: noqa: D101
 
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -10,35 +16,44 @@ from milepost.insight.causes import Cause, Pattern
 
 T = TypeVar("T")
 
-LONGEST_PIN = 100 * 365 * 86_400
-SEARCH = (
-    "Words that must all be found, in any case: each at the start of the chain's id, or within the name of its backend "
-    "or the id, model, tenant or cause of one of its recent requests."
+MAX_PIN_SECONDS = 100 * 365 * 86_400
+SEARCH_HELP = (
+    "Words that must all be found, in any case: each at the start of the chain's id, or within the "
+    "name of its backend or the id, model, tenant or cause of one of its recent requests."
 )
-Lifetime = Annotated[float, Meta(gt=0, le=LONGEST_PIN, description="Seconds; without it the pin does not end.")]
+Lifetime = Annotated[
+    float, Meta(gt=0, le=MAX_PIN_SECONDS, description="Seconds; without it the pin does not end.")
+]
 
 
+# The query of a route that returns a `Page`.
 class Paging(Struct):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
 
 
+# The query of /admin/requests.
 class RequestFilter(Paging):
     misses: Annotated[bool, Meta(description="Leave out the hits.")] = False
     reread: Annotated[bool, Meta(description="Leave out the new conversations too.")] = False
     chain: Annotated[str, Meta(description="Only the requests of the chain with this id.")] = ""
 
 
+# The query of /admin/chains.
 class ChainFilter(Paging):
-    search: Annotated[str, Meta(max_length=256, description=SEARCH)] = ""
+    search: Annotated[str, Meta(max_length=256, description=SEARCH_HELP)] = ""
     pinned: Annotated[bool, Meta(description="Only the pinned ones.")] = False
 
 
+# The query of /admin/explain.
 class PromptQuery(Struct):
-    path: Annotated[str, Meta(description="The route that the body is meant for.")] = "/v1/chat/completions"
+    path: Annotated[str, Meta(description="The route that the body is meant for.")] = (
+        "/v1/chat/completions"
+    )
     tenant: str = ""
 
 
+# The query of /admin/warm. A `ttl` implies `pin`.
 class WarmQuery(PromptQuery):
     pin: bool = False
     ttl: Lifetime | None = None
@@ -52,11 +67,13 @@ class Page(Struct, Generic[T]):
     next: int | None
 
 
+# Why a call was refused.
 class Problem(Struct):
     message: str
     code: str
 
 
+# The body of every error.
 class Failure(Struct):
     error: Problem
 
@@ -70,14 +87,17 @@ class NewBackend(Struct):
     key: str = ""
 
 
+# The body of /admin/backends/{name}/pressure.
 class PressureLevel(Struct, forbid_unknown_fields=True):
     level: Pressure
 
 
+# The body of /admin/chains/{id}/pin, which may be left out.
 class PinRequest(Struct, forbid_unknown_fields=True):
     ttl: Lifetime | None = None
 
 
+# How much a call has dropped from the store.
 class Dropped(Struct):
     dropped: int
 
@@ -120,8 +140,8 @@ class SavedCheckpoint(Struct):
 class Chain(Struct):
     """A conversation. Positions count tokens, and times are Unix seconds.
 
-    `backend` served its last turn. `requests` counts those that `/admin/requests` still lists, and `model` and `tenant`
-    are from the latest of them.
+    `backend` served its last turn. `requests` counts those that `/admin/requests` still lists, and
+    `model` and `tenant` are from the latest of them.
     """
 
     id: str
@@ -141,7 +161,10 @@ class Chain(Struct):
 
 
 class RequestView(Struct):
-    """A null `cause` is a hit. With no count from the engine, `actual_reuse` is null and the prediction is judged."""
+    """A null `cause` is a hit.
+
+    With no count from the engine, `actual_reuse` is null and the prediction is judged.
+    """
 
     id: str
     at: float
@@ -167,7 +190,10 @@ class RequestView(Struct):
 
 
 class WaitingView(Struct):
-    """A request that waits in Milepost. One without a prompt, such as an embedding, has only the last three fields."""
+    """A request that waits in Milepost.
+
+    One without a prompt, such as an embedding, has only the last three fields.
+    """
 
     id: str | None
     chain: str | None
@@ -179,6 +205,7 @@ class WaitingView(Struct):
     seconds: float
 
 
+# Something that costs reuse or keeps requests from being served, with what to do about it.
 class FindingView(Struct):
     kind: str
     title: str
@@ -189,6 +216,7 @@ class FindingView(Struct):
     request: str | None = None
 
 
+# One point of the timeline in `Stats`.
 class Period(Struct):
     at: int
     requests: int
@@ -199,9 +227,10 @@ class Period(Struct):
 class Stats(Struct):
     """`reuse` and `prediction_error` are shares of the prompt tokens for which an engine gave a count.
 
-    `tokens_reused` is all that the engines did not prefill. `tokens_saved` is Milepost's own gain: an estimate of how
-    much more a direct connection would have prefilled. It is negative if Milepost did worse.
-    """
+    `tokens_reused` is all that the engines did not prefill. `tokens_saved` is Milepost's own gain:
+    an estimate of how much more a direct connection would have prefilled. It is negative if
+    Milepost did worse.
+    """  # noqa: E501 - the first sentence is published, and does not fit
 
     version: str
     state: str
@@ -235,6 +264,7 @@ class Price(Struct):
     files: float
 
 
+# The best way to serve a request on one backend.
 class Candidate(Struct):
     backend: str
     reuse: int
@@ -243,6 +273,7 @@ class Candidate(Struct):
     cost: Price
 
 
+# The answer of /admin/explain. `choice` is the backend that the request would go to.
 class Explanation(Struct):
     model: str
     chain: str
@@ -253,6 +284,7 @@ class Explanation(Struct):
     backends: list[Candidate]
 
 
+# The answer of /admin/warm.
 class Warmed(Struct):
     request: str
     chain: str
