@@ -9,10 +9,11 @@ NEW_SECONDS = 3.0
 
 
 class EngineLink:
-    """No connection is made to the engine while its link is closed, so nothing is served from it either.
+    """A gate before the engine. While it is closed, the proxy makes no connection to the engine.
 
-    The supervisor opens the link once it has checked that the engine wants no key which Milepost does not demand.
-    That holds for the one process that it checked: a start script may replace the engine without ending itself.
+    The supervisor opens the link once it has checked that the engine wants no key which Milepost
+    does not demand. That holds only for the one process that it checked, since a start script may
+    replace the engine without ending itself.
     """
 
     def __init__(self) -> None:
@@ -28,10 +29,13 @@ class EngineLink:
 
     @property
     def is_open(self) -> bool:
+        """Tell whether the engine has passed its check, and the checked process still runs."""
         return self._still_runs is not None and self._still_runs()
 
     def open(self, still_runs: Callable[[], bool]) -> None:
+        """Let the proxy reach the engine for as long as `still_runs` returns True."""
         self._still_runs = still_runs
 
     def close(self) -> None:
+        """Keep the proxy from reaching the engine."""
         self._still_runs = None

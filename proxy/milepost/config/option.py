@@ -28,35 +28,46 @@ class Option:
 
     @property
     def flag(self) -> str:
+        """Return the flag, such as `--max-body`."""
         return f"--{self.key}"
 
     @property
     def variable(self) -> str:
+        """Return the environment variable, such as `MILEPOST_MAX_BODY`."""
         return "MILEPOST_" + self.key.upper().replace("-", "_")
 
     @property
     def field(self) -> str:
+        """Return the name of the field that holds the value, such as `max_body`."""
         return self.stored_as or self.key.replace("-", "_")
 
     @property
     def shown_default(self) -> str | None:
-        return None if self.default in (None, (), "") else self.kind.show(self.default)
+        """Return the default as --help and the docs show it, or None if it is empty."""
+        if self.default in (None, (), ""):
+            return None
+        return self.kind.show(self.default)
 
 
 def setting(default: T, kind: Kind, meaning: str, *, key: str = "", **more: Any) -> T:
-    """Declare a dataclass's field as a setting. One whose default is a tuple is a list."""
+    """Declare a dataclass's field as a setting. One whose default is a tuple takes a list.
+
+    `key` is needed only where it differs from the field's name. `more` are fields of `Option`.
+    """
     option = Option(key, kind, meaning, many=isinstance(default, tuple), default=default, **more)
-    return dataclasses.field(default=default, repr=kind is not SECRET, metadata={"option": option})
+    metadata = {"option": option}
+    return dataclasses.field(default=default, repr=kind is not SECRET, metadata=metadata)
 
 
 def options_of(*owners: Any) -> list[Option]:
     """List the settings that dataclasses declare."""
-    return [
-        replace(option, key=option.key or each.name.replace("_", "-"), stored_as=each.name)
-        for owner in owners
-        for each in dataclasses.fields(owner)
-        if (option := each.metadata.get("option"))
-    ]
+    options = []
+    for owner in owners:
+        for field in dataclasses.fields(owner):
+            if option := field.metadata.get("option"):
+                key = option.key or field.name.replace("_", "-")
+                options.append(replace(option, key=key, stored_as=field.name))
+    return options
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +80,14 @@ class Source:
     folder: Path = Path()  # what relative paths start from
 
     def items(self, option: Option) -> list[object]:
+        """Return the raw values that are given for an option, as a list even if there is one."""
         raw = self.values[option.key]
-        return raw if isinstance(raw, list) else [raw]
+        if isinstance(raw, list):
+            return raw
+        return [raw]
 
     def read(self, option: Option) -> Any:
+        """Return an option's value, or a tuple if it takes many. A bad one raises ConfigError."""
         if option.many:
             return tuple(self._read_one(option, item) for item in self.items(option))
         return self._read_one(option, self.values[option.key])
@@ -83,7 +98,8 @@ class Source:
         except ValueError as error:
             raise ConfigError(f"{self.where(option)}: {error}") from None
         if option.raised_to is not None and value < option.raised_to:
-            self.warnings.append(f"{self.where(option)}: {value} is too low; using {option.raised_to}")
+            warning = f"{self.where(option)}: {value} is too low; using {option.raised_to}"
+            self.warnings.append(warning)
             return option.raised_to
         if option.kind is INPUT_FILE:
             return rereadable(self.folder / value)

@@ -1,4 +1,9 @@
-"""The address of Redis: one server, a Sentinel group or a Cluster."""
+"""Read the address of Redis: one server, a Sentinel group or a Cluster.
+
+    redis[s][+sentinel|+cluster]://[[USER:]PASSWORD@]HOST[:PORT][,…][/GROUP][/DATABASE][?NAME=VALUE]
+
+Only a Sentinel group has a GROUP. `valkey` may stand for `redis`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,14 +13,25 @@ from milepost.config.errors import nearest
 
 Topology = Literal["standalone", "sentinel", "cluster"]
 
-SCHEMES = [f"{base}{topology}" for base in ("redis", "rediss") for topology in ("", "+sentinel", "+cluster")]
+SCHEMES: dict[str, Topology] = {
+    "redis": "standalone",
+    "redis+sentinel": "sentinel",
+    "redis+cluster": "cluster",
+    "rediss": "standalone",
+    "rediss+sentinel": "sentinel",
+    "rediss+cluster": "cluster",
+}
 PARAMETERS = ("ca-file", "cert-file", "key-file", "sentinel-password")
-PORT, SENTINEL_PORT = 6379, 26379
+REDIS_PORT = 6379
+SENTINEL_PORT = 26379
+MAX_PORT = 65535
 
 
 @dataclass(frozen=True, slots=True)
 class RedisAddress:
-    nodes: tuple[tuple[str, int], ...]
+    """Where Redis is, and how to log in to it. Printing one shows no password."""
+
+    nodes: tuple[tuple[str, int], ...]  # hosts with their ports
     topology: Topology = "standalone"
     tls: bool = False
     group: str = ""  # the name by which the sentinels know the primary
@@ -32,44 +48,84 @@ class RedisAddress:
 
 
 def read_redis_url(raw: object) -> RedisAddress:
-    """Parse the URL. Raises ValueError, which never quotes the URL: that may hold a password."""
+    """Parse a Redis URL. The ValueError for a bad one never quotes it: it may hold a password."""
     if not isinstance(raw, str) or not raw.strip():
         raise ValueError("expected a URL such as redis://127.0.0.1:6379")
-    scheme, _, rest = (raw.strip() if "://" in raw else f"redis://{raw.strip()}").partition("://")
+    url = raw.strip()
+    if "://" not in url:
+        url = f"redis://{url}"
+    scheme, _, rest = url.partition("://")
     scheme = scheme.lower().replace("valkey", "redis")
     if scheme not in SCHEMES:
         raise ValueError(f"unknown scheme; did you mean {nearest(scheme, SCHEMES)}://?")
-    topology: Topology = "sentinel" if "sentinel" in scheme else "cluster" if "cluster" in scheme else "standalone"
+    topology = SCHEMES[scheme]
+
     credentials, _, rest = rest.rpartition("@")
-    username, _, password = credentials.partition(":") if ":" in credentials else ("", "", credentials)
     location, _, query = rest.partition("?")
     hosts, *path = location.rstrip("/").split("/")
-    nodes = tuple(_node(host, SENTINEL_PORT if topology == "sentinel" else PORT) for host in hosts.split(","))
+    username, password = _read_credentials(credentials)
+    nodes = _read_nodes(hosts, topology)
+    group = ""
+    if topology == "sentinel":
+        if not path:
+            raise ValueError("name the primary, as in redis+sentinel://HOST:26379/mymaster")
+        group = unquote(path.pop(0))
+    return RedisAddress(
+        nodes=nodes,
+        topology=topology,
+        tls=scheme.startswith("rediss"),
+        group=group,
+        database=_read_database(path, topology),
+        username=username or None,
+        password=password or None,
+        **_read_parameters(query),
+    )
+
+
+def _read_credentials(credentials: str) -> tuple[str, str]:
+    """Return the username and the password. Text with no colon is a password."""
+    if ":" not in credentials:
+        return "", unquote(credentials)
+    username, _, password = credentials.partition(":")
+    return unquote(username), unquote(password)
+
+
+def _read_nodes(hosts: str, topology: Topology) -> tuple[tuple[str, int], ...]:
+    default_port = REDIS_PORT
+    if topology == "sentinel":
+        default_port = SENTINEL_PORT
+    nodes = tuple(_read_node(host, default_port) for host in hosts.split(","))
     if len(nodes) > 1 and topology == "standalone":
         raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
-    if topology == "sentinel" and not path:
-        raise ValueError("name the primary, as in redis+sentinel://HOST:26379/mymaster")
-    group = unquote(path.pop(0)) if topology == "sentinel" else ""
-    if len(path) > 1 or (path and not path[0].isdecimal()):
-        raise ValueError("expected a database's number after the host")
-    database = int(path[0]) if path else 0
-    if database and topology == "cluster":
-        raise ValueError("a cluster has only database 0")
-    tls, secret = scheme.startswith("rediss"), unquote(password) or None
-    return RedisAddress(nodes, topology, tls, group, database, unquote(username) or None, secret, **_parameters(query))
+    return nodes
 
 
-def _node(text: str, usual: int) -> tuple[str, int]:
+def _read_node(text: str, default_port: int) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        host, port = text, str(usual)
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not colon or text.endswith("]"):  # the colons of [::1] set off no port
+        host = text
+        port = str(default_port)
+    if not host or not port.isdecimal() or not 0 < int(port) <= MAX_PORT:
         raise ValueError("expected HOST or HOST:PORT")
     return host.strip("[]"), int(port)
 
 
-def _parameters(query: str) -> dict[str, str]:
+def _read_database(path: list[str], topology: Topology) -> int:
+    """Return the database's number, given what is left of the URL's path."""
+    if not path:
+        return 0
+    if len(path) > 1 or not path[0].isdecimal():
+        raise ValueError("expected a database's number after the host")
+    database = int(path[0])
+    if database and topology == "cluster":
+        raise ValueError("a cluster has only database 0")
+    return database
+
+
+def _read_parameters(query: str) -> dict[str, str]:
+    """Return a query's parameters, under the names of the fields of `RedisAddress`."""
     given = dict(parse_qsl(query))
-    for name in given.keys() - set(PARAMETERS):
-        raise ValueError(f"unknown parameter; did you mean {nearest(name, PARAMETERS)}?")
+    for name in given:
+        if name not in PARAMETERS:
+            raise ValueError(f"unknown parameter; did you mean {nearest(name, PARAMETERS)}?")
     return {name.replace("-", "_"): value for name, value in given.items()}

@@ -1,7 +1,8 @@
 """The rule that a reload never opens what was closed.
 
-A file that an editor or a secrets manager is still writing reads as empty or cut short, and is valid all the same. So
-a reload may add or change a key or a certificate, but only a restart takes one away.
+A file that an editor or a secrets manager is still writing reads as empty or cut short, and is
+valid all the same. So a reload may add or change a key or a certificate, but only a restart takes
+one away.
 """
 
 from milepost.config.errors import ConfigError, quoted
@@ -15,6 +16,7 @@ def check_reload(old: Settings, new: Settings) -> None:
 
 
 def lost_protections(old: Settings, new: Settings) -> list[str]:
+    """Name the keys, certificates and restrictions that the old settings have and the new lack."""
     lost = []
     if old.api_key is not None and not new.guarded:
         lost.append("api-key")
@@ -26,8 +28,12 @@ def lost_protections(old: Settings, new: Settings) -> list[str]:
         lost.append("tls-cert")
     for before in old.backends:
         for after in new.backends:
-            if before.name == after.name or _address(before) == _address(after):
-                lost += [f"the {what} of backend {quoted(before.name)}" for what in _lost_by_backend(before, after)]
+            is_same_backend = before.name == after.name or _address(before) == _address(after)
+            if is_same_backend:
+                name = quoted(before.name)
+                lost += [
+                    f"the {what} of backend {name}" for what in _lost_by_backend(before, after)
+                ]
     return lost
 
 
@@ -45,4 +51,6 @@ def _lost_by_backend(old: BackendSettings, new: BackendSettings) -> list[str]:
 
 
 def _address(backend: BackendSettings) -> str:
-    return backend.url.partition("://")[2]
+    """Return a backend's URL without its scheme."""
+    _, _, address = backend.url.partition("://")
+    return address

@@ -36,18 +36,24 @@ GIB = 1024**3
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
+    """A client that has a key and a cache of its own."""
+
     name: str
     key: str = field(repr=False)
 
 
 def read_tenant(raw: object) -> Tenant:
-    name, _, key = raw.strip().partition("=") if isinstance(raw, str) else ("", "", "")
+    """Read a tenant from NAME=KEY. The error never quotes it, since it holds a key."""
+    name = key = ""
+    if isinstance(raw, str):
+        name, _, key = raw.strip().partition("=")
     if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key:
         raise ValueError("expected NAME=KEY, with a name of letters, digits and . _ @ -")
     return Tenant(name, kinds.read_secret(key))
 
 
 def read_alias(raw: object) -> tuple[str, str]:
+    """Read NAME=MODEL, and return the two."""
     name, _, model = (part.strip() for part in kinds.read_text(raw).partition("="))
     if not name or not model:
         raise kinds.expected("NAME=MODEL, such as claude-*=qwen", raw)
@@ -55,6 +61,7 @@ def read_alias(raw: object) -> tuple[str, str]:
 
 
 def read_tokenizer(raw: object) -> str:
+    """Read a tokenizer's spec, such as `auto` or `hf:NAME`."""
     spec = kinds.read_text(raw)
     check_tokenizer(spec)
     return spec
@@ -62,7 +69,7 @@ def read_tokenizer(raw: object) -> str:
 
 @dataclass(frozen=True, slots=True)
 class BackendSettings:
-    """One `[[backend]]` table. None means: ask the engine, learn it, or use the engine's default."""
+    """One `[[backend]]` table. None means: ask the engine, learn it, or take its default."""
 
     url: str = setting("", URL, "Where the server listens.", unset="required")
     name: str = setting(
@@ -74,15 +81,21 @@ class BackendSettings:
     engine: str = setting(
         "auto",
         text("NAME"),
-        "The [kind of server](engines.md), or `openai` for any other compatible one. `auto` asks the server.",
+        "The [kind of server](engines.md), or `openai` for any other compatible one. `auto` "
+        "asks the server.",
     )
     key: str | None = setting(None, SECRET, "The key to send it.")
-    ca_file: Path | None = setting(None, INPUT_FILE, "PEM certificates to trust for HTTPS.", unset="the system's")
-    models: tuple[str, ...] = setting((), text("NAME"), "Model names to serve besides those that it lists.")
+    ca_file: Path | None = setting(
+        None, INPUT_FILE, "PEM certificates to trust for HTTPS.", unset="the system's"
+    )
+    models: tuple[str, ...] = setting(
+        (), text("NAME"), "Model names to serve besides those that it lists."
+    )
     tenants: tuple[str, ...] = setting(
         (),
         text("NAME"),
-        "The only [tenants](admin.md#tenants) that may use it. Unless its engine has a salt, they share its cache.",
+        "The only [tenants](admin.md#tenants) that may use it. Unless its engine has a salt, "
+        "they share its cache.",
     )
     slots: int | None = setting(
         None,
@@ -93,25 +106,42 @@ class BackendSettings:
     model_kind: str = setting(
         "auto",
         choice(("auto", "attention", "hybrid", "window")),
-        "`attention` can rewind to any token; `hybrid` and `window` resume only at checkpoints. `auto` learns it.",
+        "`attention` can rewind to any token; `hybrid` and `window` resume only at checkpoints. "
+        "`auto` learns it.",
     )
     window: int | None = setting(None, integer(1), "A sliding window's length in tokens.")
     prefill_rate: float | None = setting(
-        None, kinds.RATE, "Tokens prefilled a second at the start of a prompt, until measured.", unset="measured"
+        None,
+        kinds.RATE,
+        "Tokens prefilled a second at the start of a prompt, until measured.",
+        unset="measured",
     )
+
+    # The fields below are not keys of the table.
     part: str = ""  # for one of a server's `BackendInfo.parts`, which is a backend of its own
-    command: tuple[str, ...] = field(default=(), repr=False)  # the user's own, where Milepost starts the engine
-    link: EngineLink | None = field(default=None, repr=False)  # where Milepost starts the engine
-    host: str = ""  # for one address of a `dns+` URL: that URL's name and port, which its certificate must match
-    options: Mapping[str, Any] = field(default_factory=dict)  # the keys that engines declare, by their fields' names
+    # Where Milepost starts the engine: the user's own command, and the way to the engine.
+    command: tuple[str, ...] = field(default=(), repr=False)
+    link: EngineLink | None = field(default=None, repr=False)
+    # For one address of a `dns+` URL: that URL's name and port, which its certificate must match.
+    host: str = ""
+    # The values of the keys that engines declare, by their fields' names.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Settings:
-    """All parts of a running proxy share one, which a reload changes in place. So read a setting where it is used."""
+    """The settings of `milepost serve`.
+
+    All parts of a running proxy share one, which a reload changes in place. So read a setting
+    where it is used, and keep no copy.
+    """
 
     backends: tuple[BackendSettings, ...] = setting(
-        (), URL, "An inference server. See [Backend URLs](#backend-urls).", key="backend", unset="required"
+        (),
+        URL,
+        "An inference server. See [Backend URLs](#backend-urls).",
+        key="backend",
+        unset="required",
     )
     host: str = setting(
         "127.0.0.1",
@@ -122,28 +152,35 @@ class Settings:
     tls_cert: Path | None = setting(
         None, INPUT_FILE, "Serve [HTTPS](deployment.md#tls) with this PEM certificate chain."
     )
-    tls_key: Path | None = setting(None, INPUT_FILE, "Its private key, unencrypted.", unset="in the certificate's file")
+    tls_key: Path | None = setting(
+        None, INPUT_FILE, "Its private key, unencrypted.", unset="in the certificate's file"
+    )
     tokenizer: str = setting(
         "auto",
         Kind("SPEC", read_tokenizer),
-        "How prompts are [counted](#tokenizers): auto, engine, estimate, hf:NAME_OR_PATH or tiktoken:NAME_OR_PATH.",
+        "How prompts are [counted](#tokenizers): auto, engine, estimate, hf:NAME_OR_PATH or "
+        "tiktoken:NAME_OR_PATH.",
     )
     strategy: str = setting(
         "soonest",
         choice(("soonest", "longest-prefix")),
-        "How a backend is chosen. `soonest` weighs the wait, the prefill and what would be displaced. "
-        "`longest-prefix` looks only at reuse, and breaks ties by load.",
+        "How a backend is chosen. `soonest` weighs the wait, the prefill and what would "
+        "be displaced. `longest-prefix` looks only at reuse, and breaks ties by load.",
     )
     steer: str = setting(
         "hints",
         choice(("off", "hints", "store")),
-        "How far Milepost may direct an engine's cache. `off` only chooses the backend. `hints` may also add "
-        "documented fields to a request, such as llama.cpp's `id_slot`, read that engine's `/slots`, send it a "
-        "prompt of one token, and [prefill in the user's pause](api.md#the-users-pause). "
+        "How far Milepost may direct an engine's cache. `off` only chooses the backend. `hints` "
+        "may also add documented fields to a request, such as llama.cpp's `id_slot`, read that "
+        "engine's `/slots`, send it a prompt of one token, and "
+        "[prefill in the user's pause](api.md#the-users-pause). "
         "`store` also [saves and restores checkpoints](store.md).",
     )
     state_dir: Path | None = setting(
-        None, DIRECTORY, "Where Milepost keeps what outlives it.", unset="`$XDG_STATE_HOME/milepost`"
+        None,
+        DIRECTORY,
+        "Where Milepost keeps what outlives it.",
+        unset="`$XDG_STATE_HOME/milepost`",
     )
     redis: RedisAddress | None = setting(
         None,
@@ -153,12 +190,15 @@ class Settings:
     redis_prefix: str = setting(
         "milepost", Kind("NAME", kinds.read_redis_prefix), "Keeps deployments on one Redis apart."
     )
-    redis_timeout: float = setting(0.5, SECONDS, "The longest wait for Redis before going on without it.")
+    redis_timeout: float = setting(
+        0.5, SECONDS, "The longest wait for Redis before going on without it."
+    )
     claim_period: float = setting(10.0, SECONDS, "How long a dead replica's slots stay claimed.")
     api_key: str | None = setting(
         None,
         SECRET,
-        "The key that clients must send. Prefer the variable or the file: other users of the machine can see flags.",
+        "The key that clients must send. Prefer the variable or the file: other users of the "
+        "machine can see flags.",
     )
     admin_key: str | None = setting(
         None,
@@ -179,7 +219,10 @@ class Settings:
         key="allow-host",
     )
     tenants: tuple[Tenant, ...] = setting(
-        (), Kind("NAME=KEY", read_tenant), "A client key with [its own cache](admin.md#tenants).", key="tenant"
+        (),
+        Kind("NAME=KEY", read_tenant),
+        "A client key with [its own cache](admin.md#tenants).",
+        key="tenant",
     )
     aliases: tuple[tuple[str, str], ...] = setting(
         (),
@@ -205,58 +248,81 @@ class Settings:
     )
     max_chains: int = setting(10_000, integer(1), "Conversations remembered for each backend.")
     connect_timeout: float = setting(
-        3.0, SECONDS, "The longest wait for a connection to a backend. Milepost's own lag does not count."
+        3.0,
+        SECONDS,
+        "The longest wait for a connection to a backend. Milepost's own lag does not count.",
     )
     idle_timeout: float = setting(
         0.0,
         SECONDS_OR_ZERO,
-        "The longest silence from a backend; `0` is no limit. It must outlast your longest prefill and your longest "
-        "unstreamed reply.",
+        "The longest silence from a backend; `0` is no limit. It must outlast your longest "
+        "prefill and your longest unstreamed reply.",
     )
     queue_timeout: float = setting(
-        0.0, SECONDS_OR_ZERO, "The longest that a request waits in Milepost for a slot or a model; `0` is no limit."
+        0.0,
+        SECONDS_OR_ZERO,
+        "The longest that a request waits in Milepost for a slot or a model; `0` is no limit.",
     )
     admission_wait: float = setting(
         15.0,
         SECONDS_OR_ZERO,
-        "The longest that a conversation [waits for room](scheduling.md#admission) in a full cache; `0` is no wait.",
+        "The longest that a conversation [waits for room](scheduling.md#admission) in a full "
+        "cache; `0` is no wait.",
     )
     backend_wait: float = setting(
         0.0,
         SECONDS_OR_ZERO,
-        "The longest that a request waits while no backend is up. `milepost run` makes it 30 minutes.",
+        "The longest that a request waits while no backend is up. `milepost run` makes "
+        "it 30 minutes.",
     )
     client_timeout: float = setting(
-        120.0, SECONDS, "How long a client may [stall its request](api.md#limits) or leave its answer unread."
+        120.0,
+        SECONDS,
+        "How long a client may [stall its request](api.md#limits) or leave its answer unread.",
     )
     drain_timeout: float = setting(
-        25.0, SECONDS_OR_ZERO, "How long requests may [go on](api.md#shutdown) after SIGTERM or SIGINT."
+        25.0,
+        SECONDS_OR_ZERO,
+        "How long requests may [go on](api.md#shutdown) after SIGTERM or SIGINT.",
     )
     heartbeat: float = setting(
         15.0,
         SECONDS_OR_ZERO,
-        "The silence after which a streaming client gets a [heartbeat](api.md#heartbeats); `0` is never.",
+        "The silence after which a streaming client gets a [heartbeat](api.md#heartbeats); "
+        "`0` is never.",
     )
-    max_queue: int = setting(16_384, integer(0), "Requests that may [wait](api.md#waiting) for a free slot.")
-    max_buffered: int = setting(GIB, SIZE, "The most that all request bodies in progress may [take up](api.md#limits).")
+    max_queue: int = setting(
+        16_384, integer(0), "Requests that may [wait](api.md#waiting) for a free slot."
+    )
+    max_buffered: int = setting(
+        GIB, SIZE, "The most that all request bodies in progress may [take up](api.md#limits)."
+    )
     probe_interval: float = setting(2.0, SECONDS, "The time between health probes.")
     probe_timeout: float = setting(
         3.0, SECONDS, "The longest wait for a probe's answer. Milepost's own lag does not count."
     )
     log_level: str = setting(
-        "info", choice(("debug", "info", "warning", "error")), "The least severe level that is logged."
+        "info",
+        choice(("debug", "info", "warning", "error")),
+        "The least severe level that is logged.",
     )
     log_format: str = setting(
-        "auto", choice(("auto", "console", "json")), "`auto` is `console` on a terminal, and `json` otherwise."
+        "auto",
+        choice(("auto", "console", "json")),
+        "`auto` is `console` on a terminal, and `json` otherwise.",
     )
     checkpoint_dir: Path | None = setting(
         None,
         DIRECTORY,
-        "The engines' `--slot-save-path`, where Milepost can reach it too. It then thins files, checks them, keeps "
-        "them private and deletes dropped ones.",
+        "The engines' `--slot-save-path`, where Milepost can reach it too. It then thins files, "
+        "checks them, keeps them private and deletes dropped ones.",
     )
-    prompt_cache_policy: str = setting("log", kinds.POLICY, "Which saved checkpoints of a conversation stay.")
-    prompt_cache: int = setting(6, integer(0), "Saved checkpoints for each conversation; `0` saves none.")
+    prompt_cache_policy: str = setting(
+        "log", kinds.POLICY, "Which saved checkpoints of a conversation stay."
+    )
+    prompt_cache: int = setting(
+        6, integer(0), "Saved checkpoints for each conversation; `0` saves none."
+    )
     prompt_cache_every: int | None = setting(
         None,
         integer(0),
@@ -264,7 +330,9 @@ class Settings:
         unset="1/16 of a slot's context, up to 8,192 or the widest gap in the file",
     )
     prompt_cache_tail: bool = setting(
-        False, kinds.BOOLEAN, "Also keep the checkpoints that lay shortly before earlier prompts' ends."
+        False,
+        kinds.BOOLEAN,
+        "Also keep the checkpoints that lay shortly before earlier prompts' ends.",
     )
     prompt_cache_entries: int = setting(
         64,
@@ -274,7 +342,10 @@ class Settings:
     )
     prompt_cache_budget: int = setting(20 * GIB, SIZE, "The most that all saved files may take up.")
     prompt_cache_writes: int | None = setting(
-        None, SIZE, "The most that one backend may write in an hour.", unset="400 GB a day for each disk"
+        None,
+        SIZE,
+        "The most that one backend may write in an hour.",
+        unset="400 GB a day for each disk",
     )
 
     @property
@@ -284,11 +355,14 @@ class Settings:
 
 
 OPTIONS = options_of(Settings)
-BACKEND = OPTIONS[0]
-CONFIG = Option("config", FILE, "A TOML file of settings; per-backend settings go here. It is not itself a key.")
+BACKEND = OPTIONS[0]  # --backend
+CONFIG = Option(
+    "config", FILE, "A TOML file of settings; per-backend settings go here. It is not itself a key."
+)
 
 
 def is_loopback(host: str) -> bool:
+    """Tell whether a host is `localhost` or a loopback address. No name is looked up."""
     try:
         return host.lower() == "localhost" or ip_address(host).is_loopback
     except ValueError:
