@@ -1,4 +1,4 @@
-"""This module replays one trace through one router, in front of one simulated fleet."""
+"""Replay one trace through one router, in front of one simulated fleet."""
 
 import asyncio
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from statistics import fmean
 from milepost.sim.baselines import BASELINES
 from milepost.sim.block_pool import block_hashes
 from milepost.sim.clock import now
-from milepost.sim.engines import Engine, Machine, PagedEngine, Read, SlotEngine
+from milepost.sim.engines import Engine, Machine, PagedEngine, Prefill, SlotEngine
 from milepost.sim.router import Router
 from milepost.sim.slot_cache import History
 from milepost.sim.trace import Request
@@ -22,6 +22,8 @@ ROUTERS = (*BASELINES, *STEERING)
 
 @dataclass(frozen=True, slots=True)
 class Contender:
+    """One of the set-ups that a simulation compares."""
+
     router: str  # a baseline, or a level of Milepost's steering
     backends: int
     limits: StoreLimits
@@ -30,7 +32,7 @@ class Contender:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The fields are those of `simulate --json`. Times are seconds."""
+    """What one replay measured, under the names of `simulate --json`. Times are seconds."""
 
     read: int  # tokens of prefill
     mean_first_token: float
@@ -41,30 +43,43 @@ class Result:
 
 
 def least_prefill(requests: Sequence[Request]) -> int:
-    """Return the prefill that one cache that never evicts would need. The rest is the ceiling on reuse."""
+    """Return the tokens to prefill with one cache that never evicts.
+
+    The prompts' other tokens are the ceiling on reuse.
+    """
     seen: set[int] = set()
     prefill = 0
     for request in requests:
-        hashes, prompt = block_hashes(request.prompt), request.prompt
-        n_cached = bisect_left(hashes, True, key=lambda block: block not in seen)
-        prefill += prompt.tokens - (prompt.ends[n_cached - 1] if n_cached else 0)
+        prompt = request.prompt
+        hashes = block_hashes(prompt)
+        # A hash stands for its whole prefix, so the blocks that have been seen come first.
+        n_cached_blocks = bisect_left(hashes, True, key=lambda block: block not in seen)
+        cached = 0
+        if n_cached_blocks:
+            cached = prompt.ends[n_cached_blocks - 1]
+        prefill += prompt.tokens - cached
         seen.update(hashes)
     return prefill
 
 
 async def replay(
-    requests: Sequence[Request], machine: Machine, contender: Contender, *, in_flight: int, on_reply: Callable[[], None]
+    requests: Sequence[Request],
+    machine: Machine,
+    contender: Contender,
+    *,
+    in_flight: int,
+    on_reply: Callable[[], None],
 ) -> Result:
-    """Send each request at its time. If `in_flight` is not 0, ignore the times and keep that many running."""
-    folder: dict[str, History] = {}
-    engines: list[Engine] = [
-        PagedEngine(str(number), machine) if machine.engine == "paged" else SlotEngine(str(number), machine, folder)
-        for number in range(contender.backends)
-    ]
-    serve = _router(engines, contender)
+    """Send each request at its time, and return what was measured.
+
+    If `in_flight` is not 0, ignore the times and keep that many requests running.
+    """
+    engines = _make_fleet(machine, contender.backends)
+    serve = _make_router(engines, contender)
     ended = {request: asyncio.Event() for request in requests}
     running = asyncio.Semaphore(in_flight or len(requests))
-    waits, decode_seconds = list[float](), list[float]()
+    first_token_seconds: list[float] = []
+    decode_seconds: list[float] = []
 
     async def send(request: Request) -> None:
         async with running:
@@ -73,27 +88,44 @@ async def replay(
                 await ended[request.after].wait()
                 pause = request.pause
             if not in_flight:
-                await asyncio.sleep(request.at - now() if pause is None else pause)
+                if pause is None:
+                    pause = request.at - now()
+                await asyncio.sleep(pause)
             sent = now()
-            read = await serve(request)
-        waits.append(read.first_token - sent)
-        decode_seconds.append(now() - read.first_token)
+            prefill = await serve(request)
+        first_token_seconds.append(prefill.first_token - sent)
+        decode_seconds.append(now() - prefill.first_token)
         ended[request].set()
         on_reply()
 
     await asyncio.gather(*map(send, requests))
-    written = sum((engine.written for engine in engines), Counter[int]())
+
+    written_by_hour = sum((engine.written for engine in engines), Counter[int]())
+    output_tokens = sum(request.out for request in requests)
+    p95_rank = int(0.95 * (len(first_token_seconds) - 1))
     return Result(
         read=sum(engine.prefilled for engine in engines),
-        mean_first_token=fmean(waits),
-        p95_first_token=sorted(waits)[int(0.95 * (len(waits) - 1))],
-        per_output_token=sum(decode_seconds) / max(sum(request.out for request in requests), 1),
-        written=written.total(),
-        written_per_hour=max(written.values(), default=0),
+        mean_first_token=fmean(first_token_seconds),
+        p95_first_token=sorted(first_token_seconds)[p95_rank],
+        per_output_token=sum(decode_seconds) / max(output_tokens, 1),
+        written=written_by_hour.total(),
+        written_per_hour=max(written_by_hour.values(), default=0),
     )
 
 
-def _router(engines: Sequence[Engine], contender: Contender) -> Callable[[Request], Awaitable[Read]]:
+def _make_fleet(machine: Machine, size: int) -> list[Engine]:
+    """Return engines that are named by their numbers. Those with slots share one folder."""
+    names = map(str, range(size))
+    if machine.engine == "paged":
+        return [PagedEngine(name, machine) for name in names]
+    folder: dict[str, History] = {}
+    return [SlotEngine(name, machine, folder) for name in names]
+
+
+def _make_router(
+    engines: Sequence[Engine], contender: Contender
+) -> Callable[[Request], Awaitable[Prefill]]:
+    """Return a function that routes a request by the contender's rule, and serves it."""
     if contender.router in STEERING:
         return Router(engines, contender.router, contender.limits, contender.admission_wait).serve
     choose = BASELINES[contender.router](engines)

@@ -1,4 +1,8 @@
-"""Milepost's own queue, scheduler, mirrors, store, executor and learning, with simulated engines in place of HTTP."""
+"""Route simulated requests with Milepost's own code.
+
+The queue, scheduler, mirrors, store, executor and learning are the real ones. Simulated engines
+stand in for HTTP.
+"""
 
 import asyncio
 import math
@@ -20,7 +24,7 @@ from milepost.engines.vllm import Vllm
 from milepost.gateway.learning import Timing, usage_of
 from milepost.metrics import Metrics
 from milepost.sim.clock import now
-from milepost.sim.engines import Engine, Machine, Read, SlotEngine, user_starts
+from milepost.sim.engines import Engine, Machine, Prefill, SlotEngine, user_starts
 from milepost.sim.slot_cache import CTX_CHECKPOINTS
 from milepost.sim.trace import Request
 from milepost.state.changes import BackendSeen
@@ -34,27 +38,38 @@ from milepost.store.upkeep.steering import Steering
 
 
 class Router:
-    """Serves a trace's requests as the gateway's phases would. It is told no more than a probe would tell it."""
+    """Serves a trace's requests as the gateway's phases would.
 
-    def __init__(self, engines: Sequence[Engine], steer: str, limits: StoreLimits, admission_wait: float) -> None:
-        settings, machine = (
-            Settings((), queue_timeout=math.inf, max_queue=sys.maxsize, admission_wait=admission_wait),
-            engines[0].machine,
+    It is told no more about the engines than a probe would tell it.
+    """
+
+    def __init__(
+        self, engines: Sequence[Engine], steer: str, limits: StoreLimits, admission_wait: float
+    ) -> None:
+        settings = Settings(
+            (), queue_timeout=math.inf, max_queue=sys.maxsize, admission_wait=admission_wait
         )
-        slotted = machine.engine != "paged"
-        store = CheckpointStore(replace(limits, mounted=True)) if steer == "store" and slotted else None
+        machine = engines[0].machine
+        has_slots = machine.engine != "paged"
+        store = None
+        if steer == "store" and has_slots:
+            store = CheckpointStore(replace(limits, mounted=True))
+        metrics = Metrics()
+
         self._engines = {engine.name: engine for engine in engines}
         self._steer = steer != "off"
         self._state = State(Ledger(settings.max_chains * len(engines), store), now)
-        self._queue = AdmissionQueue(settings, self._state, now, metrics := Metrics())
+        self._queue = AdmissionQueue(settings, self._state, now, metrics)
         self._steering = Steering(self._state, metrics)
         for name in self._engines:
-            self._state.add_backend(_as_probed(name, machine, settings.max_chains))
-            self._state.record(BackendSeen(name, name, slotted))
-            self._state.record(FilesProbed(name, *_slot_files(machine)))
+            self._state.add_backend(_probed_backend(name, machine, settings.max_chains))
+            self._state.record(BackendSeen(name, name, has_slots))
+            self._state.record(FilesProbed(name, *_probed_files(machine)))
 
-    async def serve(self, traced: Request) -> Read:
-        prompt, arrived = traced.prompt, now()
+    async def serve(self, traced: Request) -> Prefill:
+        """Take one request through the phases: choose, prepare, relay and learn."""
+        prompt = traced.prompt
+        arrived = now()
         request = RoutingRequest(
             prompt,
             traced.message_hashes,
@@ -67,32 +82,55 @@ class Router:
         )
         lease = await self._queue.admit(request, lambda: list(self._engines))
         assert lease is not None
-        candidate, engine = lease.candidate, self._engines[lease.candidate.backend]
+        candidate = lease.candidate
+        engine = self._engines[candidate.backend]
+
         if lease.hold:
             await asyncio.sleep(lease.hold)
         if candidate.plan and isinstance(engine, SlotEngine):
-            await self._steering.run(lease, engine, engine)
+            await self._steering.run(lease, engine, engine)  # as both the driver and the folder
+
         sent = now()
-        read = await engine.serve(prompt, traced.out, candidate.hint)
-        reply = Reply(prompt.tokens, read.cached, output_tokens=traced.out, prefill_seconds=read.seconds, finished=True)
-        usage = usage_of(lease, reply, Timing(arrived, sent, read.first_token, now(), streamed=True))
-        if candidate.read_back and self._steer and isinstance(engine, SlotEngine):
+        prefill = await engine.serve(prompt, traced.out, candidate.hint)
+
+        reply = Reply(
+            prompt.tokens,
+            prefill.cached,
+            output_tokens=traced.out,
+            prefill_seconds=prefill.seconds,
+            finished=True,
+        )
+        timing = Timing(arrived, sent, prefill.first_token, now(), streamed=True)
+        usage = usage_of(lease, reply, timing)
+        reads_slots_back = candidate.read_back and self._steer
+        if reads_slots_back and isinstance(engine, SlotEngine):
             usage = replace(usage, slot_lengths=await engine.inspect())
         self._state.release(lease, usage)
-        return read
+        return prefill
 
 
-def _as_probed(name: str, machine: Machine, max_entries: int) -> BackendState:
-    settings = BackendSettings(name=name, options={"cache_tokens": machine.cache_ram // machine.token_bytes})
-    engine = (Vllm if machine.engine == "paged" else LlamaCpp)(settings, cast(BackendClient, None))  # it makes no call
-    engine.info = BackendInfo(n_slots=None if machine.engine == "paged" else machine.slots)
+def _probed_backend(name: str, machine: Machine, max_entries: int) -> BackendState:
+    """Return what the ledger would hold of a backend after its first probe."""
+    cache_tokens = machine.cache_ram // machine.token_bytes
+    settings = BackendSettings(name=name, options={"cache_tokens": cache_tokens})
+    no_client = cast(BackendClient, None)  # the engine only makes the mirror, and calls nothing
+    engine: Vllm | LlamaCpp
+    if machine.engine == "paged":
+        engine = Vllm(settings, no_client)
+        engine.info = BackendInfo(n_slots=None)
+    else:
+        engine = LlamaCpp(settings, no_client)
+        engine.info = BackendInfo(n_slots=machine.slots)
     return BackendState(name, engine.mirror(max_entries), engine.info.n_slots)
 
 
-def _slot_files(machine: Machine) -> Probed:
-    state = machine.checkpoint_bytes if machine.engine == "hybrid" else 0
-    group = CompatGroup("0", Weights(""), FileSizes(state, machine.token_bytes, state))
-    capabilities = Capabilities(context=machine.context, group=group.id, resumes="anywhere", erases=True)
+def _probed_files(machine: Machine) -> Probed:
+    """Return what the store's probe would find out about a backend's slot files."""
+    sizes = FileSizes(machine.state_bytes, machine.token_bytes, machine.state_bytes)
+    group = CompatGroup("0", Weights(""), sizes)
+    capabilities = Capabilities(
+        context=machine.context, group=group.id, resumes="anywhere", erases=True
+    )
     if machine.engine == "hybrid":
         capabilities = replace(capabilities, resumes="checkpoints", max_checkpoints=CTX_CHECKPOINTS)
     return capabilities, group

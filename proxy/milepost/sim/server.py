@@ -1,4 +1,4 @@
-"""This module is the HTTP face of the simulated llama.cpp: its chat route, and those that Milepost probes."""
+"""The simulated llama.cpp behind HTTP: its chat route, and the routes that Milepost probes."""
 
 import asyncio
 import json
@@ -11,43 +11,63 @@ from typing import Any
 from aiohttp import web
 from jinja2 import TemplateError
 
-from milepost.sim.model import CHATML, REPLY, apply_template, as_prompt, find_user_starts, pieces, tokenize
+from milepost.sim.model import (
+    CHATML,
+    REPLY,
+    Tokens,
+    apply_template,
+    as_prompt,
+    find_user_starts,
+    pieces,
+    tokenize,
+)
 from milepost.sim.slot_cache import SlotCache
 
 Json = dict[str, Any]
 
-PREFILL_RATE, DECODE_RATE = 25_000, 2_000  # tokens a second, quick enough for a demo
+# In tokens a second, quick enough for a demo.
+PREFILL_RATE = 25_000
+DECODE_RATE = 2_000
+# What reading a malformed request can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, TemplateError)
+NO_FOLDER = {"code": 501, "message": "no --slot-save-path", "type": "not_supported_error"}
 
 
 class LlamaServer:
-    def __init__(self, cache: SlotCache, *, name: str, context: int = 262_144, template: str = CHATML) -> None:
-        self._cache, self._name, self._context, self._template = cache, name, context, template
+    """A llama-server with a simulated cache and model, which runs in real time."""
+
+    def __init__(
+        self, cache: SlotCache, *, name: str, context: int = 262_144, template: str = CHATML
+    ) -> None:
+        self._cache = cache
+        self._name = name
+        self._context = context
+        self._template = template
         self._slot_freed = asyncio.Event()
-        self.prefilled = 0
+        self.prefilled = 0  # tokens, in all
         self.props: Json = {
             "default_generation_settings": {"params": {}, "n_ctx": context},
             "total_slots": cache.n_slots,
             "model_path": f"{name}.gguf",
             "model_ftype": "F16",
-            "media_marker": f"<__media_{secrets.token_hex(16)}__>",  # by which a proxy can see a restart
+            "media_marker": f"<__media_{secrets.token_hex(16)}__>",  # it shows a proxy a restart
             "chat_template": template,
             "bos_token": "<|endoftext|>",
             "eos_token": "<|im_end|>",
         }
 
     def routes(self) -> list[web.RouteDef]:
+        """Return the server's routes."""
         card = {"id": self._name, "object": "model", "created": 0, "owned_by": "llamacpp"}
-        no_folder = {"error": {"code": 501, "message": "no --slot-save-path", "type": "not_supported_error"}}
         return [
-            web.get("/health", _json(lambda _: {"status": "ok"})),
-            web.get("/v1/models", _json(lambda _: {"object": "list", "data": [card]})),
-            web.get("/props", _json(lambda _: self.props)),
-            web.get("/slots", _json(lambda _: self._slots())),
-            web.post("/slots/{slot}", _json(lambda _: no_folder, status=501)),
-            web.post("/tokenize", _json(_tokenize)),
-            web.post("/apply-template", _json(lambda body: {"prompt": apply_template(body, self._template)})),
-            web.post("/v1/chat/completions/input_tokens", _json(lambda body: {"input_tokens": len(self._ids(body))})),
+            web.get("/health", _json_handler(lambda _: {"status": "ok"})),
+            web.get("/v1/models", _json_handler(lambda _: {"object": "list", "data": [card]})),
+            web.get("/props", _json_handler(lambda _: self.props)),
+            web.get("/slots", _json_handler(lambda _: self._slots())),
+            web.post("/slots/{slot}", _json_handler(lambda _: {"error": NO_FOLDER}, status=501)),
+            web.post("/tokenize", _json_handler(_tokenize)),
+            web.post("/apply-template", _json_handler(self._apply_template)),
+            web.post("/v1/chat/completions/input_tokens", _json_handler(self._count_tokens)),
             web.post("/v1/chat/completions", self._chat),
         ]
 
@@ -60,67 +80,122 @@ class LlamaServer:
         await runner.setup()
         try:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+            _, port = runner.addresses[0]
+            yield f"http://127.0.0.1:{port}"
         finally:
             await runner.cleanup()
 
     def _slots(self) -> list[Json]:
-        slots = []
+        """Answer /slots. As in the real server, a slot shows a length once it has run a task."""
+        views = []
         for slot in self._cache.slots:
-            slots.append({"id": slot.id, "n_ctx": self._context, "is_processing": slot.busy})
+            view: Json = {"id": slot.id, "n_ctx": self._context, "is_processing": slot.busy}
             if slot.last_task is not None:
-                slots[-1] |= {"id_task": slot.last_task, "n_prompt_tokens": slot.history.length}
-        return slots
+                view["id_task"] = slot.last_task
+                view["n_prompt_tokens"] = slot.history.length
+            views.append(view)
+        return views
 
-    def _ids(self, body: Json) -> tuple[int, ...]:
+    def _apply_template(self, body: Json) -> Json:
+        return {"prompt": apply_template(body, self._template)}
+
+    def _count_tokens(self, body: Json) -> Json:
+        return {"input_tokens": len(self._prompt_tokens(body))}
+
+    def _prompt_tokens(self, body: Json) -> Tokens:
         return tokenize(apply_template(body, self._template))
 
     async def _chat(self, request: web.Request) -> web.Response:
+        """Answer /v1/chat/completions. A stream has the whole reply in one chunk."""
         try:
             body = await request.json()
-            tokens, id_slot = self._ids(body), int(body.get("id_slot", -1))
+            tokens = self._prompt_tokens(body)
+            id_slot = int(body.get("id_slot", -1))
         except MALFORMED as error:
             return _bad_request(error)
-        named = id_slot if id_slot >= 0 else None
-        while not self._cache.idle_slots(named):
+        named_slot = None
+        if id_slot >= 0:
+            named_slot = id_slot
+        output = tokenize(REPLY)
+        cached = await self._run(tokens, output, named_slot)
+
+        reply = self._reply_fields(len(tokens), cached, len(output))
+        choice = {"index": 0, "finish_reason": "stop"}
+        message = {"role": "assistant", "content": REPLY}
+        if not body.get("stream"):
+            reply["object"] = "chat.completion"
+            reply["choices"] = [{**choice, "message": message}]
+            return web.json_response(reply)
+        reply["object"] = "chat.completion.chunk"
+        reply["choices"] = [{**choice, "delta": message}]
+        events = f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n"
+        return web.Response(text=events, content_type="text/event-stream")
+
+    async def _run(self, tokens: Tokens, output: Tokens, id_slot: int | None) -> int:
+        """Wait for a slot, and hold it to prefill and decode. Return the cached tokens."""
+        while not self._cache.idle_slots(id_slot):
             self._slot_freed.clear()
             await self._slot_freed.wait()
-        slot, cached = self._cache.begin(as_prompt(tokens), id_slot=named, user_starts=find_user_starts(tokens))
-        n_prefill, output = len(tokens) - cached, tokenize(REPLY)
+        slot, cached = self._cache.begin(
+            as_prompt(tokens), id_slot=id_slot, user_starts=find_user_starts(tokens)
+        )
+        n_prefill = len(tokens) - cached
         await asyncio.sleep(n_prefill / PREFILL_RATE + len(output) / DECODE_RATE)
         self.prefilled += n_prefill
-        self._cache.end(slot, as_prompt(tokens + output[:-1]))  # the last token is sampled, but never fed back
+        fed_back = output[:-1]  # the last token is only sampled
+        self._cache.end(slot, as_prompt(tokens + fed_back))
         self._slot_freed.set()
+        return cached
 
-        reply: Json = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._name}
-        reply["usage"] = {"prompt_tokens": len(tokens), "completion_tokens": len(output)}
-        reply["usage"]["total_tokens"] = len(tokens) + len(output)
-        reply["timings"] = {"cache_n": cached, "prompt_n": n_prefill, "prompt_ms": 1000 * n_prefill / PREFILL_RATE}
-        choice, message = {"index": 0, "finish_reason": "stop"}, {"role": "assistant", "content": REPLY}
-        if not body.get("stream"):
-            return web.json_response(reply | {"object": "chat.completion", "choices": [{**choice, "message": message}]})
-        chunk = reply | {"object": "chat.completion.chunk", "choices": [{**choice, "delta": message}]}
-        return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+    def _reply_fields(self, n_prompt: int, n_cached: int, n_output: int) -> Json:
+        """Return the fields that a whole reply and a streamed one have in common."""
+        n_prefill = n_prompt - n_cached
+        return {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": self._name,
+            "usage": {
+                "prompt_tokens": n_prompt,
+                "completion_tokens": n_output,
+                "total_tokens": n_prompt + n_output,
+            },
+            "timings": {
+                "cache_n": n_cached,
+                "prompt_n": n_prefill,
+                "prompt_ms": 1000 * n_prefill / PREFILL_RATE,
+            },
+        }
 
 
 def _tokenize(body: Json) -> Json:
-    """Answer /tokenize. As in the real server, a list's strings are tokenised one by one and its ids pass through."""
-    content, special = body.get("content", ""), body.get("parse_special", True)
+    """Answer /tokenize.
+
+    As in the real server, a list's strings are tokenised one by one, and its ids pass through.
+    """
+    parts = body.get("content", "")
+    if not isinstance(parts, list):
+        parts = [parts]
+    parse_special = body.get("parse_special", True)
     tokens: list[tuple[int, str]] = []
-    for part in content if isinstance(content, list) else [content]:
+    for part in parts:
         if isinstance(part, str):
-            tokens += zip(tokenize(part, special), pieces(part, special), strict=True)
+            tokens += zip(tokenize(part, parse_special), pieces(part, parse_special), strict=True)
         else:
             tokens.append((int(part), ""))
-    return {"tokens": [{"id": token, "piece": piece} if body.get("with_pieces") else token for token, piece in tokens]}
+    if body.get("with_pieces"):
+        return {"tokens": [{"id": token, "piece": piece} for token, piece in tokens]}
+    return {"tokens": [token for token, _ in tokens]}
 
 
-def _json(answer: Callable[[Json], object], status: int = 200) -> Callable[[web.Request], Awaitable[web.Response]]:
-    """Make a handler of a function from the request's JSON to the response's."""
+def _json_handler(
+    answer: Callable[[Json], object], status: int = 200
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    """Make a handler out of a function from the request's JSON to the response's."""
 
     async def handle(request: web.Request) -> web.Response:
         try:
-            return web.json_response(answer(json.loads(await request.read() or b"{}")), status=status)
+            body = json.loads(await request.read() or b"{}")
+            return web.json_response(answer(body), status=status)
         except MALFORMED as error:
             return _bad_request(error)
 
@@ -128,5 +203,6 @@ def _json(answer: Callable[[Json], object], status: int = 200) -> Callable[[web.
 
 
 def _bad_request(error: Exception) -> web.Response:
-    details = {"code": 400, "message": f"malformed request: {error!r}", "type": "invalid_request_error"}
+    message = f"malformed request: {error!r}"
+    details = {"code": 400, "message": message, "type": "invalid_request_error"}
     return web.json_response({"error": details}, status=400)

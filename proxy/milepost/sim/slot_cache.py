@@ -1,7 +1,8 @@
-"""This module simulates what llama.cpp keeps between requests: slots, checkpoints and the prompt cache.
+"""What a simulated llama.cpp keeps between requests: slots, checkpoints and the prompt cache.
 
 An attention model can drop any tail of its KV cache. A hybrid model's recurrent state cannot be
-rewound, so it resumes only at a checkpoint. The prompt cache keeps copies of slots in the host's RAM.
+rewound, so it resumes only at a checkpoint. The prompt cache keeps copies of slots in the host's
+RAM. Names such as `f_keep` and `id_slot` are llama.cpp's.
 """
 
 from array import array
@@ -12,6 +13,7 @@ from itertools import count
 from milepost.core.prompt import Prompt
 
 N_UBATCH = 512
+LAST_BATCH_TOKENS = 4  # a prompt's last tokens get a batch of their own, for a checkpoint before it
 CTX_CHECKPOINTS = 32
 SLOT_PROMPT_SIMILARITY = 0.1
 MIN_F_KEEP = 0.25  # the part of a cached entry that a prompt must share in order to take it
@@ -20,42 +22,50 @@ NO_PROMPT = Prompt(b"", array("I", [0]))
 
 @dataclass(frozen=True, slots=True, eq=False)
 class History:
-    """A history is the contents of a slot, of an entry in the prompt cache, or of a slot file."""
+    """The contents of a slot, of an entry in the prompt cache, or of a slot file."""
 
     prompt: Prompt = NO_PROMPT
-    n_output: int = 0  # tokens after the prompt that a trace does not show, and that therefore match nothing
+    n_output: int = 0  # tokens after the prompt; a trace does not show them, so they match nothing
     checkpoints: tuple[int, ...] = ()  # ascending
 
     @property
     def length(self) -> int:
+        """Return the number of tokens, with the output."""
         return self.prompt.tokens + self.n_output
 
     def starts_with(self, other: "History") -> bool:
+        """Tell whether the whole of another history is a prefix of this one."""
         return other is self or self.prompt.common(other.prompt) >= other.length
 
     def size(self, token_size: float, state_size: float) -> float:
-        """Return the size of the KV cache, the recurrent state, and the copy of that state in each checkpoint."""
-        n_states = 1 + len(self.checkpoints) if self.length else 0
+        """Return the size of the KV cache, the recurrent state, and its copy in each checkpoint."""
+        n_states = 0
+        if self.length:
+            n_states = 1 + len(self.checkpoints)
         return self.length * token_size + n_states * state_size
 
 
 @dataclass(slots=True)
 class Slot:
+    """One of the server's slots, which runs one request at a time and keeps what it computed."""
+
     id: int
     history: History = History()
     busy: bool = False
-    last_used: int = -1
-    last_task: int | None = None
+    last_used: int = -1  # the tick at which its last task ended
+    last_task: int | None = None  # the tick at which that began
 
     def similar_prefix(self, prompt: Prompt) -> int:
-        """Return how many tokens the slot shares with the prompt, or 0 if they are too small a part of it."""
+        """Return how many tokens the slot shares with a prompt, or 0 if too small a part of it."""
         shared = self.history.prompt.common(prompt)
-        return shared if shared / prompt.tokens > SLOT_PROMPT_SIMILARITY else 0
+        if shared / prompt.tokens > SLOT_PROMPT_SIMILARITY:
+            return shared
+        return 0
 
 
 @dataclass
 class SlotCache:
-    """This is the cache of one llama-server. The arguments stand for its flags."""
+    """The cache of one llama-server. The arguments stand for its flags."""
 
     n_slots: int = 1
     hybrid: bool = False
@@ -71,41 +81,59 @@ class SlotCache:
         self.ticks = count()
 
     def idle_slots(self, id_slot: int | None = None) -> list[Slot]:
-        """Return the slots in which a request could begin now."""
-        allowed = self.slots if id_slot is None else [self.slots[id_slot % self.n_slots]]
+        """Return the slots in which a request could begin now, given the slot that it names."""
+        allowed = self.slots
+        if id_slot is not None:
+            allowed = [self.slots[id_slot % self.n_slots]]
         return [slot for slot in allowed if not slot.busy]
 
     def reusable(self, history: History, prompt: Prompt) -> int:
-        """Return how many of the prompt's tokens need no prefill after that history. The last one always does."""
+        """Return how many of a prompt's tokens need no prefill after a history.
+
+        The prompt's last token always needs it.
+        """
         shared = min(history.prompt.common(prompt), prompt.tokens - 1)
-        if not self.hybrid or shared == history.length:
-            return shared
-        return max((position for position in history.checkpoints if position <= shared), default=0)
+        must_rewind = shared != history.length
+        if self.hybrid and must_rewind:
+            return max((at for at in history.checkpoints if at <= shared), default=0)
+        return shared
 
     def begin(
-        self, prompt: Prompt, *, id_slot: int | None, user_starts: Sequence[int], n_output: int = 0, reuse: bool = True
+        self,
+        prompt: Prompt,
+        *,
+        id_slot: int | None,
+        user_starts: Sequence[int],
+        n_output: int = 0,
+        reuse: bool = True,
     ) -> tuple[Slot, int]:
-        """Give the prompt an idle slot, as if its prefill were done. Return the slot and the cached tokens."""
+        """Put a prompt in an idle slot, as if prefilled. Return the slot and the cached tokens."""
         slot = self._choose(prompt, id_slot)
         loses_most = slot.similar_prefix(prompt) < slot.history.length / 2
-        if loses_most or (id_slot is None and not slot.history.length):
-            self._save(slot.history)  # which can evict the very entry that the prompt would have taken
+        was_given_empty_slot = id_slot is None and not slot.history.length
+        if loses_most or was_given_empty_slot:
+            self._save(slot.history)  # which can evict the very entry that the prompt would take
             slot.history = self._load(slot.history, prompt)
-        cached = self.reusable(slot.history, prompt) if reuse else 0
-        checkpoints = self._prefill(slot.history, start=cached, length=prompt.tokens, user_starts=user_starts)
+
+        cached = 0
+        if reuse:
+            cached = self.reusable(slot.history, prompt)
+        checkpoints = self._checkpoints_after_prefill(
+            slot.history, start=cached, length=prompt.tokens, user_starts=user_starts
+        )
         slot.history = History(prompt, n_output, checkpoints)
-        slot.busy, slot.last_task = True, next(self.ticks)
-        for idle in self.idle_slots() if self.host_tokens else ():
-            self._save(idle.history)
-            if self.unified:
-                idle.history = History()
+        slot.busy = True
+        slot.last_task = next(self.ticks)
+        if self.host_tokens:
+            self._save_idle_slots()
         return slot, cached
 
     def end(self, slot: Slot, with_output: Prompt | None = None) -> None:
-        """Release a slot. Where the output's tokens are known, `with_output` is the prompt followed by them."""
+        """Release a slot. `with_output` is the prompt followed by the output, if that is known."""
         if with_output is not None:
             slot.history = replace(slot.history, prompt=with_output)
-        slot.busy, slot.last_used = False, next(self.ticks)
+        slot.busy = False
+        slot.last_used = next(self.ticks)
 
     def _choose(self, prompt: Prompt, id_slot: int | None) -> Slot:
         """Return the most similar slot, or else an empty one, or else the least recently used."""
@@ -115,59 +143,98 @@ class SlotCache:
             return closest
         return min(idle, key=lambda slot: (slot.history.length > 0, slot.last_used))
 
+    def _save_idle_slots(self) -> None:
+        """Copy the idle slots to the prompt cache. With a unified KV cache, empty them too."""
+        for slot in self.idle_slots():
+            self._save(slot.history)
+            if self.unified:
+                slot.history = History()
+
     def _save(self, history: History) -> None:
-        """Copy a slot to the prompt cache, in place of the entries that it extends, and then of the oldest."""
-        if not 0 < history.size(1, self.state_tokens) <= self.host_tokens:
+        """Copy a slot to the prompt cache, dropping the entries it extends, then the oldest."""
+        if not 0 < self._host_size(history) <= self.host_tokens:
             return
         if any(entry.starts_with(history) for entry in self.prompt_cache):
             return  # and that entry does not even become the newest
-        self.prompt_cache = [*(entry for entry in self.prompt_cache if not history.starts_with(entry)), history]
-        while sum(entry.size(1, self.state_tokens) for entry in self.prompt_cache) > self.host_tokens:
+        self.prompt_cache = [entry for entry in self.prompt_cache if not history.starts_with(entry)]
+        self.prompt_cache.append(history)
+        while sum(map(self._host_size, self.prompt_cache)) > self.host_tokens:
             del self.prompt_cache[0]
 
+    def _host_size(self, history: History) -> float:
+        """Return the room that a history takes in the prompt cache, in tokens."""
+        return history.size(1, self.state_tokens)
+
     def _load(self, current: History, prompt: Prompt) -> History:
-        """Take out the entry that both shares more with the prompt and loses less of itself, or keep `current`."""
-        best, best_shared = current, current.prompt.common(prompt)
+        """Take the best entry for a prompt out of the prompt cache, or return `current`.
+
+        To be better, an entry must both share more with the prompt and lose less of itself.
+        """
+        best = current
+        best_shared = current.prompt.common(prompt)
         best_f_keep = best_shared / max(current.length, 1)
         for entry in self.prompt_cache:
             shared = entry.prompt.common(prompt)
             f_keep = shared / entry.length
-            if f_keep >= MIN_F_KEEP and f_keep > best_f_keep and shared > best_shared:
-                best, best_shared, best_f_keep = entry, shared, f_keep
+            is_better = f_keep > best_f_keep and shared > best_shared
+            if f_keep >= MIN_F_KEEP and is_better:
+                best = entry
+                best_shared = shared
+                best_f_keep = f_keep
         if best is not current:
             self.prompt_cache.remove(best)
         return best
 
-    def _prefill(self, history: History, *, start: int, length: int, user_starts: Sequence[int]) -> tuple[int, ...]:
-        """Return the checkpoints after a prefill. Each is taken as a batch starts, so batches are cut short for them.
+    def _checkpoints_after_prefill(
+        self, history: History, *, start: int, length: int, user_starts: Sequence[int]
+    ) -> tuple[int, ...]:
+        """Return a slot's checkpoints once it has prefilled from `start` up to `length`.
 
-        Batches that end merely because they are full are left out here, since no checkpoint follows them.
+        A checkpoint is taken as a batch starts, so batches are cut short for them. Batches that end
+        merely because they are full are left out here, since no checkpoint follows them.
         """
         if not (self.hybrid and self.ctx_checkpoints):
             return ()
         held = [position for position in history.checkpoints if position <= start]
-        own: set[int] = set()
+        taken_by_task: set[int] = set()
+        last_batch = length - LAST_BATCH_TOKENS
+        final_cuts = (last_batch - N_UBATCH, last_batch, length)
         while start < length:
-            # The last user message gets a checkpoint, and so does any other with none close before it.
-            spaced = [at for at in user_starts if not held or at - held[-1] > self.checkpoint_min_step]
-            due = {*spaced, *user_starts[-1:]}
-            end = min(stop for stop in (*due, length - N_UBATCH - 4, length - 4, length) if stop > start)
-            if start > 0 and (start in due or length - end < N_UBATCH):
-                held = [*(position for position in self._make_room(held, own) if position != start), start]
-                own.add(start)
+            due = self._due_user_starts(held, user_starts)
+            end = min(cut for cut in (*due, *final_cuts) if cut > start)
+            is_near_end = length - end < N_UBATCH
+            wants_checkpoint = start in due or is_near_end
+            if start > 0 and wants_checkpoint:
+                kept = self._make_room(held, taken_by_task)
+                held = [position for position in kept if position != start]
+                held.append(start)
+                taken_by_task.add(start)
             start = end
         return tuple(held)
 
-    def _make_room(self, held: list[int], own: set[int]) -> list[int]:
+    def _due_user_starts(self, held: Sequence[int], user_starts: Sequence[int]) -> set[int]:
+        """Return the starts of the user messages that should get a checkpoint.
+
+        Those are the last one, and any other that has no checkpoint close before it.
+        """
+        if not held:
+            return set(user_starts)
+        due = {at for at in user_starts if at - held[-1] > self.checkpoint_min_step}
+        due.update(user_starts[-1:])
+        return due
+
+    def _make_room(self, held: list[int], taken_by_task: set[int]) -> list[int]:
         """Return what stays of the checkpoints when one more is about to be taken.
 
         The oldest that lie close to their predecessor go, unless this task took them, until the
-        new one would leave the list one short of its limit. If it would still overflow, the first go.
+        new one would leave the list one short of its limit. If it would still overflow, the first
+        ones go.
         """
         surplus = len(held) + 2 - self.ctx_checkpoints
         kept = held[:1]
         for position in held[1:]:
-            if surplus > 0 and position not in own and position - kept[-1] <= self.checkpoint_min_step:
+            is_close = position - kept[-1] <= self.checkpoint_min_step
+            if surplus > 0 and is_close and position not in taken_by_task:
                 surplus -= 1
             else:
                 kept.append(position)
