@@ -1,4 +1,4 @@
-"""The `milepost` command: turns flags, variables and a config file into `Settings`, and runs a command."""
+"""The `milepost` command, which reads flags, variables and a config file, and runs a command."""
 
 from milepost.cli.commands import main
 

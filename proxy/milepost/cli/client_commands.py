@@ -1,38 +1,56 @@
-"""Write the shell commands that point coding agents at Milepost, with no change to their config files."""
+"""Write shell commands that point coding agents at Milepost without changing their config files."""
 
 import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 KEY_VARIABLE = "MILEPOST_API_KEY"  # the commands name it, so that no key is printed
-LONGEST_OUTPUT = 32_000  # tokens; OpenCode keeps its limit on output free in the context
-OUTPUT_SHARE = 4
+# OpenCode keeps its limit on output free in the context, so the limit is held to both of these.
+MAX_OUTPUT_TOKENS = 32_000
+CONTEXT_PER_OUTPUT_TOKEN = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """What a coding agent must know in order to use Milepost."""
+
     url: str
     model: str
     context: int | None  # tokens that one request may take, if known
     needs_key: bool
 
 
+class Client(NamedTuple):
+    """A coding agent that Milepost can write a command for."""
+
+    route: str  # which the engine must have for it
+    command: Callable[[Endpoint], str]
+
+
 def claude_code(endpoint: Endpoint) -> str:
-    variables = {"ANTHROPIC_BASE_URL": endpoint.url, "ANTHROPIC_MODEL": endpoint.model}
-    variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] = endpoint.model
+    """Return the command that starts Claude Code."""
+    variables = {
+        "ANTHROPIC_BASE_URL": endpoint.url,
+        "ANTHROPIC_MODEL": endpoint.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": endpoint.model,
+    }
     if endpoint.context:
         variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(endpoint.context)
     variables["CLAUDE_CODE_GATEWAY_HINT_HEADERS"] = "1"  # it then marks its side requests
-    variables["CLAUDE_CODE_ATTRIBUTION_HEADER"] = "0"  # this and the next would keep changing the prompt
+    # These two features would keep changing the prompt.
+    variables["CLAUDE_CODE_ATTRIBUTION_HEADER"] = "0"
     variables["CLAUDE_CODE_TOTAL_TOKENS_REMINDER"] = "off"
-    key = f'"${KEY_VARIABLE}"' if endpoint.needs_key else "none"
+    key = "none"
+    if endpoint.needs_key:
+        key = f'"${KEY_VARIABLE}"'
     assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
     return f"{assignments} ANTHROPIC_AUTH_TOKEN={key} claude"
 
 
 def codex(endpoint: Endpoint) -> str:
+    """Return the command that starts Codex."""
     provider = {"name": "Milepost", "base_url": f"{endpoint.url}/v1", "wire_api": "responses"}
     if endpoint.needs_key:
         provider["env_key"] = KEY_VARIABLE
@@ -48,20 +66,26 @@ def codex(endpoint: Endpoint) -> str:
 
 
 def opencode(endpoint: Endpoint) -> str:
+    """Return the command that starts OpenCode."""
     options = {"baseURL": f"{endpoint.url}/v1"}
     if endpoint.needs_key:
         options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"
     model: dict[str, Any] = {}
     if endpoint.context:
-        model["limit"] = {"context": endpoint.context, "output": min(endpoint.context // OUTPUT_SHARE, LONGEST_OUTPUT)}
-    provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {endpoint.model: model}}
+        max_output = min(endpoint.context // CONTEXT_PER_OUTPUT_TOKEN, MAX_OUTPUT_TOKENS)
+        model["limit"] = {"context": endpoint.context, "output": max_output}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": options,
+        "models": {endpoint.model: model},
+    }
     config = {"model": f"milepost/{endpoint.model}", "provider": {"milepost": provider}}
-    return f"OPENCODE_CONFIG_CONTENT={shlex.quote(json.dumps(config, separators=(',', ':')))} opencode"
+    content = json.dumps(config, separators=(",", ":"))
+    return f"OPENCODE_CONFIG_CONTENT={shlex.quote(content)} opencode"
 
 
-# Each with the route that the engine must have for it.
-CLIENTS: dict[str, tuple[str, Callable[[Endpoint], str]]] = {
-    "Claude Code": ("/v1/messages", claude_code),
-    "Codex": ("/v1/responses", codex),
-    "OpenCode": ("/v1/chat/completions", opencode),
+CLIENTS = {
+    "Claude Code": Client("/v1/messages", claude_code),
+    "Codex": Client("/v1/responses", codex),
+    "OpenCode": Client("/v1/chat/completions", opencode),
 }

@@ -1,4 +1,7 @@
-"""Pick the command, and turn a mistake into one line and status 2."""
+"""Pick the command, and turn a mistake into one line and status 2.
+
+This module imports as little as it can, since `milepost run` must open its port at once.
+"""
 
 import importlib
 import os
@@ -11,7 +14,7 @@ from milepost.cli.early_listener import EarlyListener
 from milepost.config.errors import ConfigError, nearest, quoted
 from milepost.logs import escape
 
-# Each is a module of this package with a function `run` that returns the status, imported only when called.
+# Each is a module of this package, imported only when called, whose `run` returns the status.
 COMMANDS = {
     "run": "start llama-server, vLLM or mlx-lm, and serve in its place",
     "serve": "run the proxy in front of your inference servers",
@@ -38,23 +41,32 @@ examples:
   milepost demo
   milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081"""
 
+MISTAKE_STATUS = 2
+INTERRUPTED_STATUS = 130  # as a shell reports SIGINT
+BROKEN_PIPE_STATUS = 141  # and SIGPIPE
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `milepost` with these arguments, or else the process's own. Return the exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     try:
-        status = _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(*arguments)
         sys.stdout.flush()
         return status
     except ConfigError as mistake:
         print(f"milepost: {escape(str(mistake))}", file=sys.stderr)
-        return 2
+        return MISTAKE_STATUS
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED_STATUS
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return 141
+        # Point stdout elsewhere, or the flush at exit complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE_STATUS
 
 
 def _dispatch(word: str = "--help", *rest: str) -> int:
+    """Run the command that the first word names, and return its status."""
     if word == "run":
         with closing(EarlyListener(rest)) as listener:
             from milepost.cli.run import run  # only now that the port is open
@@ -66,13 +78,20 @@ def _dispatch(word: str = "--help", *rest: str) -> int:
     if word == "help" and rest:
         return _dispatch(rest[0], "--help")
     if word in ("-h", "--help", "help"):
-        print(HELP.format(commands="\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items())))
-    elif word == "--version":
+        lines = [f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items()]
+        print(HELP.format(commands="\n".join(lines)))
+        return 0
+    if word == "--version":
         print(f"milepost {version('milepost')}")
-    elif word.startswith("-"):
-        flag = word.partition("=")[0]
-        guess = nearest(flag, ("--help", "--version"), cutoff=0.7) or "`milepost serve` with that flag"
-        raise ConfigError(f"{quoted(flag)} is not a command; did you mean {guess}?")
-    else:
-        raise ConfigError(f"unknown command {quoted(word)}; did you mean {nearest(word, COMMANDS)}?")
-    return 0
+        return 0
+    raise _unknown_command(word)
+
+
+def _unknown_command(word: str) -> ConfigError:
+    """Return the error for a first word that is no command, with a guess at what was meant."""
+    if not word.startswith("-"):
+        guess = nearest(word, COMMANDS)
+        return ConfigError(f"unknown command {quoted(word)}; did you mean {guess}?")
+    flag, _, _ = word.partition("=")
+    guess = nearest(flag, ("--help", "--version"), cutoff=0.7) or "`milepost serve` with that flag"
+    return ConfigError(f"{quoted(flag)} is not a command; did you mean {guess}?")

@@ -1,7 +1,8 @@
-"""Open the port of `milepost run` before the rest of Milepost has loaded, which takes half a second.
+"""Open the port of `milepost run` before the rest of Milepost loads, which takes half a second.
 
-llama-server listens almost at once, and its callers rely on that. llama-swap, for one, calls a new command after a
-quarter of a second, and waits up to five more if that call is refused. On this socket the call waits in the backlog.
+llama-server listens almost at once, and its callers rely on that. llama-swap, for one, calls a new
+command after a quarter of a second, and waits up to five more if that call is refused. On this
+socket the call waits in the backlog. So this module must import nothing that is slow to load.
 """
 
 import socket
@@ -13,27 +14,37 @@ LOOPBACK = "127.0.0.1"
 
 
 class EarlyListener:
-    """A socket on the address that the command seems to name. Nothing is served on it unless the settings agree."""
+    """A socket on the address that the command seems to name.
+
+    Nothing is served on it unless the settings, once they have been read, agree.
+    """
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._socket: socket.socket | None = None
         host = _value_of("--host", arguments) or LOOPBACK
         port = _value_of("--port", arguments)
-        with suppress(OSError, ValueError, OverflowError):  # reading the settings reports any mistake
-            socket.inet_pton(socket.AF_INET, host)  # a name may stand for several addresses
+        # A mistake is reported later, when the settings are read.
+        with suppress(OSError, ValueError, OverflowError):
+            # This raises for anything but an IPv4 address. A name may stand for several.
+            socket.inet_pton(socket.AF_INET, host)
             self._socket = socket.create_server((host, int(port)))
 
     def take(self, host: str, port: int) -> socket.socket | None:
-        """Return the socket if it has this address. Otherwise close it, since it may be in the way."""
+        """Return the socket if it has this address. Otherwise close it, as it may be in the way."""
         if self._socket and self._socket.getsockname() != (host, port):
             self.close()
         return self._socket
 
     def close(self) -> None:
+        """Close the socket, if there is one."""
         if self._socket:
             self._socket.close()
             self._socket = None
 
 
 def _value_of(flag: str, arguments: Sequence[str]) -> str:
-    return next((value for name, value in pairwise(arguments) if name == flag), "")
+    """Return the word after the first use of a flag, or an empty string."""
+    for word, following in pairwise(arguments):
+        if word == flag:
+            return following
+    return ""

@@ -14,19 +14,25 @@ CONNECT_TIMEOUT = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Listener:
+    """A listening socket, and the process that has it."""
+
     process: psutil.Process
     host: str  # or a Unix socket's path
     port: int | None  # None for a Unix socket
     running: Launcher | None  # its command, if it is the engine itself
 
     def is_at(self, port: int, socket: Path | None) -> bool:
+        """Tell whether this is the given port or the given Unix socket."""
         if self.port is None:
             return self.host == str(socket)
         return self.port == port
 
     def still_runs(self) -> bool:
+        """Tell whether the process is alive. A zombie is not."""
         try:
-            return bool(self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE)
+            if not self.process.is_running():
+                return False
+            return bool(self.process.status() != psutil.STATUS_ZOMBIE)
         except psutil.Error:
             return False
 
@@ -53,7 +59,7 @@ def _listeners_of(process: psutil.Process, engine: type[Launcher]) -> list[Liste
     for connection in process.net_connections("all"):
         if connection.status == psutil.CONN_LISTEN:
             addresses.append((connection.laddr.ip, connection.laddr.port))
-        elif connection.laddr and isinstance(connection.laddr, str):
+        elif connection.laddr and isinstance(connection.laddr, str):  # a Unix socket
             addresses.append((connection.laddr, None))
     if not addresses:
         return []
@@ -62,7 +68,10 @@ def _listeners_of(process: psutil.Process, engine: type[Launcher]) -> list[Liste
 
 
 async def refuses_connections(port: int, socket: Path | None) -> bool:
-    """Tell whether nothing listens at an engine's private address. One that is only slow to accept does listen."""
+    """Tell whether nothing listens at an engine's private address.
+
+    An engine that is only slow to accept does listen.
+    """
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT):
             if socket:

@@ -17,14 +17,14 @@ from milepost.cli.orphans import drop_orphans, record_claim
 from milepost.cli.service import Service, local_url, say, start_log
 from milepost.cli.sidecar import ENGINE, Sidecar
 from milepost.cli.supervisor import Supervisor
-from milepost.config import Settings
+from milepost.config import GIB, Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import BACKEND, CONFIG, OPTIONS
 
 if TYPE_CHECKING:
     from milepost.app import Proxy
 
-BUDGET_SECONDS = 2.0  # between looks at the other models' folders
+BUDGET_INTERVAL = 2.0  # seconds between looks at the other models' folders
 
 EXAMPLE = "milepost run -- llama-server -m model.gguf"
 EPILOG = f"""\
@@ -38,26 +38,32 @@ examples:
 
 
 def run(arguments: Sequence[str], listener: EarlyListener) -> int:
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    own, words = arguments[:split], arguments[split + 1 :]
-    if own and not own[0].startswith("-"):
+    """Run `milepost run`, and return its exit status. `listener` may have the port open already."""
+    separator = len(arguments)
+    if "--" in arguments:
+        separator = arguments.index("--")
+    own_words = arguments[:separator]
+    engine_words = arguments[separator + 1 :]
+    if own_words and not own_words[0].startswith("-"):
         raise ConfigError(f"put -- before the engine's command, as in: {EXAMPLE}")
     flags = read_flags(
-        own,
+        own_words,
         (ENGINE, CONFIG, *(option for option in OPTIONS if option is not BACKEND)),
         prog="milepost run",
         usage="%(prog)s [FLAG ...] -- COMMAND [ARGUMENT ...]",
         description="Start llama-server, vLLM or mlx-lm, and serve in its place.",
         epilog=EPILOG,
     )
-    if not words:
+    if not engine_words:
         raise ConfigError(f"no engine given; try: {EXAMPLE}")
-    with closing(Sidecar(words, flags, os.environ)) as sidecar:
+    with closing(Sidecar(engine_words, flags, os.environ)) as sidecar:
         start_log(sidecar.settings, sidecar.warnings)
-        return uvloop.run(_run(sidecar, listener.take(sidecar.settings.host, sidecar.settings.port)))
+        bound = listener.take(sidecar.settings.host, sidecar.settings.port)
+        return uvloop.run(_run(sidecar, bound))
 
 
 async def _run(sidecar: Sidecar, bound: socket | None) -> int:
+    """Run the engine and the proxy until a signal comes, or the supervisor gives up."""
     service = Service(sidecar.read_settings)
     supervisor = Supervisor(sidecar)  # first, so that the model loads while the proxy does
     ready = asyncio.Event()
@@ -68,10 +74,12 @@ async def _run(sidecar: Sidecar, bound: socket | None) -> int:
         ready.set()
 
     try:
-        async with service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path, bound) as proxy:
+        serving = service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path, bound)
+        async with serving as proxy:
             stopped = asyncio.create_task(service.stop.wait())
             supervising = asyncio.create_task(supervisor.supervise(proxy, announce))
-            tasks = stopped, supervising, asyncio.create_task(_keep_folder(sidecar, proxy, ready))
+            keeping_folder = asyncio.create_task(_keep_folder(sidecar, proxy, ready))
+            tasks = (stopped, supervising, keeping_folder)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
@@ -80,20 +88,24 @@ async def _run(sidecar: Sidecar, bound: socket | None) -> int:
         await record_claim(sidecar.claim, proxy.context)
     finally:
         await supervisor.engine.stop()  # last, since leaving the proxy saves the slots
-    return supervising.result() if supervising in done else 0
+    if supervising in done:
+        return supervising.result()
+    return 0
 
 
 async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -> None:
-    """Follow the disk and the other models' folders, since other Mileposts may start and stop.
+    """Keep the folder claimed and its budget current, since other runs may start and stop.
 
-    A command that never serves, such as one with --version or a mistake, must take and delete nothing.
+    It waits for `ready`, because a command that never serves, such as one with --version or a
+    mistake, must take and delete nothing.
     """
     await ready.wait()
     while True:
         await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
         await drop_orphans(sidecar.claim, proxy.context)
-        proxy.update(prompt_cache_budget=await asyncio.to_thread(sidecar.own_budget, trim=True))
-        await asyncio.sleep(BUDGET_SECONDS)
+        budget = await asyncio.to_thread(sidecar.own_budget, trim=True)
+        proxy.update(prompt_cache_budget=budget)
+        await asyncio.sleep(BUDGET_INTERVAL)
 
 
 def _claim_folder(sidecar: Sidecar, settings: Settings) -> None:
@@ -102,21 +114,44 @@ def _claim_folder(sidecar: Sidecar, settings: Settings) -> None:
 
 
 def _welcome(sidecar: Sidecar, proxy: "Proxy") -> str:
-    settings, url = proxy.context.settings, local_url(proxy.url)
-    lines = ["", f"Milepost is serving at {url}/v1, with its dashboard at {url}/admin/"]
-    lines.append(f"To see it in a terminal: milepost status --url {url}")
-    lines.append(f"It started the engine with: {' '.join(sidecar.command.added)}")
+    """Return the text that is printed once the engine is ready."""
+    settings = proxy.context.settings
+    url = local_url(proxy.url)
+    lines = [
+        "",
+        f"Milepost is serving at {url}/v1, with its dashboard at {url}/admin/",
+        f"To see it in a terminal: milepost status --url {url}",
+        f"It started the engine with: {' '.join(sidecar.command.added)}",
+    ]
     if settings.steer == "store":
-        size = f"{sidecar.budget / 1024**3:.3g} GiB" + " for all models together" * sidecar.shares_budget
-        lines.append(f"Conversations, with their prompts, are saved in {settings.checkpoint_dir}, up to {size}.")
+        size = f"{sidecar.budget / GIB:.3g} GiB"
+        if sidecar.shares_budget:
+            size += " for all models together"
+        folder = settings.checkpoint_dir
+        lines.append(f"Conversations, with their prompts, are saved in {folder}, up to {size}.")
     if settings.guarded:
         lines.append(f"The commands below take the key from ${KEY_VARIABLE}.")
-    # mlx-lm lists every model that has been downloaded.
-    pools = sorted(proxy.context.fleet.pools, key=lambda pool: Path(pool.model).name != Path(sidecar.model).name)
-    for pool in pools[:1]:
-        backend = pool.backends[0]
-        endpoint = Endpoint(url, pool.model or "local", backend.engine.info.context, settings.guarded)
-        for title, (route, command) in CLIENTS.items():
-            if backend.has_route(route):
-                lines += ["", f"{title}:", f"  {command(endpoint)}"]
+    lines += _client_lines(sidecar, proxy, url)
     return "\n".join([*lines, ""])
+
+
+def _client_lines(sidecar: Sidecar, proxy: "Proxy", url: str) -> list[str]:
+    """Return the lines that say how to start each coding agent that the engine can serve."""
+    pools = list(proxy.context.fleet.pools)
+    if not pools:
+        return []
+    # mlx-lm lists every model that has been downloaded, so prefer the one in the command.
+    started_model = Path(sidecar.model).name
+    pool = next((pool for pool in pools if Path(pool.model).name == started_model), pools[0])
+    backend = pool.backends[0]
+    endpoint = Endpoint(
+        url,
+        model=pool.model or "local",
+        context=backend.engine.info.context,
+        needs_key=proxy.context.settings.guarded,
+    )
+    lines = []
+    for title, client in CLIENTS.items():
+        if backend.has_route(client.route):
+            lines += ["", f"{title}:", f"  {client.command(endpoint)}"]
+    return lines

@@ -1,4 +1,4 @@
-"""The commands that start the proxy share this module, to listen on a port and to wait for a signal."""
+"""What the commands that start the proxy share: listening on a port, and waiting for a signal."""
 
 import asyncio
 import errno
@@ -15,8 +15,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def stop_signal() -> asyncio.Event:
-    """Return an event that the first SIGINT or SIGTERM sets. A second one kills the process at once."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    """Return an event that the first SIGINT or SIGTERM sets. A second kills the process at once."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
 
     def on_signal() -> None:
         stop.set()
@@ -35,10 +36,16 @@ def binding(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (socket.gaierror, UnicodeError):
-        message = f"--host: {quoted(settings.host)} is not an address or a known name, such as 127.0.0.1"
+        host = quoted(settings.host)
+        message = f"--host: {host} is not an address or a known name, such as 127.0.0.1"
         raise ConfigError(message) from None
     except OSError as error:
-        flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
-        reason = os.strerror(error.errno) if error.errno else error
-        message = f"cannot listen on {settings.host}:{settings.port}: {reason}; choose another {flag}"
+        flag = "--host"
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            flag = "--port"
+        reason = str(error)
+        if error.errno:
+            reason = os.strerror(error.errno)
+        address = f"{settings.host}:{settings.port}"
+        message = f"cannot listen on {address}: {reason}; choose another {flag}"
         raise ConfigError(message) from None

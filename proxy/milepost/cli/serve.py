@@ -1,4 +1,4 @@
-"""`milepost serve`."""
+"""`milepost serve` runs the proxy in front of servers that something else starts."""
 
 import asyncio
 import os
@@ -24,6 +24,7 @@ examples:
 
 
 def parse(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
+    """Return the settings that the flags, variables and config file give, and any warnings."""
     flags = read_flags(
         arguments,
         (CONFIG, *OPTIONS),
@@ -36,6 +37,7 @@ def parse(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run `milepost serve`, and return its exit status."""
     settings, warnings = parse(arguments)
     start_log(settings, warnings)
     uvloop.run(_serve(settings, arguments))
@@ -43,10 +45,12 @@ def run(arguments: Sequence[str]) -> int:
 
 
 async def _serve(settings: Settings, arguments: Sequence[str]) -> None:
+    """Serve until a signal comes. A reload reads `arguments` again."""
     service = Service(partial(parse, arguments))
     async with service.serving(settings) as proxy:
-        waits = [asyncio.create_task(service.stop.wait()), asyncio.create_task(proxy.ready())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        stopped = asyncio.create_task(service.stop.wait())
+        ready = asyncio.create_task(proxy.ready())
+        await asyncio.wait([stopped, ready], return_when=asyncio.FIRST_COMPLETED)
         if not service.stop.is_set():
             service.ready()
             await service.stop.wait()

@@ -1,4 +1,4 @@
-"""Run the proxy as a service: read the settings again on SIGHUP, and tell systemd how it stands."""
+"""Run the proxy as a service: reload the settings on SIGHUP, and tell systemd how it stands."""
 
 import asyncio
 import gc
@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-YOUNG_OBJECTS = 5000  # between collections
+GC_THRESHOLD = 5000  # new objects between garbage collections
 
-ReadSettings = Callable[[], tuple[Settings, list[str]]]  # with warnings; it blocks, and raises ConfigError
+# Returns the settings and any warnings. It blocks, and raises ConfigError.
+ReadSettings = Callable[[], tuple[Settings, list[str]]]
 
 
 def start_log(settings: Settings, warnings: Sequence[str]) -> None:
+    """Set up the log, and write the warnings that reading the settings gave."""
     logs.configure(settings.log_level, settings.log_format)
     for warning in warnings:
         log.warning(warning)
@@ -38,18 +40,26 @@ def start_log(settings: Settings, warnings: Sequence[str]) -> None:
 
 def notify_systemd(message: str) -> None:
     """Send a message as sd_notify does, if systemd has asked for them."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.setblocking(False)
-            sender.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # a name in Linux's abstract namespace
+        address = "\0" + address[1:]
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)
+        sender.sendto(message.encode(), address)
 
 
 def local_url(url: str) -> str:
+    """Return a URL that this machine can call, with loopback in place of a wildcard address."""
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def dashboard_link(url: str, key: str) -> str:
-    """Return a link that opens the dashboard on this machine. A browser sends its fragment to no server."""
+    """Return a link that opens the dashboard on this machine.
+
+    The key is in the fragment, which a browser sends to no server.
+    """
     return f"{local_url(url)}/admin/#{urlencode({'key': key})}"
 
 
@@ -60,7 +70,10 @@ def say(text: str) -> None:
 
 
 class Service:
-    """Takes over the signals as soon as it is made, so that none ends the process while it starts."""
+    """The proxy as a long-running process, which signals stop and reload.
+
+    It takes over the signals as soon as it is made, so that none ends the process while it starts.
+    """
 
     def __init__(self, read: ReadSettings) -> None:
         self.stop = stop_signal()
@@ -78,33 +91,42 @@ class Service:
         ram_folder: Path | None = None,
         bound: socket.socket | None = None,
     ) -> AsyncIterator["Proxy"]:
-        from milepost.app import serving  # --help and mistakes should not wait for the whole proxy to load
+        """Start the proxy and yield it, reloading its settings on request until the block ends."""
+        # --help and mistakes should not wait for the whole proxy to load.
+        from milepost.app import serving
 
         async with AsyncExitStack() as stack:
             with binding(settings):
-                proxy = await stack.enter_async_context(serving(settings, own_folder, ram_folder, bound))
-            if proxy.context.settings.admin_key and settings.admin_key is None:
-                say(f"The dashboard is at {dashboard_link(proxy.url, proxy.context.settings.admin_key)}")
+                proxy = await stack.enter_async_context(
+                    serving(settings, own_folder, ram_folder, bound)
+                )
+            admin_key = proxy.context.settings.admin_key
+            if admin_key and settings.admin_key is None:  # Milepost has made it
+                say(f"The dashboard is at {dashboard_link(proxy.url, admin_key)}")
             # What start-up made lives for good, and a request's objects are freed by their counts.
             gc.freeze()
-            gc.set_threshold(YOUNG_OBJECTS)
-            stack.callback(asyncio.create_task(self._reload_when_asked(proxy, settings)).cancel)
+            gc.set_threshold(GC_THRESHOLD)
+            reloading = asyncio.create_task(self._reload_when_asked(proxy, settings))
+            stack.callback(reloading.cancel)
             yield proxy
             log.info("stopping")
             notify_systemd("STOPPING=1")
 
     def ready(self) -> None:
+        """Tell systemd that the proxy is ready."""
         self._ready = True
         notify_systemd("READY=1")
 
     def _on_hangup(self) -> None:
-        """Tell a terminal that has been closed, after which nobody could press Ctrl-C, from a request to reload."""
-        if self._had_terminal and not os.isatty(logs.STDERR):
+        """Reload, or stop if SIGHUP means that the terminal has closed, and Ctrl-C with it."""
+        lost_terminal = self._had_terminal and not os.isatty(logs.STDERR)
+        if lost_terminal:
             self.stop.set()
         else:
             self._reload_due.set()
 
     async def _reload_when_asked(self, proxy: "Proxy", settings: Settings) -> None:
+        """Reload after each SIGHUP, until cancelled. If that fails, the old settings stay."""
         while True:
             await self._reload_due.wait()
             self._reload_due.clear()
@@ -120,11 +142,14 @@ class Service:
                 self.ready()
 
     async def _reload(self, proxy: "Proxy", old: Settings) -> Settings:
-        """Read the settings again, apply them and return them. `old` are as they were read, with no made key."""
+        """Read the settings again, apply them and return them.
+
+        `old` are the last ones as they were read, without an admin key that Milepost has made.
+        """
         settings, warnings = await asyncio.to_thread(self._read)
         check_reload(old, settings)
         applied, postponed = await proxy.reconfigure(settings)
-        if {"log-level", "log-format"} & {*applied}:
+        if "log-level" in applied or "log-format" in applied:
             await asyncio.to_thread(logs.configure, settings.log_level, settings.log_format)
         for warning in warnings:
             log.warning(warning)
