@@ -4,7 +4,7 @@ import gzip
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from milepost.gateway.body_limits import MOST_CONTAINERS, MOST_FIELDS, MOST_VALUES
+from milepost.gateway.body_limits import MAX_CONTAINERS, MAX_FIELDS, MAX_VALUES
 
 _HELLO = b'{"role":"user","content":"Hello"}'
 _SLACK = 1000  # for what surrounds the repeated part
@@ -61,15 +61,15 @@ BODIES: Mapping[str, Callable[[int], Body]] = {
     "tiny numbers": lambda size: _unused(_repeated(b"0", size)),
     "tiny messages": lambda size: Body(chat(_repeated(_HELLO, size))),
     "nesting": lambda size: _unused(b"[" * 100_000 + b" " * (size - 201_000) + b"]" * 100_000),
-    "numbers at the limit": lambda size: _unused(_repeated(b"0.12345678901234567890123456789", size, MOST_VALUES)),
+    "numbers at the limit": lambda size: _unused(_repeated(b"0.12345678901234567890123456789", size, MAX_VALUES)),
     "long integers": lambda size: _unused(_repeated(b"9" * 4000, size)),
-    "fields at the limit": lambda size: Body(chat(more=_numbered(b'"f%d":0', size, MOST_FIELDS))),
-    "messages at the limit": lambda size: Body(chat(_padded(b'{"role":"user","content":"%s"}', size, MOST_CONTAINERS))),
+    "fields at the limit": lambda size: Body(chat(more=_numbered(b'"f%d":0', size, MAX_FIELDS))),
+    "messages at the limit": lambda size: Body(chat(_padded(b'{"role":"user","content":"%s"}', size, MAX_CONTAINERS))),
     "parts at the limit": lambda size: Body(
-        chat(b'{"role":"user","content":[%s]}' % _padded(b'{"type":"text","text":"%s"}', size, MOST_CONTAINERS))
+        chat(b'{"role":"user","content":[%s]}' % _padded(b'{"type":"text","text":"%s"}', size, MAX_CONTAINERS))
     ),
-    "calls at the limit": lambda size: Body(chat(_repeated(_CALL, size, MOST_CONTAINERS // 4))),
-    "tools at the limit": lambda size: Body(chat(more=b'"tools":[%s]' % _numbered(_TOOL, size, MOST_CONTAINERS // 3))),
+    "calls at the limit": lambda size: Body(chat(_repeated(_CALL, size, MAX_CONTAINERS // 4))),
+    "tools at the limit": lambda size: Body(chat(more=b'"tools":[%s]' % _numbered(_TOOL, size, MAX_CONTAINERS // 3))),
     "one message": lambda size: _text(b"word ", size),
     "one word": lambda size: _text(b"a", size),
     "one message with an emoji, gzip": lambda size: _gzipped(_text(b"word ", size, "\N{GRINNING FACE}".encode())),

@@ -57,10 +57,9 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 WORKERS = 4
-TOKENIZER_SECONDS = 3.0  # for which /readyz waits for them; requests do not
+TOKENIZER_TIMEOUT = 3.0  # seconds for which /readyz waits for the tokenizers; requests do not
 
-
-# These are built into the port, the state or the connections to the backends.
+# These settings are built into the port, the state or the connections to the backends.
 NEED_A_RESTART = frozenset(
     {"host", "port", "tokenizer", "steer", "state-dir", "checkpoint-dir", "record", "max-chains"}
     | {"redis", "redis-prefix", "redis-timeout", "claim-period", "connect-timeout", "idle-timeout"}
@@ -69,25 +68,28 @@ NEED_A_RESTART = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
+    """A running Milepost, as the command that started it sees it."""
+
     url: str
     context: Context
     membership: Membership
     tls: Tls | None
 
     async def ready(self) -> None:
-        """Wait until every backend has been probed once, the other replicas heard and the tokenizers loaded."""
-        await self.context.ready.wait()
+        """Wait until the backends are probed, the other replicas heard and tokenizers loaded."""
+        await self.context.startup.ready.wait()
 
     async def backend_up(self) -> None:
         """Wait until a backend can serve."""
         await self.ready()
-        while not is_ready(self.context.fleet):  # noqa: ASYNC110 - the probes that change this are polls themselves
+        # This polls, as the probes that it waits for do.
+        while not is_ready(self.context.fleet):  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
 
     def note_engine_exit(self, status: int | None = None) -> None:
         """Forget the backends' caches now, since a quick restart could fall between two probes.
 
-        `status` is the process's, negative for a signal. It tells a crash from a kill from outside.
+        `status` is the engine's exit status, negative for a signal. It tells a crash from a kill.
         """
         for backend in list(self.context.fleet.backends.values()):
             self.context.monitor.ended(backend, status)
@@ -97,57 +99,91 @@ class Proxy:
 
         Raises ConfigError, and then changes nothing.
         """
-        old, fixed = self.context.settings, NEED_A_RESTART
-        if old.guarded and not new.guarded and old.host != new.host and not is_loopback(old.host):
-            raise ConfigError(f"clients would need no key on {old.host}, since a new host needs a restart")
+        old = self.context.settings
+        drops_key = old.guarded and not new.guarded
+        if drops_key and old.host != new.host and not is_loopback(old.host):
+            message = f"clients would need no key on {old.host}, since a new host needs a restart"
+            raise ConfigError(message)
         certificate = await asyncio.to_thread(load_certificate, new)
         new = await _with_admin_key(new, old.state_dir)
+        fixed = NEED_A_RESTART
         if self.tls and certificate:
             self.tls.current = certificate
-        else:
+        else:  # TLS cannot be turned on or off while the port is open
             fixed |= {"tls-cert", "tls-key"}
-        changed = [option for option in OPTIONS if getattr(old, option.field) != getattr(new, option.field)]
-        live = [option for option in changed if option.key not in fixed]
-        self.update(**{option.field: getattr(new, option.field) for option in live})
-        return [option.key for option in live], [option.key for option in changed if option.key in fixed]
+
+        values: dict[str, object] = {}
+        applied: list[str] = []
+        postponed: list[str] = []
+        for option in OPTIONS:
+            value = getattr(new, option.field)
+            if value == getattr(old, option.field):
+                continue
+            if option.key in fixed:
+                postponed.append(option.key)
+            else:
+                applied.append(option.key)
+                values[option.field] = value
+        self.update(**values)
+        return applied, postponed
 
     def update(self, **fields: object) -> None:
-        """Change the shared settings in one step, and tell the parts that have derived something from them."""
-        context, settings = self.context, self.context.settings
+        """Change the shared settings in one step, and tell the parts that depend on them."""
+        context = self.context
+        settings = context.settings
         if all(getattr(settings, name) == value for name, value in fields.items()):
             return
         for name, value in fields.items():
             setattr(settings, name, value)
         context.queue.configure(settings)
         self.membership.follow()
-        if (store := context.state.ledger.store) and context.maintenance:
+        store = context.state.ledger.store
+        if store and context.maintenance:
             store.limits = replace(store_limits(settings), owns_memory=store.limits.owns_memory)
-            for backend in context.fleet.serving(None) if store.catalogue.size > store.limits.budget else ():
-                context.maintenance.soon(backend, Job.PURGE)
+            if store.catalogue.size > store.limits.budget:
+                for backend in context.fleet.serving(None):
+                    context.maintenance.soon(backend, Job.PURGE)
 
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, own_folder: Path | None = None, ram_folder: Path | None = None, bound: socket | None = None
+    settings: Settings,
+    own_folder: Path | None = None,
+    ram_folder: Path | None = None,
+    bound: socket | None = None,
 ) -> AsyncIterator[Proxy]:
-    """Run the proxy for the length of the block. Raises ConfigError, or OSError if the port cannot be bound.
+    """Run the proxy for the length of the block.
 
-    With an `own_folder`, which no other Milepost uses, its state is kept there and found again under any port.
-    A `ram_folder` is where the one engine saves, and has the store own its memory.
-    `bound` is a socket that already listens on the settings' address.
+    - `own_folder` is one that no other Milepost uses. The state is kept there, and is found again
+      under any port.
+    - `ram_folder` is where the one engine saves, and has the store own that engine's memory.
+    - `bound` is a socket that already listens on the settings' address.
+
+    The parts are closed in the reverse of the order in which they are built. Raises ConfigError,
+    or OSError if the port cannot be bound.
     """
     certificate = await asyncio.to_thread(load_certificate, settings)
     tls = Tls(certificate) if certificate else None
     settings = await _with_admin_key(settings, settings.state_dir)
-    metrics, warm = Metrics(), asyncio.Event()
+    metrics = Metrics()
     async with AsyncExitStack() as stack:
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
         stack.callback(executor.shutdown, wait=False, cancel_futures=True)
-        sessions = await stack.enter_async_context(open_sessions(settings.connect_timeout, settings.idle_timeout))
-        fleet = Fleet(lambda model, routes: _identifier(settings, state.ledger.store, executor, model, routes))
+        sessions = await stack.enter_async_context(
+            open_sessions(settings.connect_timeout, settings.idle_timeout)
+        )
+
+        def make_identifier(model: str, routes: EngineRoutes | None) -> Identifier:
+            return _identifier(settings, state.ledger.store, executor, model, routes)
+
+        fleet = Fleet(make_identifier)
         stack.callback(fleet.close)
-        state = await stack.enter_async_context(_state(settings, fleet, clock, own_folder=own_folder))
-        steering = await stack.enter_async_context(_steering(settings, state, metrics, own_folder, ram_folder))
+        state = await stack.enter_async_context(
+            _state(settings, fleet, clock, own_folder=own_folder)
+        )
+        steering = await stack.enter_async_context(
+            _steering(settings, state, metrics, own_folder, ram_folder)
+        )
         queue = AdmissionQueue(settings, state, clock, metrics)
         maintenance = None
         if state.ledger.store:
@@ -159,7 +195,8 @@ async def serving(
             if maintenance:
                 maintenance.notify()
 
-        tenancy = Tenancy(settings, fleet, state, CacheUsers(settings, state, clock, own_engine=bool(own_folder)))
+        cache_users = CacheUsers(settings, state, clock, own_engine=bool(own_folder))
+        tenancy = Tenancy(settings, fleet, state, cache_users)
         monitor = Monitor(settings, fleet, state, changed=health_changed)
         monitor.answered = tenancy.note_probe
         membership = Membership(settings, fleet, state, monitor, sessions)
@@ -167,9 +204,12 @@ async def serving(
         save_slots = maintenance.save_slots if maintenance else None
         swaps = Swaps(settings, fleet, state, monitor, save_slots, queue)
         stack.callback(swaps.close)
-        recorder = Recorder(settings.record) if settings.record else None
-        if recorder:
-            await stack.enter_async_context(writing(recorder.due, "cannot write the trace of --record"))
+        recorder = None
+        if settings.record:
+            recorder = Recorder(settings.record)
+            warning = "cannot write the trace of --record"
+            await stack.enter_async_context(writing(recorder.due, warning))
+
         context = Context(
             settings=settings,
             fleet=fleet,
@@ -185,8 +225,8 @@ async def serving(
             metrics=metrics,
             executor=executor,
             clock=clock,
-            warm=warm,
         )
+
         tasks = await stack.enter_async_context(_background())
         work = [partial(_warm_up, context, membership), partial(tenancy.review)]
         if maintenance:
@@ -194,29 +234,37 @@ async def serving(
             stack.push_async_callback(maintenance.retire)
             work += [partial(maintenance.probe_backends), partial(maintenance.save_when_idle)]
         elif settings.steer == "hints":
-            work.append(partial(suggest_store, fleet, warm))
+            work.append(partial(suggest_store, fleet, context.warm))
         stack.push_async_callback(finish_learning, context)
-        # Last in, so that everything else keeps running while it drains.
+
+        # The port opens last, so that everything else keeps running while it drains.
         handler = Handler(context, Admin(context).handle)
         url = await stack.enter_async_context(
             listening(settings, handler, context.traffic, tls=certificate, bound=bound)
         )
         _announce(url, settings)
-        tasks += [asyncio.create_task(each()) for each in work]
+        tasks += [asyncio.create_task(job()) for job in work]
         yield Proxy(url, context, membership, tls)
 
 
 def _identifier(
-    settings: Settings, store: CheckpointStore | None, executor: Executor, model: str, routes: EngineRoutes | None
+    settings: Settings,
+    store: CheckpointStore | None,
+    executor: Executor,
+    model: str,
+    routes: EngineRoutes | None,
 ) -> Identifier:
-    """Key a model's prompts by its first name. Not among replicas, which may each have seen another name first."""
+    """Return a model's identifier, which keys its prompts by the first name that the store saw.
+
+    Replicas use the present name, since each may have seen another first.
+    """
     if store and routes and not settings.redis:
         model = store.catalogue.key_name(model, routes.props)
     return Identifier(settings.tokenizer, model, routes, executor)
 
 
 async def _with_admin_key(settings: Settings, folder: Path | None) -> Settings:
-    """Return a copy, with an admin key if clients need a key."""
+    """Return a copy of the settings, with an admin key if clients need a key."""
     key = settings.admin_key
     if settings.guarded and key is None:
         key = await asyncio.to_thread(ensure_key, folder)
@@ -227,11 +275,18 @@ async def _with_admin_key(settings: Settings, folder: Path | None) -> Settings:
 async def _state(
     settings: Settings, fleet: Fleet, clock: Callable[[], float], *, own_folder: Path | None
 ) -> AsyncIterator[State]:
-    folder, port = (own_folder, 0) if own_folder else (settings.state_dir, settings.port)
+    """Open the ledger, with what was kept of it on disk and what Redis shares."""
+    folder = settings.state_dir
+    port = settings.port
+    if own_folder:
+        folder = own_folder
+        port = 0  # its files are found again under any port
     async with AsyncExitStack() as stack:
-        store = CheckpointStore(store_limits(settings)) if settings.steer == "store" else None
+        store = None
+        if settings.steer == "store":
+            store = CheckpointStore(store_limits(settings))
         if store and folder:
-            file = CatalogueFile(folder, port, [each.name for each in settings.backends])
+            file = CatalogueFile(folder, port, [backend.name for backend in settings.backends])
             await stack.enter_async_context(catalogue_kept(store, file, lambda: fleet.backends))
         ledger = Ledger(settings.max_chains * len(settings.backends), store)
         state = State(ledger, clock)
@@ -245,14 +300,20 @@ async def _state(
 
 @asynccontextmanager
 async def _steering(
-    settings: Settings, state: State, metrics: Metrics, own_folder: Path | None, ram_folder: Path | None
+    settings: Settings,
+    state: State,
+    metrics: Metrics,
+    own_folder: Path | None,
+    ram_folder: Path | None,
 ) -> AsyncIterator[Steering]:
     """Open the tiers that the store can have: RAM and disk, the disk alone, or none."""
-    store, folder = state.ledger.store, settings.checkpoint_dir
+    store = state.ledger.store
+    folder = settings.checkpoint_dir
     if store is None or folder is None:
         yield Steering(state, metrics)
         return
-    from milepost.store.upkeep.tiers import open_folder_tiers, open_tiers  # NumPy is loaded only where it is used
+    # This loads NumPy, so it is imported only where it is used.
+    from milepost.store.upkeep.tiers import open_folder_tiers, open_tiers
 
     file_format = _file_format()
     if ram_folder:
@@ -264,13 +325,17 @@ async def _steering(
     if folder == own_folder:  # the pieces lie where a run with a folder in RAM has them
         shared_folder = SharedFolder(folder, folder)
     async with open_folder_tiers(
-        state, shared_folder, file_format, has_replicas=bool(settings.redis), is_own_engine=bool(own_folder)
+        state,
+        shared_folder,
+        file_format,
+        has_replicas=bool(settings.redis),
+        is_own_engine=bool(own_folder),
     ) as folder_tiers:
         yield Steering(state, metrics, folder_tiers=folder_tiers)
 
 
 def _file_format() -> "FileFormat":
-    """Return the layout that the tiers can split. A backend's marker shows whether its files have it."""
+    """Return the layout that the tiers can split. A backend's marker shows whether it has that."""
     for engine in ENGINES:
         with suppress(NotImplementedError):
             return engine.file_format()
@@ -278,17 +343,19 @@ def _file_format() -> "FileFormat":
 
 
 async def _warm_up(context: Context, membership: Membership) -> None:
+    """Take the proxy through the stages of its `Startup`."""
     await context.state.sync()  # for the backends that were added at run time
     context.state.watch(membership.follow)
     membership.follow()
     await context.monitor.probed.wait()
     await context.state.sync()  # for what their new mirrors hold
-    context.warm.set()
-    await context.fleet.tokenizers_loaded(TOKENIZER_SECONDS)
-    context.ready.set()
+    context.startup.warm.set()
+    await context.fleet.tokenizers_loaded(TOKENIZER_TIMEOUT)
+    context.startup.ready.set()
 
 
 def store_limits(settings: Settings) -> StoreLimits:
+    """Return the limits that the settings put on the store."""
     return StoreLimits(
         policy=settings.prompt_cache_policy,
         capacity=settings.prompt_cache,
@@ -302,15 +369,23 @@ def store_limits(settings: Settings) -> StoreLimits:
 
 
 def _announce(url: str, settings: Settings) -> None:
+    """Log that the port is open, with the settings that matter most."""
     shown = ["strategy", "steer", "tokenizer"]
     if settings.steer == "store":
-        shown += ["prompt_cache_policy", "prompt_cache", "prompt_cache_entries", "prompt_cache_budget"]
+        shown += [
+            "prompt_cache_policy",
+            "prompt_cache",
+            "prompt_cache_entries",
+            "prompt_cache_budget",
+        ]
     names = [backend.name for backend in settings.backends]
-    log.info("serving", url=url, backends=names, **{name: getattr(settings, name) for name in shown})
+    values = {name: getattr(settings, name) for name in shown}
+    log.info("serving", url=url, backends=names, **values)
 
 
 @asynccontextmanager
 async def _background() -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Yield a list for tasks, which are cancelled and awaited when the block ends."""
     tasks: list[asyncio.Task[None]] = []
     try:
         yield tasks

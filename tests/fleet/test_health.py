@@ -96,14 +96,14 @@ async def test_a_want_of_descriptors_or_ports_delays_a_request_and_is_no_backend
 
     short, failed = False, []
     failing_connections(monkeypatch, fail)
-    monkeypatch.setattr("milepost.gateway.choosing.SHORTAGE_PAUSE", 0.01)
+    monkeypatch.setattr("milepost.gateway.retrying.SHORTAGE_PAUSE", 0.01)
     async with proxying(Scripted(), probe_interval=0.01) as milepost:
         short = True
         request = milepost.start(chat())
         await until(lambda: failed.count("GET") > 4 and failed.count("POST"))
         short = False
         assert (await request).status == 200
-        monkeypatch.setattr("milepost.gateway.choosing.SHORTAGE_SECONDS", 0)
+        monkeypatch.setattr("milepost.gateway.retrying.SHORTAGE_TIMEOUT", 0)
         await asyncio.sleep(0.01)
         short = True
         assert (await milepost.post(chat())).error["code"] == "overloaded"

@@ -70,8 +70,8 @@ async def test_headers_that_never_end_are_cut_off_while_idle_and_busy_connection
 
 async def test_connections_without_a_request_give_way_when_descriptors_run_short(connect, monkeypatch):
     monkeypatch.setattr("milepost.gateway.server.raise_file_limit", lambda: 64 + 4)
-    monkeypatch.setattr("milepost.gateway.server.SHORTEST_WAIT", 0.05)
-    monkeypatch.setattr("milepost.gateway.server.LONGEST_TICK", 0.02)
+    monkeypatch.setattr("milepost.gateway.server.MIN_WAIT", 0.05)
+    monkeypatch.setattr("milepost.gateway.server.MAX_TICK", 0.02)
     async with proxying(x := Scripted()) as milepost:
         x.then(hang)
         busy = milepost.start(chat())
@@ -97,7 +97,7 @@ async def test_serving_raises_the_soft_limit_on_open_files():
     ids=["a drip", "a drip after a fast start", "steady and endless"],
 )
 async def test_an_upload_that_drags_on_gets_408(connect, monkeypatch, start, each, longest):
-    monkeypatch.setattr("milepost.gateway.traffic.LONGEST_UPLOAD", longest)
+    monkeypatch.setattr("milepost.gateway.traffic.MAX_UPLOAD_TIMEOUTS", longest)
     monkeypatch.setattr("milepost.gateway.server.SHUTDOWN_GRACE", 0.01)
     async with proxying(Scripted(), client_timeout=0.15) as milepost:
         head = HALF_A_HEADER + b"Content-Type: application/json\r\nContent-Length: 60000000\r\n\r\n"
@@ -158,9 +158,9 @@ def test_only_marks_outside_strings_count_wherever_the_pieces_are_cut(texts, pie
     body = json.dumps([[text] for text in texts]).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(body_limits, "_PIECE", piece)
-        patch.setattr(body_limits, "MOST_CONTAINERS", len(texts) + 1)
+        patch.setattr(body_limits, "MAX_CONTAINERS", len(texts) + 1)
         finish(body_limits.parsed_size(body))
-        patch.setattr(body_limits, "MOST_CONTAINERS", len(texts))
+        patch.setattr(body_limits, "MAX_CONTAINERS", len(texts))
         with pytest.raises(ProxyError):
             finish(body_limits.parsed_size(body))
 

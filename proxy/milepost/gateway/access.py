@@ -1,8 +1,9 @@
 """Decide who may use Milepost, and as which tenant.
 
-Where clients need no key, that is a question of web pages. Any page that a user opens can send requests to a port on
-that user's machine or network. It names itself in `Origin`. With DNS rebinding it needs none, but then its own domain
-is in `Host`. A backend cannot refuse either, since Milepost gives it a new `Host` and the backend's own key.
+Where clients need no key, that is a question of web pages. Any page that a user opens can send
+requests to a port on that user's machine or network. It names itself in `Origin`. With DNS
+rebinding it needs none, but then its own domain is in `Host`. A backend cannot refuse either, since
+Milepost gives it a new `Host` and the backend's own key.
 """
 
 import hmac
@@ -18,15 +19,32 @@ from milepost.config.settings import is_loopback
 from milepost.core.errors import ProxyError, quoted
 
 # Nobody can register a name under these in the public DNS.
-PRIVATE_DOMAINS = (".localhost", ".local", ".localdomain", ".internal", ".lan", ".home", ".home.arpa", ".svc")
+PRIVATE_DOMAINS = (
+    ".localhost",
+    ".local",
+    ".localdomain",
+    ".internal",
+    ".lan",
+    ".home",
+    ".home.arpa",
+    ".svc",
+)
 # Desktop applications send these, and no web page can.
 APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
-HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)(?:%[\w.-]+)?\]|(?P<name>[\w.-]+))(?::\d*)?", re.ASCII)
+HOST = re.compile(
+    r"(?:\[(?P<address>[0-9a-f:.]+)(?:%[\w.-]+)?\]"  # an IPv6 address, perhaps with a zone
+    r"|(?P<name>[\w.-]+))"  # or a name, or an IPv4 address
+    r"(?::\d*)?",  # and perhaps a port
+    re.ASCII,
+)
 MACHINE_NAME = socket.gethostname().lower()
 
 
+# Keys. Every key is always compared, so the time taken tells nothing.
+
+
 def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:
-    """Give the caller's tenant, or None for --api-key. Every key is compared, so the time taken tells nothing."""
+    """Return the tenant whose key a caller shows, or None for --api-key. Raises a 401."""
     tenants = [tenant for tenant in settings.tenants if has_key(headers, tenant.key)]
     if settings.api_key is not None and has_key(headers, settings.api_key):
         return None
@@ -37,43 +55,66 @@ def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:
 
 
 def has_any_key(headers: Mapping[str, str], settings: Settings) -> bool:
+    """Tell whether a caller shows the API key, the admin key or a tenant's key."""
     keys = [settings.api_key, settings.admin_key, *(tenant.key for tenant in settings.tenants)]
     matches = [has_key(headers, key) for key in keys if key]
     return any(matches)
 
 
 def has_key(headers: Mapping[str, str], key: str) -> bool:
-    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    matches = [hmac.compare_digest(each.encode(errors="surrogateescape"), key.encode()) for each in offered]
+    """Tell whether a caller shows a key, as a bearer token or in `x-api-key`."""
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
+    bearer = ""
+    if scheme.lower() == "bearer":
+        bearer = token.strip()
+    matches = [
+        hmac.compare_digest(offered.encode(errors="surrogateescape"), key.encode())
+        for offered in (bearer, headers.get("x-api-key", ""))
+    ]
     return any(matches)
 
 
+# Web pages
+
+
 def check_site(headers: Mapping[str, str], settings: Settings, *, page: bool) -> None:
-    """Refuse what a foreign page has sent. `page` says that the path is a web UI's, to which any site may link."""
+    """Refuse what a foreign page has sent.
+
+    `page` says that the path is a web UI's, to which any site may link.
+    """
     check_host(headers, settings)
     check_origin(headers, settings)
     if "Origin" in headers or headers.get("Sec-Fetch-Site") not in ("cross-site", "same-site"):
         return
+    # Another site's image, script or form names no origin.
     mode = headers.get("Sec-Fetch-Mode")
-    if mode == "no-cors" or (mode == "navigate" and not page):  # an image, a script or a form, which name no origin
-        raise ProxyError(403, "foreign_origin", "Without --api-key, Milepost takes no requests that other sites embed.")
+    is_embedded = mode == "no-cors"
+    navigates_to_api = mode == "navigate" and not page
+    if is_embedded or navigates_to_api:
+        message = "Without --api-key, Milepost takes no requests that other sites embed."
+        raise ProxyError(403, "foreign_origin", message)
 
 
 def check_host(headers: Mapping[str, str], settings: Settings) -> None:
+    """Refuse a request whose `Host` may be a stranger's domain, rebound to this machine."""
     if not is_own_host(headers, settings):
-        message = f"Milepost does not answer as {quoted(headers['Host'])} without a key. Add it with --allow-host."
+        host = quoted(headers["Host"])
+        message = f"Milepost does not answer as {host} without a key. Add it with --allow-host."
         raise ProxyError(403, "foreign_host", message)
 
 
 def check_origin(headers: Mapping[str, str], settings: Settings) -> None:
+    """Refuse a request from a page whose `Origin` is not allowed."""
     if not is_allowed_origin(headers, settings):
-        message = f"Milepost takes no calls from {quoted(headers['Origin'])} without a key. Add it with --allow-origin."
+        origin = quoted(headers["Origin"])
+        message = (
+            f"Milepost takes no calls from {origin} without a key. Add it with --allow-origin."
+        )
         raise ProxyError(403, "foreign_origin", message)
 
 
 def is_own_host(headers: Mapping[str, str], settings: Settings) -> bool:
-    """Say whether `Host` is an address, or a name that no stranger can point at Milepost."""
+    """Tell whether `Host` is an address, or a name that no stranger can point at Milepost."""
     if not headers.get("Host"):  # a browser always sends one
         return True
     return _is_own_name(headers["Host"], settings.host, settings.allowed_hosts)
@@ -84,42 +125,49 @@ def _is_own_name(authority: str, listening_on: str, allowed: tuple[str, ...]) ->
     name = host_name(authority)
     if not name:
         return False
-    if _is_address(name) or "." not in name or name.endswith(PRIVATE_DOMAINS):
+    is_private = "." not in name or name.endswith(PRIVATE_DOMAINS)
+    if is_private or _is_address(name):
         return True
     return name in (MACHINE_NAME, listening_on.lower()) or _matches(name, allowed)
 
 
 def is_allowed_origin(headers: Mapping[str, str], settings: Settings) -> bool:
+    """Tell whether a request is from no page, a local page or app, or one of --allow-origin."""
     if "Origin" not in headers or is_same_origin(headers):
         return True
     origin = headers["Origin"].lower()
     scheme, _, authority = origin.partition("://")
-    name = host_name(authority)
-    if scheme in ("http", "https") and (is_loopback(name) or name.endswith(".localhost")):
-        return True
+    if scheme in ("http", "https"):
+        name = host_name(authority)
+        if is_loopback(name) or name.endswith(".localhost"):
+            return True
     return scheme in APP_SCHEMES or _matches(origin, settings.allowed_origins)
 
 
 def is_same_origin(headers: Mapping[str, str]) -> bool:
-    """Say whether the page in `Origin` came from the address that it is calling."""
+    """Tell whether the page in `Origin` came from the address that it is calling."""
     # Only a browser sets this header, and it stays right behind a proxy that rewrites Host.
     if headers.get("Sec-Fetch-Site") == "same-origin":
         return True
     try:
         origin = urlsplit(headers.get("Origin", ""))
         own = urlsplit(f"//{headers.get('Host', '')}")
-        usual = 443 if origin.scheme == "https" else 80
-        return bool(origin.hostname) and (origin.hostname, origin.port or usual) == (own.hostname, own.port or usual)
+        if not origin.hostname or origin.hostname != own.hostname:
+            return False
+        default_port = 443 if origin.scheme == "https" else 80
+        return (origin.port or default_port) == (own.port or default_port)
     except ValueError:
         return False
 
 
 def cors_headers(headers: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """Return the headers that let a page read one of Milepost's own answers, if that page may use Milepost."""
+    """Return the headers that let a page read Milepost's own answer, if it may use Milepost."""
     if "Origin" not in headers:
         return {}
-    if not settings.guarded and not (is_own_host(headers, settings) and is_allowed_origin(headers, settings)):
-        return {}
+    if not settings.guarded:
+        is_allowed = is_own_host(headers, settings) and is_allowed_origin(headers, settings)
+        if not is_allowed:
+            return {}
     return {
         "Access-Control-Allow-Origin": "*",
         "Access-Control-Expose-Headers": "retry-after, x-request-id",
@@ -128,9 +176,12 @@ def cors_headers(headers: Mapping[str, str], settings: Settings) -> dict[str, st
 
 
 def host_name(authority: str) -> str:
-    """Return the name or address in `HOST[:PORT]`, or nothing if that is malformed."""
+    """Return the name or address in `HOST[:PORT]`, or an empty string if that is malformed."""
     found = HOST.fullmatch(authority.lower())
-    return (found["address"] or found["name"]).removesuffix(".") if found else ""
+    if not found:
+        return ""
+    name: str = found["address"] or found["name"]
+    return name.removesuffix(".")
 
 
 def _is_address(name: str) -> bool:
@@ -142,4 +193,5 @@ def _is_address(name: str) -> bool:
 
 
 def _matches(text: str, patterns: Iterable[str]) -> bool:
+    """Tell whether a text matches one of the patterns, in which `*` stands for anything."""
     return any(re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), text) for pattern in patterns)

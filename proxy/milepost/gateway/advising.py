@@ -1,4 +1,4 @@
-"""Give the advice on a cause or a pattern that suits the way in which Milepost and a backend were started."""
+"""Choose the advice on a cache miss that suits how Milepost and a backend were started."""
 
 from dataclasses import asdict
 
@@ -9,17 +9,23 @@ from milepost.insight.advice import Setup, advice_for, lacks_folder
 
 
 def advise(context: Context, kind: str, backend: str) -> Advice:
+    """Return the advice on a kind of miss, which is a cause or a pattern, on a named backend."""
     return advice_for(kind, _setup(context, backend))
 
 
 def _setup(context: Context, name: str) -> Setup:
-    settings, ledger = context.settings, context.state.ledger
-    backend, state = context.fleet.backends.get(name), ledger.backends.get(name)
+    """Return what advice depends on, of the settings and of a named backend."""
+    settings = context.settings
+    ledger = context.state.ledger
+    backend = context.fleet.backends.get(name)
+    state = ledger.backends.get(name)
     if backend is None or state is None:  # it has left the fleet
         return Setup(strategy=settings.strategy, repairs=settings.repairs)
     can_save = backend.can_save
-    if ledger.store and (probed := ledger.store.backends.get(name)):
-        can_save = not lacks_folder(probed.capabilities.reason or "")
+    if ledger.store:
+        probed = ledger.store.backends.get(name)
+        if probed:
+            can_save = not lacks_folder(probed.capabilities.reason or "")
     return Setup(
         engine=backend.engine.name,
         options=asdict(backend.engine.options),

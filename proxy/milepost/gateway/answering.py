@@ -1,4 +1,4 @@
-"""What Milepost says to a client in its own voice: heartbeats, and errors at any stage of an answer."""
+"""What Milepost itself says to a client: heartbeats, and errors at any stage of an answer."""
 
 import json
 from contextlib import suppress
@@ -11,43 +11,61 @@ from milepost.gateway.exchange import Exchange
 
 
 async def beat(exchange: Exchange, now: float, silence: float) -> None:
-    """Send a heartbeat if one is due. It writes only to an empty buffer, so it cannot interleave with the relay."""
-    request, attempt = exchange.http, exchange.attempt
-    if exchange.events is None or not _writable(request) or (attempt and attempt.reply.finished):
+    """Send a heartbeat if a stream has been quiet for `silence` seconds.
+
+    It is written only to an empty buffer, so it cannot interleave with the relay.
+    """
+    answer = exchange.answer
+    attempt = exchange.attempts.latest
+    if answer.events is None or not _is_writable(exchange.http):
         return
-    if (event := exchange.events.beat(now, silence)) is None:
+    if attempt and attempt.received.reply.finished:
+        return
+    heartbeat = answer.events.beat(now, silence)
+    if heartbeat is None:
         return
     with suppress(ConnectionError):
-        if exchange.response is None:
-            exchange.response, exchange.early = _early_response(exchange), True
-            await exchange.response.prepare(request)
-        await exchange.response.write(event)
+        if answer.response is None:
+            answer.response = _early_response(exchange)
+            answer.early = True
+            await answer.response.prepare(exchange.http)
+        await answer.response.write(heartbeat)
 
 
 def error_response(error: ProxyError, path: str) -> web.Response:
-    body = _error_body(error, path)
-    response = web.Response(status=error.status, body=body, content_type="application/json", headers=error.headers)
+    """Return the response for an error, worded in the dialect of the request's path."""
+    response = web.Response(
+        status=error.status,
+        body=_error_body(error, path),
+        content_type="application/json",
+        headers=error.headers,
+    )
     if error.close:
         response.force_close()
     return response
 
 
 async def refuse(exchange: Exchange, error: ProxyError) -> web.StreamResponse:
-    """End a request with an error: as its answer, as an event in its stream, or by cutting that short."""
-    request, response, events = exchange.http, exchange.response, exchange.events
-    exchange.error = error.code
-    if response is None or (exchange.early and events and events.untouched):
-        exchange.status = error.status
+    """End a request with an error: as its answer, as an event in its stream, or by cutting that."""
+    http = exchange.http
+    answer = exchange.answer
+    answer.error = error.code
+    response = answer.response
     if response is None:
-        return error_response(error, request.path)
-    if events and events.between_events and _writable(request):
+        answer.status = error.status
+        return error_response(error, http.path)
+
+    if answer.early and answer.is_untouched:  # the client has had nothing but heartbeats
+        answer.status = error.status
+    events = answer.events
+    if events and events.between_events and _is_writable(http):
         with suppress(ConnectionError):
-            own = json.loads(_error_body(error, request.path))["error"]
-            await response.write(events.failure(error.backend_error or own))
+            own_error = json.loads(_error_body(error, http.path))["error"]
+            await response.write(events.failure(error.backend_error or own_error))
             if events.untouched:
                 return response
-    if request.transport:
-        request.transport.close()  # without the final chunk, which every client sees as an error
+    if http.transport:
+        http.transport.close()  # without the final chunk, which every client sees as an error
     return response
 
 
@@ -55,22 +73,26 @@ def _error_body(error: ProxyError, path: str) -> bytes:
     return dialect_for(path.rstrip("/")).error(error.status, str(error), error.code)
 
 
-def _writable(request: web.BaseRequest) -> bool:
-    transport = request.transport
-    return transport is not None and not transport.is_closing() and not transport.get_write_buffer_size()
+def _is_writable(http: web.BaseRequest) -> bool:
+    """Tell whether the client's connection is open, with nothing left to send."""
+    transport = http.transport
+    if transport is None or transport.is_closing():
+        return False
+    return not transport.get_write_buffer_size()
 
 
 def _early_response(exchange: Exchange) -> web.StreamResponse:
-    """Begin a stream without routing headers, since the backend may be unchosen, or may yet change."""
-    request = exchange.http
+    """Begin a stream without routing headers, since the backend may be unchosen, or may change."""
     headers = {
         "Content-Type": "text/event-stream",
         "Cache-Control": "no-cache",
         "X-Accel-Buffering": "no",
         "x-request-id": exchange.id,
     }
-    # Milepost has admitted this page. A browser sends JSON across origins only after a preflight, so a backend has too.
-    if (origin := request.headers.get("Origin")) and request.content_type == "application/json":
+    # Milepost has admitted this page. A browser sends JSON across origins only after a preflight,
+    # so a backend has too.
+    origin = exchange.http.headers.get("Origin")
+    if origin and exchange.http.content_type == "application/json":
         headers["Access-Control-Allow-Origin"] = origin
         headers["Access-Control-Allow-Credentials"] = "true"
         headers["Access-Control-Expose-Headers"] = "x-request-id"

@@ -22,9 +22,41 @@ from milepost.state.queue import AdmissionQueue
 from milepost.store.upkeep.maintenance import StoreMaintenance
 from milepost.store.upkeep.steering import Steering
 
+MAX_AVOIDING_REQUESTS = 4096
+AVOID_SECONDS = 600.0  # for which a client's retry avoids the backend that failed it
+
+
+@dataclass(frozen=True, slots=True)
+class Startup:
+    """The two stages of starting up."""
+
+    # Every backend has been probed once, and the other replicas have been heard.
+    warm: asyncio.Event = field(default_factory=asyncio.Event)
+    # The tokenizers have had their time to load, too.
+    ready: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Carryover:
+    """What requests leave behind: facts for later requests, and work that is still under way."""
+
+    def __init__(self) -> None:
+        # Recent long bodies, of which the next turns are extensions.
+        self.bodies = Bodies()
+        # The backends on which each recent request failed or hung, so that a retry goes elsewhere.
+        self.avoided: TTLCache[int, tuple[str, ...]] = TTLCache(
+            maxsize=MAX_AVOIDING_REQUESTS, ttl=AVOID_SECONDS
+        )
+        self.pauses = Pauses()
+        # The calls that ask an engine which slot it picked.
+        self.reading_back: set[asyncio.Task[None]] = set()
+        # The calls that ask an engine for a prompt's tokens, each with its backend's name.
+        self.counting: dict[asyncio.Task[None], str] = {}
+
 
 @dataclass(frozen=True, slots=True)
 class Context:
+    """The parts that all requests share."""
+
     settings: Settings
     fleet: Fleet
     state: State
@@ -35,15 +67,24 @@ class Context:
     swaps: Swaps
     tenancy: Tenancy
     traffic: Traffic
-    recorder: Recorder | None
+    recorder: Recorder | None  # with --record
     metrics: Metrics
     executor: Executor
     clock: Callable[[], float]
-    warm: asyncio.Event  # every backend has been probed once, and the other replicas have been heard
-    ready: asyncio.Event = field(default_factory=asyncio.Event)  # and the tokenizers have had their time to load
-    bodies: Bodies = field(default_factory=Bodies)  # recent long bodies, of which the next turns are extensions
-    # The backends on which recent requests failed or hung, so that a client's retry goes elsewhere.
-    hung: TTLCache[int, tuple[str, ...]] = field(default_factory=lambda: TTLCache(maxsize=4096, ttl=600))
-    pauses: Pauses = field(default_factory=Pauses)
-    reading_back: set[asyncio.Task[None]] = field(default_factory=set)
-    counting: dict[asyncio.Task[None], str] = field(default_factory=dict)  # calls for tokens, with their backends
+    startup: Startup = field(default_factory=Startup)
+    carryover: Carryover = field(default_factory=Carryover)
+
+    @property
+    def warm(self) -> asyncio.Event:
+        """Return the event that is set once requests can be routed."""
+        return self.startup.warm
+
+    @property
+    def pauses(self) -> Pauses:
+        """Return the turns whose next prompt may be prefilled in a user's pause."""
+        return self.carryover.pauses
+
+    @property
+    def counting(self) -> dict[asyncio.Task[None], str]:
+        """Return the calls for a prompt's tokens that are under way, with their backends' names."""
+        return self.carryover.counting

@@ -15,22 +15,30 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MOST_FRAMES = 1024
-BATCH = 4 << 20  # of a decoded body, after each of which the buffer's budget is asked for room
-PIECE = 64 * 1024  # of a compressed body; the end of each frame copies what is left of its piece
+MAX_FRAMES = 1024
+BATCH = 4 << 20  # bytes of a decoded body, after each of which the buffer is asked for room
+PIECE = 64 * 1024  # bytes of a compressed body; a frame's end copies what is left of its piece
+GZIP_WINDOW = zlib.MAX_WBITS | 16  # has zlib expect gzip's header
 
 
 class Decompressor(Protocol):
+    """What zlib's and zstd's decoders of one frame have in common."""
+
     @property
-    def eof(self) -> bool: ...
+    def eof(self) -> bool:
+        """Tell whether the frame has ended."""
+
     @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
+    def unused_data(self) -> bytes:
+        """Return the input that followed the frame's end."""
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes:
+        """Take more input, and return at most `max_length` decoded bytes."""
 
 
 DECOMPRESSORS: Mapping[str, Callable[[], Decompressor]] = {
-    "gzip": lambda: zlib.decompressobj(zlib.MAX_WBITS | 16),
-    "x-gzip": lambda: zlib.decompressobj(zlib.MAX_WBITS | 16),
+    "gzip": lambda: zlib.decompressobj(GZIP_WINDOW),
+    "x-gzip": lambda: zlib.decompressobj(GZIP_WINDOW),
     "deflate": zlib.decompressobj,
     "zstd": zstd.ZstdDecompressor,
 }
@@ -39,11 +47,18 @@ DECOMPRESSORS: Mapping[str, Callable[[], Decompressor]] = {
 async def decompressed(
     body: bytes, encoding: str, limit: int, executor: Executor, hold: Callable[[int], None]
 ) -> bytes:
-    """Decode on a thread, and hold each batch as it comes, so that small uploads cannot swell past the budget."""
+    """Return a body decoded, on a thread.
+
+    `hold` is told the size after each batch, so that small uploads cannot swell past the budget.
+    """
     if encoding not in DECOMPRESSORS:
-        message = f"Content-Encoding {quoted(encoding)} is not supported; use gzip, deflate or zstd."
+        name = quoted(encoding)
+        message = f"Content-Encoding {name} is not supported; use gzip, deflate or zstd."
         raise ProxyError(415, "unsupported_encoding", message)
-    loop, batches, parts, size = asyncio.get_running_loop(), decode(body, encoding, limit), [], 0
+    loop = asyncio.get_running_loop()
+    batches = decode(body, encoding, limit)
+    parts: list[bytes] = []
+    size = 0
     while True:
         batch = await loop.run_in_executor(executor, next, batches)
         parts.append(batch)
@@ -54,35 +69,52 @@ async def decompressed(
 
 
 def decode(body: bytes, encoding: str, limit: int) -> Iterator[bytes]:
-    """Give the decoded body in batches. Only the last is shorter than BATCH."""
+    """Yield the decoded body in batches. Only the last is shorter than BATCH."""
     parts: list[bytes] = []
-    size = given = 0
+    decoded_size = 0
+    yielded_size = 0
     try:
         for part in _decompress(body, DECOMPRESSORS[encoding]):
             parts.append(part)
-            if (size := size + len(part)) > limit:
+            decoded_size += len(part)
+            if decoded_size > limit:
                 raise too_large(limit)
-            if size - given >= BATCH:
+            if decoded_size - yielded_size >= BATCH:
                 yield b"".join(parts)
-                parts, given = [], size
+                parts = []
+                yielded_size = decoded_size
     except (zlib.error, zstd.ZstdError, EOFError) as error:
-        raise ProxyError(400, "invalid_encoding", f"The request body is not valid {encoding}.") from error
+        message = f"The request body is not valid {encoding}."
+        raise ProxyError(400, "invalid_encoding", message) from error
     yield b"".join(parts)
 
 
 def _decompress(body: bytes, start_frame: Callable[[], Decompressor]) -> Iterator[bytes]:
-    """Yield the decoded parts. Raises EOFError if the last frame that is allowed does not end with the body."""
-    at = 0
-    for _ in range(MOST_FRAMES):
+    """Yield the decoded parts of each frame in turn.
+
+    Raises EOFError if a frame is cut short, or the body goes on after `MAX_FRAMES`.
+    """
+    position = 0
+    for _ in range(MAX_FRAMES):
         frame = start_frame()
         while not frame.eof:
-            if not (piece := body[at : at + PIECE]):
+            piece = body[position : position + PIECE]
+            if not piece:
                 raise EOFError
-            at += len(piece)
-            yield (part := frame.decompress(piece, BATCH))
-            while len(part) == BATCH and not frame.eof:  # zstd keeps the rest of its input, and zlib hands it back
-                yield (part := frame.decompress(getattr(frame, "unconsumed_tail", b""), BATCH))
-        at -= len(frame.unused_data)
-        if at == len(body):
+            position += len(piece)
+            yield from _decompress_piece(frame, piece)
+        position -= len(frame.unused_data)
+        if position == len(body):
             return
     raise EOFError
+
+
+def _decompress_piece(frame: Decompressor, piece: bytes) -> Iterator[bytes]:
+    """Yield all that one piece of input decodes to, at most BATCH bytes at a time."""
+    part = frame.decompress(piece, BATCH)
+    yield part
+    while len(part) == BATCH and not frame.eof:
+        # zstd keeps the rest of its input. zlib hands it back, and alone has this attribute.
+        rest = getattr(frame, "unconsumed_tail", b"")
+        part = frame.decompress(rest, BATCH)
+        yield part

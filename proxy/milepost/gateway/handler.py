@@ -11,153 +11,201 @@ from milepost.fleet.pools import Health
 from milepost.gateway import own_routes, reads, streams, suspects
 from milepost.gateway.access import cors_headers
 from milepost.gateway.answering import refuse
-from milepost.gateway.choosing import choose, may_retry, unserved
+from milepost.gateway.choosing import choose
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
 from milepost.gateway.headers import STREAM_HEADER, request_id
-from milepost.gateway.identifying import address
-from milepost.gateway.learning import learn, record
+from milepost.gateway.identifying import find_target
+from milepost.gateway.learning import learn
 from milepost.gateway.naming import ModelPending
 from milepost.gateway.preparing import prepare
 from milepost.gateway.reading import read
 from milepost.gateway.relay import TemplateRefused, relay
+from milepost.gateway.request_log import log_request
+from milepost.gateway.retrying import may_retry, unserved
 from milepost.gateway.routes import READS, Route
 from milepost.gateway.sockets import relay_socket
 from milepost.gateway.waiting import is_changing, wait_to_retry
 from milepost.metrics import log_fault
 
-MOST_LOADS = 3  # of a request's model, which something else may keep unloading
-WITHOUT_A_MODEL = {Route.MODELS: own_routes.models, Route.READ: reads.serve, Route.STREAM: streams.serve}
+MAX_LOADS = 3  # of a request's model, which something else may keep unloading
+WITHOUT_A_MODEL = {
+    Route.MODELS: own_routes.models,
+    Route.READ: reads.serve,
+    Route.STREAM: streams.serve,
+}
 
 
 async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
-    """Take a request through the phases. This is the one forwarding path, and goes round until it has been served."""
+    """Take a request through the phases, on one backend after another until it has been served.
+
+    This is the one forwarding path.
+    """
     route = await read(context, exchange)
     if route in WITHOUT_A_MODEL:
         return await WITHOUT_A_MODEL[route](context, exchange)
-    exchange.digest = hash((exchange.tenant_name, exchange.path, xxh3_64_intdigest(exchange.body)))
+    body_hash = xxh3_64_intdigest(exchange.body)
+    exchange.digest = hash((exchange.caller.tenant_name, exchange.path, body_hash))
+    attempts = exchange.attempts
     try:
         while True:
             attempt = await _next_attempt(context, exchange)
             try:
-                if (response := await _try_backend(context, exchange, attempt)) is not None:
+                response = await _try_backend(context, exchange, attempt)
+                if response is not None:
                     return response
                 continue
             except NotServed as failure:
-                exchange.failure = failure
-                exchange.early = exchange.response is not None
+                attempts.failure = failure
+                exchange.answer.early = exchange.answer.response is not None
             finally:
                 learn(context, exchange, attempt)
-            if isinstance(exchange.failure, TemplateRefused):
+            if isinstance(attempts.failure, TemplateRefused):
                 continue
-            if not await may_retry(context, exchange, attempt, exchange.failure):
+            if not await may_retry(context, exchange, attempt, attempts.failure):
                 raise unserved(context, exchange)
     finally:
         suspects.leave_line(context, exchange)
 
 
-async def _try_backend(context: Context, exchange: Exchange, attempt: Attempt) -> web.StreamResponse | None:
+async def _try_backend(
+    context: Context, exchange: Exchange, attempt: Attempt
+) -> web.StreamResponse | None:
     """Prepare and relay, until the backend stalls. Return None if the choice must be made again."""
     if exchange.route is Route.SOCKET:
         return await relay_socket(context, exchange, attempt)
     try:
         async with attempt.limit:
-            if not await prepare(context, exchange, attempt):
+            outgoing = await prepare(context, exchange, attempt)
+            if outgoing is None:
                 return None
-            return await relay(context, exchange, attempt)
+            return await relay(context, exchange, attempt, outgoing)
     except TimeoutError:
         if attempt.stall is None:
             raise
-    attempt.broken = True
-    message = f"Backend {attempt.backend.name} is stuck: {attempt.stall.reason}. Send the request again."
+
+    # The backend has stalled, and `Attempt.escape` has brought the limit forward.
+    attempt.received.broken = True
+    name = attempt.backend.name
+    message = f"Backend {name} is stuck: {attempt.stall.reason}. Send the request again."
     error = ProxyError(504, "backend_stalled", message)
-    if exchange.is_untouched:
+    if exchange.answer.is_untouched:
         raise NotServed("stalled", lost=True, answer=error)
     raise error
 
 
 async def _next_attempt(context: Context, exchange: Exchange) -> Attempt:
-    """Return the next attempt. With no backend left, wait for one and start afresh, since its model may differ."""
+    """Return a request's next attempt.
+
+    With no backend left, wait for one and start afresh, since its model may differ.
+    """
+    fleet = context.fleet
     while True:
         suspects.refuse_culprit(context, exchange)
-        exchange.revision = context.fleet.revision
         try:
             if attempt := await _identify_and_choose(context, exchange):
                 return attempt
         except ModelPending as pending:
-            if context.fleet.is_drained(None):
+            if fleet.is_drained(None):
                 raise unserved(context, exchange) from None
             if not await wait_to_retry(context, exchange, pending.backends):
                 raise
             continue
-        if exchange.revision == context.fleet.revision:
-            members = context.fleet.members(exchange.pool, exchange.owner, ())
-            if context.fleet.is_drained(exchange.pool) and not is_changing(context.fleet):
-                raise unserved(context, exchange)
-            if not await wait_to_retry(context, exchange, members):
-                raise unserved(context, exchange)
+        if exchange.target.revision != fleet.revision:
+            continue  # the fleet has changed, so the request's pool must be found again
+        if fleet.is_drained(exchange.pool) and not is_changing(fleet):
+            raise unserved(context, exchange)
+        members = fleet.members(exchange.pool, exchange.target.owner, ())
+        if not await wait_to_retry(context, exchange, members):
+            raise unserved(context, exchange)
 
 
 async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt | None:
-    """Give a request its next attempt. On a router, its model is loaded first, since both phases need that."""
-    await address(context, exchange)
-    if exchange.pool is None or not any(each.swappable for each in exchange.pool.backends):
+    """Identify a request and choose its backend, or return None if none can take it now.
+
+    On a router the request's model is loaded first, since both phases need that.
+    """
+    await find_target(context, exchange)
+    pool = exchange.pool
+    if pool is None or not any(backend.swappable for backend in pool.backends):
         await suspects.identify_safely(context, exchange)
         return await choose(context, exchange)
-    backends = context.fleet.members(exchange.pool, exchange.owner, exchange.tried)
+
+    backends = context.fleet.members(pool, exchange.target.owner, exchange.attempts.tried)
     with context.swaps.wanting(backends):
-        for _ in range(MOST_LOADS):
+        for _ in range(MAX_LOADS):
             await context.swaps.load(backends, exchange.http.query.get("autoload"))
-            exchange.revision = context.fleet.revision
-            await address(context, exchange)  # a model's pool is made anew once its template is known
+            await find_target(context, exchange)  # a pool is made anew once its template is known
             await suspects.identify_safely(context, exchange)
-            attempt = await choose(context, exchange)
-            if attempt or not any(each.health is Health.UNLOADED for each in backends):
+            if attempt := await choose(context, exchange):
                 return attempt
+            if not any(backend.health is Health.UNLOADED for backend in backends):
+                return None
     return None
 
 
 class Handler:
-    """The front door. `admin` takes the requests under /admin."""
+    """The handler of every request that reaches the port. `admin` takes those under /admin."""
 
-    def __init__(self, context: Context, admin: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        admin: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+    ) -> None:
         self._context = context
         self._admin = admin
 
     def __call__(self, http: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        """Return the work that answers a request."""
         path = http.path
         if path == "/admin" or path.startswith("/admin/"):
             return self._admin(http)
         if path in own_routes.UNLOGGED and http.method in READS:
             return own_routes.UNLOGGED[path](self._context, http)
         exchange = Exchange(http, request_id(http.headers), self._context.clock())
-        return self._resumable(exchange) if STREAM_HEADER in http.headers else self._handle(exchange)
+        if STREAM_HEADER in http.headers:
+            return self._handle_resumable(exchange)
+        return self._handle(exchange)
 
-    async def _resumable(self, exchange: Exchange) -> web.StreamResponse:
-        """Go on when the client leaves, if the engine does. The slot must stay leased until the request ends."""
+    async def _handle_resumable(self, exchange: Exchange) -> web.StreamResponse:
+        """Serve a resumable stream, and go on when its client leaves if the engine does.
+
+        The slot must stay leased until the request ends.
+        """
         task = asyncio.create_task(self._handle(exchange))
         try:
             return await asyncio.shield(task)
         finally:
-            if not (exchange.attempt and exchange.attempt.outlives_client):
+            if not exchange.outlives_client:
                 task.cancel()
 
     async def _handle(self, exchange: Exchange) -> web.StreamResponse:
-        """Serve a request within the limits on traffic, turn whatever goes wrong into an answer, and log it."""
+        """Serve a request within the limits on traffic, answer whatever goes wrong, and log it."""
         context = self._context
+        answer = exchange.answer
         try:
             with context.traffic.carrying(exchange):
                 response = await serve(context, exchange)
-            exchange.status = response.status
+            answer.status = response.status
         except ConnectionError:
-            return web.Response(status=CLIENT_LEFT) if exchange.response is None else exchange.response
+            if answer.response is None:
+                return web.Response(status=CLIENT_LEFT)
+            return answer.response
         except Exception as error:
-            response = await refuse(exchange, error if isinstance(error, ProxyError) else log_fault("request", error))
-            if not response.prepared:  # without these, a page would see a network error and not the cause
+            response = await refuse(exchange, _for_client(error))
+            if not response.prepared:
+                # Without these, a page would see a network error and not the cause.
                 response.headers.update(cors_headers(exchange.http.headers, context.settings))
         finally:
             with context.metrics.survive("record"):
-                record(context, exchange)
+                log_request(context, exchange)
         if not response.prepared:
             response.headers["x-request-id"] = exchange.id
         return response
+
+
+def _for_client(error: Exception) -> ProxyError:
+    """Return the error that a client is shown. A fault of Milepost's own is logged, and hidden."""
+    if isinstance(error, ProxyError):
+        return error
+    return log_fault("request", error)

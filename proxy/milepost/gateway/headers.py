@@ -8,13 +8,24 @@ from multidict import CIMultiDict, MultiMapping
 
 from milepost.gateway.access import is_same_origin
 
-HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}) | {
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-}
-REMADE = HOP_BY_HOP | frozenset({"host", "content-length", "content-encoding", "expect"})
-REMADE_OR_OWN = REMADE | {"authorization", "x-api-key"}
+# These describe one connection, and never cross a proxy.
+HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+# A request to a backend has its own of these, or needs none.
+REMADE = HOP_BY_HOP | {"host", "content-length", "content-encoding", "expect"}
+REMADE_AND_KEYS = REMADE | {"authorization", "x-api-key"}
+
 STREAM_HEADER = "X-Conversation-Id"  # names a resumable stream
 REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
@@ -24,7 +35,10 @@ AGENT_ID = "x-claude-code-agent-id"
 SIDE_CLASSES = ("auxiliary", "compaction")
 
 
-def end_to_end(headers: MultiMapping[str], dropped: frozenset[str] = HOP_BY_HOP) -> CIMultiDict[str]:
+def end_to_end(
+    headers: MultiMapping[str], dropped: frozenset[str] = HOP_BY_HOP
+) -> CIMultiDict[str]:
+    """Return a copy of headers, without the `dropped` ones and those that `Connection` names."""
     kept = CIMultiDict(headers)
     for value in headers.getall("Connection", ()):
         for name in value.split(","):
@@ -36,13 +50,25 @@ def end_to_end(headers: MultiMapping[str], dropped: frozenset[str] = HOP_BY_HOP)
 
 
 def upstream_headers(
-    headers: MultiMapping[str], request_id: str, credentials: Mapping[str, str], *, own_key: bool, watched: bool
+    headers: MultiMapping[str],
+    request_id: str,
+    credentials: Mapping[str, str],
+    *,
+    own_key: bool,
+    watched: bool,
 ) -> CIMultiDict[str]:
-    """Give the headers for a backend. A key that was meant for Milepost never reaches one."""
-    forwarded = end_to_end(headers, REMADE_OR_OWN if own_key or credentials else REMADE)
+    """Return the headers for a backend, from a client's and the backend's `credentials`.
+
+    `own_key` says that the client's key was meant for Milepost, so it never reaches a backend.
+    `watched` says that Milepost reads the answer, which must then come uncompressed.
+    """
+    dropped = REMADE
+    if own_key or credentials:
+        dropped = REMADE_AND_KEYS
+    forwarded = end_to_end(headers, dropped)
     forwarded.update(credentials)
-    if "Origin" in headers and is_same_origin(headers):  # beside its own Host, the backend would take it for foreign
-        forwarded.popall("Origin", None)
+    if "Origin" in headers and is_same_origin(headers):
+        forwarded.popall("Origin", None)  # beside its own Host, the backend would find it foreign
     forwarded["x-request-id"] = request_id
     if watched:
         forwarded["Accept-Encoding"] = "identity"
@@ -50,15 +76,20 @@ def upstream_headers(
 
 
 def request_id(headers: Mapping[str, str]) -> str:
+    """Return the client's id for its request if that is safe to log, or else a random one."""
     given = headers.get("x-request-id", "")
-    return given if REQUEST_ID.fullmatch(given) else f"{random.getrandbits(96):024x}"
+    if REQUEST_ID.fullmatch(given):
+        return given
+    return f"{random.getrandbits(96):024x}"
 
 
 def is_official_sdk(headers: Mapping[str, str]) -> bool:
+    """Tell whether a request comes from one of OpenAI's or Anthropic's own SDKs."""
     return "x-stainless-lang" in headers
 
 
 def session_id(headers: Mapping[str, str]) -> str | None:
+    """Return the client's id for its conversation and sub-agent, or None if it gives none."""
     for name in SESSION_IDS:
         if headers.get(name):
             return f"{headers[name]}/{headers.get(AGENT_ID, '')}"
@@ -66,4 +97,7 @@ def session_id(headers: Mapping[str, str]) -> str | None:
 
 
 def is_side_request(headers: Mapping[str, str]) -> bool:
-    return headers.get("x-claude-code-request-class") in SIDE_CLASSES or headers.get("x-openai-subagent") == "compact"
+    """Tell whether a client marks a request as a title, a summary or the like, and not a turn."""
+    if headers.get("x-claude-code-request-class") in SIDE_CLASSES:
+        return True
+    return headers.get("x-openai-subagent") == "compact"

@@ -1,6 +1,7 @@
 """The identify phase: find which backends may serve a request, and reduce its prompt to keys."""
 
 from array import array
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,125 +12,193 @@ from milepost.core.errors import ProxyError
 from milepost.core.prompt import Prompt
 from milepost.core.request import RoutingRequest
 from milepost.dialects import Dialect, Uninterpretable
-from milepost.fleet.pools import Pool
+from milepost.fleet.pools import Backend, Pool
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Exchange
+from milepost.gateway.exchange import Exchange, Identified
 from milepost.gateway.folding import fold
 from milepost.gateway.headers import is_side_request, session_id
 from milepost.gateway.naming import ModelPending, find_pool
 from milepost.gateway.routes import STORED_RESPONSE, Route, is_passed, not_allowed
 
-BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4  # for the length of a prompt that cannot be read
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-PRIMER_SLACK = 256  # tokens of a primer that the request itself may lack
+MAX_OUTPUT_LIMIT = 2**31 - 1  # any larger one counts as none
+MAX_PRIMER_EXCESS = 256  # tokens of a primer that the request itself may lack
 
 
-async def address(context: Context, exchange: Exchange) -> None:
-    """Find which backends may serve a request."""
-    await _find_target(context, exchange)
+async def find_target(context: Context, exchange: Exchange) -> None:
+    """Find the pool that may serve a request, and any stored response that ties it to one backend.
+
+    Raises ModelPending if there is no pool yet, and another ProxyError if there will be none.
+    """
+    target = exchange.target
+    target.revision = context.fleet.revision
+    if exchange.route is Route.RESPONSE:
+        target.response_id = _named_response(exchange)
+    elif exchange.route is not Route.STABLE:
+        whole_pool = await find_pool(context, exchange)
+        exchange.pool = _narrow_to_able(context, exchange, whole_pool)
+        previous = exchange.fields.get("previous_response_id")
+        if isinstance(previous, str) and "responses" in exchange.path:
+            target.response_id = previous
+
     if context.settings.tenants:
         await context.tenancy.check_owner(exchange)
     if exchange.pool and context.tenancy.applies(exchange.pool):
-        if (own := await context.tenancy.pool_for(exchange, exchange.pool)) is None:
+        tenants_pool = await context.tenancy.pool_for(exchange, exchange.pool)
+        if tenants_pool is None:
             raise ModelPending(exchange.pool.model, exchange.pool.backends)
-        exchange.pool = own
-    if exchange.response_id:
-        if exchange.response_id not in context.state.ledger.responses:
-            await context.state.sync()
-        stored = context.state.ledger.responses.get(exchange.response_id)
-        exchange.owner = context.fleet.backends.get(stored.backend) if stored else None
+        exchange.pool = tenants_pool
+    if target.response_id:
+        target.owner = await _find_owner(context, target.response_id)
 
 
-async def identify(context: Context, exchange: Exchange) -> None:
-    """Reduce a request's prompt to keys, as it will be sent."""
-    if exchange.fold or (exchange.pool and exchange.pool.folds):
+def _named_response(exchange: Exchange) -> str:
+    """Return the id of the response or completion that a request names in its path or its body."""
+    if in_path := STORED_RESPONSE.fullmatch(exchange.path):
+        return in_path["id"]
+    name = exchange.fields.get("id")
+    if not name or not isinstance(name, str):
+        raise ProxyError(400, "missing_id", "Name the completion in the field `id`.")
+    return name
+
+
+def _narrow_to_able(context: Context, exchange: Exchange, pool: Pool) -> Pool:
+    """Narrow a pool to the backends that have a request's route, and to any that it names."""
+    path = exchange.path
+    able = [backend for backend in pool.backends if path in backend.engine.routes.posts]
+    some_lack_route = len(able) < len(pool.backends) and exchange.route is not Route.SOCKET
+    if some_lack_route and not is_passed(path, context.settings.passes):
+        if not able:
+            raise not_allowed("POST", path)
+        pool = replace(pool, backends=able)
+
+    headers = exchange.http.headers
+    fields = exchange.fields
+    named = [backend for backend in pool.backends if backend.engine.is_named(headers, fields)]
+    if named:
+        return replace(pool, backends=named)
+    return pool
+
+
+async def _find_owner(context: Context, response_id: str) -> Backend | None:
+    """Return the backend that stores a response, if this replica or another knows of one."""
+    if response_id not in context.state.ledger.responses:
+        await context.state.sync()
+    stored = context.state.ledger.responses.get(response_id)
+    if not stored:
+        return None
+    return context.fleet.backends.get(stored.backend)
+
+
+async def identify(context: Context, exchange: Exchange, *, is_opaque: bool) -> None:
+    """Reduce a request's prompt to keys, as it will be sent, and set `exchange.identified`.
+
+    With `is_opaque` the prompt is not looked into, since that may be what kills the engine.
+    """
+    pool = exchange.pool
+    model_needs_folds = pool is not None and bool(pool.folds)
+    if exchange.folding.trial or model_needs_folds:
         with context.metrics.survive("identify"):
             await fold(context, exchange)
-    if exchange.dialect and exchange.pool:
-        exchange.identity = exchange.request = None
-        if not exchange.response_id and not exchange.is_opaque:  # with an id, most of the prompt is on the backend
-            with context.metrics.survive("identify"), suppress(Uninterpretable):
-                await identify_prompt(context, exchange, exchange.dialect, exchange.pool)
-        if exchange.request is None:  # it still takes a slot and overwrites it, but matches only itself
-            ends = array("I", [len(exchange.body) // BYTES_PER_TOKEN + 1])
-            exchange.request = RoutingRequest(
-                Prompt(xxh32_digest(exchange.body, seed=2), ends),
-                exact=False,
-                arrived=exchange.arrived,
-                isolated=context.tenancy.isolates(exchange.pool),
-                tenant=exchange.tenant_name,
-            )
+    if exchange.dialect is None or pool is None:
+        return
+
+    exchange.identified = None
+    is_mostly_on_backend = bool(exchange.target.response_id)
+    if not is_mostly_on_backend and not is_opaque:
+        with context.metrics.survive("identify"), suppress(Uninterpretable):
+            await identify_prompt(context, exchange, exchange.dialect, pool)
+    if exchange.identified is None:
+        exchange.identified = Identified(_unread_request(context, exchange, pool), identity=None)
 
 
-async def _find_target(context: Context, exchange: Exchange) -> None:
-    """Find the request's pool, or the stored response that ties it to one backend."""
-    path, fields = exchange.path, exchange.fields
-    if exchange.route is Route.RESPONSE:
-        stored = STORED_RESPONSE.fullmatch(path)
-        name = stored["id"] if stored else fields.get("id")
-        if not name or not isinstance(name, str):
-            raise ProxyError(400, "missing_id", "Name the completion in the field `id`.")
-        exchange.response_id = name
-    elif exchange.route is not Route.STABLE:
-        pool = await find_pool(context, exchange)
-        able = [backend for backend in pool.backends if path in backend.engine.routes.posts]
-        if (
-            len(able) < len(pool.backends)
-            and exchange.route is not Route.SOCKET
-            and not is_passed(path, context.settings.passes)
-        ):
-            if not able:
-                raise not_allowed("POST", path)
-            pool = replace(pool, backends=able)
-        if named := [each for each in pool.backends if each.engine.is_named(exchange.http.headers, fields)]:
-            pool = replace(pool, backends=named)
-        exchange.pool = pool
-        if "responses" in path and isinstance(previous := fields.get("previous_response_id"), str):
-            exchange.response_id = previous
+def _unread_request(context: Context, exchange: Exchange, pool: Pool) -> RoutingRequest:
+    """Return a stand-in for a prompt that was not read.
+
+    The request still takes a slot and overwrites it, but matches only itself.
+    """
+    key = xxh32_digest(exchange.body, seed=2)
+    tokens = len(exchange.body) // BYTES_PER_TOKEN + 1
+    return RoutingRequest(
+        Prompt(key, array("I", [tokens])),
+        exact=False,
+        arrived=exchange.arrived,
+        isolated=context.tenancy.isolates(pool),
+        tenant=exchange.caller.tenant_name,
+    )
 
 
-async def identify_prompt(context: Context, exchange: Exchange, dialect: Dialect, pool: Pool) -> RoutingRequest:
-    """Fill in the exchange's `identity` and `request`. Raises Uninterpretable."""
-    fields, headers = exchange.fields, exchange.http.headers
-    identity = await pool.identifier.identify(dialect, fields, exchange.tenant_name)
-    prompt, steer = identity.prompt, context.settings.steer
-    isolated, salt_key = context.tenancy.isolates(pool), context.tenancy.salt_key(exchange)
+async def identify_prompt(
+    context: Context, exchange: Exchange, dialect: Dialect, pool: Pool
+) -> RoutingRequest:
+    """Return a request as the scheduler sees it, and set `exchange.identified`.
 
-    engine_part: dict[str, Any] = {}
-    primer = 0
-    for engine in {type(backend.engine): backend.engine for backend in pool.backends}.values():
-        as_sent = {**fields, **engine.salt_fields(fields, salt_key)} if salt_key else fields
-        engine_part |= engine.read_fields(as_sent, dialect.name, prompt)
-        first_turn = prompt.first_turn_end >= prompt.last_message_end
-        if steer == "store" and first_turn and not isolated and (cut := engine.primer(fields, dialect.name)):
-            start = (await pool.identifier.identify(dialect, cut, exchange.tenant_name)).prompt
-            if start.tokens - start.common(prompt) <= PRIMER_SLACK:  # or the template writes the tools further on
-                primer = start.tokens
+    Raises Uninterpretable.
+    """
+    fields = exchange.fields
+    tenant = exchange.caller.tenant_name
+    identity = await pool.identifier.identify(dialect, fields, tenant)
+    prompt = identity.prompt
+    steer = context.settings.steer
+    isolated = context.tenancy.isolates(pool)
+    salt_key = context.tenancy.salt_key(exchange.caller)
 
-    label = None
-    if session := session_id(headers):
-        label = xxh3_64_intdigest(session.encode(errors="surrogatepass") + prompt.cut(prompt.system_end).keys)
-    limits = [limit for limit in map(fields.get, OUTPUT_LIMITS) if type(limit) is int and 0 < limit < 2**31]
-    exchange.identity = identity
-    exchange.request = RoutingRequest(
+    is_first_turn = prompt.first_turn_end >= prompt.last_message_end
+    may_prime = steer == "store" and is_first_turn and not isolated
+    engine_fields: dict[str, Any] = {}
+    primer_tokens = 0
+    engines_by_kind = {type(backend.engine): backend.engine for backend in pool.backends}
+    for engine in engines_by_kind.values():
+        as_sent = fields
+        if salt_key:
+            as_sent = {**fields, **engine.salt_fields(fields, salt_key)}
+        engine_fields |= engine.read_fields(as_sent, dialect.name, prompt)
+        if not may_prime:
+            continue
+        if primer_fields := engine.primer(fields, dialect.name):
+            primer = (await pool.identifier.identify(dialect, primer_fields, tenant)).prompt
+            # The excess is large if the template writes the tools further on.
+            excess = primer.tokens - primer.common(prompt)
+            if excess <= MAX_PRIMER_EXCESS:
+                primer_tokens = primer.tokens
+
+    request = RoutingRequest(
         prompt,
         identity.message_hashes,
         exact=identity.exact,
         steer=steer != "off",
-        engine=engine_part,
+        engine=engine_fields,
         dialect=dialect.name,
         model=pool.model,
         media=identity.media,
         user_starts=identity.user_starts,
-        side=is_side_request(headers),
-        session_label=label,
-        max_output=max(limits, default=None),
+        side=is_side_request(exchange.http.headers),
+        session_label=_session_label(exchange.http.headers, prompt),
+        max_output=_max_output(fields),
         arrived=exchange.arrived,
-        primer=primer,
+        primer=primer_tokens,
         isolated=isolated,
         id=exchange.id,
-        tenant=exchange.tenant_name,
+        tenant=tenant,
         traits=identity.traits,
         token_ids=identity.token_ids if identity.pieces else None,
     )
-    return exchange.request
+    exchange.identified = Identified(request, identity)
+    return request
+
+
+def _session_label(headers: Mapping[str, str], prompt: Prompt) -> int | None:
+    """Return a hash of the client's id for its session and of the system prompt, or None."""
+    session = session_id(headers)
+    if not session:
+        return None
+    system_keys = prompt.cut(prompt.system_end).keys
+    return xxh3_64_intdigest(session.encode(errors="surrogatepass") + system_keys)
+
+
+def _max_output(fields: Mapping[str, Any]) -> int | None:
+    """Return the largest limit that a request sets on its output, or None if it sets none."""
+    given = map(fields.get, OUTPUT_LIMITS)
+    limits = [limit for limit in given if type(limit) is int and 0 < limit <= MAX_OUTPUT_LIMIT]
+    return max(limits, default=None)

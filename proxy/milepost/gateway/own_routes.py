@@ -1,4 +1,4 @@
-"""The routes that Milepost answers from what it already knows."""
+"""The routes that Milepost answers from what it already knows: models, health and metrics."""
 
 import asyncio
 from collections import Counter
@@ -23,71 +23,105 @@ START_POLL_SECONDS = 0.02
 
 
 async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
-    fleet, cors = context.fleet, cors_headers(exchange.http.headers, context.settings)
+    """Answer with the whole fleet's models, or with the one that the path names."""
+    fleet = context.fleet
+    cors = cors_headers(exchange.http.headers, context.settings)
     if is_listing(exchange.path):
         return _json(fleet.listing(exchange.path), headers=cors)
-    cards, wanted = fleet.cards(), exchange.path.partition("/models/")[2]
+    cards = fleet.cards()
+    _, _, wanted = exchange.path.partition("/models/")
     if not wanted:
         return _json({"object": "list", "data": cards}, headers=cors)
+    model = fleet.resolve(wanted, context.settings.aliases)
     for card in cards:
-        if card["id"] == fleet.resolve(wanted, context.settings.aliases):
+        if card["id"] == model:
             return _json(card, headers=cors)
     raise fleet.unknown(wanted)
 
 
 async def liveness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    """Answer that Milepost is running, whatever its backends' health."""
     return _json({"status": "ok"}, headers=ANY_ORIGIN)
 
 
 async def readiness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
-    while _has_just_started(context) and not _can_serve(context):  # noqa: ASYNC110 - the probes are polls too
+    """Answer 200 if a request could be served now, and 503 if not."""
+    # This polls, as the probes that it waits for do.
+    while _has_just_started(context) and not _can_serve(context):  # noqa: ASYNC110
         await asyncio.sleep(START_POLL_SECONDS)
-    status = "ok" if _can_serve(context) else "unavailable"
     if context.traffic.draining:
         status = "draining"
-    code, headers, settings = 200 if status == "ok" else 503, http.headers, context.settings
-    # Backends are named after their addresses, which a web page must not learn. A balancer needs only the status.
-    if "Origin" in headers or not (is_own_host(headers, settings) or has_any_key(headers, settings)):
+    elif _can_serve(context):
+        status = "ok"
+    else:
+        status = "unavailable"
+    code = 200 if status == "ok" else 503
+    if not _may_see_backends(context, http.headers):
         return _json({"status": status}, code, ANY_ORIGIN)
     health = {name: str(backend.health) for name, backend in context.fleet.backends.items()}
     return _json({"status": status, "state": context.state.status, "backends": health}, code)
 
 
 def _can_serve(context: Context) -> bool:
-    return context.ready.is_set() and bool(context.fleet.serving(None))
+    return context.startup.ready.is_set() and bool(context.fleet.serving(None))
 
 
 def _has_just_started(context: Context) -> bool:
-    """Tell whether `milepost run` is so new that the engine alone might have been ready, while Milepost is not yet.
+    """Tell whether `milepost run` is so new that the engine alone might be ready before Milepost.
 
     A caller that is told 503 may not ask again for seconds.
     """
     return any(backend.link and backend.link.is_new for backend in context.settings.backends)
 
 
+def _may_see_backends(context: Context, headers: Mapping[str, str]) -> bool:
+    """Tell whether a caller may be told the backends' names.
+
+    They are named after their addresses, which a web page must not learn. A balancer needs only
+    the status.
+    """
+    if "Origin" in headers:
+        return False
+    return is_own_host(headers, context.settings) or has_any_key(headers, context.settings)
+
+
 async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
-    metrics, ledger = context.metrics, context.state.ledger
-    if not has_any_key(http.headers, context.settings):  # the labels name the backends
+    """Answer with the metrics. A foreign page is refused, since the labels name the backends."""
+    if not has_any_key(http.headers, context.settings):
         try:
             check_host(http.headers, context.settings)
             check_origin(http.headers, context.settings)
         except ProxyError as error:
             return error_response(error, http.path)
+    _update_gauges(context)
+    return web.Response(body=context.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+
+
+def _update_gauges(context: Context) -> None:
+    """Set the gauges, which are worked out only when they are asked for."""
+    metrics = context.metrics
+    ledger = context.state.ledger
     metrics.up.clear()
     metrics.in_flight.clear()
     for name, backend in context.fleet.backends.items():
         metrics.up.labels(name).set(backend.usable or backend.health is Health.UNLOADED)
-        metrics.in_flight.labels(name).set(len(ledger.backends[name].running) if name in ledger.backends else 0)
+        in_flight = 0
+        if name in ledger.backends:
+            in_flight = len(ledger.backends[name].running)
+        metrics.in_flight.labels(name).set(in_flight)
+
     metrics.waiting.set(len(context.queue))
-    reasons = Counter(each.reason for each in context.queue.waiting())
+    reasons = Counter(waiting.reason for waiting in context.queue.waiting())
     for reason in get_args(WaitReason):
         metrics.waiting_by_reason.labels(reason).set(reasons[reason])
     metrics.shared.set(context.state.status == "shared")
-    metrics.store_bytes.set(ledger.store.catalogue.size if ledger.store else 0)
-    return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+    store_bytes = 0
+    if ledger.store:
+        store_bytes = ledger.store.catalogue.size
+    metrics.store_bytes.set(store_bytes)
 
 
-# These need no key.
+# These need no key, and leave no line in the log.
 UNLOGGED = {
     "/healthz": liveness,
     "/readyz": readiness,
@@ -98,6 +132,5 @@ UNLOGGED = {
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    return web.Response(
-        status=status, body=msgspec.json.encode(value), content_type="application/json", headers=headers
-    )
+    body = msgspec.json.encode(value)
+    return web.Response(status=status, body=body, content_type="application/json", headers=headers)

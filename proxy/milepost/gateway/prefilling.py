@@ -1,8 +1,11 @@
-"""Prefill a conversation's next prompt while its user reads the reply. `scheduler.next_turn` says when that helps.
+"""Prefill a conversation's next prompt while its user reads the reply.
 
-llama.cpp notices a cancel up to a second late, and then finishes its batch. So the prompt is not sent whole and
-cancelled. It is sent as token ids, in short steps that each extend the slot, and no step begins once anything else
-wants the engine. Each has a lease, so the mirror, the pool's accounting and the store follow it as they do a request.
+`scheduler.next_turn` says when that helps.
+
+llama.cpp notices a cancel up to a second late, and then finishes its batch. So the prompt is not
+sent whole and cancelled. It is sent as token ids, in short steps that each extend the slot, and no
+step begins once anything else wants the engine. Each step has a lease, so the mirror, the pool's
+accounting and the store follow it as they do a request.
 """
 
 import asyncio
@@ -21,39 +24,53 @@ from milepost.gateway.pauses import Turn
 from milepost.gateway.reading import parse_json
 from milepost.scheduler.next_turn import MAX_STEP_SECONDS, Guess, Step, guess_for, next_step
 
-MIN_PAUSE = 0.5  # seconds; an agent's next request comes sooner, and the store's save in a pause later
+MIN_PAUSE = 0.5  # seconds; an agent's next request comes sooner, and the store's idle save later
 POLL_SECONDS = 0.1
 STEP_NAME = "prefill"
 
 
 def wants_response(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
-    """Tell whether to keep a response, since it may end a tool loop."""
-    request, dialect = attempt.lease.request, exchange.dialect
-    if request is None or dialect is None or not (request.traits and request.traits.tools):
+    """Tell whether to keep a copy of a response, since it may end a tool loop."""
+    request = attempt.lease.request
+    dialect = exchange.dialect
+    if request is None or dialect is None:
         return False
-    is_possible = attempt.backend.engine.prefills_tokens and request.steer and request.exact
+    if not request.traits or not request.traits.tools:
+        return False
+    can_prefill = attempt.backend.engine.prefills_tokens and request.steer and request.exact
     has_user = dialect.read_said is not None and not request.side
-    return is_possible and has_user and not context.pauses.guesses.was_wrong(request)
+    return can_prefill and has_user and not context.pauses.guesses.was_wrong(request)
 
 
 def note_turn(context: Context, exchange: Exchange, attempt: Attempt, usage: Usage) -> None:
-    """Keep a turn whose response was wanted, for the next pause. Nothing in it is read until then."""
-    request, backend, pauses = attempt.lease.request, attempt.backend, context.pauses
-    if request and usage.cached is not None and usage.cached + request.tolerance < attempt.lease.candidate.reuse:
+    """Keep a turn whose response was copied, for the next pause. It is not read until then."""
+    request = attempt.lease.request
+    if request is None:
+        return
+    pauses = context.pauses
+    min_expected_reuse = attempt.lease.candidate.reuse - request.tolerance
+    if usage.cached is not None and usage.cached < min_expected_reuse:
         pauses.guesses.note_miss(request)
-        if not usage.cached:  # the engine may have been told to reuse nothing
+        if usage.cached == 0:  # the engine may have been told to reuse nothing
             return
-    if not (request and exchange.dialect and exchange.pool and attempt.response and usage.finished):
+
+    response = attempt.received.copy
+    if not response or not usage.finished:
+        return
+    if exchange.dialect is None or exchange.pool is None:
         return
     was_cut_short = request.max_output is not None and usage.output >= request.max_output
-    if was_cut_short or usage.counted != request.prompt.tokens:  # or its token ids are not the engine's
+    has_engines_ids = usage.counted == request.prompt.tokens
+    if was_cut_short or not has_engines_ids:
         return
+
+    backend = attempt.backend
     turn = Turn(
         request=request,
         dialect=exchange.dialect,
         body=exchange.body,
-        response=bytes(attempt.response),
-        streamed=attempt.streamed,
+        response=bytes(response),
+        streamed=attempt.received.streamed,
         output_tokens=usage.output,
         pool=exchange.pool,
         backend=backend,
@@ -88,37 +105,49 @@ async def _prefill(context: Context, turn: Turn) -> bool:
     reply = await asyncio.to_thread(final_text, turn.dialect, turn.response, streamed=turn.streamed)
     if not reply or not await _is_ready(context, turn):
         return False
-    if (expected := await _expect(turn, reply)) is None:
+    guessed = await _guess_next_prompt(turn, reply)
+    if guessed is None:
         return False
-    guess, ids = expected
+    guess, ids = guessed
     while not _must_give_way(context, turn):
         step = next_step(context.state.ledger.backends[turn.backend.name], turn.request, guess)
         if step is None:
             return False
-        turn.is_begun = turn.is_begun or context.pauses.guesses.note(turn.request, guess)
         if not turn.is_begun:
-            return False
-        task = context.pauses.steps[turn.chain] = asyncio.create_task(_take_step(context, turn, step, ids))
-        if not await asyncio.shield(task):
+            is_worth_prefilling = context.pauses.guesses.note(turn.request, guess)
+            if not is_worth_prefilling:
+                return False
+            turn.is_begun = True
+        task = asyncio.create_task(_take_step(context, turn, step, ids))
+        context.pauses.steps[turn.chain] = task
+        may_go_on = await asyncio.shield(task)
+        if not may_go_on:
             return False
     return True
 
 
 async def _is_ready(context: Context, turn: Turn) -> bool:
-    """Tell whether the engine is awake, by a probe that does not wake it, and has no adapters.
+    """Tell whether a turn's engine is awake and has no adapters, by a probe that does not wake it.
 
-    Their scales can change at any time, and token ids do not say which of them a request would get.
+    Adapters' scales can change at any time, and token ids do not say which a request would get.
     """
     await context.monitor.check(turn.backend)
     engine = turn.backend.engine
-    if engine.info.asleep or _is_void(context, turn) or (driver := engine.driver()) is None:
+    if engine.info.asleep or _is_void(context, turn):
+        return False
+    driver = engine.driver()
+    if driver is None:
         return False
     return not await driver.adapters()
 
 
-async def _expect(turn: Turn, reply: str) -> "tuple[Guess, array[int]] | None":
-    """Render the next prompt, and return the guess with its token ids. None if that prompt loses nothing."""
-    fields = next_request(turn.dialect, await asyncio.to_thread(parse_json, turn.body), reply)
+async def _guess_next_prompt(turn: Turn, reply: str) -> "tuple[Guess, array[int]] | None":
+    """Render the prompt that will follow a reply, and return the guess with its token ids.
+
+    Return None if that prompt cannot be known, or loses nothing of what the slot holds.
+    """
+    previous_fields = await asyncio.to_thread(parse_json, turn.body)
+    fields = next_request(turn.dialect, previous_fields, reply)
     if fields is None:
         return None
     identity = await turn.pool.identifier.identify(turn.dialect, fields, turn.request.tenant)
@@ -129,23 +158,26 @@ async def _expect(turn: Turn, reply: str) -> "tuple[Guess, array[int]] | None":
 
 
 async def _take_step(context: Context, turn: Turn, step: Step, ids: "array[int]") -> bool:
-    """Take one step under a lease, and tell whether the next may follow."""
-    lease, usage = None, Usage()
+    """Prefill one step under a lease, and tell whether the next may follow."""
+    backend = turn.backend
+    lease: Lease | None = None
+    usage = Usage()
     try:
         with context.metrics.survive("pause"), suppress(StepFailed):
             if _must_give_way(context, turn):
                 return True
             lease = await context.state.acquire(step.request, step.candidate)
-            if lease is None or not await context.tenancy.may_extend(turn.pool, turn.backend, lease):
+            if lease is None or not await context.tenancy.may_extend(turn.pool, backend, lease):
                 return False
-            usage = Usage(reached=max(step.candidate.reuse, 1))  # all that is known, unless it is answered
+            usage = Usage(reached=max(step.candidate.reuse, 1))  # all that is known, until answered
             prefilled = await _send(context, turn, lease, ids[: step.request.prompt.tokens])
             if prefilled is None:
                 return False
             usage = _usage_of(context, step, prefilled)
-            context.metrics.lost_tokens.labels(turn.backend.name).inc(usage.prefilled)
-            context.metrics.step_seconds.labels(turn.backend.name, STEP_NAME).inc(prefilled.seconds)
-            return not step.extends or prefilled.cached + step.request.tolerance >= step.candidate.reuse
+            context.metrics.lost_tokens.labels(backend.name).inc(usage.prefilled)
+            context.metrics.step_seconds.labels(backend.name, STEP_NAME).inc(prefilled.seconds)
+            reused_as_predicted = prefilled.cached + step.request.tolerance >= step.candidate.reuse
+            return reused_as_predicted or not step.extends
         return False
     finally:
         del context.pauses.steps[turn.chain]
@@ -154,7 +186,11 @@ async def _take_step(context: Context, turn: Turn, step: Step, ids: "array[int]"
 
 
 async def _send(context: Context, turn: Turn, lease: Lease, ids: "array[int]") -> Prefilled | None:
-    """Send a step. One that takes far too long, as when the slot held less than was thought, is cancelled if wanted."""
+    """Send a step's token ids, and return what the engine did, or None if the step was cancelled.
+
+    A step is cancelled only if the engine is wanted and it has taken far too long, as when the slot
+    held less than was thought.
+    """
     assert lease.candidate.hint is not None
     context.metrics.steps.labels(turn.backend.name, STEP_NAME).inc()
     call = asyncio.create_task(turn.backend.engine.prefill_tokens(lease.candidate.hint, ids))
@@ -187,32 +223,48 @@ def _usage_of(context: Context, step: Step, prefilled: Prefilled) -> Usage:
 
 
 def _is_void(context: Context, turn: Turn) -> bool:
-    """Tell whether a turn can no longer be prefilled. Other replicas' requests could not be seen waiting."""
+    """Tell whether a turn can no longer be prefilled.
+
+    None can among several replicas, since the others' requests could not be seen waiting.
+    """
     backend = turn.backend
-    is_gone = context.fleet.backends.get(backend.name) is not backend or backend.process is not turn.process
-    is_leaving = context.traffic.draining or backend.draining or not backend.usable
-    is_alone = context.state.replicas == 1 and context.state.status != "offline"
-    return is_gone or is_leaving or not is_alone
+    was_removed = context.fleet.backends.get(backend.name) is not backend
+    has_restarted = backend.process is not turn.process
+    if was_removed or has_restarted:
+        return True
+    if context.traffic.draining or backend.draining or not backend.usable:
+        return True
+    return context.state.replicas != 1 or context.state.status == "offline"
 
 
 def _is_idle(context: Context, backend: Backend) -> bool:
+    """Tell whether a backend has had nothing to do for `MIN_PAUSE`, and nothing waits for it."""
     pause = context.state.ledger.backends[backend.name].pause(context.clock())
     return pause >= MIN_PAUSE and not _is_wanted(context, backend)
 
 
 def _must_give_way(context: Context, turn: Turn, own: Lease | None = None) -> bool:
-    return not context.pauses.holds(turn) or _is_void(context, turn) or _is_wanted(context, turn.backend, own)
+    """Tell whether the work on a turn must stop now. `own` is the lease of its running step."""
+    if not context.pauses.holds(turn) or _is_void(context, turn):
+        return True
+    return _is_wanted(context, turn.backend, own)
 
 
 def _is_wanted(context: Context, backend: Backend, own: Lease | None = None) -> bool:
-    """Tell whether anything else runs on a backend's server or waits for it. A router's models share one device."""
+    """Tell whether anything but the `own` lease runs on a backend's server, or waits for it.
+
+    A router's models share one device, so all of them count.
+    """
     names = {backend.name}
     if server := backend.server:
         if server.swapping.locked():
             return True
-        names |= {other.name for other in context.fleet.backends.values() if server in (other, other.server)}
+        others = context.fleet.backends.values()
+        names |= {other.name for other in others if server in (other, other.server)}
     states = context.state.ledger.backends
     running = {ticket for name in names & states.keys() for ticket in states[name].running}
     if own:
         running.discard(own.ticket)
-    return bool(running) or any(waiting.backend in names for waiting in context.queue.waiting())
+    if running:
+        return True
+    return any(waiting.backend in names for waiting in context.queue.waiting())

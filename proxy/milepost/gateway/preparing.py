@@ -3,91 +3,147 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
+from milepost.core.plan import Plan, Progress
 from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
 from milepost.engines.base import Fields
 from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.exchange import Attempt, Attempts, Content, Exchange, Outgoing, Unprime
 from milepost.gateway.naming import with_real_name
 from milepost.store.upkeep.probe import mounted_folder
 
 INSPECT_TIMEOUT = 0.5  # seconds; an older llama.cpp answers only between batches
 
 
-async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> bool:
-    """Get the backend ready. False if the choice must be made again, as when it has lost its slots or a file fails."""
-    lease, backend, was_usable = attempt.lease, attempt.backend, attempt.backend.usable
-    plan, engine = lease.candidate.plan, backend.engine
-    dialect = exchange.dialect.name if exchange.dialect else ""
-    if hold := context.state.ledger.leases.get(lease.ticket, lease).hold:
-        await asyncio.sleep(hold)
+async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Outgoing | None:
+    """Get a backend ready for a request, and return what is to be sent to it.
+
+    Return None if the choice must be made again, as when the backend has lost its slots or a saved
+    file has failed.
+    """
+    lease = attempt.lease
+    backend = attempt.backend
+    engine = backend.engine
+    plan = lease.candidate.plan
+    was_usable = backend.usable
+    if hold_seconds := context.state.ledger.leases.get(lease.ticket, lease).hold:
+        await asyncio.sleep(hold_seconds)  # so that it overtakes no earlier request
     await context.tenancy.wait_for_slot(attempt)
+
+    unprime: Unprime | None = None
     if plan:
+        dialect = exchange.dialect.name if exchange.dialect else ""
         folder = mounted_folder(context.settings, backend, context.executor)
-        progress = await context.steering.run(lease, engine.driver(exchange.fields, dialect), folder)
-        if plan.restore and progress.restored is False and plan.restore.file.name not in exchange.spoilt:
-            exchange.spoilt += (plan.restore.file.name,)  # it has left the catalogue, and another file may serve
-            return False
-        if progress.emptied:
-            return False
-        if plan.primes and progress.complete:  # outside the plan, so that other requests need not wait for it
+        driver = engine.driver(exchange.fields, dialect)
+        progress = await context.steering.run(lease, driver, folder)
+        if _note_failed_restore(exchange.attempts, plan, progress) or progress.emptied:
+            return None
+        # These two are outside the plan's steps, so that other requests need not wait for them.
+        if plan.primes and progress.complete:
             context.metrics.steps.labels(backend.name, "prime").inc()
             with context.metrics.survive("prepare"):
-                attempt.unprime = await engine.prime(exchange.fields, lease.candidate.hint)
+                unprime = await engine.prime(exchange.fields, lease.candidate.hint)
         if plan.cuts and progress.complete:
-            await _prefill_cuts(context, exchange, attempt, plan.cuts)
+            unprime = await _prefill_cuts(context, exchange, attempt, plan.cuts, unprime)
     if was_usable and not backend.usable:
-        return False
+        return None
 
-    if exchange.path in engine.routes.unloads:
+    if exchange.path in engine.routes.unloads:  # save the slots that this request would wipe
         with context.metrics.survive("prepare"):
             await context.pauses.wait_for_steps()
             await context.swaps.save_beside(backend)
 
-    if (separating := await context.tenancy.fields(exchange, attempt)) is None:
+    tenancy_fields = await context.tenancy.fields(exchange, attempt)
+    if tenancy_fields is None:
         await context.monitor.check(backend)
-        return False
+        return None
     await _drop_hint_if_busy(context, attempt)
-    added = {**_hints(context, exchange, attempt), **separating}
-    attempt.body = add_fields(with_real_name(exchange, backend), added)
-    if exchange.as_written and exchange.fold is None:  # the template has not refused this very request yet
-        body, fields = exchange.as_written
-        attempt.folded_body = attempt.body
-        attempt.body = add_fields(with_real_name(replace(exchange, body=body, fields=fields), backend), added)
+    added = {**_hint_fields(context, exchange, attempt), **tenancy_fields}
+    return _outgoing(exchange, backend, added, unprime)
+
+
+def _note_failed_restore(attempts: Attempts, plan: Plan, progress: Progress) -> bool:
+    """Note a file that could not be restored, and tell whether that is its first failure here.
+
+    The file has then left the catalogue, and another may serve the request.
+    """
+    if not plan.restore or progress.restored is not False:
+        return False
+    name = plan.restore.file.name
+    if name in attempts.failed_files:
+        return False
+    attempts.failed_files += (name,)
     return True
 
 
-async def _prefill_cuts(context: Context, exchange: Exchange, attempt: Attempt, lengths: Sequence[int]) -> None:
-    """Prefill the prompt's starts in the chosen slot, and name that slot, so that the request goes on from them."""
-    candidate, backend = attempt.lease.candidate, attempt.backend
+def _outgoing(
+    exchange: Exchange, backend: Backend, added: Fields, unprime: Unprime | None
+) -> Outgoing:
+    """Return the request for a backend, with the `added` fields.
+
+    It goes as its client wrote it, unless the template has refused this very request.
+    """
+    current = Content(exchange.body, exchange.fields)
+    body = add_fields(with_real_name(exchange, current, backend), added)
+    folding = exchange.folding
+    if folding.as_written is None or folding.trial is not None:
+        return Outgoing(body, None, unprime)
+    unfolded_body = add_fields(with_real_name(exchange, folding.as_written, backend), added)
+    return Outgoing(unfolded_body, folded_body=body, unprime=unprime)
+
+
+async def _prefill_cuts(
+    context: Context,
+    exchange: Exchange,
+    attempt: Attempt,
+    lengths: Sequence[int],
+    unprime: Unprime | None,
+) -> Unprime | None:
+    """Prefill the prompt's starts in the chosen slot, and name that slot for the request.
+
+    Return what hides this work from the answer's usage, or the given `unprime` if none was done.
+    """
+    candidate = attempt.lease.candidate
+    backend = attempt.backend
     candidate.hint = candidate.slot
     await _drop_hint_if_busy(context, attempt)
-    if candidate.hint is None or exchange.identity is None:
-        return
+    identity = exchange.identity
+    if candidate.hint is None or identity is None:
+        return unprime
     context.metrics.steps.labels(backend.name, "prime").inc(len(lengths))
     attempt.sent = context.clock()  # if its client leaves, the slot keeps what was prefilled
     with context.metrics.survive("prepare"):
-        attempt.unprime = await backend.engine.prefill_cuts(candidate.hint, exchange.identity.token_ids(), lengths)
+        return await backend.engine.prefill_cuts(candidate.hint, identity.token_ids(), lengths)
+    return unprime
 
 
 async def _drop_hint_if_busy(context: Context, attempt: Attempt) -> None:
-    """Leave the choice of a slot to the engine unless the chosen one is known to be idle, or the request could wait.
+    """Leave the choice of a slot to the engine, unless the chosen one is known to be idle.
 
-    The engine is asked only while a request runs that named no slot, since that one may be in any.
+    A request that named a busy slot would wait for it. The engine is asked only while a request
+    runs that named no slot, since that one may be in any.
     """
-    candidate, state = attempt.lease.candidate, context.state.ledger.backends.get(attempt.backend.name)
+    candidate = attempt.lease.candidate
+    state = context.state.ledger.backends.get(attempt.backend.name)
     if candidate.hint is None or candidate.slot is None or state is None:
         return
-    others = [lease for lease in state.running.values() if lease.request and lease.ticket != attempt.lease.ticket]
-    named = {lease.candidate.hint for lease in others}
-    if candidate.hint in named or (None in named and not await _is_idle(attempt.backend, candidate.slot)):
-        candidate.hint, candidate.read_back = None, True
+    others_hints = {
+        lease.candidate.hint
+        for lease in state.running.values()
+        if lease.request and lease.ticket != attempt.lease.ticket
+    }
+    may_be_busy = candidate.hint in others_hints
+    if not may_be_busy and None in others_hints:
+        may_be_busy = not await _is_idle(attempt.backend, candidate.slot)
+    if may_be_busy:
+        candidate.hint = None
+        candidate.read_back = True
 
 
 async def _is_idle(backend: Backend, slot: int) -> bool:
+    """Tell whether the engine says, in time, that a slot is idle."""
     with suppress(StepFailed, TimeoutError):
         if driver := backend.engine.driver():
             lengths = await asyncio.wait_for(driver.inspect(), INSPECT_TIMEOUT)
@@ -95,9 +151,11 @@ async def _is_idle(backend: Backend, slot: int) -> bool:
     return False
 
 
-def _hints(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:
+def _hint_fields(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:
+    """Return the fields that steer the engine, such as the slot to use."""
     lease = attempt.lease
+    engine = attempt.backend.engine
     if lease.request and lease.request.steer:
         with context.metrics.survive("prepare"):
-            return attempt.backend.engine.hint_fields(lease.request, lease.candidate, exchange.fields)
+            return engine.hint_fields(lease.request, lease.candidate, exchange.fields)
     return {}

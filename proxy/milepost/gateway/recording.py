@@ -9,17 +9,21 @@ from milepost.gateway.exchange import Exchange
 from milepost.insight.recorded import VERSION, Recorded, packed
 from milepost.private_files import Write, append_private
 
-MOST_PENDING = 4096  # a stalled disk loses the oldest
+MAX_PENDING = 4096  # lines; a stalled disk loses the oldest
 
 
 class Recorder:
+    """The lines of the trace that have yet to be written."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._pending: deque[Recorded] = deque(maxlen=MOST_PENDING)
+        self._pending: deque[Recorded] = deque(maxlen=MAX_PENDING)
 
     def note(self, exchange: Exchange, now: float) -> None:
-        attempt, request = exchange.attempt, exchange.request
-        if request is None or attempt is None or attempt.status != 200:
+        """Add a line for a request that has ended, if it had a prompt and was served."""
+        request = exchange.request
+        attempt = exchange.attempts.latest
+        if request is None or attempt is None or attempt.received.status != 200:
             return
         prompt = request.prompt
         line = Recorded(
@@ -27,7 +31,7 @@ class Recorder:
             t=round(exchange.arrived, 3),
             seconds=round(now - exchange.arrived, 3),
             model=request.model,
-            out=attempt.reply.output_tokens or 0,
+            out=attempt.received.reply.output_tokens or 0,
             keys=prompt.keys,
             ends=packed(prompt.ends),
             root=prompt.system_end,
@@ -41,6 +45,12 @@ class Recorder:
         self._pending.append(line)
 
     def due(self, last: bool) -> Write | None:
-        """Give the write of what has been noted. The file is private, since hashes confirm a guess at a prompt."""
-        lines = [self._pending.popleft() for _ in range(len(self._pending))]
-        return (lambda: append_private(self._path, msgspec.json.Encoder().encode_lines(lines))) if lines else None
+        """Return a function that writes the pending lines, or None if there are none.
+
+        The file is private, since hashes confirm a guess at a prompt.
+        """
+        if not self._pending:
+            return None
+        lines = list(self._pending)
+        self._pending.clear()
+        return lambda: append_private(self._path, msgspec.json.Encoder().encode_lines(lines))

@@ -1,4 +1,9 @@
-"""Listen for clients, and watch their connections between requests: the deadline on headers, and file descriptors."""
+"""Listen for clients, and watch their connections between requests.
+
+A connection is closed if its request's headers are late, or if it is idle while file descriptors
+run short. aiohttp has no public hook for either, so `Connection` reads two private members of its
+`RequestHandler`, and pyproject.toml pins aiohttp's minor version.
+"""
 
 import asyncio
 import resource
@@ -17,22 +22,27 @@ from milepost.engines.client import LONGEST_HEADER
 from milepost.gateway.traffic import Traffic
 
 BACKLOG = 16384  # the kernel may allow fewer
-KEEPALIVE = 3630.0  # above the idle time of any balancer in front
-SHUTDOWN_GRACE = 1.0  # for last writes, after the drain; aiohttp may wait this long twice
-LONGEST_TICK = 0.5
-TICKS_IN_A_LIMIT = 4
-WANTED_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger ones
+KEEPALIVE = 3630.0  # seconds; above the idle time of any balancer in front
+SHUTDOWN_GRACE = 1.0  # seconds for last writes, after the drain; aiohttp may wait this long twice
+MAX_TICK = 0.5  # seconds between sweeps
+TICKS_PER_TIMEOUT = 4
+WANTED_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger
 SPARE_FILES = 64  # for probes, logs, Redis and the store
-SHORTEST_WAIT = 5.0  # seconds that a connection is given for its request, however short of descriptors Milepost is
+MIN_WAIT = 5.0  # seconds that a connection has for its request, however short descriptors are
 
 
 def raise_file_limit() -> int:
-    """Raise the soft limit on open files towards the hard one, and return it. Each request takes two."""
+    """Raise the soft limit on open files towards the hard one, and return it.
+
+    Each request takes two files: its client's socket and its backend's.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return WANTED_FILES[0]
     for wanted in WANTED_FILES:
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        allowed = wanted
+        if hard != resource.RLIM_INFINITY:
+            allowed = min(wanted, hard)
         if allowed > soft:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
@@ -41,33 +51,40 @@ def raise_file_limit() -> int:
 
 
 class Connection(web.RequestHandler):
-    """Notes when a request's headers became due, for which aiohttp has no limit but that on idle connections."""
+    """A client's connection, which notes since when a request's headers have been due.
+
+    Of aiohttp's private members, `_waiter` is set while the connection waits for a request, and
+    `_messages` holds the requests whose headers have been parsed.
+    """
 
     __slots__ = ("due_since", "last_request")
 
     def __init__(self, manager: web.Server, **options: Any) -> None:
         super().__init__(manager, **options)
         self.last_request = monotonic()
+        # Set from the opening, or from a later request's first byte, until its headers end.
         self.due_since: float | None = self.last_request
 
     @property
     def waiting(self) -> bool:
-        """It has no request in progress, and no answer left to send."""
+        """Tell whether the connection has no request in progress, and no answer left to send."""
         if self._waiter is None or self._messages or self.transport is None:
             return False
         return not self.transport.get_write_buffer_size()
 
     def data_received(self, data: bytes) -> None:
+        """Take a client's bytes, and note whether they begin or end a request's headers."""
         between_requests = self._waiter is not None
         super().data_received(data)
         if self._messages:
-            self.due_since, self.last_request = None, monotonic()
+            self.due_since = None
+            self.last_request = monotonic()
         elif data and between_requests and self.due_since is None:
             self.due_since = monotonic()
 
 
 class Server(web.Server):
-    """Closes connections whose headers are late, and those without a request when descriptors run short."""
+    """An HTTP server that closes late connections, and idle ones when descriptors run short."""
 
     def __init__(
         self,
@@ -77,33 +94,51 @@ class Server(web.Server):
         file_limit: int,
         **options: Any,
     ) -> None:
-        super().__init__(handle, handler_cancellation=True)  # a client that leaves takes its upstream request with it
+        # A client that leaves takes its upstream request with it.
+        super().__init__(handle, handler_cancellation=True)
         self._options = options
         self._settings = settings
-        self._most_files = file_limit - SPARE_FILES
+        self._max_files = file_limit - SPARE_FILES
 
     def __call__(self) -> Connection:
+        """Return the protocol for a new connection."""
         return Connection(self, loop=asyncio.get_running_loop(), **self._options)
 
     async def watch(self) -> None:
-        now = monotonic()
+        """Sweep the connections a few times in each --client-timeout, until cancelled."""
+        last_sweep = monotonic()
         while True:
-            await asyncio.sleep(min(LONGEST_TICK, self._settings.client_timeout / TICKS_IN_A_LIMIT))
-            # Judged as of the sweep before, so that what arrived while the loop was behind has been read since.
-            self._sweep(now)
-            now = monotonic()
+            await asyncio.sleep(min(MAX_TICK, self._settings.client_timeout / TICKS_PER_TIMEOUT))
+            # They are judged as of the sweep before, so that what arrived while the loop was behind
+            # has been read since.
+            self._sweep(last_sweep)
+            last_sweep = monotonic()
 
     def _sweep(self, now: float) -> None:
+        """Close the connections whose headers are late, and as many waiting ones as must go."""
         connections = self.connections
-        waiting = [each for each in connections if isinstance(each, Connection) and each.waiting]
-        excess = 2 * len(connections) - len(waiting) - self._most_files  # a request has a backend's socket too
+        waiting = [
+            connection
+            for connection in connections
+            if isinstance(connection, Connection) and connection.waiting
+        ]
+        open_files = 2 * len(connections) - len(waiting)  # a request has a backend's socket too
+        excess = open_files - self._max_files
         if excess > 0:
-            waiting.sort(key=lambda each: (each.due_since is None, each.last_request))
-        for each in waiting:
-            late = each.due_since is not None and now - each.due_since >= self._settings.client_timeout
-            if late or (excess > 0 and now - (each.due_since or each.last_request) >= SHORTEST_WAIT):
-                each.force_close()
+            waiting.sort(key=_closing_order)
+        for connection in waiting:
+            due_since = connection.due_since
+            waited = now - (due_since or connection.last_request)
+            is_late = due_since is not None and waited >= self._settings.client_timeout
+            must_make_room = excess > 0 and waited >= MIN_WAIT
+            if is_late or must_make_room:
+                connection.force_close()
                 excess -= 1
+
+
+def _closing_order(connection: Connection) -> tuple[bool, float]:
+    """Return a key that puts connections that owe headers first, and then the longest unused."""
+    return connection.due_since is None, connection.last_request
 
 
 @asynccontextmanager
@@ -115,7 +150,7 @@ async def listening(
     tls: SSLContext | None = None,
     bound: socket | None = None,
 ) -> AsyncIterator[str]:
-    """Open the port and give its URL, or raise OSError. Leaving drains the requests in progress."""
+    """Open the port and yield its URL, or raise OSError. Leaving drains the requests under way."""
     server = Server(
         handle,
         settings=settings,
@@ -130,11 +165,17 @@ async def listening(
     await runner.setup()
     sweeps = [asyncio.create_task(traffic.watch()), asyncio.create_task(server.watch())]
     try:
+        site: web.BaseSite
         if bound:
-            await web.SockSite(runner, bound, backlog=BACKLOG, ssl_context=tls).start()
+            site = web.SockSite(runner, bound, backlog=BACKLOG, ssl_context=tls)
         else:
-            await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
-        yield str(URL.build(scheme="https" if tls else "http", host=settings.host, port=runner.addresses[0][1]))
+            site = web.TCPSite(
+                runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls
+            )
+        await site.start()
+        scheme = "https" if tls else "http"
+        port = runner.addresses[0][1]
+        yield str(URL.build(scheme=scheme, host=settings.host, port=port))
         await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
     finally:
         for sweep in sweeps:

@@ -7,7 +7,7 @@ from milepost.config.errors import ConfigError
 
 
 def load_certificate(settings: Settings) -> ssl.SSLContext | None:
-    """Read --tls-cert and --tls-key, if they are set. It blocks, and raises ConfigError."""
+    """Read --tls-cert and --tls-key, if they are set. This blocks, and raises ConfigError."""
     if settings.tls_cert is None:
         if settings.tls_key:
             raise ConfigError("--tls-key needs --tls-cert")
@@ -15,20 +15,27 @@ def load_certificate(settings: Settings) -> ssl.SSLContext | None:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
     try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # or OpenSSL asks on the terminal
+        # Without a password, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except ssl.SSLError:
-        raise ConfigError(f"--tls-cert: expected a PEM certificate and its own unencrypted key in {files}") from None
+        message = f"--tls-cert: expected a PEM certificate and its own unencrypted key in {files}"
+        raise ConfigError(message) from None
     except OSError as error:
         raise ConfigError(f"--tls-cert: cannot read {files}: {error.strerror}") from None
     return context
 
 
 class Tls:
-    """The port listens with the first context, which hands each new connection over to `current`."""
+    """The certificate that new connections get.
+
+    The port listens with the first context, which hands each new connection over to `current`.
+    """
 
     def __init__(self, context: ssl.SSLContext) -> None:
         self.current = context
         context.sni_callback = self._hand_over  # it is called for a client that names no server too
 
-    def _hand_over(self, connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _context: object) -> None:
+    def _hand_over(
+        self, connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _context: object
+    ) -> None:
         connection.context = self.current

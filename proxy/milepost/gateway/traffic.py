@@ -1,4 +1,4 @@
-"""The requests in progress: their bodies' total size, their stalls, their heartbeats and their end at shutdown.
+"""Watch the requests in progress: their bodies' total size, stalls, heartbeats and shutdown.
 
 One sweep serves them all, so that a request costs no timer and no task of its own.
 """
@@ -21,59 +21,70 @@ from milepost.metrics import Metrics
 
 log = structlog.get_logger()
 
-LONGEST_TICK = 1.0
-TICKS_IN_A_LIMIT = 4
-SLOWEST_UPLOAD = 8192  # bytes a second; an upload may fall behind this by --client-timeout
-LONGEST_UPLOAD = 10  # times --client-timeout
+MAX_TICK = 1.0  # seconds between sweeps
+TICKS_PER_TIMEOUT = 4
+MIN_UPLOAD_RATE = 8192  # bytes a second; an upload may fall behind this by --client-timeout
+MAX_UPLOAD_TIMEOUTS = 10  # a whole upload may take this many times --client-timeout
 
 # Shares of --max-buffered.
-SMALL_BODY = 1 / 1024
-LARGE_BODIES = 7 / 8
-CLIENTS_LARGE_BODIES = 1 / 2
-CLIENTS_BODIES = 3 / 4
+SMALL_BODY = 1 / 1024  # the most that a body has, and still counts as small
+LARGE_BODIES = 7 / 8  # the most that all bodies may have, for a large one to be taken
+CLIENTS_LARGE_BODIES = 1 / 2  # the most that one client's may have, for a large one to be taken
+CLIENTS_BODIES = 3 / 4  # the same, for a small one
 
 
 @dataclass(slots=True)
 class InFlight:
+    """What the sweep knows of one request."""
+
     task: "asyncio.Task[Any]"
     moved: float  # when the client last made progress, or owed none
-    progress: tuple[int, int] = (0, 0)  # bytes received and sent
-    held: int = 0
+    bytes_received: int = 0  # this and the next are as of the last sweep
+    bytes_sent: int = 0
+    held: int = 0  # bytes of the buffer
     client: Hashable = None  # known once it holds something
     interruption: ProxyError | None = None
 
     def interrupt(self, error: ProxyError) -> None:
+        """End the request with an error, unless it has been interrupted already."""
         if self.interruption is None:
             self.interruption = error
             self.task.cancel()
 
 
 class Traffic:
+    """The requests in progress, and the buffer that their bodies share."""
+
     def __init__(self, settings: Settings, metrics: Metrics, clock: SteadyClock) -> None:
         self._settings = settings
         self._metrics = metrics
         self._clock = clock
         self._requests: dict[Exchange, InFlight] = {}
         self._drained = asyncio.Event()
-        self._held: dict[Hashable, int] = {}  # by client
-        self.buffered = 0
+        self._held: dict[Hashable, int] = {}  # bytes, by client
+        self.buffered = 0  # bytes, of all clients
         self.draining = False
 
     @contextmanager
     def carrying(self, exchange: Exchange) -> Iterator[None]:
-        """Watch a request. An interruption, in whatever phase, leaves this block as a `ProxyError`."""
+        """Watch a request. An interruption, in any phase, leaves this block as a `ProxyError`."""
         if self.draining:
             raise _shutting_down()
         task = asyncio.current_task()
         assert task is not None
-        state = self._requests[exchange] = InFlight(task, exchange.arrived)
+        state = InFlight(task, exchange.arrived)
+        self._requests[exchange] = state
         try:
             yield
         except ProxyError as error:
-            clear_frames(error.__traceback__)  # or they keep its body in memory until the next collection
+            # The frames would keep the request's body in memory until the next collection.
+            clear_frames(error.__traceback__)
             raise
         except asyncio.CancelledError:
-            if state.interruption is None or task.uncancel():
+            if state.interruption is None:
+                raise
+            other_cancellations = task.uncancel()
+            if other_cancellations:
                 raise
             raise state.interruption from None
         finally:
@@ -83,36 +94,48 @@ class Traffic:
                 self._drained.set()
 
     def hold(self, exchange: Exchange, size: int) -> None:
-        """Note that its body has reached `size` bytes. One that is alone is bounded only by --max-body."""
+        """Note that a request's body has reached `size` bytes, or refuse it for want of room.
+
+        A body that is alone in the buffer is bounded only by --max-body.
+        """
         state = self._requests[exchange]
-        state.client = exchange.client
-        others, own = self.buffered - state.held, self._held.get(state.client, 0) - state.held
-        if others and not has_room(size, others=others, own=own, capacity=self._settings.max_buffered):
-            raise unavailable("overloaded", "Too many request bodies are in progress. Raise Milepost's --max-buffered.")
+        state.client = exchange.caller.client
+        others = self.buffered - state.held
+        own = self._held.get(state.client, 0) - state.held
+        capacity = self._settings.max_buffered
+        if others and not has_room(size, others=others, own=own, capacity=capacity):
+            message = "Too many request bodies are in progress. Raise Milepost's --max-buffered."
+            raise unavailable("overloaded", message)
         self._set_held(state, size)
 
     def _set_held(self, state: InFlight, size: int) -> None:
-        growth, state.held = size - state.held, size
+        """Set the bytes that a request holds, and update its client's total and the buffer's."""
+        growth = size - state.held
+        state.held = size
         self.buffered += growth
-        if total := self._held.pop(state.client, 0) + growth:
-            self._held[state.client] = total
+        clients_total = self._held.pop(state.client, 0) + growth
+        if clients_total:
+            self._held[state.client] = clients_total
 
     async def watch(self) -> None:
+        """End the requests whose clients have stalled, and send heartbeats, until cancelled."""
         while True:
-            silence, patience = self._settings.heartbeat, self._settings.client_timeout
-            tick = min(LONGEST_TICK, min(silence or patience, patience) / TICKS_IN_A_LIMIT)
-            await asyncio.sleep(tick)
+            heartbeat = self._settings.heartbeat
+            shortest_limit = self._settings.client_timeout
+            if heartbeat:
+                shortest_limit = min(heartbeat, shortest_limit)
+            await asyncio.sleep(min(MAX_TICK, shortest_limit / TICKS_PER_TIMEOUT))
             if not self._requests:
                 self._clock.catch_up()
             now = self._clock()
             for exchange, state in list(self._requests.items()):
                 with self._metrics.survive("watch"):
                     self._end_if_stalled(exchange, state, now)
-                    if silence:
-                        await beat(exchange, now, silence)
+                    if heartbeat:
+                        await beat(exchange, now, heartbeat)
 
     async def drain(self) -> None:
-        """Refuse new requests, let the others finish, and interrupt those that outlast --drain-timeout."""
+        """Refuse new requests, and interrupt those in progress that outlast --drain-timeout."""
         self.draining = True
         if not self._requests:
             return
@@ -124,36 +147,55 @@ class Traffic:
             state.interrupt(_shutting_down())
 
     def _end_if_stalled(self, exchange: Exchange, state: InFlight, now: float) -> None:
-        request, patience = exchange.http, self._settings.client_timeout
-        if (transport := request.transport) is None:
+        """End a request whose client uploads too slowly, or has stopped reading its answer."""
+        http = exchange.http
+        transport = http.transport
+        if transport is None:
             return
-        uploading, unsent = not request.content.is_eof(), transport.get_write_buffer_size()
-        progress = (request.content.total_bytes, request.writer.output_size - unsent)
-        if uploading:
-            earned = (progress[0] - state.progress[0]) / SLOWEST_UPLOAD
-            state.moved = min(state.moved + earned, now)
-        elif progress != state.progress or not unsent:
+        is_uploading = not http.content.is_eof()
+        unsent = transport.get_write_buffer_size()
+        received = http.content.total_bytes
+        sent = http.writer.output_size - unsent
+        has_progressed = received != state.bytes_received or sent != state.bytes_sent
+        if is_uploading:
+            earned_seconds = (received - state.bytes_received) / MIN_UPLOAD_RATE
+            state.moved = min(state.moved + earned_seconds, now)
+        elif has_progressed or not unsent:
             state.moved = now
-        state.progress = progress
-        if uploading and (now - state.moved >= patience or now - exchange.arrived >= LONGEST_UPLOAD * patience):
-            message = f"The request body came too slowly for Milepost's --client-timeout of {patience:g} s."
+        state.bytes_received = received
+        state.bytes_sent = sent
+
+        timeout = self._settings.client_timeout
+        has_stalled = now - state.moved >= timeout
+        is_overlong = now - exchange.arrived >= MAX_UPLOAD_TIMEOUTS * timeout
+        if is_uploading and (has_stalled or is_overlong):
+            message = (
+                "The request body came too slowly "
+                f"for Milepost's --client-timeout of {timeout:g} s."
+            )
             state.interrupt(ProxyError(408, "upload_timeout", message, close=True))
-        elif now - state.moved >= patience:
-            exchange.error = "client_stalled"
+        elif has_stalled:
+            exchange.answer.error = "client_stalled"
             transport.abort()  # which cancels the handler, and so frees the slot
 
 
 def has_room(size: int, *, others: int, own: int, capacity: int) -> bool:
     """Tell whether a body fits beside the `others`, of which `own` bytes are its own client's.
 
-    No client may fill the buffer. Nor may large bodies, since clients behind one balancer cannot be told apart.
+    No client may fill the buffer. Nor may large bodies, since clients behind one balancer cannot be
+    told apart.
     """
     if size <= capacity * SMALL_BODY:
-        share_of_all, share_of_client = 1.0, CLIENTS_BODIES
+        share_of_all = 1.0
+        share_of_client = CLIENTS_BODIES
     else:
-        share_of_all, share_of_client = LARGE_BODIES, CLIENTS_LARGE_BODIES
-    return others + size <= capacity * share_of_all and (not own or own + size <= capacity * share_of_client)
+        share_of_all = LARGE_BODIES
+        share_of_client = CLIENTS_LARGE_BODIES
+    fits_buffer = others + size <= capacity * share_of_all
+    fits_clients_share = not own or own + size <= capacity * share_of_client
+    return fits_buffer and fits_clients_share
 
 
 def _shutting_down() -> ProxyError:
-    return unavailable("shutting_down", "Milepost is shutting down. Send the request again.", close=True)
+    message = "Milepost is shutting down. Send the request again."
+    return unavailable("shutting_down", message, close=True)

@@ -11,15 +11,18 @@ from milepost.fleet.failures import Failure
 from milepost.fleet.pools import Backend
 from milepost.gateway import suspects
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.exchange import Attempt, Exchange, Received
 
 
 def start_watching(context: Context, exchange: Exchange, lease: Lease, backend: Backend) -> Attempt:
     """Begin an attempt on the backend of a lease."""
-    process, now = backend.process, backend.client.clock.now
+    process = backend.process
+    now = backend.client.clock.now
     process.started += 1
-    attempt = Attempt(lease, backend, exchange, context.fleet, process, asyncio.timeout(None), begun=now)
-    if len(context.state.ledger.backends[backend.name].running) == 1:
+    no_limit = asyncio.timeout(None)
+    attempt = Attempt(lease, backend, exchange, context.fleet, process, no_limit, begun=now)
+    runs_alone = len(context.state.ledger.backends[backend.name].running) == 1
+    if runs_alone:
         attempt.place = process.started
     if exchange.pool:  # other routes say nothing of the engine's progress
         if backend.is_due_for_trial:
@@ -38,73 +41,79 @@ def stop_watching(context: Context, exchange: Exchange, attempt: Attempt) -> Non
         evidence.note_progress(attempt.heard)
     if attempt.sent is None:
         return
-    if attempt.broken:
+
+    received = attempt.received
+    if received.broken:
         suspects.note_loss(context, exchange, attempt)
-    if reason := _failure_of(attempt):
+    if reason := _failure_reason(received):
         _note_failure(context, exchange, attempt, reason)
-    elif attempt.status == HTTPStatus.OK and attempt.heard is not None:
+    elif received.status == HTTPStatus.OK and attempt.heard is not None:
         _note_served(context, exchange, attempt)
-    elif attempt.status is None and _has_hung(attempt):
+    elif received.status is None and _has_hung(attempt):
         _avoid(context, exchange, attempt.backend)
 
 
 def avoided_backends(context: Context, exchange: Exchange) -> tuple[str, ...]:
-    """Name the backends on which this request has lately failed or hung, if it is a client's retry."""
-    if not context.hung:
+    """Name the backends on which a request has lately failed or hung, if it is a client's retry."""
+    avoided = context.carryover.avoided
+    if not avoided:
         return ()
-    return context.hung.get(_retry_key(exchange), ())
+    return avoided.get(_retry_key(exchange), ())
 
 
-def _failure_of(attempt: Attempt) -> str | None:
-    if attempt.broken:
+def _failure_reason(received: Received) -> str | None:
+    """Return how a backend has failed a request, in words, or None if it has not."""
+    if received.broken:
         return "no whole answer"
-    if attempt.reply.failed:
+    if received.reply.failed:
         return "an error in the answer"
-    return attempt.failure
+    return received.failure
 
 
 def _has_hung(attempt: Attempt) -> bool:
-    """Tell whether a request got nothing for far longer than it should need, from an engine that showed no work."""
-    backend = attempt.backend
-    silence = backend.client.clock.now - attempt.begun
-    expected = stalls.SLOWDOWN * attempt.lease.candidate.cost.prefill
-    return silence >= stalls.STALL_SECONDS + expected and not backend.evidence.activity.working
+    """Tell whether a request got nothing for far too long, from an engine that showed no work."""
+    is_overdue = attempt.elapsed >= stalls.STALL_SECONDS + attempt.max_prefill_seconds
+    return is_overdue and not attempt.backend.evidence.activity.working
 
 
 def _note_failure(context: Context, exchange: Exchange, attempt: Attempt, reason: str) -> None:
     """Remember a failure until it is known whether another backend serves the request."""
-    backend, failures = attempt.backend, context.fleet.failures
-    if attempt.status != HTTPStatus.SERVICE_UNAVAILABLE:  # it was only busy, and still has the conversation
+    backend = attempt.backend
+    status = attempt.received.status
+    was_only_busy = status == HTTPStatus.SERVICE_UNAVAILABLE  # and still has the conversation
+    if not was_only_busy:
         _avoid(context, exchange, backend)
     # A sound backend may have been started without a route, or without a projector.
-    lacks_ability = attempt.status == HTTPStatus.NOT_IMPLEMENTED or bool(exchange.request and exchange.request.media)
-    if lacks_ability:
+    request = exchange.request
+    has_media = request is not None and request.media
+    if status == HTTPStatus.NOT_IMPLEMENTED or has_media:
         return
+
     failure = Failure(backend.client.clock.now, reason, exchange.path)
     backend.standing.failed_at = failure.when
-    failures[exchange.digest] = failures.get(exchange.digest, {}) | {backend.name: failure}
-    if not exchange.is_untouched:
+    earlier = context.fleet.failures.get(exchange.digest, {})
+    context.fleet.failures[exchange.digest] = earlier | {backend.name: failure}
+    if not exchange.answer.is_untouched:
+        # The request cannot move, so the other backends are judged by their own recent requests.
         backend.standing.broke_at = failure.when
         others = context.fleet.serving(exchange.pool, tried=[backend.name])
         if any(other.standing.does_better_than(backend.standing) for other in others):
             _strike(context, exchange, backend, failure)
 
 
-def _strike(context: Context, exchange: Exchange, backend: Backend, failure: Failure) -> None:
-    backend.standing.note_strike(exchange.digest, failure, backend.client.clock.now)
-    if backend.standing.reason:
-        context.monitor.standing_changed(backend)
-
-
 def _note_served(context: Context, exchange: Exchange, attempt: Attempt) -> None:
-    """Clear the backend and the request, and hold the request's earlier failures against the other backends."""
-    fleet, backend, now = context.fleet, attempt.backend, attempt.backend.client.clock.now
-    if attempt.reply.finished or not attempt.streamed:
+    """Clear a backend and a request, and hold the request's earlier failures against the others."""
+    fleet = context.fleet
+    backend = attempt.backend
+    now = backend.client.clock.now
+    if attempt.received.reply.finished or not attempt.received.streamed:
         fleet.crashes.note_served(exchange.digest)
-    if context.hung:
-        context.hung.pop(_retry_key(exchange), None)
+    if avoided := context.carryover.avoided:
+        avoided.pop(_retry_key(exchange), None)
+
     was_left_out = backend.standing.reason is not None
-    backend.standing.note_served(exchange.path, exchange.dialect is not None, now)
+    has_generated = exchange.dialect is not None
+    backend.standing.note_served(exchange.path, has_generated, now)
     if was_left_out:
         context.monitor.standing_changed(backend)
     for name, failure in fleet.failures.pop(exchange.digest, {}).items():
@@ -113,15 +122,25 @@ def _note_served(context: Context, exchange: Exchange, attempt: Attempt) -> None
             _strike(context, exchange, other, failure)
 
 
+def _strike(context: Context, exchange: Exchange, backend: Backend, failure: Failure) -> None:
+    """Hold a failure against a backend, which may have it left out."""
+    backend.standing.note_strike(exchange.digest, failure, backend.client.clock.now)
+    if backend.standing.reason:
+        context.monitor.standing_changed(backend)
+
+
 def _avoid(context: Context, exchange: Exchange, backend: Backend) -> None:
     """Have the client's own retry go elsewhere. This bears on that request alone."""
+    avoided = context.carryover.avoided
     key = _retry_key(exchange)
-    earlier = [name for name in context.hung.get(key, ()) if name != backend.name]
-    context.hung[key] = (*earlier, backend.name)
+    earlier = [name for name in avoided.get(key, ()) if name != backend.name]
+    avoided[key] = (*earlier, backend.name)
 
 
 def _retry_key(exchange: Exchange) -> int:
-    """Name a request by its prompt where that is known, since a retry may carry a new id or seed."""
-    if exchange.identity is None:
+    """Return a hash of a request's prompt if that is known, since a retry may have a new seed."""
+    identity = exchange.identity
+    if identity is None:
         return exchange.digest
-    return hash((exchange.tenant_name, exchange.path, xxh3_64_intdigest(exchange.identity.prompt.keys)))
+    prompt_hash = xxh3_64_intdigest(identity.prompt.keys)
+    return hash((exchange.caller.tenant_name, exchange.path, prompt_hash))
