@@ -1,4 +1,7 @@
-"""Prometheus metrics, and the count of faults that requests survive. Every label has a bounded set of values."""
+"""The Prometheus metrics, and the count of Milepost's own faults that requests survive.
+
+Every label has a bounded set of values.
+"""
 
 import traceback
 from functools import lru_cache
@@ -10,79 +13,119 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from milepost.core.errors import ProxyError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-SERIES = 16_384
+BUCKET_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+MAX_CACHED_SERIES = 16_384
 
 
 class _Counter(Counter):
-    """Remembers its series, since finding one by its labels costs more than counting."""
+    """A counter that caches its series, since finding one by its labels costs more than a count."""
 
-    labels = lru_cache(SERIES)(Counter.labels)
+    labels = lru_cache(MAX_CACHED_SERIES)(Counter.labels)
 
 
 class _Histogram(Histogram):
-    labels = lru_cache(SERIES)(Histogram.labels)
+    """A histogram that caches its series, as `_Counter` does."""
+
+    labels = lru_cache(MAX_CACHED_SERIES)(Histogram.labels)
 
 
 class Metrics:
+    """Every metric of one proxy. Each is declared with its name, its help text and its labels."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        Info("milepost_build", "The release", registry=self._registry).info({"version": version("milepost")})
-        self.requests = self._counter("requests", "Requests that ended", "backend", "route", "status")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens that backends reported", "backend")
-        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that backends did not read", "backend")
-        self.predicted_tokens = self._counter("predicted_tokens", "Reuse that Milepost predicted", "backend")
-        self.gained_tokens = self._counter("gained_tokens", "Prefill spared, against a direct connection", "backend")
-        self.lost_tokens = self._counter("lost_tokens", "Prefill added, against a direct connection", "backend")
-        self.lookups = self._counter("cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result")
-        self.misses = self._counter("cache_misses", "Served prompts that missed, by cause", "backend", "cause")
+        build = Info("milepost_build", "The release", registry=self._registry)
+        build.info({"version": version("milepost")})
+
+        self.requests = self._counter(
+            "requests", "Requests that ended", "backend", "route", "status"
+        )
+        self.prompt_tokens = self._counter(
+            "prompt_tokens", "Prompt tokens that backends reported", "backend"
+        )
+        self.cached_tokens = self._counter(
+            "cached_tokens", "Prompt tokens that backends did not read", "backend"
+        )
+        self.predicted_tokens = self._counter(
+            "predicted_tokens", "Reuse that Milepost predicted", "backend"
+        )
+        self.gained_tokens = self._counter(
+            "gained_tokens", "Prefill spared, against a direct connection", "backend"
+        )
+        self.lost_tokens = self._counter(
+            "lost_tokens", "Prefill added, against a direct connection", "backend"
+        )
+        self.lookups = self._counter(
+            "cache_lookups", "Served prompts: hit, miss or unknown", "backend", "result"
+        )
+        self.misses = self._counter(
+            "cache_misses", "Served prompts that missed, by cause", "backend", "cause"
+        )
         self.retries = self._counter("retries", "Requests that a backend failed to take", "backend")
-        self.failures = self._counter("failures", "Faults in Milepost that a request survived", "phase")
+        self.failures = self._counter(
+            "failures", "Faults in Milepost that a request survived", "phase"
+        )
+
         self.steps = self._counter("steps", "Steering steps that were begun", "backend", "step")
-        self.saved_bytes = self._counter("saved_bytes", "Bytes of checkpoints that were written", "backend")
-        self.thinned_bytes = self._counter("thinned_bytes", "Bytes that thinning wrote again", "backend")
-        self.step_seconds = self._counter("step_seconds", "Time in saves, thinning and restores", "backend", "step")
-        self.up = Gauge("milepost_backend_up", "1 if the backend is usable", ["backend"], registry=self._registry)
-        self.in_flight = Gauge("milepost_in_flight", "Requests at a backend", ["backend"], registry=self._registry)
-        self.waiting = Gauge("milepost_waiting", "Requests that wait in Milepost", registry=self._registry)
-        self.waiting_by_reason = Gauge(
-            "milepost_waiting_by_reason", "The same, by what they wait for", ["reason"], registry=self._registry
+        self.saved_bytes = self._counter(
+            "saved_bytes", "Bytes of checkpoints that were written", "backend"
         )
-        self.wait_seconds = _Histogram(
-            "milepost_wait_seconds",
-            "Waits that ended, by their last reason",
-            ["reason"],
-            buckets=SECONDS,
-            registry=self._registry,
+        self.thinned_bytes = self._counter(
+            "thinned_bytes", "Bytes that thinning wrote again", "backend"
         )
-        self.shared = Gauge("milepost_state_shared", "1 while state is shared through Redis", registry=self._registry)
-        self.store_bytes = Gauge("milepost_store_bytes", "What saved checkpoints take up", registry=self._registry)
-        self.first_byte = _Histogram(
-            "milepost_first_byte_seconds",
+        self.step_seconds = self._counter(
+            "step_seconds", "Time in saves, thinning and restores", "backend", "step"
+        )
+
+        self.up = self._gauge("backend_up", "1 if the backend is usable", "backend")
+        self.in_flight = self._gauge("in_flight", "Requests at a backend", "backend")
+        self.waiting = self._gauge("waiting", "Requests that wait in Milepost")
+        self.waiting_by_reason = self._gauge(
+            "waiting_by_reason", "The same, by what they wait for", "reason"
+        )
+        self.wait_seconds = self._histogram(
+            "wait_seconds", "Waits that ended, by their last reason", "reason"
+        )
+        self.shared = self._gauge("state_shared", "1 while state is shared through Redis")
+        self.store_bytes = self._gauge("store_bytes", "What saved checkpoints take up")
+        self.first_byte = self._histogram(
+            "first_byte_seconds",
             "From a routed request's arrival to the first byte of its answer",
-            ["backend"],
-            buckets=SECONDS,
-            registry=self._registry,
+            "backend",
         )
 
     def survive(self, phase: str) -> "Survive":
-        """Give a block in which a fault of Milepost's own is counted and logged, and fails no request."""
+        """Return a `with` block in which a fault of Milepost's own fails no request."""
         return Survive(phase, self.failures)
+
+    def render(self) -> bytes:
+        """Return every metric in Prometheus's text format."""
+        return generate_latest(self._registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return _Counter(f"milepost_{name}", meaning, labels, registry=self._registry)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"milepost_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> _Histogram:
+        return _Histogram(
+            f"milepost_{name}", meaning, labels, buckets=BUCKET_SECONDS, registry=self._registry
+        )
 
 
 class Survive:
-    """A context manager. It is a class because a generator would cost several times as much."""
+    """A context manager that counts, logs and swallows a fault of Milepost's own.
+
+    A `ProxyError` is meant for the client, so it passes, and so does a cancellation. This is a
+    class because a generator would cost several times as much.
+    """
 
     __slots__ = ("_failures", "_phase")
 
     def __init__(self, phase: str, failures: Counter) -> None:
-        self._phase, self._failures = phase, failures
+        self._phase = phase
+        self._failures = failures
 
     def __enter__(self) -> None:
         pass
@@ -96,7 +139,10 @@ class Survive:
 
 
 def log_fault(phase: str, error: Exception) -> ProxyError:
-    """Log a fault's type and place, since its message may quote the prompt. Give the error for a client."""
+    """Log a fault of Milepost's own, and return the error to show a client.
+
+    Only its type and place are logged, since its message may quote the prompt.
+    """
     frame = traceback.extract_tb(error.__traceback__)[-1]
     at = f"{frame.filename}:{frame.lineno}"
     structlog.get_logger().error("phase failed", phase=phase, error=type(error).__name__, at=at)

@@ -1,4 +1,7 @@
-"""A plan, and what came of it. Each step's `name` is what logs, metrics and the admin API call it."""
+"""A plan of steps on an engine's slots, and what came of it.
+
+Each step's `name` is what logs, metrics and the admin API call it.
+"""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -16,7 +19,7 @@ class Inspect:
 
 @dataclass(frozen=True, slots=True)
 class Scrub:
-    """Run a task of one token in a slot."""
+    """Run a task of one token in a slot, which overwrites what the slot holds."""
 
     name: ClassVar[str] = "scrub"
     slot: int
@@ -32,7 +35,10 @@ class Erase:
 
 @dataclass(frozen=True, slots=True)
 class Discard:
-    """Unlink a file. Given a slot, erase that and save it over the file instead, which blanks the file."""
+    """Unlink a dropped file.
+
+    Given a slot, erase that slot and save it over the file instead, which blanks the file.
+    """
 
     name: ClassVar[str] = "discard"
     tombstone: Tombstone
@@ -56,7 +62,7 @@ class Save:
     name: ClassVar[str] = "save"
     slot: int
     file: SlotFile
-    over: Tombstone | None = None  # what the name held before
+    over: Tombstone | None = None  # the dropped file whose name it takes
     replaces: tuple[str, ...] = ()  # files that are unlinked or dropped once this one is ready
     inherits: tuple[str, ...] = ()  # files whose checkpoints it may take over
 
@@ -79,25 +85,36 @@ class Plan:
     steps: tuple[Step, ...] = ()
     drops: tuple[str, ...] = ()  # files that leave the catalogue at once
     reserved: int = 0  # the most bytes by which the folder grows on the way
-    group: str | None = None
-    primes: bool = False  # after the steps, the request is first sent cut after its tools
-    cuts: tuple[int, ...] = ()  # the lengths of the prompt's starts that are prefilled first; never stored
+    group: str | None = None  # the compat group whose files it uses
+    # After the steps, starts of the prompt may be prefilled, so that the engine takes checkpoints.
+    primes: bool = False  # the request is first sent cut after its tools
+    cuts: tuple[int, ...] = ()  # the lengths of other starts to prefill first; never stored
 
     @property
     def restore(self) -> Restore | None:
+        """Return the step that restores a file, if there is one."""
         return next((step for step in self.steps if isinstance(step, Restore)), None)
 
     @property
     def saves(self) -> list[Save]:
+        """List the steps that save a slot."""
         return [step for step in self.steps if isinstance(step, Save)]
 
     @property
     def step_names(self) -> tuple[str, ...]:
-        return (*(step.name for step in self.steps), *["prime"] * (self.primes + len(self.cuts)))
+        """Return the steps' names, and a "prime" for each start that is prefilled first."""
+        names = [step.name for step in self.steps]
+        if self.primes:
+            names.append("prime")
+        names += ["prime"] * len(self.cuts)
+        return tuple(names)
 
     @property
     def touches_files(self) -> bool:
-        return bool(self.drops) or any(isinstance(step, Discard | Restore | Save) for step in self.steps)
+        """Tell whether the plan reads, writes or drops any file."""
+        if self.drops:
+            return True
+        return any(isinstance(step, Discard | Restore | Save) for step in self.steps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,37 +122,43 @@ class Transfer:
     """A save or a restore, as the engine reported it."""
 
     tokens: int
-    size: int
+    size: int  # bytes
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class Thinned:
-    """A file's checkpoints before and after thinning."""
+    """What thinning did to a file."""
 
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-    size: int  # of the file that is left
+    before: tuple[int, ...]  # the positions of its checkpoints
+    after: tuple[int, ...]  # of those that stayed
+    size: int  # bytes of the file that is left
     written: int  # bytes that were moved
     seconds: float
 
 
 @dataclass(slots=True)
 class Progress:
-    """What a plan has done. It is filled in step by step, so that it is right whenever the plan is cut short."""
+    """What a plan has done, with files under their names.
+
+    It is filled in step by step, so that it is right whenever the plan is cut short.
+    """
 
     begun: list[str] = field(default_factory=list)  # files that an engine was asked to write
     written: dict[str, Transfer] = field(default_factory=dict)
     discarded: list[str] = field(default_factory=list)
     thinned: dict[str, Thinned] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
-    restored: bool | None = None  # None if it was not tried
+    restored: bool | None = None  # whether its restore worked; None if none was tried
     restore_seconds: float = 0.0
-    emptied: bool = False  # the engine has restarted or slept, so the plan was made for slots that are gone
-    intruded: bool = False  # someone else used a slot
-    complete: bool = False
+    emptied: bool = False  # the engine has restarted or slept, so the plan's slots are gone
+    intruded: bool = False  # a client other than Milepost used a slot
+    complete: bool = False  # the plan ran to its end, on the slots that it was made for
 
     @classmethod
     def unknown(cls, plan: Plan) -> "Progress":
-        """Stand in for a plan that was never reported, and so may have spoilt every file that it was to write."""
+        """Return the progress to assume for a plan that was never reported.
+
+        Such a plan may have damaged every file that it was to write.
+        """
         return cls(begun=[save.file.name for save in plan.saves])

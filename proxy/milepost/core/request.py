@@ -1,7 +1,13 @@
-"""A request as decisions see it, in its four stages: `RoutingRequest`, `Candidate`, `Lease` and `Usage`."""
+"""A request as decisions see it, in its four stages.
+
+1. A `RoutingRequest` is what the client asks for, without its text.
+2. A `Candidate` is one way in which a backend could serve it.
+3. A `Lease` is the place that the winning candidate holds while the request runs.
+4. A `Usage` is what the engine then did.
+"""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,76 +17,121 @@ from milepost.core.prompt import Prompt
 from milepost.core.slot_files import SlotFile
 from milepost.core.value import value
 
-# A free slot, room in a KV pool that the slots share, room in the cache, the store's test of a new process, or the
-# turn of a model that has to be loaded.
-WaitReason = Literal["slot", "kv_pool", "admission", "probe", "model"]
+WaitReason = Literal[
+    "slot",  # a free slot
+    "kv_pool",  # room in a KV pool that the slots share
+    "admission",  # room in the cache
+    "probe",  # the store's test of a new process
+    "model",  # the turn of a model that has to be loaded
+]
 
 SLOTS = "slots"  # the one key of `RoutingRequest.engine` that the scheduler reads
-PAUSE_ID = "(pause)"  # of the steps that Milepost prefills in a user's pause; no client's id has brackets
-TICKET_BITS = 32  # the rest of a ticket is its replica's number
+PAUSE_ID = "(pause)"  # of Milepost's own prefills in a user's pause; no client's id has brackets
+TICKET_BITS = 32  # that count a replica's leases; the bits above them are the replica's number
+BLOCK_TOLERANCE = 64  # tokens; prompts are compared a block at a time
+TOKENS_PER_ESTIMATE_ERROR = 16  # an estimated position may be off by one token in this many
 
 
 @value()
 class RoutingRequest:
     """What choosing a backend needs to know of a request. It holds no text."""
 
+    # The prompt, as a key for each block of tokens.
     prompt: Prompt
-    message_hashes: Sequence[int] = ()  # one for each message, chained, by which its session is recognised
-    exact: bool = True  # its positions are the engine's own
-    steer: bool = False  # Milepost may add fields to it
-    engine: Mapping[str, Any] = field(default_factory=dict)  # from `Engine.read_fields`; opaque to all but that engine
+    # A hash for each message, which covers those before it too. Its session is recognised by them.
+    message_hashes: Sequence[int] = ()
+    # The prompt's positions are in the engine's own tokens. Otherwise they are estimates.
+    exact: bool = True
+    # Milepost may add fields to the request, as to name a slot.
+    steer: bool = False
+    # What `Engine.read_fields` found in the body. But for `SLOTS`, only that engine understands it.
+    engine: Mapping[str, Any] = field(default_factory=dict)
+    # The name of the API that it came in. Empty if its body could not be read.
     dialect: str = ""
+    # The model of the pool that serves it.
     model: str = ""
+    # It has images or other media, whose tokens Milepost does not know.
     media: bool = False
-    user_starts: Sequence[int] = ()  # where the user's messages start, at which engines may take checkpoints
-    side: bool = False  # marked by the client as a title, a summary or the like
-    session_label: int | None = None  # a hash of the client's id for the session: a hint, never a key
-    max_output: int | None = None  # the client's limit
+    # The positions at which the user's messages start. Engines may take checkpoints there.
+    user_starts: Sequence[int] = ()
+    # The client has marked it as a title, a summary or the like, so no turn is likely to follow it.
+    side: bool = False
+    # A hash of the client's own id for the session. It is a hint, and never finds a cached prompt.
+    session_label: int | None = None
+    # The client's limit on output, in tokens.
+    max_output: int | None = None
+    # When it reached Milepost.
     arrived: float = 0.0
-    primer: int = 0  # the length of this request cut after its tools, if that would leave a checkpoint worth having
-    cuts: Sequence[int] = ()  # its plan's, once it has begun; never stored
-    isolated: bool = False  # its backends have other tenants too, so it may resume only from its own slot
-    # These only explain the decision afterwards.
+    # The length of the request when cut after its tools, if sending that first would leave a
+    # checkpoint worth having. Otherwise 0.
+    primer: int = 0
+    # Its plan's `cuts`, in the copy that a mirror gets once the plan has begun. Never stored.
+    cuts: Sequence[int] = ()
+    # Its backends serve other tenants too, so it may resume only from its own tenant's slot.
+    isolated: bool = False
+    # Its id in logs and in the admin API.
     id: str = ""
+    # The name of the tenant that sent it.
     tenant: str = ""
-    traits: Any = None  # the dialect's hashes of its parts
-    token_ids: "Callable[[], array[int]] | None" = None  # where they are known; never stored
+    # The dialect's `Traits`: hashes of its system prompt, tools and options, which explain a miss.
+    traits: Any = None
+    # A function that returns the prompt's token ids, where they are known. Never stored.
+    token_ids: "Callable[[], array[int]] | None" = None
 
     @property
     def last_message_hash(self) -> int:
-        return self.message_hashes[-1] if self.message_hashes else 0
+        """Return the key that its session will have after this turn, or 0 if it has no messages."""
+        if not self.message_hashes:
+            return 0
+        return self.message_hashes[-1]
 
     @property
     def is_in_pause(self) -> bool:
-        """Tell whether it is a step of Milepost's own prefill in a user's pause, and so no client's request."""
+        """Tell whether it is Milepost's own prefill in a user's pause, and no client's request."""
         return self.id == PAUSE_ID
 
     @property
     def tolerance(self) -> int:
-        """Give how far a count may be from a prediction and still agree with it: a block, or the estimate's error."""
-        return 64 if self.exact else 64 + self.prompt.tokens // 16
+        """Return by how many tokens an engine's count may differ from a prediction, and agree."""
+        if self.exact:
+            return BLOCK_TOLERANCE
+        return BLOCK_TOLERANCE + self.prompt.tokens // TOKENS_PER_ESTIMATE_ERROR
 
     def slots_on(self, n_slots: int | None) -> int:
-        """Return how many slots it takes at once, as for several completions. An engine with too few refuses it."""
+        """Return how many of an engine's slots it takes at once, as for several completions."""
         slots: int = self.engine.get(SLOTS, 1)
-        if n_slots is None or slots > n_slots:
+        if n_slots is None or slots > n_slots:  # an engine with too few refuses it at once
             return 1
         return slots
 
+    def latest_hash_in(self, known: Container[int]) -> int | None:
+        """Return the last of its message hashes that is `known`, or None if none is.
+
+        Where turns are kept by their last message's hash, this finds the one that it follows.
+        """
+        for message_hash in reversed(self.message_hashes):
+            if message_hash in known:
+                return message_hash
+        return None
+
     def continues(self, entry: Entry | None) -> bool:
-        """Tell whether an entry is of this request's session, and does not just have the same system prompt."""
+        """Tell whether a cached entry is of this request's session.
+
+        They must share the entry's whole first turn. The same system prompt is not enough.
+        """
         if entry is None:
             return False
-        return entry.common(self.prompt) >= max(entry.prompt.first_turn_end, entry.prompt.system_end + 1)
+        needed = max(entry.prompt.first_turn_end, entry.prompt.system_end + 1)
+        return entry.common(self.prompt) >= needed
 
 
 @value()
 class Loss:
-    """An entry that a candidate would destroy."""
+    """A cached entry that a candidate would destroy."""
 
     entry: Entry
     tokens: int  # that its session would have to prefill again
-    cached: bool = False  # the engine's prompt cache should keep it, so `tokens` only prices the risk
+    cached: bool = False  # the engine's prompt cache should keep it, so `tokens` prices only a risk
     inevitable: bool = False  # any next request would push it out, so it has no price
 
 
@@ -88,52 +139,85 @@ class Loss:
 class Cost:
     """A candidate's price, in seconds."""
 
-    wait: float = 0.0
-    prefill: float = 0.0
+    wait: float = 0.0  # until its prefill can start
+    prefill: float = 0.0  # of the tokens that it does not reuse
     displaced: float = 0.0  # what other sessions are expected to prefill again
-    crowding: float = 0.0
-    files: float = 0.0  # saving and restoring
+    crowding: float = 0.0  # what a session that is new to a full backend costs those that are there
+    files: float = 0.0  # saving, restoring and scrubbing
     queue_weight: float = 1.0  # what a second of waiting counts for
 
     @property
     def total(self) -> float:
-        return self.wait * self.queue_weight + self.prefill + self.displaced + self.crowding + self.files
+        """Return the sum by which candidates are ranked."""
+        weighted_wait = self.wait * self.queue_weight
+        return weighted_wait + self.prefill + self.displaced + self.crowding + self.files
 
 
 @dataclass(slots=True)
 class Candidate:
-    """One way in which a backend could serve a request. Each decision makes its own, and fills it in by stages."""
+    """One way in which a backend could serve a request.
 
-    # From the mirror.
+    Each decision makes its own candidates, and fills them in by three stages. The mirror says what
+    the engine would do, the store adds saves and restores, and the scheduler sets the price.
+    """
+
+    # --- From the mirror. ---
+    # The tokens of the prompt that the engine would not have to prefill.
     reuse: int = 0
-    source: Entry | None = None  # what it resumes from
+    # The cached entry that it resumes from.
+    source: Entry | None = None
+    # The cached entries that it would destroy.
     losses: tuple[Loss, ...] = ()
-    hint: int | None = None  # what to tell the engine, in its own terms, such as a slot
-    after: int | None = None  # the ticket of a running request that has to end first
-    slot: int | None = None  # where it would run, on an engine whose slots can be saved
-    leaving: tuple[tuple[int, Entry], ...] = ()  # the idle slots that would lose their contents, and those contents
-    erases: tuple[int, ...] = ()  # of those, the ones that must be emptied to make room in a shared KV pool
-    system_prefill: int = 0  # tokens of the system prompt that it prefills although another candidate reuses them
-    scrub: int | None = None  # a slot to overwrite first, which makes the engine turn to its prompt cache
-    risk: float = 0.0  # above 0 if it resumes from the engine's prompt cache: the chance that the entry is gone
-    unknown_slots: bool = False  # the engine picks among slots that may hold more than the mirror knows
-    read_back: bool = False  # the mirror wants the slots' lengths once the request has ended
-    # From the store.
+    # What to tell the engine, in its own terms, such as a slot. With None the engine chooses.
+    hint: int | None = None
+    # The ticket of a running request that has to end first.
+    after: int | None = None
+    # Where it would run, named or not, on an engine whose slots can be saved.
+    slot: int | None = None
+    # The idle slots that would lose their contents, each with those contents.
+    leaving: tuple[tuple[int, Entry], ...] = ()
+    # Of those slots, the ones that must be emptied to make room in a shared KV pool.
+    erases: tuple[int, ...] = ()
+    # The tokens of the system prompt that it prefills although another candidate reuses them.
+    system_prefill: int = 0
+    # A slot to overwrite first, which makes the engine turn to its prompt cache.
+    scrub: int | None = None
+    # If it resumes from the engine's prompt cache, the chance that the entry is gone. Otherwise 0.
+    risk: float = 0.0
+    # The engine picks among slots that may hold more than the mirror knows.
+    unknown_slots: bool = False
+    # The mirror is unsure where it will run, and wants the slots' lengths once it has ended.
+    read_back: bool = False
+
+    # --- From the store. ---
+    # The file to load into `slot` first. `reuse` and `source` are then that file's.
     restore: SlotFile | None = None
-    saves: tuple[tuple[int, SlotFile], ...] = ()  # slots to save first
+    # The slots to save first, each with the file that it would make.
+    saves: tuple[tuple[int, SlotFile], ...] = ()
+    # The time for those saves and that restore. It includes the price of `risk`.
     file_seconds: float = 0.0
-    waits_for: WaitReason | None = None  # None if it can be sent now
-    # From the scheduler.
+    # Why it cannot be sent now, or None if it can. The scheduler adds its own reasons.
+    waits_for: WaitReason | None = None
+
+    # --- From the scheduler. ---
+    # The backend's name.
     backend: str = ""
+    # Its price.
     cost: Cost = Cost()
-    load: int = 0  # requests on that backend, or queued for it
-    sessions: int = 0  # that the backend has served lately
-    choices: int = 1  # backends that could have taken the request; given for the winner alone
-    moves: bool = False  # the session's last turn went elsewhere
-    plan: Plan | None = None  # worked out for the winner alone; None if there is nothing to do first
+    # The requests that run on that backend, or are queued for it. It breaks ties.
+    load: int = 0
+    # The sessions that the backend has served lately. It breaks ties.
+    sessions: int = 0
+    # How many backends could have taken the request. It is set on the winner alone.
+    choices: int = 1
+    # The session's last turn went to another backend, or the session is new.
+    moves: bool = False
+    # The steps that come before the request, if any. It is worked out for the winner alone.
+    plan: Plan | None = None
 
     @property
     def ready(self) -> bool:
+        """Tell whether the request could be sent this way now."""
         return self.waits_for is None
 
 
@@ -141,33 +225,47 @@ class Candidate:
 class Lease:
     """A place on a backend, from the decision to the end of the response."""
 
-    ticket: int
+    ticket: int  # names the lease, among those of all replicas
     request: RoutingRequest | None  # None for work that takes no slot and leaves nothing cached
-    candidate: Candidate
+    candidate: Candidate  # the winner
     started: float
     evicts: tuple[int, ...] = ()  # the sessions that are lost to it, by their last message's hash
-    displaces: tuple[int, ...] = ()  # and those that only leave their slot
-    # The ledger fills in the rest.
-    progress: Progress | None = None  # once its plan has ended
+    displaces: tuple[int, ...] = ()  # the sessions that leave their slot for it, lost or not
+    # The rest is filled in once the lease has begun.
+    progress: Progress | None = None  # what its plan did, once that has ended
     slots: int = 0  # that it takes
-    prefill_end: float = 0.0  # expected, with the wait behind earlier prompts
+    prefill_end: float = 0.0  # when its prefill should end, with the wait behind earlier prompts
     arrives: float = 0.0  # when the engine should have parsed it
     hold: float = 0.0  # seconds to wait before sending it, so that it overtakes no earlier request
     streamed_events: int = 0  # relayed so far by this replica; llama.cpp sends one for each token
 
     @classmethod
-    def of(cls, ticket: int, request: RoutingRequest | None, candidate: Candidate, now: float) -> "Lease":
+    def of(
+        cls, ticket: int, request: RoutingRequest | None, candidate: Candidate, now: float
+    ) -> "Lease":
+        """Make the lease for a winning candidate, with the other sessions that it pushes out."""
         lease = cls(ticket, request, candidate, now)
-        if request and (candidate.losses or candidate.leaving):
-            # A session loses its own last turn to the next, and that is no eviction.
-            own = candidate.source if request.continues(candidate.source) else None
-            lost = [loss.entry for loss in candidate.losses if loss.tokens > request.tolerance and not loss.cached]
-            lease.evicts = tuple(entry.last_message_hash for entry in lost if entry is not own)
-            lease.displaces = tuple(entry.last_message_hash for _, entry in candidate.leaving if entry is not own)
+        if request is None or not (candidate.losses or candidate.leaving):
+            return lease
+
+        # A session loses its own last turn to the next, and that is no eviction.
+        own = None
+        if request.continues(candidate.source):
+            own = candidate.source
+        lost = [
+            loss.entry
+            for loss in candidate.losses
+            if loss.tokens > request.tolerance and not loss.cached
+        ]
+        lease.evicts = tuple(entry.last_message_hash for entry in lost if entry is not own)
+        lease.displaces = tuple(
+            entry.last_message_hash for _, entry in candidate.leaving if entry is not own
+        )
         return lease
 
     @property
     def replica(self) -> int:
+        """Return the number of the replica that holds the lease."""
         return self.ticket >> TICKET_BITS
 
 
@@ -175,14 +273,14 @@ class Lease:
 class Usage:
     """What the engine did with a request. Positions are in the prompt's own tokens."""
 
-    reached: int = 0  # how far it prefilled; 0 if it refused
-    output: int = 0
-    cached: int | None = None  # None if there is no count, or the mirror must not learn from it
+    reached: int = 0  # the position up to which it prefilled; 0 if it refused
+    output: int = 0  # tokens that it generated
+    cached: int | None = None  # tokens reused; None with no count that the mirror may learn from
     counted: int | None = None  # the whole prompt, in the engine's tokens
-    slot_lengths: Sequence[int | None] = ()  # as read back afterwards; None for a slot that was busy
-    reported_cached: int | None = None  # the count, even where the mirror must not learn from it
-    inferred: bool = False  # the count comes from timing
-    prefilled: int = 0
+    slot_lengths: Sequence[int | None] = ()  # as read back afterwards; None for a busy slot
+    reported_cached: int | None = None  # tokens reused, even where the mirror must not learn it
+    inferred: bool = False  # the count of reused tokens comes from timing
+    prefilled: int = 0  # tokens that it had to compute
     prefill_seconds: float | None = None
     output_seconds: float | None = None
     first_token: float | None = None  # seconds from the request's arrival; None if no answer began

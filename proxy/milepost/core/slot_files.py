@@ -1,7 +1,7 @@
 """Slot files, and which engines can use each other's.
 
-A *compat group* is a set of engines that share a folder and compute the same state, so that each can restore the
-others' files. A probe finds an engine's group, and what its files can do.
+A *compat group* is a set of engines that share a folder and compute the same state, so that each
+can restore the others' files. A probe finds an engine's group, and what its files can do.
 """
 
 import re
@@ -16,12 +16,15 @@ from milepost.core.entry import ATTENTION, HYBRID, Entry
 from milepost.core.file_sizes import FileSizes
 from milepost.core.prompt import Prompt
 
-FILE_NAME = re.compile(r"milepost-[0-9a-f]+-\w+\.bin", re.ASCII)
+FILE_NAME = re.compile(r"milepost-[0-9a-f]+-\w+\.bin", re.ASCII)  # of every file Milepost saves
 BLANK_BYTES = 1024  # the most that a blanked file keeps
 USUAL_TAIL = 516  # tokens, by llama.cpp's default --ubatch-size
-SAME_LOGPROB = 0.01  # calling equal weights different only costs sharing; the reverse would change answers
+# The most by which equal weights' log-probabilities may differ. Calling equal weights different
+# only costs sharing, whereas the reverse would change answers.
+SAME_LOGPROB = 0.01
 
-# Where a prompt can resume in a restored file: at any token, at any checkpoint in its list, or only at its end.
+# Where a prompt can resume in a restored file: at any token, at any of its checkpoints, or only at
+# its end.
 Resumes = Literal["anywhere", "checkpoints", "end"]
 Likeliest = tuple[tuple[int, float], ...]  # next tokens, with their log-probabilities
 
@@ -32,35 +35,49 @@ class Capabilities:
 
     instance: str = ""  # names the process
     model: str = ""
-    context: int | None = None
+    context: int | None = None  # the longest request that it takes
     group: str | None = None  # the id of its compat group
     reason: str | None = None  # why it has no group
-    resumes: Resumes | None = None  # None until that has been measured; it then saves, but does not restore
+    resumes: Resumes | None = None  # while this is unmeasured, it saves but does not restore
     erases: bool = False  # its slots can be erased and scrubbed
-    adapters: tuple[float, ...] = ()  # the scales in force of its LoRA adapters, which files do not record
+    adapters: tuple[float, ...] = ()  # the scales of its LoRA adapters, which files do not record
     max_checkpoints: int = 0  # in a slot's list
     other_folder: bool = False  # --checkpoint-dir is not the folder that it saves in
-    tail: int = USUAL_TAIL  # how far before a prompt's end it takes a checkpoint that only a retry would use
-    unknown_projector: bool = False  # so the state of an image is valid in this process alone
-    prospects: tuple[tuple[str, int], ...] = ()  # groups whose files it may come to use, after so many tokens of probes
+    # How far before a prompt's end it takes a checkpoint that only a retry would use.
+    tail: int = USUAL_TAIL
+    # Its projector could not be identified, so an image's state is valid in this process alone.
+    unknown_projector: bool = False
+    # The groups whose files it may come to use, each with the tokens of probes that it takes first.
+    prospects: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """A model's shape. A group from before release 0.3 has no fingerprints, and is known by two answers instead."""
+    """A model's shape, and for an old compat group, two of its answers.
+
+    A group from before release 0.3 has no fingerprints, and is known by those answers instead.
+    """
 
     shape: str
-    answer: Likeliest = ()  # to a short prompt, with the adapters in force
-    long_answer: Likeliest = ()  # with every adapter on, far enough in for RoPE settings to show; none in version 1
+    # To a short prompt, with the adapters in force.
+    answer: Likeliest = ()
+    # With every adapter on, and far enough in for RoPE settings to show. Version 1 stored none.
+    long_answer: Likeliest = ()
 
     def match(self, other: "Weights") -> bool:
-        far = not self.long_answer or _alike(self.long_answer, other.long_answer)
-        return self.shape == other.shape and _alike(self.answer, other.answer) and far
+        """Tell whether `other` has this shape and these answers. Our long one may be missing."""
+        if self.shape != other.shape or not _are_alike(self.answer, other.answer):
+            return False
+        return not self.long_answer or _are_alike(self.long_answer, other.long_answer)
 
 
 @dataclass(frozen=True, slots=True)
 class CompatGroup:
-    """Engines that have a fingerprint of their weights in common, and can each restore the group's marker file."""
+    """Engines that can restore each other's files.
+
+    They have a fingerprint of their weights in common. Each can also restore the group's *marker*
+    file, which shows that they share a folder.
+    """
 
     id: str
     weights: Weights
@@ -73,34 +90,46 @@ class CompatGroup:
 
     @property
     def marker(self) -> str:
+        """Return the name of the group's marker file."""
         return marker_name(self.id)
 
     def fresh_name(self, taken: Collection[str]) -> str:
-        """Give the lowest free file name, so that names stay within a pool as large as the most files ever held."""
-        return next(name for index in count() if (name := f"milepost-{self.id}-{index}.bin") not in taken)
+        """Return the lowest file name that is not taken.
+
+        Names are reused, so that there are never more of them than the most files ever held.
+        """
+        names = (f"milepost-{self.id}-{index}.bin" for index in count())
+        return next(name for name in names if name not in taken)
 
 
-Probed = tuple[Capabilities, CompatGroup | None]
+Probed = tuple[Capabilities, CompatGroup | None]  # what a probe finds
 
 
 def marker_name(group: str) -> str:
+    """Return the name of the marker file of the group with this id."""
     return f"milepost-{group}-marker.bin"
 
 
 def group_id(weights: Weights, founder: str, taken: Collection[str]) -> str:
-    """Name a new group. `founder` is unique to one Milepost and one backend, so two never share a file name.
+    """Return the id for a new compat group.
 
-    The name is not random, so that files which a lost catalogue left are overwritten in time.
+    `founder` is unique to one Milepost and one backend, so two groups never share a file name. The
+    id is not random, so that the files which a lost catalogue left are overwritten in time.
     """
-    model = xxh3_64_hexdigest(repr((weights.shape, [token for token, _ in weights.answer])).encode())[:8]
-    ids = (model + xxh3_64_hexdigest(founder.encode(), seed=number)[:8] for number in count())
-    return next(each for each in ids if each not in taken)
+    answer_tokens = [token for token, _ in weights.answer]
+    model_part = xxh3_64_hexdigest(repr((weights.shape, answer_tokens)).encode())[:8]
+    founder_parts = (xxh3_64_hexdigest(founder.encode(), seed=seed)[:8] for seed in count())
+    ids = (model_part + founder_part for founder_part in founder_parts)
+    return next(new_id for new_id in ids if new_id not in taken)
 
 
-def _alike(left: Likeliest, right: Likeliest) -> bool:
-    return len(left) == len(right) and all(
-        mine[0] == theirs[0] and abs(mine[1] - theirs[1]) <= SAME_LOGPROB
-        for mine, theirs in zip(left, right, strict=True)
+def _are_alike(left: Likeliest, right: Likeliest) -> bool:
+    """Tell whether two answers have the same tokens, with nearly the same log-probabilities."""
+    if len(left) != len(right):
+        return False
+    return all(
+        token == other_token and abs(logprob - other_logprob) <= SAME_LOGPROB
+        for (token, logprob), (other_token, other_logprob) in zip(left, right, strict=True)
     )
 
 
@@ -109,11 +138,11 @@ class SlotFile:
     """A saved slot: one session's KV cache, with its chain of checkpoints."""
 
     name: str  # empty until a plan has found it room
-    group: str
+    group: str  # the id of its compat group
     entry: Entry  # the conversation, with the checkpoints that the file holds
     size: int  # bytes; an upper bound until the engine has confirmed the file
     tokens: int  # that the engine reports for the file
-    trimmable: bool = False  # it serves any prefix; otherwise it resumes at its end or at a checkpoint
+    trimmable: bool = False  # it serves any prefix; otherwise it resumes at its end or a checkpoint
     pinned_until: float = 0.0
     hash: str = ""  # of its bytes, where Milepost could read them
     writer: str = ""  # the instance of the engine that saved it
@@ -123,25 +152,33 @@ class SlotFile:
 
     def __post_init__(self) -> None:
         prompt = self.entry.prompt
-        object.__setattr__(self, "stem", prompt.cut(prompt.last_message_end or prompt.tokens).keys)
+        history = prompt.cut(prompt.last_message_end or prompt.tokens)
+        object.__setattr__(self, "stem", history.keys)  # the class is frozen
 
     @property
     def position(self) -> int:
+        """Return the length of the saved prompt, without its output."""
         return self.entry.prompt.tokens
 
     @property
     def checkpoints(self) -> list[int]:
+        """List the positions of the file's checkpoints."""
         return [checkpoint.position for checkpoint in self.entry.checkpoints]
 
     def reuse(self, prompt: Prompt, output_reused: bool = False) -> int:
-        """Give how many of a prompt's tokens a restore would spare. The engine always prefills the last."""
+        """Return how many of a prompt's tokens a restore of this file would spare."""
+        all_but_last = prompt.tokens - 1  # the engine always prefills the last token
         common = self.entry.common(prompt, output_reused)
-        if self.entry.prompt.keys.startswith(prompt.keys):
-            common = min(common, prompt.tokens - 1)
-        return min(self.entry.resume(common, ATTENTION if self.trimmable else HYBRID), prompt.tokens - 1)
+        has_whole_prompt = self.entry.prompt.keys.startswith(prompt.keys)
+        if has_whole_prompt:
+            common = min(common, all_but_last)
+        memory_type = HYBRID
+        if self.trimmable:
+            memory_type = ATTENTION
+        return min(self.entry.resume(common, memory_type), all_but_last)
 
     def covers(self, entry: Entry) -> int:
-        """Give how much of what a slot holds this file has too."""
+        """Return how many of the tokens that a slot holds this file could bring back."""
         if self.entry.prompt.keys == entry.prompt.keys:
             return min(self.entry.length, entry.length)
         return self.reuse(entry.prompt, output_reused=True)
@@ -149,7 +186,10 @@ class SlotFile:
 
 @dataclass(frozen=True, slots=True)
 class Tombstone:
-    """A dropped file. Engines cannot delete, so it counts against the budget until it is unlinked or overwritten."""
+    """A file that has been dropped from the catalogue, but is still in the folder.
+
+    Engines cannot delete, so it counts against the budget until it is unlinked or overwritten.
+    """
 
     name: str
     group: str
@@ -157,4 +197,5 @@ class Tombstone:
 
     @property
     def blank(self) -> bool:
+        """Tell whether the file is as small as one that an empty slot has been saved over."""
         return self.size <= BLANK_BYTES

@@ -1,58 +1,73 @@
 """Every tuned term of a decision, with the growth in tokens prefilled when it is taken out.
 
-*Fleet* is `python -m benchmarks.fleet milepost` over three to six seeds, whose mean moves by up to a tenth from run to
-run; with the store it moves by 2%. *Agents* and *chat* are `milepost simulate --routers hints` on the first halves of
-the Claude Code and Mooncake traces. Any small change moves agents by about 3%.
+The figures come from three workloads:
 
-These mechanisms have no constant, and stay for the same reason: the price of displaced sessions (fleet +29%), scrubs
-(fleet +27%), keeping requests in order (fleet +29%), the rising bar for saves under the write limit (agents with the
-store, +7%), and holding a cached turn in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
+- *Fleet* is `python -m benchmarks.fleet milepost` over three to six seeds. Its mean moves by up to
+  a tenth from run to run, and with the store by 2%.
+- *Agents* is `milepost simulate --routers hints` on the first half of the Claude Code trace. Any
+  small change moves it by about 3%.
+- *Chat* is the same on the first half of the Mooncake trace.
+
+These mechanisms have no constant, and stay for the same reason:
+
+- the price of displaced sessions (fleet +29%);
+- scrubs (fleet +27%);
+- keeping requests in order (fleet +29%);
+- the rising bar for saves under the write limit (agents with the store +7%);
+- holding a cached turn in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
 """
 
-# What a second of waiting for a session's own backend counts for. Waiting delays one request, whereas a second prefill
-# elsewhere stalls all and pushes others out. On a server with slots, at 1: agents +7%; at 0.05 they prefill no less,
-# and wait a tenth longer. On one that batches, at 1: chat +4%, and 3 points less reuse than SMG's rule.
+# What a second of waiting for a session's own backend counts for. Waiting delays one request,
+# whereas a second prefill elsewhere stalls all and pushes others out.
+# On a server with slots. At 1: agents +7%. At 0.05 they prefill no less, and wait a tenth longer.
 SLOT_AFFINITY_WEIGHT = 0.3
+# On a server that batches. At 1: chat +4%, and 3 points less reuse than SMG's rule.
 BATCH_AFFINITY_WEIGHT = 0.05
 
 # The most by which a fuller backend multiplies a new session's price. At 1: agents +13%.
-MOST_CROWDING = 2.0
+MAX_CROWDING = 2.0
 
-# A session gets a slot of its own if that costs others at most this share of what sharing one would, and a new session
-# is taken to return this often. With both at 1: fleet +11%. With no such credit: +12%.
+# A session gets a slot of its own if that costs others at most this share of what sharing one
+# would. With this and the next at 1: fleet +11%. With no credit for an own slot: +12%.
 OWN_SLOT_LOSS = 0.25
+# The chance that a new session returns, and so gains from a slot of its own.
 NEW_SESSION_RETURNS = 0.9
 
-# What a scrub costs in tokens' worth of time, and so the least loss that is worth one. At 0: fleet +15%.
+# The time that a scrub takes, in tokens of prefill, and so the least loss that is worth a scrub.
+# At 0: fleet +15%.
 SCRUB_TOKENS = 64
 
-# A session's chance of returning halves after this many of its usual gaps, counted in requests. With no such fading:
-# fleet +7% and +8% in two runs, and agents +3%.
+# A session's chance of returning halves after this many of its usual gaps, counted in requests.
+# With no such fading: fleet +7% and +8% in two runs, and agents +3%.
 OVERDUE_GAPS = 20
 
-# The chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry. At 0: fleet with the store +9%.
+# The least chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry.
+# At 0: fleet with the store +9%.
 LEAST_RISK = 0.1
 
-# The same, while it has never been seen to hold as much as it would have to. At 0.1 the store trusts a cache that
-# `--cache-ram 0` has switched off, and the turn after a first side request is prefilled whole.
+# That chance while the cache has never been seen to hold as much as it would have to. At 0.1 the
+# store trusts a cache that `--cache-ram 0` has switched off, and the turn after a first side
+# request is prefilled whole.
 UNPROVEN_RISK = 0.5
 
-# The least that is left of the prompt cache's proven size after one miss that contradicts it. At 0: fleet +10%.
+# The least share that is left of the prompt cache's proven size after one miss that contradicts it.
+# At 0: fleet +10%.
 LARGEST_CUT = 0.8
 
-# A prefill that is under this share of a live session's mean length never waits for admission. At 0: agents on
-# two overloaded paged backends +6%.
+# A prefill that is under this share of a live session's mean length never waits for admission.
+# At 0: agents on two overloaded paged backends +6%.
 SMALL_PREFILL = 0.25
 
-# Once requests wait for admission, they are let in only while this share of the cache stays free for the live sessions
-# to grow into. At 0: twenty agents on two simulated paged backends +30%.
+# Once requests wait for admission, they are let in only while this share of the cache stays free
+# for the live sessions to grow into. At 0: twenty agents on two simulated paged backends +30%.
 GROWTH_SHARE = 0.1
 
-# A session's turn lasts this many times as long as it takes to prefill the whole cache. At 0: agents on two overloaded
-# paged backends, with `--admission-wait 60`, +30%.
+# A session's turn at a cache lasts this many times as long as it takes to prefill the whole cache.
+# At 0: agents on two overloaded paged backends, with `--admission-wait 60`, +30%.
 FILLS_IN_A_TURN = 4.0
 
-# Beside an idle slot, a request waits for a busy one of the same engine for at most this share of what that spares it.
+# Beside an idle slot, a request waits for a busy one of the same engine for at most this share of
+# the time that the busy one spares it.
 IDLE_SLOT_WAIT = 0.5
 
 # The most seconds that a request waits beside a free backend to spare other sessions a prefill.

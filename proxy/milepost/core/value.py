@@ -11,6 +11,7 @@ T = TypeVar("T")
 def value(*, eq: bool = True) -> Callable[[type[T]], type[T]]:
     """Make a dataclass that only the type checker keeps frozen.
 
-    A request makes dozens of these, and one that is frozen at run time takes three times as long to make.
+    A request makes dozens of these, and one that is frozen at run time takes three times as long to
+    make. With `eq=False`, instances are compared and hashed by identity.
     """
     return dataclass(slots=True, eq=eq, unsafe_hash=eq)

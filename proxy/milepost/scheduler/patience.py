@@ -1,38 +1,42 @@
 """Bound how long a request waits by Milepost's own choice, while an engine could take it.
 
-Prices say whether a wait looks worth it, but they rest on guesses, such as when a reply will end. These limits hold
-however wrong the guesses are.
+Prices say whether a wait looks worth it, but they rest on guesses, such as when a reply will end.
+These limits hold however wrong the guesses are.
 """
 
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.request import Candidate, Cost
 
-# Multiples of --admission-wait, whose default is half of the shortest timeout that is common among clients.
+# These two are multiples of --admission-wait. Its default is half of the shortest timeout that is
+# common among clients.
 ANSWER_WITHIN = 1.5  # a held request should have its whole answer by then
 SLOW_ANSWER = 4.0  # a client whose answer takes this long in any case has no such timeout
-MAX_UNMEASURED_WAIT = 1.0  # seconds, for a prefill whose length is itself a guess
+
+MAX_UNMEASURED_WAIT = 1.0  # seconds, to spare a prefill whose length is itself a guess
 
 
 def admission_limit(admission_wait: float, tokens: int, backend: BackendState) -> float:
-    """Return the age up to which a request may be held for admission.
+    """Return the age, in seconds, up to which a request may be held for admission.
 
-    A client's timeout covers the prefill and the answer too, so a request that needs long for them is held less.
-    `tokens` is its own prefill and that of the held requests that will be let in just before it.
+    A client's timeout covers the prefill and the answer too, so a request that needs long for them
+    is held less. `tokens` is its own prefill, and that of the held requests which will be let in
+    just before it.
     """
-    needed = backend.output_seconds
-    if rate := backend.peak_prefill_rate or backend.given_prefill_rate:
-        needed += tokens / rate
-    if needed >= SLOW_ANSWER * admission_wait:
+    seconds_to_answer = backend.output_seconds
+    rate = backend.peak_prefill_rate or backend.given_prefill_rate
+    if rate:
+        seconds_to_answer += tokens / rate
+    if seconds_to_answer >= SLOW_ANSWER * admission_wait:
         return admission_wait
-    return min(admission_wait, ANSWER_WITHIN * admission_wait - needed)
+    return min(admission_wait, ANSWER_WITHIN * admission_wait - seconds_to_answer)
 
 
 def slot_limit(wanted: Candidate, free: Candidate, backend: BackendState) -> float:
-    """Return the seconds for which a request may pass over a `free` place on `backend` for the one that it wants.
+    """Return how long a request may pass over a `free` place on `backend` for the `wanted` one.
 
-    Waiting for as long as it could spare at most doubles its time. An engine alone would have given it a free slot at
-    once, so there it risks less.
+    Waiting for as long as it could spare at most doubles the request's time. Where both places are
+    in one engine it risks less, since that engine alone would have given it the free slot at once.
     """
     spared = _own_seconds(free.cost) - _own_seconds(wanted.cost)
     if free.backend == wanted.backend:
@@ -46,8 +50,10 @@ def slot_limit(wanted: Candidate, free: Candidate, backend: BackendState) -> flo
 
 
 def _own_seconds(cost: Cost) -> float:
+    """Return the part of a price that is work for the request itself."""
     return cost.prefill + cost.files
 
 
 def _others_seconds(cost: Cost) -> float:
+    """Return the part of a price that other sessions pay."""
     return cost.displaced + cost.crowding

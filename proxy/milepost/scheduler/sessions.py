@@ -1,4 +1,14 @@
-"""Track where each session last ran, and how likely it is to return. What nobody returns to is free to lose."""
+"""Track where each session last ran, and how likely it is to return.
+
+The chance of a return prices an eviction: a cached prompt that nobody returns to is free to lose.
+
+A session needs no header. Its *key* is the hash of its last message, which covers all the messages
+before it. The next turn still has that message, so it finds its *parent*, and the session moves to
+the new key. Cached copies of older turns then belong to no session.
+
+A *label* is a hash of the id that some clients send. It only shows that a client has abandoned one
+session for another, as when it compacts its history.
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,31 +19,37 @@ from milepost.core.request import RoutingRequest
 from milepost.core.value import value
 from milepost.scheduler.admission import LiveSessions
 
+# The chance that a session returns, where it is not an ordinary one.
 P_SIDE = 0.02  # the client has marked it as a title, a summary or the like
-P_ABANDONED = 0.01  # the client's session has gone on in another chain
-PINNED_WEIGHT = 50.0  # in place of a probability: losing it is this much worse than losing any other
-RECENT_SECONDS = 600.0
+P_ABANDONED = 0.01  # its label has gone on to another session
+PINNED_WEIGHT = 50.0  # not a probability: losing it is this much worse than losing any other
+
+RECENT_SECONDS = 600.0  # for which a session counts towards its backend's fullness
+MIN_GAP_GUESS = 2  # requests between two turns, however few sessions there are
 
 
 @value()
 class Session:
-    backend: str
-    seen: float
-    number: int  # of its last request, among all
-    gap: float  # requests between its turns
-    p_return: float  # straight after a request
-    chain: int = 0
+    """A session, as its last turn left it."""
+
+    backend: str  # where that turn ran
+    seen: float  # when it ended
+    number: int  # of that turn, among the requests of all sessions
+    gap: float  # the usual number of requests from one of its turns to the next
+    p_return: float  # the chance that it returns, straight after a turn
+    chain: int = 0  # `Prompt.chain`, which is the same for all its turns
 
 
 class Sessions:
-    """Sessions by the hash of their last message. A turn changes that, which leaves older copies of it dead."""
+    """The latest sessions of the whole fleet, by their keys."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._sessions = OrderedDict[int, Session]()
-        self._labels = OrderedDict[int, int]()
-        self._recent: dict[str, OrderedDict[int, float]] = {}  # by backend
-        self._requests = 0
+        self._sessions = OrderedDict[int, Session]()  # the oldest first
+        self._labels = OrderedDict[int, int]()  # the key of each label's session
+        # For each backend, when each of its recent sessions was seen, the oldest first.
+        self._recent: dict[str, OrderedDict[int, float]] = {}
+        self._requests = 0  # served so far
         self.live = defaultdict[str, LiveSessions](LiveSessions)  # by backend
         self.pins: dict[int, float] = {}  # when each pinned chain's pin ends
 
@@ -41,22 +57,27 @@ class Sessions:
         return len(self._sessions)
 
     def parent(self, request: RoutingRequest) -> int | None:
-        """Find the session that a request continues or repeats."""
-        for key in reversed(request.message_hashes):
-            if key in self._sessions:
-                return key
-        return None
+        """Return the key of the session that a request continues or repeats, if there is one."""
+        return request.latest_hash_in(self._sessions)
 
     def backend_of(self, key: int | None) -> str | None:
-        return None if key is None else self._sessions[key].backend
+        """Return the backend on which a known session last ran, or None for no session."""
+        if key is None:
+            return None
+        return self._sessions[key].backend
 
     def p_return(self, key: int, now: float) -> float:
+        """Return the chance that a session sends another turn, or `PINNED_WEIGHT` if it is pinned.
+
+        The chance fades as the requests of other sessions go by.
+        """
         session = self._sessions.get(key)
         if session is None:
             return 0.0
         if self.pins and self.pins.get(session.chain, 0.0) > now:
             return PINNED_WEIGHT
-        overdue = (self._requests - session.number) / (tuning.OVERDUE_GAPS * session.gap)
+        requests_since = self._requests - session.number
+        overdue = requests_since / (tuning.OVERDUE_GAPS * session.gap)
         return session.p_return / (1 + overdue**2)
 
     def count(self, backend: str) -> int:
@@ -64,24 +85,30 @@ class Sessions:
         return len(self._recent.get(backend, ()))
 
     def has_turn(self, key: int | None, arrived: float, now: float, turn_seconds: float) -> bool:
-        """Tell whether a session goes before those that have had their turn: it is new, was away, or began lately."""
+        """Tell whether admission lets a session go before those that have had their turn.
+
+        It does if the session is new, is back from a break, or began its own turn only lately.
+        """
         if key is None:
             return True
         session = self._sessions[key]
-        if arrived - session.seen >= turn_seconds:
+        was_away = arrived - session.seen >= turn_seconds
+        if was_away:
             return True
         began = self.live[session.backend].turn_began(key)
         return began is not None and now - began < turn_seconds
 
     def leave(self, key: int) -> None:
-        """Note that a session is no longer live."""
+        """Note that a session is no longer live, so that admission keeps no room for it."""
         if key in self._sessions:
-            self.live[self._sessions[key].backend].leave(key)
+            backend = self._sessions[key].backend
+            self.live[backend].leave(key)
 
     def begin(self, ticket: int, request: RoutingRequest, backend: str) -> None:
-        """Note that a request has been admitted."""
+        """Note that a request has been admitted to a backend, where its session is now live."""
+        pause = 0.0
+        turn_began = None
         parent = self.parent(request)
-        pause, turn_began = 0.0, None
         if parent is not None:
             pause = max(request.arrived - self._sessions[parent].seen, 0.0)
             turn_began = self.live[backend].turn_began(parent)
@@ -89,54 +116,81 @@ class Sessions:
         self.live[backend].begin(ticket, request, pause, turn_began)
 
     def advance(self, request: RoutingRequest, backend: str, now: float) -> None:
-        """Note that a request has been served."""
+        """Note that a request has been served, and move its session to the request's key."""
         if not request.message_hashes:
             return
         self._requests += 1
-        key, parent = request.last_message_hash, self.parent(request)
-        gap = float(max(sum(map(len, self._recent.values())), 2))
+
+        # A new session is expected to take turns with all the recent ones.
+        recent_sessions = sum(map(len, self._recent.values()))
+        gap = float(max(recent_sessions, MIN_GAP_GUESS))
+        parent = self.parent(request)
         if parent is not None:
             before = self._forget(parent)
-            gap = max(before.gap + self._requests - before.number, gap) / 2
-            self._relabel(request)
-        p_return = P_SIDE if request.side else 1.0
-        self._add(key, Session(backend, now, self._requests, gap, p_return, request.prompt.chain))
+            # A known one gets the mean of its usual gap and its latest, but at least half of that.
+            usual_and_latest = before.gap + self._requests - before.number
+            gap = max(usual_and_latest, gap) / 2
+            self._move_label(request)
+
+        p_return = 1.0
+        if request.side:
+            p_return = P_SIDE
+        session = Session(backend, now, self._requests, gap, p_return, request.prompt.chain)
+        self._add(request.last_message_hash, session)
 
     def snapshot(self) -> tuple[list[tuple[int, Session]], list[tuple[int, int]]]:
-        """List the sessions and the labels, oldest first."""
+        """Return the sessions by their keys, and the keys by their labels, the oldest first."""
         return list(self._sessions.items()), list(self._labels.items())
 
-    def restore(self, sessions: Iterable[tuple[int, Session]], labels: Iterable[tuple[int, int]]) -> None:
+    def restore(
+        self, sessions: Iterable[tuple[int, Session]], labels: Iterable[tuple[int, int]]
+    ) -> None:
+        """Add part of another replica's `snapshot`."""
         self._labels.update(labels)
         for key, session in sessions:
             self._requests = max(self._requests, session.number)
             self._add(key, session)
 
     def newest(self) -> Iterator[tuple[int, Session]]:
+        """Return the sessions with their keys, the newest first."""
         return reversed(self._sessions.items())
 
     def forget_chain(self, chain: int) -> None:
-        for key in [key for key, session in self._sessions.items() if session.chain == chain]:
+        """Forget every branch of one conversation."""
+        keys = [key for key, session in self._sessions.items() if session.chain == chain]
+        for key in keys:
             self._forget(key)
 
     def clear(self) -> None:
-        for collection in (self._sessions, self._labels, self._recent, self.live):
-            collection.clear()
+        """Forget everything but the pins."""
+        self._sessions.clear()
+        self._labels.clear()
+        self._recent.clear()
+        self.live.clear()
         self._requests = 0
 
     def _add(self, key: int, session: Session) -> None:
         self._sessions[key] = session
-        if session.p_return > P_SIDE:
-            self._recent.setdefault(session.backend, OrderedDict())[key] = session.seen
+        is_likely_to_return = session.p_return > P_SIDE
+        if is_likely_to_return:
+            recent = self._recent.setdefault(session.backend, OrderedDict())
+            recent[key] = session.seen
+        if len(self._sessions) > self._capacity:
+            self._forget(self._first_to_go())
         self._expire(session.seen)
 
-    def _relabel(self, request: RoutingRequest) -> None:
-        """Move the client's id to a chain that has been continued, which a side request with the same id never is."""
+    def _move_label(self, request: RoutingRequest) -> None:
+        """Move a request's label to its session, and take the one that had it for abandoned.
+
+        Only a session's later turns do this. A side request may have the same label, marked or not,
+        but it is never continued.
+        """
         if request.session_label is None or request.side:
             return
-        old = self._labels.pop(request.session_label, None)
-        if old is not None and old in self._sessions:
-            self._sessions[old] = replace(self._forget(old), p_return=P_ABANDONED)
+        old_key = self._labels.pop(request.session_label, None)
+        if old_key is not None and old_key in self._sessions:
+            abandoned = self._forget(old_key)
+            self._sessions[old_key] = replace(abandoned, p_return=P_ABANDONED)
         self._labels[request.session_label] = request.last_message_hash
         if len(self._labels) > self._capacity:
             self._labels.popitem(last=False)
@@ -147,12 +201,18 @@ class Sessions:
             self._recent[session.backend].pop(key, None)
         return session
 
+    def _first_to_go(self) -> int:
+        """Return the key of the oldest session that has no pin, or else of the oldest of all."""
+        for key, session in self._sessions.items():
+            if session.chain not in self.pins:
+                return key
+        return next(iter(self._sessions))
+
     def _expire(self, now: float) -> None:
-        if len(self._sessions) > self._capacity:
-            unpinned = (key for key, session in self._sessions.items() if session.chain not in self.pins)
-            self._forget(next(unpinned, next(iter(self._sessions))))
+        """Drop the pins that have ended, and stop counting sessions that are no longer recent."""
         if self.pins and min(self.pins.values()) <= now:
             self.pins = {chain: until for chain, until in self.pins.items() if until > now}
+        recent_since = now - RECENT_SECONDS
         for recent in self._recent.values():
-            while recent and next(iter(recent.values())) < now - RECENT_SECONDS:
+            while recent and next(iter(recent.values())) < recent_since:
                 recent.popitem(last=False)

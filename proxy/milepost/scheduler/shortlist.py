@@ -1,9 +1,10 @@
-"""In a large fleet, find the few backends that are worth pricing."""
+"""Find the few backends of a large fleet that are worth pricing, since pricing all is too slow."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from heapq import nsmallest
-from operator import itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.prefix_index import PrefixIndex
@@ -12,43 +13,71 @@ from milepost.core.request import RoutingRequest
 from milepost.scheduler.choice import Queue
 from milepost.scheduler.sessions import Sessions
 
-SMALL_FLEET = 8  # every backend of one is priced
-WARM, IDLE = 3, 3  # places on the list
-MOST_FIRST_TURNS = 20_000
+SMALL_FLEET = 8  # in a fleet up to this size, every backend is priced
+WARM_PLACES = 3  # on the list, for the backends that were sent the most of a prompt's start
+IDLE_PLACES = 3  # for the least busy
+MAX_FIRST_TURNS = 20_000  # that are remembered
+
+
+class _Sent(NamedTuple):
+    """A first turn that was sent to a backend."""
+
+    keys: bytes
+    backend: str
 
 
 class Shortlist:
-    """Remembers which backends were lately sent which first turns."""
+    """Narrows a fleet down, by remembering which backends were lately sent which first turns."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self._index = PrefixIndex[tuple[bytes, str]](itemgetter(0))
-        self._by_age = OrderedDict[tuple[bytes, str], None]()
+        """Forget all that was sent."""
+        self._index = PrefixIndex[_Sent](attrgetter("keys"))
+        self._by_age = OrderedDict[_Sent, None]()  # the same items, the oldest first
 
     def note(self, prompt: Prompt, backend: str) -> None:
-        sent = _first_turn(prompt).keys, backend
+        """Remember that a backend was sent a prompt."""
+        sent = _Sent(_first_turn_keys(prompt), backend)
         if sent not in self._by_age:
             self._index.add(sent)
         self._by_age[sent] = None
         self._by_age.move_to_end(sent)
-        if len(self._by_age) > MOST_FIRST_TURNS:
-            self._index.remove(self._by_age.popitem(last=False)[0])
+        if len(self._by_age) > MAX_FIRST_TURNS:
+            oldest, _ = self._by_age.popitem(last=False)
+            self._index.remove(oldest)
 
     def narrow(
-        self, request: RoutingRequest, backends: Sequence[BackendState], queues: Mapping[str, Queue], sessions: Sessions
+        self,
+        request: RoutingRequest,
+        backends: Sequence[BackendState],
+        queues: Mapping[str, Queue],
+        sessions: Sessions,
     ) -> list[BackendState]:
-        """Keep the session's own backend, those that were sent the most of its start, and the least busy."""
-        loads = {each.name: len(each.running) / (each.n_slots or 1) for each in backends}
-        loads |= {name: loads[name] + queue.count for name, queue in queues.items() if name in loads}
-        keys = _first_turn(request.prompt).keys
-        near = [(-common_blocks(keys, sent), name) for sent, name in self._index.near(keys, 2 * WARM) if name in loads]
-        warm = list(dict.fromkeys(name for _, name in sorted(near, key=lambda each: (each[0], loads[each[1]]))))
-        idle = nsmallest(IDLE, loads, key=lambda name: (loads[name], sessions.count(name)))
-        listed = {sessions.backend_of(sessions.parent(request)), *warm[:WARM], *idle}
-        return [each for each in backends if each.name in listed]
+        """Return the session's own backend, those sent the most of its start, and the idlest."""
+        loads = {
+            backend.name: len(backend.running) / (backend.n_slots or 1) for backend in backends
+        }
+        for name, queue in queues.items():
+            if name in loads:
+                loads[name] += queue.count
+
+        own = sessions.backend_of(sessions.parent(request))
+        warm = self._warmest(request.prompt, loads)
+        idle = nsmallest(IDLE_PLACES, loads, key=lambda name: (loads[name], sessions.count(name)))
+        listed = {own, *warm, *idle}
+        return [backend for backend in backends if backend.name in listed]
+
+    def _warmest(self, prompt: Prompt, loads: Mapping[str, float]) -> list[str]:
+        """Name the backends in `loads` that were sent the most of a prompt. Load breaks a tie."""
+        keys = _first_turn_keys(prompt)
+        neighbours = self._index.near(keys, each_side=2 * WARM_PLACES)
+        eligible = [sent for sent in neighbours if sent.backend in loads]
+        eligible.sort(key=lambda sent: (-common_blocks(keys, sent.keys), loads[sent.backend]))
+        distinct_names = list(dict.fromkeys(sent.backend for sent in eligible))
+        return distinct_names[:WARM_PLACES]
 
 
-def _first_turn(prompt: Prompt) -> Prompt:
-    return prompt.cut(prompt.first_turn_end or RAW_FIRST_TURN)
+def _first_turn_keys(prompt: Prompt) -> bytes:
+    return prompt.cut(prompt.first_turn_end or RAW_FIRST_TURN).keys

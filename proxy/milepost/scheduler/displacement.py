@@ -1,0 +1,107 @@
+"""Price what serving a request would cost the other sessions.
+
+There are two such costs. A candidate *displaces* the cached entries that it overwrites, which their
+sessions must prefill again. And a session that joins a full backend *crowds* those that are there.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from milepost.core import tuning
+from milepost.core.backend_state import BackendState
+from milepost.core.prefill_speed import PrefillSpeed
+from milepost.core.protocols import Outlook
+from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.scheduler.sessions import Sessions
+
+BATCH_SLOTS = 4  # sessions that a batching server takes before it counts as full
+
+
+def displaced_seconds(
+    candidates: Sequence[Candidate], outlook: Outlook, speed: PrefillSpeed
+) -> list[float]:
+    """Return, for each of a backend's candidates, how long other sessions will prefill again.
+
+    Two sessions that share a slot for its system prompt overwrite each other on every turn, whereas
+    prefilling that prompt a second time is paid once. So a candidate that gives a session a slot of
+    its own is credited with that prefill. A new session may never return, so it is credited only
+    for an empty slot.
+    """
+    displaced = [_expected_loss(candidate.losses, outlook, speed) for candidate in candidates]
+    if len(candidates) == 1:
+        return displaced
+
+    # The candidates that prefill none of the system prompt are those that share a slot for it.
+    priced = list(zip(candidates, displaced, strict=True))
+    sharing_losses = [seconds for candidate, seconds in priced if not candidate.system_prefill]
+    sharing_loss = min(sharing_losses, default=0.0)
+    sharing_matters = sharing_loss >= speed.seconds(0, tuning.SCRUB_TOKENS)
+    if not sharing_matters:
+        return displaced
+
+    for index, (candidate, seconds) in enumerate(priced):
+        has_own_slot = seconds <= sharing_loss * tuning.OWN_SLOT_LOSS
+        if has_own_slot:
+            credit = speed.seconds(0, candidate.system_prefill)
+            if outlook.parent is not None:
+                displaced[index] -= credit
+            elif not candidate.leaving:
+                displaced[index] -= credit * tuning.NEW_SESSION_RETURNS
+    return displaced
+
+
+def _expected_loss(losses: Iterable[Loss], outlook: Outlook, speed: PrefillSpeed) -> float:
+    """Sum the seconds to prefill each lost entry again, times the chance that it is wanted."""
+    expected = 0.0
+    for loss in losses:
+        session = loss.entry.last_message_hash
+        is_own = session == outlook.parent
+        if is_own or loss.inevitable:
+            continue
+        # What is lost is the end of the entry, where a prefill is slowest.
+        start = max(loss.entry.length - loss.tokens, 0)
+        end = max(loss.entry.length, loss.tokens)
+        expected += speed.seconds(start, end) * outlook.p_return(session)
+    return expected
+
+
+def joining_tokens(
+    request: RoutingRequest,
+    backends: Sequence[BackendState],
+    offers: Mapping[str, Sequence[Candidate]],
+    sessions: Sessions,
+) -> dict[str, float]:
+    """Return what a new session pays to join each backend that is full while another is quieter.
+
+    Agents pause between turns, so load is often nil at each decision, and a shared system prompt
+    would draw them all to one backend. Prefilling it on a second is paid once, whereas the queues
+    and evictions would go on. `offers` has each backend's candidates, by its name.
+    """
+    if request.side or len(backends) == 1:
+        return {}
+    fullness: dict[str, float] = {}  # sessions for each slot, with this one
+    for backend in backends:
+        present = max(sessions.count(backend.name), backend.busy_slots)
+        fullness[backend.name] = (present + 1) / (backend.n_slots or BATCH_SLOTS)
+    quietest = min(fullness, key=fullness.__getitem__)
+    uncached_on_quietest = uncached_tokens(request, offers[quietest])
+
+    prices: dict[str, float] = {}
+    for backend in backends:
+        name = backend.name
+        is_crowded = fullness[name] > max(fullness[quietest], 1.0)
+        if not is_crowded:
+            continue
+        ratio = min(fullness[name] / fullness[quietest], tuning.MAX_CROWDING)
+        uncached_here = uncached_tokens(request, offers[name])
+        if backend.n_slots is None:
+            # It has room for everyone, so only the pull of the shared prompt has to be undone.
+            pull = min(uncached_on_quietest - uncached_here, request.prompt.system_end)
+            prices[name] = max(pull * ratio, 0.0)
+        else:
+            prices[name] = max(uncached_on_quietest * ratio - uncached_here, 0.0)
+    return prices
+
+
+def uncached_tokens(request: RoutingRequest, candidates: Sequence[Candidate]) -> int:
+    """Count the tokens of a prompt that even the best of a backend's candidates must prefill."""
+    return request.prompt.tokens - max([candidate.reuse for candidate in candidates])
