@@ -46,7 +46,7 @@ async def test_a_restart_that_the_probes_see_clears_the_mirror_at_once(backend):
 
 
 async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_a_regular_chat_warm(monkeypatch):
-    for bound in ("MOST_RECORDS", "MOST_TURNS"):  # so that the first flood fills the history too
+    for bound in ("MAX_RECORDS", "MAX_TURNS"):  # so that the first flood fills the history too
         monkeypatch.setattr(f"milepost.insight.history.{bound}", 50)
 
     async def flood(numbers):

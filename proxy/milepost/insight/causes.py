@@ -1,16 +1,23 @@
-"""Find the cause of one miss, by comparing a turn with its session's last."""
+"""Find the cause of one cache miss, by comparing a turn with its session's last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from milepost.core.prompt import Prompt
 from milepost.core.value import value
 from milepost.dialects.traits import Traits
 
 Cause = Literal[
-    "new_conversation", "prompt_changed", "no_checkpoint", "evicted", "backend_restarted", "moved_for_load", "unknown"
+    "new_conversation",
+    "prompt_changed",
+    "no_checkpoint",
+    "evicted",
+    "backend_restarted",
+    "moved_for_load",
+    "unknown",
 ]
+# A habit of a client or a chat template that changes a prompt. `advice.TITLES` describes each.
 Pattern = Literal[
     "attribution_line",
     "date_line",
@@ -23,117 +30,216 @@ Pattern = Literal[
     "reasoning_dropped",
 ]
 
-NEW_HIT = 0.9  # of a new conversation's prompt
+MIN_NEW_HIT_SHARE = 0.9  # of its prompt, that a new conversation must reuse to count as a hit
+# Only these dialects number their messages as the chat template sees them.
+CHAT_DIALECTS = ("chat", "ollama-chat")
 
 
 @dataclass(slots=True)
 class Served:
-    """A conversation's turn, and what has befallen it since."""
+    """A turn that has been served, and what has happened to its cached prompt since."""
 
-    request: str
+    request: str  # its id
     backend: str
-    at: float
+    at: float  # when it ended
     prompt: Prompt
     message_hashes: Sequence[int]
     traits: Traits | None = None
     dialect: str = "chat"
+    # The id of the request that pushed it out of the cache.
     evicted_by: str | None = None
-    displaced_by: str | None = None  # took its slot, though the engine was expected to keep a copy
-    held_blindly: int | None = None  # what a backend picked at random would hold of it, in a pool of several
+    # The id of the request that took its slot, though the engine was expected to keep a copy.
+    displaced_by: str | None = None
+    # In a pool of several, the tokens of it that a backend picked at random would hold.
+    held_blindly: int | None = None
 
 
 @value()
 class CacheKind:
-    """How a backend's cache can fall short of a prompt that it has seen."""
+    """The ways in which a backend's cache can fall short of a prompt that it has seen."""
 
-    rewinds: bool = False  # the model resumes at any token, so it needs no checkpoint
-    block: int = 0  # above 0 for a paged cache, which keeps only whole blocks and evicts them from a prompt's end
+    # The model resumes at any token, so it needs no checkpoint.
+    rewinds: bool = False
+    # Above 0 for a paged cache, which keeps only whole blocks and evicts them from a prompt's end.
+    block: int = 0
 
 
 @value()
 class Diagnosis:
+    """Why a request missed the cache, if it did."""
+
     cause: Cause | None = None  # None for a hit
-    lost: int = 0  # tokens that had been prefilled before
-    part: str | None = None  # the first that differs
+    lost: int = 0  # tokens that had been prefilled before, and were prefilled again
+    part: str | None = None  # the first part of the request that differs from the last turn's
     pattern: Pattern | None = None
     culprit: str | None = None  # the request that evicted it, or the backend that it left
 
 
+class _Difference(NamedTuple):
+    """Where a turn's request first differs from the last one's, and the known pattern, if any."""
+
+    part: str
+    pattern: Pattern | None = None
+
+
 def diagnose(
-    turn: Served, last: Served | None, *, cache: CacheKind, cached: int, predicted: int, slack: int, restarted: bool
+    turn: Served,
+    last: Served | None,
+    *,
+    cache: CacheKind,
+    cached: int,
+    predicted: int,
+    slack: int,
+    restarted: bool,
 ) -> Diagnosis:
-    """Give a miss its cause. `restarted`: the last turn's backend lost its cache. Counts within `slack` agree."""
-    prompt = turn.prompt
+    """Find out whether a turn missed the cache, and why.
+
+    The engine reused `cached` tokens where Milepost `predicted` some. Counts within `slack` agree.
+    `restarted` says that the backend of the session's `last` turn has lost its cache since.
+    """
     if last is None:
-        return Diagnosis() if cached >= NEW_HIT * prompt.tokens else Diagnosis("new_conversation")
-    had = min(last.prompt.last_message_end or last.prompt.tokens, prompt.last_message_end or prompt.tokens)
-    if (lost := had - cached) <= slack + cache.block:
+        if cached >= MIN_NEW_HIT_SHARE * turn.prompt.tokens:
+            return Diagnosis()
+        return Diagnosis("new_conversation")
+
+    expected = min(_history_end(last.prompt), _history_end(turn.prompt))
+    lost = expected - cached
+    if lost <= slack + cache.block:
         return Diagnosis()
-    common = min(prompt.common(last.prompt), had)
-    # However little follows a change in the system prompt, a model that cannot rewind may lose all before it.
-    changed = common < had - slack or (common < had and _system_changed(turn, last))
-    part, pattern = _difference(turn, last, common, slack) if changed else (None, None)
-    if part and (pattern or had - common >= common - cached - cache.block):
-        return Diagnosis("prompt_changed", lost, part, pattern)
+
+    common = min(turn.prompt.common(last.prompt), expected)
+    lost_after_change = expected - common
+    lost_before_change = common - cached - cache.block
+    # However little follows a change in the system prompt, a model that cannot rewind may lose all
+    # that comes before it.
+    system_changed = lost_after_change > 0 and _system_differs(turn, last)
+    part: str | None = None
+    if lost_after_change > slack or system_changed:
+        part, pattern = _first_difference(turn, last, common, slack)
+        if pattern or lost_after_change >= lost_before_change:
+            return Diagnosis("prompt_changed", lost, part, pattern)
+
     if restarted:
         return Diagnosis("backend_restarted", lost, part, culprit=last.backend)
     if last.evicted_by:
         return Diagnosis("evicted", lost, part, culprit=last.evicted_by)
     if turn.backend != last.backend:
         return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
-    branches = common < (last.prompt.last_message_end or last.prompt.tokens) - slack
+
+    branches = common < _history_end(last.prompt) - slack
+    is_surprise = not cached or predicted > cached + slack
+    return _infer_cause(last, cache, lost, part, branches=branches, is_surprise=is_surprise)
+
+
+def _infer_cause(
+    last: Served,
+    cache: CacheKind,
+    lost: int,
+    part: str | None,
+    *,
+    branches: bool,
+    is_surprise: bool,
+) -> Diagnosis:
+    """Infer from the kind of cache why a turn missed, where no known event explains it.
+
+    A turn `branches` if it leaves the last one before that one's end. A miss `is_surprise` if the
+    engine reused nothing, or less than was predicted.
+    """
     if branches and not cache.rewinds:
         return Diagnosis("no_checkpoint", lost, part)
     if last.displaced_by or cache.block:
         return Diagnosis("evicted", lost, part, culprit=last.displaced_by)
-    if not cached or predicted > cached + slack:
+    if is_surprise:
         return Diagnosis("unknown", lost)
-    return Diagnosis("evicted" if cache.rewinds else "no_checkpoint", lost, part)
+    if cache.rewinds:
+        return Diagnosis("evicted", lost, part)
+    return Diagnosis("no_checkpoint", lost, part)
 
 
-def _system_changed(turn: Served, last: Served) -> bool:
-    return turn.traits is not None and last.traits is not None and turn.traits.system != last.traits.system
+def _history_end(prompt: Prompt) -> int:
+    """Return how many of a prompt's tokens its next turn should start with."""
+    return prompt.last_message_end or prompt.tokens
 
 
-def _difference(turn: Served, last: Served, common: int, slack: int) -> tuple[str, Pattern | None]:
-    new, old = turn.traits, last.traits
+def _system_differs(turn: Served, last: Served) -> bool:
+    if turn.traits is None or last.traits is None:
+        return False
+    return turn.traits.system != last.traits.system
+
+
+def _first_difference(turn: Served, last: Served, common: int, slack: int) -> _Difference:
+    """Find what changed between two turns whose prompts share only `common` tokens."""
+    new = turn.traits
+    old = last.traits
     if new is None or old is None:
-        return "prompt", None
+        return _Difference("prompt")
     if new.system.whole != old.system.whole:
-        return _part(turn, 0, system=True), _system_pattern(new, old)
+        return _Difference(_system_name(turn), _system_pattern(new, old))
     if new.tools != old.tools:
-        return "tools", _tools_pattern(new, old)
+        return _Difference("tools", _tools_pattern(new, old))
     if new.options != old.options:
-        return "chat_template_kwargs", "options_changed"
-    shared = next(
-        (n for n, pair in enumerate(zip(turn.message_hashes, last.message_hashes, strict=False)) if len({*pair}) > 1),
-        None,
-    )
-    added = [index for index in new.systems if index not in old.systems]
-    if shared is None and added and common <= max(turn.prompt.system_end, last.prompt.first_turn_end) + slack:
-        return _part(turn, added[0]), "system_hoisted"
-    reasoning = [index for index in (old.reasoning, new.reasoning) if index is not None]
-    if shared is None:
-        return (_part(turn, max(reasoning)), "reasoning_dropped") if reasoning else ("messages", None)
-    for index in new.systems:  # the hashes leave them out
-        shared += index <= shared
-    return _part(turn, shared), None
+        return _Difference("chat_template_kwargs", "options_changed")
+    edited = _first_edited_message(turn, last, new.systems)
+    if edited is not None:
+        return _Difference(_message_name(turn, edited))
+
+    # The client only added messages, so the chat template must have changed the earlier text.
+    added_systems = [index for index in new.systems if index not in old.systems]
+    top_end = max(turn.prompt.system_end, last.prompt.first_turn_end)
+    if added_systems and common <= top_end + slack:
+        return _Difference(_message_name(turn, added_systems[0]), "system_hoisted")
+    with_reasoning = [index for index in (old.reasoning, new.reasoning) if index is not None]
+    if with_reasoning:
+        return _Difference(_message_name(turn, max(with_reasoning)), "reasoning_dropped")
+    return _Difference("messages")
 
 
-def _part(turn: Served, index: int, system: bool = False) -> str:
-    """Name a message for the client. Only chat numbers its items as the template sees them."""
-    if turn.dialect in ("chat", "ollama-chat"):
+def _first_edited_message(turn: Served, last: Served, systems: Sequence[int]) -> int | None:
+    """Return the index of the first message that both turns have, but with different contents.
+
+    The hashes leave out the system messages, whose indices are `systems`.
+    """
+    pairs = zip(turn.message_hashes, last.message_hashes, strict=False)
+    edited = next((index for index, (new, old) in enumerate(pairs) if new != old), None)
+    if edited is None:
+        return None
+    for system_index in systems:
+        if system_index <= edited:
+            edited += 1
+    return edited
+
+
+def _message_name(turn: Served, index: int) -> str:
+    """Return what a turn's client would call one of its messages."""
+    if turn.dialect in CHAT_DIALECTS:
         return f"messages[{index}]"
-    return ("instructions" if turn.dialect == "responses" else "system") if system else f"message {index}"
+    return f"message {index}"
+
+
+def _system_name(turn: Served) -> str:
+    """Return what a turn's client would call its system prompt."""
+    if turn.dialect in CHAT_DIALECTS:
+        return _message_name(turn, 0)
+    if turn.dialect == "responses":
+        return "instructions"
+    return "system"
 
 
 def _system_pattern(new: Traits, old: Traits) -> Pattern:
+    """Name the way in which two system prompts differ."""
     if new.system.unattributed == old.system.unattributed:
         return "attribution_line"
-    return "date_line" if new.system.undated == old.system.undated else "unstable_system_prompt"
+    if new.system.undated == old.system.undated:
+        return "date_line"
+    return "unstable_system_prompt"
 
 
 def _tools_pattern(new: Traits, old: Traits) -> Pattern:
+    """Name the way in which two lists of tools differ."""
     if sorted(new.tools) == sorted(old.tools):
         return "tools_reordered"
-    return "tools_removed" if {name for name, _ in new.tools} < {name for name, _ in old.tools} else "tools_changed"
+    new_names = {name for name, _ in new.tools}
+    old_names = {name for name, _ in old.tools}
+    if new_names < old_names:
+        return "tools_removed"
+    return "tools_changed"

@@ -1,7 +1,10 @@
-"""Estimate the tokens of prefill that Milepost spared, compared with a direct connection. It may be less than none.
+"""Estimate the tokens of prefill that Milepost spared, compared with a direct connection.
 
-Steering a backend is judged by a second mirror of it, which gets the same requests with no hint and no plan. Choosing
-among backends is judged against a balancer that picks at random.
+This *gain* has two parts, and either may be negative:
+
+- Steering one backend is judged by a second mirror of it, which gets the same requests with no hint
+  and no plan.
+- Choosing among backends is judged against a balancer that picks at random.
 """
 
 from collections import deque
@@ -11,99 +14,144 @@ from typing import Protocol
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.insight.causes import Served
 
-SHORT_PROMPT = 256  # tokens
-MOST_DEFERRED = 8
+SHORT_PROMPT = 256  # tokens, up to which a prompt has nothing to gain
+MAX_DEFERRED = 8  # short requests that wait to be followed; older ones are dropped
 WARMING = "warm-"  # starts the id of a request that Milepost itself makes for `/admin/warm`
 
 
 class Unsteered(Protocol):
     """The part of a `Mirror` that it takes to follow requests."""
 
-    def match(self, request: RoutingRequest) -> list[Candidate]: ...
+    def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the ways to serve a request, the engine's own choice first."""
 
-    def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None: ...
+    def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
+        """Follow the start of a request."""
 
-    def finish(self, ticket: int, usage: Usage, now: float) -> object: ...
+    def finish(self, ticket: int, usage: Usage, now: float) -> object:
+        """Follow the end of a request."""
 
-    def restore(self, snapshot: MirrorSnapshot) -> None: ...
+    def restore(self, snapshot: MirrorSnapshot) -> None:
+        """Add a snapshot to what the mirror holds."""
 
 
 class DirectMirror:
-    """Follows what a backend would hold if its clients reached it directly. A steered mirror has one as `direct`.
+    """Follows what a backend would hold if its clients reached it directly.
 
-    A short prompt has nothing to gain, and matters only for the slot that it takes from a long one. So the latest few
-    are put off until a long one comes, and a stream of short chats costs next to nothing.
+    The mirror of a backend that can be steered has one of these as its `direct`.
+
+    A short prompt has nothing to gain, and matters only for the slot that it takes from a long one.
+    So the latest few are put off until a long one comes, and a stream of short chats costs next to
+    nothing.
     """
 
     def __init__(self, mirror: Unsteered, primer_tail: int = 0) -> None:
         self.mirror = mirror
-        self._primer_tail = primer_tail  # tokens of a primer that its request prefills a second time
-        self._reuse: dict[int, int] = {}  # by the tickets of running requests
-        self._deferred: deque[tuple[Lease, Usage]] = deque(maxlen=MOST_DEFERRED)
+        self._primer_tail = primer_tail  # tokens of a primer that its request prefills again
+        self._reuse: dict[int, int] = {}  # what each running request would reuse, by its ticket
+        self._deferred: deque[tuple[Lease, Usage]] = deque(maxlen=MAX_DEFERRED)
 
     def begin(self, lease: Lease) -> None:
+        """Follow a request's start, and note what it would have reused on a direct connection."""
         request = lease.request
-        if request is None or not request.steer or request.prompt.tokens <= SHORT_PROMPT or _is_warming(request):
+        if request is None or not request.steer:
             return
-        while self._deferred:
-            earlier, usage = self._deferred.popleft()
-            self.mirror.begin(earlier.ticket, _as_sent(earlier), None, earlier.started)
-            self.mirror.finish(earlier.ticket, _uncounted(usage), earlier.started)
-        request = _as_sent(lease)
-        candidates = self.mirror.match(request)
-        self._reuse[lease.ticket] = candidates[0].reuse if candidates else 0
-        self.mirror.begin(lease.ticket, request, None, lease.started)
+        if request.prompt.tokens <= SHORT_PROMPT or _is_warming(request):
+            return
+        self._follow_deferred()
+        unsteered = _unsteered_request(lease)
+        reuse = 0
+        if candidates := self.mirror.match(unsteered):
+            reuse = candidates[0].reuse
+        self._reuse[lease.ticket] = reuse
+        self.mirror.begin(lease.ticket, unsteered, None, lease.started)
 
     def finish(self, lease: Lease, usage: Usage, now: float) -> int:
-        """Follow a request's end, and return what steering gained for it."""
-        assert lease.request is not None
-        if _is_warming(lease.request):
+        """Follow a request's end, and return the tokens that steering gained for it."""
+        request = lease.request
+        assert request is not None
+        if _is_warming(request):
             return -usage.prefilled  # the turn that it warms earns this back
-        direct = self._reuse.pop(lease.ticket, None)
-        if direct is None:
+        direct_reuse = self._reuse.pop(lease.ticket, None)
+        if direct_reuse is None:  # `begin` passed it over
             self._deferred.append((lease, usage))
             return 0
-        self.mirror.finish(lease.ticket, _uncounted(usage), now)
+        self.mirror.finish(lease.ticket, _without_cache_counts(usage), now)
+
         chosen = lease.candidate
-        side = self._primer_tail if chosen.plan and chosen.plan.primes else 0
-        reused = lease.request.prompt.tokens - usage.prefilled
-        return steering_gain(reused, chosen.reuse, direct=direct, slack=lease.request.tolerance) - side
+        reused = request.prompt.tokens - usage.prefilled
+        gain = steering_gain(reused, chosen.reuse, direct=direct_reuse, slack=request.tolerance)
+        if chosen.plan and chosen.plan.primes:
+            gain -= self._primer_tail
+        return gain
+
+    def _follow_deferred(self) -> None:
+        """Follow the requests that were put off, each from its start to its end."""
+        while self._deferred:
+            lease, usage = self._deferred.popleft()
+            self.mirror.begin(lease.ticket, _unsteered_request(lease), None, lease.started)
+            self.mirror.finish(lease.ticket, _without_cache_counts(usage), lease.started)
 
 
 def direct_of(mirror: object) -> DirectMirror | None:
-    """Give a mirror's `direct`. That of an engine which takes no hints has none, and so nothing extra runs for it."""
+    """Return a mirror's `direct`. For an engine that takes no hints there is none to run."""
     return getattr(mirror, "direct", None)
 
 
 def steering_gain(reused: int, predicted: int, *, direct: int, slack: int) -> int:
-    """Give what a request reused beyond `direct`. What neither mirror foresaw is the engine's own doing."""
+    """Return the tokens that a request reused beyond what a `direct` connection would have.
+
+    Reuse that neither mirror foresaw is the engine's own doing, and does not count. Nor does any
+    difference where the two mirrors agree within `slack`.
+    """
     if abs(predicted - direct) <= slack:
         return 0
-    return min(reused, max(predicted, direct)) - direct
+    foreseen = max(predicted, direct)
+    return min(reused, foreseen) - direct
 
 
-def blind_pick(prompt: Prompt, offered: int, *, held: int | None, choices: int) -> tuple[int, int]:
-    """Give what a turn would reuse on a backend picked at random, and what such a backend holds of it afterwards.
+def placement_gain(turn: Served, last: Served | None, *, unsteered: int, choices: int) -> int:
+    """Return the tokens that a turn reuses beyond what it would on a backend picked at random.
 
-    `offered` is the most that any would reuse, and `held` the second figure of the session's last turn. A balancer
-    leaves earlier turns on every backend, so one that it picks is only a few turns behind. Those copies are taken
-    never to be evicted, and every backend to have the system prompt. Both err against Milepost.
+    `unsteered` is what it would reuse on the chosen backend without steering, and `choices` the
+    number of backends. This also sets the turn's `held_blindly`, by which the next is judged.
+
+    A random balancer leaves earlier turns on every backend, so the one that it picks is only a few
+    turns behind. Those copies are taken never to be evicted, which errs against Milepost.
     """
-    reuse = offered if held is None else min(held, offered)
+    random_reuse = unsteered
+    if last is not None:
+        was_pushed_out = last.evicted_by or last.displaced_by
+        left_cache_behind = last.backend != turn.backend and not was_pushed_out
+        if left_cache_behind:
+            random_reuse = max(random_reuse, turn.prompt.common(last.prompt))
+        if last.held_blindly is not None:
+            random_reuse = min(last.held_blindly, random_reuse)
+    turn.held_blindly = _held_by_random_backend(turn.prompt, random_reuse, choices)
+    return unsteered - random_reuse
+
+
+def _held_by_random_backend(prompt: Prompt, reuse: int, choices: int) -> int:
+    """Return the mean tokens of a prompt that a backend holds, once one of `choices` has served it.
+
+    Every backend is taken to have the system prompt, which errs against Milepost.
+    """
     everywhere = max(reuse, prompt.system_end)
-    return reuse, everywhere + (prompt.tokens - everywhere) // choices
+    return everywhere + (prompt.tokens - everywhere) // choices
 
 
 def _is_warming(request: RoutingRequest) -> bool:
     return request.id.startswith(WARMING)
 
 
-def _as_sent(lease: Lease) -> RoutingRequest:
+def _unsteered_request(lease: Lease) -> RoutingRequest:
+    """Return a lease's request as its client sent it, with nothing that Milepost adds."""
     assert lease.request is not None
     return replace(lease.request, steer=False, primer=0, isolated=False)
 
 
-def _uncounted(usage: Usage) -> Usage:
-    """Leave out what the engine said of its cache, which is not the cache that a direct connection would have."""
+def _without_cache_counts(usage: Usage) -> Usage:
+    """Leave out what the engine said of its cache, since a direct connection's would differ."""
     return Usage(usage.reached, usage.output, counted=usage.counted, finished=usage.finished)

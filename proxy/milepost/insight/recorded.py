@@ -1,4 +1,4 @@
-"""One line of the trace that `serve --record` writes: hashes, positions and times, and no text."""
+"""The format of the trace that `serve --record` writes: hashes, positions and times, no text."""
 
 import sys
 from array import array
@@ -11,36 +11,43 @@ VERSION = 1
 
 
 class Recorded(Struct, omit_defaults=True):
+    """One request, as a line of the trace. The fields' names are the keys in the file."""
+
     milepost: int  # the format's version
     t: float  # when it arrived, in seconds
-    seconds: float
+    seconds: float  # from then to its end
     model: str
-    out: int
-    keys: bytes
-    ends: bytes  # little-endian 32-bit positions
-    root: int
-    opening: int
-    settled: int
-    boundaries: list[int]
-    outline: list[int]
-    label: int | None = None
-    side: bool = False
+    out: int  # tokens of output
+    keys: bytes  # `Prompt.keys`
+    ends: bytes  # `Prompt.ends`, as little-endian 32-bit positions
+    root: int  # `Prompt.system_end`
+    opening: int  # `Prompt.first_turn_end`
+    settled: int  # `Prompt.last_message_end`
+    boundaries: list[int]  # `Prompt.boundaries`
+    outline: list[int]  # `RoutingRequest.message_hashes`
+    label: int | None = None  # `RoutingRequest.session_label`
+    side: bool = False  # `RoutingRequest.side`
 
     def prompt(self) -> Prompt:
-        """Raises ValueError."""
+        """Return the request's prompt. Raise ValueError if the line contradicts itself."""
         ends = _little_endian(array("I", self.ends))
-        if not ends or len(ends) * KEY_BYTES != len(self.keys) or list(ends) != sorted(ends):
+        has_key_for_each_end = len(ends) * KEY_BYTES == len(self.keys)
+        is_ascending = list(ends) == sorted(ends)
+        if not (ends and has_key_for_each_end and is_ascending):
             raise ValueError("its keys and positions do not agree")
-        if not all(0 <= mark <= ends[-1] for mark in (self.root, self.opening, self.settled, *self.boundaries)):
+        positions = (self.root, self.opening, self.settled, *self.boundaries)
+        if not all(0 <= position <= ends[-1] for position in positions):
             raise ValueError("a position lies outside the prompt")
         return Prompt(self.keys, ends, self.root, self.opening, self.settled, self.boundaries)
 
 
 def packed(ends: "array[int]") -> bytes:
+    """Return a prompt's `ends` as the trace stores them."""
     return _little_endian(ends[:]).tobytes()
 
 
 def _little_endian(numbers: "array[int]") -> "array[int]":
+    """Convert numbers in place between this machine's byte order and the trace's."""
     if sys.byteorder == "big":
         numbers.byteswap()
     return numbers

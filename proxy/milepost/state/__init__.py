@@ -1,6 +1,9 @@
 """The record of who holds what, and of the work in progress.
 
-The *ledger* has all that decisions read. It changes only by applying *changes*, which are plain values, so replicas
-that apply the same changes agree. `local` is the way in; `redis` adds sharing through one log. `queue` makes a request
-wait for its lease. `wire` is the stored schema, and the `*_file` modules keep parts of the ledger in the state folder.
+The *ledger* has all that decisions read. It changes only by applying *changes*, which are plain
+values, so replicas that apply the same changes agree.
+
+- `local` is the way to change the ledger, and `redis` adds sharing through one log.
+- `queue` makes a request wait for its lease.
+- `wire` is the stored schema, and the `*_file` modules keep parts of the ledger on disk.
 """

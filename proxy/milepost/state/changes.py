@@ -14,12 +14,14 @@ from milepost.store.changes import StoreChange
 
 @value()
 class LeaseBegun:
+    """A request, or one of the store's jobs, has been given a place on a backend."""
+
     lease: Lease
 
 
 @value()
 class PlanEnded:
-    """A lease's plan has ended."""
+    """A lease's plan has ended, whether or not all its steps worked."""
 
     ticket: int
     progress: Progress
@@ -27,6 +29,8 @@ class PlanEnded:
 
 @value()
 class LeaseEnded:
+    """A lease has ended, so its place is free."""
+
     ticket: int
     usage: Usage
 
@@ -35,25 +39,28 @@ class LeaseEnded:
 class SessionHeld:
     """A session waits for admission, and so gives up its room to the others."""
 
-    key: int
+    key: int  # the hash of its last message
 
 
 @value()
 class ResponseStored:
-    """A backend has given a tenant an id that later requests can name: a stored response's, or a completion's."""
+    """A backend has given a tenant the id of a response or completion, which requests may name."""
 
     response_id: str
     backend: str
-    tenant: str | None = None  # version 1 does not say
+    tenant: str | None = None  # version 1 of the stored format does not say
 
 
 @value()
 class BackendSeen:
-    """A replica has probed a backend. If its identity is new, its cache is gone; so many may report one restart."""
+    """A replica has probed a backend.
+
+    Its cache is gone only if its identity is new, so many replicas may report one restart.
+    """
 
     backend: str
     identity: str  # its engine, model and process; empty while nothing listens
-    slotted: bool = False
+    slotted: bool = False  # it has slots that the store could save
 
 
 @value()
@@ -65,6 +72,8 @@ class CacheLost:
 
 @value()
 class ChainForgotten:
+    """An operator has deleted a conversation, with all its branches and files."""
+
     chain: int
 
 
@@ -80,6 +89,8 @@ class ReplicaLost:
 
 @value()
 class MirrorState:
+    """Part of one backend's mirror, with that backend's measured speeds."""
+
     backend: str
     snapshot: MirrorSnapshot
     prefill: Rate
@@ -88,8 +99,10 @@ class MirrorState:
 
 @value()
 class SessionsState:
-    sessions: tuple[tuple[int, Session], ...]
-    labels: tuple[tuple[int, int], ...] = ()
+    """Part of the sessions."""
+
+    sessions: tuple[tuple[int, Session], ...]  # each after its key
+    labels: tuple[tuple[int, int], ...] = ()  # each before its session's key
 
 
 @value()
@@ -99,7 +112,7 @@ class HistoryState:
     turns: tuple[Served, ...] = ()
     records: tuple[Record, ...] = ()
     tally: Tally | None = None
-    cleared: tuple[tuple[str, float], ...] = ()
+    cleared: tuple[tuple[str, float], ...] = ()  # backends, with when each last lost its cache
 
 
 @value()

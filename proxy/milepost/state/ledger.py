@@ -1,16 +1,22 @@
-"""The local copy of the fleet's state, from which decisions are made without I/O."""
+"""The local copy of the fleet's state, from which decisions are made without I/O.
+
+Most changes are the life of a lease:
+
+1. `LeaseBegun` takes its place, and tells the mirror of its plan and its request in advance.
+2. `PlanEnded`, if it has a plan, says which steps worked, and lets other requests start again.
+3. `LeaseEnded` frees its place, and teaches the mirror, the sessions, the store and the history.
+"""
 
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import partial
 
 from milepost.core.backend_state import BackendState
-from milepost.core.plan import Discard, Erase, Plan, Progress, Restore, Scrub
+from milepost.core.plan import Plan, Progress
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import NullMirror, Outlook, SlotMirror, Store, has_slots
+from milepost.core.protocols import NullMirror, Outlook, Store
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.insight.gain import direct_of
 from milepost.insight.history import History
@@ -20,6 +26,7 @@ from milepost.scheduler.fit import with_room_in_context
 from milepost.scheduler.sessions import Sessions
 from milepost.scheduler.shortlist import SMALL_FLEET, Shortlist
 from milepost.state import changes
+from milepost.state.mirroring import follow_plan, follow_request, slot_mirror
 from milepost.state.overrides import Override, Overrides
 from milepost.state.slot_users import SlotUsers
 from milepost.store import pins
@@ -28,21 +35,24 @@ from milepost.store.jobs import Job, plan_job
 from milepost.store.store import CheckpointStore
 from milepost.store.view import StoreView
 
-MOST_RESPONSES = 100_000
+MOST_RESPONSES = 100_000  # whose backend and tenant are remembered
 
 
 class Ledger:
-    """Changes only through `apply`, so the same changes give the same ledger on another replica."""
+    """All that decisions read.
+
+    It changes through `apply`, so the same changes give the same ledger on another replica.
+    """
 
     def __init__(self, max_sessions: int, store: CheckpointStore | None = None) -> None:
-        self.store = store
+        self.store = store  # None without `--steer store`
         self._any_store: Store = store or NullStore()
-        self.backends: dict[str, BackendState] = {}
-        self.seen: dict[str, changes.BackendSeen] = {}
+        self.backends: dict[str, BackendState] = {}  # by name
+        self.seen: dict[str, changes.BackendSeen] = {}  # what each backend was last seen to run
         self.leases: dict[int, Lease] = {}  # by ticket
         self.sessions = Sessions(max_sessions)
-        self.responses = OrderedDict[str, changes.ResponseStored]()
-        self.responses_stored = 0  # ever
+        self.responses = OrderedDict[str, changes.ResponseStored]()  # by id, the oldest first
+        self.responses_stored = 0  # ever, with those that have been forgotten
         self.overrides = Overrides()
         self.history = History()
         self.slot_users = SlotUsers()
@@ -58,101 +68,107 @@ class Ledger:
         now: float,
         admission_wait: float = 0.0,
     ) -> list[Candidate]:
-        """Rank the ways to serve a request on these backends, the winner first. Changes nothing."""
+        """Rank the ways to serve a request on the named backends, the best first. Change nothing.
+
+        Only a request that is younger than `admission_wait` seconds may be held for admission.
+        """
         backends: Sequence[BackendState] = [self.backends[name] for name in names]
-        sessions, store = self.sessions, self._any_store
-        if request and len(backends) > 1:
-            backends = with_room_in_context(request, backends)
-        if len(backends) > SMALL_FLEET and request:
-            backends = self._shortlist.narrow(request, backends, queues, sessions)
+        may_hold = False
+        if request:
+            may_hold = now - request.arrived < admission_wait
+            if len(backends) > 1:
+                backends = with_room_in_context(request, backends)
+            if len(backends) > SMALL_FLEET:
+                backends = self._shortlist.narrow(request, backends, queues, self.sessions)
         ranked = choose(
             request,
             backends,
             queues=queues,
-            sessions=sessions,
-            store=store,
+            sessions=self.sessions,
+            store=self._any_store,
             strategy=strategy,
             now=now,
-            may_hold=bool(request and now - request.arrived < admission_wait),
+            may_hold=may_hold,
         )
         ranked[0].choices = len(names)
         return ranked
 
     def job(self, backend: str, job: Job, now: float) -> Plan:
-        """Plan what the store would do now on a backend, with no request to serve. Changes nothing."""
+        """Plan one of the store's own jobs on a backend, with no request. Change nothing."""
         view = self.store_view(backend, now)
-        return plan_job(view, job) if view else Plan()
+        if view is None:
+            return Plan()
+        return plan_job(view, job)
 
     def store_view(self, backend: str, now: float) -> StoreView | None:
         """Return a backend as the store's decisions see it, or None if it may use no files now."""
         if self.store is None or backend not in self.backends:
             return None
-        return self.store.view(self.backends[backend], Outlook(now, partial(self.sessions.p_return, now=now)))
+        outlook = Outlook(now, partial(self.sessions.p_return, now=now))
+        return self.store.view(self.backends[backend], outlook)
 
     def add_backend(self, state: BackendState) -> None:
-        """Take a new mirror for a backend. Its requests in progress stay counted until they end."""
+        """Add a backend, or replace its state. Its running requests stay counted until they end."""
         if old := self.backends.get(state.name):
-            state.running, state.busy_slots, state.preparing = old.running, old.busy_slots, old.preparing
+            state.running = old.running
+            state.busy_slots = old.busy_slots
+            state.preparing = old.preparing
         self.backends[state.name] = state
 
     def remove_backend(self, name: str) -> None:
-        """Drop its mirror, unless a request there has yet to end."""
+        """Drop a backend's state, unless a request there has yet to end."""
         if name in self.backends and not self.backends[name].running:
             del self.backends[name]
             self.sessions.live.pop(name, None)
 
     def empty(self) -> None:
-        """Make way for a snapshot. Overrides and responses stay, since hearing them again does no harm."""
+        """Make way for a snapshot. Overrides and responses stay: hearing them again is harmless."""
         for backend in self.backends.values():
             backend.clear()
-        for collection in (self.seen, self.leases, self.sessions, self._shortlist):
-            collection.clear()
+        self.seen.clear()
+        self.leases.clear()
+        self.sessions.clear()
+        self._shortlist.clear()
         self.history = History()
         self.slot_users.doubt()
         if self.store:
             self.store.empty()
 
     def apply(self, change: changes.Change, now: float) -> int:  # noqa: C901 - one flat table
-        """Apply a change, and return how many sessions it dropped."""
+        """Apply a change, and return how many saved files it dropped.
+
+        A change may be heard twice, or too late. It then fails its guard, and reaches the store,
+        which ignores whatever does not concern files.
+        """
         match change:
             case changes.LeaseBegun(lease) if lease.ticket not in self.leases:
-                if lease.request and (lease.evicts or lease.displaces):
-                    self.history.displace(lease.request.id, lease)
-                if lease.candidate.plan is not None:
-                    self._begin_plan(lease, lease.candidate.plan)
-                self._begin(lease)
+                self._begin_lease(lease)
             case changes.LeaseEnded(ticket, usage) if ticket in self.leases:
-                self._finish(self.leases.pop(ticket), usage, now)
+                self._end_lease(self.leases.pop(ticket), usage, now)
             case changes.PlanEnded(ticket, progress) if ticket in self.leases:
-                self._plan_ended(self.leases[ticket], progress, now)
+                self._end_plan(self.leases[ticket], progress, now)
             case changes.LeaseResumed(lease) if lease.ticket not in self.leases:
-                self._begin(lease)
+                self._take_place(lease)
             case changes.ReplicaLost(replica):
-                for lease in [lease for lease in self.leases.values() if lease.replica == replica]:
-                    self._finish(self.leases.pop(lease.ticket), Usage(), now)
+                self._end_leases_of(replica, now)
             case changes.SessionHeld(key):
                 self.sessions.leave(key)
             case changes.ResponseStored():
                 self._store_response(change)
             case changes.BackendSeen() if self.seen.get(change.backend) != change:
-                self._see(change, now)
+                self._note_new_identity(change, now)
             case changes.CacheLost(name):
                 self._lose_cache(name, now)
             case Override() if self.overrides.add(change):
                 self._obey(change, now)
             case changes.ChainForgotten(chain):
                 self.sessions.forget_chain(chain)
-                return pins.forget(self.store.catalogue, chain) if self.store else 0
+                if self.store:
+                    return pins.forget(self.store.catalogue, chain)
             case changes.HistoryState(turns, records, tally, cleared):
                 self.history.restore(turns, records, tally, cleared)
-            case changes.MirrorState(name, snapshot, prefill, outputs):
-                backend = self._backend(name)
-                backend.mirror.restore(snapshot)
-                if direct := direct_of(backend.mirror):
-                    direct.mirror.restore(snapshot)
-                backend.prefill, backend.outputs = copy(prefill), copy(outputs)
-                for stored in snapshot.entries:
-                    self._note_sent(stored.entry.prompt, name)
+            case changes.MirrorState():
+                self._restore_mirror(change)
             case changes.SessionsState(sessions, labels):
                 self.sessions.restore(sessions, labels)
             case FilesFrozen(quiet_until):
@@ -162,119 +178,161 @@ class Ledger:
                 return self._any_store.apply(change, self.backends, now)
         return 0
 
-    def _note_sent(self, prompt: Prompt, backend: str) -> None:
-        if len(self.backends) > SMALL_FLEET:
-            self._shortlist.note(prompt, backend)
-
     def _backend(self, name: str) -> BackendState:
+        """Return a backend's state. One that only other replicas have reached gets a blank one."""
         if name not in self.backends:
             self.backends[name] = BackendState(name, NullMirror())
         return self.backends[name]
 
-    def _slot_mirror(self, name: str) -> SlotMirror:
-        mirror = self._backend(name).mirror
-        return mirror if has_slots(mirror) else NullMirror()
+    def _begin_lease(self, lease: Lease) -> None:
+        """Note whom a new lease pushes out, begin its plan, and take its place."""
+        if lease.request and (lease.evicts or lease.displaces):
+            self.history.displace(lease.request.id, lease)
+        plan = lease.candidate.plan
+        if plan is not None:
+            backend = self._backend(lease.candidate.backend)
+            backend.preparing = lease.ticket  # keeps other requests out until the plan has ended
+            follow_plan(backend, plan, lease.started)
+            if self.store:
+                self.store.begin(lease, plan)
+        self._take_place(lease)
 
-    def _begin_plan(self, lease: Lease, plan: Plan) -> None:
-        """Apply a plan's steps to the mirror as if they had worked, and keep other requests out until they have."""
-        name = lease.candidate.backend
-        self._backend(name).preparing = lease.ticket
-        mirror = self._slot_mirror(name)
-        for step in plan.steps:
-            match step:
-                case Scrub(slot):
-                    mirror.scrub(slot)
-                case Discard(slot=int(slot)) | Erase(slot):
-                    mirror.load(slot, None)
-                case Restore(slot, file):
-                    mirror.load(slot, replace(file.entry, used=lease.started))
-        if self.store:
-            self.store.begin(lease, plan)
-
-    def _begin(self, lease: Lease) -> None:
-        backend, request, candidate = self._backend(lease.candidate.backend), lease.request, lease.candidate
+    def _take_place(self, lease: Lease) -> None:
+        """Count a lease as running on its backend, and begin its request there."""
+        backend = self._backend(lease.candidate.backend)
+        request = lease.request
         if request is not None:
-            if request.primer and not (candidate.plan and candidate.plan.primes):
-                request = replace(request, primer=0)
-            if candidate.plan and candidate.plan.cuts:
-                request = replace(request, cuts=candidate.plan.cuts)
-            hint = candidate.hint
-            if request.isolated and candidate.slot is not None:
-                hint = candidate.slot
-            backend.mirror.begin(lease.ticket, request, hint, lease.started)
+            follow_request(backend, lease, request)
             if not request.is_in_pause:
                 self._begin_turn(lease, request, backend)
-            # A step reaches the engine at once, with no prompt to parse. It too must come after the earlier requests.
-            _time_arrival(
-                backend, lease, 0 if backend.preparing == lease.ticket else request.prompt.tokens, lease.started
-            )
+            tokens_to_parse = request.prompt.tokens
+            if backend.preparing == lease.ticket:
+                # Its plan's steps go first. They have no prompt, but they too must keep the order.
+                tokens_to_parse = 0
+            _time_arrival(backend, lease, tokens_to_parse, lease.started)
         backend.start(lease)
         self.leases[lease.ticket] = lease
 
     def _begin_turn(self, lease: Lease, request: RoutingRequest, backend: BackendState) -> None:
+        """Note the start of a client's request, for the gain, the shortlist and admission."""
         if direct := direct_of(backend.mirror):
             direct.begin(lease)
         self._note_sent(request.prompt, backend.name)
-        if backend.mirror.capacity.tokens < sys.maxsize:
+        has_bounded_cache = backend.mirror.capacity.tokens < sys.maxsize
+        if has_bounded_cache:
             self.sessions.begin(lease.ticket, request, backend.name)
 
-    def _plan_ended(self, lease: Lease, progress: Progress, now: float) -> None:
-        backend, plan = self.backends[lease.candidate.backend], lease.candidate.plan
+    def _note_sent(self, prompt: Prompt, backend: str) -> None:
+        """Tell the shortlist where a prompt went, if the fleet is large enough to need one."""
+        if len(self.backends) > SMALL_FLEET:
+            self._shortlist.note(prompt, backend)
+
+    def _end_plan(self, lease: Lease, progress: Progress, now: float) -> None:
+        """Take in what a lease's plan did, and let other requests start on its backend again."""
+        backend = self.backends[lease.candidate.backend]
         if backend.preparing == lease.ticket:
             backend.preparing = None
-        if lease.request and lease.ticket in self.leases:  # its request leaves only now
+        if lease.request and lease.ticket in self.leases:  # its request is sent only now
             _time_arrival(backend, lease, lease.request.prompt.tokens, now)
-            self._slot_mirror(backend.name).task_started()
-        if self.store and plan and lease.progress is None:
+            slot_mirror(backend).task_started()
+        plan = lease.candidate.plan
+        is_first_report = lease.progress is None
+        if self.store and plan and is_first_report:
             self.store.plan_ended(backend, lease.ticket, plan, progress, now)
             pins.repin(self.store.catalogue, self.sessions.pins)
         lease.progress = progress
 
-    def _finish(self, lease: Lease, usage: Usage, now: float) -> None:
-        backend, request, plan = self.backends[lease.candidate.backend], lease.request, lease.candidate.plan
+    def _end_lease(self, lease: Lease, usage: Usage, now: float) -> None:
+        """Free the place of a lease that has left `leases`, and learn from its usage."""
+        backend = self.backends[lease.candidate.backend]
+        plan = lease.candidate.plan
         if plan and lease.progress is None:
-            self._plan_ended(lease, Progress.unknown(plan), now)
+            self._end_plan(lease, Progress.unknown(plan), now)
         backend.end(lease.ticket, usage, now)
         self.slot_users.lease_ended(lease, usage)
+        request = lease.request
         if request is None:
             return
         backend.mirror.finish(lease.ticket, usage, now)
         if request.is_in_pause:
             self.history.observe_pause(request, usage, state=backend, now=now)
-            return
-        direct = direct_of(backend.mirror)
-        gain = direct.finish(lease, usage, now) if direct else 0
+        else:
+            self._end_turn(lease, request, backend, usage, now)
+
+    def _end_turn(
+        self, lease: Lease, request: RoutingRequest, backend: BackendState, usage: Usage, now: float
+    ) -> None:
+        """Note the end of a client's request, for its session, the store and the history."""
+        gain = 0
+        if direct := direct_of(backend.mirror):
+            gain = direct.finish(lease, usage, now)
+
+        was_served = bool(usage.reached)
         if backend.name in self.sessions.live:
-            self.sessions.live[backend.name].end(lease.ticket, bool(usage.reached) and not request.side, now)
-        if usage.reached:
+            may_return = was_served and not request.side
+            self.sessions.live[backend.name].end(lease.ticket, may_return, now)
+        plan = lease.candidate.plan
+        if was_served:
             self.sessions.advance(request, backend.name, now)
-        elif plan and plan.restore and not (lease.progress and lease.progress.restored):
-            self._slot_mirror(backend.name).load(plan.restore.slot, None)
+        elif plan and plan.restore:
+            was_restored = lease.progress is not None and lease.progress.restored
+            if not was_restored:  # although the mirror was told so when the plan began
+                slot_mirror(backend).load(plan.restore.slot, None)
+
         if self.store:
             self.store.request_ended(lease, request, usage, now)
         if usage.first_token is not None:
             self.history.observe(request, lease.candidate, usage, state=backend, gain=gain, now=now)
 
-    def _obey(self, override: Override, now: float) -> None:
-        if override.kind == "pin":
-            given = self.overrides.of("pin").values()
-            ends = {int(each.subject, 16): each.value for each in given if isinstance(each.value, float)}
-            self.sessions.pins = {chain: until for chain, until in ends.items() if until > now}
-            if self.store:
-                pins.repin(self.store.catalogue, self.sessions.pins)
-        elif override.kind == "member" and override.value is None:
-            self._see(changes.BackendSeen(override.subject, "removed"), now)
-            del self.seen[override.subject], self.history.cleared[override.subject]
+    def _end_leases_of(self, replica: int, now: float) -> None:
+        """End a lost replica's leases, as if their requests had reached no engine."""
+        orphans = [lease for lease in self.leases.values() if lease.replica == replica]
+        for lease in orphans:
+            self._end_lease(self.leases.pop(lease.ticket), Usage(), now)
 
-    def _see(self, seen: changes.BackendSeen, now: float) -> None:
+    def _restore_mirror(self, state: changes.MirrorState) -> None:
+        """Add part of another replica's mirror to ours, and take that replica's measured speeds."""
+        backend = self._backend(state.backend)
+        backend.mirror.restore(state.snapshot)
+        if direct := direct_of(backend.mirror):
+            direct.mirror.restore(state.snapshot)
+        backend.prefill = copy(state.prefill)
+        backend.outputs = copy(state.outputs)
+        for stored in state.snapshot.entries:
+            self._note_sent(stored.entry.prompt, state.backend)
+
+    def _obey(self, override: Override, now: float) -> None:
+        """Act on an override that pins or unpins a conversation, or that removes a backend."""
+        if override.kind == "pin":
+            self._update_pins(now)
+        elif override.kind == "member" and override.value is None:
+            name = override.subject
+            self._note_new_identity(changes.BackendSeen(name, "removed"), now)
+            del self.seen[name]
+            del self.history.cleared[name]
+
+    def _update_pins(self, now: float) -> None:
+        """Give the sessions and the store the pins that stand."""
+        ends: dict[int, float] = {}  # by chain
+        for pin in self.overrides.of("pin").values():
+            if isinstance(pin.value, float):  # a withdrawn pin has None
+                ends[int(pin.subject, 16)] = pin.value
+        self.sessions.pins = {chain: until for chain, until in ends.items() if until > now}
+        if self.store:
+            pins.repin(self.store.catalogue, self.sessions.pins)
+
+    def _note_new_identity(self, seen: changes.BackendSeen, now: float) -> None:
+        """Note that a backend now runs another process or model, or none, so its cache is gone."""
         self.seen[seen.backend] = seen
-        if self.store and seen.slotted:
-            self.store.reset(seen.backend)
-        elif self.store and seen.identity:
-            self.store.backends.pop(seen.backend, None)
+        if self.store:
+            if seen.slotted:
+                self.store.reset(seen.backend)
+            elif seen.identity:  # it is up, and has no slots to save
+                self.store.backends.pop(seen.backend, None)
         self._lose_cache(seen.backend, now)
 
     def _lose_cache(self, name: str, now: float) -> None:
+        """Forget what a backend had cached, and note the time, which explains later misses."""
         self.history.cleared[name] = now
         if name in self.backends:
             self.backends[name].mirror.clear()
@@ -284,7 +342,8 @@ class Ledger:
     def _store_response(self, stored: changes.ResponseStored) -> None:
         """Remember a response's backend and tenant. An id stays with its first owner."""
         known = self.responses.get(stored.response_id)
-        if known and (known == stored or known.tenant != stored.tenant):
+        is_another_tenants = known is not None and known.tenant != stored.tenant
+        if is_another_tenants or known == stored:
             return
         self.responses[stored.response_id] = stored
         self.responses.move_to_end(stored.response_id)
@@ -294,5 +353,6 @@ class Ledger:
 
 
 def _time_arrival(backend: BackendState, lease: Lease, tokens: int, now: float) -> None:
+    """Set how long to hold a lease's request, on an engine where it could take another's slot."""
     if lease.candidate.slot is not None and backend.n_slots != 1:
         lease.arrives, lease.hold = arrival(lease, tokens, backend.running.values(), now)

@@ -1,4 +1,4 @@
-"""The one way to change the ledger. `SharedState` extends it to share each change with other replicas."""
+"""The one way to change the ledger. `SharedState` extends it to share changes among replicas."""
 
 from collections.abc import Callable
 from itertools import count
@@ -10,43 +10,51 @@ from milepost.state.ledger import Ledger
 
 
 class State:
-    """State that lives in this process alone. Whatever does not wait takes effect in `ledger` at once."""
+    """The state of a Milepost that has no replicas.
 
-    replicas = 1
+    Here and in `SharedState`, a method that is not `async` takes effect in `ledger` at once.
+    """
+
+    replicas = 1  # that share the state, with this one
 
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
-        self.ledger = ledger  # to read, never to change
+        self.ledger = ledger  # for others to read, never to change
         self._clock = clock
         self._tickets = count(1)
         self._watchers: list[Callable[[], None]] = []
 
     @property
     def status(self) -> str:
-        """Give `local`, `shared` or `offline`."""
+        """Return how the state is kept: `local`, or with Redis `shared` or `offline`."""
         return "local"
 
     def watch(self, changed: Callable[[], None]) -> None:
-        """Call back after every change, this replica's or another's."""
+        """Have `changed` called after each change that is recorded, or heard from a replica."""
         self._watchers.append(changed)
 
     def add_backend(self, backend: BackendState) -> None:
+        """Add a backend to the ledger, or replace its state."""
         self.ledger.add_backend(backend)
 
     async def acquire(self, request: RoutingRequest | None, candidate: Candidate) -> Lease | None:
-        """Take the place that a candidate stands for. None if someone else took it first; then decide again."""
+        """Lease the place that a candidate stands for.
+
+        Return None if another replica took it first. The caller must then decide again.
+        """
         lease = Lease.of(next(self._tickets), request, candidate, self._clock())
         self.ledger.apply(LeaseBegun(lease), lease.started)
         return lease
 
     def holds(self, lease: Lease) -> bool:
-        """Tell whether everyone still believes in a lease. If not, its plan must stop."""
+        """Tell whether every replica still honours a lease. If not, its plan must stop."""
         return lease.ticket in self.ledger.leases
 
     def release(self, lease: Lease, usage: Usage) -> None:
+        """End a lease, with what the engine did for it."""
         self.record(LeaseEnded(lease.ticket, usage))
 
     def record(self, change: Change) -> int:
-        """Apply a change, and return how many sessions it dropped."""
+        """Apply a change, and return how many saved files it dropped."""
         try:
             return self.ledger.apply(change, self._clock())
         finally:
