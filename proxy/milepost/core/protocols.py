@@ -180,7 +180,7 @@ class Store(Protocol):
         """Return the steps that must come before the request, if any. Change nothing."""
 
     def apply(self, change: object, backends: Mapping[str, BackendState], now: float) -> int:
-        """Take in a change that concerns only files, and return how many of them it dropped."""
+        """Take in a change that concerns only files, and return how many sessions it dropped."""
 
 
 class StepFailed(Exception):

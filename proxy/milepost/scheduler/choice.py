@@ -88,7 +88,7 @@ class NullStore:
         return Plan((Scrub(winner.scrub),))
 
     def apply(self, change: object, backends: Mapping[str, BackendState], now: float) -> int:
-        """Ignore a change to the files, and return that it dropped none."""
+        """Ignore a change to the files, and return that it dropped no session."""
         return 0
 
 

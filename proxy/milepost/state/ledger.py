@@ -135,7 +135,7 @@ class Ledger:
             self.store.empty()
 
     def apply(self, change: changes.Change, now: float) -> int:  # noqa: C901 - one flat table
-        """Apply a change, and return how many saved files it dropped.
+        """Apply a change, and return how many saved sessions it dropped.
 
         A change may be heard twice, or too late. It then fails its guard, and reaches the store,
         which ignores whatever does not concern files.

@@ -54,7 +54,7 @@ class State:
         self.record(LeaseEnded(lease.ticket, usage))
 
     def record(self, change: Change) -> int:
-        """Apply a change, and return how many saved files it dropped."""
+        """Apply a change, and return how many saved sessions it dropped."""
         try:
             return self.ledger.apply(change, self._clock())
         finally:
