@@ -11,7 +11,7 @@ PRIOR_BYTES = 16e6  # what that guess counts for: the time of a tiny file says l
 STEP_SECONDS = 0.002  # a round trip
 STALL = 4  # times the expected time, at most: one stall must not end the saves that would correct it
 BACK_OFF = 600.0  # seconds, doubled each time
-SHORTEST_SLEEP = 1.0  # seconds; llama.cpp's --sleep-idle-seconds can be no less
+MIN_SLEEP_SECONDS = 1.0  # seconds; llama.cpp's --sleep-idle-seconds can be no less
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class StoreBackend:
     back_offs: int = 0
     off_until: float = 0.0
     off_reason: str | None = None
-    longest_pause: float = SHORTEST_SLEEP  # seconds of idleness that its slots are known to outlast
+    longest_pause: float = MIN_SLEEP_SECONDS  # seconds of idleness that its slots are known to outlast
 
     def group(self, now: float) -> str | None:
         """Give the compat group whose files it may use now."""

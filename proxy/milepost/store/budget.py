@@ -1,8 +1,12 @@
-"""Keeping within the byte budget: which files give way to new ones, and which name each new one takes."""
+"""Keep within the byte budget: choose the files that give way to new ones, and name the new ones.
+
+A file in pieces counts as if it shared none with any other. The exception is a save in progress,
+which takes over the pieces of the files that it replaces, so that those count once.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, starmap
+from itertools import count
 
 from xxhash import xxh3_64_hexdigest
 
@@ -12,36 +16,48 @@ from milepost.store.catalogue import Catalogue
 from milepost.store.limits import StoreLimits
 from milepost.store.tree import FileTree
 
-IN_PIECES = "pieces"  # in place of the hash of a file that is split, or of a draft that is meant to be
-HEADROOM = 0.05  # of the budget, freed while files can be blanked, for the saves that come when they cannot
+IN_PIECES = "pieces"  # the `hash` of a file that is split, or of a draft that is meant to be
+# The share of the budget that is freed while files can be blanked, for the saves that come when
+# they cannot.
+HEADROOM = 0.05
+
+Replacements = Mapping[SlotFile, Sequence[SlotFile]]  # drafts, each with the files that it replaces
 
 
 def promised_bytes(catalogue: Catalogue) -> int:
     """Return the most that the files take up once the plans in progress have ended."""
     files = (*catalogue.files.values(), *catalogue.being_written)
-    shared = sum(starmap(shared_bytes, _saves_in_progress(catalogue).items()))
-    return whole_bytes(catalogue) + sum(file.size for file in files if file.hash == IN_PIECES) - shared
+    in_pieces = sum(file.size for file in files if file.hash == IN_PIECES)
+    return whole_bytes(catalogue) + in_pieces - _all_shared_bytes(_saves_in_progress(catalogue))
 
 
 def whole_bytes(catalogue: Catalogue) -> int:
     """Return the part of `promised_bytes` that is not in pieces, or may not be."""
     files = (*catalogue.files.values(), *catalogue.being_written)
-    size = sum(file.size for file in files if file.hash != IN_PIECES)
-    size += sum(tombstone.size for tombstone in catalogue.tombstones.values())
-    return size + sum(group.marker_bytes for group in catalogue.groups.values())
+    whole = sum(file.size for file in files if file.hash != IN_PIECES)
+    dropped = sum(tombstone.size for tombstone in catalogue.tombstones.values())
+    return whole + dropped + catalogue.marker_bytes
 
 
 def shared_bytes(draft: SlotFile, replaced: Iterable[SlotFile]) -> int:
-    """Return the bytes that a draft has in common with the files that it replaces, whose pieces it takes over."""
+    """Return the bytes of the pieces that a draft takes over from the files that it replaces."""
     if draft.hash != IN_PIECES:
         return 0
     return min(draft.size, sum(file.size for file in replaced if file.hash == IN_PIECES))
 
 
-def _saves_in_progress(catalogue: Catalogue) -> dict[SlotFile, Sequence[SlotFile]]:
+def _all_shared_bytes(saves: Replacements) -> int:
+    return sum(shared_bytes(draft, replaced) for draft, replaced in saves.items())
+
+
+def _saves_in_progress(catalogue: Catalogue) -> Replacements:
     """Return the files that are being written, each with those that it replaces."""
-    saves = (save for plan in catalogue.plans.values() for save in plan.saves)
-    return {save.file: [catalogue.files[name] for name in save.replaces if name in catalogue.files] for save in saves}
+    files = catalogue.files
+    return {
+        save.file: [files[name] for name in save.replaces if name in files]
+        for plan in catalogue.plans.values()
+        for save in plan.saves
+    }
 
 
 def fits_with_copies(size: int, budget: int, copies: int) -> bool:
@@ -50,9 +66,10 @@ def fits_with_copies(size: int, budget: int, copies: int) -> bool:
 
 
 def room_for_copies(files: Iterable[SlotFile], budget: int, copies: int) -> int:
-    """Return the bytes to leave free, so that any of these files can pass through its temporary copies."""
+    """Return the bytes to leave free for the temporary whole copies of any one of these files."""
     sizes = (file.size for file in files if file.hash == IN_PIECES)
-    return copies * max((size for size in sizes if fits_with_copies(size, budget, copies)), default=0)
+    largest = max((size for size in sizes if fits_with_copies(size, budget, copies)), default=0)
+    return copies * largest
 
 
 def evictions(
@@ -60,7 +77,7 @@ def evictions(
     limits: StoreLimits,
     drafts: Sequence[SlotFile],
     *,
-    replaced: Mapping[SlotFile, Sequence[SlotFile]],
+    replaced: Replacements,
     now: float,
     headroom: bool = False,
     copies: int = 0,
@@ -68,87 +85,158 @@ def evictions(
 ) -> set[SlotFile]:
     """Choose what must go, of the files and the drafts, for the rest to keep within the limits.
 
-    The whole files that the drafts will replace go first, though only if there is no room for both. Then the least
-    recently used go. `copies` is for `room_for_copies`, and the files in `sparing` stay,
-    as do those whose pieces a draft takes over.
+    The whole files that the drafts replace go first, though only if there is no room for both.
+    Then the least recently used go. If that is not enough, all the drafts go too.
+
+    A file stays if it is pinned, being restored or named in `sparing`, or if a draft takes over
+    its pieces. `copies` is as for `room_for_copies`.
     """
-    held = [*catalogue.files.values(), *drafts]
     saves = {**_saves_in_progress(catalogue), **replaced}
-    inherited = {file.name for draft, files in saves.items() for file in files if shared_bytes(draft, [file])}
+    max_bytes = _room_for_files(catalogue, limits, saves, headroom)
+    protected = {*catalogue.being_restored, *sparing, *_names_taken_over(saves)}
     outdated = {file for files in replaced.values() for file in files}
-    fixed = sum(group.marker_bytes for group in catalogue.groups.values()) + BLANK_BYTES * len(catalogue.tombstones)
-    fixed += sum(file.size for file in catalogue.being_written)
-    fixed -= sum(starmap(shared_bytes, saves.items()))
-    limit = limits.budget * (1 - HEADROOM * headroom) - fixed
-    busy = {*catalogue.being_restored, *sparing, *inherited}
-    gone: set[SlotFile] = set()
+    held = [*catalogue.files.values(), *drafts]
+    evicted: set[SlotFile] = set()
     while True:
-        tree = FileTree(file for file in held if file not in gone)
-        free = [file for file in tree.files if file.name not in busy and file.pinned_until <= now]
-        left_free = room_for_copies((*tree.files, *catalogue.being_written), limits.budget, copies)
-        over_budget = sum(file.size for file in tree.files) + left_free > limit
-        if len(tree.leaves) > limits.entries and (leaves := [file for file in free if not tree.children[file]]):
-            gone.add(min(leaves, key=lambda leaf: leaf.entry.used))
-        elif over_budget and free:
-            gone.add(min(free, key=lambda file: (file not in outdated, file.entry.used)))
-        else:
-            return gone | {*drafts} if over_budget else gone
+        tree = FileTree(file for file in held if file not in evicted)
+        evictable = [
+            file for file in tree.files if file.name not in protected and file.pinned_until <= now
+        ]
+        if len(tree.leaves) > limits.entries:
+            leaves = [file for file in evictable if not tree.children[file]]
+            if leaves:
+                evicted.add(min(leaves, key=lambda leaf: leaf.entry.used))
+                continue
+        kept_free = room_for_copies((*tree.files, *catalogue.being_written), limits.budget, copies)
+        if sum(file.size for file in tree.files) + kept_free <= max_bytes:
+            return evicted
+        if not evictable:
+            return evicted | set(drafts)
+        evicted.add(min(evictable, key=lambda file: (file not in outdated, file.entry.used)))
+
+
+def _room_for_files(
+    catalogue: Catalogue, limits: StoreLimits, saves: Replacements, headroom: bool
+) -> float:
+    """Return what is left of the budget after the bytes that no eviction can free."""
+    fixed = catalogue.marker_bytes + BLANK_BYTES * len(catalogue.tombstones)
+    fixed += sum(file.size for file in catalogue.being_written)
+    fixed -= _all_shared_bytes(saves)
+    if headroom:
+        return limits.budget * (1 - HEADROOM) - fixed
+    return limits.budget - fixed
+
+
+def _names_taken_over(saves: Replacements) -> set[str]:
+    """Name the files whose pieces one of these saves takes over."""
+    return {
+        file.name
+        for draft, replaced in saves.items()
+        for file in replaced
+        if shared_bytes(draft, [file])
+    }
 
 
 class FolderPlan:
-    """The bytes on disk as a plan's steps would leave them, one after another."""
+    """The bytes on disk as a plan's steps would leave them, one step after another.
 
-    def __init__(self, catalogue: Catalogue, budget: int, dropped: Collection[SlotFile], restoring: str = "") -> None:
+    `dropped` are the files that the plan drops. Those in `being_restored` are left as they are.
+    """
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        budget: int,
+        dropped: Collection[SlotFile],
+        being_restored: Collection[str],
+    ) -> None:
         self._budget = budget
-        self._start = self._size = self._peak = catalogue.size
-        self._names = catalogue.names
-        busy = {*catalogue.being_restored, restoring}
-        spare = [*catalogue.tombstones.values(), *(Tombstone(file.name, file.group, file.size) for file in dropped)]
-        self._spare = {tombstone.name: tombstone for tombstone in spare if tombstone.name not in busy}
+        self._start_size = catalogue.size
+        self._size = self._start_size
+        self._peak_size = self._start_size
+        self._taken_names = catalogue.names
+        tombstones = list(catalogue.tombstones.values())
+        tombstones += [Tombstone(file.name, file.group, file.size) for file in dropped]
+        self._spare = {  # the dropped files that no step has dealt with yet
+            tombstone.name: tombstone
+            for tombstone in tombstones
+            if tombstone.name not in being_restored
+        }
 
     @property
     def reserved(self) -> int:
-        return self._peak - self._start
+        """Return the most bytes by which the steps so far make the folder grow."""
+        return self._peak_size - self._start_size
 
     def unlink(self, sparing: Collection[str] = ()) -> list[Discard]:
-        """Unlink every dropped file, but for those of the groups in `sparing`."""
-        steps = [Discard(tombstone) for tombstone in self._spare.values() if tombstone.group not in sparing]
-        for step in steps:
-            self._size -= self._spare.pop(step.tombstone.name).size
-        return steps
+        """Plan to unlink every dropped file, but for those of the groups in `sparing`."""
+        chosen = [tombstone for tombstone in self._spare.values() if tombstone.group not in sparing]
+        for tombstone in chosen:
+            del self._spare[tombstone.name]
+            self._size -= tombstone.size
+        return [Discard(tombstone) for tombstone in chosen]
 
     def blank(self, slot: int, groups: Collection[str], sparing: int = 0) -> list[Discard]:
-        """Blank the dropped files of these groups, but for the largest few, which later saves will overwrite."""
-        full = [tombstone for tombstone in self._spare.values() if tombstone.group in groups and not tombstone.blank]
-        steps = [Discard(tombstone, slot) for tombstone in sorted(full, key=lambda each: -each.size)[sparing:]]
-        for step in steps:
-            self._size -= self._spare.pop(step.tombstone.name).size - BLANK_BYTES
-        return steps
+        """Plan to blank the dropped files of these groups, but for the `sparing` largest.
 
-    def save(self, slot: int, draft: SlotFile, group: CompatGroup, replaces: Sequence[SlotFile]) -> Save | None:
-        """Give a draft a name, by preference a dropped file's. None if it does not fit."""
-        own = [each for each in self._spare.values() if each.group == group.id and each.name != group.marker]
-        over = None
-        if draft.hash != IN_PIECES:
-            over = max(own, key=lambda tombstone: tombstone.size, default=None)
-        # No credit for shrinking a file: the save may fail, and leave it as it was.
-        size = self._size + max(draft.size - (over.size if over else 0), 0)
-        size -= shared_bytes(draft, replaces)
+        Later saves will overwrite those anyway.
+        """
+        largest_first = sorted(self._spare.values(), key=lambda tombstone: -tombstone.size)
+        full = [
+            tombstone
+            for tombstone in largest_first
+            if tombstone.group in groups and not tombstone.blank
+        ]
+        chosen = full[sparing:]
+        for tombstone in chosen:
+            del self._spare[tombstone.name]
+            self._size -= tombstone.size - BLANK_BYTES
+        return [Discard(tombstone, slot) for tombstone in chosen]
+
+    def save(
+        self, slot: int, draft: SlotFile, group: CompatGroup, replaces: Sequence[SlotFile]
+    ) -> Save | None:
+        """Plan a save, by preference over a dropped file. Return None if it does not fit."""
+        overwritten = self._file_to_overwrite(draft, group)
+        growth = draft.size
+        if overwritten:
+            # No credit for shrinking a file: the save may fail, and leave it as it was.
+            growth = max(draft.size - overwritten.size, 0)
+        size = self._size + growth - shared_bytes(draft, replaces)
         if size > self._budget:
             return None
-        if over:
-            name = self._spare.pop(over.name).name
+
+        if overwritten:
+            name = overwritten.name
+            del self._spare[name]
         elif draft.hash == IN_PIECES:
-            name = _unique_name(draft, self._names)
+            name = _unique_name(draft, self._taken_names)
         else:
-            name = group.fresh_name(self._names)
-        self._names.add(name)
-        self._size, self._peak = size, max(self._peak, size)
-        return Save(slot, replace(draft, name=name), over, tuple(file.name for file in replaces))
+            name = group.fresh_name(self._taken_names)
+        self._taken_names.add(name)
+        self._size = size
+        self._peak_size = max(self._peak_size, size)
+        replaced_names = tuple(file.name for file in replaces)
+        return Save(slot, replace(draft, name=name), overwritten, replaced_names)
+
+    def _file_to_overwrite(self, draft: SlotFile, group: CompatGroup) -> Tombstone | None:
+        """Return the group's largest dropped file, unless the draft needs a name of its own."""
+        if draft.hash == IN_PIECES:
+            return None
+        own = [
+            tombstone
+            for tombstone in self._spare.values()
+            if tombstone.group == group.id and tombstone.name != group.marker
+        ]
+        return max(own, key=lambda tombstone: tombstone.size, default=None)
 
 
 def _unique_name(draft: SlotFile, taken: Collection[str]) -> str:
-    """Return a name that no other save has had. A replica may still be writing the pieces of one that was dropped."""
+    """Return a file name that no other save has had.
+
+    A name cannot be used again, since a replica may still be writing the pieces of a dropped file.
+    """
     save = repr((draft.writer, draft.saved_at, draft.tokens)).encode()
-    names = (f"milepost-{draft.group}-{xxh3_64_hexdigest(save, seed=number)}.bin" for number in count())
+    digests = (xxh3_64_hexdigest(save, seed=number) for number in count())
+    names = (f"milepost-{draft.group}-{digest}.bin" for digest in digests)
     return next(name for name in names if name not in taken)

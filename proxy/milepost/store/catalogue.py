@@ -2,23 +2,24 @@
 
 A file's life, with where its name is listed and what it counts for in the budget:
 
-    state           listed in            counts for         next
-    reserved        a plan's Save        its upper bound    being written; or nothing, if the save is skipped
-    being written   a plan's Save        its upper bound    thinning; ready; dropped, if the save fails
-    thinning        a plan's Save        its upper bound    ready; dropped, if the rewrite fails or is never reported
-    ready           `files`              its size           being restored; dropped, if evicted or replaced
-    being restored  a plan's Restore     its size           ready; dropped, but not overwritten until the plan ends
-    being replaced  a Save's `replaces`  its size           unlinked or dropped; ready, if that save fails
-    dropped         `tombstones`         its size           unlinked; blanked; or reserved, to be overwritten
+    state           listed in            counts for   next
+    reserved        a plan's Save        its bound    being written; nothing, if the save is skipped
+    being written   a plan's Save        its bound    thinning; ready; dropped, if the save fails
+    thinning        a plan's Save        its bound    ready; dropped, if that fails or is unreported
+    ready           `files`              its size     being restored; dropped, if evicted
+    being restored  a plan's Restore     its size     ready; dropped, but kept until the plan ends
+    being replaced  a Save's `replaces`  its size     unlinked or dropped; ready, if that save fails
+    dropped         `tombstones`         its size     unlinked; blanked; reserved, to be overwritten
 
-Only a ready file is offered for a restore, so no engine ever reads one that is being changed.
+Its *bound* is the most that it could take up. Only a ready file is offered for a restore, so no
+engine ever reads one that is being changed.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.plan import Discard, Plan, Progress, Save
@@ -32,70 +33,106 @@ from milepost.store.limits import Spent
 from milepost.store.thinning import with_checkpoints
 from milepost.store.tree import FileTree
 
-NEIGHBOURS = 4  # on each side; the file that shares most may lack a checkpoint that another branch has
+PREFIXES = 2  # the longest ones of a prompt that are looked at, since the first may equal it
+NEIGHBOURS = 4  # on each side; the file that shares most may lack a checkpoint that another has
+
+
+class Backing(NamedTuple):
+    """The file that has the most of what a slot holds, if any has some."""
+
+    file: SlotFile | None
+    tokens: int  # that the file has of it
 
 
 @dataclass(slots=True)
 class Catalogue:
+    """The groups, files and tombstones, each by its name, and the plans that are changing them."""
+
     groups: dict[str, CompatGroup] = field(default_factory=dict)
     files: dict[str, SlotFile] = field(default_factory=dict)
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # in progress, by ticket
     spent: dict[str, Spent] = field(default_factory=dict)  # against the daily limit, by disk
-    key_names: dict[str, str] = field(default_factory=dict)  # see `store.key_names`; replicas do not share them
+    # The records of `store.key_names`. Replicas do not share them.
+    key_names: dict[str, str] = field(default_factory=dict)
     recorded: frozenset[str] = frozenset()  # the files that a start after a crash may find listed
     revision: int = 0  # rises with every change that should outlive the process
-    _indexes: dict[str, PrefixIndex[SlotFile]] = field(default_factory=dict, compare=False)  # by group; made on demand
+    # The files of each group, by their prompts. An index is made when it is first needed.
+    _indexes: dict[str, PrefixIndex[SlotFile]] = field(default_factory=dict, compare=False)
+
+    # Sizes and names
 
     @property
     def size(self) -> int:
-        """Give the most bytes that the folders hold, now or during the plans in progress."""
-        held = sum(group.marker_bytes for group in self.groups.values())
-        held += sum(file.size for file in self.files.values()) + sum(each.size for each in self.tombstones.values())
-        return held + sum(plan.reserved + sum(each.size for each in _taken(plan)) for plan in self.plans.values())
+        """Return the most bytes that the folders hold, now or during the plans in progress."""
+        size = self.marker_bytes
+        size += sum(file.size for file in self.files.values())
+        size += sum(tombstone.size for tombstone in self.tombstones.values())
+        for plan in self.plans.values():
+            size += plan.reserved + sum(tombstone.size for tombstone in _tombstones_of(plan))
+        return size
+
+    @property
+    def marker_bytes(self) -> int:
+        """Return the bytes of all the groups' markers."""
+        return sum(group.marker_bytes for group in self.groups.values())
 
     @property
     def names(self) -> set[str]:
-        taken = (tombstone.name for plan in self.plans.values() for tombstone in _taken(plan))
-        return {
-            *self.files,
-            *self.tombstones,
-            *(file.name for file in self.being_written),
-            *taken,
-            *self.being_replaced,
-        }
+        """Return the name of every file, in whatever state, but for the groups' markers."""
+        names = {*self.files, *self.tombstones, *self.being_replaced}
+        names.update(file.name for file in self.being_written)
+        for plan in self.plans.values():
+            names.update(tombstone.name for tombstone in _tombstones_of(plan))
+        return names
 
     @property
     def being_written(self) -> list[SlotFile]:
+        """List the drafts of the saves in progress."""
         return [save.file for plan in self.plans.values() for save in plan.saves]
 
     @property
     def being_replaced(self) -> set[str]:
-        return {name for plan in self.plans.values() for save in plan.saves for name in save.replaces}
+        """Name the files that go once the saves in progress have succeeded."""
+        saves = (save for plan in self.plans.values() for save in plan.saves)
+        return {name for save in saves for name in save.replaces}
 
     @property
     def being_restored(self) -> set[str]:
-        return {restore.file.name for plan in self.plans.values() if (restore := plan.restore)}
+        """Name the files that the plans in progress restore."""
+        restores = (plan.restore for plan in self.plans.values())
+        return {restore.file.name for restore in restores if restore}
+
+    # Finding files
 
     def matching(self, group: str, prompt: Prompt) -> list[SlotFile]:
         """List the few files among which is the one that serves a prompt best."""
         index = self._index(group)
-        return [*islice(index.along(prompt.keys), 2), *index.near(prompt.keys, NEIGHBOURS)]  # the first may equal it
+        prefixes = islice(index.along(prompt.keys), PREFIXES)
+        return [*prefixes, *index.near(prompt.keys, NEIGHBOURS)]
 
-    def backing(self, group: str, entry: Entry) -> tuple[SlotFile | None, int]:
-        """Find the file that has the most of what a slot holds, and how many tokens that is."""
-        covered = ((file, file.covers(entry)) for file in self.matching(group, entry.prompt))
-        file, tokens = max(covered, key=lambda each: each[1], default=(None, 0))
-        return file if tokens else None, tokens
+    def backing(self, group: str, entry: Entry) -> Backing:
+        """Find the file that has the most of what a slot holds."""
+        best = Backing(None, 0)
+        for file in self.matching(group, entry.prompt):
+            tokens = file.covers(entry)
+            if tokens > best.tokens:
+                best = Backing(file, tokens)
+        return best
 
     def unsaved(self, group: str, entry: Entry) -> int:
         """Count the tokens of an entry that no file would bring back."""
-        _, covered = self.backing(group, entry)
-        return entry.length - covered
+        return entry.length - self.backing(group, entry).tokens
 
     def chain(self, group: str, prompt: Prompt) -> list[SlotFile]:
-        """List the files that lie along a prompt, from the root."""
+        """List the files whose conversations a prompt goes on from, the shortest first."""
         return sorted(self._index(group).along(prompt.keys), key=lambda file: file.position)
+
+    def _index(self, group: str) -> PrefixIndex[SlotFile]:
+        if group not in self._indexes:
+            own = (file for file in self.files.values() if file.group == group)
+            self._indexes[group] = PrefixIndex(attrgetter("stem"), own)
+        return self._indexes[group]
 
     def key_name(self, model: str, props: Mapping[str, Any]) -> str:
         """Return the name by which a model's prompts are keyed, and remember it."""
@@ -105,17 +142,22 @@ class Catalogue:
         self.key_names = records
         return chosen
 
+    # Changing files
+
     def put(self, file: SlotFile) -> None:
+        """List a file as ready, in place of any of the same name."""
         self.files[file.name] = file
         self._indexes.clear()
         self.revision += 1
 
     def touch(self, file: SlotFile, last_message_hash: int, now: float) -> None:
-        """Note that a file's conversation has gone on. That is not worth writing the catalogue for."""
-        self.files[file.name] = replace(file, entry=replace(file.entry, last_message_hash=last_message_hash, used=now))
+        """Note that a file's conversation has gone on. That is not worth a new `revision`."""
+        entry = replace(file.entry, last_message_hash=last_message_hash, used=now)
+        self.files[file.name] = replace(file, entry=entry)
         self._indexes.clear()
 
     def drop(self, names: Iterable[str]) -> None:
+        """Turn files into tombstones. A name that is not a ready file's is ignored."""
         for name in names:
             if file := self.files.pop(name, None):
                 self.tombstones[name] = Tombstone(name, file.group, file.size)
@@ -123,56 +165,73 @@ class Catalogue:
                 self.revision += 1
 
     def note_synced(self, names: Iterable[str]) -> None:
+        """Note that these files must have reached their disk by now."""
         for name in names:
             if file := self.files.get(name):
                 self.put(replace(file, synced=True))
 
     def hand_over(self, old: str, new: CompatGroup) -> None:
-        """Give a group's files, under their present names, to another or to itself once that has been measured.
+        """Move a group's files to another group, or to itself once it has been measured.
 
-        Those that are still being written go too. Left behind, they would be in a group that no engine can ever join.
+        They keep their names. Those that are still being written go too: left behind, they would
+        be in a group that no engine can ever join.
         """
-        for file in [file for file in self.files.values() if file.group == old]:
-            self.put(_moved(file, new))
+        for file in list(self.files.values()):
+            if file.group == old:
+                self.put(_in_group(file, new))
         for ticket, plan in self.plans.items():
             if plan.group == old:
                 self.plans[ticket] = _saving_to(plan, new)
-        for tombstone in [tombstone for tombstone in self.tombstones.values() if tombstone.group == old]:
-            if tombstone.name != marker_name(old):
+        for tombstone in list(self.tombstones.values()):
+            if tombstone.group == old and tombstone.name != marker_name(old):
                 self.tombstones[tombstone.name] = replace(tombstone, group=new.id)
 
     def contents(self) -> CatalogueContents:
+        """Return the groups, files and tombstones, as a value that can be stored."""
         return CatalogueContents(
             tuple(self.groups.values()), tuple(self.files.values()), tuple(self.tombstones.values())
         )
 
     def take_in(self, contents: CatalogueContents) -> None:
         """Add another catalogue's contents. What is already known under the same name stands."""
-        names = self.names
+        known = self.names
         self.groups = {group.id: group for group in contents.groups} | self.groups
-        self.files |= {file.name: file for file in contents.files if file.name not in names}
-        self.tombstones |= {each.name: each for each in contents.tombstones if each.name not in names}
+        for file in contents.files:
+            if file.name not in known:
+                self.files[file.name] = file
+        for tombstone in contents.tombstones:
+            if tombstone.name not in known:
+                self.tombstones[tombstone.name] = tombstone
         self._indexes.clear()
         self.revision += 1
 
     def relieve(self, pressure: Pressure, now: float, group: str | None = None) -> int:
-        """Drop conversations, and return how many. A warning spares the latest, and those that are pinned."""
+        """Drop the conversations of one group or of all, and return how many.
+
+        A warning spares the latest conversation, and those that are pinned.
+        """
         tree = FileTree(file for file in self.files.values() if group in (None, file.group))
         leaves = sorted(tree.leaves, key=lambda leaf: leaf.entry.used)
-        pinned = [file for file in tree.files if file.pinned_until > now]
-        ends = (*leaves[-1:], *pinned) if pressure == "warning" else ()
-        spared = {file for end in ends for file in tree.chain(end)}
+        spared: set[SlotFile] = set()
+        if pressure == "warning":
+            pinned = [file for file in tree.files if file.pinned_until > now]
+            for last in (*leaves[-1:], *pinned):
+                spared.update(tree.chain(last))
         self.drop(file.name for file in tree.files if file not in spared)
         return sum(leaf not in spared for leaf in leaves)
 
+    # The life of a plan
+
     def reserve(self, ticket: int, plan: Plan) -> None:
         """Reserve the names and the bytes that a plan needs."""
-        if plan.touches_files:
-            self.drop([*plan.drops, *(save.file.name for save in plan.saves)])
-            for tombstone in _taken(plan):
-                self.tombstones.pop(tombstone.name, None)
-            self.plans[ticket] = plan
-            self.revision += 1
+        if not plan.touches_files:
+            return
+        self.drop(plan.drops)
+        self.drop(save.file.name for save in plan.saves)
+        for tombstone in _tombstones_of(plan):
+            self.tombstones.pop(tombstone.name, None)
+        self.plans[ticket] = plan
+        self.revision += 1
 
     def settle(self, ticket: int, progress: Progress) -> None:
         """End a plan's reservation, and record what it did to each file."""
@@ -180,47 +239,76 @@ class Catalogue:
         if plan is None:
             return
         self.revision += 1
-        self.tombstones |= {each.name: each for each in _taken(plan)}
+        for tombstone in _tombstones_of(plan):
+            self.tombstones[tombstone.name] = tombstone
         for step in plan.steps:
-            if isinstance(step, Discard) and (name := step.tombstone.name) in progress.discarded:
-                self.tombstones[name] = replace(step.tombstone, size=BLANK_BYTES)
-                if step.slot is None:
-                    del self.tombstones[name]
-            elif isinstance(step, Save) and (name := step.file.name) in progress.begun:
-                self._confirm(step, progress)
-                for unlinked in {*step.replaces} & {*progress.discarded}:
-                    self.drop([unlinked])
-                    self.tombstones.pop(unlinked, None)
+            if isinstance(step, Discard) and step.tombstone.name in progress.discarded:
+                self._settle_discard(step)
+            elif isinstance(step, Save) and step.file.name in progress.begun:
+                self._settle_save(step, progress)
+                self._forget(name for name in step.replaces if name in progress.discarded)
 
-    def _index(self, group: str) -> PrefixIndex[SlotFile]:
-        if group not in self._indexes:
-            own = (file for file in self.files.values() if file.group == group)
-            self._indexes[group] = PrefixIndex(attrgetter("stem"), own)
-        return self._indexes[group]
+    def _settle_discard(self, discard: Discard) -> None:
+        name = discard.tombstone.name
+        was_unlinked = discard.slot is None
+        if was_unlinked:
+            self.tombstones.pop(name, None)
+        else:
+            self.tombstones[name] = replace(discard.tombstone, size=BLANK_BYTES)
 
-    def _confirm(self, save: Save, progress: Progress) -> None:
-        file, group = save.file, self.groups.get(save.file.group)
-        written, thinned = progress.written.get(file.name), progress.thinned.get(file.name)
+    def _settle_save(self, save: Save, progress: Progress) -> None:
+        """List a saved file in place of those that it replaces, or drop it if the save failed."""
+        draft = save.file
+        group = self.groups.get(draft.group)
+        written = progress.written.get(draft.name)
         if written is None or group is None:
-            size = max(file.size, save.over.size if save.over else 0)
-            self.tombstones[file.name] = Tombstone(file.name, file.group, size)
+            self.tombstones[draft.name] = _left_by_failure(save)
             return
-        listed = thinned.before if thinned else file.checkpoints
-        self.groups[group.id] = replace(group, sizes=group.sizes.learn(written.tokens, listed, written.size, file.size))
-        entry = _as_long_as(file.entry, written.tokens) if written.tokens != file.tokens else file.entry
-        if thinned:
+
+        entry = draft.entry
+        if written.tokens != draft.tokens:
+            entry = _fit_to_length(entry, written.tokens)
+        size = written.size
+        engine_checkpoints = draft.checkpoints
+        if thinned := progress.thinned.get(draft.name):
             entry = with_checkpoints(entry, thinned.after)
-        along = self.chain(group.id, file.entry.prompt)
-        replaced = [each for each in along if each.name in save.replaces or each.stem == file.stem]
-        self.tombstones.pop(file.name, None)
-        self.drop(each.name for each in replaced)
-        size, digest = (thinned or written).size, progress.hashes.get(file.name, "")
-        synced = file.synced or bool(digest)
-        self.put(replace(file, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=synced))
+            size = thinned.size
+            engine_checkpoints = list(thinned.before)
+        sizes = group.sizes.learn(written.tokens, engine_checkpoints, written.size, draft.size)
+        self.groups[group.id] = replace(group, sizes=sizes)
+
+        self.tombstones.pop(draft.name, None)
+        for older in self.chain(group.id, draft.entry.prompt):
+            if older.name in save.replaces or older.stem == draft.stem:
+                self.drop([older.name])
+        digest = progress.hashes.get(draft.name, "")
+        synced = draft.synced or bool(digest)
+        self.put(
+            replace(
+                draft, entry=entry, size=size, tokens=written.tokens, hash=digest, synced=synced
+            )
+        )
+
+    def _forget(self, unlinked: Iterable[str]) -> None:
+        """Remove files that are no longer on disk, and so leave no tombstone."""
+        for name in unlinked:
+            self.drop([name])
+            self.tombstones.pop(name, None)
 
 
-def _moved(file: SlotFile, group: CompatGroup) -> SlotFile:
-    """Describe a file as one of a measured group. It may have been saved before anyone knew where files resume."""
+def _left_by_failure(save: Save) -> Tombstone:
+    """Describe what a failed save may have left: any part of the new file, or the old one."""
+    size = save.file.size
+    if save.over:
+        size = max(size, save.over.size)
+    return Tombstone(save.file.name, save.file.group, size)
+
+
+def _in_group(file: SlotFile, group: CompatGroup) -> SlotFile:
+    """Describe a file as one of a measured group.
+
+    It may have been saved before anyone knew where that group's files resume.
+    """
     entry = file.entry
     if group.resumes != "checkpoints":
         entry = replace(entry, checkpoints=(), checkpoints_made=0)
@@ -228,22 +316,28 @@ def _moved(file: SlotFile, group: CompatGroup) -> SlotFile:
 
 
 def _saving_to(plan: Plan, group: CompatGroup) -> Plan:
+    """Return a plan whose saves belong to another group."""
     steps = list(plan.steps)
     for index, step in enumerate(steps):
         if isinstance(step, Save):
-            steps[index] = replace(step, file=_moved(step.file, group))
+            steps[index] = replace(step, file=_in_group(step.file, group))
     return replace(plan, steps=tuple(steps), group=group.id)
 
 
-def _as_long_as(entry: Entry, tokens: int) -> Entry:
+def _fit_to_length(entry: Entry, tokens: int) -> Entry:
     """Fit an entry to the length that its file turned out to have, as after a cancelled request."""
     if not entry.checkpoints and not entry.output and tokens > entry.length:
         return entry  # Strata's file resumes before its output, however long that was
-    output = max(tokens - entry.prompt.tokens, 0)
-    return replace(entry, prompt=entry.prompt.cut(tokens), output=output, checkpoints=entry.checkpoints_to(tokens))
+    return replace(
+        entry,
+        prompt=entry.prompt.cut(tokens),
+        output=max(tokens - entry.prompt.tokens, 0),
+        checkpoints=entry.checkpoints_to(tokens),
+    )
 
 
-def _taken(plan: Plan) -> list[Tombstone]:
-    """List the dropped files that a plan overwrites or discards."""
+def _tombstones_of(plan: Plan) -> list[Tombstone]:
+    """List the dropped files that a plan discards or overwrites. It holds them while it runs."""
     discarded = [step.tombstone for step in plan.steps if isinstance(step, Discard)]
-    return discarded + [save.over for save in plan.saves if save.over]
+    overwritten = [save.over for save in plan.saves if save.over]
+    return discarded + overwritten

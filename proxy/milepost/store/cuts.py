@@ -8,7 +8,7 @@ from bisect import bisect_right
 
 from milepost.core.entry import Entry
 from milepost.core.request import Candidate, RoutingRequest
-from milepost.store.limits import WIDEST
+from milepost.store.limits import MAX_SPACING
 from milepost.store.view import StoreView
 
 LAST_CHECKPOINT = 4  # tokens before the end of a prompt
@@ -88,7 +88,7 @@ def _tail_by_its_look(request: RoutingRequest, reuse: int) -> int | None:
     material, question = request.user_starts[-2:]
     answers = [position for position in request.prompt.boundaries if material < position < question]
     is_acknowledged = len(answers) == 1 and question - answers[0] <= MAX_ACKNOWLEDGEMENT
-    skips_checkpoints = material - reuse > WIDEST  # the engine takes its own at user messages that far apart
+    skips_checkpoints = material - reuse > MAX_SPACING  # the engine takes its own at user messages that far apart
     if is_acknowledged and question - material >= MIN_GAIN and not skips_checkpoints:
         return material
     return None

@@ -12,7 +12,7 @@ from milepost.core.file_sizes import UNMEASURED
 from milepost.core.plan import Erase, Plan
 from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
-from milepost.store.view import SHORTEST_GAIN, StoreView
+from milepost.store.view import NEGLIGIBLE_TOKENS, StoreView
 
 MAX_UNSAVED_SHARE = 0.25  # of a conversation; a whole file at each such step adds up to five times its final size
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
@@ -43,7 +43,7 @@ def plan_job(view: StoreView, job: Job) -> Plan:
 
 def next_save_bytes(view: StoreView) -> int:
     """Return the size of the largest file that a slot would be saved as, now or when its request ends."""
-    lengths = [held.length for held in _held(view).values() if _unsaved(view, held) > SHORTEST_GAIN]
+    lengths = [held.length for held in _held(view).values() if _unsaved(view, held) > NEGLIGIBLE_TOKENS]
     lengths += [lease.request.prompt.tokens for lease in view.state.running.values() if lease.request]
     if not lengths:
         return 0
@@ -108,7 +108,7 @@ def _quiet_slot(view: StoreView) -> int | None:
     held_in = _held(view)
     latest = max((held.used for held in held_in.values()), default=0.0)
     for slot, held in held_in.items():
-        if latest - held.used >= QUIET_SECONDS and _unsaved(view, held) <= SHORTEST_GAIN:
+        if latest - held.used >= QUIET_SECONDS and _unsaved(view, held) <= NEGLIGIBLE_TOKENS:
             return slot
     return None
 

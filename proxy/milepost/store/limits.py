@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from milepost.core.retention import Retention
 
 SPANS = 16  # in a full context, unless the spacing is given
-WIDEST = 8192
+MAX_SPACING = 8192
 HOUR = 3600.0
 DAY = 24 * HOUR
 DAILY_BYTES = 400 * 1000**3
@@ -27,9 +27,9 @@ class StoreLimits:
     mounted: bool = False  # Milepost can reach the folder itself
     owns_memory: bool = False  # the engine has no prompt cache, and saves to a folder in RAM
 
-    def retention(self, context: int | None, widest_gap: int = WIDEST) -> Retention:
+    def retention(self, context: int | None, widest_gap: int = MAX_SPACING) -> Retention:
         """Give the policy for a chain. Where its checkpoints all lie closer than usual, they set the spacing."""
-        usual = min((context or SPANS * WIDEST) // SPANS, widest_gap, WIDEST)
+        usual = min((context or SPANS * MAX_SPACING) // SPANS, widest_gap, MAX_SPACING)
         return Retention(self.policy, self.capacity, usual if self.every is None else self.every)
 
 

@@ -1,35 +1,65 @@
-"""What the store adds to a mirror's candidates: a file to resume from, and saves that soften a loss."""
+"""What the store adds to a mirror's candidates.
 
-from collections.abc import Iterator, Sequence
+A candidate may resume from a file, save the slots that it overwrites, or wait for a probe that
+would bring it a file. Each of those takes seconds, and spares a prefill now or later.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
+from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
-from milepost.core.protocols import WITH_STORE
+from milepost.core.protocols import WITH_STORE, Outlook
 from milepost.core.request import Candidate, Lease, Loss, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
+from milepost.store.catalogue import Backing, Catalogue
+from milepost.store.recognition import best_gain
 from milepost.store.thinning import is_about_to_drop
-from milepost.store.view import SHORTEST_GAIN, StoreView
+from milepost.store.view import NEGLIGIBLE_TOKENS, StoreView
 
 BRIEF_SECONDS = 0.25  # an answer that takes no longer is waited for, and for about as long
+PROBE_START_SECONDS = 1.0  # in which a probe finds a slot, unless a running request's is unknown
+
+
+class BestFile(NamedTuple):
+    """The file that spares the most of a prompt, if any does."""
+
+    file: SlotFile | None
+    reuse: int  # tokens
 
 
 def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidate]:
+    """List the mirror's candidates with their saves, and beside each one that restores a file."""
     candidates = view.mirror.match(replace(request, engine={**request.engine, WITH_STORE: True}))
-    if (context := view.capabilities.context) and request.prompt.tokens >= context:
+    context = view.capabilities.context
+    if context and request.prompt.tokens >= context:
         return candidates  # the engine will refuse it
-    # No stray request may get between a scrub and its restore, or be saved under another's name. But one that can name
-    # no slot keeps its free one, or it would wait for any running request that shares a few tokens with it.
-    if view.scrubs and any(candidate.hint is not None for candidate in candidates):
-        candidates = [
-            candidate for candidate in candidates if candidate.hint is not None or candidate.after is not None
-        ]
+    if view.scrubs:
+        candidates = _with_certain_slot(candidates)
     if ending := _turn_about_to_end(view, request):
         for candidate in candidates:
             if candidate.after is None:
                 candidate.after = ending.ticket
-    return [*_Pricer(view, request).price(candidates)]
+    return list(_Pricer(view, request).price(candidates))
+
+
+def _with_certain_slot(candidates: list[Candidate]) -> list[Candidate]:
+    """Leave out the candidates that let the engine choose a free slot.
+
+    No stray request may get between a scrub and its restore, or be saved under another's name. But
+    a request that can name no slot keeps its free one, or it would wait for any running request
+    that shares a few tokens with it.
+    """
+    if all(candidate.hint is None for candidate in candidates):
+        return candidates
+    return [
+        candidate
+        for candidate in candidates
+        if candidate.hint is not None or candidate.after is not None
+    ]
 
 
 def _turn_about_to_end(view: StoreView, request: RoutingRequest) -> Lease | None:
@@ -55,98 +85,195 @@ def _turn_about_to_end(view: StoreView, request: RoutingRequest) -> Lease | None
     return None
 
 
-def best_file(view: StoreView, request: RoutingRequest) -> tuple[SlotFile | None, int]:
-    """Find the file that spares the most of a prompt, the smaller on a tie, and how many tokens that is."""
-    catalogue, group = view.catalogue, view.group.id
-    if view.capabilities.resumes is None:
-        return None, 0
-    going = catalogue.being_replaced
-    files = [file for file in catalogue.matching(group, request.prompt) if file.name not in going]
-    files += [file for file in catalogue.being_written if file.group == group]
-    if request.media and view.capabilities.unknown_projector:
-        files = [file for file in files if file.writer == view.capabilities.instance]
-    best, most = None, 0
-    for file in files:
+def probe_candidate(
+    catalogue: Catalogue,
+    prospects: Iterable[tuple[str, int]],
+    backend: BackendState,
+    request: RoutingRequest,
+    outlook: Outlook,
+    without_probe: Sequence[Candidate],
+) -> Candidate | None:
+    """Return a candidate that waits for a probe, if the file that it may bring is worth the wait.
+
+    A request stops waiting once the probe has been held up for as long as the file would spare.
+    """
+    gain, probe_tokens = best_gain(catalogue, prospects, request.prompt)
+    likely_reuses = (candidate.reuse * (1 - candidate.risk) for candidate in without_probe)
+    is_worth_waiting = gain > max(likely_reuses, default=0) + NEGLIGIBLE_TOKENS
+    speed = outlook.prefill_speed(backend)
+    held_up = _seconds_beside_unnamed(backend, request, outlook.now)
+    is_overdue = held_up > PROBE_START_SECONDS + speed.seconds(0, gain)
+    if is_overdue or not is_worth_waiting:
+        return None
+    probe_seconds = speed.seconds(0, probe_tokens)
+    return Candidate(gain + probe_tokens, file_seconds=probe_seconds, waits_for="probe")
+
+
+def _seconds_beside_unnamed(backend: BackendState, request: RoutingRequest, now: float) -> float:
+    """Return how long a request has waited while another runs that named no slot.
+
+    Such a request may hold up a probe until it ends.
+    """
+    started = min((lease.started for lease in backend.unnamed_leases()), default=now)
+    return now - max(started, request.arrived)
+
+
+def best_file(view: StoreView, request: RoutingRequest) -> BestFile:
+    """Find the file that spares the most of a prompt, and the smaller one on a tie."""
+    best: SlotFile | None = None
+    best_reuse = 0
+    for file in _restorable_files(view, request):
         reuse = file.reuse(request.prompt, view.mirror.output_reused)
-        better = reuse > most or (best is not None and reuse == most and file.size < best.size)
-        allowed = better and view.mirror.may_resume(request, file.entry)
-        if allowed and older_builds.may_restore(view.capabilities, file, request.prompt):
-            best, most = file, reuse
-    return best, most
+        wins_tie = best is not None and reuse == best_reuse and file.size < best.size
+        is_better = reuse > best_reuse or wins_tie
+        if not is_better or not view.mirror.may_resume(request, file.entry):
+            continue
+        if older_builds.may_restore(view.capabilities, file, request.prompt):
+            best = file
+            best_reuse = reuse
+    return BestFile(best, best_reuse)
+
+
+def _restorable_files(view: StoreView, request: RoutingRequest) -> list[SlotFile]:
+    """List the files that might serve a request, with those that are still being written."""
+    if view.capabilities.resumes is None:  # it restores nothing until it has been measured
+        return []
+    catalogue = view.catalogue
+    being_replaced = catalogue.being_replaced
+    nearby = catalogue.matching(view.group.id, request.prompt)
+    files = [file for file in nearby if file.name not in being_replaced]
+    files += [file for file in catalogue.being_written if file.group == view.group.id]
+    if request.media and view.capabilities.unknown_projector:
+        # Another process may have had another projector, and so other states for the same image.
+        return [file for file in files if file.writer == view.capabilities.instance]
+    return files
 
 
 class _Pricer:
     """Prices one request's candidates on one backend, and works out what they share only once."""
 
     def __init__(self, view: StoreView, request: RoutingRequest) -> None:
-        self._view, self._request = view, request
-        self._file, self._reuse = best_file(view, request)
-        self._backing = cache(lambda entry: view.catalogue.backing(view.group.id, entry))
-        self._draft = cache(self._worth_saving)
+        self._view = view
+        self._request = request
+        self._best = best_file(view, request)
+        self._backing = cache(self._find_backing)
+        self._draft = cache(self._draft_worth_saving)
 
     def price(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """Yield each candidate with its saves, and again with a restore where that could help."""
+        file, file_reuse = self._best
         for candidate in candidates:
-            # The size of the engine's prompt cache is a guess, so a file that is nearly as good is worth its restore.
-            risk = candidate.risk * self._view.prefill_speed.seconds(0, min(candidate.reuse, self._reuse))
-            yield self._with_saves(replace(candidate, file_seconds=risk))
-            gains = candidate.risk or self._reuse > candidate.reuse + SHORTEST_GAIN
-            if self._file and gains and candidate.slot is not None and candidate.scrub is None:
-                losses = tuple(
-                    Loss(held, self._overwritten(held), cached=slot not in (candidate.slot, *candidate.erases))
-                    for slot, held in candidate.leaving
-                )
-                restored = replace(candidate, reuse=self._reuse, source=self._file.entry, losses=losses, risk=0.0)
-                restored.restore = self._file
-                restored.file_seconds = self._view.restore_seconds(self._file, self._reuse)
-                if self._file.name not in self._view.catalogue.files:  # it is still being written
-                    restored.waits_for = "slot"
-                    restored.file_seconds += self._view.save_seconds(self._file)
-                yield self._with_saves(restored)
+            # The size of the engine's prompt cache is a guess, so a file that is nearly as good is
+            # worth its restore.
+            tokens_at_risk = min(candidate.reuse, file_reuse)
+            risk_seconds = candidate.risk * self._view.prefill_speed.seconds(0, tokens_at_risk)
+            yield self._with_saves(replace(candidate, file_seconds=risk_seconds))
 
-    def _overwritten(self, held: Entry) -> int:
-        """Count what a restore destroys of a slot. The request brings back what its own session shares with it."""
-        return held.length - (held.common(self._request.prompt) if self._request.continues(held) else 0)
+            spares_more = file_reuse > candidate.reuse + NEGLIGIBLE_TOKENS
+            may_gain = spares_more or candidate.risk != 0
+            can_restore = candidate.slot is not None and candidate.scrub is None
+            if file and may_gain and can_restore:
+                yield self._with_saves(self._with_restore(candidate, file, file_reuse))
+
+    def _with_restore(self, candidate: Candidate, file: SlotFile, reuse: int) -> Candidate:
+        """Return a copy of a candidate that first restores a file into its slot."""
+        # These slots are emptied by the plan, so the engine does not copy them to its prompt cache.
+        destroyed = (candidate.slot, *candidate.erases)
+        losses = tuple(
+            Loss(held, self._overwritten_tokens(held), cached=slot not in destroyed)
+            for slot, held in candidate.leaving
+        )
+        restoring = replace(candidate, reuse=reuse, source=file.entry, losses=losses, risk=0.0)
+        restoring.restore = file
+        restoring.file_seconds = self._view.restore_seconds(file, reuse)
+        if file.name not in self._view.catalogue.files:  # it is still being written
+            restoring.waits_for = "slot"
+            restoring.file_seconds += self._view.save_seconds(file)
+        return restoring
+
+    def _overwritten_tokens(self, held: Entry) -> int:
+        """Count the tokens that a restore destroys in a slot.
+
+        Where the slot holds the request's own conversation, the request brings back what it shares.
+        """
+        if self._request.continues(held):
+            return held.length - held.common(self._request.prompt)
+        return held.length
 
     def _with_saves(self, candidate: Candidate) -> Candidate:
-        """Fill in the saves of the slots that it overwrites, and lower its losses by what files would bring back."""
-        drafts = {held: self._draft(held) for _, held in candidate.leaving}
+        """Fill in a candidate's saves, and lower its losses by what files would bring back."""
+        view = self._view
+        drafts: dict[Entry, SlotFile] = {}
+        for _, held in candidate.leaving:
+            if draft := self._draft(held):
+                drafts[held] = draft
         for loss in candidate.losses:
-            if loss.cached and drafts.get(loss.entry) and self._view.can_do_without_save(loss.entry):
-                drafts[loss.entry] = None
-        candidate.saves = tuple((slot, file) for slot, held in candidate.leaving if (file := drafts[held]))
-        candidate.file_seconds += sum(self._view.save_seconds(file) for _, file in candidate.saves)
+            if loss.cached and loss.entry in drafts and view.can_do_without_save(loss.entry):
+                del drafts[loss.entry]
+
+        candidate.saves = tuple(
+            (slot, drafts[held]) for slot, held in candidate.leaving if held in drafts
+        )
+        candidate.file_seconds += sum(view.save_seconds(file) for _, file in candidate.saves)
         candidate.losses = tuple(
-            replace(loss, tokens=min(int(self._to_recover(loss.entry, drafts.get(loss.entry))), loss.tokens))
-            for loss in candidate.losses
+            self._softened(loss, drafts.get(loss.entry)) for loss in candidate.losses
         )
         candidate.system_prefill = 0
         return candidate
 
-    def _worth_saving(self, held: Entry) -> SlotFile | None:
-        view, prompt = self._view, self._request.prompt
-        goes_on = held.last_message_hash == view.outlook.parent or held.common(prompt) >= (
-            held.prompt.last_message_end or held.prompt.tokens
-        )
-        if not goes_on:
-            return view.worth_saving(held)
-        if view.limits.owns_memory and view.capabilities.resumes == "checkpoints":
-            # The tiers keep only the checkpoints that a save has caught. No running request is held up for that.
-            is_due = is_about_to_drop(held, self._backing(held)[1], view.capabilities.max_checkpoints)
-            if is_due and not view.state.busy_slots:
-                return view.worth_saving(held)
-        if view.capabilities.resumes != "end":
-            return None
-        # Where a file holds one checkpoint, a chain is a row of files, which can only be saved between turns.
-        due = held.length - self._backing(held)[1] >= view.limits.retention(view.capabilities.context).every // 2
-        return view.worth_saving(held) if due else None
+    def _find_backing(self, held: Entry) -> Backing:
+        return self._view.catalogue.backing(self._view.group.id, held)
 
-    def _to_recover(self, held: Entry, saved: SlotFile | None) -> float:
-        """Give what getting an entry back would cost, in tokens' worth of time."""
+    def _draft_worth_saving(self, held: Entry) -> SlotFile | None:
+        """Return the file to save a slot as before the request, or None if it needs no save."""
+        if self._goes_on_from(held) and not self._is_due_between_turns(held):
+            return None
+        return self._view.worth_saving(held)
+
+    def _goes_on_from(self, held: Entry) -> bool:
+        """Tell whether the request is the next turn of what a slot holds, and so destroys none."""
+        if held.last_message_hash == self._view.outlook.parent:
+            return True
+        settled_tokens = held.prompt.last_message_end or held.prompt.tokens
+        return held.common(self._request.prompt) >= settled_tokens
+
+    def _is_due_between_turns(self, held: Entry) -> bool:
+        """Tell whether a conversation that keeps its slot needs a save, for a checkpoint's sake."""
         view = self._view
-        file, covered = (saved, held.length) if saved else self._backing(held)
-        restoring = view.restore_seconds(file) * view.prefill_speed.rate_at(held.length) if file else 0.0
-        # A pin weighs against losing a conversation, and one that has a file is not lost.
-        weight = (
-            max(view.outlook.p_return(held.last_message_hash), 1.0) if covered >= held.length - SHORTEST_GAIN else 1.0
-        )
-        return min(held.length - covered + restoring, held.length) / weight
+        capabilities = view.capabilities
+        if view.limits.owns_memory and capabilities.resumes == "checkpoints":
+            # The tiers keep only the checkpoints that a save has caught. No running request is
+            # held up for that.
+            saved_tokens = self._backing(held).tokens
+            loses_checkpoint = is_about_to_drop(held, saved_tokens, capabilities.max_checkpoints)
+            return loses_checkpoint and not view.state.busy_slots
+        if capabilities.resumes == "end":
+            # Where a file holds one checkpoint, a chain is a row of files, which can only be saved
+            # between turns.
+            spacing = view.limits.retention(capabilities.context).every
+            return held.length - self._backing(held).tokens >= spacing // 2
+        return False
+
+    def _softened(self, loss: Loss, draft: SlotFile | None) -> Loss:
+        """Return a loss that is no more than the cost of getting its entry back."""
+        tokens = int(self._recovery_tokens(loss.entry, draft))
+        return replace(loss, tokens=min(tokens, loss.tokens))
+
+    def _recovery_tokens(self, held: Entry, draft: SlotFile | None) -> float:
+        """Return the time that it takes to get an entry back, in tokens of prefill."""
+        view = self._view
+        if draft:
+            backing = Backing(draft, held.length)
+        else:
+            backing = self._backing(held)
+        restoring = 0.0
+        if backing.file:
+            tokens_per_second = view.prefill_speed.rate_at(held.length)
+            restoring = view.restore_seconds(backing.file) * tokens_per_second
+        unsaved = held.length - backing.tokens
+        tokens = min(unsaved + restoring, held.length)
+        if unsaved > NEGLIGIBLE_TOKENS:
+            return tokens
+        # A pin raises `p_return` above 1, to weigh against losing a conversation. One that has a
+        # file is not lost, so that weight is taken out again.
+        return tokens / max(view.outlook.p_return(held.last_message_hash), 1.0)

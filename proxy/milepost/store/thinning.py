@@ -7,7 +7,7 @@ from itertools import pairwise
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint, thin
 from milepost.core.slot_files import USUAL_TAIL, SlotFile
-from milepost.store.limits import WIDEST, StoreLimits
+from milepost.store.limits import MAX_SPACING, StoreLimits
 from milepost.store.tree import FileTree
 
 USUAL_TAILS = (516, 1028, 2048)  # by llama.cpp's usual batch sizes, since a backend's own may not have been given
@@ -46,7 +46,7 @@ def is_about_to_drop(held: Entry, saved_tokens: int, max_checkpoints: int) -> bo
     """
     far_apart: list[int] = []
     for checkpoint in held.checkpoints:
-        if not far_apart or checkpoint.position - far_apart[-1] > WIDEST:
+        if not far_apart or checkpoint.position - far_apart[-1] > MAX_SPACING:
             far_apart.append(checkpoint.position)
     is_full = len(far_apart) + TURN_CHECKPOINTS > max_checkpoints
     is_long = len(far_apart) > TURN_CHECKPOINTS  # or a very short list would be saved at every turn

@@ -12,10 +12,10 @@ from milepost.core.slot_files import Capabilities, SlotFile
 from milepost.store.io.keepers import Keeper, WholeFiles
 from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
-from milepost.store.view import SHORTEST_GAIN, UNSEEN_REPLY
+from milepost.store.view import MAX_UNCOUNTED_OUTPUT, NEGLIGIBLE_TOKENS
 
-FILE_SECONDS = 600.0  # a save waits for the engine's current batch, and may be many gigabytes
-RELEASE_POLL = 0.02
+FILE_TIMEOUT = 600.0  # a save waits for the engine's current batch, and may be many gigabytes
+RELEASE_POLL = 0.02  # seconds between looks at a slot that is about to be free
 MAX_RELEASE_POLLS = 100  # llama.cpp takes up to a second to notice a cancel
 
 
@@ -25,18 +25,23 @@ class PlanExecutor:
 
     driver: SlotDriver
     keeper: Keeper = field(default_factory=lambda: WholeFiles(Capabilities()))
-    model_has_changed: Callable[[], Awaitable[bool]] | None = None  # on disk, where that can be seen
-    other_requests: Callable[[], Sequence[int | None]] = tuple  # the slot that each of those running there named
+    # Tells whether the model's files have changed on disk. None where they cannot be seen.
+    model_has_changed: Callable[[], Awaitable[bool]] | None = None
+    # Lists the other requests on the backend, each as the slot that it named, or None.
+    other_requests: Callable[[], Sequence[int | None]] = tuple
     capabilities: Capabilities = field(default_factory=Capabilities)
     limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
     begun: list[str] = field(default_factory=list)  # the names of the steps
     failures: list[tuple[str, str]] = field(default_factory=list)  # steps, and their causes
     _has_room: bool = True  # every file that had to make way has gone
-    _taken: set[int] = field(default_factory=set)  # slots
+    _taken_slots: set[int] = field(default_factory=set)  # see `_slot_is_taken`
 
     async def run(self, plan: Plan, holds: Callable[[], bool] = lambda: True) -> None:
-        """Take the steps for as long as `holds` says that the lease does. After that, others may use the same names."""
+        """Take a plan's steps, for as long as `holds` says that its lease is still held.
+
+        Once the lease is lost, other plans may use the same file names.
+        """
         progress = self.progress
         try:
             progress.emptied = await self._has_other_weights(plan)
@@ -48,63 +53,85 @@ class PlanExecutor:
                 if await self._slot_is_taken(step):
                     continue
                 self.begun.append(step.name)
-                await self._take(step)
+                await self._take_step(step)
             progress.complete = not progress.emptied
         except (StepFailed, TimeoutError) as error:
             self.failures.append(("plan", str(error) or type(error).__name__))
 
     async def _has_other_weights(self, plan: Plan) -> bool:
-        """Ask now, since probes are seconds apart, and new weights must never be given an old file."""
-        instance, adapters = self.capabilities.instance, self.capabilities.adapters
+        """Tell whether the engine's process, model or adapters have changed since its probe.
+
+        Health checks are seconds apart, and new weights must never be given an old file.
+        """
+        instance = self.capabilities.instance
+        adapters = self.capabilities.adapters
         if plan.touches_files:
             if instance and await self.driver.instance() not in (instance, ""):
                 return True
             if self.model_has_changed and await self.model_has_changed():
                 return True
-        return bool(adapters) and await self.driver.adapters() != adapters
+        if not adapters:
+            return False
+        return await self.driver.adapters() != adapters
 
     async def _slot_is_taken(self, step: Step) -> bool:
-        """Tell whether a step's slot runs a request that the engine placed itself, and not where it was expected.
+        """Tell whether a step's slot runs a request that the engine placed there unexpectedly.
 
-        The engine would put the step off until that reply has ended, and every other request waits for the plan. A
-        slot whose request has ended or been cancelled is busy for a moment longer, and is waited for.
+        The engine would put the step off until that reply has ended, and every other request waits
+        for the plan. A slot stays taken for the rest of the plan, since a restore may depend on
+        the scrub that was left out.
         """
         if isinstance(step, Inspect) or step.slot is None:
             return False
-        # A slot stays taken for the rest of the plan, since a restore may depend on the scrub that was left out.
-        if step.slot not in self._taken and await self._may_be_busy(step.slot):
-            self._taken.add(step.slot)
-        return step.slot in self._taken
+        if step.slot not in self._taken_slots and await self._may_be_busy(step.slot):
+            self._taken_slots.add(step.slot)
+        return step.slot in self._taken_slots
 
     async def _may_be_busy(self, slot: int) -> bool:
+        """Tell whether another request may be running in a slot.
+
+        A slot whose request has ended or been cancelled is busy for a moment longer. That shows as
+        more busy slots than requests, and is waited for.
+        """
         for _ in range(MAX_RELEASE_POLLS):
-            if not (named := self.other_requests()):
+            others = self.other_requests()
+            if not others:
                 return False
-            if (busy := await self.driver.busy_slots()) is None:
-                return None in named
-            if slot not in busy or len(busy) <= len(named):
-                return slot in busy
+            busy_slots = await self.driver.busy_slots()
+            if (
+                busy_slots is None
+            ):  # the engine does not say, and one that named no slot may be here
+                return None in others
+            if slot not in busy_slots:
+                return False
+            if len(busy_slots) <= len(others):
+                return True
             await asyncio.sleep(RELEASE_POLL)
         return True
 
-    async def _take(self, step: Step) -> None:
+    async def _take_step(self, step: Step) -> None:
         match step:
             case Inspect():
-                self.progress.emptied = set(await self.driver.inspect()) == {0}
+                lengths = await self.driver.inspect()
+                self.progress.emptied = set(lengths) == {0}
             case Scrub(slot):
                 await self.driver.scrub(slot)
             case Erase(slot):
                 await self.driver.erase(slot)
             case Discard():
-                await self._unbroken(step, self._discard(step))
+                await self._finish_file_step(step, self._discard(step))
             case Restore():
-                await self._unbroken(step, self._restore(step))
+                await self._finish_file_step(step, self._restore(step))
             case Save():
-                await self._unbroken(step, self._save(step))
+                await self._finish_file_step(step, self._save(step))
 
-    async def _unbroken(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
-        """Finish a step even if the client leaves: the engine goes on writing, so the name must stay reserved."""
-        task = asyncio.create_task(asyncio.wait_for(work, FILE_SECONDS))
+    async def _finish_file_step(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
+        """See a step on a file through to its end, and note a failure.
+
+        It goes on even if the client leaves: the engine goes on writing, so the name must stay
+        reserved. Only an engine that gives no answer ends the whole plan.
+        """
+        task = asyncio.create_task(asyncio.wait_for(work, FILE_TIMEOUT))
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -116,43 +143,51 @@ class PlanExecutor:
             raise
         except StepFailed as error:
             self.failures.append((step.name, str(error)))
-            self._has_room &= not isinstance(step, Discard)
-            if isinstance(step, Restore):
+            if isinstance(step, Discard):
+                self._has_room = False
+            elif isinstance(step, Restore):
                 self.progress.restored = False
 
     async def _discard(self, step: Discard) -> None:
-        if step.slot is not None:
-            await self.driver.erase(step.slot)
-            await self.driver.save(step.slot, step.tombstone.name)
+        """Unlink a dropped file, or blank it by saving an empty slot over it."""
+        name = step.tombstone.name
+        if step.slot is None:
+            await self.keeper.unlink(name)
         else:
-            await self.keeper.unlink(step.tombstone.name)
-        self.progress.discarded.append(step.tombstone.name)
+            await self.driver.erase(step.slot)
+            await self.driver.save(step.slot, name)
+        self.progress.discarded.append(name)
 
     async def _restore(self, step: Restore) -> None:
+        """Load a file into a slot, and check that it held what was expected."""
         async with self.keeper.staged(step) as staged:
             restored = await self.driver.restore(step.slot, staged.name)
         if restored.tokens != staged.tokens:
             if self.capabilities.erases:  # it may have been made with other adapters
                 await self.driver.erase(step.slot)
             raise StepFailed(f"the file holds {restored.tokens} tokens, not {staged.tokens}")
-        self.progress.restored, self.progress.restore_seconds = True, staged.seconds + restored.seconds
+        self.progress.restored = True
+        self.progress.restore_seconds = staged.seconds + restored.seconds
 
     async def _save(self, step: Save) -> None:
-        file, progress = step.file, self.progress
-        if not self._has_room:
-            return
-        lengths = await self.driver.inspect()
-        length = lengths[step.slot] if step.slot < len(lengths) else None
-        if length is not None and not self._is_as_expected(file, length):
+        """Save a slot that holds what was expected, and unlink the files that this replaces."""
+        file = step.file
+        progress = self.progress
+        if not self._has_room or not await self._may_save(step):
             return
         progress.begun.append(file.name)
-        context, tail = self.capabilities.context, self.capabilities.tail
-        checkpoints = partial(kept_checkpoints, entry=file.entry, limits=self.limits, context=context, tail=tail)
+        choose_checkpoints = partial(
+            kept_checkpoints,
+            entry=file.entry,
+            limits=self.limits,
+            context=self.capabilities.context,
+            tail=self.capabilities.tail,
+        )
         async with self.keeper.saving(step):
             written = await self.driver.save(step.slot, file.name)
-            if not self._is_as_expected(file, written.tokens):
+            if not self._check_length(file, written.tokens):
                 raise StepFailed(f"the slot held {written.tokens} tokens, not {file.tokens}")
-            kept = await self.keeper.keep(step, written, checkpoints)
+            kept = await self.keeper.keep(step, written, choose_checkpoints)
         if kept.thinned:
             self.begun.append("thin")
             progress.thinned[file.name] = kept.thinned
@@ -164,13 +199,23 @@ class PlanExecutor:
                 await self.keeper.unlink(name)
                 progress.discarded.append(name)
 
-    def _is_as_expected(self, file: SlotFile, tokens: int) -> bool:
-        """Check a slot's length. An empty slot is no sign of another client, since the engine empties slots itself."""
+    async def _may_save(self, step: Save) -> bool:
+        """Check a slot's length before its save, where the engine shows it."""
+        lengths = await self.driver.inspect()
+        if step.slot >= len(lengths):
+            return True
+        length = lengths[step.slot]
+        return length is None or self._check_length(step.file, length)
+
+    def _check_length(self, draft: SlotFile, tokens: int) -> bool:
+        """Tell whether a slot is as long as its draft, and note any sign of another client."""
+        tolerance = NEGLIGIBLE_TOKENS
         if not self.capabilities.erases:  # Strata's lengths are estimates
-            expected = abs(tokens - file.tokens) <= SHORTEST_GAIN + file.tokens // 8
-        elif not file.entry.output:  # the request may have been cancelled at any token
-            return 0 < tokens <= file.tokens + UNSEEN_REPLY
-        else:
-            expected = abs(tokens - file.tokens) <= SHORTEST_GAIN
-        self.progress.intruded |= tokens > 0 and not expected
-        return expected
+            tolerance += draft.tokens // 8
+        elif not draft.entry.output:  # the request may have been cancelled at any token
+            return 0 < tokens <= draft.tokens + MAX_UNCOUNTED_OUTPUT
+        is_as_expected = abs(tokens - draft.tokens) <= tolerance
+        # An empty slot is no such sign, since the engine empties slots itself.
+        if tokens > 0 and not is_as_expected:
+            self.progress.intruded = True
+        return is_as_expected

@@ -1,241 +1,123 @@
-"""Take one backend from a new process to full use of the store, without ever holding up its requests.
+"""Take one backend from a new process to full use of the store, without holding up its requests.
 
-    stage       finds                                    costs the engine     afterwards it can
-    identify    its group, by its files or a new one     nothing              save; and restore, if that was measured
-    measure     how large files are, and where they      about 20 tokens      restore its own files
-                resume
-    join        that another group is the same           one tiny restore     restore that group's files
-    sample      that an earlier release's group is       about 1,000 tokens   join it
-    vocabulary  its `answers`, if its files are unseen   a token for each     join groups with the same answers
-
-All but the first run in idle time, a short step at a time. The groups whose files a stage would bring are the backend's
-*prospects*. A request waits for a stage only if one of those files spares it more tokens than the stage takes.
-A drained backend goes on only while that could let another restore its files.
+First `identifier` finds the process a group, at once, so that it can save. The later stages, which
+`stages` lists, make the engine compute. So they run in idle time, a short *turn* at a time. A
+drained backend goes on with them only while that could let another restore its files.
 """
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import structlog
 
 from milepost.config import Settings
-from milepost.core.plan import Plan
-from milepost.core.protocols import NeverReached, SlotDriver, SlotFolder, StepFailed, Unreachable
-from milepost.core.request import Usage
-from milepost.core.slot_files import Capabilities, CompatGroup, Probed
-from milepost.engines.slot_probe import GaveWay, SlotProbe, Survey, TooSlow, Turn
+from milepost.core.protocols import NeverReached, SlotDriver, StepFailed, Unreachable
+from milepost.core.slot_files import Capabilities, CompatGroup
+from milepost.engines.slot_probe import GaveWay, SlotProbe, TooSlow, Turn
 from milepost.engines.weights import has_kind
 from milepost.store import recognition
-from milepost.store.changes import FilesProbed
-from milepost.store.io.folder import MountedFolder
-from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.findings import Findings
+from milepost.store.upkeep.identifier import Identifier
 from milepost.store.upkeep.leaving import is_handing_over
-from milepost.store.upkeep.probe import (
-    founder_of,
-    has_whole_marker,
-    known_group,
-    mounted_folder,
-    placed,
-    report,
-)
-from milepost.store.upkeep.steering import Sighting, Steering
-from milepost.store.upkeep.survey import Subject
-from milepost.store.upkeep.turns import Turns, acquire
+from milepost.store.upkeep.probe import has_whole_marker, placed
+from milepost.store.upkeep.stages import Stage, prospects_of
+from milepost.store.upkeep.steering import Steering
+from milepost.store.upkeep.turns import Turns
 
 log = structlog.get_logger()
 
-SURVEY_TIMEOUT = 60.0
 STAGE_TIMEOUT = 600.0
-CONTENTS_WAIT = 0.25  # seconds in which small files are read before the engine is taken for a new one
-RETRY_SECONDS = 30.0  # doubled each time
-MAX_RETRY_SECONDS = 3600.0
-TOKEN_STEP = 1024  # a prospect's tokens are rounded up to this, so that not every step changes the catalogue
 TOO_SLOW = (
-    "this backend's model files cannot be seen, and it is too slow to be told by its answers, so its saved "
-    "conversations will not outlast it; run Milepost on its machine, as its user"
+    "this backend's model files cannot be seen, and it is too slow to be told by its answers, "
+    "so its saved conversations will not outlast it; run Milepost on its machine, as its user"
 )
+NOT_MEASURED = "backend saves checkpoints; they are measured at its first restore"
 UNPROBED = "it could not be probed"
 
 
-class Stage(NamedTuple):
-    name: str
-    run: Callable[[Turn], Awaitable[None]]
-    tokens: int
-    brings: list[CompatGroup]
-
-
 class Prober:
-    """`advance` does whatever is due for one backend. Only one call may run at a time."""
+    """Runs the probes of one backend."""
 
     def __init__(
-        self, turns: Turns, steering: Steering, settings: Settings, executor: Executor, judge_files: Callable[[], None]
+        self,
+        turns: Turns,
+        steering: Steering,
+        settings: Settings,
+        executor: Executor,
+        judge_files: Callable[[], None],
     ) -> None:
-        assert steering.state.ledger.store is not None
         self.backend = turns.backend
         self._turns = turns
         self._steering = steering
-        self._state = steering.state
-        self._store: CheckpointStore = steering.state.ledger.store
-        self._settings = settings
-        self._executor = executor
-        self._judge_files = judge_files
-        self._subject = Subject(Survey(Capabilities()))
-        self._fatal: set[str] = set()  # groups whose marker an engine did not survive
-        self._announced: tuple[tuple[str, int], ...] = ()  # its prospects, as this replica last recorded them
-        self._reported = Capabilities(group=self._found.group)
-        self._retry_at = math.inf
-        self._retry_seconds = RETRY_SECONDS
+        self._findings = Findings(turns.backend, steering.state, turns.clock)
+        self._store = self._findings.store
+        self._identifier = Identifier(
+            self._findings, turns, steering, settings, executor, judge_files
+        )
 
     def close(self) -> None:
-        self._subject.close()
+        """Stop reading the model's files."""
+        self._findings.subject.close()
 
     async def advance(self) -> None:
+        """Do whatever is due, until the engine has other work. Only one call may run at a time."""
         if self._store.adrift:
             return
-        driver, cleared = self.backend.engine.driver(), self._cleared
-        is_present = self._found.instance == self.backend.engine.info.instance
-        retrying = self._turns.clock() >= self._retry_at
-        if retrying:
-            self._retry_at = math.inf
-            self._subject.too_slow.clear()
+        findings = self._findings
+        driver = self.backend.engine.driver()
+        cache_lost_at = findings.cache_lost_at
+        is_retry = findings.retry.is_due
+        if is_retry:
+            findings.retry.cancel()
+            findings.subject.too_slow.clear()
         try:
-            if self._pending or (retrying and self._found.reason):
-                await self._identify()
-            elif self._found.group and self._group is None and is_present:
-                await self._resurvey()  # another replica has identified it
-            while driver and await self._take_stage(driver):
+            if findings.is_pending or (is_retry and findings.capabilities.reason):
+                await self._identifier.identify()
+            elif self._was_identified_elsewhere():
+                await self._identifier.resurvey()
+            while driver and await self._take_turn(driver):
                 pass
         except (StepFailed, TimeoutError) as error:
-            if self._cleared == cleared:  # otherwise it has restarted, and is identified afresh
-                self._fail(None if isinstance(error, Unreachable | TimeoutError) else str(error))
+            if findings.cache_lost_at != cache_lost_at:
+                return  # it has restarted, and is identified afresh
+            if isinstance(error, Unreachable | TimeoutError):
+                self._fail(None)
+            else:
+                self._fail(str(error))
         except Exception:
             self._fail(UNPROBED)
             raise
 
-    @property
-    def _cleared(self) -> float | None:
-        """Return when the backend last lost its cache."""
-        return self._state.ledger.history.cleared.get(self.backend.name)
+    def _was_identified_elsewhere(self) -> bool:
+        """Tell whether another replica has found the present process's group, and this one not."""
+        recorded = self._findings.capabilities
+        is_present = recorded.instance == self.backend.engine.info.instance
+        return is_present and bool(recorded.group) and self._findings.group is None
 
-    @property
-    def _pending(self) -> bool:
-        known = self._store.backends.get(self.backend.name)
-        return known is not None and known.pending
+    # Choosing what to do
 
-    @property
-    def _found(self) -> Capabilities:
-        known = self._store.backends.get(self.backend.name)
-        return known.capabilities if known else Capabilities()
-
-    @property
-    def _group(self) -> CompatGroup | None:
-        """Return its group, or None if it has none or is no longer the process that was surveyed."""
-        found, surveyed = self._found, self._subject.survey.capabilities
-        if self._pending or (found.instance, found.adapters) != (surveyed.instance, surveyed.adapters):
-            return None
-        return self._store.catalogue.groups.get(self._found.group or "")
-
-    @property
-    def _mounted(self) -> SlotFolder | None:
-        return mounted_folder(self._settings, self.backend, self._executor)
-
-    @property
-    def _own_folder(self) -> SlotFolder | None:
-        """Return the engine's folder, if Milepost can read it."""
-        if path := self._subject.survey.slot_folder:
-            return MountedFolder(path, self._executor, self.backend.engine.thin_file)
-        return None if self._found.other_folder else self._mounted
-
-    # Identifying
-
-    async def _identify(self) -> None:
-        before, cleared, instance = self._found, self._cleared, self.backend.engine.info.instance
-        async with asyncio.timeout(SURVEY_TIMEOUT):
-            if not await self._is_described(instance):
-                return
-            found, group = await self._find(before)
-            if not await self._is_described(instance):
-                return
-        if (lease := await acquire(self._state, self.backend, Plan())) is None:
-            return
-        try:
-            if (self._found, self._cleared) != (before, cleared):
-                return  # it has restarted meanwhile, or another replica was quicker
-            self._judge_files()
-            self._record(found, group)
-        finally:
-            self._state.release(lease, Usage())
-        self._report()
-
-    async def _is_described(self, instance: str) -> bool:
-        """Tell whether the engine is the process that the last health check described. If not, the next one will."""
-        driver = self.backend.engine.driver()
-        if driver is None or not instance or await driver.instance() == instance:
-            return True
-        if self._turns.is_awaited() and not self.backend.usable:
-            raise Unreachable("the engine is not ready")
-        return False
-
-    async def _find(self, before: Capabilities) -> Probed:
-        catalogue, founder = self._store.catalogue, founder_of(self.backend, self._settings)
-        subject = await self._resurvey()
-        survey = subject.survey
-        if subject.probe is None:
-            found, group = await self.backend.engine.probe_capabilities([*catalogue.groups.values()], founder)
-            if group is None:
-                return found, None
-            return await placed(self.backend, found, replace(group, resumes=found.resumes), self._mounted)
-        if survey.capabilities.reason:
-            return survey.capabilities, None
-        fingerprints = [*survey.fingerprints]
-        group = known_group(survey, before, catalogue.groups.values(), may_continue=subject.continues)
-        if group and survey.slot_folder and not await has_whole_marker(group, self._own_folder):
-            group = replace(group, marker_bytes=0, resumes=None)
-        if group is None or (group.resumes is None and self._is_in_use(group)):  # two must not write one marker
-            fingerprints += await subject.read_contents(CONTENTS_WAIT if catalogue.files else 0)
-            group = recognition.found_group(survey.shape, founder, catalogue.groups.values())
-        group = recognition.with_fingerprints(group, fingerprints)
-        return await placed(self.backend, survey.capabilities, group, self._mounted)
-
-    async def _resurvey(self) -> Subject:
-        subject = await self._subject.resurvey(self.backend.engine, self._found)
-        if subject is not self._subject:
-            self._subject.close()
-            self._subject, self._retry_at = subject, math.inf
-        if self._steering.tiered:  # the engine's folder in RAM is new at each start, and stands for the one on disk
-            subject.survey = replace(subject.survey, slot_folder=self._settings.checkpoint_dir)
-        own_folder = self._own_folder if subject.survey.slot_folder else None
-        self._steering.sightings[self.backend.name] = Sighting(subject.survey.files, own_folder)
-        return subject
-
-    def _is_in_use(self, group: CompatGroup) -> bool:
-        others = [known for name, known in self._store.backends.items() if name != self.backend.name]
-        return any(known.capabilities.group == group.id and not known.pending for known in others)
-
-    # The later stages
-
-    async def _take_stage(self, driver: SlotDriver) -> bool:
+    async def _take_turn(self, driver: SlotDriver) -> bool:
         """Work on the next stage for one turn, and tell whether to go on."""
-        self._report()
+        self._findings.log_news()
         await self._record_fingerprints()
-        if self._subject.probe is None or (group := self._group) is None:
+        probe = self._findings.subject.probe
+        group = self._findings.group
+        if probe is None or group is None:
             return False
-        for other in self._same_setup(group):
+        for other in self._groups_with_same_setup(group):
             if group.resumes or other.resumes:
                 self._merge(group, other)
                 return True
-        if (stage := self._next_stage(group)) is None:
+        stage = self._next_stage(group)
+        if stage is None:
             return False
         async with asyncio.timeout(STAGE_TIMEOUT), self._turns.taking(driver) as turn:
             if turn is None:
                 return False
             try:
-                await stage.run(turn)
+                await self._run_stage(stage, probe, turn)
             except GaveWay:
                 return False
             except TooSlow:
@@ -243,27 +125,44 @@ class Prober:
         return True
 
     async def _record_fingerprints(self) -> None:
-        """Add those that the group lacks: of the contents once they have been read, or unseen by another replica."""
-        files, group = self._subject.survey.files, self._group
+        """Add the fingerprints that the group lacks.
+
+        Those are that of the files' contents, once they have been read, and any that the replica
+        which identified the engine could not see.
+        """
+        findings = self._findings
+        files = findings.subject.survey.files
+        group = findings.group
         if files is None or group is None:
             return
-        own = [*self._subject.survey.fingerprints]
+        fingerprints = list(findings.subject.survey.fingerprints)
         if not has_kind(group.fingerprints, "contents"):
-            own += await self._subject.read_contents()
-        if {*own} <= {*group.fingerprints} or await files.have_changed():
+            fingerprints += await findings.subject.read_contents()
+        if set(fingerprints).issubset(group.fingerprints) or await files.have_changed():
             return
-        if self._group is group:
-            self._record(self._found, recognition.with_fingerprints(group, own))
+        if findings.group is group:  # nothing has changed it meanwhile
+            group = recognition.with_fingerprints(group, fingerprints)
+            findings.record(findings.capabilities, group)
+
+    def _groups_with_same_setup(self, own: CompatGroup) -> list[CompatGroup]:
+        """List the groups of engines that were started just like this one, and need no trial."""
+        setup = self._findings.subject.survey.fingerprints[:1]
+        return recognition.sharing(setup, own, self._store.catalogue.groups.values())
 
     def _next_stage(self, group: CompatGroup) -> Stage | None:
-        """Bring the prospects up to date, and choose what to do. Another replica may have come further."""
-        stages, too_slow = self._stages(group), self._subject.too_slow
-        has_failed = self._retry_at < math.inf and not too_slow
-        is_awaited = bool(self._found.prospects) and self._turns.is_awaited()
-        if is_awaited and _prospects(stages) != self._found.prospects:
-            self._record(self._found, group)
-        if not has_failed and _prospects(stages) != self._announced:
-            self._record(self._found, group)
+        """Bring the recorded prospects up to date, and choose the stage to work on."""
+        findings = self._findings
+        stages = findings.stages(group)
+        prospects = prospects_of(stages)
+        too_slow = findings.subject.too_slow
+        has_failed = findings.retry.is_scheduled and not too_slow
+        is_awaited = bool(findings.capabilities.prospects) and self._turns.is_awaited()
+        # Another replica may have come further, so its record is overruled only for a request.
+        if is_awaited and prospects != findings.capabilities.prospects:
+            findings.record(findings.capabilities, group)
+        if not has_failed and prospects != findings.announced:
+            findings.record(findings.capabilities, group)
+
         if is_awaited:
             return next((stage for stage in stages if stage.brings), None)
         if has_failed or "measure" in too_slow:
@@ -272,132 +171,115 @@ class Prober:
             return None
         return next((stage for stage in stages if stage.name not in too_slow), None)
 
-    def _stages(self, own: CompatGroup) -> list[Stage]:
-        """List what is left to do, in order."""
-        probe, catalogue = self._subject.probe, self._store.catalogue
-        if probe is None:
-            return []
-        ruled_out = self._subject.tried | self._fatal
-        untried = [group for group in catalogue.groups.values() if group.id not in ruled_out]
-        alike = [group for group in recognition.same_shape(own, catalogue) if group.id not in ruled_out]
-        stages = []
-        if own.resumes is None:
-            brings = [own, *recognition.sharing(own.fingerprints, own, untried)]
-            stages.append(Stage("measure", partial(self._measure, probe), probe.tokens_to_measure(), brings))
-        same = [group for group in recognition.sharing(own.fingerprints, own, untried) if group.marker_bytes]
-        stages += [Stage("join", partial(self._join, probe, group), 0, [group]) for group in same]
-        for group in alike:
-            if group.weights.answer:
-                tokens = probe.tokens_to_sample(group.weights)
-                stages.append(Stage("sample", partial(self._sample, probe, group), tokens, [group]))
-        told_by_files = has_kind(own.fingerprints, "files")
-        if not told_by_files and not has_kind(own.fingerprints, "answers"):
-            tokens = math.ceil(probe.tokens_of_vocabulary_left() / TOKEN_STEP) * TOKEN_STEP
-            answered = [group for group in alike if has_kind(group.fingerprints, "answers")]
-            stages.append(Stage("vocabulary", partial(self._read_vocabulary, probe), tokens, answered))
-        return stages
+    # The stages
+
+    async def _run_stage(self, stage: Stage, probe: SlotProbe, turn: Turn) -> None:
+        match stage.name:
+            case "measure":
+                await self._measure(probe, turn)
+            case "join":
+                await self._join(probe, stage.brings[0], turn)
+            case "sample":
+                await self._sample(probe, stage.brings[0], turn)
+            case "vocabulary":
+                await self._read_vocabulary(probe, turn)
 
     async def _measure(self, probe: SlotProbe, turn: Turn) -> None:
-        if (before := self._group) is None:
+        """Find how large the group's files are and where they resume, and write its marker."""
+        before = self._findings.group
+        if before is None:
             return
         measured = await probe.measure(turn, before)
         if self._steering.tiered:
             await self._steering.tiered.tiers.keep_marker(measured.marker)
-        found, group = await placed(self.backend, self._found, measured, self._mounted)
-        if await self._is_still(before):
-            self._record(found, group)
+        capabilities, group = await placed(
+            self.backend, self._findings.capabilities, measured, self._identifier.mounted
+        )
+        if await self._is_still_in(before):
+            self._findings.record(capabilities, group)
 
     async def _join(self, probe: SlotProbe, other: CompatGroup, turn: Turn) -> None:
-        own = self._group
-        try:
-            shared = await has_whole_marker(other, self._own_folder) and await probe.restores_marker(turn, other)
-        except Unreachable as error:
-            if not isinstance(error, NeverReached):
-                self._fatal.add(other.id)
-            raise
-        self._subject.tried.add(other.id)
-        if own is None or not await self._is_still(own):
+        """Merge with a group that has the same weights, if the engine can restore its marker."""
+        own = self._findings.group
+        shares_folder = await self._restores_marker(probe, other, turn)
+        self._findings.subject.tried.add(other.id)
+        if own is None or not await self._is_still_in(own):
             return
-        if shared and other.id in self._store.catalogue.groups:
+        if shares_folder and other.id in self._store.catalogue.groups:
             self._merge(own, other)
 
-    def _merge(self, own: CompatGroup, other: CompatGroup) -> None:
-        kept, absorbed = recognition.merged(own, other, other_in_use=self._is_in_use(other))
-        self._record(replace(self._found, group=kept.id, resumes=kept.resumes), kept, absorbs=absorbed)
-        log.info("backend shares saved conversations", backend=self.backend.name, group=kept.id)
-
-    def _same_setup(self, own: CompatGroup) -> list[CompatGroup]:
-        """List the groups of engines that were started just like this one, whose files need no trial."""
-        setup = self._subject.survey.fingerprints[:1]
-        return recognition.sharing(setup, own, self._store.catalogue.groups.values())
+    async def _restores_marker(self, probe: SlotProbe, other: CompatGroup, turn: Turn) -> bool:
+        """Try a group's marker. One that may have killed the engine is never tried again."""
+        try:
+            if not await has_whole_marker(other, self._identifier.engine_folder):
+                return False
+            return await probe.restores_marker(turn, other)
+        except Unreachable as error:
+            if not isinstance(error, NeverReached):
+                self._findings.fatal_groups.add(other.id)
+            raise
 
     async def _sample(self, probe: SlotProbe, other: CompatGroup, turn: Turn) -> None:
-        if other.weights.match(await probe.sample_answers(turn, other.weights)):
+        """Join an earlier release's group, if the engine gives the answers that it is known by."""
+        answers = await probe.sample_answers(turn, other.weights)
+        if other.weights.match(answers):
             await self._join(probe, other, turn)
         else:
-            self._subject.tried.add(other.id)
+            self._findings.subject.tried.add(other.id)
 
     async def _read_vocabulary(self, probe: SlotProbe, turn: Turn) -> None:
-        before, digest = self._group, await probe.read_vocabulary(turn)
-        if digest and before and await self._is_still(before) and (group := self._group):
-            self._record(self._found, recognition.with_fingerprints(group, [digest]))
+        """Go on through the vocabulary, and at its end record the fingerprint of the answers."""
+        findings = self._findings
+        before = findings.group
+        digest = await probe.read_vocabulary(turn)
+        if not digest or before is None or not await self._is_still_in(before):
+            return
+        if group := findings.group:
+            findings.record(findings.capabilities, recognition.with_fingerprints(group, [digest]))
             log.info("backend's weights are on record", backend=self.backend.name, group=group.id)
 
-    async def _is_still(self, group: CompatGroup) -> bool:
-        """Tell whether the process that began a stage has ended it, and is in the same group."""
+    async def _is_still_in(self, group: CompatGroup) -> bool:
+        """Tell whether the backend is still in a group. Raise Unreachable if it has restarted."""
         driver = self.backend.engine.driver()
-        if driver is None or await driver.instance() != self._found.instance:
+        if driver is None or await driver.instance() != self._findings.capabilities.instance:
             raise Unreachable("the engine has restarted")
-        return self._group is not None and self._group.id == group.id
+        present = self._findings.group
+        return present is not None and present.id == group.id
 
     # Outcomes
 
-    def _record(self, found: Capabilities, group: CompatGroup | None, absorbs: str | None = None) -> None:
-        stages = self._stages(group) if group else []
-        stages = [stage for stage in stages if [absorbs] != [other.id for other in stage.brings]]
-        self._announced = _prospects(stages)
-        found = replace(found, prospects=self._announced)
-        self._state.record(FilesProbed(self.backend.name, found, group, absorbs))
+    def _merge(self, own: CompatGroup, other: CompatGroup) -> None:
+        """Record that two groups are one."""
+        findings = self._findings
+        other_in_use = findings.is_used_by_another(other)
+        kept, absorbed = recognition.merged(own, other, other_in_use=other_in_use)
+        capabilities = replace(findings.capabilities, group=kept.id, resumes=kept.resumes)
+        findings.record(capabilities, kept, absorbs=absorbed)
+        log.info("backend shares saved conversations", backend=self.backend.name, group=kept.id)
 
     def _note_too_slow(self, stage: Stage) -> None:
-        is_first = self._retry_seconds == RETRY_SECONDS
-        if stage.name == "vocabulary" and is_first:
-            log.warning(TOO_SLOW, backend=self.backend.name)
-        elif stage.name == "measure" and is_first:
-            log.info("backend saves checkpoints; they are measured at its first restore", backend=self.backend.name)
-        self._subject.too_slow.add(stage.name)
-        self._retry_later()
-
-    def _retry_later(self) -> None:
-        self._retry_at = self._turns.clock() + self._retry_seconds
-        self._retry_seconds = min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
+        """Put off a stage for which the engine is too slow, and say so the first time."""
+        findings = self._findings
+        if not findings.retry.was_ever_scheduled:
+            if stage.name == "vocabulary":
+                log.warning(TOO_SLOW, backend=self.backend.name)
+            elif stage.name == "measure":
+                log.info(NOT_MEASURED, backend=self.backend.name)
+        findings.subject.too_slow.add(stage.name)
+        findings.retry.schedule()
 
     def _fail(self, reason: str | None) -> None:
-        """Let go the requests that wait. Without a `reason` the engine gave no answer, and keeps its group."""
-        before, group = self._found, self._group
-        self._subject.too_slow.clear()
-        self._retry_later()
+        """Give up until the next retry, and release the requests that wait for a probe.
+
+        Without a `reason` the engine gave no answer, and it keeps its group.
+        """
+        findings = self._findings
+        group = findings.group
+        findings.subject.too_slow.clear()
+        findings.retry.schedule()
         if reason is None and group:
-            self._announced = ()
-            self._state.record(FilesProbed(self.backend.name, replace(before, prospects=()), group))
+            findings.withdraw_prospects(group)
         elif self.backend.name in self._store.backends:
-            self._record(Capabilities(self.backend.engine.info.instance, reason=reason or UNPROBED), None)
-            self._report()
-
-    def _report(self) -> None:
-        """Log what is new, whether this prober has found it or another backend's has."""
-        found = replace(self._found, prospects=())
-        if found != self._reported and not self._pending:
-            survey = self._subject.survey if self._subject.probe else None
-            report(self.backend.name, self._reported, self._found, survey, self._store.catalogue)
-            self._reported = found
-
-
-def _prospects(stages: list[Stage]) -> tuple[tuple[str, int], ...]:
-    """List the groups whose files the stages would bring, each with the tokens of all stages up to its own."""
-    tokens, prospects = 0, dict[str, int]()
-    for stage in stages:
-        tokens += stage.tokens
-        for group in stage.brings:
-            prospects.setdefault(group.id, tokens)
-    return tuple(prospects.items())
+            instance = self.backend.engine.info.instance
+            findings.record(Capabilities(instance, reason=reason or UNPROBED), None)
+            findings.log_news()

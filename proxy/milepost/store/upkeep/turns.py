@@ -12,7 +12,7 @@ from milepost.engines.slot_probe import Turn
 from milepost.fleet.pools import Backend
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
-from milepost.store.view import SHORTEST_GAIN
+from milepost.store.view import NEGLIGIBLE_TOKENS
 
 IDLE_SECONDS = 2.0  # short, because an engine that falls asleep drops its slots unsaved
 GATE_POLL = 0.02
@@ -97,10 +97,10 @@ class Turns:
                 continue
             length = lengths[slot] if slot < len(lengths) else None
             held[slot] = entry.length if entry else length or 0
-            if entry is None and held[slot] > SHORTEST_GAIN:  # as from before Milepost started
+            if entry is None and held[slot] > NEGLIGIBLE_TOKENS:  # as from before Milepost started
                 unaccounted.add(slot)
         spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
-        is_harmless = owns_memory and spare is not None and held[spare] <= SHORTEST_GAIN
+        is_harmless = owns_memory and spare is not None and held[spare] <= NEGLIGIBLE_TOKENS
         if not urgent and not is_harmless and (spare in unaccounted or store.has_unsaved(state)):
             self._refused_at = state.idle_since
             return None
@@ -113,7 +113,7 @@ class Turns:
             return False
         if state.idle_since == self._refused_at:
             return False
-        holds_one = any(entry and entry.length > SHORTEST_GAIN for _, entry in state.mirror.idle())
+        holds_one = any(entry and entry.length > NEGLIGIBLE_TOKENS for _, entry in state.mirror.idle())
         if not holds_one or state.idle_since == self._last_turn_ended:
             return True
         latest = max(entry.used for _, entry in state.mirror.idle() if entry)
