@@ -1,4 +1,4 @@
-"""The changes to the ledger that concern only the checkpoint store. See `milepost.state.changes`."""
+"""The changes to the ledger that concern only the store. See `milepost.state.changes`."""
 
 from milepost.core.plan import Plan
 from milepost.core.retention import Pressure
@@ -15,12 +15,13 @@ class FilesProbed:
     backend: str
     capabilities: Capabilities
     group: CompatGroup | None = None
-    absorbs: str | None = None  # another group that has proved to be the same, and whose files and engines it takes
+    # Another group that has proved to be the same, and whose files and engines `group` takes.
+    absorbs: str | None = None
 
 
 @value()
 class FilesJudged:
-    """Of the files without a hash, some must have reached their disk by now, and some may never do."""
+    """Of the files without a hash, some must have reached their disk, and some may never."""
 
     synced: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
@@ -36,14 +37,17 @@ class PressureReported:
 
 @value()
 class FilesFrozen:
-    """Replicas have been out of touch, so some may be running plans that the others have not heard of."""
+    """Replicas have been out of touch, so some may run plans that the others have not heard of."""
 
     quiet_until: float = 0.0  # no file is touched before this
 
 
 @value()
 class CatalogueContents:
-    """Files that a replica knows of, as from before Redis lost its state. Those whose names are free are taken in."""
+    """Files that a replica knows of, as from before Redis lost its state.
+
+    Those whose names are free are taken in.
+    """
 
     groups: tuple[CompatGroup, ...]
     files: tuple[SlotFile, ...]
@@ -61,4 +65,6 @@ class StoreState:
     spent: dict[str, Spent]
 
 
-StoreChange = FilesProbed | FilesJudged | PressureReported | FilesFrozen | CatalogueContents | StoreState
+StoreChange = (
+    FilesProbed | FilesJudged | PressureReported | FilesFrozen | CatalogueContents | StoreState
+)

@@ -1,7 +1,8 @@
-"""What the store needs to know of an engine's slot files, to take them apart and to build others.
+"""What the store needs to know of an engine's slot files, to take them apart and build others.
 
-A file has a *row* of keys and values for each token, spread over *bands*, and a few *states*: what the recurrent or
-sliding-window layers hold at one position. The *live* state is the one at its end; the others are checkpoints.
+A file has a *row* of keys and values for each token, spread over *bands*, and a few *states*: what
+the recurrent or sliding-window layers hold at one position. The *live* state is the one at its end;
+the others are checkpoints.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ TOKEN_BYTES = 4
 
 
 class Band(NamedTuple):
-    """A stretch of a file that has a part of every row: an array of `lanes` by rows by `width` bytes."""
+    """A stretch of a file with a part of every row, as `lanes` by rows by `width` bytes."""
 
     start: int
     width: int
@@ -23,6 +24,8 @@ class Band(NamedTuple):
 
 
 class State(NamedTuple):
+    """What the recurrent or sliding-window layers hold at one position, as a part of a file."""
+
     position: int  # the tokens that it has seen
     size: int
     note: int  # the format's own, which it gets back with the state
@@ -39,7 +42,8 @@ class Layout:
     order: NDArray[np.intp] | None = None  # each token's row, if they are not in order
     live: State | None = None  # None if the rows alone serve any prefix
     checkpoints: tuple[State, ...] = ()
-    rewind: int = 0  # a state also serves a prompt that parts from it this many tokens before its position
+    # A state also serves a prompt that parts from it this many tokens before its position.
+    rewind: int = 0
 
 
 class Summary(NamedTuple):
@@ -63,7 +67,10 @@ class FileFormat(Protocol):
     def read(self, descriptor: int) -> Layout | None:
         """Return a file's layout, or None unless it is understood to its last byte."""
 
-    def summarise(self, descriptor: int) -> Summary: ...
+    def summarise(self, descriptor: int) -> Summary:
+        """Return what can be told of a file without understanding all of it."""
 
-    def compose(self, shape: bytes, tokens: bytes, live: State | None, checkpoints: Sequence[State]) -> Blueprint:
+    def compose(
+        self, shape: bytes, tokens: bytes, live: State | None, checkpoints: Sequence[State]
+    ) -> Blueprint:
         """Lay out a file with these tokens and states, whose own `start` is ignored."""

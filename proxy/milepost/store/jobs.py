@@ -1,7 +1,8 @@
-"""Plan what the store does with no request to serve: saving in a pause, saving before a stop, and deleting.
+"""Plan the store's work with no request to serve: saving in a pause or before a stop, and deleting.
 
-A save holds the engine, so a request that arrives meanwhile waits for it. In a pause, a save therefore starts only
-when the pause is likely to outlast it, or when it is brief and a crash would lose too much.
+A save holds the engine, so a request that arrives meanwhile waits for it. In a pause, a save
+therefore starts only when the pause is likely to outlast it, or when it is brief and a crash would
+lose too much.
 """
 
 from collections.abc import Iterable
@@ -12,15 +13,16 @@ from milepost.core.file_sizes import UNMEASURED
 from milepost.core.plan import Erase, Plan
 from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
-from milepost.store.view import NEGLIGIBLE_TOKENS, StoreView
+from milepost.store.view import NEGLIGIBLE_TOKENS, USUAL_TOKEN_BYTES, StoreView
 
-MAX_UNSAVED_SHARE = 0.25  # of a conversation; a whole file at each such step adds up to five times its final size
-MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; the tiers take some seconds more to sync the next
+# Of a conversation. A whole file at each such step adds up to five times its final size.
+MAX_UNSAVED_SHARE = 0.25
+MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; syncing the next takes some more
 BRIEF_SAVE_SECONDS = 1.5  # a longer save must not risk holding up the next turn
-UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is that of RAM, and a disk may be slower
-USUAL_TOKEN_BYTES = 64 * 1024  # as in a 27B hybrid; assumed until a file has shown the model's own
-PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save's length will probably outlast the save
-QUIET_SECONDS = 300.0  # behind the latest conversation, after which one gives up its cells of a shared KV pool
+UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is RAM's, not a disk's
+PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save will probably outlast it
+# How far behind the latest conversation one must be, to give up its cells of a shared KV pool.
+QUIET_SECONDS = 300.0
 
 
 class Job(Enum):
@@ -32,6 +34,7 @@ class Job(Enum):
 
 
 def plan_job(view: StoreView, job: Job) -> Plan:
+    """Plan a job's next steps on one backend. There are none if there is nothing to do."""
     match job:
         case Job.IDLE:
             return _plan_pause(view)
@@ -42,16 +45,20 @@ def plan_job(view: StoreView, job: Job) -> Plan:
 
 
 def next_save_bytes(view: StoreView) -> int:
-    """Return the size of the largest file that a slot would be saved as, now or when its request ends."""
-    lengths = [held.length for held in _held(view).values() if _unsaved(view, held) > NEGLIGIBLE_TOKENS]
-    lengths += [lease.request.prompt.tokens for lease in view.state.running.values() if lease.request]
+    """Return the size of the largest file that a slot would give, now or when its request ends."""
+    lengths = [
+        held.length for held in _held(view).values() if _unsaved(view, held) > NEGLIGIBLE_TOKENS
+    ]
+    lengths += [
+        lease.request.prompt.tokens for lease in view.state.running.values() if lease.request
+    ]
     if not lengths:
         return 0
     return view.group.sizes.at_most(max(lengths), view.capabilities.max_checkpoints)
 
 
 def _plan_pause(view: StoreView) -> Plan:
-    """Plan one step for an idle engine, so that a request which arrives waits for one save at most."""
+    """Plan one step for an idle engine, so that a new request waits for one save at most."""
     for slot, held in _held(view).items():
         draft = view.worth_saving(held, as_a_whole=view.splits)
         if draft is None or not _is_due(view, held, draft):
@@ -59,8 +66,10 @@ def _plan_pause(view: StoreView) -> Plan:
         plan = plan_files(view, [(slot, draft)], None)
         if plan.saves:
             return plan
-    if view.limits.owns_memory and (quiet := _quiet_slot(view)) is not None:
-        return Plan((Erase(quiet),))
+    if view.limits.owns_memory:
+        quiet = _quiet_slot(view)
+        if quiet is not None:
+            return Plan((Erase(quiet),))
     return plan_files(view, [], None)
 
 
@@ -68,7 +77,8 @@ def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
     """Tell whether to save a conversation in the present pause."""
     now = view.outlook.now
     is_mostly_saved = _unsaved(view, held) <= MAX_UNSAVED_SHARE * held.length
-    if is_mostly_saved and not view.limits.owns_memory:  # the engine would write all of it to a disk again
+    if is_mostly_saved and not view.limits.owns_memory:
+        # The engine would write all of it to a disk again.
         return view.splits and view.state.since_last_request(now) >= MAX_UNSAVED_SECONDS
 
     seconds = _cautious_seconds(view, draft)
@@ -81,7 +91,7 @@ def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
 
 
 def may_save_all(view: StoreView) -> bool:
-    """Tell whether the present pause is a good time to save every slot, as a probe that could empty them has to."""
+    """Tell whether this pause is a good time to save every slot, as must come before a probe."""
     seconds = sum(_cautious_seconds(view, draft) for _, draft in _drafts(view, _held(view).items()))
     return seconds <= BRIEF_SAVE_SECONDS or _pause_will_outlast(view, seconds)
 
@@ -102,7 +112,7 @@ def _cautious_seconds(view: StoreView, draft: SlotFile) -> float:
 
 
 def _quiet_slot(view: StoreView) -> int | None:
-    """Find a saved conversation that has gone quiet. Attention spans a shared pool, so it slows the others there."""
+    """Find a saved conversation that has gone quiet, and slows the others in a shared KV pool."""
     if not view.mirror.capacity.pooled:
         return None
     held_in = _held(view)

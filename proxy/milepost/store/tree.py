@@ -9,16 +9,21 @@ from milepost.core.slot_files import SlotFile
 
 
 class FileTree:
+    """Files, each below the longest other of its group that its conversation goes on from."""
+
     def __init__(self, files: Iterable[SlotFile]) -> None:
-        self.files = sorted(files, key=lambda file: (file.group, file.stem))  # parents come before their children
+        # In this order, parents come before their children.
+        self.files = sorted(files, key=lambda file: (file.group, file.stem))
         self.parent: dict[SlotFile, SlotFile | None] = {}
         self.children: dict[SlotFile, list[SlotFile]] = {}
         path: list[SlotFile] = []
         for file in self.files:
-            while path and not (path[-1].group == file.group and file.stem.startswith(path[-1].stem)):
+            while path and not _goes_on_from(file, path[-1]):
                 path.pop()
-            self.parent[file], self.children[file] = path[-1] if path else None, []
+            self.parent[file] = None
+            self.children[file] = []
             if path:
+                self.parent[file] = path[-1]
                 self.children[path[-1]].append(file)
             path.append(file)
 
@@ -33,3 +38,7 @@ class FileTree:
         while parent := self.parent[chain[-1]]:
             chain.append(parent)
         return chain[::-1]
+
+
+def _goes_on_from(file: SlotFile, earlier: SlotFile) -> bool:
+    return file.group == earlier.group and file.stem.startswith(earlier.stem)

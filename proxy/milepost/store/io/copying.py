@@ -1,6 +1,7 @@
 """Copy rows and states between RAM files and pieces. Every function blocks, and may raise OSError.
 
-A block's piece has each band's share in turn, as an array of lanes by rows by width, with the rows in token order.
+A block's piece has each band's share in turn, as an array of lanes by rows by width, with the rows
+in token order.
 """
 
 import os
@@ -23,6 +24,7 @@ def pack_block(file: RamFile, rows: range) -> list[memoryview]:
 
 
 def read_state(state: KeptState, disk: Path) -> memoryview:
+    """Return a state's bytes, from RAM if they are there, and otherwise from its piece."""
     if state.data is not None:
         return state.data
     if state.file:
@@ -43,12 +45,19 @@ def begin_file(path: Path, file: RamFile, blueprint: Blueprint | None) -> None:
             _allocate(file.descriptor, band.start, band.lanes * _row_count(file) * band.width)
 
 
-def build_jobs(target: RamFile, contents: Contents, selection: Selection, disk: Path) -> Iterator[Callable[[], None]]:
-    """List the copies that fill a file, which may run at once. Later changes to `contents` do not reach them."""
+def build_jobs(
+    target: RamFile, contents: Contents, selection: Selection, disk: Path
+) -> Iterator[Callable[[], None]]:
+    """Yield the copies that fill a file.
+
+    They may run at once, and later changes to `contents` do not reach them.
+    """
     source = replace(contents, blocks=list(contents.blocks))
     if target.layout:
         states = (selection.live, *selection.checkpoints)
-        for state, place in zip(states, (target.layout.live, *target.layout.checkpoints), strict=True):
+        for state, place in zip(
+            states, (target.layout.live, *target.layout.checkpoints), strict=True
+        ):
             if state and place:
                 yield partial(_copy_state, replace(state), disk, target, place.start)
     for block in range(len(range(0, selection.count, source.block_rows))):
@@ -71,12 +80,15 @@ def _copy_block(source: Contents, block: int, disk: Path, target: RamFile) -> No
     for band, share in zip(target.bands, shares, strict=True):
         wanted = share[:, : stop - rows.start]
         if band.lanes == 1:
-            pieces.write_at(target.descriptor, wanted.reshape(-1).data, band.start + rows.start * band.width)
+            pieces.write_at(
+                target.descriptor, wanted.reshape(-1).data, band.start + rows.start * band.width
+            )
         else:  # a write for each lane would be thousands for each block
             _band_array(_mapped(target, ACCESS_WRITE), band, count)[:, rows.start : stop] = wanted
 
 
 def _shares_in_file(file: RamFile, rows: range) -> list[Bytes]:
+    """Return each band's share of some rows, in token order."""
     mapped = _mapped(file, ACCESS_READ)
     arrays = [_band_array(mapped, band, _row_count(file)) for band in file.bands]
     if file.layout and file.layout.order is not None:
@@ -94,7 +106,9 @@ def _shares_in_piece(data: Bytes, bands: Sequence[tuple[int, int]], count: int) 
 
 
 def _band_array(data: Bytes, band: Band, count: int) -> Bytes:
-    return data[band.start : band.start + band.lanes * count * band.width].reshape(band.lanes, count, band.width)
+    """View a band of `count` rows as an array of lanes by rows by width."""
+    end = band.start + band.lanes * count * band.width
+    return data[band.start : end].reshape(band.lanes, count, band.width)
 
 
 def _row_count(file: RamFile) -> int:
@@ -104,10 +118,10 @@ def _row_count(file: RamFile) -> int:
 
 
 def _mapped(file: RamFile, access: int) -> Bytes:
-    """Map a file, as a rule for one job only, so that its pages do not count as this process's too.
+    """Map a file, as a rule for one job only, so that its pages do not count as this process's.
 
-    A file with lanes stays mapped. Each block has a little of thousands of its pages, and mapping those again for
-    every block would take most of the time.
+    A file with lanes stays mapped. Each block has a little of thousands of its pages, and mapping
+    those again for every block would take most of the time.
     """
     if file.mapping is not None:
         return file.mapping

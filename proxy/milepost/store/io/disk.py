@@ -1,9 +1,11 @@
 """Write saved files to disk as pieces and manifests, and delete what nothing lists.
 
-Until a file is flushed, its name resolves on disk to the manifest of the file that it followed: its *fallback*. So a
-crash loses a conversation's last turns, and not the conversation, whichever of the two names the catalogue has by then.
+Until a file is flushed, its name resolves on disk to the manifest of the file that it followed: its
+*fallback*. So a crash loses a conversation's last turns, and not the conversation, whichever of the
+two names the catalogue has by then.
 
-In a `shared` folder, what is known here is what `refresh` last saw, and other processes' manifests protect pieces too.
+In a `shared` folder, what is known here is what `refresh` last saw, and other processes' manifests
+protect pieces too.
 """
 
 import asyncio
@@ -27,7 +29,7 @@ Part = int | KeptState  # a block, by its index, or a state
 
 
 class DiskTier:
-    """The methods must not be cancelled: see `Threads.finish`."""
+    """The pieces and manifests on disk. The methods must not be cancelled: see `Threads.finish`."""
 
     def __init__(
         self,
@@ -41,22 +43,26 @@ class DiskTier:
     ) -> None:
         self.path = path
         self.budget: float = inf
-        self.is_recorded: Callable[[str], bool] = lambda _: False  # in the catalogue that a crash would leave
+        # Tells whether a name is in the catalogue that a crash would leave.
+        self.is_recorded: Callable[[str], bool] = lambda _: False
         self.stored: dict[str, Stored] = {}
         self.written = {"rows": 0, "states": 0, "manifests": 0}  # bytes
         self.naming = asyncio.Lock()  # held while a name changes on disk, which is brief
-        self._writing = asyncio.Lock()  # held while pieces are written or deleted; taken before `naming`
+        self._writing = asyncio.Lock()  # held to write or delete pieces; taken before `naming`
         self._files = files
         self._present = present  # the sizes of the pieces that are synced
         self._ram = ram
         self._threads = threads
         self._clock = clock
         self._shared = shared
-        self._drafts = shared.own if shared else None
+        self._drafts: Path | None = None  # where pieces are written, if not in their place
+        if shared:
+            self._drafts = shared.own
         self._being_deleted = 0  # bytes
 
     @property
     def size(self) -> int:
+        """Return the bytes on disk, with the temporary files where there is no RAM tier."""
         linked_once = {id(stored): stored.size for stored in self.stored.values()}
         size = sum(self._present.values()) + sum(linked_once.values()) + self._being_deleted
         if self._ram.has_ram:
@@ -64,6 +70,7 @@ class DiskTier:
         return size + self._ram.size
 
     async def open(self) -> None:
+        """Read a folder that is this process's alone, and link its markers into the RAM folder."""
         survey = await self._threads.run(manifests.recover, self.path)
         self.stored.update(survey.files)
         self._present.update(survey.pieces)
@@ -71,7 +78,7 @@ class DiskTier:
             await self._threads.run(self._ram.link, name, self.path / name)
 
     async def refresh(self, wanted: Container[str]) -> tuple[set[str], list[str]]:
-        """Take in the manifests that others have written. Return the names on disk, and those that have gone."""
+        """Take in others' manifests, and return the names on disk and those that have gone."""
         if self._shared is None:
             return {*self.stored}, []
         async with self.naming:
@@ -93,9 +100,16 @@ class DiskTier:
 
     @property
     def markers(self) -> list[str]:
-        return [name for name, stored in self.stored.items() if manifests.is_marker(name) and not stored.manifest]
+        """List the names of the markers on disk."""
+        return [
+            name
+            for name, stored in self.stored.items()
+            if manifests.is_marker(name) and not stored.manifest
+        ]
 
     async def keep_marker(self, name: str) -> None:
+        """Move a marker from the RAM folder to disk, and leave a link in its place."""
+
         def move() -> int:
             data = (self._ram.path / name).read_bytes()
             replace_private(self.path / name, data)
@@ -123,11 +137,12 @@ class DiskTier:
             del self.stored[name]
 
     async def tidy(self) -> None:
+        """Delete the manifests and pieces that nothing needs any more."""
         async with self._writing:
             await self._tidy()
 
     async def lose(self, piece: str) -> None:
-        """Forget a damaged piece, so that it is written again by whichever file still has its bytes."""
+        """Forget a damaged piece, so that any file that still has its bytes writes it again."""
         async with self._writing:
             await self._lose([piece])
 
@@ -176,19 +191,25 @@ class DiskTier:
             part.data = None
             self._count(part.piece, part.size, "states")
         else:
-            contents.blocks[part] = await self._threads.run(self._write_block, replace(contents), part)
+            contents.blocks[part] = await self._threads.run(
+                self._write_block, replace(contents), part
+            )
             self._count(contents.blocks[part], _part_size(contents, part), "rows")
 
     def _write_state(self, contents: Contents, state: KeptState) -> str:
         data = copying.read_state(state, self.path)
-        return pieces.write(self.path, contents.origin(state.position), [data], self._present, self._drafts)
+        return pieces.write(
+            self.path, contents.origin(state.position), [data], self._present, self._drafts
+        )
 
     def _write_block(self, contents: Contents, block: int) -> str:
         if contents.file is None:
             raise pieces.DamagedPiece(contents.blocks[block])
         rows = contents.rows_of(block)
         parts = copying.pack_block(contents.file, rows)
-        return pieces.write(self.path, contents.origin(rows.stop), parts, self._present, self._drafts)
+        return pieces.write(
+            self.path, contents.origin(rows.stop), parts, self._present, self._drafts
+        )
 
     def _count(self, piece: str, size: int, kind: str) -> None:
         if piece not in self._present:
@@ -207,7 +228,8 @@ class DiskTier:
             await self._threads.run(manifests.write_draft, self.path, data)
             self.written["manifests"] += len(data)
             async with self.naming:
-                await self._publish(contents, Stored(manifest, len(data), self._clock(), data[: manifests.HEAD_BYTES]))
+                head = data[: manifests.HEAD_BYTES]
+                await self._publish(contents, Stored(manifest, len(data), self._clock(), head))
         await self._threads.run(manifests.sync, self.path)
         await self._tidy()
         await self._ram.tidy()
@@ -222,7 +244,7 @@ class DiskTier:
             yield
 
     async def _publish(self, contents: Contents, stored: Stored) -> None:
-        """Give the draft to the file that it describes, and as a fallback to those that have followed it since."""
+        """Give the draft to the file that it describes, and as a fallback to its followers."""
         files = sorted(self._flushing(contents), key=lambda file: file.contents is not contents)
         if not files:
             await self._threads.run(manifests.delete, self.path, manifests.DRAFT)
@@ -248,12 +270,16 @@ class DiskTier:
         return [file for file in self._files.values() if file.flushing is contents]
 
     async def _make_room(self, size: int) -> None:
-        """Keep within the budget. Temporary files and fallbacks are not paid for in the catalogue, and give way."""
+        """Make room within the budget for so many more bytes, or raise StepFailed.
+
+        Temporary files and fallbacks are not paid for in the catalogue, so they give way.
+        """
         if self.size + size > self.budget:
             await self._ram.tidy(needs_room=True)
             await self._tidy(needs_room=True)
         for file in list(self._files.values()):
-            if self.size + size > self.budget and not (file.flushed or file.lacks_only_checkpoints):
+            has_own_manifest = file.flushed or file.lacks_only_checkpoints
+            if not has_own_manifest and self.size + size > self.budget:
                 async with self.naming:
                     await self.delete(file.name)
                 await self._tidy(needs_room=True)
@@ -271,7 +297,9 @@ class DiskTier:
     async def _tidy(self, *, needs_room: bool = False) -> None:
         async with self.naming:
             for name, stored in list(self.stored.items()):
-                is_superseded = stored.manifest and name not in self._files and not self.is_fallback(name)
+                is_superseded = (
+                    stored.manifest and name not in self._files and not self.is_fallback(name)
+                )
                 if is_superseded and (needs_room or not self.is_recorded(name)):
                     await self.delete(name)
         unused = set(self._present)

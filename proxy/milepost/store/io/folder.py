@@ -33,23 +33,30 @@ class MountedFolder:
     thin_file: Callable[[Path, Keep], Thinned | None]  # the engine's, which knows the layout
 
     async def size(self, name: str) -> int | None:
+        """Return a file's size, or None if it cannot be seen."""
         try:
             return (await self._run((self.path / name).stat)).st_size
         except StepFailed:
             return None
 
     async def hash(self, name: str, instance: str) -> str:
+        """Return a file's hash, or "" if it cannot be read. A new `instance` has it read again."""
+
         def work() -> str:
             try:
                 found = (self.path / name).stat()
-                return _hash(self.path / name, (instance, found.st_ino, found.st_size, found.st_ctime_ns))
+                version = (instance, found.st_ino, found.st_size, found.st_ctime_ns)
+                return _hash(self.path / name, version)
             except (PermissionError, FileNotFoundError):
                 return ""
 
         return await self._run(work)
 
     async def make_private(self, name: str, like: str) -> None:
-        """Make an empty private file, if the engine could write to it. It keeps the mode of a file that is there."""
+        """Make a file private, creating it if need be, if the engine that wrote `like` can use it.
+
+        The engine keeps the mode of a file that is there.
+        """
 
         def work() -> None:
             with suppress(PermissionError, FileNotFoundError):
@@ -60,13 +67,17 @@ class MountedFolder:
         await self._run(work)
 
     async def unlink(self, name: str) -> None:
+        """Delete a file, if it is there."""
         await self._run(lambda: (self.path / name).unlink(missing_ok=True))
 
     async def thin(self, name: str, keep: Keep) -> Thinned | None:
+        """Remove the checkpoints that are not kept. Return None if that cannot be done."""
+
         def work() -> Thinned | None:
             try:
                 return self.thin_file(self.path / name, keep)
-            except (PermissionError, FileNotFoundError):  # the engine runs as another user, or saves elsewhere
+            except (PermissionError, FileNotFoundError):
+                # The engine runs as another user, or saves elsewhere.
                 return None
 
         return await self._run(work)
@@ -79,22 +90,25 @@ class MountedFolder:
 
 
 def can_use_private_files(written: Path) -> bool:
-    """Tell whether the engine that wrote a file could use those that only Milepost's user may. It blocks."""
+    """Tell whether the engine that wrote a file could use Milepost's private files. It blocks."""
     engine = written.stat().st_uid
-    is_sticky = written.parent.stat().st_mode & stat.S_ISVTX  # Linux then keeps even root from others' files
+    # In a sticky folder, Linux keeps even root from others' files.
+    is_sticky = written.parent.stat().st_mode & stat.S_ISVTX
     return engine == os.geteuid() or (engine == ROOT and not is_sticky)
 
 
 @lru_cache(maxsize=4096)
 def _hash(path: Path, version: object) -> str:
-    """Read a file again only for another `version`: after a change on disk, or a restart of either program."""
+    """Hash a file, once for each `version`: after a change on disk, or a restart of either side."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def make_all_private(folder: Path) -> None:
-    """Take from others the right to read the files that are there already, where Milepost may. It blocks."""
+    """Make private the slot files that are there already, where Milepost may. It blocks."""
     for path in folder.glob("milepost-*.bin"):
         with suppress(PermissionError, FileNotFoundError):
-            if FILE_NAME.fullmatch(path.name) and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            if FILE_NAME.fullmatch(path.name) and path.stat().st_mode & (
+                stat.S_IRGRP | stat.S_IROTH
+            ):
                 path.chmod(PRIVATE)

@@ -1,8 +1,9 @@
 """The disk tier for engines that save in a folder on disk, and keep their own prompt cache.
 
-The engine's file is temporary there. It is split in the background, and stays a little longer, for a
-quick return. Temporary files get the part of the budget that the catalogue has not promised to any
-file; `budget.room_for_copies` sees that there is enough. What cannot be split stays a whole file.
+The engine's file is temporary there. It is split in the background, and stays a little longer, for
+a quick return. Temporary files get the part of the budget that the catalogue has not promised to
+any file; `budget.room_for_copies` sees that there is enough. What cannot be split stays a whole
+file.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ class FolderTiers:
     ) -> None:
         self.tiers = TieredFolder(shared.engine_folder, shared.path, file_format, 0, clock, shared)
         self.files = TieredFiles(self.tiers)
-        self.unlisted: dict[str, float] = {}  # since when
+        self.unlisted: dict[str, float] = {}  # since when the catalogue has not listed each name
         self._store = store
         self._shared = shared
         self._format = file_format
@@ -69,7 +70,8 @@ class FolderTiers:
 
     async def apply_budgets(self) -> None:
         """Keep the pieces and the temporary files within what the catalogue leaves them."""
-        store, tiers = self._store, self.tiers
+        store = self._store
+        tiers = self.tiers
         tiers.limit_disk(store.limits.budget - whole_bytes(store.catalogue))
         unpromised = max(store.limits.budget - promised_bytes(store.catalogue), 0)
         tiers.ram_budget = unpromised // store.replicas
@@ -95,7 +97,8 @@ class FolderTiers:
 
     def _forgotten(self, on_disk: set[str]) -> list[str]:
         """List this store's files that have gone unlisted for too long. Other stores' never are."""
-        store, time = self._store, self._clock()
+        store = self._store
+        time = self._clock()
         if store.adrift or time < store.quiet_until:
             self.unlisted.clear()
             return []
@@ -138,13 +141,16 @@ class SplitOrWhole:
 
     @property
     def deletes(self) -> bool:
+        """Tell whether `unlink` works."""
         return self._whole.deletes
 
     def reserve(self, size: int) -> bool:
+        """Return True: files are saved on disk here, so there is no memory to keep ready."""
         return True
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
+        """Get ready to save a file as pieces where that is planned and possible, or else whole."""
         folder = self._folder
         await folder.apply_budgets()
         async with AsyncExitStack() as stack:
@@ -161,14 +167,17 @@ class SplitOrWhole:
             yield
 
     async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
+        """Take in the saved file, in the way that `saving` chose."""
         return await self._saving_with.keep(step, written, checkpoints)
 
     def staged(self, step: Restore) -> AbstractAsyncContextManager[Staged]:
+        """Provide a file for a restore, from its pieces if it has any."""
         if step.file.hash == IN_PIECES:
             return self._staged_from_pieces(step)
         return self._whole.staged(step)
 
     async def unlink(self, name: str) -> None:
+        """Delete a file, whichever way it is kept."""
         await self._whole.unlink(name)
         with suppress(StepFailed):  # `follow_catalogue` tries again
             await self._folder.tiers.unlink(name)

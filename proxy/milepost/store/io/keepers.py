@@ -1,7 +1,7 @@
-"""The two ways to keep what an engine saves: as the whole files that it wrote, or in the RAM and disk tiers.
+"""The two ways to keep what an engine saves: as the whole files that it wrote, or in the tiers.
 
-The executor tells the engine to save and restore. A *keeper* does all that comes before and after, with the files.
-`folder_tiers` has one that chooses between these two, file by file.
+The executor tells the engine to save and restore. A *keeper* does all that comes before and after,
+with the files. `folder_tiers` has one that chooses between these two, file by file.
 """
 
 import time
@@ -35,14 +35,14 @@ class Staged(NamedTuple):
 
 
 class Keeper(Protocol):
-    """Every method may raise StepFailed."""
+    """Looks after the files around a save or a restore. Every method may raise StepFailed."""
 
     @property
     def deletes(self) -> bool:
-        """Tell whether `unlink` works. If not, a dropped file stays until the engine overwrites it."""
+        """Tell whether `unlink` works. If not, a dropped file stays until it is overwritten."""
 
     def reserve(self, size: int) -> bool:
-        """Keep memory ready for a save of this size, and tell whether it is as ready as it will get."""
+        """Keep memory ready for a save of this size, and tell whether it is as ready as can be."""
 
     def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
         """Get ready for a save, which the block makes and hands to `keep`."""
@@ -53,7 +53,8 @@ class Keeper(Protocol):
     def staged(self, step: Restore) -> AbstractAsyncContextManager[Staged]:
         """Provide a file that has been checked, for the length of one restore."""
 
-    async def unlink(self, name: str) -> None: ...
+    async def unlink(self, name: str) -> None:
+        """Delete a file, if it is there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,19 +67,25 @@ class WholeFiles:
 
     @property
     def deletes(self) -> bool:
+        """Tell whether Milepost may change the folder."""
         return self.folder is not None
 
     def reserve(self, size: int) -> bool:
+        """Return True, since there is no memory to keep ready."""
         return True
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
+        """Make the file private before the engine writes it."""
         if self.folder:
             await self.folder.make_private(step.file.name, like=marker_name(step.file.group))
         yield
 
     async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
-        name, resumes, thinned = step.file.name, self.capabilities.resumes, None
+        """Thin the file and hash it, as far as Milepost may change and read it."""
+        name = step.file.name
+        resumes = self.capabilities.resumes
+        thinned = None
         if self.folder and resumes is None:  # there was no marker yet to show whose files they are
             await self.folder.make_private(name, like=name)
         if self.folder and resumes in ("checkpoints", None):
@@ -89,33 +96,41 @@ class WholeFiles:
 
     @asynccontextmanager
     async def staged(self, step: Restore) -> AsyncIterator[Staged]:
-        file, readable = step.file, self.readable
-        # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
-        if readable and (size := await readable.size(file.name)) not in (file.size, None):
-            raise StepFailed(f"the file has {size} bytes, not {file.size}")
-        if readable and file.hash and await readable.hash(file.name, self.capabilities.instance) != file.hash:
-            raise StepFailed("the file has changed since it was saved")
+        """Check the file's size and hash, where it can be read."""
+        file = step.file
+        readable = self.readable
+        if readable:
+            # A file that is a few bytes short aborts llama.cpp. A missing one it reports safely.
+            size = await readable.size(file.name)
+            if size not in (file.size, None):
+                raise StepFailed(f"the file has {size} bytes, not {file.size}")
+            instance = self.capabilities.instance
+            if file.hash and await readable.hash(file.name, instance) != file.hash:
+                raise StepFailed("the file has changed since it was saved")
         yield Staged(file.name, file.tokens)
 
     async def unlink(self, name: str) -> None:
+        """Delete a file, if Milepost may change the folder."""
         if self.folder:
             await self.folder.unlink(name)
 
 
 class TieredFiles:
-    """Keeps files in RAM, and their rows and states on disk. A restore brings only what its request needs."""
+    """Keeps files in RAM, and their pieces on disk. A restore brings only what is needed."""
 
     deletes = True
 
     def __init__(self, tiers: "TieredFolder") -> None:
         self.tiers = tiers
-        self._reported_bytes = 0  # of those written to disk, the ones that earlier saves have counted
+        self._reported_bytes = 0  # of those written to disk, what earlier saves have counted
 
     def reserve(self, size: int) -> bool:
+        """Keep RAM ready for a save of this size, and tell whether it is."""
         return self.tiers.reserve(size)
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
+        """Make room for the file, and give it back if the save fails."""
         try:
             await self.tiers.make_room(step.file.name, step.file.size)
             yield
@@ -125,10 +140,14 @@ class TieredFiles:
             raise
 
     async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
-        """The disk is written later, so each save reports what reached it since the one before."""
+        """Take the file into the tiers.
+
+        The disk is written later, so each save reports what reached it since the one before.
+        """
         saved = await self.tiers.saved(step.file.name, step.inherits, checkpoints)
         thinned = saved.thinned
-        if thinned is None or not thinned.before:  # as for a whole file without a list, the prediction stands
+        if thinned is None or not thinned.before:
+            # As for a whole file without a list of checkpoints, the prediction stands.
             predicted = tuple(step.file.checkpoints)
             thinned = Thinned(predicted, predicted, saved.size, written=0, seconds=0.0)
         total = sum(self.tiers.written.values()) + self.tiers.temporary_bytes
@@ -138,9 +157,13 @@ class TieredFiles:
 
     @asynccontextmanager
     async def staged(self, step: Restore) -> AsyncIterator[Staged]:
-        file, started = step.file, time.perf_counter()
-        async with self.tiers.stage(file.name, step.until, size=file.size, digest=file.hash) as staged:
+        """Provide the part of the file that the restore needs, building it if need be."""
+        file = step.file
+        started = time.perf_counter()
+        staging = self.tiers.stage(file.name, step.until, size=file.size, digest=file.hash)
+        async with staging as staged:
             yield Staged(staged.name, staged.tokens or file.tokens, time.perf_counter() - started)
 
     async def unlink(self, name: str) -> None:
+        """Delete a file from both tiers."""
         await self.tiers.unlink(name)

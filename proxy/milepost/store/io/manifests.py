@@ -1,7 +1,7 @@
-"""Manifests, which list the pieces of one file each, and the folder that holds both. The functions block.
+"""Manifests, each of which lists one file's pieces, and their folder. The functions block.
 
-A manifest is "MPMF", a little-endian u32 version, the 16-byte xxh3_128 of the rest, and a `Manifest` in MessagePack.
-One that is damaged or of another version counts as absent.
+A manifest is "MPMF", a little-endian u32 version, the 16-byte xxh3_128 of the rest, and a
+`Manifest` in MessagePack. One that is damaged or of another version counts as absent.
 """
 
 import os
@@ -26,6 +26,8 @@ DRAFT = ".draft"
 
 
 class StoredState(msgspec.Struct, frozen=True):
+    """A state, as a manifest lists it. See `file_format.State`."""
+
     position: int
     size: int
     note: int
@@ -33,6 +35,8 @@ class StoredState(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, eq=False):
+    """One saved file: its tokens, and the pieces that hold its blocks of rows and its states."""
+
     shape: bytes  # empty for a file that is kept whole, whose rows are its bytes
     tokens: bytes
     count: int  # of rows
@@ -45,10 +49,12 @@ class Manifest(msgspec.Struct, frozen=True, eq=False):
 
     @property
     def pieces(self) -> set[str]:
+        """Return the names of all its pieces."""
         return {*self.blocks, *(state.piece for state in (self.live, *self.checkpoints) if state)}
 
     @property
     def piece_sizes(self) -> dict[str, int]:
+        """Return the size of each of its pieces, by name."""
         row_bytes = sum(width * lanes for width, lanes in self.bands)
         sizes = {state.piece: state.size for state in (self.live, *self.checkpoints) if state}
         for block, piece in enumerate(self.blocks):
@@ -66,20 +72,25 @@ class Stored(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """What a folder holds."""
+
     files: dict[str, Stored]
     pieces: dict[str, int]  # their sizes
 
 
 def is_marker(name: str) -> bool:
+    """Tell whether a file name is that of a compat group's marker."""
     return name.endswith("-marker.bin")
 
 
 def encode(manifest: Manifest) -> bytes:
+    """Return a manifest as it is stored."""
     body = msgspec.msgpack.encode(manifest)
     return HEAD + xxh3_128_digest(body) + body
 
 
 def decode(data: bytes) -> Manifest | None:
+    """Read a stored manifest, or return None if it is damaged or of another version."""
     body = data[HEAD_BYTES:]
     if data.startswith(HEAD + xxh3_128_digest(body)):
         with suppress(msgspec.DecodeError):
@@ -94,10 +105,12 @@ def write_draft(folder: Path, data: bytes) -> None:
 
 
 def publish(folder: Path, name: str) -> None:
+    """Put the draft in place as a name's manifest, atomically."""
     (folder / FOLDER / DRAFT).replace(folder / FOLDER / name)
 
 
 def sync(folder: Path) -> None:
+    """Make the manifests' names outlast a power cut."""
     _sync_folder(folder / FOLDER)
 
 
@@ -113,6 +126,7 @@ def delete(folder: Path, name: str) -> None:
 
 
 def whole_files(folder: Path) -> dict[str, Stored]:
+    """Return the whole files and markers that lie in a folder itself, by name."""
     files = {}
     for path in folder.glob("milepost-*.bin"):
         with suppress(FileNotFoundError):
@@ -132,7 +146,7 @@ def remove_dead_links(engine_folder: Path, folder: Path) -> None:
 
 
 def recover(folder: Path) -> Survey:
-    """Read a folder that nobody is writing to, and delete what a crash or damage has left useless."""
+    """Read a folder that nobody is writing to, and delete what a crash or damage left useless."""
     shutil.rmtree(folder / OVERFLOW, ignore_errors=True)
     remove_dead_links(folder, folder)
     for draft in folder.glob(f"milepost-*-marker.bin.*{DRAFT}"):

@@ -17,12 +17,14 @@ from milepost.store.io.threads import Threads
 
 
 class RamTier:
-    """A file goes once no saved name has it and nothing has pinned it.
+    """The whole files in RAM. One goes once no saved name has it and nothing has pinned it.
 
-    Each has a name of its own that is never used again, so that deleting it can never hit a later save. One for
-    which there is no RAM *overflows*: it is a link to a temporary file on disk, which goes as soon as it has served.
+    Each has a name of its own that is never used again, so that deleting it can never hit a later
+    save. One for which there is no RAM *overflows*: it is a link to a temporary file on disk, which
+    goes as soon as it has served.
 
-    Without `has_ram`, the folder is the engine's own on disk. Every file then overflows, and counts against the budget.
+    Without `has_ram`, the folder is the engine's own on disk. Every file then overflows, and counts
+    against the budget.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class RamTier:
     ) -> None:
         self.path = path
         self.has_ram = has_ram
-        self.linger = 0.0  # the age to which a file that overflows is kept, although it is flushed
+        self.linger = 0.0  # the age to which a file that overflows is kept, even once flushed
         self._overflow = overflow
         self._clock = clock
         self.reserved: dict[str, int] = {}  # for the files that the engine is writing
@@ -52,6 +54,7 @@ class RamTier:
 
     @property
     def size(self) -> int:
+        """Return the bytes that count against the budget, with those reserved for saves."""
         set_aside = sum(state.size for state in self._states() if state.data is not None)
         in_files = sum(file.size for file in self._held if self.counts(file))
         return in_files + sum(self.reserved.values()) + self.scratch + set_aside
@@ -66,6 +69,7 @@ class RamTier:
 
     @contextmanager
     def pinned(self, files: Iterable[RamFile | None]) -> Iterator[None]:
+        """Keep files for the length of the block. Raises StepFailed if one has gone already."""
         pinning = [file for file in files if file]
         if any(file.deleted for file in pinning):
             raise StepFailed("the file has been deleted")
@@ -80,12 +84,13 @@ class RamTier:
             self._threads.spawn(self.tidy())
 
     def keep_folder(self) -> None:
-        """Make the folder again if it has gone, as systemd has it when its user logs out. It blocks."""
+        """Make the folder again if it has gone, as systemd has it at a logout. It blocks."""
         self.path.mkdir(mode=0o700, exist_ok=True)
         if self.path.lstat().st_uid != os.geteuid():  # anyone may make a folder there
             raise StepFailed("the folder in RAM is another user's")
 
     async def free_space(self) -> int:
+        """Return the bytes that the file system has free, or is about to have."""
         being_freed = self.being_freed
         return (await self._threads.run(shutil.disk_usage, self.path)).free + being_freed
 
@@ -95,13 +100,14 @@ class RamTier:
         (self.path / name).touch(PRIVATE)
 
     def make_way(self, name: str, overflow: bool) -> None:
-        """Clear a name, and have it lead to a private folder on disk if its file is to overflow. It blocks."""
+        """Clear a name, and link it to a private folder on disk if it is to overflow. It blocks."""
         self.remove(name)
         if overflow:
             self._overflow.mkdir(mode=0o700, exist_ok=True)
             self.link(name, self._overflow / name)
 
     def link(self, name: str, target: Path) -> None:
+        """Make a name in the engine's folder a link to a file. It blocks."""
         (self.path / name).unlink(missing_ok=True)
         if self.has_ram:
             (self.path / name).symlink_to(target.absolute())
@@ -126,7 +132,10 @@ class RamTier:
             file.changed_ns = found.st_ctime_ns
 
     def is_intact(self, file: RamFile) -> bool:
-        """Tell whether a file on disk is there as it was left. One that is cut short aborts the engine. It blocks."""
+        """Tell whether a file on disk is there as it was left. It blocks.
+
+        One that is cut short aborts the engine.
+        """
         try:
             found = (self.path / file.name).stat()
         except FileNotFoundError:
@@ -134,13 +143,17 @@ class RamTier:
         return found.st_size == file.size and file.changed_ns in (None, found.st_ctime_ns)
 
     def remove(self, name: str) -> None:
+        """Delete a name, with its file on disk if it has overflowed. It blocks."""
         (self._overflow / name).unlink(missing_ok=True)
         (self.path / name).unlink(missing_ok=True)
 
     async def tidy(self, *, needs_room: bool = False) -> None:
-        """Delete the files that are no longer needed, after setting aside the states that others inherited."""
+        """Delete the files that nothing needs, once the states that others inherited are safe."""
         async with self._tidying:
-            self._release_overflow(0.0 if needs_room else self.linger)
+            if needs_room:
+                self._release_overflow(linger=0.0)
+            else:
+                self._release_overflow(self.linger)
             while unneeded := self._unneeded():
                 file = unneeded.pop()
                 if state := next((state for state in self._states() if state.file is file), None):
@@ -151,6 +164,7 @@ class RamTier:
                     self._held.discard(file)
 
     async def clear(self) -> None:
+        """Delete every file, pinned or not."""
         async with self._tidying:
             while self._held:
                 await self._threads.run(self._delete, self._held.pop())
@@ -158,11 +172,12 @@ class RamTier:
             await self._threads.run(self.remove, self.reserved.popitem()[0])
 
     def give_up_waiting(self) -> None:
-        """Stop keeping overflowed files for restores that may never come, so that they cannot pile up."""
+        """Stop keeping overflowed files for restores that may never come, or they pile up."""
         for file in self._held:
             file.awaited = False
 
     def _release_overflow(self, linger: float) -> None:
+        """Let go of the temporary files on disk that are flushed, and at least so old."""
         for saved in self._files.values():
             file = saved.contents.file
             if file is None or not file.overflow or file.awaited:
@@ -175,12 +190,17 @@ class RamTier:
         return {file for file in self._held if not file.pins and file not in owned}
 
     def _states(self) -> set[KeptState]:
-        return {state for contents in contents_in_use(self._files.values()) for state in contents.states}
+        return {
+            state for contents in contents_in_use(self._files.values()) for state in contents.states
+        }
 
     async def _set_aside(self, state: KeptState, file: RamFile) -> None:
+        """Free a state from its file, by copying it to memory unless it is on disk."""
         if state.piece not in self._present:
             with suppress(StepFailed, MemoryError):  # the checkpoint is then lost
-                data = await self._threads.run(pieces.read_at, file.descriptor, state.size, state.start)
+                data = await self._threads.run(
+                    pieces.read_at, file.descriptor, state.size, state.start
+                )
                 if state.piece not in self._present:
                     state.data = data
         state.file = None

@@ -1,4 +1,4 @@
-"""A private folder in RAM for the engine's slot files, of which nothing is left however Milepost ends."""
+"""A private folder in RAM for the engine's slot files, which goes however Milepost ends."""
 
 import fcntl
 import os
@@ -16,12 +16,13 @@ from milepost.store.io.pressure import is_in_ram
 PREFIX = "milepost-slots-"
 SHARED_MEMORY = "/dev/shm"
 MIN_FREE = 2 * GIB  # less holds no real conversation, as in a container's default 64 MB
-# The pipe closes however Milepost ends. The second pass is for a save that the engine began just before it was killed.
+# The pipe closes however Milepost ends. The second pass is for a save that the engine began just
+# before it was killed.
 GUARD = 'trap \'\' INT TERM HUP; read _; rm -rf -- "$0"; sleep 1; rm -rf -- "$0"'
 
 
 class RamFolder:
-    """The folder is locked while Milepost runs. Its methods block."""
+    """A folder that is locked while Milepost runs, and removed by a shell after. Methods block."""
 
     def __init__(self, parent: Path) -> None:
         self.path = parent / f"{PREFIX}{secrets.token_hex(8)}"
@@ -46,7 +47,8 @@ class RamFolder:
     @classmethod
     def make(cls, environ: Mapping[str, str]) -> Self | None:
         """Return a new folder, or None if the machine has no RAM file system of a useful size."""
-        for parent in map(Path, filter(None, (SHARED_MEMORY, environ.get("XDG_RUNTIME_DIR")))):
+        places = (SHARED_MEMORY, environ.get("XDG_RUNTIME_DIR"))
+        for parent in [Path(place) for place in places if place]:
             with suppress(OSError):
                 if is_in_ram(parent):
                     _remove_abandoned(parent)
@@ -55,6 +57,7 @@ class RamFolder:
         return None
 
     def close(self) -> None:
+        """Remove the folder, and end its guard."""
         shutil.rmtree(self.path, ignore_errors=True)
         os.close(self._lock)
         self._guard.kill()
@@ -62,7 +65,7 @@ class RamFolder:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Remove this user's folders whose guard was killed along with Milepost, as when systemd ends a whole service."""
+    """Remove this user's folders whose guard was killed too, as when systemd ends a service."""
     for folder in parent.glob(f"{PREFIX}*"):
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

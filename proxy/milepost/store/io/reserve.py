@@ -1,7 +1,8 @@
 """Keep the memory that the next save will take in use, so that the engine finds it ready.
 
-A virtual machine may hand freed pages back to its host within two seconds, after which their first use is six times
-slower. A scratch file that is removed just as the engine begins to write leaves it pages that are still there.
+A virtual machine may hand freed pages back to its host within two seconds, after which their first
+use is six times slower. A scratch file that is removed just as the engine begins to write leaves it
+pages that are still there.
 """
 
 import asyncio
@@ -22,7 +23,9 @@ MAX_SURPLUS = 2  # times what is wanted
 class Reserve:
     """A scratch file of zeros, which takes only the room that the RAM budget has free."""
 
-    def __init__(self, ram: RamTier, room: Room, threads: Threads, is_building: Callable[[], bool]) -> None:
+    def __init__(
+        self, ram: RamTier, room: Room, threads: Threads, is_building: Callable[[], bool]
+    ) -> None:
         self.wanted = 0  # bytes
         self._ram = ram
         self._room = room
@@ -37,7 +40,10 @@ class Reserve:
         return self._ram.scratch >= self.wanted or self._is_stuck
 
     async def top_up(self) -> None:
-        """Grow the file until it is large enough, or the memory is needed. It never raises: saves work without it."""
+        """Grow the file until it is large enough, or the memory is needed.
+
+        It never raises, since saves work without it.
+        """
         if self._ram.scratch > MAX_SURPLUS * self.wanted:
             self.release()
         try:

@@ -8,21 +8,25 @@ from math import inf
 
 from milepost.store.io.contents import Contents
 
-# States are large and soon outdated, so they wait, but for less than the minute that a crash may lose.
+# States are large and soon outdated, so they wait, but for less than the minute that a crash may
+# lose.
 FLUSH_DELAY = 10.0
 MIN_FLUSH_INTERVAL = 40.0
-MIN_CHECKPOINT_AGE = 50.0  # for all but the last: in a busy conversation, most are thinned out before then
+# For all checkpoints but the last. In a busy conversation, most are thinned out before then.
+MIN_CHECKPOINT_AGE = 50.0
 
 
 @dataclass(slots=True, eq=False)
 class SavedFile:
+    """A name in the tiers: what it holds, and how far that has come on its way to disk."""
+
     name: str
     contents: Contents
     saved_at: float = -inf
     last_use: int = 0  # a count, not a time
     unflushed_since: float | None = None  # of the conversation's oldest save that is not on disk
     flushed_at: float = -inf  # the conversation's
-    lacks_only_checkpoints: bool = False  # its own manifest is on disk, without those that were too young
+    lacks_only_checkpoints: bool = False  # its manifest is on disk, without the young checkpoints
     retry_at: float = -inf  # after a write has failed
     flushing: Contents | None = None  # its own, or an earlier save's whose flush had begun
     building: asyncio.Task[None] | None = None  # of its whole file
@@ -31,14 +35,17 @@ class SavedFile:
 
     @property
     def flushed(self) -> bool:
+        """Tell whether all of it is on disk."""
         return self.unflushed_since is None
 
     @property
     def in_ram(self) -> bool:
+        """Tell whether it has a whole file in RAM."""
         return self.contents.file is not None and not self.contents.file.overflow
 
     @property
     def overflows(self) -> bool:
+        """Tell whether it has a temporary whole file on disk."""
         return self.contents.file is not None and self.contents.file.overflow
 
     def checkpoints_due(self, now: float) -> float:
@@ -49,6 +56,7 @@ class SavedFile:
 
     @property
     def due_at(self) -> float:
+        """Return when to flush it: `inf` for never, and `-inf` if a flush is under way."""
         if self.unflushed_since is None:
             return inf
         if self.flushing:
@@ -57,10 +65,13 @@ class SavedFile:
             return self.retry_at
         if self.lacks_only_checkpoints:
             return max(self.saved_at + MIN_CHECKPOINT_AGE, self.retry_at)
-        return max(self.unflushed_since + FLUSH_DELAY, self.flushed_at + MIN_FLUSH_INTERVAL, self.retry_at)
+        return max(
+            self.unflushed_since + FLUSH_DELAY, self.flushed_at + MIN_FLUSH_INTERVAL, self.retry_at
+        )
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
+        """Count a restore for the length of the block, so that the file stays in RAM."""
         self.restores += 1
         try:
             yield
@@ -68,7 +79,10 @@ class SavedFile:
             self.restores -= 1
 
     def follow(self, earlier: "SavedFile") -> None:
-        """Take over an earlier save's timing, and its flush: frequent saves would otherwise never let one finish."""
+        """Take over an earlier save's timing, and its flush.
+
+        Frequent saves would otherwise never let one finish.
+        """
         self.inherited.add(earlier.name)
         self.flushed_at = max(self.flushed_at, earlier.flushed_at)
         self.retry_at = max(self.retry_at, earlier.retry_at)
@@ -78,6 +92,7 @@ class SavedFile:
 
 
 def contents_in_use(files: Iterable[SavedFile]) -> Iterator[Contents]:
+    """Yield what the files hold, and the earlier saves that they are still flushing."""
     for file in files:
         yield file.contents
         if file.flushing:

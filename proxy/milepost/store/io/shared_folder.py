@@ -1,4 +1,4 @@
-"""The disk tier inside an engine's own folder, where other Mileposts may be at work too. It all blocks.
+"""The disk tier inside an engine's own folder, which other Mileposts may use too. It all blocks.
 
     NAME, staged-*.bin     links, by which the engine reaches a temporary file
     milepost-tiers/
@@ -42,7 +42,7 @@ MAX_UNLISTED_SECONDS = 600.0  # for a piece that a living process may yet list
 
 
 class SharedFolder:
-    """One process's place in the folder. Nothing is made before `join`. Methods may raise OSError."""
+    """One process's place in the folder, made by `join`. Methods may raise OSError."""
 
     def __init__(self, engine_folder: Path, path: Path | None = None) -> None:
         self.engine_folder = engine_folder
@@ -131,7 +131,7 @@ class SharedFolder:
             self._life = None
 
     def _is_usable(self) -> bool:
-        """Tell whether the folder is there, and this user's. Others may be able to write beside it."""
+        """Tell whether the folder is there, and this user's. Others may write beside it."""
         try:
             found = self.path.lstat()
         except FileNotFoundError:
@@ -190,7 +190,10 @@ def _try_lock(path: Path) -> IO[bytes] | None:
 
 
 def _is_alive(folder: Path) -> bool:
-    """Tell whether a folder's process holds its lock. A shared lock does not mislead others who ask."""
+    """Tell whether a folder's process holds its lock.
+
+    The test takes a shared lock, so that it does not mislead others who ask at the same time.
+    """
     try:
         with (folder / LIFE_LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,7 +1,7 @@
 """The catalogue as bytes. It holds hashes, positions and sizes, and neither text nor token ids.
 
-It is a msgpack map with a `version`. From version 2, its `contents` are a `wire.StateFolder`, as `codec` encodes it.
-It may also have `key_names`, a map of strings.
+It is a msgpack map with a `version`. From version 2, its `contents` are a `wire.StateFolder`, as
+`codec` encodes it. It may also have `key_names`, a map of strings.
 """
 
 from array import array
@@ -20,6 +20,7 @@ from milepost.store.changes import CatalogueContents
 
 
 def dump(contents: StateFolder, key_names: Mapping[str, str] | None = None) -> bytes:
+    """Return a catalogue as bytes, in the present version."""
     document = {"version": VERSION, "contents": encode(contents), "key_names": key_names or {}}
     return bytes(msgpack.packb(document, unicode_errors="surrogatepass"))
 
@@ -38,7 +39,11 @@ def load(data: bytes) -> StateFolder:
         document = _unpack(data)
         if document["version"] > VERSION:
             raise NewerFormat(f"format {document['version']}; this release reads up to {VERSION}")
-        contents = _version_1(document) if document["version"] == 1 else decode(document["contents"])
+        contents: object
+        if document["version"] == 1:
+            contents = _version_1(document)
+        else:
+            contents = decode(document["contents"])
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, IndexError) as error:
         raise Corrupt(type(error).__name__) from error
     if not isinstance(contents, StateFolder):
@@ -51,28 +56,51 @@ def _unpack(data: bytes) -> Any:
 
 
 def _version_1(document: Mapping[str, Any]) -> StateFolder:
-    """Read version 1, whose files resume only at their end unless they are trimmable. Its backends are probed again."""
-    groups, files = map(_group_1, document["vaults"]), map(_file_1, document["files"])
-    tombstones = (checked(Tombstone(each["name"], str(each["vault"]), int(each["size"]))) for each in document["junk"])
+    """Read version 1, whose files resume only at their end unless they are trimmable.
+
+    Its backends are probed again.
+    """
+    groups = map(_group_1, document["vaults"])
+    files = map(_file_1, document["files"])
+    tombstones = (
+        checked(Tombstone(junk["name"], str(junk["vault"]), int(junk["size"])))
+        for junk in document["junk"]
+    )
     backends = {
-        str(name): Capabilities(found["instance"], found["model"], found["context"], found["vault"], found["reason"])
+        str(name): Capabilities(
+            found["instance"], found["model"], found["context"], found["vault"], found["reason"]
+        )
         for name, found in document["backends"].items()
     }
-    return StateFolder(CatalogueContents(tuple(groups), tuple(files), tuple(tombstones)), backends, {})
+    return StateFolder(
+        CatalogueContents(tuple(groups), tuple(files), tuple(tombstones)), backends, {}
+    )
 
 
 def _file_1(plain: Mapping[str, Any]) -> SlotFile:
     system_end, first_turn_end, last_message_end = map(int, plain["marks"])
-    keys, ends, boundaries = (
-        bytes(memoryview(plain["keys"])),
-        array("I", plain["ends"]),
-        [*map(int, plain["boundaries"])],
+    keys = bytes(memoryview(plain["keys"]))
+    ends = array("I", plain["ends"])
+    boundaries = [int(boundary) for boundary in plain["boundaries"]]
+    prompt = checked(
+        Prompt(
+            keys, ends, system_end, first_turn_end, last_message_end, boundaries, bool(plain["raw"])
+        )
     )
-    prompt = checked(Prompt(keys, ends, system_end, first_turn_end, last_message_end, boundaries, bool(plain["raw"])))
     entry = Entry(prompt, float(plain["used"]), int(plain["tip"]), int(plain["reply"]))
-    size, tokens, pinned_until = int(plain["size"]), int(plain["tokens"]), float(plain["pinned_until"])
+    size = int(plain["size"])
+    tokens = int(plain["tokens"])
+    pinned_until = float(plain["pinned_until"])
     return checked(
-        SlotFile(plain["name"], str(plain["vault"]), entry, size, tokens, bool(plain["trimmable"]), pinned_until)
+        SlotFile(
+            plain["name"],
+            str(plain["vault"]),
+            entry,
+            size,
+            tokens,
+            bool(plain["trimmable"]),
+            pinned_until,
+        )
     )
 
 
@@ -81,4 +109,6 @@ def _group_1(plain: Mapping[str, Any]) -> CompatGroup:
     weights = Weights(str(plain["weights"]["shape"]), answer)
     sizes = FileSizes(int(plain["sizes"]["base"]), float(plain["sizes"]["per_token"]))
     members = tuple(map(str, plain["members"]))
-    return checked(CompatGroup(str(plain["id"]), weights, sizes, int(plain["marker_bytes"]), members))
+    return checked(
+        CompatGroup(str(plain["id"]), weights, sizes, int(plain["marker_bytes"]), members)
+    )

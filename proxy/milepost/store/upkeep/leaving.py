@@ -1,12 +1,13 @@
-"""What a drained backend still has to find out, so that its saved conversations are not stranded when it stops.
+"""What a drained backend must still find out, so that its files are not stranded when it stops.
 
-Another engine joins a group by its marker and its fingerprints, and only an engine of that group can provide them.
+Another engine joins a group by its marker and its fingerprints, and only an engine of that group
+can provide them.
 """
 
-from milepost.engines.weights import has_kind
 from milepost.fleet.pools import Backend
 from milepost.store.recognition import may_have_heir
 from milepost.store.store import CheckpointStore
+from milepost.store.upkeep.stages import is_recognisable
 
 
 def is_handing_over(store: CheckpointStore, backend: Backend) -> bool:
@@ -17,5 +18,4 @@ def is_handing_over(store: CheckpointStore, backend: Backend) -> bool:
     group = store.catalogue.groups.get(known.capabilities.group or "")
     if group is None or not may_have_heir(group, store.catalogue, store.backends.values()):
         return False
-    is_recognisable = has_kind(group.fingerprints, "files") or has_kind(group.fingerprints, "answers")
-    return bool(known.capabilities.prospects) or not is_recognisable
+    return bool(known.capabilities.prospects) or not is_recognisable(group)

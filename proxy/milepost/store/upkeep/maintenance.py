@@ -1,4 +1,4 @@
-"""The checkpoint store's work between requests: probing backends, saving idle slots, and watching the folder."""
+"""The store's work between requests: probing backends, saving idle slots, watching the folder."""
 
 import asyncio
 from collections.abc import Callable, Container
@@ -31,10 +31,12 @@ log = structlog.get_logger()
 
 TICK = 0.5
 PROBE_POLL = 0.05  # seconds between looks for a request that waits for a probe
-LEAVING_SECONDS = 10.0
+LEAVING_TIMEOUT = 10.0
 
 
 class StoreMaintenance:
+    """Runs the probers and the jobs of all backends."""
+
     def __init__(
         self,
         settings: Settings,
@@ -55,7 +57,8 @@ class StoreMaintenance:
         self._folder_of = partial(mounted_folder, settings, executor=executor)
         self._clock = clock
         self._wake = asyncio.Event()
-        self._failed_pause: dict[str, float | None] = {}  # each backend's `idle_since` when an idle job last failed
+        # Each backend's `idle_since` when an idle job last failed.
+        self._failed_pause: dict[str, float | None] = {}
         self._queue = queue
         self._executor = executor
         self._syncs = SyncWatch(fleet, state, clock)
@@ -66,7 +69,9 @@ class StoreMaintenance:
         self._jobs: dict[tuple[str, Job], asyncio.Task[None]] = {}
 
     def notify(self) -> None:
-        if self._store.notices or any(self._store.backends[each.name].pending for each in self._steered()):
+        """Wake the probing loop, if there is a warning to log or a backend to identify."""
+        known = (self._store.backends[backend.name] for backend in self._steered())
+        if self._store.notices or any(backend.pending for backend in known):
             self._wake.set()
 
     async def probe_backends(self) -> None:
@@ -80,18 +85,25 @@ class StoreMaintenance:
                 with self._survive():
                     self._forget_probers(keeping=set(self._fleet.backends.values()))
                     self._syncs.judge()
-                    # One that seems to be down may still be tried, and a request must not wait there for ever.
-                    awaited = {waiting.backend for waiting in self._queue.waiting() if waiting.reason == "probe"}
+                    # One that seems to be down may still be tried, and a request must not wait
+                    # there for ever.
+                    awaited = {
+                        waiting.backend
+                        for waiting in self._queue.waiting()
+                        if waiting.reason == "probe"
+                    }
                     for backend in self._fleet.backends.values():
-                        if backend.name in self._store.backends and (backend.usable or backend.name in awaited):
+                        may_answer = backend.usable or backend.name in awaited
+                        if may_answer and backend.name in self._store.backends:
                             self._probe(backend)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(PROBE_POLL if self._may_be_awaited() else TICK):
+                    async with asyncio.timeout(self._poll_seconds()):
                         await self._wake.wait()
         finally:
             self._forget_probers(keeping=())
 
     async def save_when_idle(self) -> None:
+        """Watch the folder, and save slots in pauses and on drained backends, for ever."""
         if folder := self._settings.checkpoint_dir:
             with self._survive():
                 await asyncio.to_thread(make_all_private, folder)
@@ -99,9 +111,11 @@ class StoreMaintenance:
             with self._survive():
                 await self._watch_folder()
                 backends = self._steered()
-                self._failed_pause = {backend.name: self._failed_pause.get(backend.name) for backend in backends}
+                self._failed_pause = {
+                    backend.name: self._failed_pause.get(backend.name) for backend in backends
+                }
                 for backend in backends:
-                    if backend.draining:  # requests that were running at the override have ended since
+                    if backend.draining:  # requests that ran when it was drained have ended since
                         await self.save_slots(backend)
                     elif self._reserve_memory(backend):
                         await self._use_pause(backend)
@@ -110,11 +124,13 @@ class StoreMaintenance:
     def _reserve_memory(self, backend: Backend) -> bool:
         """Have memory kept ready for a backend's next save, and tell whether it is."""
         view = self._state.ledger.store_view(backend.name, self._clock())
-        size = next_save_bytes(view) if view else 0
+        size = 0
+        if view:
+            size = next_save_bytes(view)
         return self._steering.keeper(backend.name).reserve(size)
 
     async def _use_pause(self, backend: Backend) -> None:
-        """Take the next step of the idle job. One that achieves nothing is not tried again in the same pause."""
+        """Take the idle job's next step. One that achieves nothing is not retried in that pause."""
         ledger = self._state.ledger
         state = ledger.backends.get(backend.name)
         if state is None or state.pause(self._clock()) < IDLE_SECONDS:
@@ -140,16 +156,17 @@ class StoreMaintenance:
         """Save what the slots hold, since Milepost is stopping and will not remember it."""
         self._retiring = True
         with self._survive(), suppress(TimeoutError):
-            async with asyncio.timeout(LEAVING_SECONDS):
+            async with asyncio.timeout(LEAVING_TIMEOUT):
                 await self.everywhere(Job.LEAVING)
         for job in self._jobs.values():
             job.cancel()
 
     async def save_slots(self, backend: Backend) -> bool:
-        """Save a backend's idle slots, which it is about to lose, and tell whether there was anything to save."""
+        """Save the idle slots that a backend is about to lose, and tell whether any needed it."""
         return await self.run_job(backend, Job.LEAVING)
 
     async def everywhere(self, job: Job) -> None:
+        """Run a job on each usable backend in turn."""
         for backend in self._steered():
             await self.run_job(backend, job)
 
@@ -162,10 +179,13 @@ class StoreMaintenance:
         return self._jobs[key]
 
     async def run_job(self, backend: Backend, job: Job) -> bool:
-        """Run a job once the backend is free for it, and tell whether there was anything to do."""
+        """Run a job once the backend is free for it, and tell whether there was work to do."""
         while backend.usable and job is Job.LEAVING and self._is_about_to_save(backend):  # noqa: ASYNC110
             await asyncio.sleep(GATE_POLL)
-        while backend.usable and (plan := self._state.ledger.job(backend.name, job, self._clock())).steps:
+        while backend.usable:
+            plan = self._state.ledger.job(backend.name, job, self._clock())
+            if not plan.steps:
+                break
             if await self._try_plan(backend, plan):
                 return True
             self._awaiting_lease.append(backend)
@@ -192,25 +212,38 @@ class StoreMaintenance:
 
     def _steered(self) -> list[Backend]:
         backends = sorted(self._fleet.backends.values(), key=lambda backend: backend.name)
-        return [each for each in backends if each.usable and each.name in self._store.backends]
+        return [
+            backend
+            for backend in backends
+            if backend.usable and backend.name in self._store.backends
+        ]
 
     def _is_about_to_save(self, backend: Backend) -> bool:
-        """Tell whether a backend holds something, and its group is being found, which takes a moment."""
+        """Tell whether a backend has unsaved slots, and will have a group in a moment."""
         state = self._state.ledger.backends.get(backend.name)
         is_prober = asyncio.current_task() is self._probing.get(backend)
-        return self._store.is_pending(backend.name) and not is_prober and bool(state and self._store.has_unsaved(state))
+        if is_prober or not self._store.is_pending(backend.name):
+            return False
+        return state is not None and self._store.has_unsaved(state)
 
-    def _may_be_awaited(self) -> bool:
+    def _poll_seconds(self) -> float:
+        """Return the time until the next look, which is short if a request may await a probe."""
         known = [self._store.backends[backend.name] for backend in self._steered()]
-        return any(backend.pending or backend.capabilities.prospects for backend in known)
+        if any(backend.pending or backend.capabilities.prospects for backend in known):
+            return PROBE_POLL
+        return TICK
 
     def _probe(self, backend: Backend) -> None:
         """Let a backend's prober do what is due, unless it is at it already."""
         if backend not in self._probers:
             save_slots = partial(self.save_slots, backend)
             has_other_work = partial(self._has_other_work, backend)
-            turns = Turns(backend, self._state, self._queue, self._clock, save_slots, has_other_work)
-            self._probers[backend] = Prober(turns, self._steering, self._settings, self._executor, self._syncs.judge)
+            turns = Turns(
+                backend, self._state, self._queue, self._clock, save_slots, has_other_work
+            )
+            self._probers[backend] = Prober(
+                turns, self._steering, self._settings, self._executor, self._syncs.judge
+            )
         if backend not in self._probing:
             self._probing[backend] = asyncio.create_task(self._advance(self._probers[backend]))
             self._probing[backend].add_done_callback(lambda _: self._probing.pop(backend))
@@ -220,11 +253,13 @@ class StoreMaintenance:
             await prober.advance()
 
     def _has_other_work(self, backend: Backend) -> bool:
-        return self._retiring or backend in self._awaiting_lease or self._must_put_off_probe(backend)
+        return (
+            self._retiring or backend in self._awaiting_lease or self._must_put_off_probe(backend)
+        )
 
     def _must_put_off_probe(self, backend: Backend) -> bool:
-        """Tell whether the saves that have to come before a probe might hold up the next turn for long."""
-        if self._store.limits.owns_memory or backend.draining:  # it needs none, or no turn is to come
+        """Tell whether the saves that come before a probe might hold up the next turn for long."""
+        if self._store.limits.owns_memory or backend.draining:  # none is needed, or no turn comes
             return False
         view = self._state.ledger.store_view(backend.name, self._clock())
         return view is not None and not may_save_all(view)
@@ -241,20 +276,22 @@ class StoreMaintenance:
             return
         with suppress(FileNotFoundError):  # probing a backend reports that
             gauges = await asyncio.to_thread(read_gauges, folder)
-            if self._store.limits.owns_memory:  # they give their memory back, and go on by way of the disk
+            if self._store.limits.owns_memory:
+                # The tiers give their memory back, and go on by way of the disk.
                 gauges = replace(gauges, memory=None)
             self._store.in_ram = gauges.in_ram
             if gauges.pause != self._store.paused:
-                log.warning(
-                    "saves are paused" if gauges.pause else "saves resume", disk=gauges.disk, memory=gauges.memory
-                )
+                news = "saves resume"
+                if gauges.pause:
+                    news = "saves are paused"
+                log.warning(news, disk=gauges.disk, memory=gauges.memory)
                 self._store.paused = gauges.pause
             if gauges.pressure and self._store.catalogue.files:
                 await self.relieve(gauges.pressure)
 
 
 def _outline(plan: Plan) -> list[tuple[str, int | None]]:
-    """Return each step's kind and slot, which stay the same when a step that failed is planned again."""
+    """Return each step's kind and slot, which stay the same when a failed step is planned again."""
     return [(step.name, step.slot) for step in plan.steps if not isinstance(step, Inspect)]
 
 
@@ -265,10 +302,17 @@ async def suggest_store(fleet: Fleet, probed: asyncio.Event) -> None:
     for backend in list(fleet.backends.values()):
         driver = None if backend.parts else backend.engine.driver()
         with suppress(StepFailed):
-            if driver and backend.usable and not backend.engine.info.asleep and await driver.can_save():
+            if (
+                driver
+                and backend.usable
+                and not backend.engine.info.asleep
+                and await driver.can_save()
+            ):
                 able.append(backend.name)
                 backend.can_save = True
     if able:
-        log.info(
-            "these backends can save checkpoints; --steer store would spare them most repeated prefills", backends=able
+        advice = (
+            "these backends can save checkpoints; "
+            "--steer store would spare them most repeated prefills"
         )
+        log.info(advice, backends=able)

@@ -59,12 +59,16 @@ def stages_left(
         for group in same_shape
         if group.weights.answer
     ]
-    is_recognisable = has_kind(own.fingerprints, "files") or has_kind(own.fingerprints, "answers")
-    if not is_recognisable:
+    if not is_recognisable(own):
         tokens = math.ceil(probe.tokens_of_vocabulary_left() / TOKEN_STEP) * TOKEN_STEP
         answered = [group for group in same_shape if has_kind(group.fingerprints, "answers")]
         stages.append(Stage("vocabulary", tokens, answered))
     return stages
+
+
+def is_recognisable(group: CompatGroup) -> bool:
+    """Tell whether a group has a fingerprint by which another engine could be told to match it."""
+    return has_kind(group.fingerprints, "files") or has_kind(group.fingerprints, "answers")
 
 
 def prospects_of(stages: Iterable[Stage]) -> Prospects:

@@ -32,25 +32,25 @@ class Sighting(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Steering:
+    """Runs plans, and knows how each backend's files are kept."""
+
     state: State
     metrics: Metrics
     tiered: TieredFiles | None = None  # where Milepost owns its engine's memory
     folder_tiers: "FolderTiers | None" = None  # where it does not, and has the folder mounted
     sightings: dict[str, Sighting] = field(default_factory=dict)  # by backend
 
-    async def run(self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None) -> Progress:
+    async def run(
+        self, lease: Lease, driver: SlotDriver | None, folder: SlotFolder | None
+    ) -> Progress:
         """Take the steps. The lease's `progress` is right, and is recorded, however this ends."""
-        name, plan, store, progress = lease.candidate.backend, lease.candidate.plan, self.state.ledger.store, Progress()
+        name = lease.candidate.backend
+        plan = lease.candidate.plan
+        progress = Progress()
         try:
             with self.metrics.survive("prepare"):
                 if plan and driver:
-                    executor = PlanExecutor(driver, progress=progress)
-                    executor.other_requests = partial(self._other_requests, lease)
-                    if store and (known := store.backends.get(name)):
-                        executor.capabilities, executor.limits = known.capabilities, store.limits
-                        sighting = self.sightings.get(name, Sighting())
-                        executor.keeper = self.keeper(name, folder)
-                        executor.model_has_changed = sighting.files.have_changed if sighting.files else None
+                    executor = self._executor(lease, driver, folder, progress)
                     try:
                         await executor.run(plan, partial(self.state.holds, lease))
                     finally:
@@ -62,24 +62,48 @@ class Steering:
             self.state.record(CacheLost(name))
         return progress
 
+    def _executor(
+        self, lease: Lease, driver: SlotDriver, folder: SlotFolder | None, progress: Progress
+    ) -> PlanExecutor:
+        """Make the executor for a lease's plan, with all that the store knows of its backend."""
+        name = lease.candidate.backend
+        store = self.state.ledger.store
+        executor = PlanExecutor(driver, progress=progress)
+        executor.other_requests = partial(self._other_requests, lease)
+        if store and name in store.backends:
+            executor.capabilities = store.backends[name].capabilities
+            executor.limits = store.limits
+            executor.keeper = self.keeper(name, folder)
+            if model_files := self.sightings.get(name, Sighting()).files:
+                executor.model_has_changed = model_files.have_changed
+        return executor
+
     def keeper(self, backend: str, folder: SlotFolder | None = None) -> Keeper:
         """Return what keeps a backend's files. `folder` is the mounted one, if there is one."""
         store = self.state.ledger.store
         if store is None or backend not in store.backends:
             return WholeFiles(Capabilities())
         capabilities = store.backends[backend].capabilities
-        own = None if capabilities.other_folder else folder
-        whole = WholeFiles(capabilities, own, self.sightings.get(backend, Sighting()).folder or own)
-        if self.folder_tiers and own:
+        if capabilities.other_folder:
+            folder = None
+        readable = self.sightings.get(backend, Sighting()).folder or folder
+        whole = WholeFiles(capabilities, folder, readable)
+        if self.folder_tiers and folder:
             return self.folder_tiers.keeper(whole)
         return self.tiered or whole
 
     def _other_requests(self, lease: Lease) -> list[int | None]:
         running = self.state.ledger.backends[lease.candidate.backend].running.values()
-        return [other.candidate.hint for other in running if other.request and other.ticket != lease.ticket]
+        return [
+            other.candidate.hint
+            for other in running
+            if other.request and other.ticket != lease.ticket
+        ]
 
     def _count(self, backend: str, executor: PlanExecutor) -> None:
-        metrics, progress = self.metrics, executor.progress
+        """Count what a plan did in the metrics, and log its failures."""
+        metrics = self.metrics
+        progress = executor.progress
         for step in executor.begun:
             metrics.steps.labels(backend, step).inc()
         for written in progress.written.values():

@@ -1,4 +1,4 @@
-"""Open and close the store's RAM and disk tiers with the proxy, and keep them within their budgets."""
+"""Open and close the store's tiers with the proxy, and keep them within their budgets."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -31,7 +31,7 @@ FLUSH_TIMEOUT = 20.0
 async def open_tiers(
     store: CheckpointStore, ram: Path, disk: Path, file_format: FileFormat
 ) -> AsyncIterator[TieredFiles]:
-    """Open the tiers of a store whose catalogue has been read. Leaving writes to disk whatever is only in RAM."""
+    """Open the tiers of a store whose catalogue has been read. Leaving writes them to disk."""
     tiers = TieredFolder(ram, disk, file_format, MAX_RAM_BYTES)
     tiers.spare_recorded(lambda name: name in store.catalogue.recorded)
     with suppress(StepFailed):  # saves then fail, and the store says so
@@ -49,9 +49,14 @@ async def open_tiers(
 
 @asynccontextmanager
 async def open_folder_tiers(
-    state: State, shared: SharedFolder, file_format: FileFormat, *, has_replicas: bool, is_own_engine: bool
+    state: State,
+    shared: SharedFolder,
+    file_format: FileFormat,
+    *,
+    has_replicas: bool,
+    is_own_engine: bool,
 ) -> AsyncIterator[FolderTiers]:
-    """Open the disk tier in the engines' own folder. Leaving splits the files that are still only temporary."""
+    """Open the disk tier in the engines' own folder. Leaving splits the temporary files."""
     store = state.ledger.store
     assert store is not None
     folder = FolderTiers(store, shared, file_format, has_replicas=has_replicas)
@@ -63,11 +68,12 @@ async def open_folder_tiers(
         for interval in count():
             store.replicas = max(state.replicas, 1)
             await folder.apply_budgets()
-            if followed != store.catalogue.revision or folder.unlisted or not interval % SWEEP_INTERVALS:
+            is_sweep = interval % SWEEP_INTERVALS == 0
+            if followed != store.catalogue.revision or folder.unlisted or is_sweep:
                 followed = store.catalogue.revision
                 with suppress(StepFailed):  # saves then fail too, and the store says so
                     await folder.follow_catalogue()
-            if is_own_engine and not interval:
+            if is_own_engine and interval == 0:
                 _prefetch_latest(folder.tiers, store)
             await asyncio.sleep(BUDGET_INTERVAL)
 
@@ -81,7 +87,8 @@ async def open_folder_tiers(
 
 def _prefetch_latest(tiers: TieredFolder, store: CheckpointStore) -> None:
     """Build the latest conversation's file while the model loads."""
-    if latest := max(store.catalogue.files.values(), key=lambda file: file.entry.used, default=None):
+    files = store.catalogue.files.values()
+    if latest := max(files, key=lambda file: file.entry.used, default=None):
         tiers.prefetch(latest.name)
 
 
@@ -95,7 +102,10 @@ async def _close(tiers: TieredFolder) -> None:
 
 
 async def _drop_unlisted(tiers: TieredFolder, store: CheckpointStore) -> None:
-    """Delete what no catalogue entry leads to. Without groups the catalogue may be another release's, and unread."""
+    """Delete the files that the catalogue does not list.
+
+    A catalogue without groups deletes nothing: it may be another release's, and unread.
+    """
     if store.catalogue.groups:
         for name in tiers.names - store.catalogue.names:
             await tiers.unlink(name)

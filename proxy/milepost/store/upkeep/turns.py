@@ -1,10 +1,11 @@
-"""Lend a backend's slot to a probe, only when no request wants the engine and no conversation would be lost."""
+"""Lend a backend's slot to a probe, if no request wants the engine and nothing would be lost."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from milepost.core.entry import Entry
 from milepost.core.plan import Plan, Probe
 from milepost.core.protocols import SlotDriver, StepFailed, has_slots
 from milepost.core.request import Candidate, Lease, Usage
@@ -21,7 +22,9 @@ GATE_POLL = 0.02
 async def acquire(state: State, backend: Backend, plan: Plan) -> Lease | None:
     """Take a lease for the store's own work, unless another plan is running there."""
     ledger = state.ledger
-    if ledger.backends[backend.name].preparing is not None or (ledger.store and ledger.store.adrift):
+    if ledger.backends[backend.name].preparing is not None:
+        return None
+    if ledger.store and ledger.store.adrift:
         return None
     return await state.acquire(None, Candidate(backend=backend.name, plan=plan))
 
@@ -37,13 +40,14 @@ class Turns:
     save_slots: Callable[[], Awaitable[object]]
     has_other_work: Callable[[], bool]  # the store itself wants the engine
     _last_turn_ended: float | None = None
-    _refused_at: float | None = -1.0  # the backend's `idle_since` when it last had no slot to spare
+    _refused_at: float | None = -1.0  # the backend's `idle_since` when it last had no spare slot
 
     def is_awaited(self) -> bool:
         """Tell whether a request waits for the probe, because a restore will repay that."""
         return "probe" in self._reasons()
 
     def is_wanted(self) -> bool:
+        """Tell whether a request, a swap of models or the store itself waits for the engine."""
         server = self.backend.server
         swapping = server is not None and server.swapping.locked()
         return bool(self._reasons()) or swapping or self.has_other_work()
@@ -72,14 +76,20 @@ class Turns:
             await asyncio.sleep(GATE_POLL)
 
     def _reasons(self) -> set[str]:
-        return {waiting.reason for waiting in self.queue.waiting() if waiting.backend == self.backend.name}
+        return {
+            waiting.reason
+            for waiting in self.queue.waiting()
+            if waiting.backend == self.backend.name
+        }
 
     async def _spare_slot(self, driver: SlotDriver, urgent: bool) -> int | None:
-        """Save what the idle slots hold, since any task may empty them all, and choose the one that holds least."""
-        state, store = self.state.ledger.backends[self.backend.name], self.state.ledger.store
+        """Save the idle slots, since any task may empty them, and choose the emptiest."""
+        state = self.state.ledger.backends[self.backend.name]
+        store = self.state.ledger.store
         if state.busy_slots >= (state.n_slots or 1) or not (urgent or self._is_quiet()):
             return None
-        # With no prompt cache a task empties no other slot, and a save of gigabytes has to wait for a pause of its own.
+        # With no prompt cache a task empties no other slot, and a save of gigabytes has to wait for
+        # a pause of its own.
         owns_memory = store is not None and store.limits.owns_memory
         if urgent or not owns_memory:
             await self.save_slots()
@@ -88,33 +98,46 @@ class Turns:
         if urgent:  # the engine may have placed a running request itself
             busy = await driver.busy_slots() or ()
             if state.unnamed_leases() and len(busy) < state.busy_slots:
-                return None  # one is not shown in a slot yet, and could take the very one that the probe names
+                # One is not shown in a slot yet, and could take the very one that the probe names.
+                return None
         if store is None or not has_slots(state.mirror) or not (urgent or self._is_quiet()):
             return None
-        held, unaccounted = {}, set()
-        for slot, entry in state.mirror.idle():
-            if slot in busy:
-                continue
-            length = lengths[slot] if slot < len(lengths) else None
-            held[slot] = entry.length if entry else length or 0
-            if entry is None and held[slot] > NEGLIGIBLE_TOKENS:  # as from before Milepost started
-                unaccounted.add(slot)
+        idle = [(slot, entry) for slot, entry in state.mirror.idle() if slot not in busy]
+        held = {slot: _tokens_in(slot, entry, lengths) for slot, entry in idle}
+        # The slots that hold something unknown, as from before Milepost started.
+        unaccounted = {
+            slot for slot, entry in idle if entry is None and held[slot] > NEGLIGIBLE_TOKENS
+        }
         spare = min(held, key=lambda slot: (slot in unaccounted, held[slot]), default=None)
-        is_harmless = owns_memory and spare is not None and held[spare] <= NEGLIGIBLE_TOKENS
-        if not urgent and not is_harmless and (spare in unaccounted or store.has_unsaved(state)):
+        is_empty = spare is not None and held[spare] <= NEGLIGIBLE_TOKENS
+        if urgent or (owns_memory and is_empty):
+            return spare
+        if spare in unaccounted or store.has_unsaved(state):
             self._refused_at = state.idle_since
             return None
         return spare
 
     def _is_quiet(self) -> bool:
-        """Tell whether the engine is awake and idle, and has been for a while if it holds a conversation."""
+        """Tell whether the engine is awake and idle, for a while if it holds a conversation."""
         state = self.state.ledger.backends[self.backend.name]
-        if state.running or self.is_wanted() or self.backend.engine.info.asleep or not has_slots(state.mirror):
+        if state.running or self.is_wanted():
+            return False
+        if self.backend.engine.info.asleep or not has_slots(state.mirror):
             return False
         if state.idle_since == self._refused_at:
             return False
-        holds_one = any(entry and entry.length > NEGLIGIBLE_TOKENS for _, entry in state.mirror.idle())
+        held = [entry for _, entry in state.mirror.idle() if entry]
+        holds_one = any(entry.length > NEGLIGIBLE_TOKENS for entry in held)
         if not holds_one or state.idle_since == self._last_turn_ended:
             return True
-        latest = max(entry.used for _, entry in state.mirror.idle() if entry)
+        latest = max(entry.used for entry in held)
         return self.clock() - latest >= IDLE_SECONDS
+
+
+def _tokens_in(slot: int, entry: Entry | None, lengths: Sequence[int | None]) -> int:
+    """Return the tokens in an idle slot: by the mirror's entry, or else by the engine's report."""
+    if entry:
+        return entry.length
+    if slot < len(lengths):
+        return lengths[slot] or 0
+    return 0
