@@ -13,8 +13,8 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import LeaseBegun, LeaseEnded
 from milepost.state.ledger import Ledger

@@ -4,7 +4,7 @@ import gzip
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from milepost.gateway.body_limits import MAX_CONTAINERS, MAX_FIELDS, MAX_VALUES
+from milepost.gateway.http.body_limits import MAX_CONTAINERS, MAX_FIELDS, MAX_VALUES
 
 _HELLO = b'{"role":"user","content":"Hello"}'
 _SLACK = 1000  # for what surrounds the repeated part

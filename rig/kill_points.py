@@ -25,7 +25,7 @@ from rig.steady import make_steady
 
 WRITES = ("write", "pwrite")
 UNAUDITED = (*WRITES, "writev", "pwritev", "posix_fallocate", "copy_file_range", "sendfile")
-PRELOADED = [__name__, "milepost.app", "milepost.cli.run", "milepost.store.upkeep.tiers"]
+PRELOADED = [__name__, "milepost.app", "milepost.cli.run", "milepost.store.upkeep.tier_lifetime"]
 RAM_FOLDER = "RAM folder: "  # starts the note of a folder that the process has made
 
 

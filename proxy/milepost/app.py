@@ -26,14 +26,14 @@ from milepost.fleet.membership import Membership
 from milepost.fleet.pools import Fleet
 from milepost.fleet.swaps import Swaps
 from milepost.gateway.context import Context
+from milepost.gateway.failures.waiting import POLL_SECONDS, is_ready
 from milepost.gateway.handler import Handler
-from milepost.gateway.learning import finish_learning
+from milepost.gateway.http.server import listening
+from milepost.gateway.http.tls import Tls, load_certificate
+from milepost.gateway.http.traffic import Traffic
+from milepost.gateway.phases.learn import finish_learning
 from milepost.gateway.recording import Recorder
-from milepost.gateway.server import listening
 from milepost.gateway.tenancy import Tenancy
-from milepost.gateway.tls import Tls, load_certificate
-from milepost.gateway.traffic import Traffic
-from milepost.gateway.waiting import POLL_SECONDS, is_ready
 from milepost.metrics import Metrics
 from milepost.private_files import writing
 from milepost.prompts import EngineRoutes, Identifier
@@ -313,7 +313,7 @@ async def _steering(
         yield Steering(state, metrics)
         return
     # This loads NumPy, so it is imported only where it is used.
-    from milepost.store.upkeep.tiers import open_folder_tiers, open_tiers
+    from milepost.store.upkeep.tier_lifetime import open_folder_tiers, open_tiers
 
     file_format = _file_format()
     if ram_folder:

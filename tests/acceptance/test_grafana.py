@@ -27,7 +27,7 @@ async def cause_every_metric(rig, monkeypatch):
     async with rig.http.post(f"{rig.proxy.url}/admin/warm", json={"messages": other[0]}, raise_for_status=True):
         pass
     with monkeypatch.context() as patch:
-        patch.setattr("milepost.gateway.identifying.identify_prompt", None)
+        patch.setattr("milepost.gateway.phases.identify.identify_prompt", None)
         await (await rig.http.post(f"{rig.proxy.url}/v1/chat/completions", json={"messages": one[0]})).read()
 
 

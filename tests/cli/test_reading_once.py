@@ -14,7 +14,7 @@ import trustme
 from milepost.cli.serve import parse
 from milepost.cli.service import Service
 from milepost.cli.settings import read_admin_settings
-from milepost.gateway.tls import load_certificate
+from milepost.gateway.http.tls import load_certificate
 from rig.engines import EntryCache, PlainEngine
 from tests.support.client import client_of, until
 from tests.support.conversations import talk

@@ -4,8 +4,8 @@ import pytest
 
 from milepost.core.entry import ATTENTION, HYBRID, Entry, sliding_window
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
-from milepost.engines.entry_mirror import EntryMirror, best_match, refresh, save
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.entries import EntryMirror, best_match, refresh, save
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from tests.support.prompts import prompt, text
 
 A, B, C = text("a", 100), text("b", 100), text("c", 100)

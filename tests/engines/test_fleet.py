@@ -9,7 +9,7 @@ from milepost.core.protocols import NullMirror
 from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.dialects import Reply
 from milepost.engines import ENGINES
-from milepost.gateway.learning import complete_reply
+from milepost.gateway.phases.learn import complete_reply
 from rig import engines as sim
 from rig.simulated import conversation, rigged
 from tests.support.prompts import prompt

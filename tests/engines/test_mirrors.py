@@ -5,9 +5,9 @@ import pytest
 from milepost.core.entry import ATTENTION, HYBRID
 from milepost.core.request import Usage
 from milepost.core.retention import Retention
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.engines.strata.mirror import StrataMirror
 from tests.support.prompts import prefill, request_for, reuse, text
 

@@ -2,9 +2,9 @@ import pytest
 
 from milepost.core.entry import ATTENTION
 from milepost.dialects import ROUTED, ReplyWatcher
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.timing import inferred_reuse
 from milepost.engines.swiftlm import SwiftLmMirror
-from milepost.engines.timing import inferred_reuse
 from rig.engines import Speed, SwiftEngine, TurnCache
 from rig.published import side_request
 from rig.simulated import conversation, rigged, say

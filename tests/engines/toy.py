@@ -6,8 +6,8 @@ from milepost.config.kinds import integer
 from milepost.config.option import setting
 from milepost.core.errors import Advice
 from milepost.engines.base import Engine, owned_by
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
 
 @dataclass(frozen=True)

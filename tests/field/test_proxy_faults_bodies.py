@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from milepost.gateway.decompression import zstd
+from milepost.gateway.http.decompression import zstd
 from tests.field import cache_misses
 from tests.support.scripted import Scripted, like_llama, proxying, replying
 from tests.support.wire import chat, prose

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from milepost.fleet.crashes import Crashes, Loss, Part, Process
-from milepost.gateway import suspects
+from milepost.gateway.failures import suspects
 from rig.make_models import model_path
 from rig.run_server import RunServer, llama_command
 from tests.support.admin import findings

@@ -124,7 +124,7 @@ async def test_a_request_that_every_backend_fails_gets_the_last_ones_own_answer(
 
 
 async def test_an_error_that_took_long_is_tried_on_only_one_more_backend(monkeypatch):
-    monkeypatch.setattr("milepost.gateway.relay.SLOW_ERROR_SECONDS", 0)
+    monkeypatch.setattr("milepost.gateway.phases.relay.SLOW_ERROR_SECONDS", 0)
     backends = [Scripted() for _ in range(3)]
     async with proxying(*backends) as milepost:
         for backend in backends:

@@ -15,7 +15,7 @@ from milepost.engines.base import Activity
 from milepost.engines.generic import Generic
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.fleet import stalls
-from milepost.fleet.stalls import Evidence, Probe, Unanswered, Wait, allowance, find_stall
+from milepost.fleet.stalls import Liveness, Probe, Unanswered, Wait, allowance, find_stall
 from milepost.scheduler.choice import NullStore
 from tests.support.admin import findings
 from tests.support.client import until
@@ -96,14 +96,14 @@ async def test_a_want_of_descriptors_or_ports_delays_a_request_and_is_no_backend
 
     short, failed = False, []
     failing_connections(monkeypatch, fail)
-    monkeypatch.setattr("milepost.gateway.retrying.SHORTAGE_PAUSE", 0.01)
+    monkeypatch.setattr("milepost.gateway.failures.retrying.SHORTAGE_PAUSE", 0.01)
     async with proxying(Scripted(), probe_interval=0.01) as milepost:
         short = True
         request = milepost.start(chat())
         await until(lambda: failed.count("GET") > 4 and failed.count("POST"))
         short = False
         assert (await request).status == 200
-        monkeypatch.setattr("milepost.gateway.retrying.SHORTAGE_TIMEOUT", 0)
+        monkeypatch.setattr("milepost.gateway.failures.retrying.SHORTAGE_TIMEOUT", 0)
         await asyncio.sleep(0.01)
         short = True
         assert (await milepost.post(chat())).error["code"] == "overloaded"
@@ -441,19 +441,19 @@ def verdict(evidence, now, *, waits=(Wait(0, 1),), always_answers=True, rate=Non
     ids=["unknown speed", "slow", "fast", "generating", "a dead loop", "a long save"],
 )
 def test_counters_may_stand_still_for_as_long_as_one_step_can_take(activity, rate, verdicts):
-    evidence = Evidence()
+    evidence = Liveness()
     evidence.note_activity(activity, 0)
     assert {now: verdict(evidence, now, rate=rate) for now in verdicts} == verdicts
 
 
 def test_an_image_may_take_far_longer_than_the_measured_rate_says():
-    evidence = Evidence()
+    evidence = Liveness()
     evidence.note_activity(Activity(True, 1), 0)
     assert verdict(evidence, 600, waits=[Wait(0, math.inf, plain=False)], rate=4000) is None
 
 
 def test_a_server_that_computes_on_its_http_thread_is_allowed_the_pauses_that_it_has_come_back_from():
-    evidence = Evidence()
+    evidence = Liveness()
     for asked, probe in ((0, Probe.MUTE), (5, Probe.MUTE)):
         evidence.note_probe(asked, probe)
     assert verdict(evidence, 50, always_answers=False) == "stalled"

@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from milepost.gateway.relay import relay
+from milepost.gateway.phases.relay import relay
 from rig.clients.programs import Codex
 from tests.support.client import until
 from tests.support.scripted import Scripted, answer, crash, die, hang, headers_only, proxying, replying, sending

@@ -4,7 +4,7 @@ import pytest
 
 from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.dialects import Reply
-from milepost.gateway.learning import Timing, usage_of
+from milepost.gateway.phases.learn import Timing, usage_of
 from tests.support.prompts import prompt, text
 
 

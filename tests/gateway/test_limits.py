@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from milepost.core.errors import ProxyError
-from milepost.gateway import body_limits, decompression, reading
-from milepost.gateway.server import raise_file_limit
-from milepost.gateway.traffic import has_room
+from milepost.gateway.http import body_limits, decompression
+from milepost.gateway.http.server import raise_file_limit
+from milepost.gateway.http.traffic import has_room
+from milepost.gateway.phases import read as reading
 from milepost.prompts.bodies import Bodies
 from milepost_tokenizers.steps import finish
 from tests.support.client import PATIENCE, until
@@ -69,9 +70,9 @@ async def test_headers_that_never_end_are_cut_off_while_idle_and_busy_connection
 
 
 async def test_connections_without_a_request_give_way_when_descriptors_run_short(connect, monkeypatch):
-    monkeypatch.setattr("milepost.gateway.server.raise_file_limit", lambda: 64 + 4)
-    monkeypatch.setattr("milepost.gateway.server.MIN_WAIT", 0.05)
-    monkeypatch.setattr("milepost.gateway.server.MAX_TICK", 0.02)
+    monkeypatch.setattr("milepost.gateway.http.server.raise_file_limit", lambda: 64 + 4)
+    monkeypatch.setattr("milepost.gateway.http.server.MIN_WAIT", 0.05)
+    monkeypatch.setattr("milepost.gateway.http.server.MAX_TICK", 0.02)
     async with proxying(x := Scripted()) as milepost:
         x.then(hang)
         busy = milepost.start(chat())
@@ -97,8 +98,8 @@ async def test_serving_raises_the_soft_limit_on_open_files():
     ids=["a drip", "a drip after a fast start", "steady and endless"],
 )
 async def test_an_upload_that_drags_on_gets_408(connect, monkeypatch, start, each, longest):
-    monkeypatch.setattr("milepost.gateway.traffic.MAX_UPLOAD_TIMEOUTS", longest)
-    monkeypatch.setattr("milepost.gateway.server.SHUTDOWN_GRACE", 0.01)
+    monkeypatch.setattr("milepost.gateway.http.traffic.MAX_UPLOAD_TIMEOUTS", longest)
+    monkeypatch.setattr("milepost.gateway.http.server.SHUTDOWN_GRACE", 0.01)
     async with proxying(Scripted(), client_timeout=0.15) as milepost:
         head = HALF_A_HEADER + b"Content-Type: application/json\r\nContent-Length: 60000000\r\n\r\n"
         assert b" 408 " in await drip(*await connect(milepost, head + start), each)

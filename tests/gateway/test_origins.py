@@ -6,7 +6,7 @@ import pytest
 
 from milepost.config import Settings
 from milepost.core.errors import ProxyError
-from milepost.gateway.access import check_site
+from milepost.gateway.http.access import check_site
 from tests.support.client import CHAT
 from tests.support.scripted import Scripted, hang, proxying
 from tests.support.wire import chat

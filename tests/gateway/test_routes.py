@@ -8,7 +8,7 @@ from yarl import URL
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.core.errors import ProxyError
-from milepost.gateway.routes import Route, classify
+from milepost.gateway.routes.classify import Route, classify
 from rig.make_models import model_path
 from rig.servers import Server
 from rig.tools import llama_server

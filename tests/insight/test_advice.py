@@ -67,3 +67,10 @@ async def test_with_the_store_on_a_miss_is_not_told_to_turn_it_on():
             await chat.turn(2000)
         fixes = [(await latest(fleet))["fix"], (await findings(fleet))["evicted"]["fix"]]
     assert all("--slot-save-path" in fix and "--steer" not in fix for fix in fixes)
+
+
+@pytest.mark.parametrize(("kind", "flag"), [("evicted", "--cache-ram"), ("no_checkpoint", "--checkpoint-min-step")])
+def test_no_fix_names_a_flag_that_would_harm_the_ram_tier(kind, flag):
+    options = {"cache_ram": 0, "checkpoint_min_step": 8192}
+    assert flag in advice_for(kind, Setup("llama.cpp", options)).fix
+    assert flag not in advice_for(kind, Setup("llama.cpp", options, has_ram_tier=True)).fix

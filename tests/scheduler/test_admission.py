@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.request import Lease, RoutingRequest, Usage
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.scheduler.admission import LiveSessions
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import LeaseBegun, LeaseEnded, SessionHeld

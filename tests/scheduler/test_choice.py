@@ -4,11 +4,11 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.request import Lease, RoutingRequest, Usage
 from milepost.core.retention import Retention
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.engines.strata.mirror import StrataMirror
 from milepost.scheduler.arrival import GAP_SECONDS
 from milepost.scheduler.choice import Queue, longest_prefix, soonest

@@ -9,10 +9,10 @@ from milepost.core.file_sizes import FileSizes
 from milepost.core.plan import Discard, Progress, Transfer
 from milepost.core.request import RoutingRequest, Usage
 from milepost.core.slot_files import Capabilities, CompatGroup, Weights
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import BackendSeen, PlanEnded
 from milepost.state.ledger import Ledger

@@ -13,11 +13,11 @@ from milepost.core.entry import ATTENTION
 from milepost.core.errors import ProxyError
 from milepost.core.protocols import Capacity, NullMirror
 from milepost.core.request import SLOTS, RoutingRequest, Usage
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.metrics import Metrics
 from milepost.scheduler.admission import MIN_TURN_SECONDS
 from milepost.scheduler.patience import MAX_UNMEASURED_WAIT

@@ -7,7 +7,7 @@ import pytest
 
 from milepost.core.plan import Progress
 from milepost.core.request import RoutingRequest, Usage
-from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.state.changes import PlanEnded
 from milepost.store.cuts import before_moving_tail
 from tests.state.scenes import candidate, lease, serve, turn

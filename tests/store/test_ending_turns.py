@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from milepost.core.plan import Progress
-from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import PlanEnded
 from tests.state.scenes import finish, lease, serve, turn

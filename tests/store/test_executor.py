@@ -1,5 +1,9 @@
 """A plan's steps, on a real engine whose slots are not as the mirror has them."""
 
+import errno
+import os
+from contextlib import asynccontextmanager
+
 import pytest
 
 from milepost.config import BackendSettings
@@ -9,6 +13,7 @@ from milepost.core.slot_files import SlotFile
 from milepost.engines.client import BackendClient, open_sessions
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.store.io.executor import PlanExecutor
+from milepost.store.io.threads import Threads
 from rig.paced import Pace
 from tests.support.client import client_of
 from tests.support.prompts import prompt
@@ -37,3 +42,22 @@ async def test_where_slots_are_not_shown_no_step_is_taken_beside_a_request_that_
         driver = LlamaDriver(BackendClient(BackendSettings(engine.url, "A"), sessions))
         await (executor := PlanExecutor(driver, other_requests=lambda: named)).run(Plan((Scrub(1),)))
     assert executor.begun == taken
+
+
+@pytest.mark.parametrize(("code", "restored"), [(errno.ENOSPC, None), (errno.ETIMEDOUT, None), (errno.EIO, False)])
+async def test_a_file_is_held_to_be_bad_only_for_a_fault_of_its_own(code, restored):
+    threads = Threads()
+
+    def build():
+        raise OSError(code, os.strerror(code))
+
+    class FailingKeeper:
+        @asynccontextmanager
+        async def staged(self, step):
+            yield await threads.run(build)
+
+    executor = PlanExecutor(driver=None, keeper=FailingKeeper())
+    await executor.run(Plan((Restore(0, FILE),)))
+    await threads.close()
+    assert executor.failures == [("restore", os.strerror(code))]
+    assert executor.progress.restored is restored

@@ -6,7 +6,7 @@ import pytest
 
 from milepost.engines.llamacpp import probe
 from milepost.engines.llamacpp.driver import LlamaDriver
-from milepost.engines.weights import has_kind
+from milepost.engines.slots.weights import has_kind
 from milepost.store.upkeep import turns
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT, Rig

@@ -11,7 +11,7 @@ import pytest
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.engines.settings import backend_settings
-from milepost.engines.slot_routes import SlotRoutes
+from milepost.engines.slots.routes import SlotRoutes
 from milepost.store.upkeep.steering import Steering
 from rig.agents import say
 from rig.dialogues import branch, compaction, dialogue, extended, side_request

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from milepost.engines.llamacpp.driver import LlamaDriver
-from milepost.engines.weights import has_kind
+from milepost.engines.slots.weights import has_kind
 from milepost.store.upkeep.turns import Turns
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT

@@ -2,7 +2,7 @@
 
 import pytest
 
-from milepost.engines.llamacpp.rules import SlotRules
+from milepost.engines.llamacpp.cache.rules import SlotRules
 from tests.state.scenes import turn
 from tests.store.test_split_plans import serve, splitting
 from tests.store.test_store import GIB, steps

@@ -13,9 +13,9 @@ from milepost.core.file_sizes import FileSizes
 from milepost.core.plan import Progress, Thinned, Transfer
 from milepost.core.request import Usage
 from milepost.core.slot_files import SlotFile
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import BackendSeen, PlanEnded
 from milepost.state.ledger import Ledger

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from milepost.core.slot_files import Weights
-from milepost.engines.slot_probe import Turn
+from milepost.engines.slots.probe import Turn
 from milepost.store.upkeep import catalogue_format
 from rig.dialogues import dialogue, extended
 from rig.make_models import projector_path

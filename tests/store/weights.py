@@ -9,7 +9,7 @@ import gguf
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.engines.llamacpp import probe
-from milepost.engines.weights import has_kind
+from milepost.engines.slots.weights import has_kind
 from rig.make_models import model_path
 from rig.one_server import Rig
 from tests.state.scenes import eventually

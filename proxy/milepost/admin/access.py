@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from milepost.config import Settings
 from milepost.config.settings import is_loopback
 from milepost.core.errors import ProxyError
-from milepost.gateway.access import has_key, host_name, is_same_origin
+from milepost.gateway.http.access import has_key, host_name, is_same_origin
 
 # How the names of the headers start that proxies, tunnels and balancers add.
 FORWARDING_PREFIXES = (

@@ -23,10 +23,10 @@ from milepost.core.protocols import SlotFolder, StepFailed
 from milepost.core.slot_files import Capabilities, CompatGroup
 from milepost.engines.base import NotReady
 from milepost.engines.client import NETWORK_ERRORS, ClientSessions, open_sessions
-from milepost.engines.probe import probe
+from milepost.engines.detection import probe
 from milepost.fleet.discovery import look_up
 from milepost.fleet.pools import Backend, Fleet, Health
-from milepost.gateway.tls import load_certificate
+from milepost.gateway.http.tls import load_certificate
 from milepost.prompts import Identifier
 from milepost.state.redis.connection import REDIS_ERRORS, connected
 from milepost.state.wire import VERSION

@@ -25,8 +25,8 @@ from milepost.gateway.context import Context
 from milepost.gateway.counting import with_engines_tokens
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.folding import fold
-from milepost.gateway.identifying import identify_prompt
 from milepost.gateway.naming import find_pool
+from milepost.gateway.phases.identify import identify_prompt
 from milepost.insight.gain import WARMING
 
 MAX_QUOTED_CHARACTERS = 500  # of the answer to a prompt that was refused

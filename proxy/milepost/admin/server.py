@@ -17,7 +17,7 @@ from milepost.admin.page import dashboard
 from milepost.admin.routes import ROUTES, Route
 from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.context import Context
-from milepost.gateway.reading import BOM, read_body
+from milepost.gateway.phases.read import BOM, read_body
 from milepost.metrics import log_fault
 
 log = structlog.get_logger()

@@ -20,7 +20,7 @@ from rich.table import Column, Table
 from milepost import logs
 from milepost.app import serving
 from milepost.cli.flags import ADMIN_KEY, admin_key, flag_source, read_flags
-from milepost.cli.running import binding, stop_signal
+from milepost.cli.startup import binding, stop_signal
 from milepost.config import BackendSettings, Settings
 from milepost.config.backend_url import default_name
 from milepost.config.kinds import BOOLEAN, integer, text

@@ -43,8 +43,10 @@ class EarlyListener:
 
 
 def _value_of(flag: str, arguments: Sequence[str]) -> str:
-    """Return the word after the first use of a flag, or an empty string."""
-    for word, following in pairwise(arguments):
+    """Return the value at the first use of a flag, or an empty string."""
+    for word, following in pairwise([*arguments, ""]):
         if word == flag:
             return following
+        if word.startswith(f"{flag}="):
+            return word.removeprefix(f"{flag}=")
     return ""

@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 import structlog
 
 from milepost import logs
-from milepost.cli.running import binding, stop_signal
+from milepost.cli.startup import binding, stop_signal
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.reloading import check_reload

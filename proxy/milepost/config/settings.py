@@ -314,8 +314,8 @@ class Settings:
     checkpoint_dir: Path | None = setting(
         None,
         DIRECTORY,
-        "The engines' `--slot-save-path`, where Milepost can reach it too. It then thins files, "
-        "checks them, keeps them private and deletes dropped ones.",
+        "The engines' `--slot-save-path`, where Milepost can reach it too. It then stores each "
+        "token once, checks the files, keeps them private and deletes dropped ones.",
     )
     prompt_cache_policy: str = setting(
         "log", kinds.POLICY, "Which saved checkpoints of a conversation stay."

@@ -152,7 +152,7 @@ class Progress:
     restored: bool | None = None  # whether its restore worked; None if none was tried
     restore_seconds: float = 0.0
     emptied: bool = False  # the engine has restarted or slept, so the plan's slots are gone
-    intruded: bool = False  # a client other than Milepost used a slot
+    foreign_client_seen: bool = False  # a client other than Milepost used a slot
     complete: bool = False  # the plan ran to its end, on the slots that it was made for
 
     @classmethod

@@ -153,7 +153,7 @@ def has_slots(mirror: Mirror) -> TypeGuard[SlotMirror]:
 
 
 @value()
-class Outlook:
+class PricingContext:
     """What prices depend on besides the request and the backend, for scheduler and store alike."""
 
     now: float
@@ -170,12 +170,16 @@ class Store(Protocol):
     """What the scheduler and the ledger need of the checkpoint store."""
 
     def candidates(
-        self, backend: BackendState, request: RoutingRequest, outlook: Outlook
+        self, backend: BackendState, request: RoutingRequest, pricing: PricingContext
     ) -> list[Candidate]:
         """List the mirror's candidates, with the saves and restores that help. Change nothing."""
 
     def plan(
-        self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook
+        self,
+        backend: BackendState,
+        request: RoutingRequest,
+        winner: Candidate,
+        pricing: PricingContext,
     ) -> Plan | None:
         """Return the steps that must come before the request, if any. Change nothing."""
 
@@ -185,6 +189,10 @@ class Store(Protocol):
 
 class StepFailed(Exception):
     """The engine refused a step, or could not be reached. The message never quotes a prompt."""
+
+
+class Postponed(StepFailed):
+    """Space, memory or a lock could not be had just now. Nothing is wrong with the file."""
 
 
 class Unreachable(StepFailed):

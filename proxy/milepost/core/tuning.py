@@ -43,7 +43,7 @@ OVERDUE_GAPS = 20
 
 # The least chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry.
 # At 0: fleet with the store +9%.
-LEAST_RISK = 0.1
+MIN_RISK = 0.1
 
 # That chance while the cache has never been seen to hold as much as it would have to. At 0.1 the
 # store trusts a cache that `--cache-ram 0` has switched off, and the turn after a first side
@@ -52,7 +52,7 @@ UNPROVEN_RISK = 0.5
 
 # The least share that is left of the prompt cache's proven size after one miss that contradicts it.
 # At 0: fleet +10%.
-LARGEST_CUT = 0.8
+MIN_SHARE_KEPT = 0.8
 
 # A prefill that is under this share of a live session's mean length never waits for admission.
 # At 0: agents on two overloaded paged backends +6%.

@@ -19,7 +19,7 @@ from milepost.core.slot_files import CompatGroup, Probed
 from milepost.engines.client import BackendClient
 from milepost.engines.launch import Launcher
 from milepost.engines.routes import TOKENS_ONLY, Routes
-from milepost.engines.slot_probe import SlotProbe
+from milepost.engines.slots.probe import SlotProbe
 
 if TYPE_CHECKING:
     from milepost.store.file_format import FileFormat

@@ -25,7 +25,7 @@ from milepost.config.engine_link import EngineLink
 from milepost.dialects import add_fields
 from milepost.engines.clock import LoopClock
 
-LONGEST_HEADER = 64 * 1024
+MAX_HEADER_BYTES = 64 * 1024
 KEEPALIVE = 2.0  # below the 5 s after which uvicorn and llama.cpp close an idle socket
 MAX_ANSWER_BYTES = 256 * 1024**2
 MAX_TEXT_BYTES = 4 * 1024**2  # that are kept of an answer which is not JSON
@@ -135,8 +135,8 @@ async def open_sessions(
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
-            max_line_size=LONGEST_HEADER,
-            max_field_size=LONGEST_HEADER,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
         )
         # Otherwise aiohttp repeats a PUT or DELETE that the backend has worked on.
         made._retry_connection = False

@@ -7,11 +7,11 @@ from milepost.config.kinds import choice, integer
 from milepost.config.option import setting
 from milepost.core.protocols import Mirror
 from milepost.engines.base import BackendInfo, Card, Engine, owned_by
-from milepost.engines.entry_mirror import EntryMirror
 from milepost.engines.llamacpp.routes import ROUTES as LLAMA_ROUTES
 from milepost.engines.llamacpp.routes import public_props
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 from milepost.engines.routes import ASSET_FOLDERS, OLLAMA_API, SCORING, Read, Routes
 from milepost.engines.strata.engine import StrataOptions
 from milepost.engines.strata.mirror import StrataMirror

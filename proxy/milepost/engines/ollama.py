@@ -10,8 +10,8 @@ from milepost.core.protocols import UNBOUNDED, Mirror, MirrorSnapshot, SnapshotE
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.base import BackendInfo, Card, Engine, whole_number
 from milepost.engines.client import BackendClient
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost.engines.routes import OLLAMA_API, STANDARD, Document, Routes, models_in
 
 PATHS = OLLAMA_API | {"/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"}

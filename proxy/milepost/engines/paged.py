@@ -18,7 +18,7 @@ from milepost.engines.base import BackendInfo, CacheUse, Card, Engine, Fields, w
 from milepost.engines.kv_events.blocks import block_origin
 from milepost.engines.kv_events.feed import EventFeed, EventLog, EventSource
 from milepost.engines.kv_events.mirror import BLOCK_ORIGIN, EventMirror
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost_tokenizers.steps import sliced
 
 PUBLISHER_TIMEOUT = 2.0  # seconds for which the doctor waits for a publisher of KV events

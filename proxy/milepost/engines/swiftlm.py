@@ -19,8 +19,8 @@ from milepost.engines.base import (
     owned_by,
     whole_number,
 )
-from milepost.engines.entry_mirror import EntryMirror
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.entries import EntryMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions"})
 KV_BITS = "kv_bits"  # in `RoutingRequest.engine`: whether the request quantises its KV cache

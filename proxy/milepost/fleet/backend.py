@@ -11,7 +11,7 @@ from milepost.engines import ENGINES
 from milepost.engines.client import BackendClient, ClientSessions
 from milepost.fleet.crashes import Process
 from milepost.fleet.failures import Standing
-from milepost.fleet.stalls import Evidence
+from milepost.fleet.stalls import Liveness
 
 # The model of a backend that lists none. Its pool takes every name that no other pool does.
 UNNAMED = ""
@@ -54,7 +54,7 @@ class Backend:
         self.answered = False  # it has answered some probe
         self.health = Health.UNKNOWN
         self.reason: str | None = None  # for its health, when that is not good
-        self.evidence = Evidence()
+        self.evidence = Liveness()
         self.standing = Standing()
         self.process = Process(ended_at=-math.inf)  # the latest that has answered
 

@@ -15,7 +15,7 @@ from milepost.config import Settings
 from milepost.core.backend_state import Load
 from milepost.engines.base import Activity, BackendInfo, Engine, NotReady
 from milepost.engines.client import NETWORK_ERRORS, Vanished, is_own_shortage
-from milepost.engines.probe import probe
+from milepost.engines.detection import probe
 from milepost.fleet import stalls
 from milepost.fleet.backend import Backend, Health
 from milepost.fleet.judging import ProbeFailure, count_leases, open_waits

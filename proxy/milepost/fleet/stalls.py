@@ -87,7 +87,7 @@ class Watched(Protocol):
 
 
 @dataclass(slots=True)
-class Evidence:
+class Liveness:
     """What one backend has lately shown."""
 
     probe: Probe = Probe.ANSWERED  # how the latest probe ended
@@ -158,14 +158,14 @@ class Evidence:
         return activity.working is not None or activity.counters is Unanswered.DURING_STEP
 
 
-def silence(evidence: Evidence, waits: list[Wait], now: float) -> float:
+def silence(evidence: Liveness, waits: list[Wait], now: float) -> float:
     """Return the seconds for which the backend has owed a byte and sent none."""
     since = min((wait.since for wait in waits), default=now)
     return now - max(since, evidence.heard)
 
 
 def find_stall(
-    evidence: Evidence,
+    evidence: Liveness,
     waits: list[Wait],
     now: float,
     *,
@@ -216,7 +216,7 @@ def _total_allowance(waits: list[Wait]) -> float:
 
 
 def _judge_counters(
-    evidence: Evidence,
+    evidence: Liveness,
     waits: list[Wait],
     now: float,
     prefill_rate: float | None,
@@ -249,7 +249,7 @@ def _seconds_between_counts(
 
 
 def _judge_unanswered_probes(
-    evidence: Evidence,
+    evidence: Liveness,
     waits: list[Wait],
     now: float,
     always_answers: bool,

@@ -34,6 +34,7 @@ def _setup(context: Context, name: str) -> Setup:
         can_save=can_save,
         store=ledger.store is not None,
         thins=settings.checkpoint_dir is not None,
+        has_ram_tier=ledger.store is not None and ledger.store.limits.owns_memory,
         policy=settings.prompt_cache_policy,
         strategy=settings.strategy,
         repairs=settings.repairs,

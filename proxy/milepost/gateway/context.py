@@ -11,10 +11,10 @@ from milepost.config import Settings
 from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Fleet
 from milepost.fleet.swaps import Swaps
+from milepost.gateway.http.traffic import Traffic
 from milepost.gateway.pauses import Pauses
 from milepost.gateway.recording import Recorder
 from milepost.gateway.tenancy import Tenancy
-from milepost.gateway.traffic import Traffic
 from milepost.metrics import Metrics
 from milepost.prompts.bodies import Bodies
 from milepost.state.local import State

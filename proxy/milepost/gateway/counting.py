@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from milepost.core.request import RoutingRequest, Usage
-from milepost.engines.alignment import aligned
 from milepost.engines.base import Engine
 from milepost.engines.client import NETWORK_ERRORS
+from milepost.engines.mirrors.alignment import aligned
 from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange

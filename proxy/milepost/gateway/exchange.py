@@ -27,7 +27,7 @@ from milepost.dialects.folding import Fold
 from milepost.fleet import stalls
 from milepost.fleet.crashes import Process
 from milepost.fleet.pools import Backend, Fleet, Pool
-from milepost.gateway.routes import READS, Route
+from milepost.gateway.routes.classify import READS, Route
 from milepost.insight.causes import Diagnosis
 from milepost.prompts import Identity
 

@@ -8,24 +8,25 @@ from xxhash import xxh3_64_intdigest
 
 from milepost.core.errors import ProxyError
 from milepost.fleet.pools import Health
-from milepost.gateway import own_routes, reads, streams, suspects
-from milepost.gateway.access import cors_headers
-from milepost.gateway.answering import refuse
-from milepost.gateway.choosing import choose
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
-from milepost.gateway.headers import STREAM_HEADER, request_id
-from milepost.gateway.identifying import find_target
-from milepost.gateway.learning import learn
+from milepost.gateway.failures import suspects
+from milepost.gateway.failures.retrying import may_retry, unserved
+from milepost.gateway.failures.waiting import is_changing, wait_to_retry
+from milepost.gateway.http.access import cors_headers
+from milepost.gateway.http.answering import refuse
+from milepost.gateway.http.headers import STREAM_HEADER, request_id
 from milepost.gateway.naming import ModelPending
-from milepost.gateway.preparing import prepare
-from milepost.gateway.reading import read
-from milepost.gateway.relay import TemplateRefused, relay
+from milepost.gateway.phases.choose import choose
+from milepost.gateway.phases.identify import find_target
+from milepost.gateway.phases.learn import learn
+from milepost.gateway.phases.prepare import prepare
+from milepost.gateway.phases.read import read
+from milepost.gateway.phases.relay import TemplateRefused, relay
 from milepost.gateway.request_log import log_request
-from milepost.gateway.retrying import may_retry, unserved
-from milepost.gateway.routes import READS, Route
-from milepost.gateway.sockets import relay_socket
-from milepost.gateway.waiting import is_changing, wait_to_retry
+from milepost.gateway.routes import own_routes, reads, streams
+from milepost.gateway.routes.classify import READS, Route
+from milepost.gateway.routes.sockets import relay_socket
 from milepost.metrics import log_fault
 
 MAX_LOADS = 3  # of a request's model, which something else may keep unloading

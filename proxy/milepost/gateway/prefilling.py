@@ -21,7 +21,7 @@ from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
 from milepost.gateway.pauses import Turn
-from milepost.gateway.reading import parse_json
+from milepost.gateway.phases.read import parse_json
 from milepost.scheduler.next_turn import MAX_STEP_SECONDS, Guess, Step, guess_for, next_step
 
 MIN_PAUSE = 0.5  # seconds; an agent's next request comes sooner, and the store's idle save later

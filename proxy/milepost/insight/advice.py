@@ -89,6 +89,7 @@ class Setup:
     # Milepost.
     store: bool = False  # --steer store
     thins: bool = False  # the store's folder is mounted, so --prompt-cache and its policy apply
+    has_ram_tier: bool = False  # in place of the engine's prompt cache
     policy: str = ""  # --prompt-cache-policy
     strategy: str = ""  # --strategy
     repairs: Collection[str] = ()  # each --repair
@@ -190,6 +191,8 @@ def _fix_no_checkpoint(setup: Setup) -> Iterator[str]:
             yield "Raise Milepost's --prompt-cache, or use --prompt-cache-policy spread."
     if setup.options.get("ctx_checkpoints") == 0:
         yield "Start the engine with --ctx-checkpoints above 0."
+    elif setup.has_ram_tier:
+        return  # a shorter step would push the early checkpoints out of the engine's short list
     elif step := setup.options.get("checkpoint_min_step"):
         yield f"A --checkpoint-min-step below {step} makes the engine keep more."
 
@@ -198,7 +201,8 @@ def _fix_evicted(setup: Setup) -> Iterator[str]:
     yield from _start_store(setup)
     if setup.store and setup.can_save:
         yield "Raise Milepost's --prompt-cache-budget, or give the engine more slots."
-    if "cache_ram" in setup.options and setup.options["cache_ram"] != UNLIMITED_CACHE_RAM:
+    is_limited = setup.options.get("cache_ram", UNLIMITED_CACHE_RAM) != UNLIMITED_CACHE_RAM
+    if is_limited and not setup.has_ram_tier:  # which that flag would turn off
         yield "A larger --cache-ram lets the engine keep more."
     if setup.engine in LARGER_CACHE:
         yield LARGER_CACHE[setup.engine]

@@ -2,8 +2,8 @@
 
 Tokenising fails when the engine's `/tokenize` is slow, or when a message holds half of a surrogate
 pair. An estimate has other keys than the tokens had, so such a turn would look like a new
-conversation: it would be sent to another slot, and prefilled whole. Its prompt is therefore the last
-one that was made for its conversation, followed by an estimate of what has been added since.
+conversation: it would be sent to another slot, and prefilled whole. Its prompt is therefore the
+last one that was made for its conversation, followed by an estimate of what has been added since.
 """
 
 from collections.abc import Sequence

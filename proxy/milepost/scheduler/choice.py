@@ -11,7 +11,7 @@ from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.plan import Plan, Scrub
 from milepost.core.prefill_speed import usual_speed
-from milepost.core.protocols import Capacity, Outlook, Store
+from milepost.core.protocols import Capacity, PricingContext, Store
 from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, WaitReason
 from milepost.core.value import value
 from milepost.scheduler.admission import Standing, must_wait, turn_seconds
@@ -74,13 +74,17 @@ class NullStore:
     """The `Store` that stands in without `--steer store`. It has no files."""
 
     def candidates(
-        self, backend: BackendState, request: RoutingRequest, outlook: Outlook
+        self, backend: BackendState, request: RoutingRequest, pricing: PricingContext
     ) -> list[Candidate]:
         """Return the mirror's candidates as they are."""
         return backend.mirror.match(request)
 
     def plan(
-        self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook
+        self,
+        backend: BackendState,
+        request: RoutingRequest,
+        winner: Candidate,
+        pricing: PricingContext,
     ) -> Plan | None:
         """Return a plan for the winner's scrub, if any. That is the one step without files."""
         if winner.scrub is None:
@@ -116,11 +120,11 @@ def choose(
 
     p_return = partial(sessions.p_return, now=now)
     speeds = [speed for backend in backends if (speed := backend.prefill_speed)]
-    outlook = Outlook(now, p_return, sessions.parent(request), usual_speed(speeds))
-    offers = {backend.name: _candidates(backend, request, store, outlook) for backend in backends}
+    pricing = PricingContext(now, p_return, sessions.parent(request), usual_speed(speeds))
+    offers = {backend.name: _candidates(backend, request, store, pricing) for backend in backends}
     joining = joining_tokens(request, backends, offers, sessions)
 
-    pricer = _Pricer(request, sessions, outlook, may_hold)
+    pricer = _Pricer(request, sessions, pricing, may_hold)
     ranked: list[Candidate] = []
     for backend in backends:
         name = backend.name
@@ -135,7 +139,7 @@ def choose(
 
     winner = ranked[0]
     if winner.waits_for is None:
-        winner.plan = store.plan(_backend_of(winner, backends), request, winner, outlook)
+        winner.plan = store.plan(_backend_of(winner, backends), request, winner, pricing)
     return ranked
 
 
@@ -151,12 +155,12 @@ def _backend_of(candidate: Candidate, backends: Sequence[BackendState]) -> Backe
 
 
 def _candidates(
-    backend: BackendState, request: RoutingRequest, store: Store, outlook: Outlook
+    backend: BackendState, request: RoutingRequest, store: Store, pricing: PricingContext
 ) -> list[Candidate]:
     """List the ways in which one backend could serve a request, as yet without their prices."""
-    candidates = store.candidates(backend, request, outlook)
+    candidates = store.candidates(backend, request, pricing)
     has_earlier_turns = request.prompt.first_turn_end < request.prompt.last_message_end
-    if has_earlier_turns and outlook.parent is None:
+    if has_earlier_turns and pricing.parent is None:
         # Milepost did not see those turns, as after its restart. Only the engine knows which slot
         # has them, so it is left to pick.
         engines_picks = [candidate for candidate in candidates if candidate.unknown_slots]
@@ -171,7 +175,7 @@ class _Pricer:
 
     request: RoutingRequest
     sessions: Sessions
-    outlook: Outlook
+    pricing: PricingContext
     may_hold: bool  # a candidate may wait for admission
 
     def price(
@@ -182,13 +186,13 @@ class _Pricer:
         `joining` is the tokens that a session pays for being new here; see `joining_tokens`.
         """
         request = self.request
-        now = self.outlook.now
+        now = self.pricing.now
         capacity = backend.mirror.capacity
-        speed = self.outlook.prefill_speed(backend)
-        moves = backend.name != self.sessions.backend_of(self.outlook.parent)
+        speed = self.pricing.prefill_speed(backend)
+        moves = backend.name != self.sessions.backend_of(self.pricing.parent)
         queue_weight = _queue_weight(backend, moves)
         blocked = _blocked_by(backend, capacity, request, queue, now)
-        displaced = displaced_seconds(candidates, self.outlook, speed)
+        displaced = displaced_seconds(candidates, self.pricing, speed)
 
         live_share = self._live_share(backend, capacity)
         standing = None
@@ -239,8 +243,8 @@ class _Pricer:
         live = self.sessions.live.get(backend.name)
         if not live:
             return 0.0
-        live.expire(self.outlook.now)
-        return live.share_of(capacity, self.request.prompt, self.outlook.parent)
+        live.expire(self.pricing.now)
+        return live.share_of(capacity, self.request.prompt, self.pricing.parent)
 
     def _standing(self, backend: BackendState, capacity: Capacity, queue: Queue) -> Standing | None:
         """Return what admission goes by, or None if a backend has no paged cache to protect."""
@@ -248,7 +252,7 @@ class _Pricer:
         if not live or not capacity.shares_prefixes:
             return None
         has_turn = self.sessions.has_turn(
-            self.outlook.parent, self.request.arrived, self.outlook.now, turn_seconds(backend)
+            self.pricing.parent, self.request.arrived, self.pricing.now, turn_seconds(backend)
         )
         return Standing(live, has_turn, queue.overloaded)
 

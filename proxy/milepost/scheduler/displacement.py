@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.prefill_speed import PrefillSpeed
-from milepost.core.protocols import Outlook
+from milepost.core.protocols import PricingContext
 from milepost.core.request import Candidate, Loss, RoutingRequest
 from milepost.scheduler.sessions import Sessions
 
@@ -17,7 +17,7 @@ BATCH_SLOTS = 4  # sessions that a batching server takes before it counts as ful
 
 
 def displaced_seconds(
-    candidates: Sequence[Candidate], outlook: Outlook, speed: PrefillSpeed
+    candidates: Sequence[Candidate], pricing: PricingContext, speed: PrefillSpeed
 ) -> list[float]:
     """Return, for each of a backend's candidates, how long other sessions will prefill again.
 
@@ -26,7 +26,7 @@ def displaced_seconds(
     its own is credited with that prefill. A new session may never return, so it is credited only
     for an empty slot.
     """
-    displaced = [_expected_loss(candidate.losses, outlook, speed) for candidate in candidates]
+    displaced = [_expected_loss(candidate.losses, pricing, speed) for candidate in candidates]
     if len(candidates) == 1:
         return displaced
 
@@ -42,25 +42,25 @@ def displaced_seconds(
         has_own_slot = seconds <= sharing_loss * tuning.OWN_SLOT_LOSS
         if has_own_slot:
             credit = speed.seconds(0, candidate.system_prefill)
-            if outlook.parent is not None:
+            if pricing.parent is not None:
                 displaced[index] -= credit
             elif not candidate.leaving:
                 displaced[index] -= credit * tuning.NEW_SESSION_RETURNS
     return displaced
 
 
-def _expected_loss(losses: Iterable[Loss], outlook: Outlook, speed: PrefillSpeed) -> float:
+def _expected_loss(losses: Iterable[Loss], pricing: PricingContext, speed: PrefillSpeed) -> float:
     """Sum the seconds to prefill each lost entry again, times the chance that it is wanted."""
     expected = 0.0
     for loss in losses:
         session = loss.entry.last_message_hash
-        is_own = session == outlook.parent
+        is_own = session == pricing.parent
         if is_own or loss.inevitable:
             continue
         # What is lost is the end of the entry, where a prefill is slowest.
         start = max(loss.entry.length - loss.tokens, 0)
         end = max(loss.entry.length, loss.tokens)
-        expected += speed.seconds(start, end) * outlook.p_return(session)
+        expected += speed.seconds(start, end) * pricing.p_return(session)
     return expected
 
 

@@ -20,8 +20,8 @@ from milepost.dialects import Reply
 from milepost.engines.base import BackendInfo
 from milepost.engines.client import BackendClient
 from milepost.engines.llamacpp import LlamaCpp
-from milepost.engines.vllm import Vllm
-from milepost.gateway.learning import Timing, usage_of
+from milepost.engines.vllm.engine import Vllm
+from milepost.gateway.phases.learn import Timing, usage_of
 from milepost.metrics import Metrics
 from milepost.sim.clock import now
 from milepost.sim.engines import Engine, Machine, Prefill, SlotEngine, user_starts

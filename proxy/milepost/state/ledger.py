@@ -16,7 +16,7 @@ from functools import partial
 from milepost.core.backend_state import BackendState
 from milepost.core.plan import Plan, Progress
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import NullMirror, Outlook, Store
+from milepost.core.protocols import NullMirror, PricingContext, Store
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.insight.gain import direct_of
 from milepost.insight.history import History
@@ -35,7 +35,7 @@ from milepost.store.jobs import Job, plan_job
 from milepost.store.store import CheckpointStore
 from milepost.store.view import StoreView
 
-MOST_RESPONSES = 100_000  # whose backend and tenant are remembered
+MAX_RESPONSES = 100_000  # whose backend and tenant are remembered
 
 
 class Ledger:
@@ -104,8 +104,8 @@ class Ledger:
         """Return a backend as the store's decisions see it, or None if it may use no files now."""
         if self.store is None or backend not in self.backends:
             return None
-        outlook = Outlook(now, partial(self.sessions.p_return, now=now))
-        return self.store.view(self.backends[backend], outlook)
+        pricing = PricingContext(now, partial(self.sessions.p_return, now=now))
+        return self.store.view(self.backends[backend], pricing)
 
     def add_backend(self, state: BackendState) -> None:
         """Add a backend, or replace its state. Its running requests stay counted until they end."""
@@ -348,7 +348,7 @@ class Ledger:
         self.responses[stored.response_id] = stored
         self.responses.move_to_end(stored.response_id)
         self.responses_stored += 1
-        if len(self.responses) > MOST_RESPONSES:
+        if len(self.responses) > MAX_RESPONSES:
             self.responses.popitem(last=False)
 
 

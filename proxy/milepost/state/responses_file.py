@@ -15,7 +15,7 @@ import msgspec
 
 from milepost.private_files import Write, append_private, replace_private, writing
 from milepost.state.changes import ResponseStored
-from milepost.state.ledger import MOST_RESPONSES, Ledger
+from milepost.state.ledger import MAX_RESPONSES, Ledger
 
 VERSION = 1
 
@@ -44,7 +44,7 @@ async def responses_kept(ledger: Ledger, folder: Path, port: int) -> AsyncIterat
     """Load the responses' owners from their file, and append new ones while the context is open."""
     path = folder / f"responses-{port}.jsonl"
     found = await asyncio.to_thread(read_responses, path)
-    for response in found[-MOST_RESPONSES:]:
+    for response in found[-MAX_RESPONSES:]:
         ledger.apply(response, 0.0)
     written_count = ledger.responses_stored
     lines_in_file = len(found)
@@ -56,7 +56,7 @@ async def responses_kept(ledger: Ledger, folder: Path, port: int) -> AsyncIterat
             return None
         written_count = ledger.responses_stored
 
-        if lines_in_file == 0 or lines_in_file > 2 * MOST_RESPONSES:  # half of it is out of date
+        if lines_in_file == 0 or lines_in_file > 2 * MAX_RESPONSES:  # half of it is out of date
             lines_in_file = len(ledger.responses)
             return partial(_write, replace_private, path, list(ledger.responses.values()))
         lines_in_file += new_count

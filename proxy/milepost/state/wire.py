@@ -471,7 +471,7 @@ _STORE = [
         Field("restored", default=None),
         Field("restore_seconds", default=0.0),
         Field("emptied", default=False),
-        Field("intruded", default=False),
+        Field("foreign_client_seen", "intruded", default=False),
         Field("complete", default=False),
     ),
     _layout(Transfer, "Written", Field("tokens"), Field("size"), Field("seconds")),

@@ -75,7 +75,7 @@ def _plan_pause(view: StoreView) -> Plan:
 
 def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
     """Tell whether to save a conversation in the present pause."""
-    now = view.outlook.now
+    now = view.pricing.now
     is_mostly_saved = _unsaved(view, held) <= MAX_UNSAVED_SHARE * held.length
     if is_mostly_saved and not view.limits.owns_memory:
         # The engine would write all of it to a disk again.
@@ -97,7 +97,7 @@ def may_save_all(view: StoreView) -> bool:
 
 
 def _pause_will_outlast(view: StoreView, seconds: float) -> bool:
-    pause = view.state.since_last_request(view.outlook.now)
+    pause = view.state.since_last_request(view.pricing.now)
     return pause >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
 
 

@@ -29,7 +29,7 @@ def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate)
     restore = candidate.restore
     steps: list[Step] = []
 
-    pause = view.state.pause(view.outlook.now)
+    pause = view.state.pause(view.pricing.now)
     if _must_inspect(view, request, candidate, pause):
         steps.append(Inspect(pause))
 
@@ -168,7 +168,7 @@ def _replaced_by(view: StoreView, draft: SlotFile) -> list[SlotFile]:
     # Each file is one checkpoint here, so the retention policy chooses among them.
     tree = FileTree(view.catalogue.files.values())
     context = view.capabilities.context
-    return thinned_files(chain, draft, tree, view.limits, context, view.outlook.now)
+    return thinned_files(chain, draft, tree, view.limits, context, view.pricing.now)
 
 
 def _admit(
@@ -194,7 +194,7 @@ def _admit(
             view.limits,
             drafts,
             replaced={draft: replaced[draft] for draft in drafts},
-            now=view.outlook.now,
+            now=view.pricing.now,
             headroom=headroom,
             copies=view.temporary_copies,
             sparing=to_be_built,
@@ -214,7 +214,7 @@ def _is_within_budget(view: StoreView) -> bool:
 
 def _within_write_limit(view: StoreView, drafts: Sequence[SlotFile]) -> list[SlotFile]:
     """List the first drafts, as far as the write limit allows them all."""
-    bytes_left = view.store.allowance(view.backend, view.outlook.now).bytes_left
+    bytes_left = view.store.allowance(view.backend, view.pricing.now).bytes_left
     allowed = []
     for draft in drafts:
         bytes_left -= view.writes(draft)

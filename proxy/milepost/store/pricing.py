@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
-from milepost.core.protocols import WITH_STORE, Outlook
+from milepost.core.protocols import WITH_STORE, PricingContext
 from milepost.core.request import Candidate, Lease, Loss, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
@@ -69,7 +69,7 @@ def _turn_about_to_end(view: StoreView, request: RoutingRequest) -> Lease | None
     ends while this request is on its way is gone before it can be saved. The end of a long answer
     cannot be foreseen, and nothing waits for one.
     """
-    now = view.outlook.now
+    now = view.pricing.now
     output_seconds = view.state.output_seconds
     answers_are_brief = 0 < output_seconds < BRIEF_SECONDS
     has_just_arrived = now - request.arrived < BRIEF_SECONDS
@@ -90,7 +90,7 @@ def probe_candidate(
     prospects: Iterable[tuple[str, int]],
     backend: BackendState,
     request: RoutingRequest,
-    outlook: Outlook,
+    pricing: PricingContext,
     without_probe: Sequence[Candidate],
 ) -> Candidate | None:
     """Return a candidate that waits for a probe, if the file that it may bring is worth the wait.
@@ -100,8 +100,8 @@ def probe_candidate(
     gain, probe_tokens = best_gain(catalogue, prospects, request.prompt)
     likely_reuses = (candidate.reuse * (1 - candidate.risk) for candidate in without_probe)
     is_worth_waiting = gain > max(likely_reuses, default=0) + NEGLIGIBLE_TOKENS
-    speed = outlook.prefill_speed(backend)
-    held_up = _seconds_beside_unnamed(backend, request, outlook.now)
+    speed = pricing.prefill_speed(backend)
+    held_up = _seconds_beside_unnamed(backend, request, pricing.now)
     is_overdue = held_up > PROBE_START_SECONDS + speed.seconds(0, gain)
     if is_overdue or not is_worth_waiting:
         return None
@@ -232,7 +232,7 @@ class _Pricer:
 
     def _goes_on_from(self, held: Entry) -> bool:
         """Tell whether the request is the next turn of what a slot holds, and so destroys none."""
-        if held.last_message_hash == self._view.outlook.parent:
+        if held.last_message_hash == self._view.pricing.parent:
             return True
         settled_tokens = held.prompt.last_message_end or held.prompt.tokens
         return held.common(self._request.prompt) >= settled_tokens
@@ -276,4 +276,4 @@ class _Pricer:
             return tokens
         # A pin raises `p_return` above 1, to weigh against losing a conversation. One that has a
         # file is not lost, so that weight is taken out again.
-        return tokens / max(view.outlook.p_return(held.last_message_hash), 1.0)
+        return tokens / max(view.pricing.p_return(held.last_message_hash), 1.0)

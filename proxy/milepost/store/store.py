@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.plan import Inspect, Plan, Probe, Progress, Scrub
-from milepost.core.protocols import Outlook, has_slots
+from milepost.core.protocols import PricingContext, has_slots
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.core.slot_files import SlotFile
 from milepost.store.backend import MIN_SLEEP_SECONDS, StoreBackend
@@ -66,7 +66,7 @@ class CheckpointStore:
     # The groups whose files this replica has found that it cannot split.
     kept_whole: set[str] = field(default_factory=set)
     replicas: int = 1
-    adrift: bool = False  # this replica cannot hear the others
+    disconnected: bool = False  # this replica cannot hear the others
     quiet_until: float = 0.0  # no file is touched before this time; see `FilesFrozen`
     # The warnings that are yet to be logged, each after its backend's name.
     notices: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=MAX_NOTICES))
@@ -75,40 +75,44 @@ class CheckpointStore:
 
     # Decisions
 
-    def view(self, state: BackendState, outlook: Outlook) -> StoreView | None:
+    def view(self, state: BackendState, pricing: PricingContext) -> StoreView | None:
         """Return the view of a backend, or None if it may use no files now."""
         backend = self.backends.get(state.name)
         mirror = state.mirror
         if backend is None or not has_slots(mirror):
             return None
-        if self.adrift or outlook.now < self.quiet_until:  # others may be using the files
+        if self.disconnected or pricing.now < self.quiet_until:  # others may be using the files
             return None
-        group = self.catalogue.groups.get(backend.group(outlook.now) or "")
+        group = self.catalogue.groups.get(backend.group(pricing.now) or "")
         if group is None:
             return None
-        return StoreView(self, backend, group, mirror, state, outlook)
+        return StoreView(self, backend, group, mirror, state, pricing)
 
     def candidates(
-        self, backend: BackendState, request: RoutingRequest, outlook: Outlook
+        self, backend: BackendState, request: RoutingRequest, pricing: PricingContext
     ) -> list[Candidate]:
         """List a backend's candidates with their saves and restores, or a wait for its probe."""
-        if view := self.view(backend, outlook):
+        if view := self.view(backend, pricing):
             found = priced_candidates(view, request)
         else:
             found = backend.mirror.match(request)
         if self.is_pending(backend.name) and self._needs_group_first(backend):
             return [Candidate(waits_for="probe")]
-        if prospects := self._prospects(backend.name, outlook.now):
-            waiting = probe_candidate(self.catalogue, prospects, backend, request, outlook, found)
+        if prospects := self._prospects(backend.name, pricing.now):
+            waiting = probe_candidate(self.catalogue, prospects, backend, request, pricing, found)
             if waiting is not None:
                 return [waiting]
         return found
 
     def plan(
-        self, backend: BackendState, request: RoutingRequest, winner: Candidate, outlook: Outlook
+        self,
+        backend: BackendState,
+        request: RoutingRequest,
+        winner: Candidate,
+        pricing: PricingContext,
     ) -> Plan | None:
         """Return the steps that must come before a request, or None if there are none."""
-        view = self.view(backend, outlook)
+        view = self.view(backend, pricing)
         if view is None:
             if winner.scrub is None:
                 return None
@@ -132,7 +136,7 @@ class CheckpointStore:
     def _prospects(self, name: str, now: float) -> Sequence[tuple[str, int]]:
         """List the groups that a backend may join, each with the tokens of probes until then."""
         backend = self.backends.get(name)
-        if backend is None or self.adrift or now < backend.off_until:
+        if backend is None or self.disconnected or now < backend.off_until:
             return ()
         if backend.pending:
             return [(group, 0) for group in self.catalogue.groups]
@@ -163,7 +167,7 @@ class CheckpointStore:
 
         No group is found while Redis is away, so no backend counts as pending then.
         """
-        if self.adrift or name not in self.backends:
+        if self.disconnected or name not in self.backends:
             return False
         return self.backends[name].pending
 
@@ -309,7 +313,7 @@ class CheckpointStore:
             elif isinstance(step, Probe) and has_slots(state.mirror):
                 state.mirror.scrub(step.slot)  # for what a task does to the other slots
                 state.mirror.load(step.slot, None)
-        if progress.intruded:
+        if progress.foreign_client_seen:
             self.notices.append((state.name, FOREIGN_CLIENT))
         self._calibrate(state)
 
@@ -341,7 +345,7 @@ class CheckpointStore:
         self._spend(backend, _bytes_to_disk(plan, progress, self.limits), now)
         if progress.written:
             backend.failed_saves = 0
-        elif progress.complete and not progress.intruded:
+        elif progress.complete and not progress.foreign_client_seen:
             backend.failed_saves += 1
         if backend.failed_saves >= MAX_FAILED_SAVES:
             self._back_off(name, SAVES_FAIL, now)

@@ -7,7 +7,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
 from milepost.core.file_sizes import UNMEASURED
 from milepost.core.prefill_speed import PrefillSpeed
-from milepost.core.protocols import Outlook, SlotMirror
+from milepost.core.protocols import PricingContext, SlotMirror
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile
 from milepost.store import older_builds
 from milepost.store.backend import StoreBackend
@@ -44,12 +44,12 @@ class StoreView:
     group: CompatGroup
     mirror: SlotMirror
     state: BackendState
-    outlook: Outlook
+    pricing: PricingContext
 
     @property
     def prefill_speed(self) -> PrefillSpeed:
         """Return the backend's speed, or the usual one if it has not been measured."""
-        return self.outlook.prefill_speed(self.state)
+        return self.pricing.prefill_speed(self.state)
 
     @property
     def limits(self) -> StoreLimits:
@@ -112,7 +112,7 @@ class StoreView:
             trimmable=self.capabilities.resumes == "anywhere",
             writer=self.capabilities.instance,
             synced=False,
-            saved_at=self.outlook.now,
+            saved_at=self.pricing.now,
         )
         if self.splits and self._has_room_to_split(size):
             return replace(draft, hash=IN_PIECES)
@@ -182,7 +182,7 @@ class StoreView:
             saved_tokens = 0
 
         spared = self._seconds_spared(held, draft, older, saved_tokens)
-        allowance = self.store.allowance(self.backend, self.outlook.now)
+        allowance = self.store.allowance(self.backend, self.pricing.now)
         if self.writes(draft) > allowance.bytes_left:
             return None
         if spared > self.save_seconds(draft) * allowance.scarcity:
@@ -197,7 +197,7 @@ class StoreView:
         if older:
             restoring -= self.restore_seconds(older)
         prefilling = self.prefill_speed.seconds(saved_tokens, draft.entry.length)
-        spared = (prefilling - restoring) * self.outlook.p_return(held.last_message_hash)
+        spared = (prefilling - restoring) * self.pricing.p_return(held.last_message_hash)
         if not self.limits.owns_memory:
             return spared
         # The prefill would hold up the running requests, just as the save does.
@@ -219,7 +219,7 @@ class StoreView:
             return False
         if self._likely_bytes(held) <= MAX_CASUAL_BYTES:
             return False
-        active_since = self.outlook.now - ACTIVE_SECONDS
+        active_since = self.pricing.now - ACTIVE_SECONDS
         lengths = [entry.length for entry in self.mirror.entries() if entry.used >= active_since]
         longest = max(lengths, default=0)
         return sum(lengths) - longest <= MAX_SIDE_SHARE * longest

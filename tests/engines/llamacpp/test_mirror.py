@@ -12,10 +12,10 @@ from milepost.core.entry import ATTENTION, HYBRID, Entry
 from milepost.core.request import Usage
 from milepost.engines.base import BackendInfo
 from milepost.engines.llamacpp import LlamaCpp
-from milepost.engines.llamacpp.mirror import LlamaMirror
-from milepost.engines.llamacpp.rules import SlotRules
-from milepost.engines.llamacpp.slot_file import thin
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.llamacpp.cache.mirror import LlamaMirror
+from milepost.engines.llamacpp.cache.rules import SlotRules
+from milepost.engines.llamacpp.files.slot_file import thin
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost.engines.settings import backend_settings
 from rig.dialogues import dialogue
 from rig.one_server import ONE_SLOT, Rig

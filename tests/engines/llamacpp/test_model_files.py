@@ -8,7 +8,7 @@ import pytest
 
 from milepost.engines.llamacpp.model_files import LONG_ROPE, PROGRAM, read_installation
 from milepost.engines.local_process import LocalProcess, find_process
-from milepost.engines.weights import CLOCK_TICK
+from milepost.engines.slots.weights import CLOCK_TICK
 
 SHARDS = ("big-00001-of-00002.gguf", "big-00002-of-00002.gguf")
 NAMED = {

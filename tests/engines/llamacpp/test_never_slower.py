@@ -10,10 +10,10 @@ import pytest
 from milepost.core.entry import ATTENTION
 from milepost.core.prompt import Prompt
 from milepost.core.request import RoutingRequest, Usage
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.guesses import guesses
 from milepost.engines.llamacpp.engine import LlamaOptions
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.guesses import guesses
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from rig.agents import say
 from rig.dialogues import dialogue, extended
 from rig.paced import Pace

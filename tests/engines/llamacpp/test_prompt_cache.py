@@ -7,7 +7,7 @@ import pytest
 
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint
-from milepost.engines.llamacpp.prompt_cache import MAX_ENTRIES, MIN_LOADED_SHARE, Limit, PromptCache
+from milepost.engines.llamacpp.cache.prompt_cache import MAX_ENTRIES, MIN_LOADED_SHARE, Limit, PromptCache
 from tests.support.prompts import prompt, text
 
 

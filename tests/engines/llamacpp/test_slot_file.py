@@ -8,8 +8,8 @@ from itertools import count
 import aiohttp
 import pytest
 
-from milepost.engines.llamacpp import slot_file
-from milepost.engines.llamacpp.slot_file import LIST_MAGIC, thin
+from milepost.engines.llamacpp.files import slot_file
+from milepost.engines.llamacpp.files.slot_file import LIST_MAGIC, thin
 from rig.make_models import model_path
 from rig.one_server import ONE_SLOT
 from rig.same_answers import LEAST_NOISE, MARGIN, difference

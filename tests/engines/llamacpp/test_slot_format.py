@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from milepost.core.protocols import StepFailed
-from milepost.engines.llamacpp.slot_format import LlamaFormat
+from milepost.engines.llamacpp.files.slot_format import LlamaFormat
 from milepost.store.io.tiers import TieredFolder
 from rig.make_models import model_path, projector_path
 from rig.pictures import png_data_url

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from milepost.core.entry import ATTENTION
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.kv_events.feed import EventLog
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.paged_mirror import PagedMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.paged import PagedMirror
 
 BLOCK_ORIGIN = "block_origin"  # in `RoutingRequest.engine`: the key that its first block continues
 MAX_CONFIDENCE = 3  # either way, so that the losing side can take over again within four disputes

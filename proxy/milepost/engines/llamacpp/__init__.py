@@ -14,7 +14,7 @@ The server:
     flags, config_ini            its flags, and the files that set them too
     options, launch              the flags as a backend's settings, and under `milepost run`
 
-Its cache:
+Its cache, in `cache`:
 
     rules, checkpoints, prompt_cache   the engine's behaviour, as functions over values
     forecast, mirror, read_back        what a request would reuse and destroy, and what it did
@@ -27,8 +27,7 @@ Its slots and their files:
     isolation                    the test of whether tenants can share it
     priming, cuts                getting a checkpoint where the engine would take none
     probe, model_files           what its files can do, and which weights they belong to
-    slot_file                    reading and thinning the list of checkpoints in a file
-    slot_format, slot_sections   taking a file apart, and building another
+    files                        thinning a file, taking it apart, and building another
 """
 
 from milepost.engines.llamacpp.engine import LlamaCpp

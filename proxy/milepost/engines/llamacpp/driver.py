@@ -6,7 +6,7 @@ from typing import Any
 from milepost.core.protocols import StepFailed, Unreachable
 from milepost.engines.base import Prefilled, whole_number
 from milepost.engines.client import BackendClient, NotLoaded
-from milepost.engines.slot_routes import SlotRoutes, reported_seconds
+from milepost.engines.slots.routes import SlotRoutes, reported_seconds
 
 UNLOADED = "unloaded"  # in place of an instance, for a router's model that has no process
 SCRUB_PROMPT = [5]  # a token id that every vocabulary has

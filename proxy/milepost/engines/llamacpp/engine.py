@@ -32,20 +32,21 @@ from milepost.engines.base import (
     whole_number,
 )
 from milepost.engines.client import NotLoaded
-from milepost.engines.llamacpp import cuts, isolation, priming, request_fields, router, slot_file
+from milepost.engines.llamacpp import cuts, isolation, priming, request_fields, router
 from milepost.engines.llamacpp.activity import activity_in_metrics, activity_in_slots
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+from milepost.engines.llamacpp.cache.guesses import guesses
+from milepost.engines.llamacpp.cache.older_builds import OlderBuildMirror
+from milepost.engines.llamacpp.cache.rules import LAST_TOKENS, SlotRules, may_name_slot
 from milepost.engines.llamacpp.driver import LlamaDriver, instance_of, is_unused_slot
-from milepost.engines.llamacpp.estimator import ConfigEstimator
-from milepost.engines.llamacpp.guesses import guesses
+from milepost.engines.llamacpp.files import slot_file
 from milepost.engines.llamacpp.launch import LlamaLauncher
 from milepost.engines.llamacpp.model_files import PROGRAM
-from milepost.engines.llamacpp.older_builds import OlderBuildMirror
 from milepost.engines.llamacpp.options import LlamaOptions, options_of_command
 from milepost.engines.llamacpp.probe import LlamaProbe
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
-from milepost.engines.llamacpp.rules import LAST_TOKENS, SlotRules, may_name_slot
 from milepost.engines.local_process import find_process
-from milepost.engines.memory_type import MemoryTypeEstimator
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
 if TYPE_CHECKING:
     from milepost.store.file_format import FileFormat
@@ -384,7 +385,7 @@ class LlamaCpp(Engine):
     @classmethod
     def file_format(cls) -> "FileFormat":
         """Return the layout of llama.cpp's slot files."""
-        from milepost.engines.llamacpp.slot_format import LlamaFormat  # it loads NumPy
+        from milepost.engines.llamacpp.files.slot_format import LlamaFormat  # it loads NumPy
 
         return LlamaFormat()
 

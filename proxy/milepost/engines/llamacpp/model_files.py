@@ -14,7 +14,7 @@ from typing import NamedTuple
 from milepost.engines.launch import Flag
 from milepost.engines.llamacpp import config_ini, flags
 from milepost.engines.local_process import LocalProcess
-from milepost.engines.weights import FileVersion, ModelFiles, is_unchanged_since
+from milepost.engines.slots.weights import FileVersion, ModelFiles, is_unchanged_since
 
 PROGRAM = re.compile(r"llama(-server.*)?")
 HEADER_BYTES = 32 * 1024**2  # the names of a model's tensors come after its vocabulary

@@ -17,13 +17,13 @@ from milepost.core.file_sizes import FileSizes
 from milepost.core.protocols import StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, CompatGroup, Likeliest, Resumes, Weights
 from milepost.engines.base import BackendInfo, whole_number
+from milepost.engines.llamacpp.cache.rules import LAST_TOKENS
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.engines.llamacpp.model_files import PROGRAM, Installation, read_installation
-from milepost.engines.llamacpp.rules import LAST_TOKENS
 from milepost.engines.local_process import find_process
-from milepost.engines.slot_probe import GaveWay, Survey, TooSlow, Turn
-from milepost.engines.slot_routes import reported_milliseconds
-from milepost.engines.weights import fingerprint
+from milepost.engines.slots.probe import GaveWay, Survey, TooSlow, Turn
+from milepost.engines.slots.routes import reported_milliseconds
+from milepost.engines.slots.weights import fingerprint
 
 MAX_STEP_SECONDS = 0.5
 

@@ -2,7 +2,7 @@
 
 from milepost.core.request import SLOTS
 from milepost.engines.base import Fields
-from milepost.engines.llamacpp.rules import CACHE_PROMPT, ID_SLOT
+from milepost.engines.llamacpp.cache.rules import CACHE_PROMPT, ID_SLOT
 
 _DIALECTS_WITH_EXTRA_PARAMS = ("messages", "responses")
 

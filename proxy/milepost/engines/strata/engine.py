@@ -14,7 +14,7 @@ from milepost.core.slot_files import Capabilities, CompatGroup, Probed, Weights,
 from milepost.engines.base import Activity, BackendInfo, Card, Engine, Fields, whole_number
 from milepost.engines.llamacpp.routes import public_props
 from milepost.engines.routes import ASSET_FOLDERS, Read, Routes
-from milepost.engines.slot_routes import SlotRoutes
+from milepost.engines.slots.routes import SlotRoutes
 from milepost.engines.strata.mirror import CHECKPOINT, NO_CHECKPOINTS, PIN, ChainRules, StrataMirror
 from milepost.engines.strata.parking import Parking
 

@@ -8,9 +8,9 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import PROMPT_CACHE, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.core.retention import Checkpoint, Retention
-from milepost.engines.alignment import moved
-from milepost.engines.memory_type import MemoryTypeEstimator
-from milepost.engines.mirror import BaseMirror
+from milepost.engines.mirrors.alignment import moved
+from milepost.engines.mirrors.base import BaseMirror
+from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost.engines.strata.checkpoints import (
     MIN_CAPACITY_FOR_PIN,
     Chain,

@@ -441,4 +441,4 @@ class SharedState(State):
     def _tell_store(self, *, disconnected: bool) -> None:
         """Tell the store whether other replicas may be using its files without its knowledge."""
         if self.ledger.store:
-            self.ledger.store.adrift = disconnected
+            self.ledger.store.disconnected = disconnected

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from milepost.core.protocols import StepFailed
+from milepost.store.io.builder import Builder
 from milepost.store.io.contents import Contents, RamFile, Selection, select
 from milepost.store.io.ram import RamTier
 from milepost.store.io.reserve import Reserve
 from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
-from milepost.store.io.staging import Builder
 from milepost.store.io.threads import Threads
 
 

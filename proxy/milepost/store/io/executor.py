@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from milepost.core.plan import Discard, Erase, Inspect, Plan, Progress, Restore, Save, Scrub, Step
-from milepost.core.protocols import NeverReached, SlotDriver, StepFailed, Unreachable
+from milepost.core.protocols import NeverReached, Postponed, SlotDriver, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, SlotFile
 from milepost.store.io.keepers import Keeper, WholeFiles
 from milepost.store.limits import StoreLimits
@@ -98,9 +98,8 @@ class PlanExecutor:
             if not others:
                 return False
             busy_slots = await self.driver.busy_slots()
-            if (
-                busy_slots is None
-            ):  # the engine does not say, and one that named no slot may be here
+            if busy_slots is None:
+                # The engine does not say, and a request that named no slot may be here.
                 return None in others
             if slot not in busy_slots:
                 return False
@@ -145,8 +144,8 @@ class PlanExecutor:
             self.failures.append((step.name, str(error)))
             if isinstance(step, Discard):
                 self._has_room = False
-            elif isinstance(step, Restore):
-                self.progress.restored = False
+            elif isinstance(step, Restore) and not isinstance(error, Postponed):
+                self.progress.restored = False  # which drops the file
 
     async def _discard(self, step: Discard) -> None:
         """Unlink a dropped file, or blank it by saving an empty slot over it."""
@@ -217,5 +216,5 @@ class PlanExecutor:
         is_as_expected = abs(tokens - draft.tokens) <= tolerance
         # An empty slot is no such sign, since the engine empties slots itself.
         if tokens > 0 and not is_as_expected:
-            self.progress.intruded = True
+            self.progress.foreign_client_seen = True
         return is_as_expected

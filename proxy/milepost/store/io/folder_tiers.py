@@ -99,7 +99,7 @@ class FolderTiers:
         """List this store's files that have gone unlisted for too long. Other stores' never are."""
         store = self._store
         time = self._clock()
-        if store.adrift or time < store.quiet_until:
+        if store.disconnected or time < store.quiet_until:
             self.unlisted.clear()
             return []
         known = self.tiers.names
@@ -155,8 +155,10 @@ class SplitOrWhole:
         await folder.apply_budgets()
         async with AsyncExitStack() as stack:
             self._saving_with = self._whole
-            if step.file.hash == IN_PIECES and await folder.can_split(step.file.group):
+            if step.file.hash == IN_PIECES:
                 try:
+                    if not await folder.can_split(step.file.group):
+                        raise StepFailed("the engine's files can no longer be split")
                     await stack.enter_async_context(folder.files.saving(step))
                     self._saving_with = folder.files
                 except StepFailed:

@@ -4,6 +4,7 @@ The executor tells the engine to save and restore. A *keeper* does all that come
 with the files. `folder_tiers` has one that chooses between these two, file by file.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -134,7 +135,7 @@ class TieredFiles:
         try:
             await self.tiers.make_room(step.file.name, step.file.size)
             yield
-        except StepFailed:
+        except (StepFailed, asyncio.CancelledError):  # the second is a save's timeout
             with suppress(StepFailed):
                 await self.tiers.unlink(step.file.name)
             raise

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import structlog
 
-from milepost.core.protocols import StepFailed
+from milepost.core.protocols import Postponed, StepFailed
 from milepost.store.io.ram import RamTier
 from milepost.store.io.saved_file import SavedFile
 
@@ -55,7 +55,7 @@ class Room:
             if size > self.budget or not self._ram.size:
                 break
             await asyncio.sleep(ROOM_POLL)
-        raise StepFailed("there is no room for a temporary file")
+        raise Postponed("there is no room for a temporary file")
 
     async def fits(self, size: int) -> bool:
         """Tell whether so many more bytes fit now, within the budgets and the file system."""

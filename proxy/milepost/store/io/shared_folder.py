@@ -17,6 +17,7 @@ Four rules keep the processes out of each other's way:
 Readers take no lock. At worst they miss a conversation that has just been dropped.
 """
 
+import errno
 import fcntl
 import os
 import secrets
@@ -36,6 +37,7 @@ FOLDER = "milepost-tiers"
 PIECES_LOCK = "pieces.lock"
 LIFE_LOCK = "alive"
 ANNOUNCED = ".unwritten"
+UNREADABLE = (errno.ENOENT, errno.EACCES, errno.EIO)  # faults of one file, and not of the moment
 LOCK_TIMEOUT = 5.0
 LOCK_POLL = 0.005
 MAX_UNLISTED_SECONDS = 600.0  # for a piece that a living process may yet list
@@ -80,7 +82,7 @@ class SharedFolder:
         deadline = time.monotonic() + LOCK_TIMEOUT
         while (held := _try_lock(self.path / PIECES_LOCK)) is None:
             if time.monotonic() >= deadline:
-                raise OSError("another Milepost keeps the folder locked")
+                raise OSError(errno.ETIMEDOUT, "another Milepost keeps the folder locked")
             time.sleep(LOCK_POLL)
         return held
 
@@ -89,9 +91,13 @@ class SharedFolder:
         found = {}
         if self._is_usable():
             for name in _names_in(self.path / manifests.FOLDER):
-                with suppress(FileNotFoundError):
-                    if FILE_NAME.fullmatch(name):
-                        found[name] = self._read(name)
+                if not FILE_NAME.fullmatch(name):
+                    continue
+                try:
+                    found[name] = self._read(name)
+                except OSError as error:
+                    if error.errno not in UNREADABLE:
+                        raise
         self._by_digest = {stored.digest: stored for stored in found.values() if stored.manifest}
         return {name: stored for name, stored in found.items() if stored.manifest}
 

@@ -1,16 +1,19 @@
 """Run the tiers' blocking work in threads, and see their tasks through."""
 
 import asyncio
+import errno
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from milepost.core.protocols import StepFailed
+from milepost.core.protocols import Postponed, StepFailed
 
 T = TypeVar("T")
 
 PARALLEL_COPIES = 4  # enough to keep a solid-state disk busy while others hash
 MAX_THREADS = 4 * PARALLEL_COPIES  # so that a short job does not queue behind copies
+
+PASSING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ETIMEDOUT)
 
 
 class Threads:
@@ -27,6 +30,8 @@ class Threads:
                 self._executor, work, *arguments
             )
         except OSError as error:
+            if error.errno in PASSING_ERRORS:
+                raise Postponed(error.strerror) from error
             raise StepFailed(error.strerror or str(error)) from error
 
     async def run_all(self, jobs: Iterable[Callable[[], None]]) -> None:

@@ -28,6 +28,7 @@ from milepost.core.plan import Thinned
 from milepost.core.protocols import Keep, StepFailed
 from milepost.core.slot_files import FILE_NAME
 from milepost.store.file_format import FileFormat
+from milepost.store.io.builder import Builder
 from milepost.store.io.builds import Builds
 from milepost.store.io.contents import RamFile, from_file, from_manifest, inherit
 from milepost.store.io.disk import DiskTier
@@ -37,7 +38,6 @@ from milepost.store.io.reserve import Reserve
 from milepost.store.io.room import Room
 from milepost.store.io.saved_file import SavedFile
 from milepost.store.io.shared_folder import SharedFolder
-from milepost.store.io.staging import Builder
 from milepost.store.io.threads import Threads
 from milepost.store.io.writer import POLL_INTERVAL, Writer
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from milepost.core.slot_files import Capabilities, CompatGroup
-from milepost.engines.slot_probe import Survey
+from milepost.engines.slots.probe import Survey
 from milepost.fleet.pools import Backend
 from milepost.state.local import State
 from milepost.store.changes import FilesProbed

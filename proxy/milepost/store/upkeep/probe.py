@@ -13,7 +13,7 @@ from yarl import URL
 from milepost.config import Settings
 from milepost.core.protocols import SlotFolder, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, CompatGroup, Probed, Weights
-from milepost.engines.slot_probe import Survey, Turn
+from milepost.engines.slots.probe import Survey, Turn
 from milepost.fleet.pools import Backend
 from milepost.store import recognition
 from milepost.store.catalogue import Catalogue

@@ -15,8 +15,8 @@ import structlog
 from milepost.config import Settings
 from milepost.core.protocols import NeverReached, SlotDriver, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, CompatGroup
-from milepost.engines.slot_probe import GaveWay, SlotProbe, TooSlow, Turn
-from milepost.engines.weights import has_kind
+from milepost.engines.slots.probe import GaveWay, SlotProbe, TooSlow, Turn
+from milepost.engines.slots.weights import has_kind
 from milepost.store import recognition
 from milepost.store.upkeep.findings import Findings
 from milepost.store.upkeep.identifier import Identifier
@@ -63,7 +63,7 @@ class Prober:
 
     async def advance(self) -> None:
         """Do whatever is due, until the engine has other work. Only one call may run at a time."""
-        if self._store.adrift:
+        if self._store.disconnected:
             return
         findings = self._findings
         driver = self.backend.engine.driver()

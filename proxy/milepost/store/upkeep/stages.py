@@ -18,8 +18,8 @@ from collections.abc import Container, Iterable
 from typing import Literal, NamedTuple
 
 from milepost.core.slot_files import CompatGroup
-from milepost.engines.slot_probe import SlotProbe
-from milepost.engines.weights import has_kind
+from milepost.engines.slots.probe import SlotProbe
+from milepost.engines.slots.weights import has_kind
 from milepost.store import recognition
 from milepost.store.catalogue import Catalogue
 

@@ -10,7 +10,7 @@ from milepost.core.plan import Progress
 from milepost.core.protocols import SlotDriver, SlotFolder
 from milepost.core.request import Lease
 from milepost.core.slot_files import Capabilities
-from milepost.engines.weights import ModelFiles
+from milepost.engines.slots.weights import ModelFiles
 from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State

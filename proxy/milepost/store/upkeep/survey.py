@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from milepost.core.slot_files import Capabilities
 from milepost.engines.base import Engine
-from milepost.engines.slot_probe import SlotProbe, Survey
+from milepost.engines.slots.probe import SlotProbe, Survey
 from milepost.store.recognition import is_same_process
 
 

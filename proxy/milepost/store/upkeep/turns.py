@@ -9,7 +9,7 @@ from milepost.core.entry import Entry
 from milepost.core.plan import Plan, Probe
 from milepost.core.protocols import SlotDriver, StepFailed, has_slots
 from milepost.core.request import Candidate, Lease, Usage
-from milepost.engines.slot_probe import Turn
+from milepost.engines.slots.probe import Turn
 from milepost.fleet.pools import Backend
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
@@ -24,7 +24,7 @@ async def acquire(state: State, backend: Backend, plan: Plan) -> Lease | None:
     ledger = state.ledger
     if ledger.backends[backend.name].preparing is not None:
         return None
-    if ledger.store and ledger.store.adrift:
+    if ledger.store and ledger.store.disconnected:
         return None
     return await state.acquire(None, Candidate(backend=backend.name, plan=plan))
 

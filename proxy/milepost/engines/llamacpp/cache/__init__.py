@@ -1,0 +1,1 @@
+"""The mirror of llama.cpp's slots, checkpoints and prompt cache."""

@@ -1,0 +1,36 @@
+"""Steer an older llama.cpp, such as build 9222, only where that needs no mirror of its rules.
+
+The mirror follows today's engine. An older one picks other slots, and skips its prompt cache when
+a slot is named. So it is left to pick every slot, as for a direct connection. Only the store, whose
+files stand in for that cache, names them, since it has to know which slot to save.
+"""
+
+from dataclasses import replace
+
+from milepost.core.protocols import WITH_STORE
+from milepost.core.request import Candidate, RoutingRequest
+from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
+
+
+class OlderBuildMirror(ConfigEstimator):
+    """Today's mirror, which offers either no named slot or only named ones, and never a scrub."""
+
+    def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the named slots if the store asks, and otherwise the engine's own pick."""
+        obeys_name = request.dialect != "messages"  # that route drops `id_slot`
+        if WITH_STORE in request.engine and obeys_name:
+            candidates = _named(super().match(request))
+        else:
+            candidates = super().match(replace(request, steer=False))
+        for candidate in candidates:
+            candidate.read_back = False  # its /slots shows no lengths
+        return candidates
+
+
+def _named(candidates: list[Candidate]) -> list[Candidate]:
+    """Keep the candidates that name a slot, if there are any, and those that wait for one."""
+    plain = [candidate for candidate in candidates if candidate.scrub is None]
+    named = [candidate for candidate in plain if candidate.hint is not None]
+    if not named:
+        return plain
+    return named + [candidate for candidate in plain if candidate.after is not None]

@@ -1,0 +1,32 @@
+"""The server as it would be with no hints and no restores, by which Milepost's gain is judged."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from milepost.core.request import Candidate, RoutingRequest
+from milepost.engines.llamacpp.cache.mirror import LlamaMirror
+from milepost.engines.llamacpp.cache.rules import SlotRules
+
+
+class UnsteeredMirror(LlamaMirror):
+    """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one.
+
+    Where Milepost has added flags to the engine's command, `own_rules` are those without them.
+    """
+
+    def __init__(
+        self,
+        n_slots: int,
+        steered: Callable[[], LlamaMirror],
+        own_rules: SlotRules | None = None,
+    ) -> None:
+        super().__init__(n_slots, own_rules or steered().rules, steered().memory_type)
+        self._steered = steered
+        self._own_rules = own_rules
+
+    def match(self, request: RoutingRequest) -> list[Candidate]:
+        """List the candidates, after taking up the steered mirror's latest rules and limit."""
+        steered = self._steered()
+        self.rules = self._own_rules or steered.rules
+        self.memory = replace(self.memory, limit=steered.memory.limit)
+        return super().match(request)

@@ -1,0 +1,1 @@
+"""The layout of llama.cpp's slot files: thinning one, taking it apart and building another."""

@@ -1,0 +1,1 @@
+"""vLLM: what it reports and takes, and how `milepost run` starts it."""

@@ -1,0 +1,1 @@
+"""What a request does when its backend is absent, fails, stalls or crashes."""

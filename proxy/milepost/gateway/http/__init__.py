@@ -1,0 +1,1 @@
+"""The port, its connections, and the reading and writing of HTTP messages."""

@@ -1,0 +1,1 @@
+"""The six phases of a request: read, identify, choose, prepare, relay and learn."""

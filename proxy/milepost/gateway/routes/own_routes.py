@@ -1,0 +1,142 @@
+"""The routes that Milepost answers from what it already knows: models, health and metrics."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import msgspec
+from aiohttp import web
+
+from milepost.core.errors import ProxyError
+from milepost.core.request import WaitReason
+from milepost.fleet.pools import Health
+from milepost.gateway.context import Context
+from milepost.gateway.exchange import Exchange
+from milepost.gateway.http.access import (
+    check_host,
+    check_origin,
+    cors_headers,
+    has_any_key,
+    is_own_host,
+)
+from milepost.gateway.http.answering import error_response
+from milepost.gateway.routes.classify import is_listing
+from milepost.metrics import CONTENT_TYPE
+
+ANY_ORIGIN = {"Access-Control-Allow-Origin": "*"}
+START_POLL_SECONDS = 0.02
+
+
+async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
+    """Answer with the whole fleet's models, or with the one that the path names."""
+    fleet = context.fleet
+    cors = cors_headers(exchange.http.headers, context.settings)
+    if is_listing(exchange.path):
+        return _json(fleet.listing(exchange.path), headers=cors)
+    cards = fleet.cards()
+    _, _, wanted = exchange.path.partition("/models/")
+    if not wanted:
+        return _json({"object": "list", "data": cards}, headers=cors)
+    model = fleet.resolve(wanted, context.settings.aliases)
+    for card in cards:
+        if card["id"] == model:
+            return _json(card, headers=cors)
+    raise fleet.unknown(wanted)
+
+
+async def liveness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    """Answer that Milepost is running, whatever its backends' health."""
+    return _json({"status": "ok"}, headers=ANY_ORIGIN)
+
+
+async def readiness(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    """Answer 200 if a request could be served now, and 503 if not."""
+    # This polls, as the probes that it waits for do.
+    while _has_just_started(context) and not _can_serve(context):  # noqa: ASYNC110
+        await asyncio.sleep(START_POLL_SECONDS)
+    if context.traffic.draining:
+        status = "draining"
+    elif _can_serve(context):
+        status = "ok"
+    else:
+        status = "unavailable"
+    code = 200 if status == "ok" else 503
+    if not _may_see_backends(context, http.headers):
+        return _json({"status": status}, code, ANY_ORIGIN)
+    health = {name: str(backend.health) for name, backend in context.fleet.backends.items()}
+    return _json({"status": status, "state": context.state.status, "backends": health}, code)
+
+
+def _can_serve(context: Context) -> bool:
+    return context.startup.ready.is_set() and bool(context.fleet.serving(None))
+
+
+def _has_just_started(context: Context) -> bool:
+    """Tell whether `milepost run` is so new that the engine alone might be ready before Milepost.
+
+    A caller that is told 503 may not ask again for seconds.
+    """
+    return any(backend.link and backend.link.is_new for backend in context.settings.backends)
+
+
+def _may_see_backends(context: Context, headers: Mapping[str, str]) -> bool:
+    """Tell whether a caller may be told the backends' names.
+
+    They are named after their addresses, which a web page must not learn. A balancer needs only
+    the status.
+    """
+    if "Origin" in headers:
+        return False
+    return is_own_host(headers, context.settings) or has_any_key(headers, context.settings)
+
+
+async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
+    """Answer with the metrics. A foreign page is refused, since the labels name the backends."""
+    if not has_any_key(http.headers, context.settings):
+        try:
+            check_host(http.headers, context.settings)
+            check_origin(http.headers, context.settings)
+        except ProxyError as error:
+            return error_response(error, http.path)
+    _update_gauges(context)
+    return web.Response(body=context.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+
+
+def _update_gauges(context: Context) -> None:
+    """Set the gauges, which are worked out only when they are asked for."""
+    metrics = context.metrics
+    ledger = context.state.ledger
+    metrics.up.clear()
+    metrics.in_flight.clear()
+    for name, backend in context.fleet.backends.items():
+        metrics.up.labels(name).set(backend.usable or backend.health is Health.UNLOADED)
+        in_flight = 0
+        if name in ledger.backends:
+            in_flight = len(ledger.backends[name].running)
+        metrics.in_flight.labels(name).set(in_flight)
+
+    metrics.waiting.set(len(context.queue))
+    reasons = Counter(waiting.reason for waiting in context.queue.waiting())
+    for reason in get_args(WaitReason):
+        metrics.waiting_by_reason.labels(reason).set(reasons[reason])
+    metrics.shared.set(context.state.status == "shared")
+    store_bytes = 0
+    if ledger.store:
+        store_bytes = ledger.store.catalogue.size
+    metrics.store_bytes.set(store_bytes)
+
+
+# These need no key, and leave no line in the log.
+UNLOGGED = {
+    "/healthz": liveness,
+    "/readyz": readiness,
+    "/health": readiness,
+    "/v1/health": readiness,
+    "/metrics": scrape,
+}
+
+
+def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(status=status, body=body, content_type="application/json", headers=headers)
