@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-WINDOWS = tuple(2**power for power in range(6, 15))  # the lengths that sliding windows come in
+WINDOWS = tuple(1 << power for power in range(6, 15))  # the lengths that sliding windows come in
 # Until a file has shown the model's window, estimates assume the first and bounds the second.
 USUAL_WINDOW = 1024
 WIDEST_WINDOW = 4096
