@@ -150,3 +150,12 @@ async def test_no_running_request_is_held_up_to_save_a_checkpoint():
         assert turns < 40
     await lease(state, chat(("other", 10)), "slots")
     assert "save" not in steps(state, turn("a", turns, 3000))
+
+
+async def test_a_turn_waits_for_no_save_of_a_checkpoint_until_its_memory_is_ready():
+    state = engine()
+    state.ledger.store.is_reserving = True
+    plans = [(await serve(state, turn("a", turns, 3000), "slots")).candidate.plan for turns in range(1, 31)]
+    assert not any(plan and plan.saves for plan in plans)
+    state.ledger.store.is_reserving = False
+    assert "save" in steps(state, turn("a", 31, 3000))

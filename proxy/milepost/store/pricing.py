@@ -243,10 +243,11 @@ class _Pricer:
         capabilities = view.capabilities
         if view.limits.owns_memory and capabilities.resumes == "checkpoints":
             # The tiers keep only the checkpoints that a save has caught. No running request is
-            # held up for that.
+            # held up for that, and this one only once the save will be quick.
+            if view.state.busy_slots or view.store.is_reserving:
+                return False
             saved_tokens = self._backing(held).tokens
-            loses_checkpoint = is_about_to_drop(held, saved_tokens, capabilities.max_checkpoints)
-            return loses_checkpoint and not view.state.busy_slots
+            return is_about_to_drop(held, saved_tokens, capabilities.max_checkpoints)
         if capabilities.resumes == "end":
             # Where a file holds one checkpoint, a chain is a row of files, which can only be saved
             # between turns.

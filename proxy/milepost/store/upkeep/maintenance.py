@@ -26,6 +26,7 @@ from milepost.store.upkeep.prober import Prober
 from milepost.store.upkeep.steering import Steering
 from milepost.store.upkeep.syncing import SyncWatch
 from milepost.store.upkeep.turns import GATE_POLL, IDLE_SECONDS, Turns, acquire
+from milepost.store.view import MAX_CASUAL_BYTES
 
 log = structlog.get_logger()
 
@@ -127,7 +128,9 @@ class StoreMaintenance:
         size = 0
         if view:
             size = next_save_bytes(view)
-        return self._steering.keeper(backend.name).reserve(size)
+        is_ready = self._steering.keeper(backend.name).reserve(size)
+        self._store.is_reserving = not is_ready and size > MAX_CASUAL_BYTES
+        return is_ready
 
     async def _use_pause(self, backend: Backend) -> None:
         """Take the idle job's next step. One that achieves nothing is not retried in that pause."""
