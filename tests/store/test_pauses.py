@@ -49,6 +49,15 @@ async def test_only_a_save_that_will_be_brief_starts_in_a_short_pause(speed, in_
     assert saves(state, Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
 
 
+@pytest.mark.parametrize(("last_pause", "after_the_reply"), [(0.1, False), (5.0, True)])
+async def test_where_the_client_pauses_a_brief_save_starts_as_the_reply_ends(last_pause, after_the_reply):
+    state = await long_conversation(FAST)
+    state.ledger.backends["slots"].served_at -= last_pause
+    await serve(state, turn("a", 401, 100), "slots")
+    assert saves(state, Job.REPLIED, pause=0) == after_the_reply
+    assert saves(state, Job.IDLE, pause=3) != after_the_reply
+
+
 async def test_a_pause_brings_a_long_conversation_up_to_date_however_little_is_new():
     assert saves(await saved_but_for(1), Job.IDLE, pause=MAX_UNSAVED_SECONDS + 1)
 

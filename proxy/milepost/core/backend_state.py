@@ -71,6 +71,7 @@ class BackendState:
     preparing: int | None = None  # the ticket of a plan in progress, beside which nothing may start
     idle_since: float | None = None  # when its last request or job ended
     served_at: float | None = None  # when its last request ended
+    last_pause: float = 0.0  # the seconds without a request that came before its latest one
 
     # What its last probe showed. Each replica probes for itself, so these are never shared.
     load: Load = Load()
@@ -121,6 +122,8 @@ class BackendState:
         cost = lease.candidate.cost
         prefill_start = max(self.prefill_until, lease.started)
         lease.prefill_end = prefill_start + cost.prefill + cost.files
+        if lease.request and self.served_at is not None and not self.busy_slots:
+            self.last_pause = lease.started - self.served_at
         self.running[lease.ticket] = lease
         if lease.request:
             lease.slots = lease.request.slots_on(self.n_slots)

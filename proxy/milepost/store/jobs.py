@@ -2,7 +2,8 @@
 
 A save holds the engine, so a request that arrives meanwhile waits for it. In a pause, a save
 therefore starts only when the pause is likely to outlast it, or when it is brief and a crash would
-lose too much.
+lose too much. A turn is least likely to arrive just after a reply, so where the client has been
+pausing, that is when a brief save starts.
 """
 
 from collections.abc import Iterable
@@ -13,12 +14,19 @@ from milepost.core.file_sizes import UNMEASURED
 from milepost.core.plan import Erase, Plan
 from milepost.core.slot_files import SlotFile
 from milepost.store.planner import plan_files
-from milepost.store.view import NEGLIGIBLE_TOKENS, USUAL_TOKEN_BYTES, StoreView
+from milepost.store.view import (
+    MAX_CASUAL_BYTES,
+    MAX_UNCOUNTED_OUTPUT,
+    NEGLIGIBLE_TOKENS,
+    USUAL_TOKEN_BYTES,
+    StoreView,
+)
 
 # Of a conversation. A whole file at each such step adds up to five times its final size.
 MAX_UNSAVED_SHARE = 0.25
 MAX_UNSAVED_SECONDS = 45.0  # after a conversation's last save; syncing the next takes some more
 BRIEF_SAVE_SECONDS = 1.5  # a longer save must not risk holding up the next turn
+MIN_PAUSE_SECONDS = 2.0  # a client that has paused for this long will probably do so again
 UNMEASURED_MARGIN = 4  # the speed that is assumed before the first save is RAM's, not a disk's
 PAUSE_PER_SAVE = 10  # a pause that has lasted this many times a save will probably outlast it
 # How far behind the latest conversation one must be, to give up its cells of a shared KV pool.
@@ -28,6 +36,7 @@ QUIET_SECONDS = 300.0
 class Job(Enum):
     """Why the store acts with no request to serve."""
 
+    REPLIED = auto()  # a reply has just ended, and the engine has nothing else to do
     IDLE = auto()  # the engine has nothing to do, and might sleep or be restarted
     LEAVING = auto()  # Milepost stops, or the backend is drained
     PURGE = auto()  # files must really go, even at the price of a warm slot
@@ -36,6 +45,8 @@ class Job(Enum):
 def plan_job(view: StoreView, job: Job) -> Plan:
     """Plan a job's next steps on one backend. There are none if there is nothing to do."""
     match job:
+        case Job.REPLIED:
+            return _plan_after_reply(view)
         case Job.IDLE:
             return _plan_pause(view)
         case Job.LEAVING:
@@ -49,12 +60,28 @@ def next_save_bytes(view: StoreView) -> int:
     lengths = [
         held.length for held in _held(view).values() if _unsaved(view, held) > NEGLIGIBLE_TOKENS
     ]
-    lengths += [
-        lease.request.prompt.tokens for lease in view.state.running.values() if lease.request
-    ]
+    requests = [lease.request for lease in view.state.running.values() if lease.request]
+    lengths += [request.prompt.tokens + MAX_UNCOUNTED_OUTPUT for request in requests]
     if not lengths:
         return 0
     return view.group.sizes.at_most(max(lengths), view.capabilities.max_checkpoints)
+
+
+def _plan_after_reply(view: StoreView) -> Plan:
+    """Plan the save that cannot wait for a long pause, if the start of a pause is its best time."""
+    for slot, held in _held(view).items():
+        if not _saves_after_reply(view, held):
+            continue
+        draft = view.worth_saving(held, as_a_whole=True)
+        if draft and _is_overdue_and_brief(view, held, draft):
+            return plan_files(view, [(slot, draft)], None)
+    return Plan()
+
+
+def _saves_after_reply(view: StoreView, held: Entry) -> bool:
+    """Tell whether a save is large enough for its moment to matter, and a pause is expected."""
+    is_pausing = view.state.last_pause >= MIN_PAUSE_SECONDS
+    return view.limits.owns_memory and is_pausing and view.likely_bytes(held) > MAX_CASUAL_BYTES
 
 
 def _plan_pause(view: StoreView) -> Plan:
@@ -81,13 +108,16 @@ def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
         # The engine would write all of it to a disk again.
         return view.splits and view.state.since_last_request(now) >= MAX_UNSAVED_SECONDS
 
-    seconds = _cautious_seconds(view, draft)
-    if _pause_will_outlast(view, seconds):
+    if _pause_will_outlast(view, _cautious_seconds(view, draft)):
         return True
+    return not _saves_after_reply(view, held) and _is_overdue_and_brief(view, held, draft)
+
+
+def _is_overdue_and_brief(view: StoreView, held: Entry, draft: SlotFile) -> bool:
     earlier_files = view.catalogue.chain(draft.group, held.prompt)
     last_saved = max((file.saved_at for file in earlier_files), default=0.0)
-    is_overdue = now - last_saved >= MAX_UNSAVED_SECONDS
-    return is_overdue and seconds <= BRIEF_SAVE_SECONDS
+    is_overdue = view.pricing.now - last_saved >= MAX_UNSAVED_SECONDS
+    return is_overdue and _cautious_seconds(view, draft) <= BRIEF_SAVE_SECONDS
 
 
 def may_save_all(view: StoreView) -> bool:

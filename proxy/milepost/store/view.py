@@ -217,14 +217,14 @@ class StoreView:
         saved_tokens = self.catalogue.backing(self.group.id, held).tokens
         if self.prefill_speed.seconds(saved_tokens, held.length) > MAX_SECONDS_AT_RISK:
             return False
-        if self._likely_bytes(held) <= MAX_CASUAL_BYTES:
+        if self.likely_bytes(held) <= MAX_CASUAL_BYTES:
             return False
         active_since = self.pricing.now - ACTIVE_SECONDS
         lengths = [entry.length for entry in self.mirror.entries() if entry.used >= active_since]
         longest = max(lengths, default=0)
         return sum(lengths) - longest <= MAX_SIDE_SHARE * longest
 
-    def _likely_bytes(self, held: Entry) -> int:
+    def likely_bytes(self, held: Entry) -> int:
         """Estimate the size of a slot's file, as a real model's if none has been measured yet."""
         if self.group.sizes == UNMEASURED:
             return USUAL_TOKEN_BYTES * held.length

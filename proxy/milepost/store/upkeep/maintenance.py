@@ -19,7 +19,7 @@ from milepost.state.queue import AdmissionQueue
 from milepost.store.changes import PressureReported
 from milepost.store.io.folder import make_all_private
 from milepost.store.io.pressure import read_gauges
-from milepost.store.jobs import Job, may_save_all, next_save_bytes
+from milepost.store.jobs import MIN_PAUSE_SECONDS, Job, may_save_all, next_save_bytes
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep.probe import mounted_folder
 from milepost.store.upkeep.prober import Prober
@@ -32,6 +32,7 @@ log = structlog.get_logger()
 
 TICK = 0.5
 PROBE_POLL = 0.05  # seconds between looks for a request that waits for a probe
+JUST_REPLIED_SECONDS = 0.3
 LEAVING_TIMEOUT = 10.0
 
 
@@ -58,6 +59,7 @@ class StoreMaintenance:
         self._folder_of = partial(mounted_folder, settings, executor=executor)
         self._clock = clock
         self._wake = asyncio.Event()
+        self._replied = asyncio.Event()
         # Each backend's `idle_since` when an idle job last failed.
         self._failed_pause: dict[str, float | None] = {}
         self._queue = queue
@@ -70,7 +72,9 @@ class StoreMaintenance:
         self._jobs: dict[tuple[str, Job], asyncio.Task[None]] = {}
 
     def notify(self) -> None:
-        """Wake the probing loop, if there is a warning to log or a backend to identify."""
+        """Wake the loops that have something to do: log, identify a backend, or save."""
+        if self._store.limits.owns_memory and any(map(self._has_just_replied, self._steered())):
+            self._replied.set()
         known = (self._store.backends[backend.name] for backend in self._steered())
         if self._store.notices or any(backend.pending for backend in known):
             self._wake.set()
@@ -109,6 +113,7 @@ class StoreMaintenance:
             with self._survive():
                 await asyncio.to_thread(make_all_private, folder)
         while True:
+            self._replied.clear()
             with self._survive():
                 await self._watch_folder()
                 backends = self._steered()
@@ -120,7 +125,16 @@ class StoreMaintenance:
                         await self.save_slots(backend)
                     elif self._reserve_memory(backend):
                         await self._use_pause(backend)
-            await asyncio.sleep(TICK)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TICK):
+                    await self._replied.wait()
+
+    def _has_just_replied(self, backend: Backend) -> bool:
+        """Tell whether a backend has just become idle, after a request that followed a pause."""
+        state = self._state.ledger.backends.get(backend.name)
+        if state is None or state.running or state.last_pause < MIN_PAUSE_SECONDS:
+            return False
+        return state.since_last_request(self._clock()) <= JUST_REPLIED_SECONDS
 
     def _reserve_memory(self, backend: Backend) -> bool:
         """Have memory kept ready for a backend's next save, and tell whether it is."""
@@ -136,14 +150,18 @@ class StoreMaintenance:
         """Take the idle job's next step. One that achieves nothing is not retried in that pause."""
         ledger = self._state.ledger
         state = ledger.backends.get(backend.name)
-        if state is None or state.pause(self._clock()) < IDLE_SECONDS:
+        if state is None or self._failed_pause[backend.name] == state.idle_since:
             return
-        if self._failed_pause[backend.name] == state.idle_since:
+        if self._has_just_replied(backend):
+            job = Job.REPLIED
+        elif state.pause(self._clock()) >= IDLE_SECONDS:
+            job = Job.IDLE
+        else:
             return
-        due = ledger.job(backend.name, Job.IDLE, self._clock())
+        due = ledger.job(backend.name, job, self._clock())
         if not due.steps or not await self._try_plan(backend, due):
             return
-        next_due = ledger.job(backend.name, Job.IDLE, self._clock())
+        next_due = ledger.job(backend.name, job, self._clock())
         if _outline(next_due) == _outline(due):
             self._failed_pause[backend.name] = state.idle_since
 
