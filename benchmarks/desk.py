@@ -49,6 +49,7 @@ LENGTHS = {
 COLUMNS = {
     "Scene": "{scene}",
     "Arm": "{arm}",
+    "Seeds": "{seeds}",
     "First token (s)": "{first}",
     "Of direct": "{of_direct}",
     "Slowest (s)": "{slowest}",
@@ -172,6 +173,7 @@ def time_cells(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
 
 def table_row(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
     """Combine one arm's seeds: means of the means, and the worst of the peaks."""
+    seeds = {run["seed"] for run in runs}
     errors = f"{sum(run['errors'] for run in runs)} of {sum(run['requests'] for run in runs)}"
     if untimed := sum(run["untimed_errors"] for run in runs):
         errors += f", and {untimed} untimed"
@@ -182,7 +184,8 @@ def table_row(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
     return {
         "scene": runs[0]["scene"],
         "arm": runs[0]["arm"],
-        **time_cells(runs, direct_runs),
+        "seeds": len(runs),
+        **time_cells(runs, [direct for direct in direct_runs if direct["seed"] in seeds]),
         "errors": errors,
         "disk": disk,
         "memory": max(run["peak_memory_gb"] for run in runs),
