@@ -13,8 +13,19 @@ from milepost.store import older_builds
 from rig.agents import say
 from rig.dialogues import extended
 from rig.faults import FAULTS, fault_run
+from rig.make_models import model_path
 from rig.one_server import ONE_SLOT
-from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token, tiers_trial, trial
+from rig.run_server import RunServer, llama_command
+from rig.same_answers import (
+    LEAST_NOISE,
+    MARGIN,
+    REFERENCE_FLAGS,
+    answer_of,
+    difference,
+    first_token,
+    tiers_trial,
+    trial,
+)
 from tests.store.weights import measured
 
 
@@ -64,3 +75,18 @@ async def test_on_an_old_build_only_the_scrub_keeps_a_stale_checkpoint_out_of_a_
         answer = await first_token(http, proxy.url, [edited, question], max_tokens=2)
         wanted = await first_token(http, cold.url, [edited, question], max_tokens=2)
     assert (difference(answer, wanted) <= MARGIN * LEAST_NOISE) == guarded
+
+
+async def test_under_run_a_long_branch_from_a_window_s_checkpoint_gets_a_cold_engine_s_answer(launch, llama, tmp_path):
+    rng = random.Random(0)
+    system = say("system", 1100, rng)
+    branch = [system, say("user", 300, rng), say("assistant", 8, rng), say("user", 500, rng)]
+    branch += [say("assistant", 8, rng), say("user", 320, rng)]
+    run = await launch(RunServer(llama_command("-m", model_path("window"), "-np", 1), folder=tmp_path))
+    cold = await llama("window", *REFERENCE_FLAGS)
+    async with aiohttp.ClientSession() as http:
+        await answer_of(http, run.url, [system, say("user", 900, rng)], max_tokens=1)
+        answer, cached = await answer_of(http, run.url, branch, max_tokens=1)
+        expected, _ = await answer_of(http, cold.url, branch, max_tokens=1)
+    assert cached > 1000
+    assert difference(answer, expected) < 0.03

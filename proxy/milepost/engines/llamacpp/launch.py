@@ -21,7 +21,10 @@ from milepost.engines.llamacpp import config_ini, flags
 # conversation all its early checkpoints.
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
+USUAL_UBATCH = 512
 ROUTER = "router"  # in place of a model's name
+WINDOW_KEY = b".attention.sliding_window"
+GGUF_HEAD_BYTES = 1024**2  # a model's own keys come before its vocabulary
 HELP_TIMEOUT = 10.0  # seconds
 
 
@@ -92,6 +95,22 @@ class LlamaLauncher(Launcher):
         if wants_cache_off and not self._is_set(flags.CACHE_RAM):
             self.command.add("--cache-ram", "0")
             self._cache_turned_off = True
+
+        if additions.saves:
+            self._limit_batch_for_window()
+
+    def _limit_batch_for_window(self) -> None:
+        """Have a sliding-window model prefill one physical batch at a time.
+
+        When llama.cpp plans a batch of several, it can drop window cells that the first still
+        needs, and then gives a wrong answer. That happens after it has resumed from a checkpoint,
+        which a restored slot has to do more often than one that it filled itself.
+        """
+        batch = flags.OPTIONS["batch-size"]
+        if self._is_set(batch) or not _has_sliding_window(self._value(flags.MODEL)):
+            return
+        physical = self._value(flags.OPTIONS["ubatch-size"]) or str(USUAL_UBATCH)
+        self.command.add(batch.names[-1], physical)
 
     def can_lend_memory(self) -> bool:
         """Tell whether slot files in RAM may take the place of the engine's prompt cache.
@@ -216,6 +235,15 @@ class LlamaLauncher(Launcher):
     @cached_property
     def _config(self) -> list[tuple[str, str]]:
         return config_ini.read_entries(self.command.environ)
+
+
+def _has_sliding_window(model: str | None) -> bool:
+    """Tell whether a GGUF file declares a sliding window. A pipe is left for the engine to read."""
+    with suppress(OSError):
+        if model and Path(model).is_file():
+            with Path(model).open("rb") as file:
+                return WINDOW_KEY in file.read(GGUF_HEAD_BYTES)
+    return False
 
 
 def _keys_in_file(name: str) -> list[str]:
