@@ -195,6 +195,12 @@ async def test_a_scripts_key_does_no_harm_where_milepost_demands_one():
         assert [(await run.client.post(HELLO, **key)).status for key in (KEY, {})] == [200, 401]
 
 
+def two_free_ports():
+    """The system may hand out a port again as soon as it is closed."""
+    first = free_port()
+    return first, next(port for port in iter(free_port, None) if port != first)
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -209,7 +215,8 @@ async def test_a_scripts_key_does_no_harm_where_milepost_demands_one():
 )
 async def test_a_script_that_undoes_what_milepost_adds_is_ended_with_the_cause(text, flags, message, monkeypatch):
     monkeypatch.setattr(engine_check, "STRAY_TIMEOUT", 0)
-    port = str(free_port())
+    port, private_port = map(str, two_free_ports())
+    monkeypatch.setattr("milepost.cli.sidecar._free_port", lambda: int(private_port))
     async with supervised(script(text.replace("PORT", port)), flags) as run:
         with pytest.raises(ConfigError, match=message.replace("PORT", port)):
             await asyncio.wait_for(run.supervising, 20)
