@@ -18,7 +18,6 @@ from milepost.store.view import (
     MAX_CASUAL_BYTES,
     MAX_UNCOUNTED_OUTPUT,
     NEGLIGIBLE_TOKENS,
-    USUAL_TOKEN_BYTES,
     StoreView,
 )
 
@@ -108,7 +107,7 @@ def _is_due(view: StoreView, held: Entry, draft: SlotFile) -> bool:
         # The engine would write all of it to a disk again.
         return view.splits and view.state.since_last_request(now) >= MAX_UNSAVED_SECONDS
 
-    if _pause_will_outlast(view, _cautious_seconds(view, draft)):
+    if _pause_will_outlast(view, _cautious_seconds(view, held, draft)):
         return True
     return not _saves_after_reply(view, held) and _is_overdue_and_brief(view, held, draft)
 
@@ -117,12 +116,14 @@ def _is_overdue_and_brief(view: StoreView, held: Entry, draft: SlotFile) -> bool
     earlier_files = view.catalogue.chain(draft.group, held.prompt)
     last_saved = max((file.saved_at for file in earlier_files), default=0.0)
     is_overdue = view.pricing.now - last_saved >= MAX_UNSAVED_SECONDS
-    return is_overdue and _cautious_seconds(view, draft) <= BRIEF_SAVE_SECONDS
+    return is_overdue and _cautious_seconds(view, held, draft) <= BRIEF_SAVE_SECONDS
 
 
 def may_save_all(view: StoreView) -> bool:
     """Tell whether this pause is a good time to save every slot, as must come before a probe."""
-    seconds = sum(_cautious_seconds(view, draft) for _, draft in _drafts(view, _held(view).items()))
+    held_in = _held(view)
+    drafts = _drafts(view, held_in.items())
+    seconds = sum(_cautious_seconds(view, held_in[slot], draft) for slot, draft in drafts)
     return seconds <= BRIEF_SAVE_SECONDS or _pause_will_outlast(view, seconds)
 
 
@@ -131,11 +132,11 @@ def _pause_will_outlast(view: StoreView, seconds: float) -> bool:
     return pause >= min(PAUSE_PER_SAVE * seconds, MAX_UNSAVED_SECONDS)
 
 
-def _cautious_seconds(view: StoreView, draft: SlotFile) -> float:
+def _cautious_seconds(view: StoreView, held: Entry, draft: SlotFile) -> float:
     """Return how long a save may take, allowing for whatever has not been measured yet."""
     seconds = view.save_seconds(draft)
     if view.group.sizes == UNMEASURED:
-        seconds = view.backend.save_seconds(draft.tokens * USUAL_TOKEN_BYTES)
+        seconds = view.backend.save_seconds(view.likely_bytes(held))
     if not view.backend.saving.value and not view.limits.owns_memory:
         seconds *= UNMEASURED_MARGIN
     return seconds

@@ -65,6 +65,7 @@ OPTIONS: Mapping[str, Flag] = {
 }
 # The engine's defaults for the options that Milepost has to guess unless it sees the command line.
 DEFAULTS: Mapping[str, float] = {"cache-ram": 8192, "slot-prompt-similarity": 0.1}
+DEFAULT_UBATCH = 512
 
 # Patterns for the flags and variables that leave the computed state as it is. They match a
 # `plain_name` without its leading "no-".

@@ -21,7 +21,6 @@ from milepost.engines.llamacpp import config_ini, flags
 # conversation all its early checkpoints.
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
-USUAL_UBATCH = 512
 ROUTER = "router"  # in place of a model's name
 WINDOW_KEY = b".attention.sliding_window"
 GGUF_HEAD_BYTES = 1024**2  # a model's own keys come before its vocabulary
@@ -109,7 +108,7 @@ class LlamaLauncher(Launcher):
         batch = flags.OPTIONS["batch-size"]
         if self._is_set(batch) or not _has_sliding_window(self._value(flags.MODEL)):
             return
-        physical = self._value(flags.OPTIONS["ubatch-size"]) or str(USUAL_UBATCH)
+        physical = self._value(flags.OPTIONS["ubatch-size"]) or str(flags.DEFAULT_UBATCH)
         self.command.add(batch.names[-1], physical)
 
     def can_lend_memory(self) -> bool:

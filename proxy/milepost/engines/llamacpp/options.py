@@ -9,6 +9,7 @@ from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
 from milepost.engines.launch import Command
+from milepost.engines.llamacpp.flags import DEFAULT_UBATCH
 from milepost.engines.llamacpp.launch import LlamaLauncher
 
 
@@ -41,7 +42,9 @@ class LlamaOptions:
     )
     batch_size: int = setting(2048, integer(1), "The logical batch.")
     ubatch_size: int = setting(
-        512, integer(1), "The physical batch, which places the checkpoints near a prompt's end."
+        DEFAULT_UBATCH,
+        integer(1),
+        "The physical batch, which places the checkpoints near a prompt's end.",
     )
     slot_prompt_similarity: float | None = setting(
         None,

@@ -18,6 +18,7 @@ from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.core.request import RoutingRequest
 from milepost.core.value import value
 from milepost.engines.llamacpp.cache.prompt_cache import Cached, Common, Limit, PromptCache
+from milepost.engines.llamacpp.flags import DEFAULT_UBATCH
 
 SIMILARITY = 0.1  # the engine's default --slot-prompt-similarity
 MIN_KEPT_SHARE = 0.5  # a request that would keep less of its slot consults the prompt cache
@@ -44,7 +45,7 @@ class SlotRules:
     checkpoints: int = 32
     min_step: int = 8192
     batch: int = 2048
-    ubatch: int = 512
+    ubatch: int = DEFAULT_UBATCH
     cache_bytes: int = 8 * 1024**3
 
     @property
