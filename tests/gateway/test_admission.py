@@ -67,7 +67,7 @@ async def test_a_tenant_with_many_waiting_delays_another_by_one_round():
         for number, key in enumerate(["key-a"] * 4 + ["key-b"], 1):
             requests.append(asyncio.create_task(milepost.post(chat(prose(f"{number}x")), headers={"x-api-key": key})))
             await until(lambda number=number: len(queue) == number)
-        assert [each.request.tenant for each in queue.waiting()] == ["ann", "ann", "bob", "ann", "ann"]
+        assert [each.request.origin.tenant for each in queue.waiting()] == ["ann", "ann", "bob", "ann", "ann"]
         release.set()
         assert {result.status for result in await asyncio.gather(*requests)} == {200}
 

@@ -7,7 +7,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION, HYBRID
 from milepost.core.file_sizes import FileSizes
 from milepost.core.plan import Discard, Progress, Transfer
-from milepost.core.request import RoutingRequest, Usage
+from milepost.core.request import Origin, RoutingRequest, Usage
 from milepost.core.slot_files import Capabilities, CompatGroup, Weights
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.rules import SlotRules
@@ -47,7 +47,7 @@ def turn(name, turns=1, length=1000):
     whole = prompt([*tokens, 1, 2], system_end=512, first_turn_end=512 + length, last_message_end=len(tokens))
     user_starts = [*range(512, len(tokens), length)]
     return RoutingRequest(
-        whole, message_hashes, steer=True, dialect="chat", user_starts=user_starts, id=f"{name}-{turns}"
+        whole, message_hashes, steer=True, dialect="chat", user_starts=user_starts, origin=Origin(f"{name}-{turns}")
     )
 
 

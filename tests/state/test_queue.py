@@ -12,7 +12,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.errors import ProxyError
 from milepost.core.protocols import Capacity, NullMirror
-from milepost.core.request import SLOTS, RoutingRequest, Usage
+from milepost.core.request import SLOTS, Origin, RoutingRequest, Usage
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.engines.mirrors.entries import EntryMirror
@@ -215,7 +215,7 @@ async def test_a_session_that_has_waited_for_its_turn_is_not_the_one_to_give_way
 @virtual
 async def test_room_to_grow_is_kept_only_once_requests_wait():
     proxy = Proxy(paged())
-    _, leaving = await proxy.admit(turn("a", 490)), await proxy.admit(turn("b", 490, side=True))
+    _, leaving = await proxy.admit(turn("a", 490)), await proxy.admit(turn("b", 490, origin=Origin(side=True)))
     assert now() == 0
     held = proxy.admit(turn("c", 490))
     assert await admitted(held) == [False]

@@ -1,13 +1,13 @@
 import pytest
 
-from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.core.request import Candidate, Lease, Origin, RoutingRequest, Usage
 from milepost.state.slot_users import SlotUsers, has_earlier_rival
 
 SENT, NOT_SENT = Usage(reached=1), Usage()
 
 
 def lease(tenant, slot=0, ticket=1, isolated=True):
-    request = RoutingRequest(None, isolated=isolated, tenant=tenant)
+    request = RoutingRequest(None, origin=Origin(tenant=tenant, isolated=isolated))
     return Lease(ticket, request, Candidate(backend="x", slot=slot), 0.0)
 
 

@@ -85,7 +85,7 @@ def _candidate_view(candidate: Candidate) -> schemas.Candidate:
     cost = candidate.cost
     price = Price(cost.total, cost.wait, cost.prefill, cost.displaced, cost.crowding, cost.files)
     return schemas.Candidate(
-        candidate.backend, candidate.reuse, candidate.ready, candidate.load, price
+        candidate.backend, candidate.reuse, candidate.ready, candidate.ranking.load, price
     )
 
 

@@ -176,9 +176,9 @@ def _waiting_view(waiting: Waiting) -> WaitingView:
         seconds=waiting.seconds,
     )
     if request := waiting.request:
-        view.id = request.id or None
+        view.id = request.origin.id or None
         view.chain = chain_id(request.prompt.chain)
         view.model = request.model
-        view.tenant = request.tenant or None
+        view.tenant = request.origin.tenant or None
         view.prompt_tokens = request.prompt.tokens
     return view

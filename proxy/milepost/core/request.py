@@ -9,7 +9,7 @@
 from array import array
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.plan import Plan, Progress
@@ -30,6 +30,21 @@ PAUSE_ID = "(pause)"  # of Milepost's own prefills in a user's pause; no client'
 TICKET_BITS = 32  # that count a replica's leases; the bits above them are the replica's number
 BLOCK_TOLERANCE = 64  # tokens; prompts are compared a block at a time
 TOKENS_PER_ESTIMATE_ERROR = 16  # an estimated position may be off by one token in this many
+
+
+class Origin(NamedTuple):
+    """Who has sent a request, and what its client says about it."""
+
+    # Its id in logs and in the admin API.
+    id: str = ""
+    # The name of the tenant that sent it.
+    tenant: str = ""
+    # Its backends serve other tenants too, so it may resume only from its own tenant's slot.
+    isolated: bool = False
+    # A hash of the client's own id for the session. It is a hint, and never finds a cached prompt.
+    session_label: int | None = None
+    # The client has marked it as a title, a summary or the like, so no turn is likely to follow it.
+    side: bool = False
 
 
 @value()
@@ -54,10 +69,6 @@ class RoutingRequest:
     media: bool = False
     # The positions at which the user's messages start. Engines may take checkpoints there.
     user_starts: Sequence[int] = ()
-    # The client has marked it as a title, a summary or the like, so no turn is likely to follow it.
-    side: bool = False
-    # A hash of the client's own id for the session. It is a hint, and never finds a cached prompt.
-    session_label: int | None = None
     # The client's limit on output, in tokens.
     max_output: int | None = None
     # When it reached Milepost.
@@ -67,12 +78,8 @@ class RoutingRequest:
     primer: int = 0
     # Its plan's `cuts`, in the copy that a mirror gets once the plan has begun. Never stored.
     cuts: Sequence[int] = ()
-    # Its backends serve other tenants too, so it may resume only from its own tenant's slot.
-    isolated: bool = False
-    # Its id in logs and in the admin API.
-    id: str = ""
-    # The name of the tenant that sent it.
-    tenant: str = ""
+    # Who has sent it.
+    origin: Origin = Origin()
     # The dialect's `Traits`: hashes of its system prompt, tools and options, which explain a miss.
     traits: Any = None
     # A function that returns the prompt's token ids, where they are known. Never stored.
@@ -88,7 +95,7 @@ class RoutingRequest:
     @property
     def is_in_pause(self) -> bool:
         """Tell whether it is Milepost's own prefill in a user's pause, and no client's request."""
-        return self.id == PAUSE_ID
+        return self.origin.id == PAUSE_ID
 
     @property
     def tolerance(self) -> int:
@@ -153,6 +160,44 @@ class Cost:
         return weighted_wait + self.prefill + self.displaced + self.crowding + self.files
 
 
+class Clearing(NamedTuple):
+    """The slots that must be cleared before a request, on an engine that has slots."""
+
+    erases: tuple[int, ...] = ()  # idle ones to empty, which makes room in a shared KV pool
+    scrub: int | None = None  # one to overwrite, which makes the engine turn to its prompt cache
+
+
+class Doubt(NamedTuple):
+    """What a mirror cannot be sure of in a candidate."""
+
+    # If it resumes from the engine's prompt cache, the chance that the entry is gone. Otherwise 0.
+    risk: float = 0.0
+    # The engine picks among slots that may hold more than the mirror knows.
+    unknown_slots: bool = False
+    # The mirror is unsure where it will run, and wants the slots' lengths once it has ended.
+    read_back: bool = False
+
+
+class FileWork(NamedTuple):
+    """The saves and the restore that come before a request."""
+
+    # The file to load into the candidate's slot. Its `reuse` and `source` are then that file's.
+    restore: SlotFile | None = None
+    # The slots to save first, each with the file that it would make.
+    saves: tuple[tuple[int, SlotFile], ...] = ()
+    # The time for those saves and that restore. It includes the price of `Doubt.risk`.
+    seconds: float = 0.0
+
+
+class Ranking(NamedTuple):
+    """How a candidate stands among the others. The first three fields break ties in price."""
+
+    load: int = 0  # the requests that run on the backend, or are queued for it
+    moves: bool = False  # the session's last turn went to another backend, or the session is new
+    sessions: int = 0  # that the backend has served lately
+    choices: int = 1  # the backends that could have taken the request; set on the winner alone
+
+
 @dataclass(slots=True)
 class Candidate:
     """One way in which a backend could serve a request.
@@ -176,26 +221,16 @@ class Candidate:
     slot: int | None = None
     # The idle slots that would lose their contents, each with those contents.
     leaving: tuple[tuple[int, Entry], ...] = ()
-    # Of those slots, the ones that must be emptied to make room in a shared KV pool.
-    erases: tuple[int, ...] = ()
+    # The slots to erase or to scrub first.
+    clearing: Clearing = Clearing()
     # The tokens of the system prompt that it prefills although another candidate reuses them.
     system_prefill: int = 0
-    # A slot to overwrite first, which makes the engine turn to its prompt cache.
-    scrub: int | None = None
-    # If it resumes from the engine's prompt cache, the chance that the entry is gone. Otherwise 0.
-    risk: float = 0.0
-    # The engine picks among slots that may hold more than the mirror knows.
-    unknown_slots: bool = False
-    # The mirror is unsure where it will run, and wants the slots' lengths once it has ended.
-    read_back: bool = False
+    # How far all of that is a guess.
+    doubt: Doubt = Doubt()
 
     # --- From the store. ---
-    # The file to load into `slot` first. `reuse` and `source` are then that file's.
-    restore: SlotFile | None = None
-    # The slots to save first, each with the file that it would make.
-    saves: tuple[tuple[int, SlotFile], ...] = ()
-    # The time for those saves and that restore. It includes the price of `risk`.
-    file_seconds: float = 0.0
+    # Its saves and its restore.
+    files: FileWork = FileWork()
     # Why it cannot be sent now, or None if it can. The scheduler adds its own reasons.
     waits_for: WaitReason | None = None
 
@@ -204,14 +239,8 @@ class Candidate:
     backend: str = ""
     # Its price.
     cost: Cost = Cost()
-    # The requests that run on that backend, or are queued for it. It breaks ties.
-    load: int = 0
-    # The sessions that the backend has served lately. It breaks ties.
-    sessions: int = 0
-    # How many backends could have taken the request. It is set on the winner alone.
-    choices: int = 1
-    # The session's last turn went to another backend, or the session is new.
-    moves: bool = False
+    # How it stands among the others.
+    ranking: Ranking = Ranking()
     # The steps that come before the request, if any. It is worked out for the winner alone.
     plan: Plan | None = None
 

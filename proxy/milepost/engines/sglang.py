@@ -190,7 +190,7 @@ class Sglang(PagedEngine):
         usable = self._safe_fields - fields.keys()
         # `session_params` is another kind of session, which rebuilds the prompt.
         may_use_session = "session_id" in usable and "session_params" not in fields
-        if request.side:
+        if request.origin.side:
             if "priority" in usable:
                 hints["priority"] = SIDE_PRIORITY
         elif may_use_session:

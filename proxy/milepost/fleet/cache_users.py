@@ -167,5 +167,5 @@ def _possible_senders(users: frozenset[str], leases: Iterable[Lease]) -> frozens
     for lease in leases:
         if lease.request is None:  # it names no tenant, so it could be anyone's
             return users
-        senders.add(lease.request.tenant)
+        senders.add(lease.request.origin.tenant)
     return users & senders

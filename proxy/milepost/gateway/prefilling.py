@@ -38,7 +38,7 @@ def wants_response(context: Context, exchange: Exchange, attempt: Attempt) -> bo
     if not request.traits or not request.traits.tools:
         return False
     can_prefill = attempt.backend.engine.prefills_tokens and request.steer and request.exact
-    has_user = dialect.read_said is not None and not request.side
+    has_user = dialect.read_said is not None and not request.origin.side
     return can_prefill and has_user and not context.pauses.guesses.was_wrong(request)
 
 
@@ -150,7 +150,7 @@ async def _guess_next_prompt(turn: Turn, reply: str) -> "tuple[Guess, array[int]
     fields = next_request(turn.dialect, previous_fields, reply)
     if fields is None:
         return None
-    identity = await turn.pool.identifier.identify(turn.dialect, fields, turn.request.tenant)
+    identity = await turn.pool.identifier.identify(turn.dialect, fields, turn.request.origin.tenant)
     guess = guess_for(turn.request, identity.prompt, turn.output_tokens)
     if guess is None or not identity.exact:
         return None

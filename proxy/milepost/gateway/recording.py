@@ -39,8 +39,8 @@ class Recorder:
             settled=prompt.last_message_end,
             boundaries=list(prompt.boundaries),
             outline=list(request.message_hashes),
-            label=request.session_label,
-            side=request.side,
+            label=request.origin.session_label,
+            side=request.origin.side,
         )
         self._pending.append(line)
 

@@ -229,7 +229,7 @@ class Tenancy:
     async def wait_for_slot(self, attempt: Attempt) -> None:
         """Wait until an attempt may use its slot, if tenants take turns in that."""
         request = attempt.lease.request
-        if request and request.isolated and attempt.backend.engine.isolates_slots:
+        if request and request.origin.isolated and attempt.backend.engine.isolates_slots:
             await self._slots.wait_for_slot(attempt.lease)
 
     async def fields(self, exchange: Exchange, attempt: Attempt) -> Mapping[str, Any] | None:
@@ -267,7 +267,7 @@ class Tenancy:
         backend = attempt.backend
         if lease.request is None:
             raise unavailable("no_backend", "No slot could be chosen for this tenant.")
-        if not lease.request.isolated:
+        if not lease.request.origin.isolated:
             return None
         self._users.add_isolated(backend, exchange.caller.tenant_name)
         try:
@@ -290,11 +290,11 @@ class Tenancy:
         assert request is not None
         if not self.applies(pool):
             return True
-        if not _is_listed(request.tenant, backend) or backend.engine.isolates_slots is None:
+        if not _is_listed(request.origin.tenant, backend) or backend.engine.isolates_slots is None:
             return False
         if not backend.engine.isolates_slots:
-            return self._users.occupancy(backend).admits(request.tenant)
-        is_own = request.isolated and self._state.ledger.slot_users.is_own(lease)
+            return self._users.occupancy(backend).admits(request.origin.tenant)
+        is_own = request.origin.isolated and self._state.ledger.slot_users.is_own(lease)
         if not is_own or not self._slots.stays_own(lease):
             return False
         return await self._slots.clean_slot(lease, backend)

@@ -143,13 +143,14 @@ def _held_by_random_backend(prompt: Prompt, reuse: int, choices: int) -> int:
 
 
 def _is_warming(request: RoutingRequest) -> bool:
-    return request.id.startswith(WARMING)
+    return request.origin.id.startswith(WARMING)
 
 
 def _unsteered_request(lease: Lease) -> RoutingRequest:
     """Return a lease's request as its client sent it, with nothing that Milepost adds."""
     assert lease.request is not None
-    return replace(lease.request, steer=False, primer=0, isolated=False)
+    origin = lease.request.origin._replace(isolated=False)
+    return replace(lease.request, steer=False, primer=0, origin=origin)
 
 
 def _without_cache_counts(usage: Usage) -> Usage:

@@ -167,7 +167,7 @@ class History:
         prompt = request.prompt
         hashes = request.message_hashes
         turn = Served(
-            request.id, chosen.backend, now, prompt, hashes, request.traits, request.dialect
+            request.origin.id, chosen.backend, now, prompt, hashes, request.traits, request.dialect
         )
         parent = request.latest_hash_in(self.turns)
         if parent is None:
@@ -184,9 +184,9 @@ class History:
         if cached is not None:
             reused = cached
 
-        if chosen.choices > 1:
+        if chosen.ranking.choices > 1:
             unsteered = max(reused - gain, 0)
-            gain += placement_gain(turn, last, unsteered=unsteered, choices=chosen.choices)
+            gain += placement_gain(turn, last, unsteered=unsteered, choices=chosen.ranking.choices)
         diagnosis = diagnose(
             turn,
             last,
@@ -200,7 +200,7 @@ class History:
         if chosen.plan:
             steps = chosen.plan.step_names
         record = Record(
-            id=request.id,
+            id=request.origin.id,
             at=now,
             backend=chosen.backend,
             model=request.model,
@@ -213,7 +213,7 @@ class History:
             inferred=usage.inferred,
             first_token=usage.first_token,
             steps=steps,
-            tenant=request.tenant,
+            tenant=request.origin.tenant,
             gain=gain,
         )
         self.records.append(record)

@@ -25,8 +25,8 @@ class Recorded(Struct, omit_defaults=True):
     settled: int  # `Prompt.last_message_end`
     boundaries: list[int]  # `Prompt.boundaries`
     outline: list[int]  # `RoutingRequest.message_hashes`
-    label: int | None = None  # `RoutingRequest.session_label`
-    side: bool = False  # `RoutingRequest.side`
+    label: int | None = None  # `Origin.session_label`
+    side: bool = False  # `Origin.side`
 
     def prompt(self) -> Prompt:
         """Return the request's prompt. Raise ValueError if the line contradicts itself."""

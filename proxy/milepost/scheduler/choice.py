@@ -12,7 +12,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.plan import Plan, Scrub
 from milepost.core.prefill_speed import usual_speed
 from milepost.core.protocols import Capacity, PricingContext, Store
-from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, WaitReason
+from milepost.core.request import Candidate, Cost, Lease, Ranking, RoutingRequest, WaitReason
 from milepost.core.value import value
 from milepost.scheduler.admission import Standing, must_wait, turn_seconds
 from milepost.scheduler.displacement import displaced_seconds, joining_tokens, uncached_tokens
@@ -44,9 +44,9 @@ def soonest(candidate: Candidate) -> tuple[float, ...]:
     return (
         candidate.cost.total,
         not candidate.ready,
-        candidate.load,
-        candidate.moves,
-        candidate.sessions,
+        candidate.ranking.load,
+        candidate.ranking.moves,
+        candidate.ranking.sessions,
     )
 
 
@@ -60,10 +60,10 @@ def longest_prefix(candidate: Candidate) -> tuple[float, ...]:
     return (
         -candidate.reuse,
         not candidate.ready,
-        candidate.load,
+        candidate.ranking.load,
         candidate.cost.displaced,
-        candidate.moves,
-        candidate.sessions,
+        candidate.ranking.moves,
+        candidate.ranking.sessions,
     )
 
 
@@ -87,9 +87,9 @@ class NullStore:
         pricing: PricingContext,
     ) -> Plan | None:
         """Return a plan for the winner's scrub, if any. That is the one step without files."""
-        if winner.scrub is None:
+        if winner.clearing.scrub is None:
             return None
-        return Plan((Scrub(winner.scrub),))
+        return Plan((Scrub(winner.clearing.scrub),))
 
     def apply(self, change: object, backends: Mapping[str, BackendState], now: float) -> int:
         """Ignore a change to the files, and return that it dropped no session."""
@@ -114,7 +114,8 @@ def choose(
     """
     if request is None:
         by_load = [
-            Candidate(backend=backend.name, load=len(backend.running)) for backend in backends
+            Candidate(backend=backend.name, ranking=Ranking(load=len(backend.running)))
+            for backend in backends
         ]
         return sorted(by_load, key=strategy)
 
@@ -163,7 +164,7 @@ def _candidates(
     if has_earlier_turns and pricing.parent is None:
         # Milepost did not see those turns, as after its restart. Only the engine knows which slot
         # has them, so it is left to pick.
-        engines_picks = [candidate for candidate in candidates if candidate.unknown_slots]
+        engines_picks = [candidate for candidate in candidates if candidate.doubt.unknown_slots]
         if engines_picks:
             return engines_picks
     return candidates
@@ -194,6 +195,9 @@ class _Pricer:
         blocked = _blocked_by(backend, capacity, request, queue, now)
         displaced = displaced_seconds(candidates, self.pricing, speed)
 
+        load = len(backend.running) + queue.count + backend.others
+        ranking = Ranking(load, moves, self.sessions.count(backend.name))
+
         live_share = self._live_share(backend, capacity)
         standing = None
         if self.may_hold and (live_share > 1 or queue.overloaded):
@@ -211,11 +215,11 @@ class _Pricer:
             crowding_tokens = 0.0
             if (joining or pushed_out) and not request.continues(candidate.source):
                 crowding_tokens = pushed_out
-                if moves and not candidate.restore:
+                if moves and not candidate.files.restore:
                     crowding_tokens += joining
 
-            step_seconds = candidate.file_seconds
-            if candidate.scrub is not None:
+            step_seconds = candidate.files.seconds
+            if candidate.clearing.scrub is not None:
                 step_seconds += speed.seconds(0, tuning.SCRUB_TOKENS)
 
             candidate.cost = Cost(
@@ -227,9 +231,7 @@ class _Pricer:
                 queue_weight=queue_weight,
             )
             candidate.backend = backend.name
-            candidate.moves = moves
-            candidate.sessions = self.sessions.count(backend.name)
-            candidate.load = len(backend.running) + queue.count + backend.others
+            candidate.ranking = ranking
 
             if standing and must_wait(candidate, request, backend, standing, now):
                 candidate.waits_for = "admission"

@@ -76,7 +76,7 @@ def joining_tokens(
     would draw them all to one backend. Prefilling it on a second is paid once, whereas the queues
     and evictions would go on. `offers` has each backend's candidates, by its name.
     """
-    if request.side or len(backends) == 1:
+    if request.origin.side or len(backends) == 1:
         return {}
     fullness: dict[str, float] = {}  # sessions for each slot, with this one
     for backend in backends:

@@ -128,7 +128,8 @@ def _as_request(last: RoutingRequest, prompt: Prompt) -> RoutingRequest:
     It keeps the message hashes, by which the slot stays that session's. It is sent as token ids, in
     which the engine sees no user's messages.
     """
-    return replace(last, prompt=prompt, user_starts=(), max_output=1, id=PAUSE_ID, token_ids=None)
+    origin = last.origin._replace(id=PAUSE_ID)
+    return replace(last, prompt=prompt, user_starts=(), max_output=1, origin=origin, token_ids=None)
 
 
 def _own_place(backend: BackendState, request: RoutingRequest) -> Candidate | None:
@@ -146,7 +147,7 @@ def _own_place(backend: BackendState, request: RoutingRequest) -> Candidate | No
         if not (is_in_named_slot and is_own):
             continue
         empties_others = any(entry is not source for _, entry in candidate.leaving)
-        disturbs_others = empties_others or candidate.scrub is not None
+        disturbs_others = empties_others or candidate.clearing.scrub is not None
         if not disturbs_others and mirror.may_resume(request, source):
             return candidate
     return None
@@ -195,7 +196,7 @@ class Guesses:
         conversation = self._conversations.get(request.prompt.chain)
         if conversation is None or conversation.awaited is None:
             return
-        if request.side:  # a title or a summary is not the turn that was meant
+        if request.origin.side:  # a title or a summary is not the turn that was meant
             return
         awaited = conversation.awaited
         conversation.awaited = None
@@ -203,7 +204,7 @@ class Guesses:
         if wrong_tokens > request.tolerance:
             conversation.was_wrong = True
             return
-        conversation.confirmed_by = request.id
+        conversation.confirmed_by = request.origin.id
         self._unanswered.pop(_kind_of_agent(request), None)
 
     def note_miss(self, request: RoutingRequest) -> None:
@@ -212,7 +213,7 @@ class Guesses:
         If the request seemed to agree with a guess, the engine has shown that guess to be wrong.
         """
         conversation = self._conversations.get(request.prompt.chain)
-        if conversation is not None and conversation.confirmed_by == request.id:
+        if conversation is not None and conversation.confirmed_by == request.origin.id:
             conversation.was_wrong = True
 
 
@@ -221,4 +222,4 @@ def _kind_of_agent(request: RoutingRequest) -> int:
     tools = None
     if request.traits:
         tools = request.traits.tools
-    return hash((request.tenant, tools))
+    return hash((request.origin.tenant, tools))

@@ -133,7 +133,7 @@ class Sessions:
             self._move_label(request)
 
         p_return = 1.0
-        if request.side:
+        if request.origin.side:
             p_return = P_SIDE
         session = Session(backend, now, self._requests, gap, p_return, request.prompt.chain)
         self._add(request.last_message_hash, session)
@@ -185,13 +185,13 @@ class Sessions:
         Only a session's later turns do this. A side request may have the same label, marked or not,
         but it is never continued.
         """
-        if request.session_label is None or request.side:
+        if request.origin.session_label is None or request.origin.side:
             return
-        old_key = self._labels.pop(request.session_label, None)
+        old_key = self._labels.pop(request.origin.session_label, None)
         if old_key is not None and old_key in self._sessions:
             abandoned = self._forget(old_key)
             self._sessions[old_key] = replace(abandoned, p_return=P_ABANDONED)
-        self._labels[request.session_label] = request.last_message_hash
+        self._labels[request.origin.session_label] = request.last_message_hash
         if len(self._labels) > self._capacity:
             self._labels.popitem(last=False)
 

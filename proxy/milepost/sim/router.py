@@ -14,7 +14,7 @@ from typing import cast
 from milepost.config import BackendSettings, Settings
 from milepost.core.backend_state import BackendState
 from milepost.core.file_sizes import FileSizes
-from milepost.core.request import RoutingRequest
+from milepost.core.request import Origin, RoutingRequest
 from milepost.core.slot_files import Capabilities, CompatGroup, Probed, Weights
 from milepost.dialects import Reply
 from milepost.engines.base import BackendInfo
@@ -76,9 +76,8 @@ class Router:
             steer=self._steer,
             dialect="chat",
             user_starts=user_starts(prompt),
-            side=traced.side,
             arrived=arrived,
-            session_label=traced.label,
+            origin=Origin(session_label=traced.label, side=traced.side),
         )
         lease = await self._queue.admit(request, lambda: list(self._engines))
         assert lease is not None
@@ -102,7 +101,7 @@ class Router:
         )
         timing = Timing(arrived, sent, prefill.first_token, now(), streamed=True)
         usage = usage_of(lease, reply, timing)
-        reads_slots_back = candidate.read_back and self._steer
+        reads_slots_back = candidate.doubt.read_back and self._steer
         if reads_slots_back and isinstance(engine, SlotEngine):
             usage = replace(usage, slot_lengths=await engine.inspect())
         self._state.release(lease, usage)

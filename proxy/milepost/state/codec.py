@@ -10,6 +10,7 @@ import sys
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgpack
@@ -18,7 +19,7 @@ from xxhash import xxh32_digest
 from milepost.core.prompt import KEY_BYTES, Prompt
 from milepost.core.slot_files import FILE_NAME, CompatGroup, SlotFile, Tombstone
 from milepost.state.migration import MIGRATIONS, NO_TYPE, Migration
-from milepost.state.wire import REQUIRED, SCHEMA, VERSION, LogEntry, Snapshot, StateFolder
+from milepost.state.wire import REQUIRED, SCHEMA, VERSION, Layout, LogEntry, Snapshot, StateFolder
 
 T = TypeVar("T")
 Document = LogEntry | Snapshot | StateFolder
@@ -33,8 +34,18 @@ _DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, IndexError,
 _LAYOUTS_BY_TYPE = {layout.python_type: layout for layout in SCHEMA.values()}
 # Every request is encoded, and plain tuples are unpacked faster than named ones.
 _FIELDS_BY_TYPE = {
-    python_type: [(name, field.attribute, field.default) for name, field in layout.fields.items()]
+    python_type: [
+        (name, attrgetter(field.attribute), field.default) for name, field in layout.fields.items()
+    ]
     for python_type, layout in _LAYOUTS_BY_TYPE.items()
+}
+_DEFAULTS_BY_NAME = {
+    name: {
+        field.attribute: field.default
+        for field in layout.fields.values()
+        if field.default is not REQUIRED
+    }
+    for name, layout in SCHEMA.items()
 }
 
 
@@ -103,8 +114,8 @@ def _flatten(value: Any) -> Any:
         raise TypeError(f"{python_type.__name__} is not shared")
 
     stored = {_TYPE_KEY: layout.stored_name}
-    for stored_name, attribute, default in _FIELDS_BY_TYPE[python_type]:
-        field_value = getattr(value, attribute)
+    for stored_name, read, default in _FIELDS_BY_TYPE[python_type]:
+        field_value = read(value)
         if field_value is default:
             continue
         if default is REQUIRED or field_value != default:
@@ -127,11 +138,22 @@ def _build(migrations: Sequence[Migration], stored: dict[Any, Any]) -> Any:
             return stored or None
 
     layout = SCHEMA[type_name]
-    fields = _FIELDS_BY_TYPE[layout.python_type]
-    attributes = {attribute: default for _, attribute, default in fields if default is not REQUIRED}
+    attributes = dict(_DEFAULTS_BY_NAME[type_name])
     for stored_name, field_value in stored.items():
         attributes[layout.fields[stored_name].attribute] = field_value
+    if layout.parts:
+        attributes = _with_parts(layout, attributes)
     return checked(layout.python_type(**attributes))
+
+
+def _with_parts(layout: Layout, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes, with those that are named `part.attribute` made into their parts."""
+    own: dict[str, Any] = {}
+    of_parts: dict[str, dict[str, Any]] = {part: {} for part in layout.parts}
+    for path, attribute_value in attributes.items():
+        part, _, name = path.rpartition(".")
+        of_parts.get(part, own)[name] = attribute_value
+    return own | {part: layout.parts[part](**values) for part, values in of_parts.items()}
 
 
 def _read_extension(code: int, data: bytes) -> Any:

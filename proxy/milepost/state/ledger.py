@@ -90,7 +90,7 @@ class Ledger:
             now=now,
             may_hold=may_hold,
         )
-        ranked[0].choices = len(names)
+        ranked[0].ranking = ranked[0].ranking._replace(choices=len(names))
         return ranked
 
     def job(self, backend: str, job: Job, now: float) -> Plan:
@@ -187,7 +187,7 @@ class Ledger:
     def _begin_lease(self, lease: Lease) -> None:
         """Note whom a new lease pushes out, begin its plan, and take its place."""
         if lease.request and (lease.evicts or lease.displaces):
-            self.history.displace(lease.request.id, lease)
+            self.history.displace(lease.request.origin.id, lease)
         plan = lease.candidate.plan
         if plan is not None:
             backend = self._backend(lease.candidate.backend)
@@ -269,7 +269,7 @@ class Ledger:
 
         was_served = bool(usage.reached)
         if backend.name in self.sessions.live:
-            may_return = was_served and not request.side
+            may_return = was_served and not request.origin.side
             self.sessions.live[backend.name].end(lease.ticket, may_return, now)
         plan = lease.candidate.plan
         if was_served:

@@ -40,6 +40,6 @@ def follow_request(backend: BackendState, lease: Lease, request: RoutingRequest)
         request = replace(request, cuts=plan.cuts)
 
     hint = candidate.hint
-    if request.isolated and candidate.slot is not None:  # the engine never picks for it
+    if request.origin.isolated and candidate.slot is not None:  # the engine never picks for it
         hint = candidate.slot
     backend.mirror.begin(lease.ticket, request, hint, lease.started)

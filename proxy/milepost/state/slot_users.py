@@ -22,7 +22,7 @@ class SlotUsers:
         if lease.request is None:
             return False
         tenants = self._tenants.get(lease.candidate.backend, {})
-        return tenants.get(slot_of(lease)) == lease.request.tenant
+        return tenants.get(slot_of(lease)) == lease.request.origin.tenant
 
     def lease_ended(self, lease: Lease, usage: Usage) -> None:
         """Record whose tokens a request has left in its slot."""
@@ -30,10 +30,10 @@ class SlotUsers:
         if request is None:
             return
         backend = lease.candidate.backend
-        if not request.isolated:  # the engine may have put it in any slot
+        if not request.origin.isolated:  # the engine may have put it in any slot
             self.forget(backend)
         elif usage.reached:  # it was sent, so its slot had been made its own
-            self._tenants.setdefault(backend, {})[slot_of(lease)] = request.tenant
+            self._tenants.setdefault(backend, {})[slot_of(lease)] = request.origin.tenant
         elif not self.is_own(lease):  # it ended early, perhaps before its slot was erased
             self._tenants.get(backend, {}).pop(slot_of(lease), None)
 
@@ -64,7 +64,7 @@ def has_earlier_rival(lease: Lease, running: Iterable[Lease]) -> bool:
             break
         if other.request is None:
             continue
-        may_share_slot = not other.request.isolated or slot_of(other) == slot_of(lease)
-        if may_share_slot and other.request.tenant != lease.request.tenant:
+        may_share_slot = not other.request.origin.isolated or slot_of(other) == slot_of(lease)
+        if may_share_slot and other.request.origin.tenant != lease.request.origin.tenant:
             return True
     return False

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from milepost.core.prompt import KEY_BYTES
 from milepost.core.protocols import NullMirror, SnapshotEntry
-from milepost.core.request import Candidate, Lease
+from milepost.core.request import Candidate, Lease, Ranking
 from milepost.state.changes import Change, HistoryState, LeaseResumed, MirrorState, SessionsState
 from milepost.state.ledger import Ledger
 
@@ -44,9 +44,9 @@ def for_sharing(lease: Lease) -> Lease:
         slot=chosen.slot,
         backend=chosen.backend,
         cost=chosen.cost,
+        ranking=Ranking(choices=chosen.ranking.choices),
+        plan=chosen.plan,
     )
-    candidate.plan = chosen.plan
-    candidate.choices = chosen.choices
     return replace(lease, candidate=candidate)
 
 

@@ -35,7 +35,7 @@ from milepost.core.plan import (
 )
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
-from milepost.core.request import Candidate, Cost, Lease, RoutingRequest, Usage
+from milepost.core.request import Candidate, Cost, Lease, Origin, Ranking, RoutingRequest, Usage
 from milepost.core.retention import Checkpoint
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile, Tombstone, Weights
 from milepost.dialects.traits import System, Traits
@@ -92,14 +92,14 @@ class StateFolder:
 class Field(NamedTuple):
     """How one attribute of a class is stored."""
 
-    attribute: str
+    attribute: str  # or `part.attribute`, for one that belongs to a part of the class
     stored_as: str = ""  # only where it differs from the attribute's name
     default: object = REQUIRED
 
     @property
     def stored_name(self) -> str:
         """Return the key under which the field is stored."""
-        return self.stored_as or self.attribute
+        return self.stored_as or self.attribute.rpartition(".")[2]
 
 
 class Layout(NamedTuple):
@@ -108,10 +108,11 @@ class Layout(NamedTuple):
     python_type: Any
     stored_name: str
     fields: Mapping[str, Field]  # by their stored names, in the order in which they are written
+    parts: Mapping[str, Any]  # the type of each attribute whose own fields are stored among these
 
 
-def _layout(python_type: type, stored_name: str, *fields: Field) -> Layout:
-    return Layout(python_type, stored_name, {field.stored_name: field for field in fields})
+def _layout(python_type: type, stored_name: str, *fields: Field, **parts: type) -> Layout:
+    return Layout(python_type, stored_name, {field.stored_name: field for field in fields}, parts)
 
 
 # The values that are encoded whole.
@@ -224,21 +225,22 @@ _REQUESTS = [
         Field("prompt"),
         Field("message_hashes", stored_as="outline", default=()),
         Field("dialect", stored_as="route", default=""),
-        Field("session_label", stored_as="label", default=None),
-        Field("id", stored_as="request", default=""),
+        Field("origin.session_label", stored_as="label", default=None),
+        Field("origin.id", stored_as="request", default=""),
         Field("exact", default=True),
         Field("steer", default=False),
         Field("engine", default={}),
         Field("model", default=""),
         Field("media", default=False),
         Field("user_starts", default=()),
-        Field("side", default=False),
+        Field("origin.side", default=False),
         Field("max_output", default=None),
         Field("arrived", default=0.0),
         Field("primer", default=0),
-        Field("isolated", default=False),
-        Field("tenant", default=""),
+        Field("origin.isolated", default=False),
+        Field("origin.tenant", default=""),
         Field("traits", default=None),
+        origin=Origin,
     ),
     _layout(
         Candidate,
@@ -249,7 +251,8 @@ _REQUESTS = [
         Field("hint", default=None),
         Field("slot", default=None),
         Field("plan", default=None),
-        Field("choices", default=1),
+        Field("ranking.choices", default=1),
+        ranking=Ranking,
     ),
     _layout(
         Cost,

@@ -132,7 +132,7 @@ def _may_cut(view: StoreView, request: RoutingRequest, candidate: Candidate) -> 
     has_engines_tokens = request.exact and request.token_ids is not None
     if not has_engines_tokens or request.dialect != "chat":
         return False
-    is_special = request.engine or request.isolated or capabilities.adapters
+    is_special = request.engine or request.origin.isolated or capabilities.adapters
     if is_special or not request.steer:
         return False
     may_go_elsewhere = candidate.hint is None and view.state.busy_slots > 0

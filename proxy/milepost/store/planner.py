@@ -26,7 +26,7 @@ class _Admitted(NamedTuple):
 
 def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate) -> Plan:
     """Plan what comes before a request: first the saves, then what overwrites the slots."""
-    restore = candidate.restore
+    restore = candidate.files.restore
     steps: list[Step] = []
 
     pause = view.state.pause(view.pricing.now)
@@ -34,15 +34,15 @@ def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate)
         steps.append(Inspect(pause))
 
     files = Plan()
-    if candidate.saves or restore:
+    if candidate.files.saves or restore:
         spare_slot = _spare_slot(candidate)
-        files = plan_files(view, candidate.saves, spare_slot, restore=restore, sparing=1)
+        files = plan_files(view, candidate.files.saves, spare_slot, restore=restore, sparing=1)
     steps += files.steps
 
     if view.capabilities.erases:
-        steps += [Erase(slot) for slot in candidate.erases]
-    if candidate.scrub is not None:
-        steps.append(Scrub(candidate.scrub))
+        steps += [Erase(slot) for slot in candidate.clearing.erases]
+    if candidate.clearing.scrub is not None:
+        steps.append(Scrub(candidate.clearing.scrub))
     if restore and candidate.slot is not None:
         if view.scrubs:
             steps.append(Scrub(candidate.slot))
@@ -67,7 +67,7 @@ def _must_inspect(
     It may have slept in a pause that is longer than any before. That is worth knowing only if a
     file could take the cache's place.
     """
-    counts_on_cache = candidate.restore is None and candidate.reuse != 0
+    counts_on_cache = candidate.files.restore is None and candidate.reuse != 0
     may_have_slept = pause > view.backend.longest_pause
     return counts_on_cache and may_have_slept and best_file(view, request).file is not None
 
@@ -75,7 +75,7 @@ def _must_inspect(
 def _spare_slot(candidate: Candidate) -> int | None:
     """Return the slot that a candidate overwrites, since it can serve to blank files first."""
     starts_afresh = not candidate.reuse and candidate.hint is not None
-    if candidate.restore is not None or starts_afresh:
+    if candidate.files.restore is not None or starts_afresh:
         return candidate.slot
     return None
 

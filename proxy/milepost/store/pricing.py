@@ -12,7 +12,7 @@ from typing import NamedTuple
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import Entry
 from milepost.core.protocols import WITH_STORE, PricingContext
-from milepost.core.request import Candidate, Lease, Loss, RoutingRequest
+from milepost.core.request import Candidate, FileWork, Lease, Loss, RoutingRequest
 from milepost.core.slot_files import SlotFile
 from milepost.store import older_builds
 from milepost.store.catalogue import Backing, Catalogue
@@ -98,7 +98,7 @@ def probe_candidate(
     A request stops waiting once the probe has been held up for as long as the file would spare.
     """
     gain, probe_tokens = best_gain(catalogue, prospects, request.prompt)
-    likely_reuses = (candidate.reuse * (1 - candidate.risk) for candidate in without_probe)
+    likely_reuses = (candidate.reuse * (1 - candidate.doubt.risk) for candidate in without_probe)
     is_worth_waiting = gain > max(likely_reuses, default=0) + NEGLIGIBLE_TOKENS
     speed = pricing.prefill_speed(backend)
     held_up = _seconds_beside_unnamed(backend, request, pricing.now)
@@ -106,7 +106,7 @@ def probe_candidate(
     if is_overdue or not is_worth_waiting:
         return None
     probe_seconds = speed.seconds(0, probe_tokens)
-    return Candidate(gain + probe_tokens, file_seconds=probe_seconds, waits_for="probe")
+    return Candidate(gain + probe_tokens, files=FileWork(seconds=probe_seconds), waits_for="probe")
 
 
 def _seconds_beside_unnamed(backend: BackendState, request: RoutingRequest, now: float) -> float:
@@ -166,29 +166,32 @@ class _Pricer:
             # The size of the engine's prompt cache is a guess, so a file that is nearly as good is
             # worth its restore.
             tokens_at_risk = min(candidate.reuse, file_reuse)
-            risk_seconds = candidate.risk * self._view.prefill_speed.seconds(0, tokens_at_risk)
-            yield self._with_saves(replace(candidate, file_seconds=risk_seconds))
+            risk_seconds = candidate.doubt.risk * self._view.prefill_speed.seconds(
+                0, tokens_at_risk
+            )
+            yield self._with_saves(replace(candidate, files=FileWork(seconds=risk_seconds)))
 
             spares_more = file_reuse > candidate.reuse + NEGLIGIBLE_TOKENS
-            may_gain = spares_more or candidate.risk != 0
-            can_restore = candidate.slot is not None and candidate.scrub is None
+            may_gain = spares_more or candidate.doubt.risk != 0
+            can_restore = candidate.slot is not None and candidate.clearing.scrub is None
             if file and may_gain and can_restore:
                 yield self._with_saves(self._with_restore(candidate, file, file_reuse))
 
     def _with_restore(self, candidate: Candidate, file: SlotFile, reuse: int) -> Candidate:
         """Return a copy of a candidate that first restores a file into its slot."""
         # These slots are emptied by the plan, so the engine does not copy them to its prompt cache.
-        destroyed = (candidate.slot, *candidate.erases)
+        destroyed = (candidate.slot, *candidate.clearing.erases)
         losses = tuple(
             Loss(held, self._overwritten_tokens(held), cached=slot not in destroyed)
             for slot, held in candidate.leaving
         )
-        restoring = replace(candidate, reuse=reuse, source=file.entry, losses=losses, risk=0.0)
-        restoring.restore = file
-        restoring.file_seconds = self._view.restore_seconds(file, reuse)
+        restoring = replace(candidate, reuse=reuse, source=file.entry, losses=losses)
+        restoring.doubt = candidate.doubt._replace(risk=0.0)
+        seconds = self._view.restore_seconds(file, reuse)
         if file.name not in self._view.catalogue.files:  # it is still being written
             restoring.waits_for = "slot"
-            restoring.file_seconds += self._view.save_seconds(file)
+            seconds += self._view.save_seconds(file)
+        restoring.files = FileWork(restore=file, seconds=seconds)
         return restoring
 
     def _overwritten_tokens(self, held: Entry) -> int:
@@ -211,10 +214,9 @@ class _Pricer:
             if loss.cached and loss.entry in drafts and view.can_do_without_save(loss.entry):
                 del drafts[loss.entry]
 
-        candidate.saves = tuple(
-            (slot, drafts[held]) for slot, held in candidate.leaving if held in drafts
-        )
-        candidate.file_seconds += sum(view.save_seconds(file) for _, file in candidate.saves)
+        saves = tuple((slot, drafts[held]) for slot, held in candidate.leaving if held in drafts)
+        seconds = candidate.files.seconds + sum(view.save_seconds(file) for _, file in saves)
+        candidate.files = FileWork(candidate.files.restore, saves, seconds)
         candidate.losses = tuple(
             self._softened(loss, drafts.get(loss.entry)) for loss in candidate.losses
         )

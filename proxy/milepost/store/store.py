@@ -116,9 +116,9 @@ class CheckpointStore:
         """Return the steps that must come before a request, or None if there are none."""
         view = self.view(backend, pricing)
         if view is None:
-            if winner.scrub is None:
+            if winner.clearing.scrub is None:
                 return None
-            return Plan((Scrub(winner.scrub),))
+            return Plan((Scrub(winner.clearing.scrub),))
         plan = plan_request(view, request, winner)
         # The adapters in force can change at any time, so even an empty plan is run to check them.
         if plan.step_names or plan.drops or view.capabilities.adapters:

@@ -78,7 +78,7 @@ def test_a_chat_is_spared_by_naming_an_empty_slot_or_by_a_scrub_that_copies_it_t
     mirror = mirror_of(2, saves_idle=True)
     prefill(mirror, request_for(SYSTEM + A[:500]), hint=0)
     found = {
-        (candidate.hint, candidate.scrub): (
+        (candidate.hint, candidate.clearing.scrub): (
             candidate.reuse,
             [loss.tokens for loss in candidate.losses if not loss.cached],
         )
@@ -92,7 +92,7 @@ def test_only_a_scrub_brings_back_a_chat_whose_system_prompt_is_most_of_the_slot
     for tokens in (SYSTEM + A[:500], C[:100]):
         prefill(mirror, request_for(tokens))
     mirror.load(0, Entry(request_for(SYSTEM + B[:100]).prompt, 0.0))
-    assert {candidate.scrub: candidate.reuse for candidate in candidates(mirror, SYSTEM + A[:600])} == {
+    assert {candidate.clearing.scrub: candidate.reuse for candidate in candidates(mirror, SYSTEM + A[:600])} == {
         None: 2_000,
         0: 2_500,
     }
@@ -261,13 +261,17 @@ async def test_the_mirror_learns_a_real_llama_server_without_being_told_the_flag
             request = replace(request_for(tokens), steer=True)
             choices = mirror.match(request)
             candidate = rng.choice(choices) if rng.random() < 0.3 else choices[0]
-            if candidate.scrub is not None:
-                await complete(http, [5], candidate.scrub, 0)
-                mirror.scrub(candidate.scrub)
+            if candidate.clearing.scrub is not None:
+                await complete(http, [5], candidate.clearing.scrub, 0)
+                mirror.scrub(candidate.clearing.scrub)
             mirror.begin(number, request, candidate.hint, number)
             cached = await complete(http, tokens, candidate.hint, 2)
             async with http.get("/slots") as response:
-                seen = [slot.get("n_prompt_tokens", 0) for slot in await response.json()] if candidate.read_back else ()
+                seen = (
+                    [slot.get("n_prompt_tokens", 0) for slot in await response.json()]
+                    if candidate.doubt.read_back
+                    else ()
+                )
             mirror.finish(number, Usage(len(tokens), 2, cached, slot_lengths=seen), number)
             right.append(abs(candidate.reuse - cached) <= 4)
     assert sum(right[30:]) >= 36, "".join(".X"[not each] for each in right)

@@ -35,7 +35,7 @@ def offered(n_slots, dialect, fields):
 def test_a_slot_is_named_only_for_the_store_and_only_where_the_engine_obeys(n_slots, dialect, fields, named):
     candidates = offered(n_slots, dialect, fields)
     assert {candidate.hint is not None for candidate in candidates} == {named}
-    assert not any(candidate.scrub is not None or candidate.read_back for candidate in candidates)
+    assert not any(candidate.clearing.scrub is not None or candidate.doubt.read_back for candidate in candidates)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ class StrataMirror(BaseMirror):
         client_steers = PIN in request.engine or CHECKPOINT in request.engine
         if client_steers or not request.steer:
             return None
-        if request.side:
+        if request.origin.side:
             return NO_CHECKPOINTS  # nothing will continue it
         if request.media or not self._pins_help():
             return None

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest, xxh32_digest
 
 from milepost.core.errors import ProxyError
 from milepost.core.prompt import Prompt
-from milepost.core.request import RoutingRequest
+from milepost.core.request import Origin, RoutingRequest
 from milepost.dialects import Dialect, Uninterpretable
 from milepost.fleet.pools import Backend, Pool
 from milepost.gateway.context import Context
@@ -124,8 +124,7 @@ def _unread_request(context: Context, exchange: Exchange, pool: Pool) -> Routing
         Prompt(key, array("I", [tokens])),
         exact=False,
         arrived=exchange.arrived,
-        isolated=context.tenancy.isolates(pool),
-        tenant=exchange.caller.tenant_name,
+        origin=Origin(tenant=exchange.caller.tenant_name, isolated=context.tenancy.isolates(pool)),
     )
 
 
@@ -163,6 +162,14 @@ async def identify_prompt(
             if excess <= MAX_PRIMER_EXCESS:
                 primer_tokens = primer.tokens
 
+    headers = exchange.http.headers
+    origin = Origin(
+        exchange.id,
+        tenant,
+        isolated=isolated,
+        session_label=_session_label(headers, prompt),
+        side=is_side_request(headers),
+    )
     request = RoutingRequest(
         prompt,
         identity.message_hashes,
@@ -173,14 +180,10 @@ async def identify_prompt(
         model=pool.model,
         media=identity.media,
         user_starts=identity.user_starts,
-        side=is_side_request(exchange.http.headers),
-        session_label=_session_label(exchange.http.headers, prompt),
         max_output=_max_output(fields),
         arrived=exchange.arrived,
         primer=primer_tokens,
-        isolated=isolated,
-        id=exchange.id,
-        tenant=tenant,
+        origin=origin,
         traits=identity.traits,
         token_ids=identity.token_ids if identity.pieces else None,
     )

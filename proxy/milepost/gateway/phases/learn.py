@@ -226,7 +226,7 @@ def _restore_failed(lease: Lease) -> bool:
 
 def _needs_read_back(lease: Lease, usage: Usage) -> bool:
     """Tell whether the engine should be asked which slot it picked for a request."""
-    if not lease.candidate.read_back or not usage.reached:
+    if not lease.candidate.doubt.read_back or not usage.reached:
         return False
     return lease.request is not None and lease.request.steer
 
@@ -258,7 +258,7 @@ def _record_of(context: Context, lease: Lease, usage: Usage) -> Record | None:
     records = context.state.ledger.history.records
     if lease.request is None or usage.first_token is None or not records:
         return None
-    if records[-1].id != lease.request.id:
+    if records[-1].id != lease.request.origin.id:
         return None
     return records[-1]
 

@@ -139,7 +139,7 @@ async def _drop_hint_if_busy(context: Context, attempt: Attempt) -> None:
         may_be_busy = not await _is_idle(attempt.backend, candidate.slot)
     if may_be_busy:
         candidate.hint = None
-        candidate.read_back = True
+        candidate.doubt = candidate.doubt._replace(read_back=True)
 
 
 async def _is_idle(backend: Backend, slot: int) -> bool:

@@ -99,7 +99,8 @@ class ConfigEstimator:
         if not self._guesses_agree_on_pool():
             filled = self._filled_slots()
             for candidate in candidates:
-                candidate.read_back |= any(index != candidate.slot for index in filled)
+                if any(index != candidate.slot for index in filled):
+                    candidate.doubt = candidate.doubt._replace(read_back=True)
         return candidates
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
@@ -172,7 +173,7 @@ class ConfigEstimator:
         for mirror in self._errors:
             if mirror.rules.prompt_cache and not mirror.rules.similarity:
                 unnamed = mirror.match(replace(request, steer=False))
-                return any(candidate.risk for candidate in unnamed)
+                return any(candidate.doubt.risk for candidate in unnamed)
         return False
 
     def _guesses_agree_on_pool(self) -> bool:

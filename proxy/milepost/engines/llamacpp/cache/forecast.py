@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from milepost.core import tuning
 from milepost.core.entry import Entry
-from milepost.core.request import Candidate, Loss, RoutingRequest
+from milepost.core.request import Candidate, Clearing, Doubt, Loss, RoutingRequest
 from milepost.engines.llamacpp.cache.prompt_cache import PromptCache
 from milepost.engines.llamacpp.cache.rules import (
     Memory,
@@ -43,7 +43,7 @@ class Forecast:
     def start(self, memory: Memory, named: int | None) -> TaskStart:
         """Work out what the request's start would do, in a named slot or the engine's pick."""
         rules = self.rules
-        if self.request.isolated:  # its engine has been tested to have no prompt cache
+        if self.request.origin.isolated:  # its engine has been tested to have no prompt cache
             rules = replace(rules, prompt_cache=False, saves_idle=False, clears_idle=False)
             memory = replace(memory, cache=PromptCache())
         return start_task(
@@ -58,7 +58,7 @@ class Forecast:
     def placements(self, memory: Memory) -> list[Candidate]:
         """List the candidates of a request that may name any idle slot. The first wins a tie."""
         named, scrubbed = self._named_placements(memory)
-        if self.request.isolated:
+        if self.request.origin.isolated:
             candidates = named
         elif self._prefers_engines_pick(memory):
             candidates = [self.candidate(memory, None), *named, *scrubbed]
@@ -92,9 +92,8 @@ class Forecast:
             hint=named,
             slot=started.slot,
             leaving=leaving,
-            erases=tuple(erases),
-            scrub=scrubbed,
-            risk=self._risk(memory, started),
+            clearing=Clearing(tuple(erases), scrubbed),
+            doubt=Doubt(self._risk(memory, started)),
         )
 
     # Which placements are worth pricing.
@@ -170,7 +169,7 @@ class Forecast:
                 yield self.candidate(memory, None, scrubbed=by_age[0])
             return
         for candidate in named:
-            loads_already = candidate.risk > 0
+            loads_already = candidate.doubt.risk > 0
             if cached and not loads_already:  # a scrubbed slot consults the cache
                 yield self.candidate(memory, candidate.slot, scrubbed=candidate.slot)
             others = [index for index in by_age if index != candidate.slot]
@@ -214,7 +213,7 @@ class Forecast:
     ) -> tuple[Loss, ...]:
         """List the entries that leave their slot or the prompt cache, with what each would lose."""
         after = started.memory
-        isolated = self.request.isolated
+        isolated = self.request.origin.isolated
         in_slots = {slot.entry for index, slot in enumerate(after.slots) if index != started.slot}
         in_cache: set[Entry] = set()
         evicted = []

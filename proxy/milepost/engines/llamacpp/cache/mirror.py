@@ -12,7 +12,7 @@ from typing import Any
 from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.protocols import PROMPT_CACHE, MirrorSnapshot, SnapshotEntry
-from milepost.core.request import Candidate, RoutingRequest, Usage
+from milepost.core.request import Candidate, Doubt, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.engines.llamacpp.cache import rules as engine
 from milepost.engines.llamacpp.cache.checkpoints import entry_after
@@ -229,10 +229,14 @@ class LlamaMirror:
     def _mark_unnamed(self, candidate: Candidate, request: RoutingRequest) -> None:
         """Ask for the engine's pick to be read back, unless a slot's contents make it certain."""
         source = candidate.source
-        candidate.unknown_slots = self._may_match_unknown_slot(request, source)
-        resumes_in_slot = source is not None and candidate.reuse > 0 and not candidate.risk
+        risk = candidate.doubt.risk
+        resumes_in_slot = source is not None and candidate.reuse > 0 and not risk
         is_certain = resumes_in_slot and not self._is_pick_uncertain(request, source)
-        candidate.read_back = len(self.memory.slots) > 1 and not is_certain
+        candidate.doubt = Doubt(
+            risk,
+            unknown_slots=self._may_match_unknown_slot(request, source),
+            read_back=len(self.memory.slots) > 1 and not is_certain,
+        )
 
     # What the engine's count of cached tokens shows.
 

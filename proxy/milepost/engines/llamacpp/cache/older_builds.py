@@ -23,13 +23,14 @@ class OlderBuildMirror(ConfigEstimator):
         else:
             candidates = super().match(replace(request, steer=False))
         for candidate in candidates:
-            candidate.read_back = False  # its /slots shows no lengths
+            # Its /slots shows no lengths.
+            candidate.doubt = candidate.doubt._replace(read_back=False)
         return candidates
 
 
 def _named(candidates: list[Candidate]) -> list[Candidate]:
     """Keep the candidates that name a slot, if there are any, and those that wait for one."""
-    plain = [candidate for candidate in candidates if candidate.scrub is None]
+    plain = [candidate for candidate in candidates if candidate.clearing.scrub is None]
     named = [candidate for candidate in plain if candidate.hint is not None]
     if not named:
         return plain
