@@ -32,6 +32,22 @@ async def test_beside_a_long_reply_a_greeting_passes_a_prompt_that_would_overflo
         assert (await long).status == 200
 
 
+async def test_the_room_of_a_cancelled_request_is_given_away_only_once_the_engine_has_dropped_it(llama):
+    """With no stream to break, llama.cpp looks for a closed connection only once a second."""
+    engine = await llama("hybrid", "-c", 8192, pace=Pace(prefill=50_000, step_ms=50))
+    settings = Settings((backend_settings(url=engine.url, name="X", kv_unified=True),), port=0, drain_timeout=0)
+    async with serving(settings) as proxy, client_of(proxy.url) as milepost:
+        await proxy.ready()
+        writing = milepost.start(words(6_260, max_tokens=32_000, ignore_eos=True))
+        probed = proxy.context.fleet.backends["X"].engine
+        while not (await probed.activity()).generating:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        long = milepost.start(words(3_000, max_tokens=1))
+        await milepost.metric_reaches("waiting_by_reason", 1, reason="kv_pool")
+        writing.cancel()
+        assert (await long).status == 200
+
+
 async def test_a_reply_takes_up_room_in_the_pool_as_it_is_streamed():
     server, go_on = like_llama(Scripted(kv_unified=True), slots=4), asyncio.Event()
     server.then(sending(delta("a"), go_on, *[delta("a")] * 600, delta("z"), hang))

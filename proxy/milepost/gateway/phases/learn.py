@@ -8,7 +8,7 @@ from typing import NamedTuple
 import structlog
 
 from milepost.core.backend_state import BackendState
-from milepost.core.protocols import StepFailed
+from milepost.core.protocols import SlotDriver, StepFailed
 from milepost.core.request import Lease, Usage
 from milepost.dialects import Reply
 from milepost.engines.mirrors.timing import inferred_reuse
@@ -25,6 +25,8 @@ log = structlog.get_logger()
 MAX_SHORT_OUTPUT = 8  # tokens; an unstreamed answer this short took about as long as its prefill
 MIN_OUTPUT_SECONDS = 1e-3
 READ_BACK_TIMEOUT = 1.0  # seconds; the slot stays leased meanwhile
+CANCEL_TIMEOUT = 5.0  # seconds for an engine to drop a request whose connection was closed
+CANCEL_POLL_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
@@ -53,7 +55,7 @@ def learn(context: Context, exchange: Exchange, attempt: Attempt) -> None:
             if not attempt.received.ended_badly:
                 prefilling.note_turn(context, exchange, attempt, usage)
 
-    if _needs_read_back(attempt.lease, usage):
+    if _needs_read_back(attempt.lease, usage) or _still_takes_awaited_room(context, attempt):
         reading_back = context.carryover.reading_back
         task = asyncio.create_task(_read_back_and_release(context, attempt, usage))
         reading_back.add(task)
@@ -231,15 +233,45 @@ def _needs_read_back(lease: Lease, usage: Usage) -> bool:
     return lease.request is not None and lease.request.steer
 
 
+def _still_takes_awaited_room(context: Context, attempt: Attempt) -> bool:
+    """Tell whether a cancelled request may still fill a shared KV pool for which another waits.
+
+    llama.cpp takes up to a second to notice a closed connection. A prompt that overflows the pool
+    meanwhile fails, and so does every other request there.
+    """
+    received = attempt.received
+    was_running = attempt.sent is not None and received.status in (None, 200)
+    if not was_running or received.reply.finished or received.broken:
+        return False
+    return any(waiting.reason == "kv_pool" for waiting in context.queue.waiting())
+
+
 async def _read_back_and_release(context: Context, attempt: Attempt, usage: Usage) -> None:
-    """Find out which slot the engine picked, and end the lease. No client waits for this."""
+    """Ask the engine what has become of a request, and end its lease. Its client does not wait."""
     try:
+        driver = attempt.backend.engine.driver()
+        if driver is None:
+            return
         with suppress(StepFailed, TimeoutError):
-            if driver := attempt.backend.engine.driver():
+            if _still_takes_awaited_room(context, attempt):
+                await asyncio.wait_for(_until_dropped(context, attempt, driver), CANCEL_TIMEOUT)
+            if _needs_read_back(attempt.lease, usage):
                 slot_lengths = await asyncio.wait_for(driver.inspect(), READ_BACK_TIMEOUT)
                 usage = replace(usage, slot_lengths=slot_lengths)
     finally:
         _release(context, attempt, usage)
+
+
+async def _until_dropped(context: Context, attempt: Attempt, driver: SlotDriver) -> None:
+    """Wait until the engine's slots show that it no longer runs a cancelled request."""
+    lease = attempt.lease
+    state = context.state.ledger.backends.get(attempt.backend.name)
+    while state and (busy := await driver.busy_slots()):
+        # Its slot may be a guess, so the busy ones are counted too.
+        is_one_too_many = len(busy) > state.busy_slots - lease.slots
+        if lease.candidate.slot not in busy and not is_one_too_many:
+            return
+        await asyncio.sleep(CANCEL_POLL_SECONDS)
 
 
 def _release(context: Context, attempt: Attempt, usage: Usage) -> None:
