@@ -198,6 +198,16 @@ async def test_unlinking_a_save_that_failed_gives_its_room_back(folder):
     assert (folder.ram_bytes, files_in(folder.ram)) == (0, [])
 
 
+async def test_a_prefetched_file_is_the_last_to_make_room_in_ram(folder):
+    await folder.save(A, FIRST)
+    await folder.flush()
+    await folder.save(B, UNRELATED)
+    folder.ram_budget = len(FIRST) + len(UNRELATED)
+    folder.prefetch(A)
+    await folder.make_room(C, len(FIRST))
+    assert (folder.in_ram(A), folder.in_ram(B)) == (True, False)
+
+
 async def test_a_stage_joins_a_prefetch(folder):
     await folder.save(A, FIRST)
     await folder.shrink(PLENTY)

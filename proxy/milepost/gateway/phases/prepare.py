@@ -40,6 +40,8 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
         progress = await context.steering.run(lease, driver, folder)
         if _note_failed_restore(exchange.attempts, plan, progress) or progress.emptied:
             return None
+        with context.metrics.survive("prepare"):
+            _prefetch_for_next_in_line(context, backend)
         # These two are outside the plan's steps, so that other requests need not wait for them.
         if plan.primes and progress.complete:
             context.metrics.steps.labels(backend.name, "prime").inc()
@@ -62,6 +64,22 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
     await _drop_hint_if_busy(context, attempt)
     added = {**_hint_fields(context, exchange, attempt), **tenancy_fields}
     return _outgoing(exchange, backend, added, unprime)
+
+
+def _prefetch_for_next_in_line(context: Context, backend: Backend) -> None:
+    """Get the file of the first waiting request into RAM, while this one runs.
+
+    Conversations that take turns in a full KV pool would otherwise each wait for a build.
+    """
+    tiered = context.steering.tiered
+    if tiered is None:
+        return
+    request = next((waiting.request for waiting in context.queue.waiting()), None)
+    if request is None:
+        return
+    file = context.queue.rank(request, [backend.name])[0].files.restore
+    if file and request.continues(file.entry):  # otherwise only the file's start is needed
+        tiered.tiers.prefetch(file.name)
 
 
 def _note_failed_restore(attempts: Attempts, plan: Plan, progress: Progress) -> bool:

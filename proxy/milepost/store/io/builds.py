@@ -84,8 +84,7 @@ class Builds:
                 assert selection, "the whole needs no checkpoint"
                 whole = await self._build(file.contents, selection, pins)
                 file.contents.file = whole
-                self._ram.give_up_waiting()
-                whole.awaited = True
+                self._ram.hold_for_restore(whole)
         finally:
             file.building = None
 

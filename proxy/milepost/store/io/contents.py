@@ -43,7 +43,7 @@ class RamFile:
     overflow: bool = False  # there was no RAM for it, so it is a link to a temporary file on disk
     made_at: float = 0.0
     changed_ns: int | None = None  # its inode's time of change, where the engine wrote it to a disk
-    awaited: bool = False  # it was built for a restore that has not come yet
+    awaited: bool = False  # it is held for a restore that has not come yet
     mapping: Bytes | None = None  # see `copying._mapped`
 
     @property

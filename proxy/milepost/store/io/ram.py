@@ -171,10 +171,10 @@ class RamTier:
         while self.reserved:
             await self._threads.run(self.remove, self.reserved.popitem()[0])
 
-    def give_up_waiting(self) -> None:
-        """Stop keeping overflowed files for restores that may never come, or they pile up."""
+    def hold_for_restore(self, awaited: RamFile) -> None:
+        """Mark the file that will be restored next. Only one is, since a restore may never come."""
         for file in self._held:
-            file.awaited = False
+            file.awaited = file is awaited
 
     def _release_overflow(self, linger: float) -> None:
         """Let go of the temporary files on disk that are flushed, and at least so old."""

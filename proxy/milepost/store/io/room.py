@@ -78,13 +78,18 @@ class Room:
             return max(before - self._ram.size, 0)
 
     def _next_to_leave_ram(self) -> SavedFile | None:
-        """Choose the least recently used idle file, by preference one that is on disk already."""
+        """Choose the least recently used idle file, by preference one that is on disk already.
+
+        One that a waiting request needs goes last.
+        """
         idle = [
             file
             for file in self._files.values()
             if self._ram.counts(file.contents.file) and not file.restores
         ]
-        return min(idle, key=lambda file: (not file.flushed, file.last_use), default=None)
+        return min(
+            idle, key=lambda file: (file.is_awaited, not file.flushed, file.last_use), default=None
+        )
 
     async def _leave_ram(self, file: SavedFile) -> None:
         """Flush a file and let go of it.

@@ -48,6 +48,11 @@ class SavedFile:
         """Tell whether it has a temporary whole file on disk."""
         return self.contents.file is not None and self.contents.file.overflow
 
+    @property
+    def is_awaited(self) -> bool:
+        """Tell whether its whole file is held for the next restore."""
+        return self.contents.file is not None and self.contents.file.awaited
+
     def checkpoints_due(self, now: float) -> float:
         """Return the time by which a checkpoint must have been saved, to be worth writing now."""
         if self.overflows or now >= self.saved_at + MIN_CHECKPOINT_AGE:

@@ -357,9 +357,14 @@ class TieredFolder:
             yield Staged(file.name, file.summary.tokens, file.summary.checkpoints, built, file.size)
 
     def prefetch(self, name: str) -> None:
-        """Start to build a conversation's whole file, unless it is in RAM or unknown."""
-        if name in self._files and self._files[name].contents.file is None:
-            self._builds.start_whole(self._use(name))
+        """Get a conversation's whole file ready for the next restore, and keep it until then."""
+        if name not in self._files:
+            return
+        file = self._use(name)
+        if file.contents.file is None:
+            self._builds.start_whole(file)
+        else:
+            self._ram.hold_for_restore(file.contents.file)
 
     def _use(self, name: str) -> SavedFile:
         """Return a file, and mark it as the most recently used."""
