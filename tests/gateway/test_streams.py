@@ -20,7 +20,7 @@ async def looked_up(milepost, headers=None):
     return {each["conversation_id"]: each["is_done"] for each in json.loads(result.body)}
 
 
-async def test_d2_a_stream_is_its_tenant_s_alone_through_any_milepost(llama, milepost_process):
+async def test_a_stream_is_its_tenant_s_alone_through_any_milepost(llama, milepost_process):
     engines = [await llama("attention") for _ in range(2)]
     one, other = await milepost_process(*engines, *FLAGS), await milepost_process(*reversed(engines), *FLAGS)
     async with client_of(one.url) as first, client_of(other.url) as second:
@@ -35,7 +35,7 @@ async def test_d2_a_stream_is_its_tenant_s_alone_through_any_milepost(llama, mil
         assert (await second.get(f"{STREAM}&from=10", headers=ANN)).body == told.body[10:]
 
 
-async def test_d14_a_stream_that_outlives_its_client_counts_as_running_until_it_is_stopped(llama, milepost_process):
+async def test_a_stream_that_outlives_its_client_counts_as_running_until_it_is_stopped(llama, milepost_process):
     engine = await llama("attention", "-np", "1", "-c", "65536")
     async with client_of((await milepost_process(engine)).url) as milepost, client_of(engine.url) as direct:
         async with milepost.open(story(60_000), headers=NAMED) as response:

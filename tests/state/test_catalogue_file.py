@@ -21,6 +21,6 @@ def run(folder, port, backend, group):
     ("port", "backend", "found"),
     [(2, "b", "bbb"), (1, "a", "aaa"), (9, "b", "bbb"), (2, "moved", "bbb"), (9, "new", None)],
 )
-def test_d17_a_milepost_finds_its_catalogue_by_its_backends_or_its_port(tmp_path, port, backend, found):
+def test_a_milepost_finds_its_catalogue_by_its_backends_or_its_port(tmp_path, port, backend, found):
     assert [run(tmp_path, 1, "a", "aaa"), run(tmp_path, 2, "b", "bbb")] == [None, None]
     assert run(tmp_path, port, backend, "ccc") == found

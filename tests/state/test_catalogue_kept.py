@@ -9,7 +9,7 @@ from tests.state.scenes import RULES, eventually, serve, turn
 
 
 @pytest.mark.parametrize(("ending", "left"), [("stop", 2), ("kill", 2), ("power cut", 1)])
-async def test_d10_after_a_power_cut_only_files_with_a_hash_are_kept(join, tmp_path, ending, left):
+async def test_after_a_power_cut_only_files_with_a_hash_are_kept(join, tmp_path, ending, left):
     state, path = await join(None), tmp_path / "catalogue.msgpack"
     catalogue = state.ledger.store.catalogue
     async with catalogue_kept(state.ledger.store, CatalogueFile(tmp_path, 1), lambda: ["slots"]):

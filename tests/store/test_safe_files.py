@@ -35,7 +35,7 @@ async def displace(made):
 
 
 @pytest.mark.usefixtures("usual_umask")
-async def test_d8_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace(tmp_path):
+async def test_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace(tmp_path):
     (trace := tmp_path / "trace").touch(0o644)
     async with rig("hybrid", tmp_path, flags=(*MOUNTED, "--record", trace)) as made:
         await displace(made)
@@ -58,7 +58,7 @@ async def test_d8_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_tr
         ("window", ("--rope-freq-scale", "0.99"), False),
     ],
 )
-async def test_d9_a_file_outlives_a_restart_only_with_the_same_rope_settings(tmp_path, kind, change, restored):
+async def test_a_file_outlives_a_restart_only_with_the_same_rope_settings(tmp_path, kind, change, restored):
     async with rig(kind, tmp_path) as made:
         await displace(made)
         await made.engine.stop()
@@ -69,7 +69,7 @@ async def test_d9_a_file_outlives_a_restart_only_with_the_same_rope_settings(tmp
         assert ((await made.send(LONGER)).reused > 1000) == restored
 
 
-def test_d9_weights_that_differ_only_far_into_a_prompt_do_not_match_but_version_1_s_do():
+def test_weights_that_differ_only_far_into_a_prompt_do_not_match_but_version_1_s_do():
     near, far, other_far = ((7, -1.0),), ((8, -1.0),), ((8, -1.1),)
     assert Weights("m", near, far).match(Weights("m", near, far))
     assert not Weights("m", near, far).match(Weights("m", near, other_far))
@@ -77,7 +77,7 @@ def test_d9_weights_that_differ_only_far_into_a_prompt_do_not_match_but_version_
 
 
 @pytest.mark.parametrize("off_before_the_save", [False, True])
-async def test_d9_a_file_made_while_an_adapter_was_switched_on_is_not_used_without_it(
+async def test_a_file_made_while_an_adapter_was_switched_on_is_not_used_without_it(
     llama, tmp_path, off_before_the_save
 ):
     flags = (*ONE_SLOT, "--lora-scaled", f"{adapter_path('hybrid').absolute()}:0")
@@ -101,7 +101,7 @@ async def test_d9_a_file_made_while_an_adapter_was_switched_on_is_not_used_witho
 
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("damage", [bytes(200_000), b"\x7f"])
-async def test_d10_a_file_that_has_changed_but_kept_its_size_is_a_miss(tmp_path, damage, restart):
+async def test_a_file_that_has_changed_but_kept_its_size_is_a_miss(tmp_path, damage, restart):
     async with rig("hybrid", tmp_path) as made:
         await displace(made)
         file = max(made.files(), key=lambda path: path.stat().st_size)
@@ -115,7 +115,7 @@ async def test_d10_a_file_that_has_changed_but_kept_its_size_is_a_miss(tmp_path,
         assert (await made.send(LONGER)).reused == 0
 
 
-async def test_d17_two_mileposts_on_one_state_folder_and_one_slot_folder_keep_their_own_files(
+async def test_two_mileposts_on_one_state_folder_and_one_slot_folder_keep_their_own_files(
     llama, milepost_process, tmp_path
 ):
     (slots := tmp_path / "slots").mkdir()
@@ -132,9 +132,7 @@ async def test_d17_two_mileposts_on_one_state_folder_and_one_slot_folder_keep_th
         assert (await made.send(extended(chat, 50))).read < resumed_limit(50)
 
 
-async def test_d17_two_mileposts_whose_backends_have_one_name_use_different_file_names(
-    llama, milepost_process, tmp_path
-):
+async def test_two_mileposts_whose_backends_have_one_name_use_different_file_names(llama, milepost_process, tmp_path):
     (slots := tmp_path / "slots").mkdir()
     for number in range(2):
         engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots)

@@ -45,13 +45,23 @@ class Prompt:
         return self.last_message_end or self.tokens
 
     @property
+    def is_first_turn(self) -> bool:
+        """Tell whether the prompt starts a conversation, or has no messages at all."""
+        return self.first_turn_end >= self.last_message_end
+
+    @property
+    def first_turn_keys(self) -> bytes:
+        """Return the keys up to the first turn's end, with which all its later turns start."""
+        blocks = bisect_left(self.ends, self.first_turn_end or RAW_FIRST_TURN) + 1
+        return self.keys[: blocks * KEY_BYTES]
+
+    @property
     def chain(self) -> int:
         """Return the name of the prompt's conversation, which is a hash of its first turn.
 
         So all the turns and branches of a conversation have one name, while its first turn stays.
         """
-        blocks = bisect_left(self.ends, self.first_turn_end or RAW_FIRST_TURN) + 1
-        return xxh3_64_intdigest(self.keys[: blocks * KEY_BYTES])
+        return xxh3_64_intdigest(self.first_turn_keys)
 
     def common(self, other: "Prompt") -> int:
         """Count how many of this prompt's tokens `other` starts with, to the block."""

@@ -152,7 +152,7 @@ class SlotFile:
 
     def __post_init__(self) -> None:
         prompt = self.entry.prompt
-        history = prompt.cut(prompt.last_message_end or prompt.tokens)
+        history = prompt.cut(prompt.history_end)
         object.__setattr__(self, "stem", history.keys)  # the class is frozen
 
     @property

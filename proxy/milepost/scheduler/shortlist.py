@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.prefix_index import PrefixIndex
-from milepost.core.prompt import RAW_FIRST_TURN, Prompt, common_blocks
+from milepost.core.prompt import Prompt, common_blocks
 from milepost.core.request import RoutingRequest
 from milepost.scheduler.choice import Queue
 from milepost.scheduler.sessions import Sessions
@@ -39,7 +39,7 @@ class Shortlist:
 
     def note(self, prompt: Prompt, backend: str) -> None:
         """Remember that a backend was sent a prompt."""
-        sent = _Sent(_first_turn_keys(prompt), backend)
+        sent = _Sent(prompt.first_turn_keys, backend)
         if sent not in self._by_age:
             self._index.add(sent)
         self._by_age[sent] = None
@@ -71,13 +71,9 @@ class Shortlist:
 
     def _warmest(self, prompt: Prompt, loads: Mapping[str, float]) -> list[str]:
         """Name the backends in `loads` that were sent the most of a prompt. Load breaks a tie."""
-        keys = _first_turn_keys(prompt)
+        keys = prompt.first_turn_keys
         neighbours = self._index.near(keys, each_side=2 * WARM_PLACES)
         eligible = [sent for sent in neighbours if sent.backend in loads]
         eligible.sort(key=lambda sent: (-common_blocks(keys, sent.keys), loads[sent.backend]))
         distinct_names = list(dict.fromkeys(sent.backend for sent in eligible))
         return distinct_names[:WARM_PLACES]
-
-
-def _first_turn_keys(prompt: Prompt) -> bytes:
-    return prompt.cut(prompt.first_turn_end or RAW_FIRST_TURN).keys

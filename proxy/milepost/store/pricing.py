@@ -236,8 +236,7 @@ class _Pricer:
         """Tell whether the request is the next turn of what a slot holds, and so destroys none."""
         if held.last_message_hash == self._view.pricing.parent:
             return True
-        settled_tokens = held.prompt.last_message_end or held.prompt.tokens
-        return held.common(self._request.prompt) >= settled_tokens
+        return held.common(self._request.prompt) >= held.prompt.history_end
 
     def _is_due_between_turns(self, held: Entry) -> bool:
         """Tell whether a conversation that keeps its slot needs a save, for a checkpoint's sake."""

@@ -133,4 +133,4 @@ def _has_little_to_lose(exchange: Exchange) -> bool:
     request = exchange.request
     if request is None:
         return True
-    return request.prompt.first_turn_end >= request.prompt.last_message_end
+    return request.prompt.is_first_turn

@@ -143,8 +143,7 @@ async def identify_prompt(
     isolated = context.tenancy.isolates(pool)
     salt_key = context.tenancy.salt_key(exchange.caller)
 
-    is_first_turn = prompt.first_turn_end >= prompt.last_message_end
-    may_prime = steer == "store" and is_first_turn and not isolated
+    may_prime = steer == "store" and prompt.is_first_turn and not isolated
     engine_fields: dict[str, Any] = {}
     primer_tokens = 0
     engines_by_kind = {type(backend.engine): backend.engine for backend in pool.backends}
