@@ -40,7 +40,6 @@ def test_a_branch_drops_the_checkpoints_beyond_it():
 
 
 def test_large_hybrid_blocks_give_nothing_short_of_a_kept_state():
-    """Field report A11."""
     mirror = paged(HYBRID, block=528)
     prefill(mirror, request_for(A[:1_600]))
     prefill(mirror, request_for(A[:2_200]))
@@ -59,7 +58,6 @@ def test_pages_count_a_shared_prefix_once_and_leave_oldest_first():
 
 
 def test_pages_stay_bounded_and_keep_the_chat_that_is_in_use():
-    """Field report B23."""
     mirror = paged(most=50)
     for number in range(20_000):
         prefill(mirror, request_for([number + 7] * 4))

@@ -60,7 +60,6 @@ class Fleet:
 
 
 def test_a_shorter_match_with_a_checkpoint_beats_a_longer_one_without():
-    """Field report A10."""
     story = text("story", 10_000)
     fleet = Fleet(x=StrataMirror(Retention(every=0)), y=StrataMirror(Retention(every=5_900)))
     fleet.serve(request([], story[:100], story[100:9_000] + text("x", 1_000)), "x")

@@ -161,8 +161,8 @@ def _candidates(
     """List the ways in which one backend could serve a request, as yet without their prices."""
     candidates = store.candidates(backend, request, pricing)
     if not request.prompt.is_first_turn and pricing.parent is None:
-        # Milepost did not see the earlier turns, as after its restart. Only the engine knows which slot
-        # has them, so it is left to pick.
+        # Milepost did not see the earlier turns, as after its restart. Only the engine knows which
+        # slot has them, so it is left to pick.
         engines_picks = [candidate for candidate in candidates if candidate.doubt.unknown_slots]
         if engines_picks:
             return engines_picks
