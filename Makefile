@@ -4,11 +4,12 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test vllm bench lint format settings engines wheel clean
+.PHONY: help demo quick test vllm bench lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
-	@echo "make test     run the tests                          (ARGS='-k retention' picks some)"
+	@echo "make quick    lint, and run the tests that need no engine, browser or client"
+	@echo "make test     run all the tests                      (ARGS='-k retention' picks some)"
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
 	@echo "make lint     check style, types and imports"
@@ -20,6 +21,9 @@ help:
 
 demo: $(VENV)/.runtime
 	@$(BIN)/milepost demo $(ARGS)
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 -m 'not real' $(ARGS)
 
 test: $(VENV)/.dev engines
 	$(BIN)/pytest --numprocesses 2 $(ARGS)

@@ -12,6 +12,16 @@ from rig.servers import LlamaServer, MilepostServer, Server
 from rig.steady import make_steady, steady_python_path
 from rig.tools import Unavailable, find_program
 
+REAL_FIXTURES = frozenset({"llama", "page", "redis"})
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """A test whose fixtures start a real program needs no marker of its own."""
+    for item in items:
+        if not REAL_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker("real")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
