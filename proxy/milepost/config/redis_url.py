@@ -5,7 +5,10 @@
 Only a Sentinel group has a GROUP. `valkey` may stand for `redis`.
 """
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from ipaddress import IPv6Address
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -22,6 +25,7 @@ SCHEMES: dict[str, Topology] = {
     "rediss+cluster": "cluster",
 }
 PARAMETERS = ("ca-file", "cert-file", "key-file", "sentinel-password")
+HOST_NAME = re.compile(r"[\w.-]+")
 REDIS_PORT = 6379
 SENTINEL_PORT = 26379
 MAX_PORT = 65535
@@ -94,7 +98,7 @@ def _read_nodes(hosts: str, topology: Topology) -> tuple[tuple[str, int], ...]:
     default_port = REDIS_PORT
     if topology == "sentinel":
         default_port = SENTINEL_PORT
-    nodes = tuple(_read_node(host, default_port) for host in hosts.split(","))
+    nodes = tuple(_read_node(host.strip(), default_port) for host in hosts.split(","))
     if len(nodes) > 1 and topology == "standalone":
         raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
     return nodes
@@ -107,7 +111,17 @@ def _read_node(text: str, default_port: int) -> tuple[str, int]:
         port = str(default_port)
     if not host or not port.isdecimal() or not 0 < int(port) <= MAX_PORT:
         raise ValueError("expected HOST or HOST:PORT")
-    return host.strip("[]"), int(port)
+    return _read_host(host), int(port)
+
+
+def _read_host(host: str) -> str:
+    """Return a name or an IPv4 address as it is, and an IPv6 address without its brackets."""
+    if HOST_NAME.fullmatch(host):
+        return host
+    if host.startswith("[") and host.endswith("]"):
+        with suppress(ValueError):
+            return str(IPv6Address(host[1:-1]))
+    raise ValueError("expected HOST or HOST:PORT, with an IPv6 address in brackets, as in [::1]")
 
 
 def _read_database(path: list[str], topology: Topology) -> int:
