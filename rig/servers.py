@@ -68,7 +68,8 @@ class Server:
         self.ready_path = ready_path
         # The settings of whoever runs this must not reach the servers under test.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MILEPOST_", "LLAMA_"))}
-        self.env = {**inherited, **(env or {})}
+        # No balancer is in front, so a replica that is stopped need not wait for one.
+        self.env = {**inherited, "MILEPOST_DRAIN_DELAY": "0", **(env or {})}
         self.process: subprocess.Popen[bytes] | None = None
 
     @property

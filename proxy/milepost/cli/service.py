@@ -76,7 +76,8 @@ class Service:
     """
 
     def __init__(self, read: ReadSettings) -> None:
-        self.stop = stop_signal()
+        self._signals: list[signal.Signals] = []  # the one that has set `stop`, if any
+        self.stop = stop_signal(self._signals.append)
         self._read = read
         self._reload_due = asyncio.Event()
         self._ready = False
@@ -109,6 +110,7 @@ class Service:
             reloading = asyncio.create_task(self._reload_when_asked(proxy, settings))
             stack.callback(reloading.cancel)
             yield proxy
+            proxy.context.traffic.terminated = signal.SIGTERM in self._signals
             log.info("stopping")
             notify_systemd("STOPPING=1")
 

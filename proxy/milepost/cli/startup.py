@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from milepost.config import Settings
@@ -14,19 +14,24 @@ from milepost.config.errors import ConfigError, quoted
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def stop_signal() -> asyncio.Event:
-    """Return an event that the first SIGINT or SIGTERM sets. A second kills the process at once."""
+def stop_signal(note: Callable[[signal.Signals], None] | None = None) -> asyncio.Event:
+    """Return an event that the first SIGINT or SIGTERM sets. A second kills the process at once.
+
+    `note` is told which of the two came first.
+    """
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
 
-    def on_signal() -> None:
+    def on_signal(received: signal.Signals) -> None:
+        if note:
+            note(received)
         stop.set()
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
 
     for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, on_signal)
+        loop.add_signal_handler(number, on_signal, number)
     return stop
 
 

@@ -280,10 +280,18 @@ class Settings:
         SECONDS,
         "How long a client may [stall its request](api.md#limits) or leave its answer unread.",
     )
-    drain_timeout: float = setting(
-        25.0,
+    drain_delay: float | None = setting(
+        None,
         SECONDS_OR_ZERO,
-        "How long requests may [go on](api.md#shutdown) after SIGTERM or SIGINT.",
+        "How long Milepost [goes on serving](api.md#shutdown) after SIGTERM, while balancers "
+        "notice that it is unready.",
+        unset="`10` with `--redis`, else `0`",
+    )
+    drain_timeout: float | None = setting(
+        None,
+        SECONDS_OR_ZERO,
+        "How long requests may [go on](api.md#shutdown) after that, or after SIGINT.",
+        unset="`300` after SIGTERM with `--redis`, else `25`",
     )
     heartbeat: float = setting(
         15.0,

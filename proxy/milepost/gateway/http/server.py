@@ -14,7 +14,9 @@ from ssl import SSLContext
 from time import monotonic
 from typing import Any
 
-from aiohttp import web
+from aiohttp import StreamReader, web
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import RawRequestMessage
 from yarl import URL
 
 from milepost.config import Settings
@@ -91,18 +93,36 @@ class Server(web.Server):
         handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
         *,
         settings: Settings,
+        traffic: Traffic,
         file_limit: int,
         **options: Any,
     ) -> None:
         # A client that leaves takes its upstream request with it.
-        super().__init__(handle, handler_cancellation=True)
+        super().__init__(handle, request_factory=self._new_request, handler_cancellation=True)
         self._options = options
         self._settings = settings
+        self._traffic = traffic
         self._max_files = file_limit - SPARE_FILES
 
     def __call__(self) -> Connection:
         """Return the protocol for a new connection."""
         return Connection(self, loop=asyncio.get_running_loop(), **self._options)
+
+    def _new_request(
+        self,
+        message: RawRequestMessage,
+        payload: StreamReader,
+        protocol: web.RequestHandler,
+        writer: AbstractStreamWriter,
+        task: "asyncio.Task[None]",
+    ) -> web.BaseRequest:
+        """Return a request. While Milepost stops, it is the last of its connection.
+
+        Its answer says so, and the client's next connection goes to another replica.
+        """
+        if self._traffic.draining:
+            message = message._replace(should_close=True)
+        return web.BaseRequest(message, payload, protocol, writer, task, self._loop)
 
     async def watch(self) -> None:
         """Sweep the connections a few times in each --client-timeout, until cancelled."""
@@ -154,6 +174,7 @@ async def listening(
     server = Server(
         handle,
         settings=settings,
+        traffic=traffic,
         file_limit=raise_file_limit(),
         access_log=None,
         auto_decompress=False,
@@ -176,7 +197,7 @@ async def listening(
         scheme = "https" if tls else "http"
         port = runner.addresses[0][1]
         yield str(URL.build(scheme=scheme, host=settings.host, port=port))
-        await traffic.drain()  # the port stays open meanwhile, so that a balancer can see why
+        await traffic.drain(close_port=site.stop)
     finally:
         for sweep in sweeps:
             sweep.cancel()

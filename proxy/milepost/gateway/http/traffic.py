@@ -4,7 +4,7 @@ One sweep serves them all, so that a request costs no timer and no task of its o
 """
 
 import asyncio
-from collections.abc import Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from traceback import clear_frames
@@ -17,6 +17,7 @@ from milepost.config import Settings
 from milepost.core.errors import ProxyError, unavailable
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.http.answering import beat
+from milepost.gateway.http.draining import drain_times
 from milepost.metrics import Metrics
 
 log = structlog.get_logger()
@@ -25,6 +26,9 @@ MAX_TICK = 1.0  # seconds between sweeps
 TICKS_PER_TIMEOUT = 4
 MIN_UPLOAD_RATE = 8192  # bytes a second; an upload may fall behind this by --client-timeout
 MAX_UPLOAD_TIMEOUTS = 10  # a whole upload may take this many times --client-timeout
+# A client whose answer began before SIGTERM has not been told to close its connection, and an
+# agent sends its next request at once.
+LAST_CALL_SECONDS = 1.0
 
 # Shares of --max-buffered.
 SMALL_BODY = 1 / 1024  # the most that a body has, and still counts as small
@@ -63,12 +67,14 @@ class Traffic:
         self._drained = asyncio.Event()
         self._held: dict[Hashable, int] = {}  # bytes, by client
         self.buffered = 0  # bytes, of all clients
-        self.draining = False
+        self.terminated = False  # SIGTERM is what stops Milepost
+        self.draining = False  # Milepost is stopping, and so unready
+        self._refusing = False
 
     @contextmanager
     def carrying(self, exchange: Exchange) -> Iterator[None]:
         """Watch a request. An interruption, in any phase, leaves this block as a `ProxyError`."""
-        if self.draining:
+        if self._refusing:
             raise _shutting_down()
         task = asyncio.current_task()
         assert task is not None
@@ -134,17 +140,39 @@ class Traffic:
                     if heartbeat:
                         await beat(exchange, now, heartbeat)
 
-    async def drain(self) -> None:
-        """Refuse new requests, and interrupt those in progress that outlast --drain-timeout."""
+    async def drain(self, close_port: Callable[[], Awaitable[None]]) -> None:
+        """Turn unready, let the requests end, and interrupt those that outlast --drain-timeout.
+
+        With a --drain-delay no request is refused. The port closes after it, since any balancer
+        can send a refused connection elsewhere, and few can do so with a 503.
+        """
+        delay, timeout = drain_times(self._settings, terminated=self.terminated)
         self.draining = True
-        if not self._requests:
-            return
-        log.info("draining", requests=len(self._requests), seconds=self._settings.drain_timeout)
+        last_call = 0.0
+        if delay:
+            log.info("unready, and serving while balancers notice", seconds=delay)
+            await asyncio.sleep(delay)
+            await close_port()
+            last_call = LAST_CALL_SECONDS
+        else:
+            self._refusing = True
+
+        if self._requests:
+            log.info("draining", requests=len(self._requests), seconds=timeout)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_timeout):
-                await self._drained.wait()
+            async with asyncio.timeout(timeout):
+                await self._until_idle(last_call)
+        self._refusing = True
         for state in self._requests.values():
             state.interrupt(_shutting_down())
+
+    async def _until_idle(self, last_call: float) -> None:
+        """Wait until no request is in progress, `last_call` seconds after the last one ended."""
+        await asyncio.sleep(last_call)
+        while self._requests:
+            self._drained.clear()
+            await self._drained.wait()
+            await asyncio.sleep(last_call)
 
     def _end_if_stalled(self, exchange: Exchange, state: InFlight, now: float) -> None:
         """End a request whose client uploads too slowly, or has stopped reading its answer."""
