@@ -11,6 +11,7 @@ import re
 PREFIX = "x-anthropic-billing-header:"
 PREFIX_BYTES = PREFIX.encode()
 
+_LINE = re.compile(PREFIX + r"(?: *\w+=[^;\n]*;?)*")
 _STEADY_STAMP = "cch=fffff"  # what llama.cpp writes in place of any other
 _STAMP = re.compile(r"cch=.{5};", re.DOTALL)
 
@@ -18,6 +19,21 @@ _STAMP = re.compile(r"cch=.{5};", re.DOTALL)
 _LINE_IN_JSON = re.compile(b'"' + PREFIX_BYTES + rb'(?: *\w+=[^;"\\]*;)*')
 _CHANGING_VALUE = re.compile(rb'\b(cc_version|cch)=[^;"\\]*')
 _STEADY_VALUES = {b"cc_version": b"cc_version=0", b"cch": _STEADY_STAMP.encode()}
+
+
+def after_line(text: str) -> str | None:
+    """Return the rest of a text that opens with the billing line, or None if it does not."""
+    line = _LINE.match(text)
+    if line is None:
+        return None
+    return text[line.end() :].removeprefix("\n")
+
+
+def without_line(text: str) -> str:
+    """Return a text without its first billing line, wherever that stands."""
+    if PREFIX not in text:  # a plain search costs far less than the pattern
+        return text
+    return _LINE.sub("", text, count=1)
 
 
 def with_steady_stamp(text: str) -> str:
@@ -33,10 +49,10 @@ def with_steady_stamp(text: str) -> str:
     return f"{text[:start]}{_STEADY_STAMP};{text[stamp.end() :]}"
 
 
-def with_steady_values(body: bytes, system_prompt: slice) -> bytes:
-    """Return a body with a fixed stamp and version, if the string at `system_prompt` has them."""
-    line = _LINE_IN_JSON.match(body, system_prompt.start, system_prompt.stop)
+def with_steady_values(string: bytes) -> bytes:
+    """Return a JSON string with a fixed stamp and version, if it starts with the billing line."""
+    line = _LINE_IN_JSON.match(string)
     if line is None:
-        return body
+        return string
     steady_line = _CHANGING_VALUE.sub(lambda value: _STEADY_VALUES[value[1]], line[0])
-    return body[: line.start()] + steady_line + body[line.end() :]
+    return steady_line + string[line.end() :]

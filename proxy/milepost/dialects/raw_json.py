@@ -6,21 +6,26 @@ of every other value. A response may be too long to parse, so its fields can be 
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec import Raw
+
+# Where a value lies: the names and indices that lead to it.
+Place = tuple[str | int, ...]
+# What is raised when bytes are no JSON, or do not have the shape that was looked for.
+UNEXPECTED_JSON = (msgspec.DecodeError, ValueError, LookupError, RecursionError)
 
 _MAX_FOUND_FIELDS = 256  # at each end of a text
 _MAX_FOUND_VALUE_CHARACTERS = 4096
 
 # These split an object or an array into its values, and leave each as bytes.
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_OBJECT = msgspec.json.Decoder(dict[str, Raw])
+_ARRAY = msgspec.json.Decoder(list[Raw])
 
-_BEFORE_FIELD_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*"\s*:\s*')
-_BEFORE_ITEM = re.compile(rb"\s*[\[,]\s*")
 _EMPTY_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\{\s*+\}")  # perhaps after a byte order mark
 
 
@@ -54,39 +59,34 @@ def search_fields(data: bytes, names: Sequence[str]) -> Iterator[tuple[str, Any]
         yield field[1], value
 
 
-def locate_fields(body: bytes, span: slice | None = None) -> dict[str, slice]:
-    """Return where the value of each field lies, for the object at `span` or the whole body.
-
-    Raises ValueError or msgspec.DecodeError if that is no object, or if it repeats a name.
-    """
-    if span is None:
-        span = slice(0, len(body))
-    values = _OBJECT.decode(memoryview(body)[span])
-    spans = _locate(body, span.start, values.values(), _BEFORE_FIELD_VALUE)
-    return dict(zip(values, spans, strict=True))
+def split_object(data: bytes | Raw) -> dict[str, Raw]:
+    """Return the bytes of each value of an object. Raises one of `UNEXPECTED_JSON`."""
+    return _OBJECT.decode(data)
 
 
-def locate_items(body: bytes, span: slice) -> list[slice]:
-    """Return where each item lies, for the array at `span`. Raises as `locate_fields` does."""
-    values = _ARRAY.decode(memoryview(body)[span])
-    return _locate(body, span.start, values, _BEFORE_ITEM)
+def split_array(data: bytes | Raw) -> list[Raw]:
+    """Return the bytes of each item of an array. Raises one of `UNEXPECTED_JSON`."""
+    return _ARRAY.decode(data)
 
 
-def _locate(
-    body: bytes,
-    offset: int,
-    values: Iterable[msgspec.Raw],
-    before_value: re.Pattern[bytes],
-) -> list[slice]:
-    """Find values that follow each other from an offset on. The parser gives only their bytes."""
-    spans = []
-    for value in values:
-        gap = before_value.match(body, offset)
-        if gap is None or not body.startswith(value, gap.end()):
-            raise ValueError("a name is repeated")
-        offset = gap.end() + len(value)
-        spans.append(slice(gap.end(), offset))
-    return spans
+def with_values(data: bytes | Raw, values: Mapping[Place, bytes]) -> bytes:
+    """Return JSON with new bytes for the values at some places. Every other value keeps its own."""
+    if not values:
+        return bytes(data)
+    if () in values:
+        return values[()]
+    by_child = defaultdict[str | int, dict[Place, bytes]](dict)
+    for place, value in values.items():
+        by_child[place[0]][place[1:]] = value
+
+    children: Any
+    if isinstance(next(iter(by_child)), int):
+        children = split_array(data)
+    else:
+        children = split_object(data)
+    for child, inner_values in by_child.items():
+        children[child] = Raw(with_values(children[child], inner_values))
+    return msgspec.json.encode(children)
 
 
 def replace_fields(body: bytes, fields: Mapping[str, Any], changes: Mapping[str, Any]) -> bytes:
@@ -96,22 +96,22 @@ def replace_fields(body: bytes, fields: Mapping[str, Any], changes: Mapping[str,
     as before.
     """
     try:
-        values = _OBJECT.decode(body)
+        values = split_object(body)
     except ValueError:  # it has NaN, half a character or a byte order mark
         return json.dumps({**fields, **changes}).encode()
     for name, value in changes.items():
         if isinstance(value, list) and isinstance(fields.get(name), list):
             values[name] = _replace_items(values[name], fields[name], value)
         else:
-            values[name] = msgspec.Raw(json.dumps(value))
+            values[name] = Raw(json.dumps(value))
     return msgspec.json.encode(values)
 
 
-def _replace_items(array: msgspec.Raw, old_items: list[Any], new_items: list[Any]) -> msgspec.Raw:
+def _replace_items(array: Raw, old_items: list[Any], new_items: list[Any]) -> Raw:
     """Write `new_items`, with the bytes that `array` has for any that is one of `old_items`."""
-    old_bytes = dict(zip(map(id, old_items), _ARRAY.decode(array), strict=True))
-    written = [old_bytes.get(id(item)) or msgspec.Raw(json.dumps(item)) for item in new_items]
-    return msgspec.Raw(msgspec.json.encode(written))
+    old_bytes = dict(zip(map(id, old_items), split_array(array), strict=True))
+    written = [old_bytes.get(id(item)) or Raw(json.dumps(item)) for item in new_items]
+    return Raw(msgspec.json.encode(written))
 
 
 def add_fields(body: bytes, fields: Mapping[str, Any]) -> bytes:

@@ -1,19 +1,18 @@
 """Opt-in changes to a body that stop a client from breaking its own cache.
 
-Every other byte stays as it was.
+Every other value keeps its bytes. These repairs need only the body; `system_prompt` has the one
+that remembers earlier turns.
 """
 
 from collections.abc import Collection
 from contextlib import suppress
 
-from msgspec import DecodeError, Struct
-from msgspec.json import decode
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
 
 from milepost.dialects import billing_line
-from milepost.dialects.raw_json import locate_fields, locate_items
-from milepost.dialects.request import SYSTEM_ROLES
-
-_UNEXPECTED_BODY = (DecodeError, ValueError, LookupError, RecursionError)
+from milepost.dialects.outline import outline_of
+from milepost.dialects.raw_json import UNEXPECTED_JSON, split_array, split_object, with_values
 
 
 class _Named(Struct):
@@ -30,56 +29,39 @@ class _Tool(_Named):
 def repaired(body: bytes, repairs: Collection[str]) -> bytes:
     """Return a body with the named repairs made. An odd one is left for the backend to judge."""
     if "attribution-line" in repairs:
-        with suppress(*_UNEXPECTED_BODY):
+        with suppress(*UNEXPECTED_JSON):
             body = _with_steady_billing_line(body)
     if "tool-order" in repairs:
-        with suppress(*_UNEXPECTED_BODY):
+        with suppress(*UNEXPECTED_JSON):
             body = _with_sorted_tools(body)
     return body
 
 
 def _with_steady_billing_line(body: bytes) -> bytes:
+    """Steady the billing line, if it opens the system prompt in any dialect."""
     if billing_line.PREFIX_BYTES not in body:
         return body
-    system_prompt = _locate_system_prompt(body)
-    if system_prompt is None:
+    fields = split_object(body)
+    if "input" in fields:
+        outline = outline_of(fields, system="instructions", history="input")
+    else:
+        outline = outline_of(fields, system="system", history="messages")
+    if not outline.system_texts:
         return body
-    return billing_line.with_steady_values(body, system_prompt)
-
-
-def _locate_system_prompt(body: bytes) -> slice | None:
-    """Return where the system prompt's first text lies in any dialect, or None if there is none."""
-    fields = locate_fields(body)
-    content = fields.get("system") or fields.get("instructions")
-    if content is None:
-        history = fields.get("messages") or fields["input"]
-        first_message = locate_fields(body, locate_items(body, history)[0])
-        if decode(body[first_message["role"]]) not in SYSTEM_ROLES:
-            return None
-        content = first_message["content"]
-    has_parts = body.startswith(b"[", content.start)
-    if not has_parts:
-        return content
-    first_part = locate_fields(body, locate_items(body, content)[0])
-    return first_part["text"]
+    place, first_text = next(iter(outline.system_texts.items()))
+    return with_values(body, {place: billing_line.with_steady_values(bytes(first_text))})
 
 
 def _with_sorted_tools(body: bytes) -> bytes:
     """Sort the tools by name. A schema's properties keep their order, which shapes the output."""
     if b'"tools"' not in body:
         return body
-    spans = locate_items(body, locate_fields(body)["tools"])
-    tools = sorted((body[span] for span in spans), key=_tool_name)
-    pieces: list[bytes] = []
-    copied_until = 0
-    for span, tool in zip(spans, tools, strict=True):
-        pieces += [body[copied_until : span.start], tool]
-        copied_until = span.stop
-    pieces.append(body[copied_until:])
-    return b"".join(pieces)
+    # Tools that are in order are written again too, so that every turn has the same spacing.
+    tools = sorted(split_array(split_object(body)["tools"]), key=_tool_name)
+    return with_values(body, {("tools",): encode(tools)})
 
 
-def _tool_name(raw: bytes) -> str:
+def _tool_name(raw: Raw) -> str:
     tool = decode(raw, type=_Tool)
     if tool.function:
         return tool.function.name

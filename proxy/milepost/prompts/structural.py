@@ -13,12 +13,11 @@ from typing import NamedTuple
 from xxhash import xxh3_128_intdigest, xxh32_digest
 
 from milepost.core.prompt import Prompt
-from milepost.dialects import SYSTEM_ROLES, Chat, Raw
+from milepost.dialects import SYSTEM_ROLES, Chat, Raw, billing_line
 from milepost.dialects.request import MARKER, MEDIA_TOKENS, UNKNOWN, Message, texts, utf8
 from milepost.prompts.calibration import Calibration, continued_ends, scaled_ends
 from milepost.prompts.counts import Counts
 from milepost.prompts.pieces import ByteCache, Piece, Row
-from milepost.prompts.traits import ATTRIBUTION
 from milepost_tokenizers.counters import Counter
 from milepost_tokenizers.steps import Steps
 
@@ -254,10 +253,9 @@ def _continues_reply(chat: Chat) -> bool:
 def _without_attribution(message: Message) -> Message:
     """Return a system message without Claude Code's billing line, if it starts with that."""
     first, *others = texts(message) or [""]
-    line = ATTRIBUTION.match(first)
-    if line is None:
+    rest_of_first = billing_line.after_line(first)
+    if rest_of_first is None:
         return message
-    rest_of_first = first[line.end() :].removeprefix("\n")
     content = [{"type": "text", "text": text} for text in (rest_of_first, *others) if text]
     return {**message, "content": content}
 

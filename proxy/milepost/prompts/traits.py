@@ -9,12 +9,9 @@ from collections.abc import Sequence
 
 from xxhash import xxh32_intdigest
 
-from milepost.dialects import SYSTEM_ROLES, Chat, System, Traits
+from milepost.dialects import SYSTEM_ROLES, Chat, System, Traits, billing_line
 from milepost.dialects.request import UNKNOWN, Json, Message, texts, utf8
 from milepost.prompts.reading import serialised
-
-# The billing line with which Claude Code starts its system prompt. It changes between requests.
-ATTRIBUTION = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*")
 
 _MAX_TOOLS = 256
 _MAX_SYSTEM_MESSAGES = 256
@@ -69,10 +66,8 @@ def _system_hashes(text: str, similar: Traits | None) -> System:
     if similar is not None and similar.system.whole == whole:
         return similar.system
 
-    searched = text[:_MAX_SEARCHED_CHARACTERS]
+    searched = billing_line.without_line(text[:_MAX_SEARCHED_CHARACTERS])
     rest = text[_MAX_SEARCHED_CHARACTERS:]
-    if "x-anthropic-billing" in searched:  # a plain search costs far less than the pattern
-        searched = ATTRIBUTION.sub("", searched, count=1)
     unattributed = xxh32_intdigest(utf8(searched + rest))
     undated = xxh32_intdigest(utf8(_without_dates(searched.lower()) + rest))
     return System(whole, unattributed, undated)
