@@ -43,6 +43,7 @@ from milepost.state.overrides_file import overrides_kept
 from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
+from milepost.state.system_prompt_files import system_prompts_folder
 from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.jobs import Job
 from milepost.store.limits import StoreLimits
@@ -225,6 +226,11 @@ async def serving(
             metrics=metrics,
             executor=executor,
             clock=clock,
+        )
+
+        prompts_folder = system_prompts_folder(own_folder, settings.state_dir, settings.port)
+        await stack.enter_async_context(
+            context.carryover.system_prompts.opened(state.ledger, prompts_folder)
         )
 
         tasks = await stack.enter_async_context(_background())

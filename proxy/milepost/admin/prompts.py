@@ -99,6 +99,9 @@ async def _identify(
         raise ProxyError(400, "invalid_path", f"`path` must be one of {', '.join(ROUTED)}.")
     if context.settings.repairs:
         body = repaired(msgspec.json.encode(fields), context.settings.repairs)
+        if "system-prompt" in context.settings.repairs:
+            sender = (call.query.tenant, "")
+            body, _ = await context.carryover.system_prompts.repair(dialect, body, sender)
         fields = msgspec.json.decode(body)
 
     tenant = _find_tenant(context, call.query.tenant)

@@ -232,7 +232,7 @@ class Settings:
     )
     repairs: tuple[str, ...] = setting(
         (),
-        choice(("attribution-line", "tool-order")),
+        choice(("attribution-line", "system-prompt", "tool-order")),
         "[Steady](admin.md#repairs) a part of prompts that keeps changing.",
         key="repair",
     )

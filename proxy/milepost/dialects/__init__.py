@@ -8,7 +8,9 @@ paths. Every request is reduced to a `Chat`, which is OpenAI's chat form, or to 
     replies, errors, next_turn        reading a response: its usage, its error, its text
     event_stream                      when a heartbeat or an error may be added to a stream
     folding, repairs                  the changes that Milepost may make to a request
-    raw_json                          reading and changing JSON without writing it again
+    system_prompt                     the repair that keeps a conversation's first system prompt
+    turn_reader, line_changes         what it reads of a request, and how it words a change
+    raw_json, outline                 reading and changing JSON without writing it again
     billing_line                      the line with which Claude Code opens its system prompt
     traits                            hashes of a chat's parts, which explain a miss
 """

@@ -70,6 +70,16 @@ def folded(dialect: Dialect, fields: Json, folds: Collection[Fold]) -> dict[str,
     return changes
 
 
+def with_text_appended(dialect: Dialect, item: Json, text: str) -> Json:
+    """Return a user's message or a tool's result, with a text added at its end."""
+    return _with_text(item, text, _BACK, dialect.text_part)
+
+
+def is_input(item: Json) -> bool:
+    """Tell whether an item of a history is a user's message or a tool's result."""
+    return item.get("role") in ("user", "tool") or item.get("type") == "function_call_output"
+
+
 def _without_late(items: Sequence[Json], text_part: str) -> list[Json]:
     """Join each system message to the input before it, or else to the input after it.
 
@@ -79,12 +89,12 @@ def _without_late(items: Sequence[Json], text_part: str) -> list[Json]:
     awaits_input = False  # the last of `kept` is a user's message made only of system messages
     for item in items:
         if not _is_system(item):
-            if awaits_input and _is_input(item):
+            if awaits_input and is_input(item):
                 kept[-1] = _with_text(item, kept[-1]["content"], _FRONT, text_part)
             else:
                 kept.append(item)
             awaits_input = False
-        elif _is_input(kept[-1]):
+        elif is_input(kept[-1]):
             kept[-1] = _with_text(kept[-1], _text(item) or "", _BACK, text_part)
         else:
             kept.append({**item, "role": "user", "content": _text(item)})
@@ -151,10 +161,6 @@ def _is_text_part(part: Any) -> bool:
 
 def _is_system(item: Json) -> bool:
     return item.get("role") in SYSTEM_ROLES
-
-
-def _is_input(item: Json) -> bool:
-    return item.get("role") in ("user", "tool") or item.get("type") == "function_call_output"
 
 
 def _has_developer(messages: Sequence[Json]) -> bool:

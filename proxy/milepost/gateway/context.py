@@ -19,6 +19,7 @@ from milepost.metrics import Metrics
 from milepost.prompts.bodies import Bodies
 from milepost.state.local import State
 from milepost.state.queue import AdmissionQueue
+from milepost.state.system_prompts import SystemPrompts
 from milepost.store.upkeep.maintenance import StoreMaintenance
 from milepost.store.upkeep.steering import Steering
 
@@ -47,6 +48,7 @@ class Carryover:
             maxsize=MAX_AVOIDING_REQUESTS, ttl=AVOID_SECONDS
         )
         self.pauses = Pauses()
+        self.system_prompts = SystemPrompts()  # for --repair system-prompt
         # The calls that ask an engine which slot it picked.
         self.reading_back: set[asyncio.Task[None]] = set()
         # The calls that ask an engine for a prompt's tokens, each with its backend's name.

@@ -24,6 +24,7 @@ from milepost.core.errors import ProxyError
 from milepost.core.request import Lease, RoutingRequest
 from milepost.dialects import Dialect, EventStream, Reply, ReplyWatcher
 from milepost.dialects.folding import Fold
+from milepost.dialects.system_prompt import Conversation
 from milepost.fleet import stalls
 from milepost.fleet.crashes import Process
 from milepost.fleet.pools import Backend, Fleet, Pool
@@ -85,10 +86,12 @@ class Target:
 
 @dataclass(slots=True)
 class Folding:
-    """How far a request's system messages have been folded, for a template that refuses them."""
+    """How far a request's system messages have been folded in, for its template or by a repair."""
 
     trial: Fold | None = None  # the fold that is being tried, since this very request was refused
     as_written: Content | None = None  # what the client sent, once any fold has been made
+    # With --repair system-prompt: what to remember of the request, once its chain is known.
+    conversation: Conversation | None = None
 
 
 class Identified(NamedTuple):

@@ -9,7 +9,7 @@ Most changes are the life of a lease:
 
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
 
@@ -56,6 +56,8 @@ class Ledger:
         self.overrides = Overrides()
         self.history = History()
         self.slot_users = SlotUsers()
+        # Deletes what is kept of a chain outside the ledger, whichever replica has forgotten it.
+        self.on_chain_forgotten: Callable[[int], None] = lambda chain: None
         self._shortlist = Shortlist()
 
     def decide(
@@ -163,6 +165,7 @@ class Ledger:
                 self._obey(change, now)
             case changes.ChainForgotten(chain):
                 self.sessions.forget_chain(chain)
+                self.on_chain_forgotten(chain)
                 if self.store:
                     return pins.forget(self.store.catalogue, chain)
             case changes.HistoryState(turns, records, tally, cleared):

@@ -18,6 +18,7 @@ from milepost.gateway.exchange import Exchange, Identified
 from milepost.gateway.folding import fold
 from milepost.gateway.http.headers import is_side_request, session_id
 from milepost.gateway.naming import ModelPending, find_pool
+from milepost.gateway.repairing import remember_system_prompt
 from milepost.gateway.routes.classify import STORED_RESPONSE, Route, is_passed, not_allowed
 
 BYTES_PER_TOKEN = 4  # for the length of a prompt that cannot be read
@@ -111,6 +112,7 @@ async def identify(context: Context, exchange: Exchange, *, is_opaque: bool) -> 
             await identify_prompt(context, exchange, exchange.dialect, pool)
     if exchange.identified is None:
         exchange.identified = Identified(_unread_request(context, exchange, pool), identity=None)
+    remember_system_prompt(context, exchange)
 
 
 def _unread_request(context: Context, exchange: Exchange, pool: Pool) -> RoutingRequest:

@@ -16,7 +16,6 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 
 from milepost.core.errors import ProxyError
 from milepost.dialects import ROUTED, expected_stream
-from milepost.dialects.repairs import repaired
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Caller, Exchange
 from milepost.gateway.failures.waiting import wait_for_backend
@@ -24,6 +23,7 @@ from milepost.gateway.http.access import authorise, check_site, has_any_key
 from milepost.gateway.http.body_limits import MAX_UNCHECKED_BYTES, parsed_size, too_large
 from milepost.gateway.http.decompression import decompressed
 from milepost.gateway.http.headers import is_official_sdk
+from milepost.gateway.repairing import repair
 from milepost.gateway.routes.classify import (
     READS,
     Route,
@@ -65,8 +65,7 @@ async def read(context: Context, exchange: Exchange) -> Route:
     hold = partial(context.traffic.hold, exchange)
     exchange.body = await read_body(http, settings.max_body, context.executor, hold)
     if route is Route.ROUTED and settings.repairs:
-        with context.metrics.survive("repair"):
-            exchange.body = repaired(exchange.body, settings.repairs)
+        await repair(context, exchange, ROUTED[exchange.path])
     exchange.fields = await _parse_fields(context, http, route, exchange.body)
 
     if route is Route.ROUTED:
