@@ -46,6 +46,7 @@ services:
       - /model
       - --served-model-name=${MODEL_NAME:-local}
       - --enable-prompt-tokens-details
+      - --enable-scale-out # for the tokens of Messages and Responses, without which events do not serve them
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_CALL_PARSER:-hermes}
       - '--kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}'

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from aiohttp import web
 
@@ -75,14 +75,20 @@ class PagedEngine(PlainEngine):
         return Task(super()._task(body, chat).tokens, salt=body.get("cache_salt") or "")
 
     async def _named_rank(self, request: web.Request) -> int | None:
-        raise NotImplementedError
+        named = request.headers.get("X-data-parallel-rank")
+        return None if named is None else int(named)
 
-    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+    async def _rank(self, request: web.Request) -> "PagedEngine":
         """A request that names no rank goes to the one that has served the fewest, whatever each has cached."""
         with refusing_malformed():
             named = await self._named_rank(request)
-            rank = min(self.ranks, key=lambda rank: len(rank.served)) if named is None else self.ranks[named]
-        return await PlainEngine._complete(rank, request, chat)
+            return min(self.ranks, key=lambda rank: len(rank.served)) if named is None else self.ranks[named]
+
+    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+        return await PlainEngine._complete(await self._rank(request), request, chat)
+
+    async def _converse(self, request: web.Request) -> web.StreamResponse:
+        return await PlainEngine._converse(await self._rank(request), request)
 
     async def _tokens(self, request: web.Request) -> Sequence[int]:
         self.calls[request.path] += 1
@@ -111,10 +117,6 @@ class VllmEngine(PagedEngine):
         if chat:
             body = {**body, "messages": [*map(_unattributed, body["messages"])]}
         return super()._task(body, chat)
-
-    async def _named_rank(self, request: web.Request) -> int | None:
-        named = request.headers.get("X-data-parallel-rank")
-        return None if named is None else int(named)
 
     async def _render(self, request: web.Request) -> web.Response:
         if not self.scale_out:
@@ -169,10 +171,13 @@ def _unattributed(message: Json) -> Json:
 
 class SglangEngine(PagedEngine):
     owner = "sglang"
+    opens_early: ClassVar[Mapping[str, bool]] = {"/v1/messages": False, "/v1/responses": True}
+    shows_misses = False
 
-    def __init__(self, cache: PagedCache, *, flags: Json | None = None, **options: Any) -> None:
-        """`flags` are launch settings, by their names in /server_info."""
+    def __init__(self, cache: PagedCache, *, flags: Json | None = None, key: str = "", **options: Any) -> None:
+        """`flags` are launch settings, by their names in /server_info. `key` is its --api-key."""
         super().__init__(cache, **options)
+        self.key = key
         self.health_checks = 0  # each makes the real server generate a token
         self.writes_snapshots = True  # of its load, even while it is idle
         self.scheduler_runs = True
@@ -208,8 +213,25 @@ class SglangEngine(PagedEngine):
         return replace(super()._task(body, chat), priority=priority, session=session)
 
     async def _named_rank(self, request: web.Request) -> int | None:
+        """The header beats the field, which Messages lacks."""
+        in_header = await super()._named_rank(request)
+        if in_header is not None or request.path == "/v1/messages":
+            return in_header
         named = (await request.json()).get("routed_dp_rank")
         return None if named is None else int(named)
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        is_open = not self.key or request.path.startswith(("/health", "/ready", "/metrics"))
+        if is_open or request.headers.get("Authorization") == f"Bearer {self.key}":
+            return None
+        return web.json_response({"error": "Unauthorized"}, status=401)
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        with refusing_malformed():
+            streams = (await request.json()).get("stream")
+        if streams:
+            return web.json_response({"object": "error", "type": "NotImplementedError", "code": 501}, status=501)
+        return await super()._tokenize(request)
 
     async def _health(self, _: web.Request) -> web.Response:
         self.health_checks += 1
@@ -218,10 +240,10 @@ class SglangEngine(PagedEngine):
             return web.Response(status=503)
         return web.Response()
 
-    async def _complete(self, request: web.Request, chat: bool) -> web.StreamResponse:
+    async def _rank(self, request: web.Request) -> PagedEngine:
         if not self.scheduler_runs:
             await asyncio.Event().wait()
-        return await super()._complete(request, chat)
+        return await super()._rank(request)
 
     async def _info(self, _: web.Request) -> web.Response:
         events = None

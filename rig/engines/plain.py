@@ -1,18 +1,20 @@
-"""A server that speaks OpenAI's chat and completions, and nothing else."""
+"""A server that speaks OpenAI's chat and completions. A subclass can add Messages and Responses."""
 
 import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from milepost.sim.model import tokenize
 from milepost.sim.server import MALFORMED
 from rig.engines import wire
 from rig.engines.caches.base import Cache, Task
+from rig.engines.dialects import DIALECTS, named_events
 from rig.engines.model import Model, Run, Speed
 from rig.engines.template import render
 from rig.engines.wire import Json, Replies
@@ -27,6 +29,9 @@ class PlainEngine:
     greeting = b""  # starts a stream before the prompt is read
     newline = b"\n"
     usage_unasked = False  # a stream ends with usage even without include_usage
+    # The paths of `DIALECTS` that it has, and for each whether a stream opens before the prompt is read.
+    opens_early: ClassVar[Mapping[str, bool]] = {}
+    shows_misses = True  # on Messages, a count of no cached tokens is not left out
 
     def __init__(
         self,
@@ -61,7 +66,13 @@ class PlainEngine:
 
     async def __aenter__(self) -> Self:
         self.starts += 1
-        app = web.Application(client_max_size=256 * 1024**2)
+
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            refusal = self._refusal(request)
+            return await handler(request) if refusal is None else refusal
+
+        app = web.Application(client_max_size=256 * 1024**2, middlewares=[guard])
         app.add_routes(self._routes())
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -79,7 +90,12 @@ class PlainEngine:
             web.get("/v1/models", self._models),
             web.post("/v1/chat/completions", partial(self._complete, chat=True)),
             web.post("/v1/completions", partial(self._complete, chat=False)),
+            *(web.post(path, self._converse) for path in self.opens_early),
         ]
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        """Return the answer to a caller that may not use the server."""
+        return None
 
     def _task(self, body: Json, chat: bool) -> Task:
         prompt = render(body) if chat else body["prompt"]
@@ -122,9 +138,7 @@ class PlainEngine:
         replies = Replies(self.name, chat)
         if body.get("stream"):
             return await self._stream(request, replies, task, limit, wants_usage)
-        async with self.model.reading(task) as run:
-            async for _ in self.model.generate(run, limit):
-                pass
+        run = await self._run_whole(task, limit)
         return web.json_response({**replies.whole(run), "usage": self._usage(run), **self._extras(run)})
 
     async def _stream(
@@ -151,6 +165,36 @@ class PlainEngine:
         await send(b"".join(map(wire.event, closing)) + b"data: [DONE]\n\n")
         await response.write_eof()
         return response
+
+    async def _converse(self, request: web.Request) -> web.StreamResponse:
+        """Answer a request on Messages or Responses."""
+        self.last_body = raw = await request.read()
+        with refusing_malformed():
+            answering = DIALECTS[request.path](json.loads(raw), self.name, shows_misses=self.shows_misses)
+            chat = answering.as_chat()
+            task = self._task(chat, chat=True)
+            limit = self._output_limit(chat)
+        if not chat.get("stream"):
+            return web.json_response(answering.whole(await self._run_whole(task, limit)))
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        opening = named_events(answering.opening(len(task.tokens)))
+        if self.opens_early[request.path]:
+            await response.write(opening)
+            opening = b""
+        async with self.model.reading(task) as run:
+            async for piece in self.model.generate(run, limit):
+                await response.write(opening + named_events(answering.piece(piece, first=run.completion_tokens == 1)))
+                opening = b""
+        await response.write_eof(named_events(answering.closing(run)))
+        return response
+
+    async def _run_whole(self, task: Task, limit: int | None) -> Run:
+        async with self.model.reading(task) as run:
+            async for _ in self.model.generate(run, limit):
+                pass
+        return run
 
 
 def bad_request(message: str, kind: str = "invalid_request_error", **details: int) -> web.HTTPBadRequest:

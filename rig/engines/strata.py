@@ -1,4 +1,8 @@
-"""A look-alike of Strata's chat, status and slot routes."""
+"""A look-alike of Strata's three dialects, and of its status, slot and page routes."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
 
 from aiohttp import web
 
@@ -14,11 +18,13 @@ from rig.engines.wire import Json, timings
 STATE_BYTES = 2 * 118_000_000  # the running state and one checkpoint
 BYTES_PER_TOKEN = 15_300  # as published: 1.2 GB in all for 63K tokens
 BYTES_PER_SECOND = 1.4e9  # as published; reported, but not waited for
+OWN_HOST = re.compile(r"(localhost|[\d.]+)(:\d+)?")  # without a key or allowed_hosts, it answers to no other
 
 
 class StrataEngine(PlainEngine):
-    greeting = b": keep-alive"
+    greeting = b'data: {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]}\n\n: keep-alive'
     usage_unasked = True
+    opens_early: ClassVar[Mapping[str, bool]] = {"/v1/messages": True, "/v1/responses": True}
 
     def __init__(
         self,
@@ -33,22 +39,40 @@ class StrataEngine(PlainEngine):
         super().__init__(cache, speed=speed, name=name, context=context)
         self.cache, self.files = cache, files
         self.loaded = True
+        self.crashed = False
         self.saves = 0
 
     def unload(self) -> None:
         self.loaded = False
         self.wipe()
 
+    def crash(self) -> None:
+        """End the engine behind the HTTP server, which lists no model until a request starts it again."""
+        self.unload()
+        self.crashed = True
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        if OWN_HOST.fullmatch(request.host):
+            return None
+        return _error(403, f"Host {request.host!r} is not allowed")
+
+    async def _page(self, request: web.Request) -> web.Response:
+        return web.Response(text=request.path)
+
     def _routes(self) -> list[web.RouteDef]:
         shared = [route for route in super()._routes() if route.path != "/v1/completions"]
-        return [*shared, web.get("/v1/status", self._status), web.post("/slots/{slot}", self._slot_action)]
+        pages = [web.get(path, self._page) for path in ("/", "/web/{name}", "/fonts/{name}")]
+        return [*shared, *pages, web.get("/v1/status", self._status), web.post("/slots/{slot}", self._slot_action)]
 
     def _cards(self) -> list[Json]:
+        if self.crashed:
+            return []
         status = {"value": "loaded" if self.loaded else "unloaded"}
         return [{"id": self.name, "object": "model", "status": status, "meta": {"n_ctx": self.context}}]
 
     def _task(self, body: Json, chat: bool) -> Task:
         self.loaded = True
+        self.crashed = False
         tokens = super()._task(body, chat).tokens
         return Task(tokens, pin=_pin(body, tokens), keep=body.get("strata_checkpoint") is not False)
 

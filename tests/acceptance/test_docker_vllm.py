@@ -21,6 +21,7 @@ def test_the_engines_and_their_events_are_only_on_an_internal_network():
 
     flags = dict(flag.split("=", 1) for flag in vllm["command"] if "=" in flag)
     assert json.loads(flags["--kv-events-config"])["enable_kv_cache_events"]
+    assert "--enable-scale-out" in vllm["command"]  # or the events would serve only chats
     assert f"dns+http://vllm:{flags['--port']}" in milepost["command"]
 
 

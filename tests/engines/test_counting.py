@@ -4,6 +4,7 @@ import asyncio
 from array import array
 
 import pytest
+from aiohttp import web
 
 from milepost.dialects import ROUTED
 from milepost.prompts import Identifier, counts
@@ -11,7 +12,7 @@ from rig.engines import PagedCache, SglangEngine, VllmEngine
 from rig.engines.caches.base import Task
 from rig.engines.publisher import Publisher
 from rig.simulated import ANSWER, conversation, rigged, say
-from tests.support.admin import admin
+from tests.support.admin import admin, findings
 from tests.support.client import until
 
 TURNS = conversation(1_000, [500] * 4, "agent")
@@ -71,6 +72,36 @@ async def test_events_show_an_eviction_for_a_request_that_llama_cpp_would_render
         served = await rig.chat(TURNS[1], tools=[STRICT_TOOL])
     assert 0 < served.predicted == served.reused < 1_000
     assert (explained["exact"], explained["prompt_tokens"]) == (True, served.tokens)
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}])
+async def test_sglangs_events_show_an_eviction_of_a_streamed_conversation(options):
+    async with rigged(engine := SglangEngine(PagedCache(3_000), publisher=Publisher())) as rig:
+        await settled(rig)
+        await rig.chat(TURNS[0], stream=True, **options)
+        await settled(rig)
+        evict(engine, 2_500)
+        await settled(rig)
+        served = await rig.chat(TURNS[1], stream=True, **options)
+    assert 0 < served.predicted == served.reused < 1_000
+
+
+async def test_a_tokenizer_that_refuses_is_a_finding_until_it_answers_again():
+    class Shut(SglangEngine):
+        is_shut = True
+
+        async def _tokenize(self, request):
+            return web.Response(status=501) if self.is_shut else await super()._tokenize(request)
+
+    async with rigged(engine := Shut(PagedCache(), publisher=Publisher())) as rig:
+        said = []
+        for messages in TURNS[:2]:
+            await settled(rig)
+            await rig.chat(messages)
+            await settled(rig)
+            said.append("/tokenize answers 501" in str(await findings(rig.proxy)))
+            engine.is_shut = False
+    assert said == [True, False]
 
 
 async def test_conversations_share_a_system_prompt_on_vllm_whatever_their_attribution_lines():

@@ -30,9 +30,21 @@ async def test_a_conversation_keeps_its_rank(kind):
     assert all(min(each.predicted, each.reused) > 750 for each in served[1:])
 
 
+@pytest.mark.parametrize(("path", "steer"), [("/v1/messages", "hints"), ("/v1/chat/completions", "off")])
+async def test_a_conversation_keeps_its_sglang_rank_where_no_field_can_name_it(path, steer):
+    async with two_ranks(SglangEngine, steer=steer) as rig:
+        for messages in TURNS:
+            await rig.chat(messages, path=path)
+        assert sorted(len(rank.served) for rank in rig.engines["A"].ranks) == [0, len(TURNS)]
+
+
 @pytest.mark.parametrize(
     ("kind", "choice"),
-    [(VllmEngine, {"headers": {"x-data-parallel-rank": "1"}}), (SglangEngine, {"routed_dp_rank": 1})],
+    [
+        (VllmEngine, {"headers": {"x-data-parallel-rank": "1"}}),
+        (SglangEngine, {"routed_dp_rank": 1}),
+        (SglangEngine, {"headers": {"x-data-parallel-rank": "1"}, "routed_dp_rank": 0}),
+    ],
 )
 async def test_a_clients_own_choice_of_rank_wins(kind, choice):
     async with two_ranks(kind) as rig:

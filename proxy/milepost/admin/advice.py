@@ -19,6 +19,10 @@ FIX_NO_FOLDER = (
     "Start it with --slot-save-path DIR, one writable folder for all servers of a model."
 )
 FIX_FAILING_SAVES = "Check that its folder is writable and has room. Its own log may say more."
+FIX_UNFIT_ENGINE = (
+    "Its folder is not the cause, and its own log may say more. "
+    "Milepost serves it without saving; for the store, use a current llama.cpp."
+)
 FIX_OTHER_FOLDER = "Give --checkpoint-dir the engines' --slot-save-path, or leave it out."
 FIX_PAUSED_SAVES = "Free some space, or lower --prompt-cache-budget."
 FIX_WRITE_LIMIT = (
@@ -110,6 +114,8 @@ def engine_advice(
         fix = FIX_FAILING_SAVES
         if lacks_folder(why_no_saves):
             fix = FIX_NO_FOLDER
+        elif "/completion" in why_no_saves or "trial prompt" in why_no_saves:
+            fix = FIX_UNFIT_ENGINE  # a trial failed before it came to any file
         yield FindingView("engine_flag", f"It saves no checkpoints: {why_no_saves}", fix, name)
     for title, fix in engine.advice(lacks_counts):
         yield FindingView("engine_flag", title, fix, name)

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from milepost.admin.advice import FIX_OTHER_FOLDER, engine_advice
 from milepost.admin.key_file import FILE_NAME, find_key
+from milepost.admin.probe_failures import explain_error, explain_refusal
 from milepost.config import Settings
 from milepost.config.backend_url import DNS
 from milepost.config.errors import ConfigError
@@ -23,7 +24,7 @@ from milepost.core.protocols import SlotFolder, StepFailed
 from milepost.core.slot_files import Capabilities, CompatGroup
 from milepost.engines.base import NotReady
 from milepost.engines.client import NETWORK_ERRORS, ClientSessions, open_sessions
-from milepost.engines.detection import probe
+from milepost.engines.detection import KEY_REFUSED_STATUSES, probe
 from milepost.fleet.discovery import look_up
 from milepost.fleet.pools import Backend, Fleet, Health
 from milepost.gateway.http.tls import load_certificate
@@ -179,16 +180,19 @@ async def _probe_fleet(fleet: Fleet, settings: Settings, sessions: ClientSession
 async def _probe(backend: Backend, settings: Settings) -> Check:
     """Ask a backend what it is. If it answers, fill in its engine and its health."""
     name = backend.name
+    heard = asyncio.Event()
     try:
         async with asyncio.timeout(settings.probe_timeout):
-            engine, info, wants_key = await probe(backend.engine)
+            listing = await backend.client.call("/v1/models")
+            if listing.status in KEY_REFUSED_STATUSES:
+                return Check("problem", name, *explain_refusal(backend.settings, listing))
+            heard.set()
+            engine, info, _ = await probe(backend.engine)
     except NotReady as error:
         return Check("problem", name, f"is not ready: {error}", "Wait until its model has loaded.")
     except NETWORK_ERRORS as error:
-        fix = f"Start it, or correct its URL ({backend.settings.url})."
-        return Check("problem", name, f"does not answer ({type(error).__name__})", fix)
-    if wants_key:
-        return Check("problem", name, "wants a key", "Set `key` in its [[backend]] table.")
+        cause = explain_error(backend.settings, error, has_answered=heard.is_set())
+        return Check("problem", name, *cause)
 
     backend.engine = engine
     engine.info = info

@@ -41,13 +41,19 @@ async def probe(
     if models.status in NOT_READY_STATUSES:
         raise NotReady(f"/v1/models gave {models.status}")
     cards = _cards(models)
+    is_refused = models.status in KEY_REFUSED_STATUSES
+    if is_refused and current.settings.engine == "auto":
+        # It cannot be told from any other, and SGLang would answer /health by generating a token.
+        engine = _as_kind(current, ENGINES[-1])
+        if info := await engine.describe(cards):
+            return ProbeResult(engine, info, wants_key=True)
     for kind in ENGINES:
         if not _is_worth_trying(kind, current.settings, cards):
             continue
         engine = _as_kind(current, kind)
         await engine.check_health()
         if info := await engine.describe(cards):
-            return ProbeResult(engine, info, wants_key=models.status in KEY_REFUSED_STATUSES)
+            return ProbeResult(engine, info, wants_key=is_refused)
     raise AssertionError("the last engine takes any server")
 
 

@@ -15,6 +15,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import Mirror
 from milepost.core.request import RoutingRequest
 from milepost.engines.base import BackendInfo, CacheUse, Card, Engine, Fields, whole_number
+from milepost.engines.client import Answer
 from milepost.engines.kv_events.blocks import block_origin
 from milepost.engines.kv_events.feed import EventFeed, EventLog, EventSource
 from milepost.engines.kv_events.mirror import BLOCK_ORIGIN, EventMirror
@@ -24,6 +25,8 @@ from milepost_tokenizers.steps import sliced
 PUBLISHER_TIMEOUT = 2.0  # seconds for which the doctor waits for a publisher of KV events
 POLL_SECONDS = 0.02
 MAX_PORT = 65535
+RANK_HEADER = "X-data-parallel-rank"
+NO_ROUTE_STATUSES = (403, 404, 405, 501)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,7 @@ class PagedEngine(Engine):
     feed: EventFeed | None = None
 
     _examined_feed_advice: Advice | None = None  # what the doctor found wrong with its events
+    _tokenize_refusal: int | None = None  # the status, if /tokenize refused the latest call
 
     # Ranks
 
@@ -110,6 +114,18 @@ class PagedEngine(Engine):
         own_name = self.settings.part
         self.ranks = {name: rank for name, rank in server.ranks.items() if name == own_name}
         return replace(server.info, parts=(), load=self.load)
+
+    def part_headers(self) -> Mapping[str, str]:
+        """Return the header that sends a request to this rank."""
+        if not self.settings.part:
+            return {}
+        return {RANK_HEADER: self.settings.part}
+
+    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+        """Tell whether a client's own header asks for this rank."""
+        if not self.settings.part:
+            return False
+        return headers.get(RANK_HEADER) == self.settings.part
 
     # KV events
 
@@ -150,6 +166,9 @@ class PagedEngine(Engine):
         if dialect not in ("chat", "completions"):
             return None
         answer = await self.client.call("/tokenize", body)
+        self._tokenize_refusal = None
+        if lacks_route(answer):
+            self._tokenize_refusal = answer.status
         return token_ids(answer.fields.get("tokens"))
 
     async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
@@ -200,6 +219,11 @@ class PagedEngine(Engine):
             feed_advice = self._feed_advice(self.feed)
         if feed_advice:
             yield feed_advice
+        if self.follows_events and self._tokenize_refusal:
+            cause = f"Its /tokenize answers {self._tokenize_refusal}"
+            title = f"{cause}, so KV events cannot be matched with requests"
+            fix = "Let Milepost reach that route, or set kv-events = false in its table."
+            yield Advice(title, fix)
 
     def _feed_advice(self, feed: EventFeed) -> Advice | None:
         """Return why a feed has no events and what to do about it, or None if it is connected."""
@@ -285,6 +309,14 @@ def parse_decimal(text: str, max_digits: int) -> int | None:
     if text.isdecimal() and len(text) <= max_digits:
         return int(text)
     return None
+
+
+def lacks_route(answer: Answer) -> bool:
+    """Tell whether an answer refuses the route itself. An unknown model also gives a 404."""
+    has_api_error = isinstance(answer.body, dict) and "error" in answer.body
+    if answer.status == 404 and has_api_error:
+        return False
+    return answer.status in NO_ROUTE_STATUSES
 
 
 def token_ids(value: Any) -> "array[int] | None":

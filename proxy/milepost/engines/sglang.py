@@ -5,6 +5,7 @@ that they outlast those of requests without one.
 """
 
 import time
+from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
 from milepost.core.prompt import Prompt
 from milepost.core.request import Candidate, RoutingRequest
+from milepost.dialects import add_fields
 from milepost.engines.base import (
     Activity,
     BackendInfo,
@@ -26,7 +28,7 @@ from milepost.engines.base import (
 )
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import PagedEngine, Rank, context_length, port
+from milepost.engines.paged import RANK_HEADER, PagedEngine, Rank, context_length, port
 from milepost.engines.routes import (
     GENERATION,
     OLLAMA_API,
@@ -68,10 +70,10 @@ class Sglang(PagedEngine):
     events_show_states = False
     count_flag = "--enable-cache-report"
     events_advice = (
-        "Its events hold prompts' tokens and go out on every interface. "
-        "First close port 5557 to all but Milepost, with a firewall or a container network; "
-        """then add --kv-events-config '{"publisher": "zmq"}'. """
-        "Otherwise set kv-events = false in its [[backend]] table."
+        """Start it with --kv-events-config '{"publisher": "zmq", "bind": true, """
+        """"endpoint": "tcp://127.0.0.1:5557"}'. """
+        "Events hold prompts' tokens, so from another host use an address that only Milepost "
+        "can reach, behind a firewall or on a container network."
     )
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
@@ -177,13 +179,17 @@ class Sglang(PagedEngine):
     # Steering requests
 
     def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
-        """Tell whether a client's own field asks for this rank."""
-        if not self.settings.part:
-            return False
+        """Tell whether a client asks for this rank. As on the server, a header beats the field."""
+        if RANK_HEADER in headers or not self.settings.part:
+            return super().is_named(headers, fields)
         return str(fields.get(RANK_FIELD)) == self.settings.part
 
+    async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
+        """Return a request's tokens. Its `/tokenize` answers 501 to a body that would stream."""
+        return await super().tokenize(dialect, add_fields(body, {"stream": False}))
+
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
-        """Return a request's priority or session, and its rank. The client's own fields stay."""
+        """Return a request's priority or session. The client's own fields stay."""
         if request.dialect not in HINTED_DIALECTS:
             return {}
         hints: dict[str, object] = {}
@@ -197,8 +203,6 @@ class Sglang(PagedEngine):
             session = self._open_session(request.prompt)
             if session:
                 hints["session_id"] = session
-        if self.settings.part and fields.get(RANK_FIELD) is None:
-            hints[RANK_FIELD] = int(self.settings.part)
         return hints
 
     def _open_session(self, prompt: Prompt) -> str | None:

@@ -164,7 +164,12 @@ class LlamaCpp(Engine):
                 "Its conversations cannot outlast a swap",
                 "Start the router with --slot-save-path DIR.",
             )
-        if self.old_build:
+        if self._waits_for_batch:
+            yield Advice(
+                "It is the fork ik_llama.cpp, which picks its own slots and may not suit the store",
+                "To see whether it does, run `milepost doctor --trial`.",
+            )
+        elif self.old_build:
             yield Advice(
                 "It is an older build, whose slot files hold no checkpoints "
                 "and which a repeated prompt can abort",

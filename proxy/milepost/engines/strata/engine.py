@@ -1,5 +1,6 @@
 """Detect Strata, build its mirror, and put the mirror's hints into its request fields."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from milepost.engines.strata.mirror import CHECKPOINT, NO_CHECKPOINTS, PIN, Chai
 from milepost.engines.strata.parking import Parking
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses"})
+PAGES = re.compile(rf"{ASSET_FOLDERS.pattern}|/(web|fonts)/[\w.-]+\.(css|js|svg|woff2)", re.ASCII)
 CHARACTERS_PER_TOKEN = 4
 MAX_SLOTS = 256
 # What slot files are taken to need until one is measured: about twice the published size.
@@ -86,19 +88,25 @@ class Strata(Engine):
     options_type = StrataOptions
     options: StrataOptions
     reserves_output = True
-    routes = Routes(reads={"/props": Read(public_props)}, pages=ASSET_FOLDERS)
+    routes = Routes(reads={"/props": Read(public_props)}, pages=PAGES)
 
     @classmethod
     def recognises(cls, cards: Sequence[Card]) -> bool:
-        """Tell whether a card has a status but no owner, as Strata's do."""
-        return any("status" in card and "owned_by" not in card for card in cards)
+        """Tell whether a card has a status but no owner, as Strata's do, or there is no card.
+
+        After a crash it lists no model, until a request starts its engine again.
+        """
+        return not cards or any("status" in card and "owned_by" not in card for card in cards)
 
     async def describe(self, cards: Sequence[Card]) -> BackendInfo | None:
-        """Return what `/v1/status` says, or None if that shows another engine."""
-        status = (await self.client.call("/v1/status")).fields
-        if self.settings.engine == "auto" and status.get("service") != "strata":
+        """Return what `/v1/status` says, or None if `/health` shows another engine."""
+        health = (await self.client.call("/health")).fields
+        if self.settings.engine == "auto" and health.get("service") != "strata":
             return None
+        status = (await self.client.call("/v1/status")).fields
         models = [card for card in cards if "alias_of" not in card]  # an alias shares its cache
+        if not models and isinstance(health.get("model"), str):
+            models = [{"id": health["model"], "object": "model", "status": {"value": "unloaded"}}]
         reported_slots = whole_number(status, "concurrency", "serving") or 1
         n_slots = min(self.settings.slots or reported_slots, MAX_SLOTS)
         context = whole_number(status, "cache_max_tokens") or None

@@ -10,10 +10,17 @@ from typing import Any
 from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.errors import Advice
-from milepost.engines.base import Activity, BackendInfo, Card, Fields, owned_by, whole_number
-from milepost.engines.client import Answer
+from milepost.engines.base import Activity, BackendInfo, Card, owned_by, whole_number
 from milepost.engines.kv_events.feed import Addresses, EventSource
-from milepost.engines.paged import PagedEngine, Rank, context_length, parse_decimal, port, token_ids
+from milepost.engines.paged import (
+    PagedEngine,
+    Rank,
+    context_length,
+    lacks_route,
+    parse_decimal,
+    port,
+    token_ids,
+)
 from milepost.engines.routes import (
     GENERATION,
     SCORING,
@@ -38,14 +45,12 @@ _PROGRESS_METRICS = "generation_tokens_total|prompt_tokens_total|kv_cache_usage_
 _PROGRESS = re.compile(rf"\nvllm:(?:{_PROGRESS_METRICS})\{{.*")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 
-_RANK_HEADER = "X-data-parallel-rank"
 # These give a request's tokens just as its own route would make them. They need --enable-scale-out.
 _RENDER_PATHS = {
     "chat": "/v1/chat/completions/render",
     "messages": "/v1/messages/render",
     "responses": "/v1/responses/render",
 }
-_NO_ROUTE_STATUSES = (403, 404, 405)
 
 
 class Vllm(PagedEngine):
@@ -129,35 +134,15 @@ class Vllm(PagedEngine):
             title = f"{cause}, so KV events cannot be matched with them"
             yield Advice(title, "Start it with --enable-scale-out.")
 
-    def part_headers(self) -> Mapping[str, str]:
-        """Return the header that sends a request to this rank."""
-        if not self.settings.part:
-            return {}
-        return {_RANK_HEADER: self.settings.part}
-
-    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
-        """Tell whether a client's own header asks for this rank."""
-        if not self.settings.part:
-            return False
-        return headers.get(_RANK_HEADER) == self.settings.part
-
     async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
         """Return a request's tokens from its render route, or from `/tokenize` if that is shut."""
         path = _RENDER_PATHS.get(dialect)
         if path and path not in self._refused_paths:
             answer = await self.client.call(path, body)
-            if not _lacks_route(answer):
+            if not lacks_route(answer):
                 return token_ids(answer.fields.get("token_ids"))
             self._refused_paths |= {path}
         return await super().tokenize(dialect, body)
-
-
-def _lacks_route(answer: Answer) -> bool:
-    """Tell whether an answer refuses the route itself. An unknown model also gives a 404."""
-    has_api_error = isinstance(answer.body, dict) and "error" in answer.body
-    if answer.status == 404 and has_api_error:
-        return False
-    return answer.status in _NO_ROUTE_STATUSES
 
 
 def _first_group(pattern: re.Pattern[str], metrics: str) -> str:
