@@ -105,8 +105,10 @@ class PagedEngine(PlainEngine):
 class VllmEngine(PagedEngine):
     owner = "vllm"
 
-    def __init__(self, cache: PagedCache, *, scale_out: bool = True, **options: Any) -> None:
+    def __init__(self, cache: PagedCache, *, scale_out: bool = True, offloads: bool = False, **options: Any) -> None:
+        """`offloads` shows the metrics of the offloading connector. The cache itself stays as it is."""
         super().__init__(cache, **options)
+        self.offloads = offloads
         self.scale_out, cache.keeps_copies = scale_out, True
 
     def _routes(self) -> list[web.RouteDef]:
@@ -143,8 +145,11 @@ class VllmEngine(PagedEngine):
                 f"vllm:num_requests_running{{{labels}}} {rank._load[0]:.1f}",
                 f"vllm:num_requests_waiting{{{labels}}} {rank._load[1]:.1f}",
                 f'vllm:cache_config_info{{block_size="{size}",enable_prefix_caching="True",engine="{number}",'
+                'kv_offloading_backend="native",kv_offloading_size="None",'
                 f'num_gpu_blocks="{self.cache.capacity // size}",prefix_match_unit="None"}} 1.0',
             ]
+            if self.offloads:
+                lines.append(f'vllm:kv_offload_total_bytes_total{{{labels},transfer_type="CPU_to_GPU"}} 0.0')
         return web.Response(text="\n".join(lines) + "\n")
 
     async def _sources(self, _: web.Request) -> web.Response:

@@ -97,7 +97,7 @@ async def test_a_conversation_keeps_one_session_which_is_closed_when_idle_and_at
         await backend.engine.maintain()
         assert len(engine.cache.sessions) == 1
         with monkeypatch.context() as patch:
-            patch.setattr("milepost.engines.sglang.SESSION_IDLE_SECONDS", 0)
+            patch.setattr("milepost.engines.sglang.engine.SESSION_IDLE_SECONDS", 0)
             await backend.engine.maintain()
         assert not engine.cache.sessions
         await rig.chat(TURNS[2])

@@ -202,7 +202,7 @@ def test_only_different_requests_with_none_served_between_them_leave_a_backend_o
 
 @pytest.fixture
 def soon_stale(monkeypatch):
-    monkeypatch.setattr("milepost.engines.sglang.STALE_SECONDS", 0.1)
+    monkeypatch.setattr("milepost.engines.sglang.engine.STALE_SECONDS", 0.1)
     monkeypatch.setattr(stalls, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(stalls, "ASK_SECONDS", 0)
 

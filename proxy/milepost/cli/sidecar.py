@@ -217,7 +217,7 @@ class Sidecar:
     def _backend_settings(self, launcher: Launcher) -> BackendSettings:
         """Return the settings by which the proxy reaches the engine that a launcher starts."""
         key = None
-        if launcher.key_variable:
+        if launcher.key_variable or launcher.keys:
             key = self.key
         command: tuple[str, ...] = ()
         if launcher.sees_all_flags:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+from milepost.config.engine_link import EngineLink
 from milepost.config.kinds import BOOLEAN, integer
 from milepost.config.option import setting
 from milepost.core.backend_state import Load
@@ -17,7 +18,7 @@ from milepost.core.request import RoutingRequest
 from milepost.engines.base import BackendInfo, CacheUse, Card, Engine, Fields, whole_number
 from milepost.engines.client import Answer
 from milepost.engines.kv_events.blocks import block_origin
-from milepost.engines.kv_events.feed import EventFeed, EventLog, EventSource
+from milepost.engines.kv_events.feed import Addresses, EventFeed, EventLog, EventSource
 from milepost.engines.kv_events.mirror import BLOCK_ORIGIN, EventMirror
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost_tokenizers.steps import sliced
@@ -39,6 +40,12 @@ class PagedOptions:
         integer(1),
         "The cache's capacity in tokens.",
         unset="unknown",
+    )
+    offloads: bool = setting(
+        False,
+        BOOLEAN,
+        "Whether the cache has [a tier behind it](engines.md#the-engines-own-disk-tiers) that the "
+        "server does not show, as with LMCache on vLLM.",
     )
     kv_events: bool = setting(
         True,
@@ -69,7 +76,7 @@ class Rank(NamedTuple):
 class PagedEngine(Engine):
     """A server with a paged cache. If it has several ranks, each is a part, and so a backend.
 
-    A subclass's `describe` sets `block`, `capacity` and `ranks`.
+    A subclass's `describe` sets `block`, `capacity`, `offloads` and `ranks`.
     """
 
     options_type = PagedOptions
@@ -79,16 +86,24 @@ class PagedEngine(Engine):
     salts = True
     count_flag: ClassVar[str]  # the flag that makes it report reuse
     events_advice: ClassVar[str]  # how to make it publish KV events safely
+    disk_advice: ClassVar[str]  # how to give it a tier on disk
     # Whether its events cover recurrent and sliding-window layers, and not only attention blocks.
     events_show_states: ClassVar[bool]
 
     block: int | None = None  # tokens
     capacity: int | None = None  # tokens; 0 if its prefix cache is off
+    offloads = False  # it shows a tier in RAM or on disk, which keeps what its cache evicts
     ranks: Mapping[str, Rank] = {}  # by the number with which a request names each
     feed: EventFeed | None = None
 
+    _is_examined = False  # by the doctor, whose advice may be more than a standing finding's
     _examined_feed_advice: Advice | None = None  # what the doctor found wrong with its events
     _tokenize_refusal: int | None = None  # the status, if /tokenize refused the latest call
+
+    @property
+    def has_lower_tier(self) -> bool:
+        """Tell whether what its cache evicts is loaded again, and not prefilled."""
+        return self.offloads or self.options.offloads
 
     # Ranks
 
@@ -111,6 +126,7 @@ class PagedEngine(Engine):
         assert isinstance(server, PagedEngine)
         self.block = server.block
         self.capacity = server.capacity
+        self.offloads = server.offloads
         own_name = self.settings.part
         self.ranks = {name: rank for name, rank in server.ranks.items() if name == own_name}
         return replace(server.info, parts=(), load=self.load)
@@ -186,6 +202,7 @@ class PagedEngine(Engine):
 
     async def examine(self) -> None:
         """Try its publisher of KV events for a moment, so that `advice` can say if that fails."""
+        self._is_examined = True
         source = self.event_source
         if source is None:
             return
@@ -206,7 +223,7 @@ class PagedEngine(Engine):
         return super().abilities()
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
-        """Yield what to change so that it reports reuse, and so that its events are followed."""
+        """Yield what to change for counts of reuse, for KV events and for a tier on disk."""
         reports_reuse = self.counts_reuse
         if reports_reuse is None:
             reports_reuse = not uncounted
@@ -219,6 +236,10 @@ class PagedEngine(Engine):
             feed_advice = self._feed_advice(self.feed)
         if feed_advice:
             yield feed_advice
+        could_offload = not self.has_lower_tier and self.capacity != 0
+        if self._is_examined and could_offload and not self.settings.part:
+            title = "It keeps no conversation on disk, so an eviction or a restart costs a prefill"
+            yield Advice(title, f"{self.disk_advice} DIR then holds prompts, so keep it private.")
         if self.follows_events and self._tokenize_refusal:
             cause = f"Its /tokenize answers {self._tokenize_refusal}"
             title = f"{cause}, so KV events cannot be matched with requests"
@@ -239,9 +260,13 @@ class PagedEngine(Engine):
     # Requests
 
     def mirror(self, max_entries: int) -> Mirror:
-        """Return an empty mirror. The options supply the sizes that the server has not given."""
+        """Return an empty mirror. The options supply the sizes that the server has not given.
+
+        With a lower tier the server gives only the size of the first. The cache then counts as one
+        of unknown size, for which admission holds no request.
+        """
         capacity = self.capacity
-        if capacity is None:
+        if capacity is None or (capacity and self.has_lower_tier):
             capacity = self.options.cache_tokens
         if capacity == 0:
             max_entries = 0
@@ -308,6 +333,21 @@ def parse_decimal(text: str, max_digits: int) -> int | None:
     """Return the number that an engine's text spells, or None if it is none or is too long."""
     if text.isdecimal() and len(text) <= max_digits:
         return int(text)
+    return None
+
+
+def private_source(
+    live: str, replay: str, topic: str, link: EngineLink | None
+) -> EventSource | None:
+    """Return a publisher on these sockets, if both lie in the private folder of Milepost's engine.
+
+    No other server may have Milepost open a socket of this machine's.
+    """
+    if link is None or link.folder is None:
+        return None
+    private = f"ipc://{link.folder}/"
+    if live.startswith(private) and replay.startswith(private):
+        return EventSource(0, topic=topic, sockets=Addresses(live, replay))
     return None
 
 

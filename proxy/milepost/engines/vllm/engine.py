@@ -11,7 +11,7 @@ from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.errors import Advice
 from milepost.engines.base import Activity, BackendInfo, Card, owned_by, whole_number
-from milepost.engines.kv_events.feed import Addresses, EventSource
+from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import (
     PagedEngine,
     Rank,
@@ -19,6 +19,7 @@ from milepost.engines.paged import (
     lacks_route,
     parse_decimal,
     port,
+    private_source,
     token_ids,
 )
 from milepost.engines.routes import (
@@ -43,6 +44,8 @@ _REQUESTS = re.compile(r"\nvllm:num_requests_(running|waiting)(\{.*\})? (\d{1,9}
 # scheduler stops.
 _PROGRESS_METRICS = "generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc"
 _PROGRESS = re.compile(rf"\nvllm:(?:{_PROGRESS_METRICS})\{{.*")
+# Its offloading connector has metrics of its own. The other backends of that flag show only it.
+_OFFLOADING = re.compile(r'\nvllm:kv_offload_|[{,]kv_offloading_size="\d')
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 # These give a request's tokens just as its own route would make them. They need --enable-scale-out.
@@ -73,6 +76,12 @@ class Vllm(PagedEngine):
         "Events hold prompts' tokens, so from another host use an address that only Milepost "
         "can reach."
     )
+    disk_advice = (
+        """Start it with --kv-transfer-config '{"kv_connector": "OffloadingConnector", """
+        """"kv_role": "kv_both", "kv_connector_extra_config": """
+        """{"spec_name": "TieringOffloadingSpec", "cpu_bytes_to_use": 10000000000, """
+        """"secondary_tiers": [{"type": "fs", "root_dir": "DIR"}]}}'."""
+    )
 
     _refused_paths: frozenset[str] = frozenset()  # the render routes that this process lacks
 
@@ -88,6 +97,7 @@ class Vllm(PagedEngine):
         if instance != self.info.instance:
             self._refused_paths = frozenset()
         self.block, self.capacity = _block_and_capacity(metrics)
+        self.offloads = _OFFLOADING.search(metrics) is not None
         sources = (await self.client.call_once("/kv_event_sources", instance)).fields
         self.ranks = _ranks(metrics, sources, self.settings.link)
         weights = [card.get("root") for card in cards if not card.get("parent")]  # no adapters
@@ -95,7 +105,7 @@ class Vllm(PagedEngine):
             cards,
             self.settings.slots,
             context_length(cards),
-            model=repr((weights, self.block, self.capacity)),
+            model=repr((weights, self.block, self.capacity, self.offloads)),
             instance=instance,
             props={"tokenize": {"drops_attribution": True}},
             load=self.load,
@@ -210,12 +220,8 @@ def _advertised_source(source: Any, link: EngineLink | None) -> EventSource | No
     live = str(source.get("endpoint"))
     replay = str(source.get("replay_endpoint"))
     topic = str(source.get("topic") or "")
-    # Only an engine that Milepost started may have it open a socket of this machine's, and only
-    # in that engine's private folder.
-    if link and link.folder:
-        private = f"ipc://{link.folder}/"
-        if live.startswith(private) and replay.startswith(private):
-            return EventSource(0, topic=topic, sockets=Addresses(live, replay))
+    if private := private_source(live, replay, topic, link):
+        return private
     live_port = port(live)
     if live_port is None:
         return None

@@ -13,10 +13,12 @@ import aiohttp
 from xxhash import xxh3_64_hexdigest
 
 from milepost.config import BackendSettings
+from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.prompt import Prompt
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.dialects import add_fields
+from milepost.dialects.raw_json import parse_document
 from milepost.engines.base import (
     Activity,
     BackendInfo,
@@ -28,7 +30,14 @@ from milepost.engines.base import (
 )
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import RANK_HEADER, PagedEngine, Rank, context_length, port
+from milepost.engines.paged import (
+    RANK_HEADER,
+    PagedEngine,
+    Rank,
+    context_length,
+    port,
+    private_source,
+)
 from milepost.engines.routes import (
     GENERATION,
     OLLAMA_API,
@@ -38,6 +47,7 @@ from milepost.engines.routes import (
     Routes,
     plain_reads,
 )
+from milepost.engines.sglang.launch import SglangLauncher
 
 HINTED_DIALECTS = ("chat", "completions", "responses")  # its Messages route has none of the fields
 # A node keeps the highest priority that it has seen, so raising conversations would leave dead
@@ -49,6 +59,7 @@ SESSION_IDLE_SECONDS = 600.0  # after which a session is closed
 MAX_CLOSED_AT_ONCE = 64  # idle sessions, between two probes
 MAX_RANKS = 1000
 RANK_FIELD = "routed_dp_rank"
+OFFLOADING_FLAGS = ("enable_hierarchical_cache", "enable_lmcache")
 # A scheduler writes a snapshot of its load every few batches. After this long with none, it is
 # idle or has stopped.
 STALE_SECONDS = 5.0
@@ -62,6 +73,7 @@ class Sglang(PagedEngine):
     """An SGLang server, or one of its data-parallel ranks."""
 
     name = "sglang"
+    launcher = SglangLauncher
     routes = Routes(
         STANDARD | TOKENIZE | SCORING | OLLAMA_API,
         plain_reads("/model_info", "/get_model_info", "/ping", "/docs", "/openapi.json"),
@@ -74,6 +86,11 @@ class Sglang(PagedEngine):
         """"endpoint": "tcp://127.0.0.1:5557"}'. """
         "Events hold prompts' tokens, so from another host use an address that only Milepost "
         "can reach, behind a firewall or on a container network."
+    )
+
+    disk_advice = (
+        "Start it with --enable-hierarchical-cache --hicache-storage-backend file, "
+        "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=DIR and SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE=100G."
     )
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
@@ -102,14 +119,14 @@ class Sglang(PagedEngine):
             # at each launch.
             instance = f"seed {flags.get('random_seed')}"
         self._note_flags(flags)
-        self.ranks = _ranks(report.get("loads"), _advertised_source(flags.get("kv_events")))
+        self.ranks = _ranks(report.get("loads"), flags, self.settings.link)
         self._note_snapshots()
         await self._confirm_scheduler()
         return BackendInfo(
             cards,
             self.settings.slots,
             context_length(cards),
-            model=repr((flags.get("model_path"), self.block, self.capacity)),
+            model=repr((flags.get("model_path"), self.block, self.capacity, self.offloads)),
             instance=instance,
             props={"tokenize": {"drops_attribution": False}},
             load=self.load,
@@ -138,6 +155,7 @@ class Sglang(PagedEngine):
             self.capacity = 0
         else:
             self.capacity = whole_number(flags, "max_total_num_tokens") or None
+        self.offloads = any(flags.get(name) for name in OFFLOADING_FLAGS)
         self._safe_fields = _safe_fields(flags)
 
     # Watching its scheduler
@@ -251,18 +269,16 @@ def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
     return safe
 
 
-def _ranks(loads: Any, first_source: EventSource | None) -> dict[str, Rank]:
+def _ranks(loads: Any, flags: Mapping[str, Any], link: EngineLink | None) -> dict[str, Rank]:
     """Return the ranks in the `loads` of `/v1/loads`. A server that lists none has one."""
     if not isinstance(loads, list) or not loads:
-        return {"0": Rank(Load(), first_source)}
+        return {"0": Rank(Load(), _source(flags, 0, link))}
     ranks = {}
     for snapshot in loads[:MAX_RANKS]:
         number = whole_number(snapshot, "dp_rank") or 0
         running = whole_number(snapshot, "num_running_reqs") or 0
         waiting = whole_number(snapshot, "num_waiting_reqs") or 0
-        source = None
-        if first_source:
-            source = first_source.of_rank(number)
+        source = _source(flags, number, link)
         ranks[number] = Rank(Load(running, waiting), source, _timestamp(snapshot))
     return {str(number): ranks[number] for number in sorted(ranks)}
 
@@ -275,6 +291,21 @@ def _timestamp(snapshot: Any) -> float | None:
     if not isinstance(written, int | float):
         return None
     return written
+
+
+def _source(flags: Mapping[str, Any], rank: int, link: EngineLink | None) -> EventSource | None:
+    """Return a rank's publisher. The server advertises only ports, so its flag gives sockets."""
+    if first := _advertised_source(flags.get("kv_events")):
+        return first.of_rank(rank)
+    config = parse_document(str(flags.get("kv_events_config")).encode(errors="replace"))
+    if not isinstance(config, dict):
+        return None
+    suffix = ""
+    if rank:
+        suffix = f"_dp{rank}"
+    live = f"{config.get('endpoint')}{suffix}"
+    replay = f"{config.get('replay_endpoint')}{suffix}"
+    return private_source(live, replay, str(config.get("topic") or ""), link)
 
 
 def _advertised_source(source: Any) -> EventSource | None:
