@@ -46,7 +46,7 @@ def plan_request(view: StoreView, request: RoutingRequest, candidate: Candidate)
     if restore and candidate.slot is not None:
         if view.scrubs:
             steps.append(Scrub(candidate.slot))
-        steps.append(_restore_step(view, candidate.slot, restore, candidate.reuse))
+        steps.append(_restore_step(view, request, candidate.slot, restore, candidate.reuse))
 
     has_long_primer = request.primer - candidate.reuse > MIN_PRIMED_TOKENS
     return Plan(
@@ -80,13 +80,17 @@ def _spare_slot(candidate: Candidate) -> int | None:
     return None
 
 
-def _restore_step(view: StoreView, slot: int, file: SlotFile, reuse: int) -> Restore:
+def _restore_step(
+    view: StoreView, request: RoutingRequest, slot: int, file: SlotFile, reuse: int
+) -> Restore:
     """Plan to restore a file, and describe it as the slot will hold it.
 
     The tiers bring only the part that the request needs, and keep the rest of the chain.
     """
     if file.hash != IN_PIECES:
         return Restore(slot, file)
+    if not request.exact and file.entry.is_continued_by(request.prompt):
+        reuse = file.tokens  # an estimate can make the next turn seem shorter than its file
     until = view.cut_for(file, reuse)
     if until is None:
         entry = replace(file.entry, checkpoints=file.entry.checkpoints[-RESTORED_CHECKPOINTS:])
@@ -95,6 +99,8 @@ def _restore_step(view: StoreView, slot: int, file: SlotFile, reuse: int) -> Res
         if file.trimmable:
             length = until
         entry = replace(file.entry, prompt=file.entry.prompt.cut(length), output=0, checkpoints=())
+        if not file.entry.exact:  # the engine's own position may lie a little further on
+            until += request.tolerance
     return Restore(slot, replace(file, entry=entry), until)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from milepost.core.protocols import StepFailed
+from milepost.core.protocols import Postponed
 from milepost.store.io.builder import Builder
 from milepost.store.io.contents import Contents, RamFile, Selection, select
 from milepost.store.io.ram import RamTier
@@ -53,7 +53,7 @@ class Builds:
         contents = file.contents
         selection = select(contents, tokens, self._present)
         if selection is None:
-            raise StepFailed("the file has no checkpoint that early")
+            raise Postponed("the file has no checkpoint that early")  # later turns still can use it
         wants_whole = selection.count == contents.count
         built = False
         if contents.file is None and (wants_whole or file.building):
