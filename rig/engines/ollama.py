@@ -48,10 +48,14 @@ class OllamaEngine(PlainEngine):
     def _cards(self) -> list[Json]:
         return [{"id": model, "object": "model", "created": 0, "owned_by": "library"} for model in self.models]
 
-    def _task(self, body: Json, chat: bool) -> Task:
-        model = body["model"] if ":" in body["model"] else f"{body['model']}:latest"
+    def _model_of(self, body: Json) -> str:
+        model: str = body["model"] if ":" in body["model"] else f"{body['model']}:latest"
         if model not in self.models:
             raise web.HTTPNotFound(text=json.dumps({"error": "model not found"}), content_type="application/json")
+        return model
+
+    def _task(self, body: Json, chat: bool) -> Task:
+        model = self._model_of(body)
         return replace(super()._task(body, chat), model=model)
 
     def _usage(self, run: Run) -> Json:
@@ -68,6 +72,9 @@ class OllamaEngine(PlainEngine):
         self.last_body = await request.read()
         with refusing_malformed():
             body = json.loads(self.last_body)
+            if not body.get("messages" if chat else "prompt") and body.get("keep_alive") in (0, "0s"):
+                self.runners.loaded.pop(self._model_of(body), None)
+                return web.json_response({"model": body["model"], "done": True, "done_reason": "unload"})
             messages = body["messages"] if chat else [{"role": "user", "content": body["prompt"]}]
             task = self._task({**body, "messages": messages}, chat=True)
 

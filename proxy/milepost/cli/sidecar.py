@@ -212,6 +212,8 @@ class Sidecar:
         self.launcher = launcher
         self._prepared_for_tenants = additions.has_tenants
         self.link.folder = self._private_folder.made
+        self.link.slot_folder = additions.slot_folder
+        self.link.why_no_saves = launcher.why_no_saves
         self.backend = self._backend_settings(launcher)
 
     def _backend_settings(self, launcher: Launcher) -> BackendSettings:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from milepost.core.errors import Advice
+
 SOCKET_NAME = "http"
 NEW_SECONDS = 3.0
 
@@ -19,6 +21,8 @@ class EngineLink:
     def __init__(self) -> None:
         self.folder: Path | None = None  # only this user can enter it; it has the engine's sockets
         self.socket: Path | None = None  # where the engine listens in place of its port
+        self.slot_folder: Path | None = None  # where its slot files belong
+        self.why_no_saves: Advice | None = None  # what keeps its latest start from saving
         self._still_runs: Callable[[], bool] | None = None
         self._made_at = time.monotonic()
 

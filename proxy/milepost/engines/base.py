@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from milepost.config import BackendSettings
 from milepost.core.backend_state import Load
@@ -105,6 +105,23 @@ class CacheUse(Enum):
     SHARED = auto()  # it may reuse what any other such request has left
 
 
+class ModelUse(Enum):
+    """What a request does with its model, on a server that loads models on demand."""
+
+    RUNS = auto()  # it runs the model, and disturbs no other
+    NONE = auto()  # it needs no process of this backend's, so a part leaves it to its server
+    LOADS = auto()  # it may load the model, and so evict others
+    UNLOADS = auto()
+
+
+class LoadWish(NamedTuple):
+    """The request for which a model is to be loaded."""
+
+    path: str
+    fields: Fields
+    autoload: str | None  # its query parameter, by which it may forbid a load or insist on one
+
+
 class NotReady(Exception):
     """The server answers, with a status that says that it cannot serve."""
 
@@ -129,6 +146,7 @@ class Engine:
         prefills_tokens: It has `prefill_tokens`, and a `driver`.
         swaps_models: It is a server whose parts are models that it loads and unloads, or one of
             those parts.
+        serves_the_rest: It serves, itself, every name that is not one of its parts.
         takes_any_name: It ignores a request's `model`.
     """
 
@@ -143,6 +161,7 @@ class Engine:
     resumable_streams = False
     prefills_tokens = False
     swaps_models = False
+    serves_the_rest = False
     takes_any_name = False
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
@@ -181,6 +200,10 @@ class Engine:
         """Describe `settings.part`, from what the latest probe of its whole server found."""
         return dataclasses.replace(server.info, parts=())
 
+    def engine_for_part(self, settings: BackendSettings, client: BackendClient) -> "Engine | None":
+        """Return the engine of one of the server's parts, or None to leave that to detection."""
+        return None
+
     async def examine(self) -> None:
         """Find out now what traffic would show in time, for `advice`. Only the doctor asks."""
 
@@ -195,12 +218,17 @@ class Engine:
         """Return what it means that `activity` got no answer."""
         return Activity()
 
-    async def load_model(self, part: str, *, insist: bool) -> None:
-        """Load a model as a request would, or raise ProxyError.
-
-        `insist` overrides a setting of the server's against loading.
-        """
+    async def load_model(self, part: str, wish: LoadWish) -> None:
+        """Load a model as a request would, or raise ProxyError."""
         raise NotImplementedError
+
+    def is_loaded_for(self, wish: LoadWish) -> bool:
+        """Tell whether a loaded model's process suits a request, which might have it restarted."""
+        return True
+
+    def model_use(self, path: str, fields: Fields) -> ModelUse:
+        """Return what a request on this path does with its model."""
+        return ModelUse.RUNS
 
     async def may_take(self, name: str, path: str) -> bool:
         """Tell whether to send the server a request for a model that it does not list."""

@@ -201,6 +201,10 @@ class BackendClient:
         if settings.host and "https:" in self._base:
             self._tls_name = URL(f"//{settings.host}").raw_host
 
+    def beside(self, settings: BackendSettings) -> "BackendClient":
+        """Return a client of another server, which shares this one's sessions."""
+        return BackendClient(settings, self._sessions)
+
     async def send(
         self,
         method: str,

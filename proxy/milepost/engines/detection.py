@@ -47,6 +47,9 @@ async def probe(
         engine = _as_kind(current, ENGINES[-1])
         if info := await engine.describe(cards):
             return ProbeResult(engine, info, wants_key=True)
+    was_made_by_its_server = type(current) not in ENGINES
+    if was_made_by_its_server and (info := await current.describe(cards)):
+        return ProbeResult(current, info, wants_key=False)
     for kind in ENGINES:
         if not _is_worth_trying(kind, current.settings, cards):
             continue

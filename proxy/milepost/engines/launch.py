@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 
 from milepost.config.errors import ConfigError
 from milepost.config.option import options_of
+from milepost.core.errors import Advice
 
 LOOPBACK = "127.0.0.1"
 MAX_FOLDER_NAME = 48  # bytes; the whole path of a Unix socket must fit in about 100
@@ -182,6 +183,7 @@ class Launcher:
         self.command = command
         # The values, of flags or variables, with which `prepare` gave the private key.
         self.keys: list[str] = []
+        self.why_no_saves: Advice | None = None  # if `prepare` could not give it to the store
 
     @classmethod
     def of_process(cls, words: Sequence[str], environ: Mapping[str, str]) -> Self | None:

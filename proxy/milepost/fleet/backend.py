@@ -48,6 +48,8 @@ class Backend:
         self.client = BackendClient(settings, sessions)
         # The generic engine, until a probe finds the real one. Its `info` stays while it is down.
         self.engine = ENGINES[-1](settings, self.client)
+        if server:
+            self.engine = server.engine.engine_for_part(settings, self.client) or self.engine
         self.draining = False  # it takes no new sessions or turns
         self.can_save = False  # without the store: it was seen to have a folder for slot files
 
@@ -114,12 +116,15 @@ class Backend:
     @property
     def models(self) -> list[str]:
         """List the models whose pools the backend belongs to."""
+        info = self.engine.info
+        reported = [card["id"] for card in info.cards]
+        if self.engine.serves_the_rest:
+            return [*(model for model in reported if model not in info.parts), UNNAMED]
         is_router = self.engine.swaps_models and not self.server
-        if is_router or self.engine.info.parts:
+        if is_router or info.parts:
             return []  # its parts serve in its place
         if self.swappable:
             return [self.settings.part]
-        reported = [card["id"] for card in self.engine.info.cards]
         listed = list(dict.fromkeys([*self.settings.models, *reported]))
         if self.answered and not listed:
             return [UNNAMED]

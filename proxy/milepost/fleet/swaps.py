@@ -1,8 +1,8 @@
 """Load a model on a server that swaps models in and out, and save what that will evict.
 
-llama.cpp's router is such a server. A model must be running before its request is tokenised or its
-file restored, so Milepost asks for it ahead of the request. It never unloads one. The router does
-that, and only to a model with no request, the least recently used first.
+llama.cpp's router and Ollama are such servers. A model must be running before its request is
+tokenised or its file restored, so Milepost asks for it ahead of the request. It never unloads one.
+The router does that, and only to a model with no request, the least recently used first.
 
 Clients that overlap would keep a model from ever being idle. So once another model has waited for
 the replies that were running when it was asked for, the loaded one is *leaving*: new requests for
@@ -20,6 +20,7 @@ import structlog
 from milepost.config import Settings
 from milepost.core.errors import ProxyError, quoted, unavailable
 from milepost.core.protocols import StepFailed
+from milepost.engines.base import LoadWish
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.backend import Backend, Health
 from milepost.fleet.health import Monitor
@@ -77,11 +78,10 @@ class Swaps:
             self._wanted -= Counter(backends)
             self._changed.set()
 
-    async def load(self, backends: Sequence[Backend], autoload: str | None) -> None:
-        """Have one of a model's backends load it, unless one has it loaded.
+    async def load(self, backends: Sequence[Backend], wish: LoadWish) -> None:
+        """Have one of a model's backends load it, unless one has it loaded as the request wants.
 
-        `autoload` is the client's own query parameter. Raises ProxyError if that forbids the
-        load, or the wait times out.
+        Raises ProxyError if the request forbids the load, or the wait times out.
         """
         while leaving := self._last_copy_leaving(backends):
             await self._give_way(leaving, backends)
@@ -90,17 +90,19 @@ class Swaps:
             is_loaded_by_router = backend.usable and backend.swappable
             if self._save_slots and is_loaded_by_router:
                 await self._confirm_still_loaded(backend)
+        usable = [backend for backend in backends if backend.usable]
         unloaded = [backend for backend in backends if backend.health is Health.UNLOADED]
-        if not unloaded or any(backend.usable for backend in backends):
+        loadable = unloaded or usable
+        if not loadable or any(backend.engine.is_loaded_for(wish) for backend in usable):
             return
 
-        backend = min(unloaded, key=self._cheapest_load_first)
-        if autoload not in AUTOLOAD_ALLOWED:
+        backend = min(loadable, key=self._cheapest_load_first)
+        if wish.autoload not in AUTOLOAD_ALLOWED:
             message = f"The model {quoted(backend.settings.part)} is not loaded."
             raise ProxyError(400, "model_not_loaded", message)
         if backend not in self._loading:
             # The load goes on if this client leaves, since others may wait for it too.
-            task = asyncio.create_task(self._swap_in(backend, insist=bool(autoload)))
+            task = asyncio.create_task(self._swap_in(backend, wish))
             task.add_done_callback(_mark_error_as_seen)
             self._loading[backend] = task
         load = self._loading[backend]
@@ -181,7 +183,7 @@ class Swaps:
             if instance != backend.engine.info.instance:
                 await self._monitor.check(backend)
 
-    async def _swap_in(self, backend: Backend, *, insist: bool) -> None:
+    async def _swap_in(self, backend: Backend, wish: LoadWish) -> None:
         """Wait for room on a model's server, save what may be evicted, and load the model."""
         server = backend.server
         assert server is not None
@@ -195,7 +197,7 @@ class Swaps:
                     self._leaving[victim] = load
                 await self.save_beside(backend)
                 try:
-                    await self._load_and_start_turn(server, backend, insist=insist)
+                    await self._load_and_start_turn(server, backend, wish)
                 finally:
                     if not load.cancelling():
                         affected = {server, backend, *self._loaded_beside(server)}
@@ -206,13 +208,13 @@ class Swaps:
                 if evicting_load is load:
                     del self._leaving[model]
 
-    async def _load_and_start_turn(self, server: Backend, model: Backend, *, insist: bool) -> None:
+    async def _load_and_start_turn(self, server: Backend, model: Backend, wish: LoadWish) -> None:
         """Have a server load a model, and give that a turn in proportion to the time it took."""
         log.info("loading a model", backend=model.name)
         clock = model.client.clock
         began = clock.now
         with suppress(*NETWORK_ERRORS):  # the probes find out what is wrong
-            await server.engine.load_model(model.settings.part, insist=insist)
+            await server.engine.load_model(model.settings.part, wish)
         turn_seconds = min(LOADS_IN_A_TURN * (clock.now - began), MAX_TURN_SECONDS)
         self._turn_ends[model] = clock.now + turn_seconds
 

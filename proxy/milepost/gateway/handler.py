@@ -7,6 +7,7 @@ from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
 from milepost.core.errors import ProxyError
+from milepost.engines.base import LoadWish
 from milepost.fleet.pools import Health
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
@@ -133,9 +134,10 @@ async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt 
         return await choose(context, exchange)
 
     backends = context.fleet.members(pool, exchange.target.owner, exchange.attempts.tried)
+    wish = LoadWish(exchange.path, exchange.fields, exchange.http.query.get("autoload"))
     with context.swaps.wanting(backends):
         for _ in range(MAX_LOADS):
-            await context.swaps.load(backends, exchange.http.query.get("autoload"))
+            await context.swaps.load(backends, wish)
             await find_target(context, exchange)  # a pool is made anew once its template is known
             await suspects.identify_safely(context, exchange)
             if attempt := await choose(context, exchange):

@@ -27,6 +27,7 @@ from milepost.engines.base import (
     Card,
     Engine,
     Fields,
+    LoadWish,
     Prefilled,
     owned_by,
     whole_number,
@@ -128,10 +129,10 @@ class LlamaCpp(Engine):
             return Activity()
         return Activity(working=False)
 
-    async def load_model(self, part: str, *, insist: bool) -> None:
+    async def load_model(self, part: str, wish: LoadWish) -> None:
         """Load a router's model by asking for its `/props`, which queues as a request would."""
         query = {"model": part}
-        if insist:
+        if wish.autoload:  # it overrides a setting of the router's against loading
             query["autoload"] = "true"
         answer = await self.client.call(f"/props?{urlencode(query)}")
         if answer.status == 200:

@@ -11,6 +11,7 @@ A compat group's *marker* is a small slot file, which an engine restores to show
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from milepost.core.file_sizes import FileSizes
@@ -62,6 +63,7 @@ class LlamaProbe:
         self._info = info
         self._address = address
         self._flags = flags
+        self.linked_folder: Path | None = None  # has the files, if its own has only links to them
         self._adapters: tuple[float, ...] = ()
         # How far the trials have come.
         self._sizes: list[int] = []  # of the files of MEASURED_LENGTHS
@@ -93,6 +95,7 @@ class LlamaProbe:
             adapters=adapters,
             unknown_projector=has_projector and not projector_known,
         )
+        slot_folder = self.linked_folder or slot_folder
         return Survey(found, _shape(info), files, slot_folder, str(info.props.get("build_info")))
 
     async def measure(self, turn: Turn, group: CompatGroup) -> CompatGroup:

@@ -17,6 +17,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange, Identified
 from milepost.gateway.folding import fold
 from milepost.gateway.http.headers import is_side_request, session_id
+from milepost.gateway.model_use import without_needless_load
 from milepost.gateway.naming import ModelPending, find_pool
 from milepost.gateway.repairing import remember_system_prompt
 from milepost.gateway.routes.classify import STORED_RESPONSE, Route, is_passed, not_allowed
@@ -37,7 +38,7 @@ async def find_target(context: Context, exchange: Exchange) -> None:
     if exchange.route is Route.RESPONSE:
         target.response_id = _named_response(exchange)
     elif exchange.route is not Route.STABLE:
-        whole_pool = await find_pool(context, exchange)
+        whole_pool = without_needless_load(exchange, await find_pool(context, exchange))
         exchange.pool = _narrow_to_able(context, exchange, whole_pool)
         previous = exchange.fields.get("previous_response_id")
         if isinstance(previous, str) and "responses" in exchange.path:

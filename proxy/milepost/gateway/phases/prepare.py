@@ -7,10 +7,11 @@ from contextlib import suppress
 from milepost.core.plan import Plan, Progress
 from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
-from milepost.engines.base import Fields
+from milepost.engines.base import Fields, ModelUse
 from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Attempts, Content, Exchange, Outgoing, Unprime
+from milepost.gateway.model_use import before_model_use
 from milepost.gateway.naming import with_real_name
 from milepost.store.upkeep.probe import mounted_folder
 
@@ -56,6 +57,10 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
         with context.metrics.survive("prepare"):
             await context.pauses.wait_for_steps()
             await context.swaps.save_beside(backend)
+    use = engine.model_use(exchange.path, exchange.fields)
+    if use in (ModelUse.LOADS, ModelUse.UNLOADS):
+        with context.metrics.survive("prepare"):
+            await before_model_use(context, exchange, backend, use)
 
     tenancy_fields = await context.tenancy.fields(exchange, attempt)
     if tenancy_fields is None:

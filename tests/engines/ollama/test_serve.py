@@ -1,3 +1,5 @@
+"""Ollamas behind `milepost serve`."""
+
 import asyncio
 import json
 
@@ -5,15 +7,19 @@ import ollama
 import openai
 import pytest
 
+from milepost.app import serving
+from milepost.config import BackendSettings, Settings
 from milepost.dialects import ROUTED, ReplyWatcher, Uninterpretable
+from rig.dialogues import dialogue, extended
 from rig.engines import OllamaEngine
-from rig.ollama_server import OllamaServer
+from rig.ollama_server import OllamaServer, StandIn, StandInServer, ollama_command
 from rig.simulated import conversation, rigged
 from tests.support.client import client_of
 
 TURNS = conversation(500, [200] * 3, "agent")
 
 
+@pytest.mark.real
 async def test_the_official_client_works_through_milepost_and_conversations_keep_to_their_backend(
     launch, tmp_path, milepost_process
 ):
@@ -54,6 +60,51 @@ async def test_the_official_client_works_through_milepost_and_conversations_keep
             await client.chat("absent", chats[0])
     async with client_of(proxy.url) as plain:
         assert await plain.metric("failures_total") == 0
+
+    for name in ("tiny", "other"):  # they have the same weights, so either may be what a server lists
+        await ollama_command(proxy.url, tmp_path / "client", "stop", name)
+    for server in servers:
+        async with ollama.AsyncClient(server.url) as direct:
+            while (await direct.ps()).models:  # noqa: ASYNC110 - it unloads after it has answered
+                await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize(("path", "keep_alive"), [("/api/generate", "0s"), ("/api/chat", 0)])
+async def test_a_model_is_unloaded_wherever_it_is_and_no_other_is(path, keep_alive):
+    engines = [OllamaEngine(["sim:latest", "other:latest"]) for _ in range(3)]
+    for engine in engines:
+        engine.runners.loaded |= {"sim:latest": (), "other:latest": ()}
+    async with rigged(*engines) as rig, client_of(rig.proxy.url) as client:
+        await rig.chat(TURNS[0], path="/api/chat", keep_alive=0)  # a prompt is for one of them
+        assert sum(len(engine.served) for engine in engines) == 1
+        answer = await client.post({"model": "sim", "keep_alive": keep_alive}, path)
+        assert json.loads(answer.body)["done_reason"] == "unload"
+        assert [list(engine.runners.loaded) for engine in engines] == [["other:latest"]] * 3
+
+
+@pytest.mark.real
+async def test_hits_in_the_prompt_cache_of_a_llama_server_runner_are_predicted(launch, tmp_path):
+    stand_in = StandIn(tmp_path, {"tiny": "attention"})
+    server = await launch(StandInServer(stand_in, tmp_path))
+    settings = Settings((BackendSettings(server.url, name="A"),), port=0, drain_timeout=0)
+    chats = [dialogue(100, 400, 1, seed) for seed in range(4)]
+    predicted = []
+    async with serving(settings) as proxy, client_of(proxy.url) as client:
+        await proxy.ready()
+        for _ in range(3):
+            for chat in chats:
+                answer = await client.post({"model": "tiny", "messages": chat}, "/api/chat")
+                predicted.append(answer.predicted)
+            chats = [extended(chat, 60) for chat in chats]
+    assert [run["cached"] > 300 for run in stand_in.runs] == [False] * 4 + [True] * 8
+    assert predicted == [pytest.approx(run["cached"], abs=0.1 * run["tokens"]) for run in stand_in.runs]
+
+
+async def test_an_older_runner_is_expected_to_keep_one_conversation():
+    async with rigged(OllamaEngine()) as rig:
+        await rig.chat(TURNS[0], path="/api/chat")
+        await rig.chat(conversation(500, [200], "another")[0], path="/api/chat")
+        assert (await rig.chat(TURNS[1], path="/api/chat")).predicted < 10
 
 
 async def test_a_backend_with_the_model_in_memory_is_preferred():
