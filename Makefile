@@ -11,6 +11,7 @@ help:
 	@echo "make quick    lint, and run the tests that need no engine, browser or client"
 	@echo "make test     run all the tests                      (ARGS='-k retention' picks some)"
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
+	@echo "make mlx      test the conversations that are saved on the real mlx-lm"
 	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
@@ -30,6 +31,9 @@ test: $(VENV)/.dev engines
 
 bench: $(VENV)/.dev engines
 	$(BIN)/python -m benchmarks.everything $(ARGS)
+
+mlx: $(VENV)/.dev engines
+	$(BIN)/pytest tests/mlx
 
 vllm: $(VENV)/.dev
 	@sh scripts/install-vllm.sh $(BIN)/python

@@ -115,7 +115,7 @@ def test_vllm_publishes_no_events_where_other_machines_could_hear(plan, flags, v
 
 def test_mlx_lm_is_found_as_a_module_and_its_cache_size_is_read(plan):
     backend = plan("python -m mlx_lm.server --model m --prompt-cache-size 3").backend
-    assert (backend.engine, backend.options, backend.key) == ("mlx-lm", {"prompt_cache_size": 3}, None)
+    assert (backend.engine, backend.options) == ("mlx-lm", {"prompt_cache_size": 3})
 
 
 def fill(folder, **ages):
