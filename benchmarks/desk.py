@@ -12,6 +12,9 @@
 A request's excess is its time to the first token, less the prefill of the tokens that are new. Times are over the
 requests that succeeded. Bytes written, and memory, cover the untimed start and the stop too. A run takes minutes, and
 up to 16 GB of memory. With --results, a long series can be interrupted and taken up again.
+
+The seconds spared are summed over the timed requests: as Milepost claims them, and as the measured difference from the
+direct arm's times to the first token. Only seeds on which neither arm had an error are compared.
 """
 
 import argparse
@@ -33,12 +36,13 @@ from xxhash import xxh3_64_hexdigest
 
 from benchmarks.report import Row, grouped, print_json, print_table
 from rig.desk import SCENES, Desk, Request, Scene
-from rig.desk_servers import ARMS, Arm, Setup, written_by_children
+from rig.desk_servers import ARMS, CLAIMING_ARMS, Arm, Setup, written_by_children
 from rig.make_models import KINDS, model_path
 from rig.paced import Pace
 
 GB = 10**9
 MIN_KEPT_GB = 0.001  # less is Milepost's own state, and no conversation
+MIN_COMPARED_SECONDS = 5.0  # a smaller difference is mostly noise, so a claim is not given as a share of it
 LENGTHS = {
     "tokens": "of each conversation, when the timing starts",
     "system_tokens": "of the system prompt",
@@ -54,6 +58,7 @@ COLUMNS = {
     "Of direct": "{of_direct}",
     "Slowest (s)": "{slowest}",
     "Excess (s)": "{excess}",
+    "Spared (s): claimed, measured": "{spared}",
     "Errors": "{errors}",
     "Written / kept (GB)": "{disk}",
     "Peak memory (GB)": "{memory:.1f}",
@@ -118,12 +123,18 @@ async def play(run: Run, arm: Arm, verbose: bool) -> Row:
         on_request = partial(print_request, run)
     desk = Desk(arm.url, run.scene, run.seed, run.setup.pace.prefill, on_request)
     written_before = written_by_children()
-    async with arm.running():
-        await desk.play()
     if run.scene.restarts:
-        arm.empty_page_cache()
         async with arm.running():
+            await desk.play()
+        arm.empty_page_cache()
+    claim: Row = {}
+    async with arm.running():
+        if run.scene.restarts:
             await desk.resume()
+        else:
+            await desk.play()
+        if run.arm in CLAIMING_ARMS:
+            claim["claimed_s"] = round(await desk.claimed_seconds(), 2)
     return {
         "key": run.key,
         "scene": run.scene_name,
@@ -131,6 +142,7 @@ async def play(run: Run, arm: Arm, verbose: bool) -> Row:
         "seed": run.seed,
         "model": run.setup.model,
         **summarise(desk.requests),
+        **claim,
         "written_gb": round((written_by_children() - written_before) / GB, 3),
         "kept_gb": round(arm.kept_bytes() / GB, 3),
         "peak_memory_gb": round(arm.peak_memory / GB, 2),
@@ -171,6 +183,25 @@ def time_cells(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
     return cells
 
 
+def spared_cell(runs: Sequence[Row], direct_runs: Sequence[Row]) -> str:
+    """Set the seconds that Milepost claims beside the measured difference, each as a mean over the seeds."""
+    claiming = [run for run in runs if "claimed_s" in run]
+    if not claiming:
+        return ""
+    direct_by_seed = {run["seed"]: run for run in direct_runs if not run["errors"]}
+    compared = [run for run in claiming if run["seed"] in direct_by_seed and not run["errors"]]
+    if not compared:
+        return f"{mean(claiming, 'claimed_s'):.1f}, not measured"
+    claimed = mean(compared, "claimed_s")
+    measured = fmean(
+        (direct_by_seed[run["seed"]]["first_mean_s"] - run["first_mean_s"]) * run["requests"] for run in compared
+    )
+    cell = f"{claimed:.1f}, {measured:.1f}"
+    if measured >= MIN_COMPARED_SECONDS:
+        cell += f" ({claimed / measured - 1:+.0%})"
+    return cell
+
+
 def table_row(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
     """Combine one arm's seeds: means of the means, and the worst of the peaks."""
     seeds = {run["seed"] for run in runs}
@@ -186,6 +217,7 @@ def table_row(runs: Sequence[Row], direct_runs: Sequence[Row]) -> Row:
         "arm": runs[0]["arm"],
         "seeds": len(runs),
         **time_cells(runs, [direct for direct in direct_runs if direct["seed"] in seeds]),
+        "spared": spared_cell(runs, direct_runs),
         "errors": errors,
         "disk": disk,
         "memory": max(run["peak_memory_gb"] for run in runs),

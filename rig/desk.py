@@ -13,7 +13,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import count, pairwise
 
 import aiohttp
 
@@ -24,6 +24,7 @@ HALF_SPEED_DEPTH = 100_000  # as in paced.c
 MIN_GROWING_TURNS = 2
 REPLY_TOKENS = 100
 REQUEST_TIMEOUT = 1800
+RECORD_TIMEOUT = 60  # for Milepost to list a request that has ended
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Answer:
 class Request:
     """A request, as it was measured. Its times mean nothing if it has an error."""
 
+    id: str
     kind: str  # "growing", "turn", "side" or "sub-agent"
     timed: bool
     tokens: int  # about, with the reply
@@ -101,7 +103,7 @@ class Request:
     error: str | None
 
 
-async def stream(url: str, messages: list[Message], max_tokens: int) -> Answer:
+async def stream(url: str, messages: list[Message], max_tokens: int, request_id: str) -> Answer:
     """Send one chat request. A failure of any kind is returned as the answer's error."""
     body = {"model": "tiny", "messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
     answer = Answer()
@@ -109,7 +111,7 @@ async def stream(url: str, messages: list[Message], max_tokens: int) -> Answer:
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=REQUEST_TIMEOUT)) as http,
-            http.post(f"{url}/v1/chat/completions", json=body) as response,
+            http.post(f"{url}/v1/chat/completions", json=body, headers={"x-request-id": request_id}) as response,
         ):
             if response.status != 200:
                 return Answer(error=f"{response.status} {await response.text()}")
@@ -140,6 +142,7 @@ class Desk:
         self._on_request = on_request
         self._sent = Tally(reword_replies=False)
         self._timed = False
+        self._numbers = count()
         system = say("system", scene.system_tokens, random.Random(seed))
         self._agents = [([system], random.Random(f"{seed}/{number}")) for number in range(scene.agents)]
 
@@ -157,6 +160,18 @@ class Desk:
         self._timed = True
         history.append(say("user", 300, rng))
         await self._ask("turn", history)
+
+    async def claimed_seconds(self) -> float:
+        """Return the waiting that Milepost says it spared the timed requests. It must still be running."""
+        served = {request.id for request in self.requests if request.timed and not request.error}
+        async with asyncio.timeout(RECORD_TIMEOUT), aiohttp.ClientSession(raise_for_status=True) as http:
+            while True:
+                async with http.get(f"{self._url}/admin/requests?limit=1000") as response:
+                    records = (await response.json())["items"]
+                claims = [float(record["seconds_saved"]) for record in records if record["id"] in served]
+                if len(claims) == len(served):
+                    return sum(claims)
+                await asyncio.sleep(0.1)  # a record is made just after its answer has ended
 
     async def _grow(self, history: list[Message], rng: random.Random) -> None:
         scene = self._scene
@@ -186,7 +201,8 @@ class Desk:
         self._sent.count_new_tokens(messages)
         new = self._sent.floor - sent_before
 
-        answer = await stream(self._url, messages, max_tokens)
+        request_id = f"desk-{next(self._numbers)}"
+        answer = await stream(self._url, messages, max_tokens, request_id)
         messages.append({"role": "assistant", "content": answer.text})
 
         tokens = sum(len(message["content"].split()) for message in messages)
@@ -194,6 +210,7 @@ class Desk:
         unavoidable = new * (1 + mean_depth / HALF_SPEED_DEPTH) / self._prefill_rate
         first_token = min(answer.arrivals, default=0.0)
         request = Request(
+            id=request_id,
             kind=kind,
             timed=self._timed,
             tokens=tokens,

@@ -25,6 +25,7 @@ ARMS = {
     "serve": "milepost serve --steer store --checkpoint-dir",
     "earlier": "milepost run, from another source tree",
 }
+CLAIMING_ARMS = ("run", "run-no-ram", "serve")  # whose Milepost says how many seconds it spared each request
 STOP_TIMEOUT = 300
 SAMPLE_SECONDS = 0.25
 BLOCK_BYTES = 512  # the unit of `ru_oublock` and `st_blocks`

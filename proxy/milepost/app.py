@@ -37,6 +37,7 @@ from milepost.gateway.tenancy import Tenancy
 from milepost.metrics import Metrics
 from milepost.private_files import writing
 from milepost.prompts import EngineRoutes, Identifier
+from milepost.state.history_files import history_kept
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.overrides_file import overrides_kept
@@ -298,6 +299,8 @@ async def _state(
         state = State(ledger, clock)
         if settings.redis:
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
+        elif folder:
+            await stack.enter_async_context(history_kept(ledger, folder, port, settings, clock))
         if folder:
             await stack.enter_async_context(overrides_kept(state, folder, port, settings))
             await stack.enter_async_context(responses_kept(ledger, folder, port))

@@ -58,8 +58,13 @@ async def test_on_a_phone_a_conversation_is_found_opened_and_pinned_and_its_pin_
         await page.get_by_label("Search conversations").fill("needle")
         await expect(rows).to_have_count(1)
         await rows.get_by_role("button", name=chain[:8]).click()
+        await expect(page.locator("#detail")).to_be_visible()
+        await page.reload()
+        await expect(page.get_by_label("Search conversations")).to_have_value("needle")
+        await expect(rows).to_have_count(1)
         await expect(page.locator("#requests li").first).to_contain_text("hit")
         await expect(page.locator("#requests li").first).to_contain_text("first token in")
+        await expect(page.locator("#slowest")).to_contain_text("slowest")  # whichever page it is on
         await page.locator("#requests-pager").get_by_role("button", name="Next").click()
         await expect(page.locator("#requests li").last).to_contain_text("new conversation")
         await expect(rows).to_contain_text(MARKUP)
@@ -70,7 +75,8 @@ async def test_on_a_phone_a_conversation_is_found_opened_and_pinned_and_its_pin_
 
     async with rigged(VllmEngine(PagedCache()), state_dir=tmp_path) as rig:
         await page.goto(f"{rig.proxy.url}/admin/")
-        await expect(rows).to_contain_text(chain[:8])
+        await expect(rows.first).to_contain_text(chain[:8])
+        await expect(rows.first).to_contain_text("17 turns")
         await expect(rows.get_by_role("button", name="Unpin")).to_be_visible()
     assert problems == []
 

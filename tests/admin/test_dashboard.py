@@ -71,3 +71,54 @@ async def test_on_a_phone_it_asks_for_the_key_and_fits(page, scheme, background)
             await expect(page.get_by_text(shown)).to_be_visible()
         await expect(page.locator("body")).to_have_css("background-color", background)
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_rows_stay_under_the_pointer_and_each_click_acts_once_on_the_row_aimed_at(page):
+    problems = []
+    page.on("pageerror", problems.append)
+    clients = ("claude-cli/2.1", "codex_exec/0.1", "opencode/1.19")
+    rows = page.locator("#chains .chain")
+    async with rigged(LlamaEngine(SlotCache(4))) as rig:
+
+        async def talk(client):
+            await rig.chat([say("user", 300, client)], {"User-Agent": client})
+
+        async def listed():
+            return {row["client"]: row["pinned"] for row in (await admin(rig.proxy, "GET", "chains"))["items"]}
+
+        for client in clients:
+            await talk(client)
+        await page.goto(f"{rig.proxy.url}/admin/")
+        await expect(rows.locator("strong")).to_have_text(["OpenCode", "Codex", "Claude Code"])
+        pin = rows.nth(1).get_by_role("button", name="Pin")
+        await pin.hover()
+        box = await pin.bounding_box()
+
+        await talk(clients[0])  # the list reorders and grows, and a section appears above it
+        await talk("curl/8")
+        await rig.http.post(f"{rig.proxy.url}/v1/chat/completions", data=b"{")
+        await page.evaluate("refresh()")
+        await expect(page.locator("#failures")).to_contain_text("Its body was not JSON.")
+        await expect(rows.locator("strong")).to_have_text(["OpenCode", "Codex", "Claude Code", "curl"])
+        assert await pin.bounding_box() == pytest.approx(box, abs=1)
+
+        await page.mouse.down()
+        await page.mouse.up()
+        await expect(rows.nth(1).get_by_role("button", name="Unpin")).to_be_visible()
+        await page.mouse.down(click_count=2)  # the second half of a slow double click
+        await page.mouse.up(click_count=2)
+
+        await rows.first.get_by_role("button", name="Delete").click()
+        await expect(page.get_by_role("dialog")).to_contain_text("OpenCode")
+        await page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+        await page.mouse.move(5, 5)
+        await expect(rows.locator("strong")).to_have_text(["Codex", "curl", "Claude Code"])
+        assert await listed() == {"Codex": True, "curl": False, "Claude Code": False}
+
+        await page.get_by_role("button", name="Drain").click()
+        await expect(page.get_by_role("alert")).to_contain_text("Nothing can be served: A is drained.")
+
+        timeline = [{"at": at, "reuse": 0.5} for at in (0, 10, 910, 920)]  # with 15 idle minutes
+        count_lines = "stats => chart(400, stats, 'reuse', String, 1).querySelectorAll('polyline').length"
+        assert await page.evaluate(count_lines, {"now": 930, "timeline": timeline}) == 2
+    assert problems == []

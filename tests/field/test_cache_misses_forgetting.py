@@ -46,8 +46,8 @@ async def test_a_restart_that_the_probes_see_clears_the_mirror_at_once(backend):
 
 
 async def test_a_flood_of_unique_prompts_and_session_ids_leaves_memory_flat_and_a_regular_chat_warm(monkeypatch):
-    for bound in ("MAX_RECORDS", "MAX_TURNS"):  # so that the first flood fills the history too
-        monkeypatch.setattr(f"milepost.insight.history.{bound}", 50)
+    for bound in ("history.MAX_RECORDS", "turns.MAX_TURNS", "conversations.MAX_CONVERSATIONS"):
+        monkeypatch.setattr(f"milepost.insight.{bound}", 50)  # so that the first flood fills the history too
 
     async def flood(numbers):
         for number in numbers:

@@ -2,12 +2,15 @@
 
 import pytest
 
+from milepost.engines.llamacpp.advice import fixes_for, state_flags
+from milepost.engines.llamacpp.options import LlamaOptions
 from milepost.insight.advice import TITLES, Setup, advice_for
 from rig.engines import template
 from tests.field.cache_misses import llama, milepost, say, tool_round
 from tests.support.admin import admin, findings, latest
 
-STORING = Setup("llama.cpp", {"cache_ram": -1}, has_slots=True, can_save=True, store=True, thins=True)
+REPAIRS = ("tool-order", "attribution-line", "system-prompt")
+STORING = Setup(has_slots=True, can_save=True, store=True, thins=True)
 
 
 def all_fixes(setup):
@@ -18,10 +21,11 @@ def all_fixes(setup):
     ("setup", "absent"),
     [
         (STORING, ["--steer", "--slot-save-path", "--cache-ram"]),
-        (Setup("llama.cpp", has_slots=True, store=True), ["--steer", "--prompt-cache"]),
-        (Setup("llama.cpp", has_slots=True, can_save=True), ["--slot-save-path", "--prompt-cache"]),
-        (Setup("vllm"), ["--steer", "--slot-save-path", "--cache-ram", "--prompt-cache", "--checkpoint"]),
-        (Setup(strategy="longest-prefix", repairs=("tool-order", "attribution-line")), ["--strategy", "--repair"]),
+        (Setup(has_slots=True, store=True), ["--steer", "--prompt-cache"]),
+        (Setup(has_slots=True, can_save=True), ["--slot-save-path", "--prompt-cache"]),
+        (Setup(), ["--steer", "--slot-save-path", "--cache-ram", "--prompt-cache", "--checkpoint"]),
+        (Setup(strategy="longest-prefix", repairs=REPAIRS), ["--strategy", "--repair"]),
+        (Setup(detail="no_history", repairs=REPAIRS[:2]), ["--repair"]),
     ],
 )
 def test_no_fix_names_a_flag_that_is_set_or_that_does_not_apply(setup, absent):
@@ -33,9 +37,9 @@ def test_no_fix_names_a_flag_that_is_set_or_that_does_not_apply(setup, absent):
     [
         (STORING, "evicted", "--prompt-cache-budget"),
         (STORING, "no_checkpoint", "--prompt-cache-policy spread"),
-        (Setup("llama.cpp", has_slots=True, store=True), "backend_restarted", "--slot-save-path"),
-        (Setup("llama.cpp", {"cache_ram": 0}), "evicted", "--cache-ram"),
-        (Setup("vllm"), "evicted", "--gpu-memory-utilization"),
+        (Setup(has_slots=True, store=True), "backend_restarted", "--slot-save-path"),
+        (Setup(), "date_line", "--repair system-prompt"),
+        (Setup(), "unstable_system_prompt", "--repair system-prompt"),
         (Setup(template="{% if clear_thinking %}"), "reasoning_dropped", '"clear_thinking": false'),
     ],
 )
@@ -71,6 +75,16 @@ async def test_with_the_store_on_a_miss_is_not_told_to_turn_it_on():
 
 @pytest.mark.parametrize(("kind", "flag"), [("evicted", "--cache-ram"), ("no_checkpoint", "--checkpoint-min-step")])
 def test_no_fix_names_a_flag_that_would_harm_the_ram_tier(kind, flag):
-    options = {"cache_ram": 0, "checkpoint_min_step": 8192}
-    assert flag in advice_for(kind, Setup("llama.cpp", options)).fix
-    assert flag not in advice_for(kind, Setup("llama.cpp", options, has_ram_tier=True)).fix
+    options = LlamaOptions(cache_ram=0)
+    assert flag in " ".join(fixes_for(kind, options, has_ram_tier=False))
+    assert list(fixes_for(kind, options, has_ram_tier=True)) == []
+
+
+def test_an_unlimited_prompt_cache_is_not_told_to_grow():
+    assert list(fixes_for("evicted", LlamaOptions(cache_ram=-1), has_ram_tier=False)) == []
+
+
+def test_only_flags_that_change_the_state_are_remembered_and_no_value_is():
+    flags = state_flags(["llama-server", "-m", "a.gguf", "-c", "8192", "-ctk", "q8_0", "--api-key", "hush"])
+    assert list(flags) == ["-ctk"]
+    assert flags != state_flags(["llama-server", "-ctk", "q4_0"])

@@ -92,6 +92,13 @@ async def test_placement_is_judged_against_a_balancer_that_leaves_earlier_turns_
     assert stats["tokens_saved"] == pytest.approx(direct - prefilled, rel=TARGET)
 
 
+async def test_a_client_whose_request_id_looks_like_warming_is_not_charged_for_it():
+    (messages,) = sessions(1, 1)
+    async with rigged(LlamaEngine(SlotCache())) as rig:
+        await rig.chat(messages, {"x-request-id": "warm-0123456789abcdef"})
+        assert (await admin(rig.proxy, "GET", "stats"))["tokens_saved"] == 0
+
+
 async def test_warming_moves_prefill_and_gains_none():
     (messages,) = sessions(1, 1)
     async with rigged(LlamaEngine(SlotCache())) as rig:

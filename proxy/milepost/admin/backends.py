@@ -200,7 +200,7 @@ def _check_can_leave(context: Context, leaving: Backend) -> None:
     """
     for other in context.fleet.backends.values():
         stays = leaving not in (other, other.server)
-        if stays and _can_serve(other):
+        if stays and can_serve(other):
             return
     runs_its_engine = any(backend.link for backend in context.settings.backends)
     if runs_its_engine:
@@ -212,7 +212,7 @@ def _check_can_leave(context: Context, leaving: Backend) -> None:
     log.warning("no other backend can serve, so requests will be refused", backend=leaving.name)
 
 
-def _can_serve(backend: Backend) -> bool:
+def can_serve(backend: Backend) -> bool:
     """Tell whether a backend could take a request, if need be after loading its model."""
     if backend.draining or not backend.models:
         return False

@@ -1,6 +1,6 @@
-"""What the handlers of the admin API share: their argument, paging, and recording an override."""
+"""What the handlers of the admin API share: their call and route, paging, and overrides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +23,19 @@ class Call:
     query: Any  # of the type that the route names, or None
     body: Any  # likewise
     fields: Mapping[str, Any]  # the body as it came
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """One route of the admin API."""
+
+    method: str
+    path: str  # with at most one {parameter}
+    operation: str  # its id in the OpenAPI document and the log
+    handler: Callable[[Context, Call], Awaitable[Any]]  # docstring and return type are published
+    query: type | None = None  # what the query string is converted to
+    body: Any = None  # the type of the JSON body, if it takes one
+    status: int = 200  # of a success
 
 
 def page(

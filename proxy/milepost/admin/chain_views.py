@@ -1,10 +1,10 @@
 """Gather what the ledger knows of each conversation, in the form that the admin API shows.
 
-No one record stands for a chain. Its parts are in the sessions, the mirrors, the catalogue of
-saved files and the history of requests.
+No one record stands for a conversation. Its parts are in the history, the sessions, the mirrors and
+the catalogue of saved files. The last three know it by a `Prompt.chain`, of which it has several if
+its system prompt has changed. Here every chain is turned into the conversation's id.
 """
 
-import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from milepost.admin.schemas import Chain, Holder, SavedCheckpoint
 from milepost.core.entry import Entry
 from milepost.core.slot_files import SlotFile
-from milepost.insight.history import Record
-from milepost.scheduler.sessions import Session
+from milepost.insight.conversations import Conversation
 from milepost.state.ledger import Ledger
 from milepost.store.tree import FileTree
 
@@ -25,26 +24,23 @@ def chain_id(chain: int) -> str:
     return f"{chain:016x}"
 
 
-def parse_chain_id(name: str) -> int | None:
-    """Return the chain that an id stands for, or None if it is malformed."""
-    if not re.fullmatch("[0-9a-f]{16}", name):
-        return None
-    return int(name, 16)
+def pin_ends(ledger: Ledger) -> dict[int, float]:
+    """Return when each pinned conversation's pin ends."""
+    id_of = ledger.history.conversations.id_of
+    return {id_of(chain): until for chain, until in ledger.sessions.pins.items()}
 
 
 def last_uses(ledger: Ledger) -> dict[int, float]:
-    """Return when each chain was last used, the most recent first.
-
-    After a restart, only the chains that have files or pins are known.
-    """
-    uses: dict[int, float] = {}
-    for _, session in ledger.sessions.newest():
-        uses.setdefault(session.chain, session.seen)
-    for leaf in sorted(_file_tree(ledger).leaves, key=lambda leaf: -leaf.entry.used):
-        uses.setdefault(leaf.entry.prompt.chain, leaf.entry.used)
-    for chain in ledger.sessions.pins:
-        uses.setdefault(chain, 0.0)
-    return uses
+    """Return when each conversation was last used, the most recent first."""
+    conversations = ledger.history.conversations
+    uses = dict.fromkeys(pin_ends(ledger), 0.0)
+    for leaf in _file_tree(ledger).leaves:
+        uses[conversations.id_of(leaf.entry.prompt.chain)] = leaf.entry.used
+    for _, session in reversed(list(ledger.sessions.newest())):
+        uses[conversations.id_of(session.chain)] = session.seen
+    for conversation in conversations:
+        uses[conversation.id] = conversation.last_used
+    return dict(sorted(uses.items(), key=lambda use: use[1], reverse=True))
 
 
 def matching_chains(ledger: Ledger, chains: Sequence[int], word: str) -> list[int]:
@@ -53,27 +49,24 @@ def matching_chains(ledger: Ledger, chains: Sequence[int], word: str) -> list[in
     No prompt's text is kept, so a search can find only names and ids.
     """
     found = set[int]()
-    for _, session in ledger.sessions.newest():
-        if word in session.backend.lower():
-            found.add(session.chain)
+    for known in ledger.history.conversations:
+        if word in f"{known.client} {known.model} {known.tenant}".lower():
+            found.add(known.id)
     for record in ledger.history.records:
-        searchable = f"{record.id} {record.model} {record.tenant} {record.diagnosis.cause or ''}"
-        if word in searchable.lower():
+        if word in f"{record.id} {record.backend} {record.diagnosis.cause or ''}".lower():
             found.add(record.chain)
     return [chain for chain in chains if chain in found or chain_id(chain).startswith(word)]
 
 
 def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[Chain]:
-    """Describe the chains in `uses`, which has the time at which each was last used."""
-    sessions = {key: session for key, session in ledger.sessions.newest() if session.chain in uses}
-    last_backends = {session.chain: session.backend for session in reversed(sessions.values())}
-    cached_by_chain = _cached_entries(ledger, sessions)
+    """Describe the conversations in `uses`, which has the time at which each was last used."""
+    history = ledger.history
+    cached_by_chain = _cached_entries(ledger)
     files_by_chain = _saved_files(ledger)
     chains_per_file = Counter(file for files in files_by_chain.values() for file in files)
-    records_by_chain = defaultdict[int, list[Record]](list)
-    for record in ledger.history.records:
-        if record.chain in uses:
-            records_by_chain[record.chain].append(record)
+    requests = Counter(record.chain for record in history.records)
+    last_backends = {record.chain: record.backend for record in history.records}
+    pins = pin_ends(ledger)
 
     views = []
     for chain, last_used in uses.items():
@@ -81,8 +74,7 @@ def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[C
         holders = [_holder(backend, entry) for backend, entry in cached.items()]
         files = sorted(files_by_chain[chain], key=lambda file: file.position)
         entries = [*cached.values(), *(file.entry for file in files)]
-        records = records_by_chain[chain]
-        pin_end = ledger.sessions.pins.get(chain, 0.0)
+        pin_end = pins.get(chain, 0.0)
         view = Chain(
             id=chain_id(chain),
             tokens=max((entry.length for entry in entries), default=0),
@@ -97,15 +89,24 @@ def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[C
             backend=last_backends.get(chain),
             model=None,
             tenant=None,
-            requests=len(records),
+            requests=requests[chain],
         )
         if now < pin_end < FOR_EVER:
             view.pinned_until = pin_end
-        if records:
-            view.model = records[-1].model
-            view.tenant = records[-1].tenant or None
+        if conversation := history.conversations.get(chain):
+            _add_facts(view, conversation)
         views.append(view)
     return views
+
+
+def _add_facts(view: Chain, conversation: Conversation) -> None:
+    view.client = conversation.client or None
+    view.model = conversation.model
+    view.tenant = conversation.tenant or None
+    view.started = conversation.started
+    view.turns = conversation.turns
+    view.prompt_tokens = conversation.tokens
+    view.side = conversation.side
 
 
 def _file_tree(ledger: Ledger) -> FileTree:
@@ -114,26 +115,33 @@ def _file_tree(ledger: Ledger) -> FileTree:
     return FileTree(ledger.store.catalogue.files.values())
 
 
-def _cached_entries(ledger: Ledger, sessions: Mapping[int, Session]) -> dict[int, dict[str, Entry]]:
-    """Return, for the chain of each of these sessions, its newest entry on each backend."""
+def _cached_entries(ledger: Ledger) -> dict[int, dict[str, Entry]]:
+    """Return each conversation's newest entry on each backend."""
+    conversations = ledger.history.conversations
+    sessions = dict(ledger.sessions.newest())
     by_chain = defaultdict[int, dict[str, Entry]](dict)
     for name, backend in ledger.backends.items():
         for entry in backend.mirror.entries():
-            session = sessions.get(entry.last_message_hash)
-            if not session:
+            # The entry's own chain comes first, since two conversations may have equal messages.
+            # But an entry that has been cut short has another chain, and needs its session.
+            if conversation := conversations.get(entry.prompt.chain):
+                newest = by_chain[conversation.id]
+            elif session := sessions.get(entry.last_message_hash):
+                newest = by_chain[conversations.id_of(session.chain)]
+            else:
                 continue
-            newest = by_chain[session.chain]
             if name not in newest or entry.used >= newest[name].used:
                 newest[name] = entry
     return by_chain
 
 
 def _saved_files(ledger: Ledger) -> dict[int, set[SlotFile]]:
-    """Return the saved files of each chain. One file may serve several."""
+    """Return the saved files of each conversation. One file may serve several."""
     tree = _file_tree(ledger)
     by_chain = defaultdict[int, set[SlotFile]](set)
     for leaf in tree.leaves:
-        by_chain[leaf.entry.prompt.chain].update(tree.chain(leaf))
+        chain = ledger.history.conversations.id_of(leaf.entry.prompt.chain)
+        by_chain[chain].update(tree.chain(leaf))
     return by_chain
 
 

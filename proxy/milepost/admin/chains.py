@@ -9,7 +9,7 @@ from milepost.admin.chain_views import (
     chain_views,
     last_uses,
     matching_chains,
-    parse_chain_id,
+    pin_ends,
 )
 from milepost.admin.schemas import Chain, Dropped, Page
 from milepost.core.errors import ProxyError, quoted
@@ -19,6 +19,7 @@ from milepost.store.jobs import Job
 
 MAX_PINS = 1024
 MAX_SEARCH_WORDS = 8
+MIN_ID_DIGITS = 4
 SAVE_TIMEOUT = 30.0
 
 
@@ -27,7 +28,7 @@ async def list_chains(context: Context, call: Call) -> Page[Chain]:
     ledger = context.state.ledger
     now = context.clock()
     uses = last_uses(ledger)
-    chains = [chain for chain, until in ledger.sessions.pins.items() if until > now]
+    chains = [chain for chain, until in pin_ends(ledger).items() if until > now]
     if not call.query.pinned:
         chains = list(dict.fromkeys([*chains, *uses]))
     for word in call.query.search.lower().split()[:MAX_SEARCH_WORDS]:
@@ -52,7 +53,8 @@ async def forget_chain(context: Context, call: Call) -> Dropped:
     """
     chain, _ = _find_chain(context, call.subject)
     await unpin(context, chain)
-    dropped = context.state.record(ChainForgotten(chain))
+    own_chains = context.state.ledger.history.conversations.chains_of(chain)
+    dropped = sum(context.state.record(ChainForgotten(own)) for own in own_chains)
     await context.state.sync()
     if context.maintenance and dropped:
         await context.maintenance.everywhere(Job.PURGE)
@@ -76,7 +78,7 @@ async def unpin_chain(context: Context, call: Call) -> Chain:
 
 async def pin(context: Context, chain: int, ttl: float | None) -> None:
     """Pin a chain for `ttl` seconds, or for ever if that is None."""
-    pins = context.state.ledger.sessions.pins
+    pins = pin_ends(context.state.ledger)
     if chain not in pins and len(pins) >= MAX_PINS:
         raise ProxyError(409, "too_many_pins", f"{MAX_PINS} chains are pinned already.")
     until = FOR_EVER
@@ -102,13 +104,15 @@ async def save_idle_slots(context: Context) -> None:
 
 
 def _find_chain(context: Context, name: str) -> tuple[int, float]:
-    """Return the chain whose id is `name`, and when it was last used."""
-    chain = parse_chain_id(name)
-    if chain is not None:
-        uses = last_uses(context.state.ledger)
-        if chain in uses:
-            return chain, uses[chain]
-    raise ProxyError(404, "chain_not_found", f"No chain has the id {quoted(name)}.")
+    """Return the one chain whose id starts with `name`, and when it was last used."""
+    uses = last_uses(context.state.ledger)
+    found = [chain for chain in uses if chain_id(chain).startswith(name.lower())]
+    if not found or len(name) < MIN_ID_DIGITS:
+        raise ProxyError(404, "chain_not_found", f"No chain has the id {quoted(name)}.")
+    if len(found) > 1:
+        message = f"{len(found)} chains have ids that start with {quoted(name)}. Give more of one."
+        raise ProxyError(409, "ambiguous_chain", message)
+    return found[0], uses[found[0]]
 
 
 def _view(context: Context, chain: int, last_used: float) -> Chain:

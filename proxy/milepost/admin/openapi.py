@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 
 from msgspec.json import schema, schema_components
 
-from milepost.admin.routes import Route
+from milepost.admin.calls import Route
 from milepost.admin.schemas import Failure, PinRequest
 
 Json = dict[str, Any]

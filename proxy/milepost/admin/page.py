@@ -4,6 +4,9 @@ from base64 import b64encode
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.resources import files
+from importlib.resources.abc import Traversable
+
+SCRIPTS = ("format.js", "dom.js", "draw.js", "page.js")  # each uses only those before it
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +18,17 @@ class Dashboard:
 
 
 def dashboard() -> Dashboard:
-    """Assemble the dashboard from its three files."""
+    """Assemble the dashboard from its files, with whatever `sections/` adds to it."""
     folder = files(__package__) / "dashboard"
     html = (folder / "page.html").read_text("utf-8")
-    style = (folder / "page.css").read_text("utf-8")
-    script = (folder / "page.js").read_text("utf-8")
+    sections = _texts_by_name(folder / "sections")
+    styles = [(folder / "page.css").read_text("utf-8")]
+    styles += [text for name, text in sections.items() if name.endswith(".css")]
+    scripts = [(folder / name).read_text("utf-8") for name in SCRIPTS]
+    # Each section has a block to itself, so that its names are its own.
+    scripts += [f"{{\n{text}}}\n" for name, text in sections.items() if name.endswith(".js")]
+    style = "\n".join(styles)
+    script = "\n".join(['"use strict";', *scripts, "start();"])
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     directives = (
@@ -32,6 +41,11 @@ def dashboard() -> Dashboard:
         "form-action 'none'",
     )
     return Dashboard(html.encode(), "; ".join(directives))
+
+
+def _texts_by_name(folder: Traversable) -> dict[str, str]:
+    paths = sorted(folder.iterdir(), key=lambda path: path.name)
+    return {path.name: path.read_text("utf-8") for path in paths}
 
 
 def _hash_source(text: str) -> str:

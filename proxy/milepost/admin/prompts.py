@@ -11,7 +11,7 @@ from yarl import URL
 
 from milepost.admin import schemas
 from milepost.admin.calls import Call
-from milepost.admin.chain_views import chain_id
+from milepost.admin.chain_views import chain_id, pin_ends
 from milepost.admin.chains import pin, save_idle_slots, unpin
 from milepost.admin.schemas import Explanation, Price, Warmed
 from milepost.config import Tenant
@@ -27,7 +27,6 @@ from milepost.gateway.exchange import Exchange
 from milepost.gateway.folding import fold
 from milepost.gateway.naming import find_pool
 from milepost.gateway.phases.identify import identify_prompt
-from milepost.insight.gain import WARMING
 
 MAX_QUOTED_CHARACTERS = 500  # of the answer to a prompt that was refused
 
@@ -50,7 +49,7 @@ async def explain(context: Context, call: Call) -> Explanation:
         steps = list(chosen.plan.step_names)
     return Explanation(
         model=pool.model,
-        chain=chain_id(request.prompt.chain),
+        chain=chain_id(context.state.ledger.history.conversations.id_of(request.prompt.chain)),
         prompt_tokens=request.prompt.tokens,
         exact=request.exact,
         choice=chosen.backend,
@@ -63,19 +62,22 @@ async def warm(context: Context, call: Call) -> Warmed:
     """Have a backend read a prompt now. A system prompt and tools alone will do."""
     fields = dialect_for(call.query.path).warm_fields(call.fields)
     _, request = await _identify(context, call, fields)
-    chain = request.prompt.chain
-    request_id = WARMING + secrets.token_hex(8)
-    was_pinned = chain in context.state.ledger.sessions.pins
+    chain = context.state.ledger.history.conversations.id_of(request.prompt.chain)
+    request_id = f"warm-{secrets.token_hex(8)}"
+    was_pinned = chain in pin_ends(context.state.ledger)
     wants_pin = call.query.pin or call.query.ttl is not None
 
     if wants_pin:  # before it is sent, so that it is placed and saved as a pinned one
         await pin(context, chain, call.query.ttl)
+    context.carryover.warming.add(request_id)
     try:
         backend = await _send_to_self(context, call, fields, request_id)
     except BaseException:
         if wants_pin and not was_pinned:
             await unpin(context, chain)
         raise
+    finally:
+        context.carryover.warming.discard(request_id)
     await save_idle_slots(context)
     is_pinned = was_pinned or wants_pin
     return Warmed(request_id, chain_id(chain), backend, request.prompt.tokens, is_pinned)

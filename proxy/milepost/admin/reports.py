@@ -1,18 +1,28 @@
-"""The routes that report on traffic: /admin/requests, /admin/queue and /admin/stats."""
+"""The routes that report on past traffic: /admin/requests, /admin/failures and /admin/stats."""
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 from milepost.admin.advice import engine_advice, fleet_advice, store_advice
 from milepost.admin.calls import Call, page
-from milepost.admin.chain_views import chain_id, parse_chain_id
-from milepost.admin.schemas import FindingView, Page, Period, RequestView, Stats, WaitingView
+from milepost.admin.chain_views import chain_id
+from milepost.admin.in_progress import held_requests, running_attempts
+from milepost.admin.schemas import (
+    FailureView,
+    FindingView,
+    Page,
+    Period,
+    RequestView,
+    Spared,
+    Stats,
+)
+from milepost.admin.trouble import explain_failure, outage
 from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.advising import advise
 from milepost.gateway.context import Context
+from milepost.gateway.failed import Failure
 from milepost.insight.advice import kind_of, sentence
 from milepost.insight.history import Record
-from milepost.state.queue import Waiting
 
 MIN_UNCOUNTED_ANSWERS = 3  # before a backend is said not to count its cached tokens
 VERSION = version("milepost")
@@ -25,9 +35,10 @@ async def list_requests(context: Context, call: Call) -> Page[RequestView]:
         records = [record for record in records if record.diagnosis.cause]
     if call.query.reread:
         records = [record for record in records if record.diagnosis.lost]
-    if call.query.chain:
-        chain = parse_chain_id(call.query.chain)
-        records = [record for record in records if record.chain == chain]
+    if wanted := call.query.chain.lower():
+        records = [record for record in records if chain_id(record.chain).startswith(wanted)]
+    if call.query.slowest:
+        records.sort(key=lambda record: record.first_token or 0.0, reverse=True)
     return page(
         records, call.query, lambda shown: [_request_view(context, record) for record in shown]
     )
@@ -42,9 +53,10 @@ async def show_request(context: Context, call: Call) -> RequestView:
     raise ProxyError(404, "request_not_found", message)
 
 
-async def list_waiting(context: Context, call: Call) -> Page[WaitingView]:
-    """List the requests that wait in this replica, in the queue's order, each with its reason."""
-    return page(context.queue.waiting(), call.query, lambda shown: [*map(_waiting_view, shown)])
+async def list_failures(context: Context, call: Call) -> Page[FailureView]:
+    """List the latest requests that failed in this replica, the newest first."""
+    failures = list(reversed(context.carryover.failed.latest))
+    return page(failures, call.query, lambda shown: [*map(_failure_view, shown)])
 
 
 async def show_stats(context: Context, call: Call) -> Stats:
@@ -52,6 +64,7 @@ async def show_stats(context: Context, call: Call) -> Stats:
     state = context.state
     tally = state.ledger.history.tally
     total = tally.total
+    spared = state.ledger.history.total
     store_bytes = None
     store_budget = None
     if store := state.ledger.store:
@@ -73,12 +86,16 @@ async def show_stats(context: Context, call: Call) -> Stats:
         steer=context.settings.steer,
         now=context.clock(),
         requests=total.requests,
-        waiting=len(context.queue),
+        running=len(running_attempts(context)),
+        waiting=len(context.queue) + len(held_requests(context)),
+        failed=context.carryover.failed.count,
+        outage=outage(context.fleet),
         prompt_tokens=total.counted,
         tokens_reused=total.cached,
         seconds_reused=total.seconds_reused,
         tokens_saved=total.gain,
         seconds_saved=total.seconds_gained,
+        total=Spared(spared.seconds, spared.tokens, spared.requests, spared.since),
         reuse=_ratio(total.cached, total.counted),
         prediction_error=_ratio(total.mispredicted, total.counted),
         store_bytes=store_bytes,
@@ -93,11 +110,10 @@ def _findings(context: Context) -> Iterator[FindingView]:
     """Yield the findings about the fleet, then about misses, and then about each backend."""
     ledger = context.state.ledger
     yield from fleet_advice(context.fleet)
-    for kind, seen in ledger.history.tally.findings.items():
-        title, fix = advise(context, kind, seen.backend)
-        yield FindingView(
-            kind, title, fix, count=seen.count, tokens_lost=seen.lost, request=seen.request
-        )
+    for kind, seen in ledger.history.tally.findings(context.clock()).items():
+        title, fix = advise(context, kind, seen.backend, seen.detail)
+        client = seen.client or None
+        yield FindingView(kind, title, fix, None, seen.count, seen.lost, seen.request, client)
 
     without_counts = _backends_without_counts(ledger.history.records)
     for name, backend in context.fleet.backends.items():
@@ -138,7 +154,7 @@ def _request_view(context: Context, record: Record) -> RequestView:
         evicted_by = diagnosis.culprit
     fix = None
     if kind := kind_of(diagnosis):
-        fix = advise(context, kind, record.backend).fix
+        fix = advise(context, kind, record.backend, diagnosis.detail).fix
     return RequestView(
         id=record.id,
         at=record.at,
@@ -159,26 +175,21 @@ def _request_view(context: Context, record: Record) -> RequestView:
         evicted_by=evicted_by,
         tokens_lost=diagnosis.lost,
         tokens_saved=record.gain,
+        seconds_saved=record.seconds_gained,
+        client=record.client or None,
         explanation=sentence(diagnosis),
         fix=fix,
     )
 
 
-def _waiting_view(waiting: Waiting) -> WaitingView:
-    view = WaitingView(
-        id=None,
-        chain=None,
-        model=None,
-        tenant=None,
-        prompt_tokens=None,
-        backend=waiting.backend,
-        reason=waiting.reason,
-        seconds=waiting.seconds,
+def _failure_view(failure: Failure) -> FailureView:
+    return FailureView(
+        id=failure.id,
+        at=failure.at,
+        path=failure.path,
+        status=failure.status,
+        code=failure.code,
+        client=failure.client or None,
+        backend=failure.backend or None,
+        explanation=explain_failure(failure),
     )
-    if request := waiting.request:
-        view.id = request.origin.id or None
-        view.chain = chain_id(request.prompt.chain)
-        view.model = request.model
-        view.tenant = request.origin.tenant or None
-        view.prompt_tokens = request.prompt.tokens
-    return view

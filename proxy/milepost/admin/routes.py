@@ -1,28 +1,11 @@
 """The one table of admin routes, from which the server and the OpenAPI document are both made."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
-from milepost.admin import backends, chains, prompts, reports, schemas
-from milepost.admin.calls import Call
-from milepost.gateway.context import Context
+from milepost.admin import backends, chains, in_progress, prompts, reports, schemas
+from milepost.admin.calls import Route
 
 InferenceBody = dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    """One route of the admin API."""
-
-    method: str
-    path: str  # with at most one {parameter}
-    operation: str  # its id in the OpenAPI document and the log
-    handler: Callable[[Context, Call], Awaitable[Any]]  # docstring and return type are published
-    query: type | None = None  # what the query string is converted to
-    body: Any = None  # the type of the JSON body, if it takes one
-    status: int = 200  # of a success
-
 
 ROUTES = (
     Route("GET", "/admin/backends", "list_backends", backends.list_backends, schemas.Paging),
@@ -54,6 +37,8 @@ ROUTES = (
     Route("POST", "/admin/explain", "explain", prompts.explain, schemas.PromptQuery, InferenceBody),
     Route("GET", "/admin/requests", "list_requests", reports.list_requests, schemas.RequestFilter),
     Route("GET", "/admin/requests/{id}", "show_request", reports.show_request),
-    Route("GET", "/admin/queue", "list_waiting", reports.list_waiting, schemas.Paging),
+    Route("GET", "/admin/failures", "list_failures", reports.list_failures, schemas.Paging),
+    Route("GET", "/admin/running", "list_running", in_progress.list_running, schemas.Paging),
+    Route("GET", "/admin/queue", "list_waiting", in_progress.list_waiting, schemas.Paging),
     Route("GET", "/admin/stats", "show_stats", reports.show_stats),
 )

@@ -19,7 +19,8 @@ T = TypeVar("T")
 MAX_PIN_SECONDS = 100 * 365 * 86_400
 SEARCH_HELP = (
     "Words that must all be found, in any case: each at the start of the chain's id, or within the "
-    "name of its backend or the id, model, tenant or cause of one of its recent requests."
+    "name of its client, model, tenant or backend, or the id or cause of one of its recent "
+    "requests."
 )
 Lifetime = Annotated[
     float, Meta(gt=0, le=MAX_PIN_SECONDS, description="Seconds; without it the pin does not end.")
@@ -37,6 +38,7 @@ class RequestFilter(Paging):
     misses: Annotated[bool, Meta(description="Leave out the hits.")] = False
     reread: Annotated[bool, Meta(description="Leave out the new conversations too.")] = False
     chain: Annotated[str, Meta(description="Only the requests of the chain with this id.")] = ""
+    slowest: Annotated[bool, Meta(description="The longest time to a first token first.")] = False
 
 
 # The query of /admin/chains.
@@ -140,8 +142,9 @@ class SavedCheckpoint(Struct):
 class Chain(Struct):
     """A conversation. Positions count tokens, and times are Unix seconds.
 
-    `backend` served its last turn. `requests` counts those that `/admin/requests` still lists, and
-    `model` and `tenant` are from the latest of them.
+    `backend` served its last turn. `turns` counts all its requests, and `requests` those that
+    `/admin/requests` still lists. `tokens` is its length as it is cached or saved, and
+    `prompt_tokens` that of its latest prompt. A `side` one is a title, a summary or the like.
     """
 
     id: str
@@ -158,6 +161,11 @@ class Chain(Struct):
     model: str | None
     tenant: str | None
     requests: int
+    client: str | None = None
+    started: float | None = None
+    turns: int = 0
+    prompt_tokens: int = 0
+    side: bool = False
 
 
 class RequestView(Struct):
@@ -185,6 +193,8 @@ class RequestView(Struct):
     evicted_by: str | None
     tokens_lost: int
     tokens_saved: int
+    seconds_saved: float
+    client: str | None
     explanation: str | None
     fix: str | None
 
@@ -192,17 +202,57 @@ class RequestView(Struct):
 class WaitingView(Struct):
     """A request that waits in Milepost.
 
-    One without a prompt, such as an embedding, has only the last three fields.
+    One without a prompt, such as an embedding, has only the first three fields. The reason
+    `backend` means that none can serve it now, and its `backend` is then empty.
     """
 
-    id: str | None
-    chain: str | None
-    model: str | None
-    tenant: str | None
-    prompt_tokens: int | None
     backend: str
-    reason: WaitReason
+    reason: WaitReason | Literal["backend"]
     seconds: float
+    id: str | None = None
+    client: str | None = None
+    chain: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+    prompt_tokens: int | None = None
+
+
+class RunningView(Struct):
+    """A request that a backend is working on. `seconds` count from its arrival.
+
+    In the phase `prefilling`, `progress` is the share of its new tokens that are done, and
+    `seconds_left` the time to its first token. Either is null if it is unknown. They are `measured`
+    if the engine reports its progress, and otherwise come from its usual speed. The phase is
+    `running` where Milepost cannot tell prefilling from writing.
+    """
+
+    id: str
+    backend: str
+    phase: Literal["preparing", "prefilling", "writing", "running", "stuck"]
+    seconds: float
+    steps: list[str]
+    client: str | None = None
+    chain: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    progress: float | None = None
+    seconds_left: float | None = None
+    measured: bool = False
+
+
+class FailureView(Struct):
+    """A request that got an error, or whose answer broke off. `code` is that of the error."""
+
+    id: str
+    at: float
+    path: str
+    status: int
+    code: str
+    client: str | None
+    backend: str | None
+    explanation: str
 
 
 # Something that costs reuse or keeps requests from being served, with what to do about it.
@@ -214,6 +264,7 @@ class FindingView(Struct):
     count: int = 0
     tokens_lost: int = 0
     request: str | None = None
+    client: str | None = None
 
 
 # One point of the timeline in `Stats`.
@@ -224,12 +275,24 @@ class Period(Struct):
     first_token_seconds: float | None
 
 
+class Spared(Struct):
+    """Milepost's gain over so many `requests`, of which the first ended at `since`."""
+
+    seconds: float
+    tokens: int
+    requests: int
+    since: float | None
+
+
 class Stats(Struct):
     """`reuse` and `prediction_error` are shares of the prompt tokens for which an engine gave a count.
 
     `tokens_reused` is all that the engines did not prefill. `tokens_saved` is Milepost's own gain:
     an estimate of how much more a direct connection would have prefilled. It is negative if
-    Milepost did worse.
+    Milepost did worse. `seconds_saved` is the waiting for first tokens that it spared, net of its
+    own saves and restores. These count from the start, and `total` over restarts too.
+
+    `outage` says why no backend can serve, if none can.
     """  # noqa: E501 - the first sentence is published, and does not fit
 
     version: str
@@ -238,12 +301,16 @@ class Stats(Struct):
     steer: str
     now: float
     requests: int
+    running: int
     waiting: int
+    failed: int
+    outage: str | None
     prompt_tokens: int
     tokens_reused: int
     seconds_reused: float
     tokens_saved: int
     seconds_saved: float
+    total: Spared
     reuse: float | None
     prediction_error: float | None
     store_bytes: int | None

@@ -11,10 +11,10 @@ import structlog
 from aiohttp import web
 
 from milepost.admin.access import check_access
-from milepost.admin.calls import Call
+from milepost.admin.calls import Call, Route
 from milepost.admin.openapi import document
 from milepost.admin.page import dashboard
-from milepost.admin.routes import ROUTES, Route
+from milepost.admin.routes import ROUTES
 from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.context import Context
 from milepost.gateway.phases.read import BOM, read_body

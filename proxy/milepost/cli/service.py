@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 import structlog
 
 from milepost import logs
+from milepost.cli.durations import spared_sentence
 from milepost.cli.startup import binding, stop_signal
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
@@ -113,6 +114,10 @@ class Service:
             proxy.context.traffic.terminated = signal.SIGTERM in self._signals
             log.info("stopping")
             notify_systemd("STOPPING=1")
+        history = proxy.context.state.ledger.history
+        if history.tally.total.requests:
+            total = history.total
+            say(spared_sentence(total.seconds, total.since, history.tally.total.seconds_gained))
 
     def ready(self) -> None:
         """Tell systemd that the proxy is ready."""

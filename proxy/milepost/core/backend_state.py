@@ -77,6 +77,7 @@ class BackendState:
     load: Load = Load()
     others: int = 0  # of that load, the requests that did not come through Milepost
     load_seconds: Mapping[str, float] = field(default_factory=dict)  # for each unloaded model
+    flags: Mapping[str, int] = field(default_factory=dict)  # see `Engine.state_flags`
 
     def unnamed_leases(self) -> list[Lease]:
         """List the running requests that named no slot, so that they may be in any."""

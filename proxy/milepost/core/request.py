@@ -45,6 +45,10 @@ class Origin(NamedTuple):
     session_label: int | None = None
     # The client has marked it as a title, a summary or the like, so no turn is likely to follow it.
     side: bool = False
+    # The name of the program that sent it, as its headers give that.
+    client: str = ""
+    # Milepost has sent it to itself, for `/admin/warm`.
+    warming: bool = False
 
 
 @value()

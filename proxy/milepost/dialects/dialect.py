@@ -22,6 +22,7 @@ class Reply:
     inferred: bool = False  # cached_tokens comes from timing, not from the backend
     output_tokens: int | None = None
     prefill_seconds: float | None = None
+    output_seconds: float | None = None  # from its first token to its last
     # When a stream's first event with output came, or its end if none had any.
     first_output: float | None = None
     first_token: float | None = None  # the same, unless the engine may have held that output back

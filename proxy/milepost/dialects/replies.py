@@ -70,9 +70,16 @@ def read_timings(reply: Reply, document: Json) -> None:
         reply.prompt_tokens = cached + prefilled
         reply.cached_tokens = cached
     reply.output_tokens = count_in(timings, "predicted_n", reply.output_tokens)
-    milliseconds = timings.get("prompt_ms")
+    reply.prefill_seconds = _seconds_in(timings, "prompt_ms", reply.prefill_seconds)
+    reply.output_seconds = _seconds_in(timings, "predicted_ms", reply.output_seconds)
+
+
+def _seconds_in(timings: Json, field: str, otherwise: float | None) -> float | None:
+    """Return a field's milliseconds as seconds, or `otherwise` unless they are believable."""
+    milliseconds = timings.get(field)
     if isinstance(milliseconds, int | float) and 0 <= milliseconds < 1e12:
-        reply.prefill_seconds = milliseconds / 1000
+        return milliseconds / 1000
+    return otherwise
 
 
 class ReplyWatcher:

@@ -76,12 +76,23 @@ class BackendInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class BusySlot:
+    """How far a slot has got with its request."""
+
+    index: int
+    cached: int  # tokens of the prompt that it reused
+    position: int  # up to which the prompt is done; 0 until its prefill has begun
+    generating: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Activity:
     """What an engine says that it is doing, while the requests on it are silent."""
 
     working: bool | None = None  # None if it does not say, or cannot be believed when it says no
     counters: Hashable = None  # these change as the work advances, where the engine shows any
     generating: bool = False  # no request is in prefill, so the counters should move in moments
+    slots: tuple[BusySlot, ...] = ()  # where the engine shows them
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +260,14 @@ class Engine:
     def advice(self, uncounted: bool) -> Iterator[Advice]:
         """Name the flags that would help. With `uncounted`, answers have had no count of reuse."""
         yield from ()
+
+    def miss_fixes(self, kind: str, *, has_ram_tier: bool) -> Iterator[str]:
+        """Yield a sentence for each of its flags that would help against a kind of cache miss."""
+        yield from ()
+
+    def state_flags(self) -> Mapping[str, int]:
+        """Return the known flags that a saved state depends on, each with a hash of its value."""
+        return {}
 
     # Requests
 

@@ -87,6 +87,7 @@ class PagedEngine(Engine):
     count_flag: ClassVar[str]  # the flag that makes it report reuse
     events_advice: ClassVar[str]  # how to make it publish KV events safely
     disk_advice: ClassVar[str]  # how to give it a tier on disk
+    larger_cache: ClassVar[str]  # how to give it one
     # Whether its events cover recurrent and sliding-window layers, and not only attention blocks.
     events_show_states: ClassVar[bool]
 
@@ -221,6 +222,11 @@ class PagedEngine(Engine):
         if self.follows_events:
             return ["kv_events", *super().abilities()]
         return super().abilities()
+
+    def miss_fixes(self, kind: str, *, has_ram_tier: bool) -> Iterator[str]:
+        """Advise a larger cache where conversations push each other out."""
+        if kind == "evicted":
+            yield self.larger_cache
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
         """Yield what to change for counts of reuse, for KV events and for a tier on disk."""

@@ -134,6 +134,7 @@ class Prober:
         state.reserves_output = answer.engine.reserves_output
         state.load = answer.info.load or Load()
         state.load_seconds = answer.info.load_seconds
+        state.flags = answer.engine.state_flags()
         # The engine counted at some moment of the probe, while our requests came and went.
         ours = max(leases_before, len(state.running))
         state.others = max(state.load.running + state.load.waiting - ours, 0)

@@ -11,6 +11,7 @@ from milepost.config import Settings
 from milepost.fleet.health import Monitor
 from milepost.fleet.pools import Fleet
 from milepost.fleet.swaps import Swaps
+from milepost.gateway.failed import FailedRequests
 from milepost.gateway.http.traffic import Traffic
 from milepost.gateway.pauses import Pauses
 from milepost.gateway.recording import Recorder
@@ -49,6 +50,8 @@ class Carryover:
         )
         self.pauses = Pauses()
         self.system_prompts = SystemPrompts()  # for --repair system-prompt
+        self.failed = FailedRequests()
+        self.warming: set[str] = set()  # the ids of the requests that `/admin/warm` is sending
         # The calls that ask an engine which slot it picked.
         self.reading_back: set[asyncio.Task[None]] = set()
         # The calls that ask an engine for a prompt's tokens, each with its backend's name.

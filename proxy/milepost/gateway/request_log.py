@@ -51,6 +51,7 @@ def log_request(context: Context, exchange: Exchange) -> None:
         log.warning("request", **known)
     else:
         log.info("request", **known)
+    context.carryover.failed.note(exchange, now)
     if context.recorder:
         context.recorder.note(exchange, now)
 

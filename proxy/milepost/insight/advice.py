@@ -2,14 +2,14 @@
 
 A miss's *kind* is its pattern, or its cause where the fault is not the prompt's. Each kind has a
 title and a general fix. Some also have fixes that name a flag, and these are given only where that
-flag would help the backend as it was started.
+flag would help the backend as it was started. Each engine words the fixes for its own flags.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from milepost.core.errors import Advice
-from milepost.insight.causes import Diagnosis
+from milepost.insight.causes import Detail, Diagnosis
 
 # By kind.
 TITLES: Mapping[str, str] = {
@@ -66,37 +66,38 @@ KEEPS_REASONING = {
     "drop_thinking": "false",
     "truncate_history_thinking": "false",
 }
-# By engine, how to give it a larger cache.
-LARGER_CACHE = {
-    "vllm": (
-        "Give vLLM a larger KV cache, with --gpu-memory-utilization or --kv-cache-memory-bytes."
-    ),
-    "sglang": "Give SGLang a larger KV cache, with --mem-fraction-static.",
-}
-UNLIMITED_CACHE_RAM = -1  # llama.cpp's --cache-ram
+# For a model that cannot rewind, where a client rewrites the end of its history as Aider does.
+FIX_REWRITTEN_END = (
+    "The client rewrites its latest messages at each turn, and this model cannot rewind. "
+    "Have it add to its history instead, or keep less text after that: in Aider, /drop the files "
+    "that you no longer need."
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """How Milepost and one backend were started, as far as that decides which advice applies."""
+    """What decides which advice applies: how Milepost and a backend were started, and the miss."""
 
     # The backend.
-    engine: str = ""
-    options: Mapping[str, object] = field(default_factory=dict)  # its flags; None for unknown ones
+    engine_fixes: Sequence[str] = ()  # its own flags that would help against the kind of miss
     template: str = ""  # its chat template; empty if the engine does not show it
     has_slots: bool = False  # so the store could serve it
     can_save: bool = False  # it is known to have a folder for slot files
     # Milepost.
     store: bool = False  # --steer store
     thins: bool = False  # the store's folder is mounted, so --prompt-cache and its policy apply
-    has_ram_tier: bool = False  # in place of the engine's prompt cache
+    has_ram_tier: bool = False  # so Milepost places checkpoints where a client will branch
     policy: str = ""  # --prompt-cache-policy
     strategy: str = ""  # --strategy
     repairs: Collection[str] = ()  # each --repair
+    # The miss.
+    detail: Detail | None = None
 
 
 def kind_of(diagnosis: Diagnosis) -> str | None:
     """Return a miss's kind, which is a key of `TITLES`, or None if there is no advice for it."""
+    if diagnosis.detail in ("drained", "flags_changed"):  # the operator meant to do that
+        return None
     kind = diagnosis.pattern or diagnosis.cause
     if kind in TITLES:
         return kind
@@ -105,10 +106,11 @@ def kind_of(diagnosis: Diagnosis) -> str | None:
 
 def advice_for(kind: str, setup: Setup) -> Advice:
     """Return the title of a kind of miss, with the flags that would help or else a general fix."""
-    flag_fixes = ""
+    flag_fixes: list[str] = []
     if kind in _FLAG_FIXES:
-        flag_fixes = " ".join(_FLAG_FIXES[kind](setup))
-    return Advice(TITLES[kind], flag_fixes or GENERAL_FIXES[kind])
+        flag_fixes += _FLAG_FIXES[kind](setup)
+    flag_fixes += setup.engine_fixes
+    return Advice(TITLES[kind], " ".join(flag_fixes) or GENERAL_FIXES[kind])
 
 
 def lacks_folder(reason: str) -> bool:
@@ -133,6 +135,11 @@ def sentence(diagnosis: Diagnosis) -> str | None:
     if culprit:
         evictor = f"Request {culprit}"
 
+    if diagnosis.detail == "drained":
+        return f"Backend {culprit} had been drained or removed, so {again} elsewhere."
+    if diagnosis.detail == "flags_changed":
+        return f"Backend {culprit} was restarted with a change to {diagnosis.part}, so {again}."
+
     by_cause = {
         "new_conversation": "This conversation had not been seen before.",
         "prompt_changed": f"The prompt changed at {diagnosis.part}{pattern}, so {again}.",
@@ -153,6 +160,15 @@ def _fix_attribution_line(setup: Setup) -> Iterator[str]:
         yield (
             "Start Milepost with --repair attribution-line, "
             "or set CLAUDE_CODE_ATTRIBUTION_HEADER=0 in Claude Code."
+        )
+
+
+def _fix_system_prompt(setup: Setup) -> Iterator[str]:
+    """Name the repair, which works only for a client that sends its whole history back."""
+    if "system-prompt" not in setup.repairs and setup.detail != "no_history":
+        yield (
+            "Start Milepost with --repair system-prompt, which moves a few changed lines into the "
+            "newest message, or have the client put them there."
         )
 
 
@@ -182,6 +198,11 @@ def _start_store(setup: Setup) -> Iterator[str]:
 
 
 def _fix_no_checkpoint(setup: Setup) -> Iterator[str]:
+    if setup.detail == "just_prefilled":  # none was ever taken there, so keeping more cannot help
+        yield FIX_REWRITTEN_END
+        if setup.has_slots and not setup.has_ram_tier:
+            yield "With its RAM tier, `milepost run` places a checkpoint before those messages."
+        return
     yield from _start_store(setup)
     store_works = setup.store and setup.can_save
     if store_works and setup.thins:
@@ -189,23 +210,12 @@ def _fix_no_checkpoint(setup: Setup) -> Iterator[str]:
             yield "Raise Milepost's --prompt-cache."
         else:
             yield "Raise Milepost's --prompt-cache, or use --prompt-cache-policy spread."
-    if setup.options.get("ctx_checkpoints") == 0:
-        yield "Start the engine with --ctx-checkpoints above 0."
-    elif setup.has_ram_tier:
-        return  # a shorter step would push the early checkpoints out of the engine's short list
-    elif step := setup.options.get("checkpoint_min_step"):
-        yield f"A --checkpoint-min-step below {step} makes the engine keep more."
 
 
 def _fix_evicted(setup: Setup) -> Iterator[str]:
     yield from _start_store(setup)
     if setup.store and setup.can_save:
         yield "Raise Milepost's --prompt-cache-budget, or give the engine more slots."
-    is_limited = setup.options.get("cache_ram", UNLIMITED_CACHE_RAM) != UNLIMITED_CACHE_RAM
-    if is_limited and not setup.has_ram_tier:  # which that flag would turn off
-        yield "A larger --cache-ram lets the engine keep more."
-    if setup.engine in LARGER_CACHE:
-        yield LARGER_CACHE[setup.engine]
 
 
 def _fix_moved_for_load(setup: Setup) -> Iterator[str]:
@@ -219,6 +229,8 @@ def _fix_moved_for_load(setup: Setup) -> Iterator[str]:
 # By kind, the function that yields a sentence for each flag that would help a setup.
 _FLAG_FIXES: Mapping[str, Callable[[Setup], Iterator[str]]] = {
     "attribution_line": _fix_attribution_line,
+    "date_line": _fix_system_prompt,
+    "unstable_system_prompt": _fix_system_prompt,
     "tools_reordered": _fix_tools_reordered,
     "reasoning_dropped": _fix_reasoning_dropped,
     "no_checkpoint": _fix_no_checkpoint,

@@ -1,7 +1,7 @@
 """Find the cause of one cache miss, by comparing a turn with its session's last."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from milepost.core.prompt import Prompt
@@ -29,6 +29,13 @@ Pattern = Literal[
     "system_hoisted",
     "reasoning_dropped",
 ]
+# What else is known of a miss, where that changes the advice.
+Detail = Literal[
+    "no_history",  # the client sent no earlier turn, or not all of them
+    "just_prefilled",  # the change lies within what the last turn prefilled in one go
+    "drained",  # an operator took the last turn's backend out of service
+    "flags_changed",  # the engine came back with other flags, which `Diagnosis.part` names
+]
 
 MIN_NEW_HIT_SHARE = 0.9  # of its prompt, that a new conversation must reuse to count as a hit
 # Only these dialects number their messages as the chat template sees them.
@@ -52,6 +59,9 @@ class Served:
     displaced_by: str | None = None
     # In a pool of several, the tokens of it that a backend picked at random would hold.
     held_blindly: int | None = None
+    client: str = ""  # the program that sent it
+    reused: int = 0  # tokens
+    flags: Mapping[str, int] = field(default_factory=dict)  # `BackendState.flags` at the time
 
 
 @value()
@@ -73,6 +83,14 @@ class Diagnosis:
     part: str | None = None  # the first part of the request that differs from the last turn's
     pattern: Pattern | None = None
     culprit: str | None = None  # the request that evicted it, or the backend that it left
+    detail: Detail | None = None
+
+
+class Events(NamedTuple):
+    """What has happened to the backend of a session's last turn, since that turn."""
+
+    restarted: bool = False  # it has lost its cache
+    drained: bool = False  # an operator has drained or removed it
 
 
 class _Difference(NamedTuple):
@@ -82,26 +100,32 @@ class _Difference(NamedTuple):
     pattern: Pattern | None = None
 
 
-def diagnose(
-    turn: Served,
-    last: Served | None,
-    *,
-    cache: CacheKind,
-    cached: int,
-    predicted: int,
-    slack: int,
-    restarted: bool,
-) -> Diagnosis:
-    """Find out whether a turn missed the cache, and why.
+def diagnose_first(turn: Served, similar: Served | None, *, slack: int) -> Diagnosis:
+    """Find out whether a turn with no known last one missed the cache, and why.
 
-    The engine reused `cached` tokens where Milepost `predicted` some. Counts within `slack` agree.
-    `restarted` says that the backend of the session's `last` turn has lost its cache since.
+    `similar` is the latest turn whose system prompt was the same but for its dates. A client that
+    sends no history, or only its end, shows in no other way that its date keeps changing.
     """
-    if last is None:
-        if cached >= MIN_NEW_HIT_SHARE * turn.prompt.tokens:
-            return Diagnosis()
-        return Diagnosis("new_conversation")
+    prompt = turn.prompt
+    if similar and similar.traits and turn.traits and system_differs(turn, similar):
+        lost = min(prompt.system_end, similar.prompt.system_end) - turn.reused
+        if lost > slack:
+            pattern = _system_pattern(turn.traits, similar.traits)
+            part = _system_name(turn)
+            return Diagnosis("prompt_changed", lost, part, pattern, detail="no_history")
+    if turn.reused >= MIN_NEW_HIT_SHARE * prompt.tokens:
+        return Diagnosis()
+    return Diagnosis("new_conversation")
 
+
+def diagnose(
+    turn: Served, last: Served, events: Events, *, cache: CacheKind, predicted: int, slack: int
+) -> Diagnosis:
+    """Find out whether a turn missed what its session's `last` one had left in the cache, and why.
+
+    Milepost `predicted` how many tokens the engine would reuse. Counts within `slack` agree.
+    """
+    cached = turn.reused
     expected = min(_history_end(last.prompt), _history_end(turn.prompt))
     lost = expected - cached
     if lost <= slack + cache.block:
@@ -112,41 +136,53 @@ def diagnose(
     lost_before_change = common - cached - cache.block
     # However little follows a change in the system prompt, a model that cannot rewind may lose all
     # that comes before it.
-    system_changed = lost_after_change > 0 and _system_differs(turn, last)
+    system_changed = lost_after_change > 0 and system_differs(turn, last)
     part: str | None = None
     if lost_after_change > slack or system_changed:
         part, pattern = _first_difference(turn, last, common, slack)
         if pattern or lost_after_change >= lost_before_change:
             return Diagnosis("prompt_changed", lost, part, pattern)
 
-    if restarted:
+    if known := _known_event(turn, last, events, lost, part):
+        return known
+    branches = common < _history_end(last.prompt) - slack
+    if branches and not cache.rewinds:
+        detail: Detail | None = None
+        if common >= last.reused:
+            detail = "just_prefilled"
+        return Diagnosis("no_checkpoint", lost, part, detail=detail)
+    is_surprise = not cached or predicted > cached + slack
+    return _infer_cause(last, cache, lost, part, is_surprise=is_surprise)
+
+
+def _known_event(
+    turn: Served, last: Served, events: Events, lost: int, part: str | None
+) -> Diagnosis | None:
+    """Return the miss that something which Milepost has seen explains, if there is such a thing."""
+    has_moved = turn.backend != last.backend
+    if has_moved and events.drained:
+        return Diagnosis("moved_for_load", lost, part, culprit=last.backend, detail="drained")
+    if events.restarted:
+        changed = ", ".join(sorted({name for name, _ in turn.flags.items() ^ last.flags.items()}))
+        if changed and not has_moved:
+            return Diagnosis(
+                "backend_restarted", lost, changed, culprit=last.backend, detail="flags_changed"
+            )
         return Diagnosis("backend_restarted", lost, part, culprit=last.backend)
     if last.evicted_by:
         return Diagnosis("evicted", lost, part, culprit=last.evicted_by)
-    if turn.backend != last.backend:
+    if has_moved:
         return Diagnosis("moved_for_load", lost, part, culprit=last.backend)
-
-    branches = common < _history_end(last.prompt) - slack
-    is_surprise = not cached or predicted > cached + slack
-    return _infer_cause(last, cache, lost, part, branches=branches, is_surprise=is_surprise)
+    return None
 
 
 def _infer_cause(
-    last: Served,
-    cache: CacheKind,
-    lost: int,
-    part: str | None,
-    *,
-    branches: bool,
-    is_surprise: bool,
+    last: Served, cache: CacheKind, lost: int, part: str | None, *, is_surprise: bool
 ) -> Diagnosis:
     """Infer from the kind of cache why a turn missed, where no known event explains it.
 
-    A turn `branches` if it leaves the last one before that one's end. A miss `is_surprise` if the
-    engine reused nothing, or less than was predicted.
+    A miss `is_surprise` if the engine reused nothing, or less than was predicted.
     """
-    if branches and not cache.rewinds:
-        return Diagnosis("no_checkpoint", lost, part)
     if last.displaced_by or cache.block:
         return Diagnosis("evicted", lost, part, culprit=last.displaced_by)
     if is_surprise:
@@ -161,7 +197,8 @@ def _history_end(prompt: Prompt) -> int:
     return prompt.last_message_end or prompt.tokens
 
 
-def _system_differs(turn: Served, last: Served) -> bool:
+def system_differs(turn: Served, last: Served) -> bool:
+    """Tell whether two turns are known to have different system prompts."""
     if turn.traits is None or last.traits is None:
         return False
     return turn.traits.system != last.traits.system

@@ -1,24 +1,52 @@
-"""Estimate the tokens of prefill that Milepost spared, compared with a direct connection.
+"""Estimate what Milepost spared a request, compared with a direct connection.
 
 This *gain* has two parts, and either may be negative:
 
 - Steering one backend is judged by a second mirror of it, which gets the same requests with no hint
-  and no plan.
+  and no plan, at the times that `direct_clock` gives them.
 - Choosing among backends is judged against a balancer that picks at random.
 """
 
 from collections import deque
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.insight.causes import Served
+from milepost.insight.direct_clock import DirectClock
+from milepost.insight.timings import seconds_between
 
 SHORT_PROMPT = 256  # tokens, up to which a prompt has nothing to gain
 MAX_DEFERRED = 8  # short requests that wait to be followed; older ones are dropped
-WARMING = "warm-"  # starts the id of a request that Milepost itself makes for `/admin/warm`
+
+
+class Gain(NamedTuple):
+    """What steering one backend spared a request."""
+
+    tokens: int = 0  # of prefill
+    # The rest of the direct connection's longer wait: for other prompts, and for the engine to copy
+    # conversations to its prompt cache.
+    queue_seconds: float = 0.0
+
+
+NO_GAIN = Gain()
+
+
+class Pace(Protocol):
+    """How fast a backend works, as far as it has been measured."""
+
+    @property
+    def n_slots(self) -> int:
+        """Return how many requests it runs at once."""
+
+    def prefill_speed(self, model: str) -> PrefillSpeed | None:
+        """Return how fast it prefills a model."""
+
+    def copy_seconds(self, tokens: int) -> float:
+        """Return how long a copy to the prompt cache takes, if Milepost spares the engine those."""
 
 
 class Unsteered(Protocol):
@@ -50,49 +78,61 @@ class DirectMirror:
     def __init__(self, mirror: Unsteered, primer_tail: int = 0) -> None:
         self.mirror = mirror
         self._primer_tail = primer_tail  # tokens of a primer that its request prefills again
-        self._reuse: dict[int, int] = {}  # what each running request would reuse, by its ticket
+        self._clock = DirectClock()
+        # By ticket, what each running request would reuse, and its `Gain.queue_seconds`.
+        self._running: dict[int, tuple[int, float]] = {}
         self._deferred: deque[tuple[Lease, Usage]] = deque(maxlen=MAX_DEFERRED)
 
-    def begin(self, lease: Lease) -> None:
-        """Follow a request's start, and note what it would have reused on a direct connection."""
+    def begin(self, lease: Lease, pace: Pace) -> None:
+        """Follow a request's start, and note how it would have fared on a direct connection."""
         request = lease.request
         if request is None or not request.steer:
             return
-        if request.prompt.tokens <= SHORT_PROMPT or _is_warming(request):
+        if request.prompt.tokens <= SHORT_PROMPT or request.origin.warming:
             return
+        for task in self._clock.arrive(lease, pace.n_slots):
+            self.mirror.finish(task.lease.ticket, task.usage, task.direct_end)
         self._follow_deferred()
         unsteered = _unsteered_request(lease)
-        reuse = 0
-        if candidates := self.mirror.match(unsteered):
-            reuse = candidates[0].reuse
-        self._reuse[lease.ticket] = reuse
+        direct = next(iter(self.mirror.match(unsteered)), Candidate())
         self.mirror.begin(lease.ticket, unsteered, None, lease.started)
 
-    def finish(self, lease: Lease, usage: Usage, now: float) -> int:
-        """Follow a request's end, and return the tokens that steering gained for it."""
+        copied = [loss.entry for loss in direct.losses if loss.cached]
+        copy_seconds = sum(pace.copy_seconds(entry.length) for entry in copied)
+        prefill_seconds = 0.0
+        predicted = lease.candidate.reuse
+        if abs(predicted - direct.reuse) > request.tolerance:
+            speed = pace.prefill_speed(request.model)
+            prefill_seconds = seconds_between(speed, direct.reuse, predicted)
+        longer_wait = self._clock.start(lease, copy_seconds + prefill_seconds)
+        self._running[lease.ticket] = (direct.reuse, longer_wait + copy_seconds)
+
+    def finish(self, lease: Lease, usage: Usage, now: float) -> Gain:
+        """Follow a request's end, and return what steering gained for it."""
         request = lease.request
         assert request is not None
-        if _is_warming(request):
-            return -usage.prefilled  # the turn that it warms earns this back
-        direct_reuse = self._reuse.pop(lease.ticket, None)
-        if direct_reuse is None:  # `begin` passed it over
+        if request.origin.warming:
+            return Gain(-usage.prefilled)  # the turn that it warms earns this back
+        if lease.ticket not in self._running:  # `begin` passed it over
             self._deferred.append((lease, usage))
-            return 0
-        self.mirror.finish(lease.ticket, _without_cache_counts(usage), now)
+            return NO_GAIN
+        direct_reuse, queue_seconds = self._running.pop(lease.ticket)
+        self._clock.end(lease.ticket, _without_cache_counts(usage), now)
 
         chosen = lease.candidate
         reused = request.prompt.tokens - usage.prefilled
-        gain = steering_gain(reused, chosen.reuse, direct=direct_reuse, slack=request.tolerance)
+        tokens = steering_gain(reused, chosen.reuse, direct=direct_reuse, slack=request.tolerance)
         if chosen.plan and chosen.plan.primes:
-            gain -= self._primer_tail
-        return gain
+            tokens -= self._primer_tail
+        return Gain(tokens, queue_seconds)
 
     def _follow_deferred(self) -> None:
         """Follow the requests that were put off, each from its start to its end."""
         while self._deferred:
             lease, usage = self._deferred.popleft()
             self.mirror.begin(lease.ticket, _unsteered_request(lease), None, lease.started)
-            self.mirror.finish(lease.ticket, _without_cache_counts(usage), lease.started)
+            ended = self._clock.reading_at(lease.started)
+            self.mirror.finish(lease.ticket, _without_cache_counts(usage), ended)
 
 
 def direct_of(mirror: object) -> DirectMirror | None:
@@ -140,10 +180,6 @@ def _held_by_random_backend(prompt: Prompt, reuse: int, choices: int) -> int:
     """
     everywhere = max(reuse, prompt.system_end)
     return everywhere + (prompt.tokens - everywhere) // choices
-
-
-def _is_warming(request: RoutingRequest) -> bool:
-    return request.origin.id.startswith(WARMING)
 
 
 def _unsteered_request(lease: Lease) -> RoutingRequest:

@@ -1,28 +1,26 @@
-"""What has been served: the latest requests, running sums over all, and each session's last turn.
+"""What has been served: the latest requests, running sums over all, and the conversations."""
 
-A session's last turn is what its next is compared with, to find the cause of a miss.
-"""
-
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
+from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.insight.advice import kind_of
-from milepost.insight.causes import CacheKind, Diagnosis, Served, diagnose
-from milepost.insight.gain import placement_gain
+from milepost.insight.causes import CacheKind, Diagnosis, Events, Served, diagnose, diagnose_first
+from milepost.insight.conversations import Conversation, Conversations
+from milepost.insight.findings import RECURRING, Recurrence
+from milepost.insight.gain import Gain, placement_gain
+from milepost.insight.timings import LongPrefills, StoreWork, seconds_between
+from milepost.insight.turns import Turns
 
 PERIOD_SECONDS = 10  # that each point of the timeline sums up
 MAX_PERIODS = 360
-RECURRING = 2  # misses of one kind that make a finding
 MAX_RECORDS = 5000
-MAX_TURNS = 4096
-MAX_WEIGHT = 1_000_000  # the memory of all the turns, counted in blocks of their prompts
-MESSAGE_WEIGHT = 8  # a message's hash and boundary take this many blocks' memory
 
 
 @value()
@@ -34,7 +32,7 @@ class Record:
     backend: str
     model: str
     dialect: str
-    chain: int  # names its conversation
+    chain: int  # the id of its conversation
     tokens: int  # in its prompt
     predicted: int  # tokens that Milepost expected the engine to reuse
     cached: int | None  # tokens that the engine did reuse; None if it gave no count
@@ -44,6 +42,8 @@ class Record:
     steps: tuple[str, ...] = ()  # the names of its plan's steps
     tenant: str = ""
     gain: int = 0  # tokens of prefill that a direct connection would have added; may be negative
+    seconds_gained: float = 0.0  # by which its first token came sooner; may be negative
+    client: str = ""
 
 
 @dataclass(slots=True)
@@ -56,14 +56,15 @@ class Sums:
     mispredicted: int = 0  # tokens by which predictions were off, either way
     seconds_reused: float = 0.0  # that prefilling `cached` would have taken
     gain: int = 0  # tokens
-    seconds_gained: float = 0.0  # that prefilling `gain` would have taken
+    seconds_gained: float = 0.0  # of waiting for first tokens, net of Milepost's own work
     first_tokens: float = 0.0  # seconds to the first token, summed over the `timed` requests
     timed: int = 0
 
     def add(self, record: Record, rate: float | None) -> None:
         """Count a request. `rate` is its backend's prefill rate, if that is known."""
         self.requests += 1
-        self.add_gain(record.gain, rate)
+        self.gain += record.gain
+        self.seconds_gained += record.seconds_gained
         if record.cached is not None:
             self.counted += record.tokens
             self.cached += record.cached
@@ -74,22 +75,15 @@ class Sums:
             self.first_tokens += record.first_token
             self.timed += 1
 
-    def add_gain(self, tokens: int, rate: float | None) -> None:
-        """Count tokens of prefill that were spared, or with a negative number, added."""
-        self.gain += tokens
-        if rate:
-            self.seconds_gained += tokens / rate
-
 
 @value()
-class Recurrence:
-    """The misses of one kind: their number, their lost tokens, and the latest of them."""
+class Total:
+    """What Milepost has spared since some moment, over any number of restarts."""
 
-    count: int
-    lost: int
-    request: str
-    at: float
-    backend: str = ""
+    seconds: float = 0.0
+    tokens: int = 0
+    requests: int = 0
+    since: float | None = None  # when the first of them ended
 
 
 @dataclass(slots=True)
@@ -100,34 +94,50 @@ class Tally:
     periods: dict[int, Sums] = field(default_factory=dict)  # by their start
     misses: dict[str, int] = field(default_factory=dict)  # by cause
     recurrences: dict[str, Recurrence] = field(default_factory=dict)  # by `advice.kind_of`
+    since: float | None = None  # when the first request ended
 
     def add(self, record: Record, rate: float | None) -> None:
         """Count a request. `rate` is its backend's prefill rate, if that is known."""
+        if self.since is None:
+            self.since = record.at
         self.total.add(record, rate)
         self._period(record.at).add(record, rate)
         if cause := record.diagnosis.cause:
             self.misses[cause] = self.misses.get(cause, 0) + 1
-            if kind := kind_of(record.diagnosis):
-                self._add_recurrence(kind, record)
+        if kind := kind_of(record.diagnosis):
+            self._add_recurrence(kind, record)
+        elif self.recurrences and not record.diagnosis.lost:
+            self._add_hit(record)
 
-    def charge(self, tokens: int, rate: float | None, now: float) -> None:
-        """Count a prefill of Milepost's own against its gain."""
-        self.total.add_gain(-tokens, rate)
-        self._period(now).add_gain(-tokens, rate)
+    def charge(self, tokens: int, now: float) -> None:
+        """Count a prefill of Milepost's own against its gain. Nobody waits for it."""
+        self.total.gain -= tokens
+        self._period(now).gain -= tokens
 
-    @property
-    def findings(self) -> dict[str, Recurrence]:
-        """Return the kinds of miss that have recurred, the costliest first."""
+    def findings(self, now: float) -> dict[str, Recurrence]:
+        """Return the kinds of miss that keep recurring, the costliest first."""
         ranked = sorted(self.recurrences.items(), key=lambda item: -item[1].lost)
-        return {kind: recurrence for kind, recurrence in ranked if recurrence.count >= RECURRING}
+        return {
+            kind: recurrence
+            for kind, recurrence in ranked
+            if recurrence.count >= RECURRING and not recurrence.is_over(now)
+        }
 
     def _add_recurrence(self, kind: str, record: Record) -> None:
-        count = 1
-        lost = record.diagnosis.lost
-        if earlier := self.recurrences.get(kind):
-            count += earlier.count
-            lost += earlier.lost
-        self.recurrences[kind] = Recurrence(count, lost, record.id, record.at, record.backend)
+        diagnosis = record.diagnosis
+        latest = Recurrence(
+            1, diagnosis.lost, record.id, record.at, record.backend, record.client, diagnosis.detail
+        )
+        earlier = self.recurrences.get(kind)
+        if earlier and not earlier.is_over(record.at):
+            latest.follow(earlier)
+        self.recurrences[kind] = latest
+
+    def _add_hit(self, record: Record) -> None:
+        """Count a request that lost nothing, as a sign that its client has been mended."""
+        for recurrence in self.recurrences.values():
+            if recurrence.client == record.client:
+                recurrence.hits += 1
 
     def _period(self, now: float) -> Sums:
         """Return the sums of the period that includes `now`. A new one may push out the oldest."""
@@ -139,16 +149,38 @@ class Tally:
 
 
 class History:
-    """Judges each served request against its session's last turn, and keeps the results."""
+    """Judges each served request against its session's last turn, and keeps the results.
 
-    def __init__(self) -> None:
+    `is_drained` tells whether an operator has taken a backend out of service.
+    """
+
+    def __init__(self, is_drained: Callable[[str], bool]) -> None:
         self.records: deque[Record] = deque(maxlen=MAX_RECORDS)
         self.tally = Tally()
-        # The sessions' last turns, the oldest first. A turn's key is its last message's hash.
-        self.turns: OrderedDict[int, Served] = OrderedDict()
+        self.earlier = Total()  # what was spared before this start
+        self.turns = Turns()
+        self.conversations = Conversations()
+        self.forgotten = 0  # how often an operator has deleted a conversation
+        self.prefills = LongPrefills()
+        self.store_work = StoreWork()
         self.cleared: dict[str, float] = {}  # when each backend last lost its cache
-        self._by_first_message: dict[int, int] = {}  # the key of the latest turn that starts so
-        self._weight = 0  # of all the turns
+        self._is_drained = is_drained
+
+    @property
+    def total(self) -> Total:
+        """Return what has been spared, before this start and since."""
+        earlier = self.earlier
+        sums = self.tally.total
+        return Total(
+            earlier.seconds + sums.seconds_gained,
+            earlier.tokens + sums.gain,
+            earlier.requests + sums.requests,
+            earlier.since or self.tally.since,
+        )
+
+    def prefill_speed(self, state: BackendState, model: str) -> PrefillSpeed | None:
+        """Return how fast a backend prefills a long prompt, as timed before a restart too."""
+        return self.prefills.speed(state.name, model) or state.prefill_speed
 
     def observe(
         self,
@@ -157,25 +189,13 @@ class History:
         usage: Usage,
         *,
         state: BackendState,
-        gain: int,
+        gain: Gain,
         now: float,
     ) -> None:
         """Record a served request with the cause of its miss, and make it its session's last turn.
 
         `gain` is what steering its backend gained. The gain from choosing that backend is added.
         """
-        prompt = request.prompt
-        hashes = request.message_hashes
-        turn = Served(
-            request.origin.id, chosen.backend, now, prompt, hashes, request.traits, request.dialect
-        )
-        parent = request.latest_hash_in(self.turns)
-        if parent is None:
-            last = self._branched_from(turn)
-        else:
-            last = self._forget(parent)
-        self.remember(turn)
-
         cached = usage.cached
         restore_failed = usage.cached is None and usage.reported_cached is not None
         if restore_failed:
@@ -183,19 +203,21 @@ class History:
         reused = chosen.reuse  # with no count, the prediction stands
         if cached is not None:
             reused = cached
+        turn = _served(request, state, reused, now)
+        last = self.turns.take_last(turn)
+        diagnosis = self._diagnose(turn, last, chosen, state, slack=request.tolerance)
+        self.turns.add(turn)
 
-        if chosen.ranking.choices > 1:
-            unsteered = max(reused - gain, 0)
-            gain += placement_gain(turn, last, unsteered=unsteered, choices=chosen.ranking.choices)
-        diagnosis = diagnose(
-            turn,
-            last,
-            cache=_cache_kind(state),
-            cached=reused,
-            predicted=chosen.reuse,
-            slack=request.tolerance,
-            restarted=last is not None and self.cleared.get(last.backend, 0.0) > last.at,
-        )
+        tokens = gain.tokens
+        choices = chosen.ranking.choices
+        if choices > 1:
+            tokens += placement_gain(turn, last, unsteered=max(reused - tokens, 0), choices=choices)
+        self.prefills.note(state.name, request.model, usage)
+        seconds = self._seconds_gained(request, usage, state, gain._replace(tokens=tokens), reused)
+
+        follows = None
+        if last:
+            follows = last.prompt.chain
         steps: tuple[str, ...] = ()
         if chosen.plan:
             steps = chosen.plan.step_names
@@ -205,8 +227,8 @@ class History:
             backend=chosen.backend,
             model=request.model,
             dialect=request.dialect,
-            chain=prompt.chain,
-            tokens=prompt.tokens,
+            chain=self.conversations.note(request, request.prompt.chain, follows, now),
+            tokens=request.prompt.tokens,
             predicted=chosen.reuse,
             cached=cached,
             diagnosis=diagnosis,
@@ -214,22 +236,22 @@ class History:
             first_token=usage.first_token,
             steps=steps,
             tenant=request.origin.tenant,
-            gain=gain,
+            gain=tokens,
+            seconds_gained=seconds,
+            client=request.origin.client,
         )
         self.records.append(record)
         self.tally.add(record, state.prefill_rate)
 
-    def observe_pause(
-        self, step: RoutingRequest, usage: Usage, *, state: BackendState, now: float
-    ) -> None:
-        """Count a step of Milepost's own prefill in a user's pause against the gain.
+    def observe_pause(self, step: RoutingRequest, usage: Usage, now: float) -> None:
+        """Count a step of Milepost's own prefill in a user's pause against the gain in tokens.
 
         The session's next turn earns that back, and is compared with the step's prompt.
         """
-        self.tally.charge(usage.prefilled, state.prefill_rate, now)
+        self.tally.charge(usage.prefilled, now)
         turn = self.turns.get(step.last_message_hash)
         if turn and usage.finished:
-            self.remember(replace(turn, prompt=step.prompt))
+            self.turns.add(replace(turn, prompt=step.prompt))
 
     def displace(self, request_id: str, lease: Lease) -> None:
         """Note which sessions a request pushes out, in case they come back."""
@@ -242,62 +264,76 @@ class History:
             else:
                 turn.displaced_by = request_id
 
+    def forget(self, chain: int) -> None:
+        """Forget the conversation that a chain belongs to, and its requests. The sums stay."""
+        chains = self.conversations.chains_of(chain)
+        self.conversations.forget(chain)
+        self.turns.forget_chains(chains)
+        kept = [record for record in self.records if record.chain not in chains]
+        self.records.clear()
+        self.records.extend(kept)
+        self.forgotten += 1
+
     def restore(
         self,
         turns: Iterable[Served],
         records: Iterable[Record],
         tally: Tally | None,
         cleared: Iterable[tuple[str, float]],
+        conversations: Iterable[Conversation],
     ) -> None:
-        """Add part of another replica's history. Its tally, if it has one, replaces ours."""
+        """Add part of another replica's history, or an earlier run's. A tally replaces ours."""
         for turn in turns:
-            self.remember(copy(turn))
+            self.turns.add(copy(turn))
+        for conversation in conversations:
+            self.conversations.add(copy(conversation))
         self.records.extend(records)
         self.cleared.update(cleared)
         if tally is not None:
             self.tally = deepcopy(tally)
 
-    def remember(self, turn: Served) -> None:
-        """Keep a turn as its session's last, and forget the oldest turns if there are too many."""
-        if not turn.message_hashes:
-            return
-        key = turn.message_hashes[-1]
-        if key in self.turns:
-            self._forget(key)
-        self.turns[key] = turn
-        self._by_first_message[turn.message_hashes[0]] = key
-        self._weight += _weight(turn)
-        while self._is_overfull():
-            self._forget(next(iter(self.turns)))
+    def _diagnose(
+        self, turn: Served, last: Served | None, chosen: Candidate, state: BackendState, slack: int
+    ) -> Diagnosis:
+        cache = _cache_kind(state)
+        if last is None:
+            was_restored = chosen.plan is not None and chosen.plan.restore is not None
+            if was_restored and turn.reused > turn.prompt.first_turn_end + slack:
+                return Diagnosis()  # the file was its own, from a turn that has been forgotten
+            return diagnose_first(turn, self.turns.similar_to(turn), slack=slack + cache.block)
+        restarted = self.cleared.get(last.backend, 0.0) > last.at
+        drained = last.backend != turn.backend and self._is_drained(last.backend)
+        events = Events(restarted, drained)
+        return diagnose(turn, last, events, cache=cache, predicted=chosen.reuse, slack=slack)
 
-    def _is_overfull(self) -> bool:
-        """Tell whether a turn must go. The latest one stays, however much it weighs."""
-        if len(self.turns) > MAX_TURNS:
-            return True
-        return self._weight > MAX_WEIGHT and len(self.turns) > 1
+    def _seconds_gained(
+        self, request: RoutingRequest, usage: Usage, state: BackendState, gain: Gain, reused: int
+    ) -> float:
+        """Return by how much a direct connection's first token would have come later."""
+        if request.origin.warming:  # nobody waits for it
+            return 0.0
+        first_token = request.arrived + (usage.first_token or 0.0)
+        own_work = self.store_work.seconds_within(state.name, request.arrived, first_token)
+        seconds = gain.queue_seconds - own_work
+        if gain.tokens:
+            speed = self.prefill_speed(state, request.model)
+            seconds += seconds_between(speed, max(reused - gain.tokens, 0), reused)
+        return seconds
 
-    def _branched_from(self, turn: Served) -> Served | None:
-        """Find the last turn of a session whose history this turn has edited or cut short.
 
-        Many sessions open with the same words, so the two must share their second message too.
-        """
-        hashes = turn.message_hashes
-        if len(hashes) < 2:
-            return None
-        last = self.turns.get(self._by_first_message.get(hashes[0], 0))
-        if last is None or len(last.message_hashes) < 2:
-            return None
-        if last.message_hashes[1] != hashes[1]:
-            return None
-        return last
-
-    def _forget(self, key: int) -> Served:
-        turn = self.turns.pop(key)
-        self._weight -= _weight(turn)
-        first_message = turn.message_hashes[0]
-        if self._by_first_message.get(first_message) == key:
-            del self._by_first_message[first_message]
-        return turn
+def _served(request: RoutingRequest, state: BackendState, reused: int, now: float) -> Served:
+    return Served(
+        request.origin.id,
+        state.name,
+        now,
+        request.prompt,
+        request.message_hashes,
+        request.traits,
+        request.dialect,
+        client=request.origin.client,
+        reused=reused,
+        flags=state.flags,
+    )
 
 
 def _cache_kind(state: BackendState) -> CacheKind:
@@ -308,8 +344,3 @@ def _cache_kind(state: BackendState) -> CacheKind:
     memory_type = getattr(state.mirror, "memory_type", None)
     rewinds = memory_type is not None and memory_type.current == ATTENTION
     return CacheKind(rewinds, getattr(state.mirror, "block", 0))
-
-
-def _weight(turn: Served) -> int:
-    """Return the memory that a turn takes, counted in blocks."""
-    return len(turn.prompt.ends) + MESSAGE_WEIGHT * len(turn.message_hashes)

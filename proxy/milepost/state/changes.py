@@ -6,6 +6,7 @@ from milepost.core.protocols import MirrorSnapshot
 from milepost.core.request import Lease, Usage
 from milepost.core.value import value
 from milepost.insight.causes import Served
+from milepost.insight.conversations import Conversation
 from milepost.insight.history import Record, Tally
 from milepost.scheduler.sessions import Session
 from milepost.state.overrides import Override
@@ -113,6 +114,7 @@ class HistoryState:
     records: tuple[Record, ...] = ()
     tally: Tally | None = None
     cleared: tuple[tuple[str, float], ...] = ()  # backends, with when each last lost its cache
+    conversations: tuple[Conversation, ...] = ()
 
 
 @value()

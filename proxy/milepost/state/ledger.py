@@ -18,7 +18,7 @@ from milepost.core.plan import Plan, Progress
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import NullMirror, PricingContext, Store
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
-from milepost.insight.gain import direct_of
+from milepost.insight.gain import NO_GAIN, direct_of
 from milepost.insight.history import History
 from milepost.scheduler.arrival import arrival
 from milepost.scheduler.choice import NullStore, Queue, Strategy, choose
@@ -28,6 +28,7 @@ from milepost.scheduler.shortlist import SMALL_FLEET, Shortlist
 from milepost.state import changes
 from milepost.state.mirroring import follow_plan, follow_request, slot_mirror
 from milepost.state.overrides import Override, Overrides
+from milepost.state.pace import MeasuredPace
 from milepost.state.slot_users import SlotUsers
 from milepost.store import pins
 from milepost.store.changes import FilesFrozen
@@ -54,7 +55,7 @@ class Ledger:
         self.responses = OrderedDict[str, changes.ResponseStored]()  # by id, the oldest first
         self.responses_stored = 0  # ever, with those that have been forgotten
         self.overrides = Overrides()
-        self.history = History()
+        self.history = History(self._is_drained)
         self.slot_users = SlotUsers()
         # Deletes what is kept of a chain outside the ledger, whichever replica has forgotten it.
         self.on_chain_forgotten: Callable[[int], None] = lambda chain: None
@@ -131,7 +132,7 @@ class Ledger:
         self.leases.clear()
         self.sessions.clear()
         self._shortlist.clear()
-        self.history = History()
+        self.history = History(self._is_drained)
         self.slot_users.doubt()
         if self.store:
             self.store.empty()
@@ -166,10 +167,12 @@ class Ledger:
             case changes.ChainForgotten(chain):
                 self.sessions.forget_chain(chain)
                 self.on_chain_forgotten(chain)
+                self.history.forget(chain)
                 if self.store:
                     return pins.forget(self.store.catalogue, chain)
-            case changes.HistoryState(turns, records, tally, cleared):
-                self.history.restore(turns, records, tally, cleared)
+            case changes.HistoryState(turns, records, tally, cleared, conversations):
+                self.history.restore(turns, records, tally, cleared, conversations)
+                self._update_pins(now)
             case changes.MirrorState():
                 self._restore_mirror(change)
             case changes.SessionsState(sessions, labels):
@@ -219,7 +222,7 @@ class Ledger:
     def _begin_turn(self, lease: Lease, request: RoutingRequest, backend: BackendState) -> None:
         """Note the start of a client's request, for the gain, the shortlist and admission."""
         if direct := direct_of(backend.mirror):
-            direct.begin(lease)
+            direct.begin(lease, MeasuredPace(backend, self.history, self.store))
         self._note_sent(request.prompt, backend.name)
         has_bounded_cache = backend.mirror.capacity.tokens < sys.maxsize
         if has_bounded_cache:
@@ -240,6 +243,8 @@ class Ledger:
             slot_mirror(backend).task_started()
         plan = lease.candidate.plan
         is_first_report = lease.progress is None
+        if is_first_report:
+            self.history.store_work.note(backend.name, lease.started, now)
         if self.store and plan and is_first_report:
             self.store.plan_ended(backend, lease.ticket, plan, progress, now)
             pins.repin(self.store.catalogue, self.sessions.pins)
@@ -258,7 +263,7 @@ class Ledger:
             return
         backend.mirror.finish(lease.ticket, usage, now)
         if request.is_in_pause:
-            self.history.observe_pause(request, usage, state=backend, now=now)
+            self.history.observe_pause(request, usage, now)
         else:
             self._end_turn(lease, request, backend, usage, now)
 
@@ -266,7 +271,7 @@ class Ledger:
         self, lease: Lease, request: RoutingRequest, backend: BackendState, usage: Usage, now: float
     ) -> None:
         """Note the end of a client's request, for its session, the store and the history."""
-        gain = 0
+        gain = NO_GAIN
         if direct := direct_of(backend.mirror):
             gain = direct.finish(lease, usage, now)
 
@@ -286,6 +291,22 @@ class Ledger:
             self.store.request_ended(lease, request, usage, now)
         if usage.first_token is not None:
             self.history.observe(request, lease.candidate, usage, state=backend, gain=gain, now=now)
+            if self.sessions.pins:
+                self._follow_pin(request.prompt.chain, now)
+
+    def _follow_pin(self, chain: int, now: float) -> None:
+        """Move a conversation's pin on to its latest chain, if its system prompt has changed."""
+        pinned = self.sessions.pins
+        if chain not in pinned and not self.history.conversations.chains_of(chain).isdisjoint(
+            pinned
+        ):
+            self._update_pins(now)
+
+    def _is_drained(self, backend: str) -> bool:
+        """Tell whether an operator has drained or removed a backend."""
+        membership = self.overrides.of("member").get(backend)
+        was_removed = membership is not None and membership.value is None
+        return was_removed or bool(self.overrides.value("drain", backend))
 
     def _end_leases_of(self, replica: int, now: float) -> None:
         """End a lost replica's leases, as if their requests had reached no engine."""
@@ -313,13 +334,15 @@ class Ledger:
             self._note_new_identity(changes.BackendSeen(name, "removed"), now)
             del self.seen[name]
             del self.history.cleared[name]
+            self.history.store_work.forget(name)
 
     def _update_pins(self, now: float) -> None:
         """Give the sessions and the store the pins that stand."""
         ends: dict[int, float] = {}  # by chain
         for pin in self.overrides.of("pin").values():
             if isinstance(pin.value, float):  # a withdrawn pin has None
-                ends[int(pin.subject, 16)] = pin.value
+                chains = self.history.conversations.chains_to_pin(int(pin.subject, 16))
+                ends |= dict.fromkeys(chains, pin.value)
         self.sessions.pins = {chain: until for chain, until in ends.items() if until > now}
         if self.store:
             pins.repin(self.store.catalogue, self.sessions.pins)

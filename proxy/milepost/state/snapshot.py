@@ -86,9 +86,12 @@ def _session_changes(ledger: Ledger) -> Iterator[SessionsState]:
 
 def _history_changes(ledger: Ledger) -> Iterator[HistoryState]:
     history = ledger.history
-    turns = [copy(turn) for turn in history.turns.values()]
+    turns = [copy(turn) for turn in history.turns]
     for batch in _batches(turns):
         yield HistoryState(turns=batch)
+    conversations = [copy(conversation) for conversation in history.conversations]
+    for conversation_batch in _batches(conversations):
+        yield HistoryState(conversations=conversation_batch)
     yield HistoryState(
         records=tuple(history.records),
         tally=deepcopy(history.tally),

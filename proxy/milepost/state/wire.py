@@ -40,7 +40,9 @@ from milepost.core.retention import Checkpoint
 from milepost.core.slot_files import Capabilities, CompatGroup, SlotFile, Tombstone, Weights
 from milepost.dialects.traits import System, Traits
 from milepost.insight.causes import Diagnosis, Served
-from milepost.insight.history import Record, Recurrence, Sums, Tally
+from milepost.insight.conversations import Conversation
+from milepost.insight.findings import Recurrence
+from milepost.insight.history import Record, Sums, Tally
 from milepost.scheduler.sessions import Session
 from milepost.state import changes
 from milepost.state.overrides import Override
@@ -175,6 +177,7 @@ _CHANGES = [
         Field("records", default=()),
         Field("tally", default=None),
         Field("cleared", default=()),
+        Field("conversations", default=()),
     ),
     _layout(changes.LeaseResumed, "Resumed", Field("lease", stored_as="claim")),
     _layout(
@@ -239,6 +242,8 @@ _REQUESTS = [
         Field("primer", default=0),
         Field("origin.isolated", default=False),
         Field("origin.tenant", default=""),
+        Field("origin.client", default=""),
+        Field("origin.warming", default=False),
         Field("traits", default=None),
         origin=Origin,
     ),
@@ -376,6 +381,23 @@ _HISTORY = [
         Field("traits", default=None),
         Field("evicted_by", default=None),
         Field("held_blindly", default=None),
+        Field("client", default=""),
+        Field("reused", default=0),
+        Field("flags", default={}),
+    ),
+    _layout(
+        Conversation,
+        "Conversation",
+        Field("id"),
+        Field("started"),
+        Field("last_used"),
+        Field("chains"),
+        Field("client", default=""),
+        Field("model", default=""),
+        Field("tenant", default=""),
+        Field("turns", default=0),
+        Field("tokens", default=0),
+        Field("side", default=False),
     ),
     _layout(
         Diagnosis,
@@ -385,6 +407,7 @@ _HISTORY = [
         Field("part", default=None),
         Field("pattern", default=None),
         Field("culprit", default=None),
+        Field("detail", default=None),
     ),
     _layout(
         Record,
@@ -404,6 +427,8 @@ _HISTORY = [
         Field("steps", default=()),
         Field("tenant", default=""),
         Field("gain", default=0),
+        Field("seconds_gained", default=0.0),
+        Field("client", default=""),
     ),
     _layout(
         Tally,
@@ -412,6 +437,7 @@ _HISTORY = [
         Field("periods"),
         Field("misses"),
         Field("recurrences"),
+        Field("since", default=None),
     ),
     _layout(
         Sums,
@@ -434,6 +460,10 @@ _HISTORY = [
         Field("request"),
         Field("at"),
         Field("backend", default=""),
+        Field("client", default=""),
+        Field("detail", default=None),
+        Field("hits", default=0),
+        Field("longest_run", default=0),
     ),
 ]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from milepost.engines.base import Activity, Fields, whole_number
+from milepost.engines.base import Activity, BusySlot, Fields, whole_number
 from milepost.engines.llamacpp.driver import is_busy_slot
 
 _REQUESTS_PROCESSING = re.compile(r"^llamacpp:requests_processing (\d{1,9})", re.MULTILINE)
@@ -18,7 +18,8 @@ def activity_in_slots(slots: Sequence[Any]) -> Activity:
         return Activity(working=False)
     counters = [[slot.get(name) for name in _SLOT_COUNTERS] for slot in busy]
     generating = all(map(_is_generating, busy))
-    return Activity(working=True, counters=hash(repr(counters)), generating=generating)
+    progress = (_progress(index, slot) for index, slot in enumerate(slots) if is_busy_slot(slot))
+    return Activity(True, hash(repr(counters)), generating, tuple(progress))
 
 
 def activity_in_metrics(text: str) -> Activity:
@@ -27,6 +28,12 @@ def activity_in_metrics(text: str) -> Activity:
     if processing is None:
         return Activity()
     return Activity(working=int(processing[1]) > 0)
+
+
+def _progress(index: int, slot: Fields) -> BusySlot:
+    cached = whole_number(slot, "n_prompt_tokens_cache") or 0
+    prefilled = whole_number(slot, "n_prompt_tokens_processed") or 0
+    return BusySlot(index, cached, cached + prefilled, _is_generating(slot))
 
 
 def _is_generating(slot: Fields) -> bool:

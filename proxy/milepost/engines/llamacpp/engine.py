@@ -5,7 +5,7 @@ A backend is a single server, a *router*, or one of a router's models, which `se
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +35,7 @@ from milepost.engines.base import (
 from milepost.engines.client import NotLoaded
 from milepost.engines.llamacpp import cuts, isolation, priming, request_fields, router
 from milepost.engines.llamacpp.activity import activity_in_metrics, activity_in_slots
+from milepost.engines.llamacpp.advice import fixes_for, state_flags
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.guesses import guesses
 from milepost.engines.llamacpp.cache.older_builds import OlderBuildMirror
@@ -176,6 +177,14 @@ class LlamaCpp(Engine):
                 "and which a repeated prompt can abort",
                 "Upgrade llama.cpp to a build of November 2026 or later.",
             )
+
+    def miss_fixes(self, kind: str, *, has_ram_tier: bool) -> Iterator[str]:
+        """Yield a sentence for each flag that would help, given those that the server has."""
+        return fixes_for(kind, self.options, has_ram_tier=has_ram_tier)
+
+    def state_flags(self) -> Mapping[str, int]:
+        """Return the flags of its command line that change the computed state."""
+        return state_flags(self._command)
 
     @property
     def _command(self) -> Sequence[str]:

@@ -80,6 +80,7 @@ class Sglang(PagedEngine):
         salted=GENERATION,
     )
     events_show_states = False
+    larger_cache = "Give SGLang a larger KV cache, with --mem-fraction-static."
     count_flag = "--enable-cache-report"
     events_advice = (
         """Start it with --kv-events-config '{"publisher": "zmq", "bind": true, """

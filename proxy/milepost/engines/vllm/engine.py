@@ -67,6 +67,9 @@ class Vllm(PagedEngine):
         salted=GENERATION | SCORING | versions("embeddings"),
     )
     events_show_states = True
+    larger_cache = (
+        "Give vLLM a larger KV cache, with --gpu-memory-utilization or --kv-cache-memory-bytes."
+    )
     count_flag = "--enable-prompt-tokens-details"
     # With port 0 it binds only VLLM_HOST_IP, and says which port it took. Given an address it
     # would connect, not bind.

@@ -71,6 +71,11 @@ class Traffic:
         self.draining = False  # Milepost is stopping, and so unready
         self._refusing = False
 
+    @property
+    def exchanges(self) -> list[Exchange]:
+        """List the requests in progress, in the order of their arrival."""
+        return list(self._requests)
+
     @contextmanager
     def carrying(self, exchange: Exchange) -> Iterator[None]:
         """Watch a request. An interruption, in any phase, leaves this block as a `ProxyError`."""

@@ -13,6 +13,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.request import Origin, RoutingRequest
 from milepost.dialects import Dialect, Uninterpretable
 from milepost.fleet.pools import Backend, Pool
+from milepost.gateway.clients import client_name
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange, Identified
 from milepost.gateway.folding import fold
@@ -171,6 +172,8 @@ async def identify_prompt(
         isolated=isolated,
         session_label=_session_label(headers, prompt),
         side=is_side_request(headers),
+        client=client_name(headers),
+        warming=exchange.id in context.carryover.warming,
     )
     request = RoutingRequest(
         prompt,

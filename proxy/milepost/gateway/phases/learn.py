@@ -17,7 +17,8 @@ from milepost.gateway.advising import advise
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, Received
 from milepost.gateway.failures.watching import stop_watching
-from milepost.insight.history import RECURRING, Record
+from milepost.insight.findings import RECURRING
+from milepost.insight.history import Record
 from milepost.metrics import Metrics
 
 log = structlog.get_logger()
@@ -185,7 +186,7 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
     if prefill_seconds is not None:
         prefill_end = timing.sent + prefill_seconds
         if not timing.streamed:  # its first output came only with its last
-            first_token = prefill_end
+            first_token = _unstreamed_first_token(reply, timing.first_output, prefill_end)
 
     return Usage(
         reached=tokens,
@@ -200,6 +201,17 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
         first_token=first_token - timing.arrived,
         finished=reply.finished,
     )
+
+
+def _unstreamed_first_token(reply: Reply, answered: float, prefill_end: float) -> float:
+    """Return when an answer that came whole had its first token.
+
+    `prefill_end` is the earliest that it can have been. It was later if the request waited inside
+    the engine, which only the time for its output can show.
+    """
+    if reply.output_seconds is None:
+        return prefill_end
+    return max(prefill_end, answered - reply.output_seconds)
 
 
 def _reached_before_leaving(lease: Lease, tokens: int, seconds: float) -> int:
@@ -315,5 +327,5 @@ def _warn_if_recurring(context: Context, served: Record, backend: str) -> None:
     if not pattern:
         return
     if context.state.ledger.history.tally.recurrences[pattern].count == RECURRING:
-        advice = advise(context, pattern, backend)
+        advice = advise(context, pattern, backend, served.diagnosis.detail)
         log.warning(advice.title, fix=advice.fix, id=served.id)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.engines.llamacpp.cache.mirror import LlamaMirror
+from milepost.engines.llamacpp.cache.prompt_cache import Cached, PromptCache
 from milepost.engines.llamacpp.cache.rules import SlotRules
 
 
@@ -28,5 +29,9 @@ class UnsteeredMirror(LlamaMirror):
         """List the candidates, after taking up the steered mirror's latest rules and limit."""
         steered = self._steered()
         self.rules = self._own_rules or steered.rules
-        self.memory = replace(self.memory, limit=steered.memory.limit)
+        limit = steered.memory.limit
+        cache = self.memory.cache
+        if limit.checkpoint_tokens != self.memory.limit.checkpoint_tokens:  # sizes are now known
+            cache = PromptCache.of(map(Cached, cache.surviving(self.memory.limit)), limit)
+        self.memory = replace(self.memory, cache=cache, limit=limit)
         return super().match(request)

@@ -1,0 +1,152 @@
+"""Print the admin API's answers for `milepost status`, in the order of the dashboard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from milepost.cli.durations import duration, spared_sentence
+from milepost.logs import escape
+
+TRACK_WIDTH = 24  # characters in the drawing of the longest conversation
+ID_DIGITS = 8  # of a conversation's id, as the dashboard shows it
+
+Json = dict[str, Any]
+Row = Sequence[object]
+
+
+def show(console: Console, answers: Json) -> None:
+    """Print a summary, and then each table that has any rows."""
+    stats = answers["stats"]
+    for line in _summary(stats):
+        console.print(escape(line), soft_wrap=True)
+
+    running = [_running_row(request) for request in answers["running"]["items"]]
+    _table(console, ("Running", "Client", "On", "For", "Tokens", "Now"), running)
+
+    waiting = [_waiting_row(request) for request in answers["queue"]["items"]]
+    _table(console, ("Waiting", "For", "On", "Seconds"), waiting)
+
+    findings = [_finding_row(finding) for finding in stats["findings"]]
+    _table(console, ("Finding", "Fix"), findings)
+
+    failures = [_failure_row(failure) for failure in answers["failures"]["items"]]
+    _table(console, ("Recent failure", "Client", "Status", "Why"), failures)
+
+    backends = [_backend_row(backend) for backend in answers["backends"]["items"]]
+    _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
+
+    chains = answers["chains"]["items"]
+    longest = max([1, *(chain["tokens"] for chain in chains)])
+    headings = ("Id (* pinned)", "Client", "| checkpoint, o saved", "Tokens", "Saved", "Held by")
+    _table(console, headings, [_chain_row(chain, longest) for chain in chains])
+
+    causes = [(cause.replace("_", " "), count) for cause, count in stats["misses"].items()]
+    _table(console, ("Cause", "Misses"), causes)
+
+    misses = [(miss["id"], miss["explanation"]) for miss in answers["misses"]["items"]]
+    _table(console, ("Recent miss", "Why"), misses)
+
+
+def _summary(stats: Json) -> list[str]:
+    total = stats["total"]
+    lines = [spared_sentence(total["seconds"], total["since"], stats["seconds_saved"])]
+    if stats["outage"]:
+        lines.append(stats["outage"])
+    return [
+        *lines,
+        f"{stats['requests']:,} requests served, {stats['failed']:,} failed, "
+        f"{stats['running']:,} running and {stats['waiting']:,} waiting.",
+        f"{_percent(stats['reuse'])} of prompt tokens reused, which is about "
+        f"{stats['tokens_saved']:,} tokens more than on a direct connection.",
+        f"Version: {stats['version']}. Steering: {stats['steer']}. State: {stats['state']}. "
+        f"Replicas: {stats['replicas']}. Prediction error: {_percent(stats['prediction_error'])}.",
+    ]
+
+
+def _running_row(request: Json) -> Row:
+    now = request["phase"]
+    if now == "preparing" and request["steps"]:
+        now += f": {', '.join(request['steps'])}"
+    if request["progress"] is not None:
+        now += f", {request['progress']:.0%}"
+    if request["seconds_left"] is not None:
+        now += f", about {duration(request['seconds_left'])} left"
+    tokens = ""
+    if request["prompt_tokens"]:
+        tokens = f"{request['prompt_tokens']:,}"
+    client = request["client"] or ""
+    return request["id"], client, request["backend"], duration(request["seconds"]), tokens, now
+
+
+def _waiting_row(request: Json) -> Row:
+    reason = request["reason"].replace("_", " ")
+    return request["id"] or "", reason, request["backend"], f"{request['seconds']:.1f}"
+
+
+def _finding_row(finding: Json) -> Row:
+    subject = finding["backend"] or f"{finding['count']} times"
+    if finding["client"]:
+        subject = f"{finding['client']}, {subject}"
+    return f"{subject}: {finding['title']}", finding["fix"]
+
+
+def _failure_row(failure: Json) -> Row:
+    return failure["id"], failure["client"] or "", failure["status"], failure["explanation"]
+
+
+def _backend_row(backend: Json) -> Row:
+    engine = backend["engine"] or ""
+    models = ", ".join(backend["models"])
+    rate = backend["prefill_rate"] or 0
+    return backend["name"], backend["state"], engine, models, backend["in_flight"], f"{rate:,.0f}"
+
+
+def _chain_row(chain: Json, longest: int) -> Row:
+    name = chain["id"][:ID_DIGITS]
+    if chain["pinned"]:
+        name += "*"
+    saved = ""
+    if chain["bytes"]:
+        saved = decimal(chain["bytes"])
+    tokens = chain["tokens"] or chain["prompt_tokens"]
+    holders = " ".join(holder["backend"] for holder in chain["holders"])
+    return name, chain["client"] or "", _track(chain, longest), f"{tokens:,}", saved, holders
+
+
+def _track(chain: Json, longest: int) -> str:
+    """Draw a chain as a line, to the scale of the `longest`, with its checkpoints and files."""
+    if not chain["tokens"]:
+        return "not cached"
+
+    def column(position: int) -> int:
+        within_chain: int = min(position, chain["tokens"])
+        return within_chain * (TRACK_WIDTH - 1) // longest
+
+    cells = ["-"] * (column(chain["tokens"]) + 1)
+    for position in chain["checkpoints"]:
+        cells[column(position)] = "|"
+    for file in chain["saved"]:
+        cells[column(file["position"])] = "o"
+    return "".join(cells)
+
+
+def _table(console: Console, headings: Sequence[str], rows: Sequence[Row]) -> None:
+    """Print a table, unless it is empty. Cells are escaped, since others' text is in them."""
+    if not rows:
+        return
+    table = Table(*headings, box=box.SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(escape(str(cell)) for cell in row))
+    console.print(table)
+
+
+def _percent(share: float | None) -> str:
+    if share is None:
+        return "n/a"
+    return f"{share:.1%}"

@@ -1,0 +1,3 @@
+from playwright.async_api import expect
+
+expect.set_options(timeout=30_000)  # only a failing test waits this long
