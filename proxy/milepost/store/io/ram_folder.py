@@ -47,13 +47,11 @@ class RamFolder:
     @classmethod
     def make(cls, environ: Mapping[str, str]) -> Self | None:
         """Return a new folder, or None if the machine has no RAM file system of a useful size."""
-        places = (SHARED_MEMORY, environ.get("XDG_RUNTIME_DIR"))
-        for parent in [Path(place) for place in places if place]:
+        remove_abandoned(environ)
+        for parent in _places(environ):
             with suppress(OSError):
-                if is_in_ram(parent):
-                    _remove_abandoned(parent)
-                    if shutil.disk_usage(parent).free >= MIN_FREE:
-                        return cls(parent)
+                if is_in_ram(parent) and shutil.disk_usage(parent).free >= MIN_FREE:
+                    return cls(parent)
         return None
 
     def close(self) -> None:
@@ -64,9 +62,18 @@ class RamFolder:
         self._guard.communicate()
 
 
-def _remove_abandoned(parent: Path) -> None:
+def _places(environ: Mapping[str, str]) -> list[Path]:
+    """List the folders that may be in RAM. macOS has neither."""
+    return [Path(place) for place in (SHARED_MEMORY, environ.get("XDG_RUNTIME_DIR")) if place]
+
+
+def remove_abandoned(environ: Mapping[str, str]) -> None:
     """Remove this user's folders whose guard was killed too, as when systemd ends a service."""
-    for folder in parent.glob(f"{PREFIX}*"):
+    folders: list[Path] = []
+    for parent in _places(environ):
+        with suppress(OSError):
+            folders += parent.glob(f"{PREFIX}*")
+    for folder in folders:
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:

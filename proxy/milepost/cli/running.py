@@ -1,0 +1,89 @@
+"""Let other commands find each `milepost run` that this user has running.
+
+A run keeps a private record of itself in the state folder, and holds that file's lock. A record
+that nobody has locked is what a crash left behind.
+"""
+
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from milepost.cli.locks import alone_in, try_lock
+from milepost.cli.settings import user_folder
+from milepost.private_files import PRIVATE, PRIVATE_FOLDER
+
+
+class Running(msgspec.Struct, frozen=True):
+    """One `milepost run`, as its record stores it."""
+
+    url: str  # at which this machine reaches it
+    model: str  # as its launcher names it
+    folder: str  # its `ModelFolder`
+    admin_key: str | None = None
+    tls_cert: str | None = None
+    version: int = 1
+
+    def __repr__(self) -> str:
+        return f"Running({self.url!r})"  # without the key
+
+
+class RunRecord:
+    """The record of this process's run. The methods block.
+
+    A run serves all the same if its record cannot be written.
+    """
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._folder = _records_folder(environ)
+        self._path = self._folder / f"{secrets.token_hex(8)}.json"
+        self._file: IO[bytes] | None = None
+        self._written: Running | None = None
+
+    def update(self, running: Running) -> None:
+        """Write the record, unless it is there and up to date."""
+        with suppress(OSError):
+            if running == self._written and self._path.exists():
+                return
+            self._folder.parent.mkdir(mode=PRIVATE_FOLDER, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=PRIVATE_FOLDER, exist_ok=True)
+            with alone_in(self._folder):
+                self.close()
+                descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE)
+                self._file = os.fdopen(descriptor, "wb", buffering=0)
+                try_lock(self._file)
+                self._file.write(msgspec.json.encode(running))
+            self._written = running
+
+    def close(self) -> None:
+        """Remove the record."""
+        with suppress(OSError):
+            self._path.unlink()
+        if self._file:
+            self._file.close()
+
+
+def find_running(environ: Mapping[str, str]) -> list[Running]:
+    """List this user's runs, the newest first, and delete the records of dead ones. It blocks."""
+    folder = _records_folder(environ)
+    found: list[tuple[int, Running]] = []
+    with suppress(OSError), alone_in(folder):
+        for path in folder.glob("*.json"):
+            with suppress(OSError, ValueError), path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_uid != os.geteuid():
+                    continue
+                if try_lock(file):
+                    path.unlink()
+                    continue
+                found.append((status.st_mtime_ns, msgspec.json.decode(file.read(), type=Running)))
+    found.sort(key=lambda record: record[0], reverse=True)
+    return [running for _, running in found]
+
+
+def _records_folder(environ: Mapping[str, str]) -> Path:
+    return user_folder(environ, "XDG_STATE_HOME", "~/.local/state") / "milepost" / "running"
