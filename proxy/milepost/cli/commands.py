@@ -41,6 +41,11 @@ examples:
   milepost demo
   milepost serve --backend 127.0.0.1:8080 --backend 127.0.0.1:8081"""
 
+WINDOWS = (
+    "Milepost runs on Linux and macOS. On Windows, install it and your engine in WSL: "
+    "https://learn.microsoft.com/windows/wsl/install"
+)
+
 MISTAKE_STATUS = 2
 INTERRUPTED_STATUS = 130  # as a shell reports SIGINT
 BROKEN_PIPE_STATUS = 141  # and SIGPIPE
@@ -67,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(word: str = "--help", *rest: str) -> int:
     """Run the command that the first word names, and return its status."""
+    if word in COMMANDS and sys.platform == "win32":
+        raise ConfigError(WINDOWS)
     if word == "run":
         with closing(EarlyListener(rest)) as listener:
             from milepost.cli.run import run  # only now that the port is open
