@@ -52,6 +52,7 @@ async def test_a_conversation_outlives_ctrl_c_and_a_new_port_but_not_a_changed_m
     assert not {"users-own", engine.environ()["LLAMA_API_KEY"], str(first.port)} & {*words}
     async with client_of(f"http://127.0.0.1:{words[words.index('--port') + 1]}") as direct:
         assert (await direct.post(turn(), **key)).status == 401
+    await until(lambda: "Milepost is serving" in first.log())
     assert await first.press_ctrl_c() == 0
     assert has_ended(engine)
     assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS=16384" in first.log()
@@ -144,7 +145,8 @@ async def test_it_stops_when_its_terminal_is_closed(tmp_path):
         ("run -- ./serve.sh", "name that with --engine"),
         ("run -- ./llama-server -m a.gguf", "cannot run './llama-server': No such file"),
         ("run -- llama-server --api-key a,b", "several API keys"),
-        ("run -- llama-server --api-prefix /llm", "--api-prefix"),
+        ("run -- llama-server --connect", "cannot keep the engine's --connect"),
+        ("run -- llama cli -m a.gguf", "name that with --engine"),
         ("run -- llama-server --host a.sock", "one TCP address"),
         ("run -- llama-server --port", "--port needs a value"),
         ("run -- llama-server --port eighty", "--port: expected a whole number"),

@@ -37,7 +37,7 @@ def test_the_engines_public_flags_become_mileposts_however_they_are_given(plan):
     assert command.environ["LLAMA_API_KEY"] == settings.backends[0].key != "secret"
 
 
-@pytest.mark.parametrize(("command", "port"), [("llama-server", 8080), ("vllm serve m", 8000), ("mlx_lm.server", 8080)])
+@pytest.mark.parametrize(("command", "port"), [("llama-server", 9931), ("vllm serve m", 8000), ("mlx_lm.server", 8080)])
 def test_a_command_with_no_port_is_served_where_its_clients_already_look(plan, command, port):
     assert plan(command).settings.port == port
 

@@ -8,6 +8,7 @@ from yarl import URL
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.core.errors import ProxyError
+from milepost.engines.routes import public_card
 from milepost.gateway.routes.classify import Route, classify
 from rig.make_models import model_path
 from rig.servers import Server
@@ -159,4 +160,24 @@ async def test_no_read_loads_a_model_on_a_real_router_or_shows_its_command_line(
     assert "secret" in str(cards)
     assert [(result.status, b"secret" in result.body) for result in shown] == [(200, False)] * 4
     assert "chat_template" in json.loads(shown[0].body)
-    assert json.loads(shown[3].body)["status"] == {"value": "unloaded"}
+    assert json.loads(shown[3].body)["status"] == {"value": "unloaded", "args": ["--ctx-size", "512"]}
+
+
+def test_a_card_keeps_the_flags_that_say_what_its_model_takes_and_none_with_a_path_or_a_key():
+    arguments = "/bin/llama-server --api-key 1234 --ctx-size 4096 --embeddings --model /m.gguf --parallel /x --port 1"
+    card = public_card({"id": "a", "status": {"value": "unloaded", "args": arguments.split(), "preset": "secret"}})
+    assert card["status"] == {"value": "unloaded", "args": ["--ctx-size", "4096", "--embeddings"]}
+
+
+async def test_the_list_of_models_says_which_take_images_if_the_engines_do():
+    x = llama_showing(PROPS)
+    described = [{"name": "mock", "capabilities": ["completion", "multimodal"]}]
+    x.routes["/v1/models"] = replying({"data": [{"id": "mock", "owned_by": "llamacpp"}], "models": described})
+    async with proxying(x, Scripted("other")) as milepost:
+        assert json.loads((await milepost.get("/v1/models")).body)["models"] == described
+
+
+async def test_with_no_ollama_behind_it_milepost_does_not_pass_for_one():
+    async with proxying(Scripted()) as milepost:
+        assert [(await milepost.get(f"/api/{name}")).status for name in ("tags", "ps", "version")] == [404] * 3
+        assert "models" not in json.loads((await milepost.get("/v1/models")).body)

@@ -1,20 +1,30 @@
-"""`milepost doctor` checks the settings and the backends, and prints what to change."""
+"""`milepost doctor` checks the settings and the backends, and prints what to change.
+
+A `milepost run` keeps its engine private, so for one of those the doctor asks the admin API.
+"""
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
+import aiohttp
 from rich.console import Console
 from rich.text import Text
+from yarl import URL
 
 from milepost import logs
 from milepost.admin.checkup import Check, checkup
 from milepost.cli.flags import read_flags
-from milepost.cli.settings import read_settings
+from milepost.cli.running import Running, find_running
+from milepost.cli.settings import read_over_defaults
+from milepost.cli.status import fetch, fingerprint
 from milepost.config import Settings
+from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN
 from milepost.config.option import Option
-from milepost.config.settings import CONFIG, OPTIONS
+from milepost.config.settings import CONFIG, OPTIONS, is_loopback
 
 TRIAL = Option(
     "trial",
@@ -23,30 +33,90 @@ TRIAL = Option(
 )
 STYLES = {"ok": "green", "advice": "yellow", "problem": "bold red"}
 LEVEL_WIDTH = 8  # columns
+SOUND_STATES = ("up", "busy", "unloaded")
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     purpose = "Check the settings, Redis, the tokenizer and each backend."
+    bare = "Without a backend, check each `milepost run` that is running."
     flags = read_flags(
         arguments,
         (TRIAL, CONFIG, *OPTIONS),
         prog="milepost doctor",
         usage="%(prog)s [--trial] [the flags of `milepost serve`]",
-        description=f"{purpose} The status is 1 if there is a problem.",
+        description=f"{purpose}\n{bare}\nThe status is 1 if there is a problem.",
     )
-    settings, warnings = read_settings(flags, os.environ)
+    running = find_running(os.environ)
+    defaults: dict[str, object] = {}
+    if running:
+        defaults["backend"] = [found.url for found in running]
+    settings, warnings, _ = read_over_defaults(flags, os.environ, defaults)
     logs.configure("warning", "console")
-    return asyncio.run(_report(settings, warnings, trial=flags.get(TRIAL.key) is True))
+    checks = _checks(settings, running, trial=flags.get(TRIAL.key) is True)
+    return asyncio.run(_report(checks, warnings))
 
 
-async def _report(settings: Settings, warnings: Sequence[str], trial: bool) -> int:
+async def _checks(
+    settings: Settings, running: Sequence[Running], *, trial: bool
+) -> AsyncIterator[Check]:
+    """Check each backend that is a run by its admin API, and the others as `serve` would."""
+    others = []
+    for backend in settings.backends:
+        found = next((found for found in running if _is_at(found, backend.url)), None)
+        if found is None:
+            others.append(backend)
+            continue
+        for check in await _check_run(found):
+            yield check
+    if others:
+        async for check in checkup(replace(settings, backends=tuple(others)), trial):
+            yield check
+
+
+def _is_at(running: Running, url: str) -> bool:
+    """Tell whether a URL has a run's address, with any path. Loopback has several names."""
+    own = URL(running.url)
+    given = URL(url)
+    both_are_loopback = is_loopback(own.host or "") and is_loopback(given.host or "")
+    return own.port == given.port and (own.host == given.host or both_are_loopback)
+
+
+async def _check_run(running: Running) -> list[Check]:
+    """Report what a run knows of its engine. It has tried the engine's files already."""
+    try:
+        trust: aiohttp.Fingerprint | bool = True
+        if running.tls_cert:
+            trust = fingerprint(Path(running.tls_cert))
+        answers = await fetch(running.url, running.admin_key, trust)
+    except ConfigError as error:
+        return [Check("problem", running.url, str(error))]
+
+    stats = answers["stats"]
+    summary = f"`milepost run` on {running.model}, --steer {stats['steer']}"
+    checks = [Check("ok", running.url, summary)]
+    for backend in answers["backends"]["items"]:
+        message = f"is {backend['state']}"
+        if backend["state"] not in SOUND_STATES:
+            fix = "The terminal or the log of `milepost run` has the engine's own messages."
+            checks.append(Check("problem", backend["name"], message, fix))
+            continue
+        if backend["models"]:
+            message += f", serving {', '.join(backend['models'])}"
+        checks.append(Check("ok", backend["name"], message))
+    for finding in stats["findings"]:
+        subject = finding["backend"] or "clients"
+        checks.append(Check("advice", subject, finding["title"], finding["fix"]))
+    return checks
+
+
+async def _report(checks: AsyncIterator[Check], warnings: Sequence[str]) -> int:
     """Print each check as it ends. Return 1 if any found a problem, and otherwise 0."""
     console = Console(highlight=False, soft_wrap=True)
     for warning in warnings:
         _show(console, Check("advice", "config", warning))
     status = 0
-    async for check in checkup(settings, trial):
+    async for check in checks:
         _show(console, check)
         if check.level == "problem":
             status = 1

@@ -153,7 +153,11 @@ class EngineCheck:
         for listener in own:
             if listener.port and not is_loopback(listener.host):
                 raise ConfigError(STRAY.format(host=listener.host, port=listener.port))
-        self._require_own_flags(own[0].running)
+        running = own[0].running
+        self._require_own_flags(running)
+        if running and (why := self._launcher.calls_for_more_flags(running)):
+            self._sidecar.seen = running
+            raise StartAgain(why, Keying.CAUTIOUS)
         return socket, own[0]
 
     def _note_strays(self, listeners: Sequence[Listener]) -> None:

@@ -28,9 +28,13 @@ class Parser(argparse.ArgumentParser):
 def read_flags(
     arguments: Sequence[str],
     options: Sequence[Option],
+    shown_defaults: Mapping[str, str] | None = None,
     **help_text: Any,
 ) -> dict[str, object]:
-    """Return the flags that were set, unconverted, by config key. `help_text` goes to argparse."""
+    """Return the flags that were set, unconverted, by config key.
+
+    `shown_defaults` replace the options' own in --help. `help_text` goes to argparse.
+    """
     parser = Parser(
         allow_abbrev=False,  # an abbreviation would stop working when a setting is added
         argument_default=argparse.SUPPRESS,
@@ -38,7 +42,8 @@ def read_flags(
         **help_text,
     )
     for option in options:
-        parser.add_argument(option.flag, dest=option.key, help=_help(option), **_action(option))
+        meaning = _help(option, shown_defaults or {})
+        parser.add_argument(option.flag, dest=option.key, help=meaning, **_action(option))
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         raise _unknown_argument(unknown[0], options)
@@ -71,14 +76,14 @@ def _action(option: Option) -> dict[str, Any]:
     return {"action": "store", "metavar": option.kind.metavar}
 
 
-def _help(option: Option) -> str:
+def _help(option: Option, shown_defaults: Mapping[str, str]) -> str:
     """Return the first sentence of an option's meaning as plain text, with its default."""
     without_links = MARKDOWN_LINK.sub(r"\1", option.help)
     first_sentence, _, _ = without_links.partition(". ")
     text = first_sentence.removesuffix(".")
     if option.many:
         text += "; repeatable"
-    default = option.shown_default or option.unset
+    default = shown_defaults.get(option.key) or option.shown_default or option.unset
     if default not in ("none", "required"):
         text += f" (default: {default})"
     return text.replace("`", "").replace("%", "%%")  # argparse expands % in help

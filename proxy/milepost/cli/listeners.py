@@ -64,6 +64,8 @@ def _listeners_of(process: psutil.Process, engine: type[Launcher]) -> list[Liste
     if not addresses:
         return []
     running = engine.of_process(process.cmdline(), process.environ())
+    if running:
+        running.working_folder = Path(process.cwd())
     return [Listener(process, host, port, running) for host, port in addresses]
 
 

@@ -4,20 +4,20 @@ import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from socket import socket
 from typing import TYPE_CHECKING
 
 import uvloop
 
-from milepost.cli.client_commands import CLIENTS, KEY_VARIABLE, Endpoint
 from milepost.cli.early_listener import EarlyListener
 from milepost.cli.flags import read_flags
 from milepost.cli.orphans import drop_orphans, record_claim
+from milepost.cli.running import Running, RunRecord
 from milepost.cli.service import Service, local_url, say, start_log
-from milepost.cli.sidecar import ENGINE, Sidecar
+from milepost.cli.sidecar import BACKEND_WAIT, ENGINE, Sidecar
 from milepost.cli.supervisor import Supervisor
-from milepost.config import GIB, Settings
+from milepost.cli.welcome import welcome
+from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import BACKEND, CONFIG, OPTIONS
 
@@ -25,6 +25,15 @@ if TYPE_CHECKING:
     from milepost.app import Proxy
 
 BUDGET_INTERVAL = 2.0  # seconds between looks at the other models' folders
+# What --help shows in place of the defaults of `milepost serve`.
+DEFAULTS = {
+    "host": "the engine's --host, or 127.0.0.1",
+    "port": "the engine's own",
+    "steer": "store if the engine can save, or else hints",
+    "backend-wait": BACKEND_WAIT,
+    "checkpoint-dir": "the engine's --slot-save-path, or a folder under ~/.cache/milepost",
+    "prompt-cache-budget": "a quarter of the free disk, up to 64GiB, for all models together",
+}
 
 EXAMPLE = "milepost run -- llama-server -m model.gguf"
 EPILOG = f"""\
@@ -49,6 +58,7 @@ def run(arguments: Sequence[str], listener: EarlyListener) -> int:
     flags = read_flags(
         own_words,
         (ENGINE, CONFIG, *(option for option in OPTIONS if option is not BACKEND)),
+        shown_defaults=DEFAULTS,
         prog="milepost run",
         usage="%(prog)s [FLAG ...] -- COMMAND [ARGUMENT ...]",
         description="Start llama-server, vLLM or mlx-lm, and serve in its place.",
@@ -59,29 +69,31 @@ def run(arguments: Sequence[str], listener: EarlyListener) -> int:
     with closing(Sidecar(engine_words, flags, os.environ)) as sidecar:
         start_log(sidecar.settings, sidecar.warnings)
         bound = listener.take(sidecar.settings.host, sidecar.settings.port)
-        return uvloop.run(_run(sidecar, bound))
+        with closing(RunRecord(os.environ)) as record:
+            return uvloop.run(_run(sidecar, bound, record))
 
 
-async def _run(sidecar: Sidecar, bound: socket | None) -> int:
+async def _run(sidecar: Sidecar, bound: socket | None, record: RunRecord) -> int:
     """Run the engine and the proxy until a signal comes, or the supervisor gives up."""
     service = Service(sidecar.read_settings)
     supervisor = Supervisor(sidecar)  # first, so that the model loads while the proxy does
     ready = asyncio.Event()
 
     def announce() -> None:
-        say(_welcome(sidecar, proxy))
         service.ready()
         ready.set()
 
     try:
         serving = service.serving(sidecar.settings, sidecar.folder.path, sidecar.ram_path, bound)
         async with serving as proxy:
+            await asyncio.to_thread(record.update, _as_running(sidecar, proxy))
             stopped = asyncio.create_task(service.stop.wait())
             supervising = asyncio.create_task(supervisor.supervise(proxy, announce))
-            keeping_folder = asyncio.create_task(_keep_folder(sidecar, proxy, ready))
+            keeping_folder = asyncio.create_task(_keep_folder(sidecar, proxy, record, ready))
+            welcoming = asyncio.create_task(_say_welcome(sidecar, proxy, ready))
             tasks = (stopped, supervising, keeping_folder)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
+            for task in (*tasks, welcoming):
                 task.cancel()
             if ready.is_set():  # a reload may have changed the keys just now
                 await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
@@ -93,7 +105,24 @@ async def _run(sidecar: Sidecar, bound: socket | None) -> int:
     return 0
 
 
-async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -> None:
+async def _say_welcome(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -> None:
+    await ready.wait()
+    say(await welcome(sidecar, proxy))
+
+
+def _as_running(sidecar: Sidecar, proxy: "Proxy") -> Running:
+    """Return what other commands need to know of this run. A reload may change it."""
+    settings = proxy.context.settings
+    certificate = None
+    if settings.tls_cert:
+        certificate = str(settings.tls_cert.absolute())
+    folder = str(sidecar.folder.path)
+    return Running(local_url(proxy.url), sidecar.model, folder, settings.admin_key, certificate)
+
+
+async def _keep_folder(
+    sidecar: Sidecar, proxy: "Proxy", record: RunRecord, ready: asyncio.Event
+) -> None:
     """Keep the folder claimed and its budget current, since other runs may start and stop.
 
     It waits for `ready`, because a command that never serves, such as one with --version or a
@@ -102,6 +131,7 @@ async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -
     await ready.wait()
     while True:
         await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
+        await asyncio.to_thread(record.update, _as_running(sidecar, proxy))
         await drop_orphans(sidecar.claim, proxy.context)
         budget = await asyncio.to_thread(sidecar.own_budget, trim=True)
         proxy.update(prompt_cache_budget=budget)
@@ -111,47 +141,3 @@ async def _keep_folder(sidecar: Sidecar, proxy: "Proxy", ready: asyncio.Event) -
 def _claim_folder(sidecar: Sidecar, settings: Settings) -> None:
     with suppress(OSError):  # the store reports a folder that cannot be written
         sidecar.folder.claim(sidecar.owner(settings))
-
-
-def _welcome(sidecar: Sidecar, proxy: "Proxy") -> str:
-    """Return the text that is printed once the engine is ready."""
-    settings = proxy.context.settings
-    url = local_url(proxy.url)
-    lines = [
-        "",
-        f"Milepost is serving at {url}/v1, with its dashboard at {url}/admin/",
-        f"To see it in a terminal: milepost status --url {url}",
-        f"It started the engine with: {' '.join(sidecar.command.added)}",
-    ]
-    if settings.steer == "store":
-        size = f"{sidecar.budget / GIB:.3g} GiB"
-        if sidecar.shares_budget:
-            size += " for all models together"
-        folder = settings.checkpoint_dir
-        lines.append(f"Conversations, with their prompts, are saved in {folder}, up to {size}.")
-    if settings.guarded:
-        lines.append(f"The commands below take the key from ${KEY_VARIABLE}.")
-    lines += _client_lines(sidecar, proxy, url)
-    return "\n".join([*lines, ""])
-
-
-def _client_lines(sidecar: Sidecar, proxy: "Proxy", url: str) -> list[str]:
-    """Return the lines that say how to start each coding agent that the engine can serve."""
-    pools = list(proxy.context.fleet.pools)
-    if not pools:
-        return []
-    # mlx-lm lists every model that has been downloaded, so prefer the one in the command.
-    started_model = Path(sidecar.model).name
-    pool = next((pool for pool in pools if Path(pool.model).name == started_model), pools[0])
-    backend = pool.backends[0]
-    endpoint = Endpoint(
-        url,
-        model=pool.model or "local",
-        context=backend.engine.info.context,
-        needs_key=proxy.context.settings.guarded,
-    )
-    lines = []
-    for title, client in CLIENTS.items():
-        if backend.has_route(client.route):
-            lines += ["", f"{title}:", f"  {client.command(endpoint)}"]
-    return lines

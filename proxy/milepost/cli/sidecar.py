@@ -61,8 +61,10 @@ class Sidecar:
         self.key = secrets.token_hex(24)
         self._url = f"http://{LOOPBACK}:{self.port}"
         self._private_folder = PrivateFolder()
+        self.seen: Launcher | None = None  # see `Additions`
 
         launcher = self._new_launcher()
+        self.link.public = launcher.public_face()
         settings, self.warnings, given = self._read(launcher)
         self.model = launcher.model()
         self._own_words = tuple(launcher.command.words)  # the same under any port
@@ -171,11 +173,14 @@ class Sidecar:
 
         Those of the engine's flags that become Milepost's are taken out of the launcher's command.
         """
-        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT, "port": launcher.default_port}
+        defaults: dict[str, object] = {"backend-wait": BACKEND_WAIT}
         if launcher.saves_slots:
             defaults["steer"] = "store"
         flags = {**launcher.take_settings(), **self._flags, "backend": self._url}
-        return read_over_defaults(flags, self._environ, defaults)
+        if "port" not in flags:
+            defaults["port"] = launcher.usual_port()
+        settings, warnings, given = read_over_defaults(flags, self._environ, defaults)
+        return _with_origins(settings, launcher.allowed_origins()), warnings, given
 
     def _with_folder(self, settings: Settings) -> Settings:
         """Return the settings with the model's folder as --checkpoint-dir, if that is used."""
@@ -203,6 +208,7 @@ class Sidecar:
             guarded=settings.guarded,
             has_tenants=bool(settings.tenants),
             owns_memory=self.ram_path is not None,
+            seen=self.seen,
         )
         try:
             launcher.prepare(additions)
@@ -235,6 +241,17 @@ class Sidecar:
         )
 
 
+def _with_origins(settings: Settings, origins: Sequence[str]) -> Settings:
+    """Return the settings with the pages that the engine takes, and their hosts, as it has them."""
+    hosts = [origin.partition("://")[2].partition(":")[0] for origin in origins]
+    whole_names = [host for host in hosts if host and "*" not in host]
+    return replace(
+        settings,
+        allowed_origins=(*settings.allowed_origins, *origins),
+        allowed_hosts=(*settings.allowed_hosts, *whole_names),
+    )
+
+
 def _budget_if_given(settings: Settings, given: Collection[str]) -> int | None:
     """Return --prompt-cache-budget, or None if the user has left it to Milepost."""
     if "prompt_cache_budget" in given:
@@ -249,10 +266,10 @@ def _recognise(words: Sequence[str], flags: Mapping[str, object]) -> _Recognised
     if is_named:
         name = Source(flags, lambda option: option.flag, []).read(ENGINE)
         candidates = [LAUNCHERS[name]]
-    for position, word in enumerate(words):
+    for position in range(len(words)):
         for engine, launcher in candidates:
-            if launcher.program.fullmatch(Path(word).name):
-                return _Recognised(engine, launcher, arguments_start=position + 1)
+            if start := launcher.arguments_start(words, position):
+                return _Recognised(engine, launcher, start)
     if is_named:  # the first word is then a script that starts it
         engine, launcher = candidates[0]
         return _Recognised(engine, launcher, arguments_start=1)

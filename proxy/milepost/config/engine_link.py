@@ -2,12 +2,22 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.core.errors import Advice
 
 SOCKET_NAME = "http"
 NEW_SECONDS = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class PublicFace:
+    """What the user's command lets clients do, which the engine cannot tell behind Milepost."""
+
+    api_prefix: str = ""  # the path under which they call it
+    has_slot_folder: bool = False  # they may save slots, since the folder is the user's own
+    opens_tools: bool = False  # they may run its tools from other machines without a key
 
 
 class EngineLink:
@@ -23,6 +33,7 @@ class EngineLink:
         self.socket: Path | None = None  # where the engine listens in place of its port
         self.slot_folder: Path | None = None  # where its slot files belong
         self.why_no_saves: Advice | None = None  # what keeps its latest start from saving
+        self.public = PublicFace()
         self._still_runs: Callable[[], bool] | None = None
         self._made_at = time.monotonic()
 

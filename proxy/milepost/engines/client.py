@@ -210,22 +210,22 @@ class BackendClient:
         method: str,
         raw_path: str,
         headers: Mapping[str, str],
-        body: bytes | None,
+        body: bytes | aiohttp.StreamReader | None,
         *,
         fresh: bool = False,
     ) -> aiohttp.ClientResponse:
         """Send a request, on a new socket if `fresh`, and return once its headers have come.
 
         If the backend closed a pooled socket just as it was reused, the request is sent once more
-        on a new one. Raises one of NETWORK_ERRORS.
+        on a new one. So a body that is a stream needs `fresh`. Raises one of NETWORK_ERRORS.
         """
         session = self._sessions.pooled
         if fresh:
             session = self._sessions.fresh
         url = _url(self._base + raw_path)
         headers = self._addressed(headers)
-        data = None
-        if body is not None:
+        data: object = body
+        if isinstance(body, bytes):
             data = aiohttp.BytesPayload(body)
         started = self.clock.now
         _connected.set(False)

@@ -1,12 +1,14 @@
 """Ask a backend whether it is there and what it is, by routes that neither generate nor wake it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from milepost.config import BackendSettings
 from milepost.engines import ENGINES
 from milepost.engines.base import BackendInfo, Card, Engine, NotReady
 from milepost.engines.client import Answer
+from milepost.engines.routes import MODELS, models_in
 
 MAX_MODELS = 1024
 NOT_READY_STATUSES = (429, 502, 503, 504)
@@ -56,6 +58,8 @@ async def probe(
         engine = _as_kind(current, kind)
         await engine.check_health()
         if info := await engine.describe(cards):
+            if models_in(models.fields):
+                info = replace(info, listings={**info.listings, MODELS: models.fields})
             return ProbeResult(engine, info, wants_key=is_refused)
     raise AssertionError("the last engine takes any server")
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from milepost.config.engine_link import PublicFace
 from milepost.config.errors import ConfigError
 from milepost.config.option import options_of
 from milepost.core.errors import Advice
@@ -147,12 +148,15 @@ class Additions:
     guarded: bool  # Milepost's clients need a key
     has_tenants: bool
     owns_memory: bool = False  # `slot_folder` is in RAM, in place of the engine's own prompt cache
+    # What a start script made of the command at an earlier start, if that called for more flags.
+    seen: "Launcher | None" = None
 
 
 HOST = Flag(("--host",))
 PORT = Flag(("--port",))
 MODEL = Flag(("--model",))
 OFF = (None, "", "false", "0")  # the values of a flag that is not in force
+_LIST_ITEM = re.compile(r"""[^\s,"']+""")  # of a list with commas, or the inside of one in JSON
 
 
 class Launcher:
@@ -178,12 +182,21 @@ class Launcher:
     inner_ports: ClassVar[bool] = False  # its workers listen on ports that are not the server's
     saves_slots: ClassVar[bool] = False
     default_port: ClassVar[int] = 8080  # where its clients look if the command names none
+    origins_flag: ClassVar[Flag] = Flag(("--allowed-origins",))  # the web pages that may call it
 
     def __init__(self, command: Command) -> None:
         self.command = command
         # The values, of flags or variables, with which `prepare` gave the private key.
         self.keys: list[str] = []
         self.why_no_saves: Advice | None = None  # if `prepare` could not give it to the store
+        self.working_folder = Path()  # where the command's relative paths start
+
+    @classmethod
+    def arguments_start(cls, words: Sequence[str], position: int) -> int | None:
+        """Return where the engine's arguments start, if the word at `position` is its program."""
+        if cls.program.fullmatch(Path(words[position]).name):
+            return position + 1
+        return None
 
     @classmethod
     def of_process(cls, words: Sequence[str], environ: Mapping[str, str]) -> Self | None:
@@ -191,8 +204,8 @@ class Launcher:
         names = words  # an interpreter's words may come before the program's
         if cls.compiled:
             names = words[:1]
-        for start, word in enumerate(names, 1):
-            if cls.program.fullmatch(Path(word).name):
+        for position in range(len(names)):
+            if start := cls.arguments_start(words, position):
                 return cls(Command(words, start, environ))
         return None
 
@@ -231,6 +244,19 @@ class Launcher:
         """Return the port that the command names, or None."""
         return self._value(self.public["port"])
 
+    def usual_port(self) -> int:
+        """Return the port on which the engine would listen if its command names none."""
+        return self.default_port
+
+    def allowed_origins(self) -> Sequence[str]:
+        """List the origins of the web pages that the user has told the engine to take."""
+        items = _LIST_ITEM.findall((self._value(self.origins_flag) or "").lower())
+        return [item for item in items if item == "*" or "://" in item]
+
+    def public_face(self) -> PublicFace:
+        """Return what the command lets clients do. Call it before `take_settings`."""
+        return PublicFace()
+
     def prepare(self, additions: Additions) -> None:
         """Add the engine's private address and key. Raises OSError.
 
@@ -261,6 +287,10 @@ class Launcher:
     def leaves_children_open(self, running: Self) -> bool:
         """Tell whether the `running` process starts servers that the private key does not reach."""
         return False
+
+    def calls_for_more_flags(self, running: Self) -> str | None:
+        """Say why to start again with the `running` process as `Additions.seen`, or return None."""
+        return None
 
     def overridden_flag(self, running: Self | None) -> str | None:
         """Name a flag that a script has added, and with which Milepost cannot work.

@@ -1,12 +1,13 @@
 """The routes that an engine lets clients use. Any other is refused, unless `--pass` opens it.
 
 A list of what is allowed stays safe when an engine gains a route, and some engines act on a mere
-GET.
+GET. Under `milepost run` the engine's owner is not held to the list.
 """
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 Document = Mapping[str, Any]
@@ -52,6 +53,9 @@ SCORING = versions("rerank", "score", "classify", "pooling")
 # Ollama's own routes, which other engines copy.
 OLLAMA_API = frozenset({"/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show"})
 
+MODELS = "/v1/models"
+ENDLESS = frozenset({"/models/sse"})  # streams that go on for as long as their engine does
+
 # The choices for `Routes.pages`.
 _FILE = r"[\w.@-]+\.(html|m?js|css|svg|png|jpe?g|webp|gif|ico|woff2?|ttf|wasm|webmanifest)"
 _VERSION_FILES = r"/build\.json|/_app/version\.json"
@@ -63,6 +67,9 @@ _ASSET_FOLDER = r"(_app|assets|static|ui)/([\w.@-]+/)*"
 ASSET_FOLDERS = re.compile(rf"/|/ui|{_VERSION_FILES}|/({_ASSET_FOLDER})?{_FILE}", re.ASCII)
 
 _CARD_STATUS = ("value", "failed", "exit_code")  # the public fields of a card's status
+# The flags in a card's status that tell a client what the model takes, and hold no path or key.
+_SIZE_FLAGS = ("--ctx-size", "--kv-unified-per-slot", "--parallel", "--n-predict")
+_EMBEDDING_FLAGS = ("--embeddings", "--reranking")
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +101,18 @@ class Routes:
     # The posts that neither reuse a cache nor leave anything in it.
     uncached: frozenset[str] = frozenset()
 
+    # The fields below are for the owner's direct requests, under `milepost run`.
+    # The paths that change which models exist or are loaded, unless they are only read.
+    manages: frozenset[str] = frozenset()
+    # A query parameter with which any request does that too, and may unload a model.
+    reload_parameter: str = ""
+    # The paths that put what the slots hold out of date, unless they are only read.
+    resets: frozenset[str] = frozenset()
+    # The paths that run commands or fetch URLs. Without a key, only this machine may use them.
+    tools: frozenset[str] = frozenset()
+    # The reads that the engine answers while its model loads.
+    while_loading: frozenset[str] = frozenset()
+
     def is_page(self, path: str) -> bool:
         """Tell whether a path is one of the web UI's static files."""
         return self.pages.fullmatch(path) is not None
@@ -105,12 +124,32 @@ def plain_reads(*paths: str) -> dict[str, Read]:
 
 
 def public_card(card: Document) -> Document:
-    """Return a card without the command line, preset and file that llama.cpp's router adds."""
+    """Return a card without the preset, the file and most of the flags that a router adds."""
     public = {name: value for name, value in card.items() if name != "path"}
     status = card.get("status")
     if isinstance(status, dict):
         public["status"] = {name: status[name] for name in _CARD_STATUS if name in status}
+        if isinstance(status.get("args"), list):
+            public["status"]["args"] = _public_arguments(status["args"])
     return public
+
+
+def _public_arguments(arguments: list[Any]) -> list[str]:
+    kept = []
+    for word, following in pairwise([*map(str, arguments), ""]):
+        if word in _SIZE_FLAGS and following.removeprefix("-").isdecimal():
+            kept += [word, following]
+        elif word in _EMBEDDING_FLAGS:
+            kept.append(word)
+    return kept
+
+
+def only_embeds(card: Document) -> bool:
+    """Tell whether a `public_card` is that of a model which is started to embed or to rerank."""
+    status = card.get("status")
+    if not isinstance(status, dict):
+        return False
+    return any(flag in status.get("args", ()) for flag in _EMBEDDING_FLAGS)
 
 
 def models_in(listing: Document) -> list[Document]:

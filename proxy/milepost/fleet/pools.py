@@ -13,7 +13,7 @@ from milepost.core.errors import ProxyError, quoted, unavailable
 from milepost.dialects import ROUTED
 from milepost.dialects.folding import Fold
 from milepost.engines.base import Card
-from milepost.engines.routes import models_in, public_card
+from milepost.engines.routes import MODELS, models_in, public_card
 from milepost.fleet.backend import OLLAMA_PREFIX, UNNAMED, Backend, Health
 from milepost.fleet.crashes import Crashes
 from milepost.fleet.failures import Failure
@@ -269,17 +269,24 @@ class Fleet:
 
     def listing(self, path: str) -> Mapping[str, Any]:
         """Return the answer on one of `Routes.listings`, merged over the backends that have it."""
-        answers = []
-        for backend in self.backends.values():
-            listings = backend.engine.info.listings
-            if backend.usable and path in listings:
-                answers.append(listings[path])
+        answers = self._listings(path)
+        if not answers:  # clients take even an empty list for an Ollama
+            raise ProxyError(404, "not_ollama", "No Ollama backend is available.")
         if path.endswith("/version"):
-            if not answers:
-                raise ProxyError(404, "not_ollama", "No Ollama backend is available.")
             return answers[0]
         merged = {model["name"]: model for answer in answers for model in models_in(answer)}
         return {"models": list(merged.values())}
+
+    def beside_cards(self) -> Mapping[str, Any]:
+        """Return the second list in llama.cpp's `/v1/models`, which says what takes images."""
+        if not self._listings(MODELS):
+            return {}
+        return self.listing(MODELS)
+
+    def _listings(self, path: str) -> list[Mapping[str, Any]]:
+        """List the usable backends' answers on a path."""
+        infos = [backend.engine.info for backend in self.backends.values() if backend.usable]
+        return [info.listings[path] for info in infos if path in info.listings]
 
     def _untried(self, backends: list[Backend], tried: Container[str]) -> list[Backend]:
         """Leave out the backends that were tried, or removed since the request found its pool."""

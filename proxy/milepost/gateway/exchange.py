@@ -66,6 +66,11 @@ class Caller:
     client: Hashable = None  # whom the queue and the buffer are fair to
     keyless: bool = False  # it was let in without the key that clients need
 
+    @property
+    def is_owner(self) -> bool:
+        """Tell whether the caller has --api-key or needs no key, and acts for nobody else."""
+        return not (self.tenant_name or self.keyless)
+
 
 class Content(NamedTuple):
     """A request's body, and the fields that were parsed from it."""

@@ -25,8 +25,8 @@ from milepost.gateway.phases.prepare import prepare
 from milepost.gateway.phases.read import read
 from milepost.gateway.phases.relay import TemplateRefused, relay
 from milepost.gateway.request_log import log_request
-from milepost.gateway.routes import own_routes, reads, streams
-from milepost.gateway.routes.classify import READS, Route
+from milepost.gateway.routes import direct, own_routes, owner, reads, streams
+from milepost.gateway.routes.classify import Route
 from milepost.gateway.routes.sockets import relay_socket
 from milepost.metrics import log_fault
 
@@ -35,6 +35,7 @@ WITHOUT_A_MODEL = {
     Route.MODELS: own_routes.models,
     Route.READ: reads.serve,
     Route.STREAM: streams.serve,
+    Route.DIRECT: direct.serve,
 }
 
 
@@ -157,13 +158,16 @@ class Handler:
     ) -> None:
         self._context = context
         self._admin = admin
+        self._prefix = owner.api_prefix(context.settings)
 
     def __call__(self, http: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         """Return the work that answers a request."""
+        if self._prefix:
+            http = owner.without_prefix(http, self._prefix)
         path = http.path
         if path == "/admin" or path.startswith("/admin/"):
             return self._admin(http)
-        if path in own_routes.UNLOGGED and http.method in READS:
+        if own_routes.is_unlogged(self._context, http):
             return own_routes.UNLOGGED[path](self._context, http)
         exchange = Exchange(http, request_id(http.headers), self._context.clock())
         if STREAM_HEADER in http.headers:

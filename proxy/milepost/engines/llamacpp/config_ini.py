@@ -48,6 +48,11 @@ def parse_entries(text: str) -> list[tuple[str, str]]:
     return [entry for name in APPLIED_SECTIONS for entry in sections.get(name, {}).items()]
 
 
+def names_in(text: str) -> set[str]:
+    """Return the names that any section of a file sets. A router's presets have this grammar."""
+    return {entry[1] for entry in map(_LENIENT_ENTRY.fullmatch, text.splitlines()) if entry}
+
+
 def entries_as_written(text: str) -> Iterator[tuple[str, str]]:
     """Yield every name and value of one file that may apply, even if a later one overrides it.
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from milepost.engines.launch import Flag
 
@@ -9,8 +10,9 @@ VARIABLE_PREFIX = "LLAMA_ARG_"
 
 # The model
 MODEL = Flag(("-m", "--model"), "LLAMA_ARG_MODEL")
+REPOSITORY = Flag(("-hf", "-hfr", "--hf-repo"), "LLAMA_ARG_HF_REPO")
 DOWNLOADS = (
-    Flag(("-hf", "-hfr", "--hf-repo"), "LLAMA_ARG_HF_REPO"),
+    REPOSITORY,
     Flag(("-hff", "--hf-file"), "LLAMA_ARG_HF_FILE"),
     Flag(("-mu", "--model-url"), "LLAMA_ARG_MODEL_URL"),
     Flag(("-dr", "--docker-repo"), "LLAMA_ARG_DOCKER_REPO"),
@@ -19,10 +21,33 @@ PROJECTOR = Flag(("-mm", "--mmproj"), "LLAMA_ARG_MMPROJ")
 PROJECTOR_URL = Flag(("-mmu", "--mmproj-url"), "LLAMA_ARG_MMPROJ_URL")
 PRESETS = Flag(("--models-preset",), "LLAMA_ARG_MODELS_PRESET")
 
+
+class Shorthand(NamedTuple):
+    """Flags such as `--fim-qwen-3b-default`, each of which names a model and sets other flags.
+
+    The engine's `--help` does not say what they set.
+    """
+
+    flags: re.Pattern[str]
+    port: int
+    ubatch: int | None
+
+
+SHORTHANDS = (
+    Shorthand(re.compile(r"--embd-gemma-default"), 8011, ubatch=2048),
+    Shorthand(re.compile(r"--fim-qwen-.+-(default|spec)"), 8012, ubatch=1024),
+    Shorthand(re.compile(r"--gpt-oss-.+-default"), 8013, ubatch=2048),
+    Shorthand(re.compile(r"--vision-gemma-.+-default"), 8014, ubatch=None),
+)
+
 # How clients reach it
 HOST = Flag(("--host",), "LLAMA_ARG_HOST")
 PORT = Flag(("--port",), "LLAMA_ARG_PORT")
 API_PREFIX = Flag(("--api-prefix",), "LLAMA_ARG_API_PREFIX")
+CORS_ORIGINS = Flag(("--cors-origins",), "LLAMA_ARG_CORS_ORIGINS")
+OPEN_TOOLS = Flag(
+    ("--allow-unauthenticated-tools",), "LLAMA_ARG_ALLOW_UNAUTHENTICATED_TOOLS", switch=True
+)
 CONNECT = Flag(("--connect",), "LLAMA_ARG_CONNECT", switch=True)
 KEY = Flag(("--api-key",), "LLAMA_API_KEY")
 KEY_FILE = Flag(("--api-key-file",), "LLAMA_ARG_API_KEY_FILE")
@@ -51,6 +76,9 @@ CHECKPOINTS = Flag(
 )
 CHECKPOINT_STEP = Flag(("-cms", "--checkpoint-min-step"), "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT")
 
+BATCH = Flag(("-b", "--batch-size"), "LLAMA_ARG_BATCH")
+UBATCH = Flag(("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH")
+
 # The flag behind each of `LlamaOptions`, by the option's key.
 OPTIONS: Mapping[str, Flag] = {
     "cache-ram": CACHE_RAM,
@@ -59,8 +87,8 @@ OPTIONS: Mapping[str, Flag] = {
     "ctx-checkpoints": CHECKPOINTS,
     "checkpoint-min-step": CHECKPOINT_STEP,
     "checkpoint-every-n-tokens": Flag(("-cpent", "--checkpoint-every-n-tokens")),
-    "batch-size": Flag(("-b", "--batch-size"), "LLAMA_ARG_BATCH"),
-    "ubatch-size": Flag(("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH"),
+    "batch-size": BATCH,
+    "ubatch-size": UBATCH,
     "slot-prompt-similarity": Flag(("-sps", "--slot-prompt-similarity")),
 }
 # The engine's defaults for the options that Milepost has to guess unless it sees the command line.

@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import ClassVar, Self
 
 import webencodings
 
+from milepost.config.engine_link import PublicFace
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import TRUTH
 from milepost.config.pipes import rereadable
 from milepost.engines.launch import Additions, Flag, Keying, Launcher
-from milepost.engines.llamacpp import config_ini, flags
+from milepost.engines.llamacpp import config_ini, flags, window
 
 # A save writes a slot's whole list of checkpoints, which is 32 long by default. docs/run.md has
 # what shorter lists cost. `--checkpoint-min-step` is left alone: a shorter step costs a long
@@ -22,9 +23,12 @@ from milepost.engines.llamacpp import config_ini, flags
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
 ROUTER = "router"  # in place of a model's name
-WINDOW_KEY = b".attention.sliding_window"
-GGUF_HEAD_BYTES = 1024**2  # a model's own keys come before its vocabulary
-HELP_TIMEOUT = 10.0  # seconds
+HELP_TIMEOUT = 30.0  # seconds
+HELP_PORT = re.compile(r"^--port\b.*\(default: (\d+)\)", re.MULTILINE)
+SERVER = "llama-server"
+# The program that has all of llama.cpp's tools in one, and its names for the server.
+APP = "llama"
+APP_COMMANDS = ("serve", "server")
 
 
 class LlamaLauncher(Launcher):
@@ -44,19 +48,57 @@ class LlamaLauncher(Launcher):
         "tls-key": flags.CERTIFICATE_KEY,
         "checkpoint-dir": flags.SLOT_SAVE_PATH,
     }
-    refused = (flags.API_PREFIX, flags.CONNECT)
+    refused = (flags.CONNECT,)
     reported: ClassVar[Mapping[str, Flag]] = flags.OPTIONS
     key_variable = flags.KEY.variable
     guarded_paths = ("/props", "/v1/models")
     early_path = "/models/sse"
     saves_slots = True
+    default_port = 9931  # for a script, where the engine itself cannot be asked
+    origins_flag = flags.CORS_ORIGINS
 
     # `prepare` has turned the prompt cache off: for the RAM tier, or since tenants would share it.
     _cache_turned_off = False
 
+    # The store is on, and a script has yet to show whether its model needs a smaller batch.
+    _batch_is_undecided = False
+
+    @classmethod
+    def arguments_start(cls, words: Sequence[str], position: int) -> int | None:
+        """Return where the arguments start, after `llama-server` or after `llama serve`."""
+        if _is_app(words[position : position + 2]):
+            return position + 2
+        return super().arguments_start(words, position)
+
+    @cached_property
+    def sees_all_flags(self) -> bool:
+        """Tell whether the arguments go to the engine itself. A script may add its own."""
+        last_words = self.command.program[-2:]
+        if _is_app(last_words):
+            return not self._is_script(last_words[0])
+        return super().sees_all_flags
+
+    def public_face(self) -> PublicFace:
+        """Return the command's prefix, and whether it opens slot files and tools to clients."""
+        return PublicFace(
+            api_prefix=(self._value(flags.API_PREFIX) or "").rstrip("/"),
+            has_slot_folder=bool(self._value(flags.SLOT_SAVE_PATH)),
+            opens_tools=TRUTH.get(self._value(flags.OPEN_TOOLS) or "", False),
+        )
+
+    def usual_port(self) -> int:
+        """Return the default port that the engine's own `--help` names."""
+        if named := HELP_PORT.search(self._help):
+            return int(named[1])
+        return self.default_port
+
     def take_settings(self) -> dict[str, object]:
         """Take the flags that say how clients reach the engine, which must name one address."""
+        shorthand = self._shorthand_after(flags.PORT)
         taken = super().take_settings()
+        if shorthand:
+            taken["port"] = shorthand.port
+        self.command.take(flags.API_PREFIX)
         host = str(taken.get("host", ""))
         if "," in host or host.endswith(".sock"):
             raise ConfigError(
@@ -66,6 +108,8 @@ class LlamaLauncher(Launcher):
 
     def model(self) -> str:
         """Name the model by where it is downloaded from, or by its file. A router has neither."""
+        if shorthand := self._shorthand_flag:
+            return shorthand.removeprefix("--")
         downloads = [value for value in map(self._value, flags.DOWNLOADS) if value]
         if downloads:
             return " ".join(downloads)
@@ -79,6 +123,8 @@ class LlamaLauncher(Launcher):
         if self._value(flags.CERTIFICATE):
             # It is in config.ini, and has become Milepost's. An empty flag overrides it.
             self.command.add(*flags.CERTIFICATE.names, "", *flags.CERTIFICATE_KEY.names, "")
+        if self._value(flags.API_PREFIX):  # likewise
+            self.command.add(*flags.API_PREFIX.names, "")
         if additions.saves or additions.has_tenants:  # without a folder, the engine erases no slot
             self.command.add("--slot-save-path", str(additions.slot_folder))
 
@@ -96,20 +142,80 @@ class LlamaLauncher(Launcher):
             self._cache_turned_off = True
 
         if additions.saves:
-            self._limit_batch_for_window()
+            self._limit_batch(additions.seen)
 
-    def _limit_batch_for_window(self) -> None:
-        """Have a sliding-window model prefill one physical batch at a time.
+    def _limit_batch(self, seen: Launcher | None) -> None:
+        """Have a model that may have a sliding window prefill one physical batch at a time.
 
         When llama.cpp plans a batch of several, it can drop window cells that the first still
         needs, and then gives a wrong answer. That happens after it has resumed from a checkpoint,
         which a restored slot has to do more often than one that it filled itself.
         """
-        batch = flags.OPTIONS["batch-size"]
-        if self._is_set(batch) or not _has_sliding_window(self._value(flags.MODEL)):
+        whole_command = self
+        if isinstance(seen, LlamaLauncher):
+            whole_command = seen
+        elif not self.sees_all_flags and not self._is_set(flags.MODEL):
+            self._batch_is_undecided = True
             return
-        physical = self._value(flags.OPTIONS["ubatch-size"]) or str(flags.DEFAULT_UBATCH)
-        self.command.add(batch.names[-1], physical)
+        size = whole_command._safe_batch()
+        if size and whole_command._has_presets():  # a flag would override a preset's own batch
+            self.command.add_variable(flags.BATCH.variable, size)
+        elif size:
+            self.command.add(flags.BATCH.names[-1], size)
+
+    def calls_for_more_flags(self, running: Self) -> str | None:
+        """Say so if a script turns out to start a model that needs a smaller batch."""
+        if self._batch_is_undecided and running._safe_batch():
+            return "with a smaller batch, since its model may have a sliding window"
+        return None
+
+    def _safe_batch(self) -> str | None:
+        """Return the batch size that this command needs, or None if it is to be left alone."""
+        if self._is_set(flags.BATCH) or not self._may_have_window():
+            return None
+        shorthand = self._shorthand_after(flags.UBATCH)
+        if shorthand and shorthand.ubatch:
+            return str(shorthand.ubatch)
+        if ubatch := self._value(flags.UBATCH):
+            return ubatch
+        if self._presets_set(flags.UBATCH):  # the batch would cap it, which an embedder cannot bear
+            return None
+        return str(flags.DEFAULT_UBATCH)
+
+    def _may_have_window(self) -> bool:
+        """Tell whether the model may have a sliding window. Any may, unless its file is seen."""
+        if self._shorthand_flag:
+            return True
+        if repository := self._value(flags.REPOSITORY):
+            files = window.downloaded_files(repository, self.command.environ, self.working_folder)
+            return window.may_have_window(files)
+        path = self._value(flags.MODEL)
+        if not path or any(map(self._value, flags.DOWNLOADS)):
+            return True
+        return window.has_window(self.working_folder / path)
+
+    def _presets_set(self, flag: Flag) -> bool:
+        """Tell whether a router's presets give any model a flag."""
+        names = {name.lstrip("-") for name in (flag.variable, *flag.names)}
+        with suppress(OSError):
+            if path := self._value(flags.PRESETS):
+                text = (self.working_folder / path).read_text(errors="replace")
+                return not names.isdisjoint(config_ini.names_in(text))
+        return False
+
+    @property
+    def _shorthand_flag(self) -> str:
+        """Return the last flag that is one of `SHORTHANDS`, or an empty string."""
+        return next((word for word in reversed(self.command.arguments) if _shorthand(word)), "")
+
+    def _shorthand_after(self, flag: Flag) -> flags.Shorthand | None:
+        """Return the shorthand that overrides a flag, as any does that the flag does not follow."""
+        for word in reversed(self.command.arguments):
+            if word.partition("=")[0] in flag.names:
+                return None
+            if shorthand := _shorthand(word):
+                return shorthand
+        return None
 
     def can_lend_memory(self) -> bool:
         """Tell whether slot files in RAM may take the place of the engine's prompt cache.
@@ -119,7 +225,7 @@ class LlamaLauncher(Launcher):
         """
         if not self.sees_all_flags or self._has_presets() or self._is_set(flags.CACHE_RAM):
             return False
-        return self._saves_checkpoints()
+        return flags.CHECKPOINT_STEP.names[-1] in self._help  # it came with files' checkpoints
 
     def rules_out_other_keys(self, running: Self) -> bool:
         """Tell whether every key and key file of the running process is one that Milepost gave."""
@@ -137,20 +243,31 @@ class LlamaLauncher(Launcher):
             seen = self
         if self._cache_turned_off and (seen is None or seen._value(flags.CACHE_RAM) != "0"):
             return flags.CACHE_RAM.names[-1]
+        if running and running._value(flags.API_PREFIX):
+            return flags.API_PREFIX.names[-1]
         return super().overridden_flag(running)
 
-    def _saves_checkpoints(self) -> bool:
-        """Tell whether the build's files hold checkpoints, by a flag that came with them."""
+    @cached_property
+    def _help(self) -> str:
+        """Return the engine's `--help`, or an empty string.
+
+        A start script is not run for that. It most likely starts the llama-server on the PATH.
+        """
+        program = self.command.program
+        if not self.sees_all_flags:
+            if self._is_script(SERVER):
+                return ""
+            program = [SERVER]
         with suppress(OSError, subprocess.SubprocessError):
             shown = subprocess.run(
-                [*self.command.program, "--help"],
+                [*program, "--help"],
                 env=self.command.environ,
                 capture_output=True,
                 timeout=HELP_TIMEOUT,
                 input=b"",
             )
-            return flags.CHECKPOINT_STEP.names[-1].encode() in shown.stdout
-        return False
+            return shown.stdout.decode(errors="replace")
+        return ""
 
     def _reported_value(self, key: str) -> str | None:
         """Return the value that an option's flag will have, or None if that cannot be known."""
@@ -159,8 +276,8 @@ class LlamaLauncher(Launcher):
             return value  # `overridden_flag` holds a script to it
         if not self.sees_all_flags:
             return None
-        if self._has_presets():
-            return value  # no default holds, since a preset may give each model another value
+        if self._has_presets() or self._shorthand_flag:
+            return value  # no default holds, since either may give the model another value
         if key == "kv-unified":
             if flags.has_automatic_slots(self._value(flags.PARALLEL)):
                 return "true"
@@ -236,13 +353,13 @@ class LlamaLauncher(Launcher):
         return config_ini.read_entries(self.command.environ)
 
 
-def _has_sliding_window(model: str | None) -> bool:
-    """Tell whether a GGUF file declares a sliding window. A pipe is left for the engine to read."""
-    with suppress(OSError):
-        if model and Path(model).is_file():
-            with Path(model).open("rb") as file:
-                return WINDOW_KEY in file.read(GGUF_HEAD_BYTES)
-    return False
+def _is_app(words: Sequence[str]) -> bool:
+    """Tell whether two words are `llama serve`."""
+    return len(words) == 2 and Path(words[0]).name == APP and words[1] in APP_COMMANDS
+
+
+def _shorthand(word: str) -> flags.Shorthand | None:
+    return next((known for known in flags.SHORTHANDS if known.flags.fullmatch(word)), None)
 
 
 def _keys_in_file(name: str) -> list[str]:

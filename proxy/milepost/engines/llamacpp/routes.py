@@ -44,4 +44,9 @@ ROUTES = Routes(
     pages=ANY_FOLDER,
     unloads=("/models/load", "/models/unload"),
     uncached=EMBEDDING_ROUTES,
+    manages=frozenset({"/models", "/models/load", "/models/unload"}),
+    reload_parameter="reload",
+    resets=frozenset({"/lora-adapters"}),
+    tools=frozenset({"/tools", "/cors-proxy"}),
+    while_loading=frozenset({"/models/sse"}),
 )

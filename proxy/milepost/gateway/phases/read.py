@@ -24,14 +24,8 @@ from milepost.gateway.http.body_limits import MAX_UNCHECKED_BYTES, parsed_size, 
 from milepost.gateway.http.decompression import decompressed
 from milepost.gateway.http.headers import is_official_sdk
 from milepost.gateway.repairing import repair
-from milepost.gateway.routes.classify import (
-    READS,
-    Route,
-    classify,
-    classify_socket,
-    is_page,
-    is_passed,
-)
+from milepost.gateway.routes import owner
+from milepost.gateway.routes.classify import READS, Route, classify_socket, is_page, is_passed
 from milepost.prompts.bodies import read_integer
 from milepost_tokenizers.steps import sliced
 
@@ -56,11 +50,13 @@ async def read(context: Context, exchange: Exchange) -> Route:
         await context.warm.wait()
         return exchange.route
 
-    route = classify(http.method, http.rel_url.raw_path, settings.passes)
+    route = owner.classify_for_caller(context, exchange)
     may_be_passed = route is Route.READ and not exchange.caller.keyless
     if may_be_passed and is_passed(http.path, settings.passes):
         route = Route.STABLE
     exchange.route = route
+    if route is Route.DIRECT:  # its body may have to be streamed
+        return route
 
     hold = partial(context.traffic.hold, exchange)
     exchange.body = await read_body(http, settings.max_body, context.executor, hold)
@@ -77,7 +73,11 @@ async def read(context: Context, exchange: Exchange) -> Route:
     await context.warm.wait()
     if settings.backend_wait:
         await wait_for_backend(context, exchange)
-    return route
+    if owner.is_for_unlisted_model(context, exchange):
+        exchange.route = Route.DIRECT
+        exchange.dialect = None
+        exchange.answer.events = None
+    return exchange.route
 
 
 async def _let_in(context: Context, http: web.BaseRequest, path: str) -> Caller:

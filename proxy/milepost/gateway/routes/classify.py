@@ -22,6 +22,7 @@ class Route(StrEnum):
     # A page, a listed read or a preflight: always one backend, so that a page and its assets match.
     READ = "read"
     STABLE = "stable"  # opened by --pass: that same backend, with the request unchanged
+    DIRECT = "direct"  # the engine that `milepost run` has started, for its owner; see `owner`
 
 
 READS = ("GET", "HEAD")

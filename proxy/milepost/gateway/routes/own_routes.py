@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
@@ -10,6 +11,7 @@ from aiohttp import web
 
 from milepost.core.errors import ProxyError
 from milepost.core.request import WaitReason
+from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Health
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
@@ -18,14 +20,18 @@ from milepost.gateway.http.access import (
     check_origin,
     cors_headers,
     has_any_key,
+    has_key,
     is_own_host,
 )
 from milepost.gateway.http.answering import error_response
-from milepost.gateway.routes.classify import is_listing
+from milepost.gateway.routes.classify import READS, is_listing
+from milepost.gateway.routes.owner import own_engine
 from milepost.metrics import CONTENT_TYPE
 
 ANY_ORIGIN = {"Access-Control-Allow-Origin": "*"}
 START_POLL_SECONDS = 0.02
+ENGINE_METRICS_TIMEOUT = 1.0
+START_TIME = "Process-Start-Time-Unix"  # a header of llama.cpp's metrics
 
 
 async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
@@ -37,7 +43,7 @@ async def models(context: Context, exchange: Exchange) -> web.StreamResponse:
     cards = fleet.cards()
     _, _, wanted = exchange.path.partition("/models/")
     if not wanted:
-        return _json({"object": "list", "data": cards}, headers=cors)
+        return _json({"object": "list", "data": cards, **fleet.beside_cards()}, headers=cors)
     model = fleet.resolve(wanted, context.settings.aliases)
     for card in cards:
         if card["id"] == model:
@@ -99,8 +105,38 @@ async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
             check_origin(http.headers, context.settings)
         except ProxyError as error:
             return error_response(error, http.path)
+    engines_series, headers = await _engines_metrics(context, http.headers)
     _update_gauges(context)
-    return web.Response(body=context.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+    body = context.metrics.render()
+    headers["Content-Type"] = CONTENT_TYPE
+    return web.Response(body=body + engines_series, headers=headers)
+
+
+async def _engines_metrics(
+    context: Context, headers: Mapping[str, str]
+) -> tuple[bytes, dict[str, str]]:
+    """Return the series and headers that the engine of `milepost run` would show this caller.
+
+    An engine that has none, or is slow to give them, takes nothing from Milepost's own.
+    """
+    settings = context.settings
+    engine = own_engine(settings)
+    has_owners_key = settings.api_key is not None and has_key(headers, settings.api_key)
+    if engine is None or (settings.guarded and not has_owners_key):
+        return b"", {}
+    server = context.fleet.backends.get(engine.name)
+    if server is None or not server.usable or server.engine.swaps_models:
+        return b"", {}
+    client = server.client
+    with suppress(*NETWORK_ERRORS):
+        async with (
+            asyncio.timeout(ENGINE_METRICS_TIMEOUT),
+            await client.send("GET", "/metrics", client.credentials, None) as answer,
+        ):
+            if answer.status == 200 and answer.content_type == "text/plain":
+                kept = {name: value for name, value in answer.headers.items() if name == START_TIME}
+                return await answer.read(), kept
+    return b"", {}
 
 
 def _update_gauges(context: Context) -> None:
@@ -135,6 +171,14 @@ UNLOGGED = {
     "/v1/health": readiness,
     "/metrics": scrape,
 }
+
+
+def is_unlogged(context: Context, http: web.BaseRequest) -> bool:
+    """Tell whether a request is for one of `UNLOGGED`. The metrics of a router's model are not."""
+    if http.path not in UNLOGGED or http.method not in READS:
+        return False
+    names_model = http.path == "/metrics" and "model" in http.query
+    return not (names_model and own_engine(context.settings))
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:

@@ -4,6 +4,7 @@ They run no model, so they take no lease. They carry no body, and only the part 
 the engine's list allows, since a query can make an engine load a model.
 """
 
+import asyncio
 from collections.abc import Mapping
 
 import aiohttp
@@ -14,7 +15,7 @@ from yarl import URL
 
 from milepost.core.errors import ProxyError, unavailable
 from milepost.engines.client import BUSY, NETWORK_ERRORS
-from milepost.engines.routes import Read
+from milepost.engines.routes import ENDLESS, Read
 from milepost.fleet.pools import Backend, Fleet
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
@@ -23,6 +24,7 @@ from milepost.gateway.http.headers import end_to_end, upstream_headers
 from milepost.gateway.routes.classify import not_allowed
 
 MAX_DOCUMENT_BYTES = 4 * 1024**2
+DRAIN_POLL_SECONDS = 0.25
 # These ask for less than a whole document, which could then not be filtered.
 PARTIAL_HEADERS = ("Range", "If-Range", "If-None-Match", "If-Modified-Since")
 
@@ -42,7 +44,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
         try:
             async with await _send(context, exchange, backend, read) as upstream:
                 if upstream.status not in BUSY or is_last:
-                    return await _answer(exchange, upstream, read, backend)
+                    return await _answer(context, exchange, upstream, read, backend)
         except NETWORK_ERRORS:
             if exchange.answer.response is not None:
                 raise
@@ -101,7 +103,11 @@ def _allowed_query(given: Mapping[str, str], read: Read) -> dict[str, str]:
 
 
 async def _answer(
-    exchange: Exchange, upstream: aiohttp.ClientResponse, read: Read, backend: Backend
+    context: Context,
+    exchange: Exchange,
+    upstream: aiohttp.ClientResponse,
+    read: Read,
+    backend: Backend,
 ) -> web.StreamResponse:
     """Pass on the answer to a read, less its private part.
 
@@ -112,7 +118,7 @@ async def _answer(
     if not exchange.caller.keyless:
         headers["x-milepost-backend"] = backend.name
     if read.public_part is None or upstream.status >= 400:
-        return await relay_read(exchange, upstream, headers)
+        return await relay_read(context, exchange, upstream, headers)
     public = read.public_part(await _read_document(upstream))
     for name in ("Content-Length", "ETag"):
         headers.popall(name, None)
@@ -120,7 +126,10 @@ async def _answer(
 
 
 async def relay_read(
-    exchange: Exchange, upstream: aiohttp.ClientResponse, headers: CIMultiDict[str]
+    context: Context,
+    exchange: Exchange,
+    upstream: aiohttp.ClientResponse,
+    headers: CIMultiDict[str],
 ) -> web.StreamResponse:
     """Pass on a backend's answer as it comes, under these headers."""
     if upstream.content_type == "text/event-stream":
@@ -131,13 +140,31 @@ async def relay_read(
     await response.prepare(exchange.http)
     while True:
         try:
-            chunk = await upstream.content.readany()
+            if exchange.path in ENDLESS:
+                chunk = await _next_event(context, upstream)
+            else:
+                chunk = await upstream.content.readany()
         except NETWORK_ERRORS:
             message = "The backend stopped before the answer's end."
             raise ProxyError(502, "backend_died", message) from None
         if not chunk:
             return response
         await response.write(chunk)
+
+
+async def _next_event(context: Context, upstream: aiohttp.ClientResponse) -> bytes:
+    """Return the next chunk of an endless stream, or nothing once Milepost is stopping.
+
+    An open tab of the web UI would otherwise hold up Ctrl-C for the whole of --drain-timeout.
+    """
+    while not context.traffic.draining:
+        try:
+            async with asyncio.timeout(DRAIN_POLL_SECONDS) as limit:
+                return await upstream.content.readany()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+    return b""
 
 
 async def _read_document(upstream: aiohttp.ClientResponse) -> Mapping[str, object]:

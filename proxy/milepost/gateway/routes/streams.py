@@ -71,7 +71,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     target = f"{STREAM}?{urlencode(query, errors='surrogateescape')}"
     try:
         if http.method == "GET":
-            return await _replay(exchange, holders[-1], target, cors)
+            return await _replay(context, exchange, holders[-1], target, cors)
         for backend in holders:
             stopped = await backend.client.send("DELETE", target, backend.client.credentials, None)
             stopped.release()
@@ -96,14 +96,14 @@ async def _look_up(context: Context, ids: object, prefix: str) -> list[dict[str,
 
 
 async def _replay(
-    exchange: Exchange, backend: Backend, target: str, cors: Mapping[str, str]
+    context: Context, exchange: Exchange, backend: Backend, target: str, cors: Mapping[str, str]
 ) -> web.StreamResponse:
     """Pass on a stream from the backend that has it."""
     client = backend.client
     async with await client.send("GET", target, client.credentials, None) as upstream:
         headers = end_to_end(upstream.headers)
         headers.update({**cors, "x-request-id": exchange.id})
-        return await relay_read(exchange, upstream, headers)
+        return await relay_read(context, exchange, upstream, headers)
 
 
 async def _find(context: Context, ids: list[str]) -> list[Stream]:
