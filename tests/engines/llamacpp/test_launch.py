@@ -121,4 +121,4 @@ def test_the_batch_is_one_physical_batch_unless_the_model_is_seen_to_have_no_win
     write("plain.ini", b"[a]\nmodel = window.gguf\n")
     write("embedder.ini", b"[a]\r\nembeddings = on\r\nub = 2048\r\n")
     additions = plan(f"llama-server {flags}").command.added
-    assert next((words for words in additions if "batch" in words.lower()), None) == added
+    assert next((words for words in additions if words.startswith(("--batch", "LLAMA_ARG_BATCH"))), None) == added

@@ -53,10 +53,8 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
     if was_usable and not backend.usable:
         return None
 
-    if exchange.path in engine.routes.unloads:  # save the slots that this request would wipe
-        with context.metrics.survive("prepare"):
-            await context.pauses.wait_for_steps()
-            await context.swaps.save_beside(backend)
+    if exchange.path in engine.routes.unloads:
+        await save_before_unload(context, backend)
     use = engine.model_use(exchange.path, exchange.fields)
     if use in (ModelUse.LOADS, ModelUse.UNLOADS):
         with context.metrics.survive("prepare"):
@@ -85,6 +83,15 @@ def _prefetch_for_next_in_line(context: Context, backend: Backend) -> None:
     file = context.queue.rank(request, [backend.name])[0].files.restore
     if file and request.continues(file.entry):  # otherwise only the file's start is needed
         tiered.tiers.prefetch(file.name)
+
+
+async def save_before_unload(context: Context, backend: Backend) -> None:
+    """Save the slots that a request may wipe, once those that have just ended are known as idle."""
+    with context.metrics.survive("prepare"):
+        if reading_back := context.carryover.reading_back:
+            await asyncio.wait(reading_back)
+        await context.pauses.wait_for_steps()
+        await context.swaps.save_beside(backend)
 
 
 def _note_failed_restore(attempts: Attempts, plan: Plan, progress: Progress) -> bool:

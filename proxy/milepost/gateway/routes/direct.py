@@ -20,6 +20,7 @@ from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.failures.waiting import wait_for_backend
 from milepost.gateway.http.headers import end_to_end, upstream_headers
+from milepost.gateway.phases.prepare import save_before_unload
 from milepost.gateway.phases.read import parse_json, read_body
 from milepost.gateway.routes import owner
 from milepost.gateway.routes.classify import READS
@@ -47,9 +48,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     if server is None:
         raise unavailable("no_backend", "The engine has been removed.")
     if _may_unload(exchange, routes, server):
-        with context.metrics.survive("prepare"):
-            await context.pauses.wait_for_steps()
-            await context.swaps.save_beside(server)
+        await save_before_unload(context, server)
 
     async with await _send(context, exchange, server, body) as upstream:
         headers = end_to_end(upstream.headers)
