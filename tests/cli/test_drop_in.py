@@ -36,6 +36,7 @@ async def document(client, path):
     return json.loads(result.body)
 
 
+@pytest.mark.real
 async def test_tools_origins_metrics_and_slots_work_and_the_doctor_finds_the_run(capsys, tmp_path):
     (tmp_path / "slots").mkdir()
     (tmp_path / "note").write_text("from a file")
@@ -67,6 +68,7 @@ async def test_tools_origins_metrics_and_slots_work_and_the_doctor_finds_the_run
         record.close()
 
 
+@pytest.mark.real
 async def test_a_server_that_only_embeds_is_offered_to_no_agent():
     async with supervised(small_llama("--embeddings", "--pooling", "mean")) as run:
         await run.ready()
@@ -74,6 +76,7 @@ async def test_a_server_that_only_embeds_is_offered_to_no_agent():
     assert ("Milepost is serving" in text, "Claude Code" in text) == (True, False)
 
 
+@pytest.mark.real
 async def test_a_router_loads_reloads_and_unloads_for_its_owner_and_loses_no_conversation(tmp_path):
     presets = tmp_path / "presets.ini"
     model = f"model = {model_path('hybrid')}\nctx-size = 4096\n"
@@ -102,6 +105,7 @@ async def test_a_router_loads_reloads_and_unloads_for_its_owner_and_loses_no_con
         assert run.engines[-1].environ()["LLAMA_ARG_BATCH"] == "512"
 
 
+@pytest.mark.real
 async def test_a_script_that_names_a_sliding_window_model_is_started_once_more_with_a_smaller_batch(tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/w.gguf").symlink_to(model_path("window"))

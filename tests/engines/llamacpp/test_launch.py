@@ -33,12 +33,14 @@ def write(name, contents):
 
 
 @pytest.mark.parametrize(("old", "port"), [(False, 9931), (True, 8080)])
+@pytest.mark.real
 def test_the_default_port_is_the_one_that_this_build_names(plan, monkeypatch, old, port):
     monkeypatch.setattr(LlamaLauncher, "default_port", 1)
     program, variables = llama_server(old)
     assert plan(f"{program} -m a.gguf", {"steer": "hints"}, **variables).settings.port == port
 
 
+@pytest.mark.real
 def test_a_script_is_not_run_for_its_port_which_is_that_of_the_engine_on_the_path(plan):
     write("start.sh", b"#!/bin/sh\necho > ran\n")
     Path("start.sh").chmod(0o755)
