@@ -149,7 +149,7 @@ async def test_a_web_uis_endless_stream_does_not_hold_up_a_stop():
     x.routes["/models/sse"] = sending(b"data: 1\n\n", hang)
     async with started(x, drain_timeout=600) as milepost, milepost.open(None, "/models/sse", "GET") as response:
         assert await response.content.readline() == b"data: 1\n"
-        await asyncio.wait_for(milepost.proxy.context.traffic.drain(), 60)
+        await asyncio.wait_for(milepost.proxy.context.traffic.drain(close_port=None), 60)
         assert await response.read() == b"\n"
 
 
