@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 
 from milepost.core.plan import Progress
-from milepost.core.request import RoutingRequest, Usage
+from milepost.core.request import Origin, RoutingRequest, Usage
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.state.changes import PlanEnded
 from milepost.store.cuts import before_moving_tail
@@ -83,7 +83,13 @@ async def test_a_branch_inside_a_document_resumes_in_its_last_quarter():
 
 @pytest.mark.parametrize(
     "change",
-    [{"exact": False}, {"dialect": "messages"}, {"engine": {"id_slot": 0}}, {"isolated": True}, {"steer": False}],
+    [
+        {"exact": False},
+        {"dialect": "messages"},
+        {"engine": {"id_slot": 0}},
+        {"origin": Origin(isolated=True)},
+        {"steer": False},
+    ],
 )
 def test_a_request_that_might_not_go_on_from_its_cuts_gets_none(change):
     assert cuts(engine(), replace(DOCUMENT, **change)) == ()
