@@ -31,6 +31,7 @@ from milepost.gateway.handler import Handler
 from milepost.gateway.http.server import listening
 from milepost.gateway.http.tls import Tls, load_certificate
 from milepost.gateway.http.traffic import Traffic
+from milepost.gateway.metering import Meter
 from milepost.gateway.phases.learn import finish_learning
 from milepost.gateway.recording import Recorder
 from milepost.gateway.tenancy import Tenancy
@@ -45,6 +46,8 @@ from milepost.state.queue import AdmissionQueue
 from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
 from milepost.state.system_prompt_files import system_prompts_folder
+from milepost.state.usage_file import usage_kept
+from milepost.state.user_keys import refuse_to_open
 from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.jobs import Job
 from milepost.store.limits import StoreLimits
@@ -198,7 +201,8 @@ async def serving(
                 maintenance.notify()
 
         cache_users = CacheUsers(settings, state, clock, own_engine=bool(own_folder))
-        tenancy = Tenancy(settings, fleet, state, cache_users)
+        tenancy = Tenancy(settings, fleet, state, cache_users, Meter(state, clock))
+        stack.callback(tenancy.meter.flush)
         monitor = Monitor(settings, fleet, state, changed=health_changed)
         monitor.answered = tenancy.note_probe
         membership = Membership(settings, fleet, state, monitor, sessions)
@@ -297,6 +301,10 @@ async def _state(
             await stack.enter_async_context(catalogue_kept(store, file, lambda: fleet.backends))
         ledger = Ledger(settings.max_chains * len(settings.backends), store)
         state = State(ledger, clock)
+        # Keys and usage are the port's, whichever model is served on it.
+        if settings.state_dir:
+            usage = usage_kept(ledger.usage, settings.state_dir, settings.port, clock)
+            await stack.enter_async_context(usage)
         if settings.redis:
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
         elif folder:
@@ -304,6 +312,9 @@ async def _state(
         if folder:
             await stack.enter_async_context(overrides_kept(state, folder, port, settings))
             await stack.enter_async_context(responses_kept(ledger, folder, port))
+        if settings.state_dir:
+            keys = overrides_kept(state, settings.state_dir, settings.port, settings, "keys")
+            refuse_to_open(settings, await stack.enter_async_context(keys))
         yield state
 
 

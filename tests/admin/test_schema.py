@@ -13,7 +13,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 from milepost.admin.routes import ROUTES
 from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.simulated import conversation, rigged
-from tests.support.admin import latest
+from tests.support.admin import admin, latest
 
 CHECKS = [not_a_server_error, response_schema_conformance, content_type_conformance]
 MESSAGES = conversation(100, [100], "schema")[0]
@@ -55,6 +55,8 @@ async def test_no_admin_call_gets_a_server_error_or_an_answer_outside_the_schema
     async with rigged(*engines) as rig, VllmEngine(PagedCache()) as stub:
         await rig.chat(MESSAGES)
         request = await latest(rig.proxy)
-        known = {"backends": "B", "chains": request["chain"], "requests": request["id"]}
+        rig.proxy.update(require_key=True)
+        key = await admin(rig.proxy, "POST", "keys", {"user": "ann"})
+        known = {"backends": "B", "chains": request["chain"], "requests": request["id"], "keys": key["id"]}
         answered = await asyncio.to_thread(explore, rig.proxy.url, stub.url, known)
     assert answered == {(route.method, route.path) for route in ROUTES}

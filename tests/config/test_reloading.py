@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from milepost.config import BackendSettings, Settings, Tenant
+from milepost.config import BackendSettings, Settings, Tenant, User
 from milepost.config.reloading import lost_protections
 
 ANN, BOB = Tenant("ann", "hers"), Tenant("bob", "his")
@@ -21,6 +21,10 @@ GUARDED = BackendSettings("https://gpu:1", "gpu", key="own", ca_file=Path("ca.pe
         ({"admin_key": "a"}, {}, ["admin-key"]),
         ({"api_key": "k", "admin_key": "a"}, {"api_key": "k"}, ["admin-key"]),
         ({"tls_cert": Path("c.pem")}, {}, ["tls-cert"]),
+        ({"users": (User("cy", "k"),)}, {}, ["every user"]),
+        ({"require_key": True}, {}, ["require-key"]),
+        ({"user_header": "X-User"}, {}, ["user-header"]),
+        ({"users": (User("cy", "k"),)}, {"require_key": True}, []),
         ({}, {"api_key": "k"}, []),
         ({"api_key": "k", "admin_key": "a"}, {"api_key": "other", "admin_key": "another"}, []),
         ({"api_key": "k"}, {"tenants": (ANN,)}, []),

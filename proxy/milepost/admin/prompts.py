@@ -138,10 +138,12 @@ def _client_key(context: Context, tenant_name: str) -> str | None:
     """Return the key to send as the named tenant or as a plain client, if one is needed."""
     if tenant := _find_tenant(context, tenant_name):
         return tenant.key
-    if context.settings.api_key is None and context.settings.guarded:
+    if context.tenancy.has_only_tenants:
         message = "Name the tenant to warm it for, as in ?tenant=NAME."
         raise ProxyError(400, "tenant_needed", message)
-    return context.settings.api_key
+    if context.settings.guarded:
+        return context.tenancy.own_key
+    return None
 
 
 async def _send_to_self(

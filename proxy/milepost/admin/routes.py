@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from milepost.admin import backends, chains, in_progress, prompts, reports, schemas
+from milepost.admin import backends, chains, in_progress, keys, prompts, reports, schemas, usage
 from milepost.admin.calls import Route
 
 InferenceBody = dict[str, Any]
@@ -41,4 +41,6 @@ ROUTES = (
     Route("GET", "/admin/running", "list_running", in_progress.list_running, schemas.Paging),
     Route("GET", "/admin/queue", "list_waiting", in_progress.list_waiting, schemas.Paging),
     Route("GET", "/admin/stats", "show_stats", reports.show_stats),
+    *keys.ROUTES,
+    *usage.ROUTES,
 )

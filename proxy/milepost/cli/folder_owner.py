@@ -36,7 +36,10 @@ class Owner(msgspec.Struct, frozen=True):
         keys = ""
         if settings.guarded:
             tenants = sorted((tenant.name, tenant.key) for tenant in settings.tenants)
-            keys = _slow_hash(json.dumps([settings.api_key, tenants]), salt=ascii(model))
+            clients: list[object] = [settings.api_key, tenants]
+            if not any(clients):  # it has only users, who come and go, and whose keys go by port
+                clients.append(settings.port)
+            keys = _slow_hash(json.dumps(clients), salt=ascii(model))
         command_hash = xxh3_64_hexdigest(ascii(command).encode())
         return cls(keys, bool(settings.tenants), command_hash, settings.port)
 

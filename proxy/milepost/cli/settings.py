@@ -49,6 +49,7 @@ def read_over_defaults(
     if not fields.get(BACKEND.field):
         raise ConfigError("no backend given; try: milepost serve --backend http://127.0.0.1:8080")
     _check_keys_differ(fields)
+    _check_users_tenants(fields)
 
     settings = Settings(**{"state_dir": _default_state_dir(environ), **fields})
     if not settings.guarded and not is_loopback(settings.host):
@@ -117,8 +118,19 @@ def _check_keys_differ(fields: Mapping[str, Any]) -> None:
     if len(set(client_keys)) < len(client_keys):
         rule = "each tenant needs a key of its own, which is not --api-key either"
         raise ConfigError(f"--tenant: {rule}")
+    client_keys += [user.key for user in fields.get("users", ())]
+    if len(set(client_keys)) < len(client_keys):
+        raise ConfigError("--user: each user needs a key that nobody else has")
     if fields.get("admin_key") in client_keys:
         raise ConfigError("--admin-key: the admin API needs a key of its own, which no client has")
+
+
+def _check_users_tenants(fields: Mapping[str, Any]) -> None:
+    """Raise ConfigError for a user whose tenant does not exist."""
+    tenants = {tenant.name for tenant in fields.get("tenants", ())}
+    for user in fields.get("users", ()):
+        if user.tenant and user.tenant not in tenants:
+            raise ConfigError(f"--user: no --tenant is named {user.tenant}")
 
 
 def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:

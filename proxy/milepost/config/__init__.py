@@ -6,6 +6,6 @@ config file, its line in `--help` and its row in the docs all follow from that.
 `milepost.cli.settings` reads them.
 """
 
-from milepost.config.settings import GIB, MIB, BackendSettings, Settings, Tenant
+from milepost.config.settings import GIB, MIB, BackendSettings, Settings, Tenant, User
 
-__all__ = ["GIB", "MIB", "BackendSettings", "Settings", "Tenant"]
+__all__ = ["GIB", "MIB", "BackendSettings", "Settings", "Tenant", "User"]

@@ -20,6 +20,12 @@ def lost_protections(old: Settings, new: Settings) -> list[str]:
     lost = []
     if old.api_key is not None and not new.guarded:
         lost.append("api-key")
+    if old.users and not new.guarded:
+        lost.append("every user")
+    if old.require_key and not new.guarded:
+        lost.append("require-key")
+    if old.user_header and not new.user_header:
+        lost.append("user-header")
     if old.tenants and not new.tenants:
         lost.append("every tenant")
     if old.admin_key is not None and new.admin_key is None:

@@ -32,6 +32,7 @@ from milepost.prompts import check_tokenizer
 
 MIB = 1024**2
 GIB = 1024**3
+USER_NAME = re.compile(r"[A-Za-z0-9_.@+-]{1,64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,38 @@ def read_tenant(raw: object) -> Tenant:
     if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key:
         raise ValueError("expected NAME=KEY, with a name of letters, digits and . _ @ -")
     return Tenant(name, kinds.read_secret(key))
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """A person who has a key, and shares a cache with the others of the same tenant, or of none."""
+
+    name: str
+    key: str = field(repr=False)
+    tenant: str = ""
+
+
+def read_user(raw: object) -> User:
+    """Read a user from NAME=KEY or TENANT/NAME=KEY. The error never quotes it."""
+    full_name = key = ""
+    if isinstance(raw, str):
+        full_name, _, key = raw.strip().partition("=")
+    tenant, slash, name = full_name.rpartition("/")
+    has_bad_tenant = bool(slash) and not USER_NAME.fullmatch(tenant)
+    if has_bad_tenant or not USER_NAME.fullmatch(name) or not key:
+        names = "names of letters, digits and . _ @ + -"
+        raise ValueError(f"expected NAME=KEY or TENANT/NAME=KEY, with {names}")
+    return User(name, kinds.read_secret(key), tenant)
+
+
+def read_user_header(raw: object) -> str:
+    """Read the name of the header that names a user. Its values are logged, so it holds no key."""
+    name = kinds.read_text(raw)
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise kinds.expected("a header's name, such as X-Forwarded-User", raw)
+    if name.lower() in ("authorization", "proxy-authorization", "x-api-key", "cookie"):
+        raise ValueError(f"{name} holds a key, and users' names are logged")
+    return name
 
 
 def read_alias(raw: object) -> tuple[str, str]:
@@ -224,6 +257,24 @@ class Settings:
         "A client key with [its own cache](admin.md#tenants).",
         key="tenant",
     )
+    users: tuple[User, ...] = setting(
+        (),
+        Kind("NAME=KEY", read_user),
+        "A [person's key](users.md), which shares the cache with colleagues. `TENANT/NAME=KEY` "
+        "puts the person in a tenant.",
+        key="user",
+    )
+    require_key: bool = setting(
+        False,
+        kinds.BOOLEAN,
+        "Clients need a key although no setting gives one, since all are "
+        "[made at run time](users.md#make-and-revoke-keys).",
+    )
+    user_header: str | None = setting(
+        None,
+        Kind("NAME", read_user_header),
+        "The header in which [a gateway](users.md#behind-a-gateway) names the user.",
+    )
     aliases: tuple[tuple[str, str], ...] = setting(
         (),
         Kind("NAME=MODEL", read_alias),
@@ -359,7 +410,7 @@ class Settings:
     @property
     def guarded(self) -> bool:
         """Tell whether clients need a key, which is then Milepost's own and no backend's."""
-        return self.api_key is not None or bool(self.tenants)
+        return self.api_key is not None or self.require_key or bool(self.tenants or self.users)
 
 
 OPTIONS = options_of(Settings)

@@ -13,8 +13,9 @@ from milepost.fleet.backend import Backend
 from milepost.state.grants import KNOWN, Occupancy, subject_of, users_by_address
 from milepost.state.local import State
 from milepost.state.overrides import Override
+from milepost.state.user_keys import UserKeys
 
-ANYONE = ""  # the user of --api-key, or every caller while there are no tenants
+ANYONE = ""  # whoever is of no tenant, as the user of --api-key is
 PRESENT = 1.0  # the value of an override that puts a user in a record
 
 
@@ -36,14 +37,18 @@ class CacheUsers:
         self._state = state
         self._clock = clock
         self._own_engine = own_engine
+        self.keys = UserKeys(settings, state.ledger.overrides)
         self._revision = -1  # of the overrides, when `_by_address` was worked out
         self._by_address: dict[str, frozenset[str]] = {}
 
     @property
     def everyone(self) -> list[str]:
-        """List the tenants' names. Whoever uses --api-key counts as one more."""
-        names = [tenant.name for tenant in self._settings.tenants]
-        if self._settings.api_key is not None:
+        """List the tenants' names. Those with a key of no tenant's count as one more."""
+        settings = self._settings
+        names = [tenant.name for tenant in settings.tenants]
+        has_only_others = settings.guarded and not names
+        has_user_of_none = any(not key.tenant for key in self.keys.by_hash().values())
+        if settings.api_key is not None or has_only_others or has_user_of_none:
             names.append(ANYONE)
         return names
 

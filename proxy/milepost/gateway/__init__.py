@@ -4,12 +4,12 @@
 
 | Phase | With the help of |
 |---|---|
-| `read` | `routes.classify`, and `access`, `body_limits` and `decompression` in `http` |
+| `read` | `callers`, `routes.classify`, and `access`, `body_limits` and `decompression` in `http` |
 | `identify` | `naming` for its model, `folding` for what its template refuses |
 | `choose` | `waiting`, `retrying` and `suspects` in `failures` |
 | `prepare` | `tenancy` |
 | `relay` | `receiving`, `headers` and `answering` in `http` |
-| `learn` | `failures.watching`, `counting`, `advising`, `request_log`, `recording` |
+| `learn` | `failures.watching`, `counting`, `advising`, `request_log`, `metering`, `recording` |
 
 An `Exchange` is one request, and an `Attempt` is its stay on one backend. The `Context` holds the
 parts that all requests share.

@@ -65,11 +65,17 @@ class Caller:
     tenant_name: str = ""  # empty without a tenant, as for whoever uses --api-key
     client: Hashable = None  # whom the queue and the buffer are fair to
     keyless: bool = False  # it was let in without the key that clients need
+    user: str = ""  # empty unless a user's key, or a gateway, has named one
 
     @property
     def is_owner(self) -> bool:
         """Tell whether the caller has --api-key or needs no key, and acts for nobody else."""
-        return not (self.tenant_name or self.keyless)
+        return not (self.tenant_name or self.user or self.keyless)
+
+    @property
+    def account(self) -> tuple[str, str]:
+        """Return the tenant's name and the user's, which together say whose a request is."""
+        return self.tenant_name, self.user
 
 
 class Content(NamedTuple):

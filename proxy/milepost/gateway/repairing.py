@@ -17,7 +17,7 @@ async def repair(context: Context, exchange: Exchange, dialect: Dialect) -> None
     if "system-prompt" not in repairs:
         return
     with context.metrics.survive("repair"):
-        sender = (exchange.caller.tenant_name, "")
+        sender = exchange.caller.account
         result = await context.carryover.system_prompts.repair(dialect, exchange.body, sender)
         exchange.body = result.body
         exchange.folding.conversation = result.conversation

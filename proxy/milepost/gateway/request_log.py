@@ -10,6 +10,7 @@ import structlog
 from milepost.dialects import Reply
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.metering import METERED, totals_of
 from milepost.metrics import Metrics
 
 log = structlog.get_logger()
@@ -38,6 +39,7 @@ def log_request(context: Context, exchange: Exchange) -> None:
         "backend": backend or None,
         "model": model,
         "tenant": exchange.caller.tenant_name or None,
+        "user": exchange.caller.user or None,
         "error": answer.error,
         "retried": exchange.attempts.tried or None,
     }
@@ -52,6 +54,8 @@ def log_request(context: Context, exchange: Exchange) -> None:
     else:
         log.info("request", **known)
     context.carryover.failed.note(exchange, now)
+    if context.tenancy.tells_callers_apart and exchange.route in METERED:
+        context.tenancy.meter.count(exchange.caller.account, totals_of(exchange, now))
     if context.recorder:
         context.recorder.note(exchange, now)
 

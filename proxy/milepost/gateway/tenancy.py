@@ -4,10 +4,12 @@
 - *Slot isolation* erases a slot between two tenants, on an engine with no other cache.
 - Any other cache is *granted*: it serves only those who own all that is in it.
 
-Whoever uses --api-key beside tenants counts as one more, whose name is empty.
+Whoever has a key of no tenant's, such as --api-key, counts as one more, whose name is empty. Users
+share their tenant's cache, so only their stored responses are kept apart here.
 """
 
 import asyncio
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,10 +21,11 @@ from milepost.core.errors import ProxyError, unavailable
 from milepost.core.protocols import StepFailed, Unreachable
 from milepost.core.request import Lease
 from milepost.engines.base import CacheUse
-from milepost.fleet.cache_users import CacheUsers
+from milepost.fleet.cache_users import ANYONE, CacheUsers
 from milepost.fleet.pools import Backend, Fleet, Pool
 from milepost.fleet.slot_isolation import SlotIsolation
 from milepost.gateway.exchange import Attempt, Caller, Exchange, NotServed
+from milepost.gateway.metering import Meter
 from milepost.state.grants import to_grant
 from milepost.state.local import State
 from milepost.state.slot_users import slot_of
@@ -42,7 +45,7 @@ WAY_OUT = (
 
 
 def tenant_secret(tenant: Tenant | None, settings: Settings) -> str | None:
-    """Return the key that only a request's tenant knows, or None if there are no tenants."""
+    """Return the key that only a request's tenant knows, or None if there is no such key."""
     if tenant:
         return tenant.key
     if settings.tenants:
@@ -53,7 +56,12 @@ def tenant_secret(tenant: Tenant | None, settings: Settings) -> str | None:
 class Tenancy:
     """Decides which backends a tenant may use, and what keeps its requests apart there."""
 
-    def __init__(self, settings: Settings, fleet: Fleet, state: State, users: CacheUsers) -> None:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, state: State, users: CacheUsers, meter: Meter
+    ) -> None:
+        self.keys = users.keys
+        self.meter = meter
+        self.own_key = secrets.token_hex(32)  # with which Milepost calls itself, as no tenant
         self._settings = settings
         self._fleet = fleet
         self._state = state
@@ -62,6 +70,17 @@ class Tenancy:
         self._granting = asyncio.Lock()
         self._review_due = asyncio.Event()
         self._unserved: dict[str, list[str]] = {}  # by model: the tenants that the log has named
+
+    @property
+    def tells_callers_apart(self) -> bool:
+        """Tell whether there are tenants or users, so that it matters whose a request is."""
+        settings = self._settings
+        return bool(settings.tenants or settings.user_header) or self.keys.have_existed
+
+    @property
+    def has_only_tenants(self) -> bool:
+        """Tell whether every client is of some tenant."""
+        return bool(self._settings.tenants) and ANYONE not in self._users.everyone
 
     def applies(self, pool: Pool) -> bool:
         """Tell whether a pool's caches must be kept apart.
@@ -78,8 +97,15 @@ class Tenancy:
         return can_isolate and self.applies(pool)
 
     def salt_key(self, caller: Caller) -> str | None:
-        """Return the secret from which a caller's salt is derived, or None if it gets no salt."""
-        return tenant_secret(caller.tenant, self._settings)
+        """Return the secret from which a caller's salt is derived, or None if it gets no salt.
+
+        Users of no tenant need one too, since routes that ignore the salt put a tenant's prompts
+        in the unsalted part of the cache. Without --api-key, theirs comes from the admin key.
+        """
+        settings = self._settings
+        if not settings.tenants and not caller.tenant:
+            return None
+        return tenant_secret(caller.tenant, settings) or settings.admin_key or self.own_key
 
     # Between requests
 
@@ -134,20 +160,20 @@ class Tenancy:
     # Before a backend is chosen
 
     async def check_owner(self, exchange: Exchange) -> None:
-        """Refuse a request that names another tenant's response, as if it named nobody's."""
-        tenant = exchange.caller.tenant_name
+        """Refuse a request that names another's response, as if it named nobody's."""
+        account = exchange.caller.account
         responses = self._state.ledger.responses
         if response_id := exchange.target.response_id:
             if response_id not in responses:
                 await self._state.sync()
             named = responses.get(response_id)
-            if named is None or named.tenant != tenant:
+            if named is None or named.owner != account:
                 raise _response_not_found()
         # vLLM stores a response under this field, in place of any other with that id.
         new_id = exchange.fields.get("request_id")
         if isinstance(new_id, str):
             replaced = responses.get(new_id)
-            if replaced and replaced.tenant != tenant:
+            if replaced and replaced.owner != account:
                 raise _response_not_found()
 
     async def pool_for(self, exchange: Exchange, pool: Pool) -> Pool | None:

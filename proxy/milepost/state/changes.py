@@ -10,6 +10,7 @@ from milepost.insight.conversations import Conversation
 from milepost.insight.history import Record, Tally
 from milepost.scheduler.sessions import Session
 from milepost.state.overrides import Override
+from milepost.state.usage import UsageRow
 from milepost.store.changes import StoreChange
 
 
@@ -50,6 +51,19 @@ class ResponseStored:
     response_id: str
     backend: str
     tenant: str | None = None  # version 1 of the stored format does not say
+    user: str = ""
+
+    @property
+    def owner(self) -> tuple[str | None, str]:
+        """Return the tenant and the user who alone may name it."""
+        return self.tenant, self.user
+
+
+@value()
+class UsageCounted:
+    """Some users' totals have grown. A snapshot has all the rows in these."""
+
+    rows: tuple[UsageRow, ...]
 
 
 @value()
@@ -130,6 +144,7 @@ Change = (
     | LeaseEnded
     | SessionHeld
     | ResponseStored
+    | UsageCounted
     | BackendSeen
     | CacheLost
     | ChainForgotten

@@ -30,6 +30,7 @@ from milepost.state.mirroring import follow_plan, follow_request, slot_mirror
 from milepost.state.overrides import Override, Overrides
 from milepost.state.pace import MeasuredPace
 from milepost.state.slot_users import SlotUsers
+from milepost.state.usage import UsageBook
 from milepost.store import pins
 from milepost.store.changes import FilesFrozen
 from milepost.store.jobs import Job, plan_job
@@ -55,6 +56,7 @@ class Ledger:
         self.responses = OrderedDict[str, changes.ResponseStored]()  # by id, the oldest first
         self.responses_stored = 0  # ever, with those that have been forgotten
         self.overrides = Overrides()
+        self.usage = UsageBook()
         self.history = History(self._is_drained)
         self.slot_users = SlotUsers()
         # Deletes what is kept of a chain outside the ledger, whichever replica has forgotten it.
@@ -125,10 +127,11 @@ class Ledger:
             self.sessions.live.pop(name, None)
 
     def empty(self) -> None:
-        """Make way for a snapshot. Overrides and responses stay: hearing them again is harmless."""
+        """Make way for a snapshot. Overrides, responses and usage stay, and may be heard again."""
         for backend in self.backends.values():
             backend.clear()
         self.seen.clear()
+        self.usage.doubt()
         self.leases.clear()
         self.sessions.clear()
         self._shortlist.clear()
@@ -158,6 +161,8 @@ class Ledger:
                 self.sessions.leave(key)
             case changes.ResponseStored():
                 self._store_response(change)
+            case changes.UsageCounted(rows):
+                self.usage.merge(rows)
             case changes.BackendSeen() if self.seen.get(change.backend) != change:
                 self._note_new_identity(change, now)
             case changes.CacheLost(name):
@@ -368,8 +373,8 @@ class Ledger:
     def _store_response(self, stored: changes.ResponseStored) -> None:
         """Remember a response's backend and tenant. An id stays with its first owner."""
         known = self.responses.get(stored.response_id)
-        is_another_tenants = known is not None and known.tenant != stored.tenant
-        if is_another_tenants or known == stored:
+        is_anothers = known is not None and known.owner != stored.owner
+        if is_anothers or known == stored:
             return
         self.responses[stored.response_id] = stored
         self.responses.move_to_end(stored.response_id)

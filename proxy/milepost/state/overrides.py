@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["member", "drain", "pin", "tenant"]
+Kind = Literal["member", "drain", "pin", "tenant", "key"]
 
 MAX_OVERRIDES = 4096  # of each kind
 
@@ -23,6 +23,7 @@ class Override:
     drain    a backend's name                           1
     pin      a chain's id                               when the pin ends
     tenant   a backend's address and a tenant's name    1
+    key      a user's key's id                          its user and its hash, as JSON; or "revoked"
     """
 
     kind: Kind

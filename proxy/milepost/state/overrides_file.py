@@ -2,6 +2,9 @@
 
 The file lets them outlive a restart where there is no Redis, and a flush of Redis where there is.
 The file and its log messages call an override an "order".
+
+Those on users' keys go to `keys-PORT.json`, which has the same layout. Under `milepost run` the
+orders are one model's, and the keys must outlast a change of model.
 """
 
 import asyncio
@@ -9,6 +12,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import structlog
@@ -22,6 +26,8 @@ from milepost.state.overrides import Kind, Override
 log = structlog.get_logger()
 
 VERSION = 2  # version 1 has the same layout, and no orders of the kind `tenant`
+
+FileName = Literal["orders", "keys"]
 
 
 class _Versioned(msgspec.Struct):
@@ -51,36 +57,41 @@ async def overrides_kept(
     folder: Path,
     port: int,
     settings: Settings,
-) -> AsyncIterator[None]:
-    """Load the overrides from their file, and keep the file current while the context is open.
+    name: FileName = "orders",
+) -> AsyncIterator[list[Override]]:
+    """Load and yield the overrides in a file, and keep it current while the context is open.
 
     The file's name has the port in it, so that two proxies can share a state folder.
     """
-    path = folder / f"orders-{port}.json"
+    path = folder / f"{name}-{port}.json"
     overrides = state.ledger.overrides
     found = await asyncio.to_thread(read_overrides, path)
     may_write = found is not None
 
-    file_is_outdated = False
-    for stored in found or ():
-        override = await _with_key_sealed(stored, settings)
-        if override != stored:
-            file_is_outdated = True
-        state.record(override)
-
-    written_revision = None
-    if not file_is_outdated:
-        written_revision = overrides.revision
+    written = found or []
+    for stored in written:
+        state.record(await _with_key_sealed(stored, settings))
+    seen_revision = None
 
     def next_write(last: bool) -> Write | None:
-        nonlocal written_revision
-        if not may_write or overrides.revision == written_revision:
+        nonlocal seen_revision, written
+        if not may_write or overrides.revision == seen_revision:
             return None
-        written_revision = overrides.revision
-        return partial(replace_private, path, _encode(overrides))
+        seen_revision = overrides.revision
+        current = [override for override in overrides if _file_of(override) == name]
+        if current == written:
+            return None
+        written = current
+        return partial(replace_private, path, _encode(current))
 
-    async with writing(next_write, "cannot write the orders; they will not outlive Milepost"):
-        yield
+    async with writing(next_write, f"cannot write the {name}; they will not outlive Milepost"):
+        yield written
+
+
+def _file_of(override: Override) -> FileName:
+    if override.kind == "key":
+        return "keys"
+    return "orders"
 
 
 def read_overrides(path: Path) -> list[Override] | None:

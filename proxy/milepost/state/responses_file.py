@@ -1,7 +1,7 @@
 """Keep the owner of each stored response in the state folder, in `responses-PORT.jsonl`.
 
-Without it, a restart would either lose a response or open it to other tenants. Each line is a JSON
-array of the format's version, the response's id, its backend and its tenant.
+Without it, a restart would either lose a response or open it to others. Each line is a JSON
+array of the format's version, the response's id, its backend, its tenant and its user.
 """
 
 import asyncio
@@ -17,9 +17,17 @@ from milepost.private_files import Write, append_private, replace_private, writi
 from milepost.state.changes import ResponseStored
 from milepost.state.ledger import MAX_RESPONSES, Ledger
 
-VERSION = 1
+VERSION = 2
 
-_Line = tuple[int, str, str, str | None]
+
+class _Line(msgspec.Struct, array_like=True):
+    """One line of the file."""
+
+    version: int
+    response_id: str
+    backend: str
+    tenant: str | None
+    user: str = ""  # version 1 has none
 
 
 def read_responses(path: Path) -> list[ResponseStored]:
@@ -29,13 +37,13 @@ def read_responses(path: Path) -> list[ResponseStored]:
     except OSError:  # if the cause lasts, the first write reports it
         return []
     responses = []
-    for line in data.splitlines():
+    for text in data.splitlines():
         try:
-            version, response_id, backend, tenant = msgspec.json.decode(line, type=_Line)
+            line = msgspec.json.decode(text, type=_Line)
         except ValueError:  # blank, or cut short by a crash
             continue
-        if version == VERSION:
-            responses.append(ResponseStored(response_id, backend, tenant))
+        if line.version <= VERSION:
+            responses.append(ResponseStored(line.response_id, line.backend, line.tenant, line.user))
     return responses
 
 
@@ -79,5 +87,5 @@ def _write(
     responses: Sequence[ResponseStored],
 ) -> None:
     """Write a line for each response. A line break comes first, to end one that a crash cut."""
-    lines = [(VERSION, stored.response_id, stored.backend, stored.tenant) for stored in responses]
+    lines = [(VERSION, stored.response_id, stored.backend, *stored.owner) for stored in responses]
     write_file(path, b"\n" + msgspec.json.Encoder().encode_lines(lines))

@@ -8,8 +8,16 @@ from typing import TypeVar
 from milepost.core.prompt import KEY_BYTES
 from milepost.core.protocols import NullMirror, SnapshotEntry
 from milepost.core.request import Candidate, Lease, Ranking
-from milepost.state.changes import Change, HistoryState, LeaseResumed, MirrorState, SessionsState
+from milepost.state.changes import (
+    Change,
+    HistoryState,
+    LeaseResumed,
+    MirrorState,
+    SessionsState,
+    UsageCounted,
+)
 from milepost.state.ledger import Ledger
+from milepost.state.usage import UsageRow
 
 T = TypeVar("T")
 
@@ -31,6 +39,7 @@ def as_changes(ledger: Ledger) -> list[Change]:
     changes += _session_changes(ledger)
     changes += list(ledger.responses.values())[-MAX_SHARED_RESPONSES:]
     changes += _history_changes(ledger)
+    changes += usage_changes(list(ledger.usage))
     changes += [resumed(ledger, lease) for lease in ledger.leases.values()]
     return changes
 
@@ -62,6 +71,11 @@ def resumed(ledger: Ledger, lease: Lease) -> LeaseResumed:
         if slots > 1:
             candidate.hint = candidate.slot
     return LeaseResumed(shared)
+
+
+def usage_changes(rows: Sequence[UsageRow]) -> list[UsageCounted]:
+    """Return the changes that carry these rows of usage."""
+    return [UsageCounted(batch) for batch in _batches(rows) if batch]
 
 
 def _mirror_changes(ledger: Ledger) -> Iterator[MirrorState]:

@@ -46,6 +46,7 @@ from milepost.insight.history import Record, Sums, Tally
 from milepost.scheduler.sessions import Session
 from milepost.state import changes
 from milepost.state.overrides import Override
+from milepost.state.usage import Totals, UsageRow
 from milepost.store.backend import StoreBackend
 from milepost.store.changes import (
     CatalogueContents,
@@ -144,6 +145,24 @@ _CHANGES = [
         Field("response_id"),
         Field("backend"),
         Field("tenant", default=None),
+        Field("user", default=""),
+    ),
+    _layout(changes.UsageCounted, "UsageCounted", Field("rows")),
+    _layout(
+        UsageRow,
+        "UsageRow",
+        Field("day"),
+        Field("source"),
+        Field("tenant", default=""),
+        Field("user", default=""),
+        Field("totals.requests"),
+        Field("totals.failed_requests", stored_as="failed", default=0),
+        Field("totals.estimated_requests", stored_as="estimated", default=0),
+        Field("totals.prompt_tokens", stored_as="prompt", default=0),
+        Field("totals.cached_tokens", stored_as="cached", default=0),
+        Field("totals.output_tokens", stored_as="output", default=0),
+        Field("totals.wait_seconds", stored_as="waited", default=0.0),
+        totals=Totals,
     ),
     _layout(
         changes.BackendSeen,

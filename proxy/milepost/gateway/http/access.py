@@ -1,4 +1,4 @@
-"""Decide who may use Milepost, and as which tenant.
+"""Decide who may use Milepost. `gateway/callers.py` says whose a key is.
 
 Where clients need no key, that is a question of web pages. Any page that a user opens can send
 requests to a port on that user's machine or network. It names itself in `Origin`. With DNS
@@ -14,7 +14,7 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from milepost.config import Settings, Tenant
+from milepost.config import Settings
 from milepost.config.settings import is_loopback
 from milepost.core.errors import ProxyError, quoted
 
@@ -43,17 +43,6 @@ MACHINE_NAME = socket.gethostname().lower()
 # Keys. Every key is always compared, so the time taken tells nothing.
 
 
-def authorise(headers: Mapping[str, str], settings: Settings) -> Tenant | None:
-    """Return the tenant whose key a caller shows, or None for --api-key. Raises a 401."""
-    tenants = [tenant for tenant in settings.tenants if has_key(headers, tenant.key)]
-    if settings.api_key is not None and has_key(headers, settings.api_key):
-        return None
-    if tenants:
-        return tenants[0]
-    message = "Milepost needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-    raise ProxyError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-
-
 def has_any_key(headers: Mapping[str, str], settings: Settings) -> bool:
     """Tell whether a caller shows the API key, the admin key or a tenant's key."""
     keys = [settings.api_key, settings.admin_key, *(tenant.key for tenant in settings.tenants)]
@@ -62,16 +51,21 @@ def has_any_key(headers: Mapping[str, str], settings: Settings) -> bool:
 
 
 def has_key(headers: Mapping[str, str], key: str) -> bool:
-    """Tell whether a caller shows a key, as a bearer token or in `x-api-key`."""
+    """Tell whether a caller shows a key."""
+    matches = [
+        hmac.compare_digest(offered.encode(errors="surrogateescape"), key.encode())
+        for offered in offered_keys(headers)
+    ]
+    return any(matches)
+
+
+def offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
+    """Return a caller's bearer token and its `x-api-key`. Either may be empty."""
     scheme, _, token = headers.get("Authorization", "").partition(" ")
     bearer = ""
     if scheme.lower() == "bearer":
         bearer = token.strip()
-    matches = [
-        hmac.compare_digest(offered.encode(errors="surrogateescape"), key.encode())
-        for offered in (bearer, headers.get("x-api-key", ""))
-    ]
-    return any(matches)
+    return bearer, headers.get("x-api-key", "")
 
 
 # Web pages

@@ -69,9 +69,10 @@ async def next_chunk(
         return chunk
     watcher.feed(chunk, now)
     if received.streamed:
-        lease = context.state.ledger.leases.get(attempt.lease.ticket)
+        attempt.lease.streamed_events += chunk.count(b"data: ")
+        lease = context.state.ledger.leases.get(attempt.lease.ticket)  # with Redis, a copy
         if lease:  # its output takes up room in a shared KV pool
-            lease.streamed_events += chunk.count(b"data: ")
+            lease.streamed_events = attempt.lease.streamed_events
     if upstream.content.at_eof():
         received.reply = watcher.close()
     else:
@@ -89,5 +90,4 @@ def _record_id(context: Context, exchange: Exchange, attempt: Attempt) -> None:
         name = reply.completion_id
     if name:
         attempt.received.id_is_recorded = True
-        tenant = exchange.caller.tenant_name
-        context.state.record(ResponseStored(name, attempt.backend.name, tenant))
+        context.state.record(ResponseStored(name, attempt.backend.name, *exchange.caller.account))

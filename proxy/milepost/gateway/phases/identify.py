@@ -45,7 +45,7 @@ async def find_target(context: Context, exchange: Exchange) -> None:
         if isinstance(previous, str) and "responses" in exchange.path:
             target.response_id = previous
 
-    if context.settings.tenants:
+    if context.tenancy.tells_callers_apart:
         await context.tenancy.check_owner(exchange)
     if exchange.pool and context.tenancy.applies(exchange.pool):
         tenants_pool = await context.tenancy.pool_for(exchange, exchange.pool)

@@ -16,10 +16,11 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 
 from milepost.core.errors import ProxyError
 from milepost.dialects import ROUTED, expected_stream
+from milepost.gateway.callers import as_named, authorise
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Caller, Exchange
 from milepost.gateway.failures.waiting import wait_for_backend
-from milepost.gateway.http.access import authorise, check_site, has_any_key
+from milepost.gateway.http.access import check_site, has_any_key
 from milepost.gateway.http.body_limits import MAX_UNCHECKED_BYTES, parsed_size, too_large
 from milepost.gateway.http.decompression import decompressed
 from milepost.gateway.http.headers import is_official_sdk
@@ -92,7 +93,7 @@ async def _let_in(context: Context, http: web.BaseRequest, path: str) -> Caller:
     wants_page = http.method in READS and is_page(path)
     if not settings.guarded:
         check_site(headers, settings, page=wants_page)
-        return Caller(client=client)
+        return as_named(Caller(client=client), headers, settings)
 
     if http.method == "OPTIONS":
         return Caller(client=client, keyless=True)
@@ -100,10 +101,7 @@ async def _let_in(context: Context, http: web.BaseRequest, path: str) -> Caller:
         await context.warm.wait()
         if any(backend.engine.routes.is_page(path) for backend in context.fleet.backends.values()):
             return Caller(client=client, keyless=True)
-    tenant = authorise(headers, settings)
-    if tenant is None:
-        return Caller(client=client)
-    return Caller(tenant, tenant.name, client=tenant.name or client)
+    return await authorise(context, headers, client)
 
 
 async def _parse_fields(

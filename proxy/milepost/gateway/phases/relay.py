@@ -111,7 +111,7 @@ async def _send(context: Context, exchange: Exchange, attempt: Attempt) -> aioht
     for name, value in backend.engine.part_headers().items():
         headers.setdefault(name, value)
     if stream_id := headers.popall(STREAM_HEADER, [""])[0]:
-        headers[STREAM_HEADER] = streams.prefix_for(exchange.caller.tenant, settings) + stream_id
+        headers[STREAM_HEADER] = streams.prefix_for(context, exchange.caller) + stream_id
         attempt.outlives_client = watched and backend.engine.resumable_streams
 
     body: bytes | None = None

@@ -13,6 +13,7 @@ from milepost.core.errors import ProxyError
 from milepost.core.request import WaitReason
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Health
+from milepost.gateway.callers import user_metrics
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Exchange
 from milepost.gateway.http.access import (
@@ -107,7 +108,7 @@ async def scrape(context: Context, http: web.BaseRequest) -> web.StreamResponse:
             return error_response(error, http.path)
     engines_series, headers = await _engines_metrics(context, http.headers)
     _update_gauges(context)
-    body = context.metrics.render()
+    body = context.metrics.render() + user_metrics(context, http.headers)
     headers["Content-Type"] = CONTENT_TYPE
     return web.Response(body=body + engines_series, headers=headers)
 

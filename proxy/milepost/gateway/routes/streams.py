@@ -1,8 +1,8 @@
 """Resumable streams, as llama.cpp has them, which go on after their client has left.
 
-The engine gives one to anyone with its `X-Conversation-Id`, so each tenant's ids get a prefix that
-only its key yields. The backends are asked which of them has a stream. So nothing is stored, and
-any replica can find it.
+The engine gives one to anyone with its `X-Conversation-Id`, so each tenant's and each user's ids
+get a prefix of their own. The backends are asked which of them has a stream. So nothing is stored,
+and any replica can find it.
 """
 
 import asyncio
@@ -14,12 +14,11 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from milepost.config import Settings, Tenant
 from milepost.core.errors import ProxyError, unavailable
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
-from milepost.gateway.exchange import Exchange
+from milepost.gateway.exchange import Caller, Exchange
 from milepost.gateway.http.access import cors_headers
 from milepost.gateway.http.headers import end_to_end
 from milepost.gateway.routes.classify import STREAM, STREAM_LOOKUP
@@ -34,23 +33,26 @@ class Stream(NamedTuple):
     """A resumable stream that a backend has."""
 
     backend: Backend
-    name: Any  # its conversation's id, with the tenant's prefix
+    name: Any  # its conversation's id, with the caller's prefix
     details: Mapping[str, Any]  # as the engine lists them
 
 
-def prefix_for(tenant: Tenant | None, settings: Settings) -> str:
-    """Return what is put before a tenant's ids for streams. It is empty without tenants."""
-    secret = tenant_secret(tenant, settings)
-    if not secret:
+def prefix_for(context: Context, caller: Caller) -> str:
+    """Return what is put before a caller's ids for streams. It is empty if all callers are one.
+
+    All prefixes have one length, so no id that a caller chooses can name another's stream.
+    """
+    if not context.tenancy.tells_callers_apart:
         return ""
-    digest = hmac.digest(secret.encode(), b"conversation", "sha256")
+    secret = tenant_secret(caller.tenant, context.settings) or ""
+    digest = hmac.digest(secret.encode(), b"conversation" + caller.user.encode(), "sha256")
     return digest.hex()[:PREFIX_LENGTH] + "-"
 
 
 async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     """Look up, replay or stop the streams that a request names."""
     http = exchange.http
-    prefix = prefix_for(exchange.caller.tenant, context.settings)
+    prefix = prefix_for(context, exchange.caller)
     cors = cors_headers(http.headers, context.settings)
     if exchange.path == STREAM_LOOKUP:
         listed = await _look_up(context, exchange.fields.get("conversation_ids"), prefix)
@@ -61,7 +63,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
         raise ProxyError(400, "missing_conv_id", "Name the stream, as in ?conv_id=ID.")
     name = prefix + given
     holders = [stream.backend for stream in await _find(context, [name]) if stream.name == name]
-    must_exist = http.method == "GET" or bool(context.settings.tenants)
+    must_exist = http.method == "GET" or context.tenancy.tells_callers_apart
     if must_exist and not holders:
         raise ProxyError(404, "stream_not_found", "No stream has that id, or it has expired.")
 

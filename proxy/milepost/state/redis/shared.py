@@ -30,7 +30,7 @@ from milepost.state.redis.log import Receipt, RedisLog, Unjoined
 from milepost.state.redis.outbox import Grant, Outbox, Post
 from milepost.state.redis.own_leases import OwnLeases
 from milepost.state.redis.reader import Reader
-from milepost.state.snapshot import as_changes, for_sharing, resumed
+from milepost.state.snapshot import as_changes, for_sharing, resumed, usage_changes
 from milepost.state.wire import Snapshot
 from milepost.store.changes import FilesFrozen
 
@@ -147,7 +147,7 @@ class SharedState(State):
 
     def record(self, change: Change) -> int:
         """Apply a change and share it. Return how many sessions it dropped."""
-        can_linger = isinstance(change, ResponseStored) and not change.tenant
+        can_linger = isinstance(change, ResponseStored) and not any(change.owner)
         return self._record(change, urgent=not can_linger)
 
     async def sync(self) -> None:
@@ -404,6 +404,8 @@ class SharedState(State):
 
         for override in self._reader.unshared_overrides():
             self.record(override)
+        for counted in usage_changes(self.ledger.usage.take_unheard()):
+            self.record(counted)
         if self.ledger.store:
             self.ledger.store.notices.clear()
 

@@ -1,0 +1,100 @@
+"""Find out whose a request is, from its key or from the header in which a gateway names its user.
+
+A *tenant* has a cache of its own. A *user* shares the cache with the others of the same tenant, or
+of none, but has their own turn in the queue, stored responses, resumable streams and usage.
+"""
+
+from collections.abc import Hashable, Mapping
+
+from multidict import MultiMapping
+
+from milepost.config import Settings, Tenant
+from milepost.core.errors import ProxyError
+from milepost.gateway.context import Context
+from milepost.gateway.exchange import Caller
+from milepost.gateway.http.access import has_key, offered_keys
+from milepost.state.user_keys import PREFIX, UserKey, hash_of
+
+MAX_NAME_LENGTH = 128  # of a user whom a gateway names
+HASHED = "~"  # starts a name that stands for one which cannot be shown
+HASH_LENGTH = 24  # hexadecimal digits
+
+
+async def authorise(context: Context, headers: MultiMapping[str], client: Hashable) -> Caller:
+    """Return the caller whose key a request shows, or raise a 401.
+
+    `client` tells apart those who share --api-key.
+    """
+    settings = context.settings
+    tenants = [tenant for tenant in settings.tenants if has_key(headers, tenant.key)]
+    if settings.api_key is not None and has_key(headers, settings.api_key):
+        return as_named(Caller(client=client), headers, settings)
+    if tenants:
+        tenant = tenants[0]
+        return as_named(Caller(tenant, tenant.name, client=tenant.name), headers, settings)
+
+    if key := await _current_user_key(context, headers):
+        if not key.tenant:
+            return _user(None, key.user)
+        for tenant in settings.tenants:  # a made key may have outlived its tenant
+            if tenant.name == key.tenant:
+                return _user(tenant, key.user)
+    if has_key(headers, context.tenancy.own_key):
+        return Caller(client=client)
+    message = "Milepost needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    raise ProxyError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+
+def as_named(gateway: Caller, headers: MultiMapping[str], settings: Settings) -> Caller:
+    """Return the user whom a caller names in --user-header, or that caller if it names none."""
+    if settings.user_header is None:
+        return gateway
+    # A gateway that adds its header to a client's own puts it last.
+    name = headers.getall(settings.user_header, [""])[-1].strip()
+    if not name:
+        return gateway
+    can_be_shown = name.isprintable() and len(name) <= MAX_NAME_LENGTH
+    if not can_be_shown or name.startswith(HASHED):
+        name = HASHED + hash_of(name)[:HASH_LENGTH]
+    return _user(gateway.tenant, name)
+
+
+def user_metrics(context: Context, headers: Mapping[str, str]) -> bytes:
+    """Return the metrics that name users, or nothing to a scraper that may not know of them.
+
+    Where clients need a key, it must show one that is no tenant's.
+    """
+    settings = context.settings
+    user_key = _user_key(context, headers)
+    shows_key = any(has_key(headers, key) for key in (settings.admin_key, settings.api_key) if key)
+    is_colleague = user_key is not None and not user_key.tenant
+    if settings.guarded and not (shows_key or is_colleague):
+        return b""
+    return context.tenancy.meter.render()
+
+
+async def _current_user_key(context: Context, headers: Mapping[str, str]) -> UserKey | None:
+    """Return the user's key that a request shows, going by what the other replicas know too."""
+    key = _user_key(context, headers)
+    if key and context.warm.is_set():
+        return key
+    may_be_new = any(offered.startswith(PREFIX) for offered in offered_keys(headers))
+    if not key and not may_be_new:
+        return None
+    # It may have been revoked while this replica was stopped, or made a moment ago.
+    await context.state.sync()
+    return _user_key(context, headers)
+
+
+def _user_key(context: Context, headers: Mapping[str, str]) -> UserKey | None:
+    for offered in offered_keys(headers):
+        if offered and (key := context.tenancy.keys.find(offered)):
+            return key
+    return None
+
+
+def _user(tenant: Tenant | None, name: str) -> Caller:
+    tenant_name = ""
+    if tenant:
+        tenant_name = tenant.name
+    return Caller(tenant, tenant_name, client=(tenant_name, name), user=name)
