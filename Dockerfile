@@ -14,7 +14,7 @@ COPY tokenizers tokenizers
 COPY proxy proxy
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/milepost \
-    && /opt/milepost/bin/pip install --no-cache-dir '.[events]' \
+    && /opt/milepost/bin/pip install --no-cache-dir '.[events,otel]' \
     && mkdir -p "$TIKTOKEN_CACHE_DIR" /empty \
     && if [ "$FETCH_TIKTOKEN" = true ]; then \
         /opt/milepost/bin/python -c 'import tiktoken; tiktoken.get_encoding("o200k_base")'; \

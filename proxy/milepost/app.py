@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -68,6 +68,7 @@ TOKENIZER_TIMEOUT = 3.0  # seconds for which /readyz waits for the tokenizers; r
 NEED_A_RESTART = frozenset(
     {"host", "port", "tokenizer", "steer", "state-dir", "checkpoint-dir", "record", "max-chains"}
     | {"redis", "redis-prefix", "redis-timeout", "claim-period", "connect-timeout", "idle-timeout"}
+    | {"otlp-endpoint"}
 )
 
 
@@ -172,6 +173,8 @@ async def serving(
     settings = await _with_admin_key(settings, settings.state_dir)
     metrics = Metrics()
     async with AsyncExitStack() as stack:
+        if settings.otlp_endpoint:
+            await stack.enter_async_context(_tracing(settings.otlp_endpoint, metrics))
         executor = ThreadPoolExecutor(WORKERS, thread_name_prefix="milepost")
         stack.callback(executor.shutdown, wait=False, cancel_futures=True)
         sessions = await stack.enter_async_context(
@@ -352,6 +355,16 @@ async def _steering(
         is_own_engine=bool(own_folder),
     ) as folder_tiers:
         yield Steering(state, metrics, folder_tiers=folder_tiers)
+
+
+def _tracing(endpoint: str, metrics: Metrics) -> AbstractAsyncContextManager[None]:
+    """Return the block in which spans are sent. Raises ConfigError if the SDK is absent."""
+    try:
+        from milepost.gateway.tracing import tracing
+    except ImportError:
+        message = "--otlp-endpoint needs OpenTelemetry's SDK; run pip install 'milepost[otel]'"
+        raise ConfigError(message) from None
+    return tracing(endpoint, metrics)
 
 
 def _file_format() -> "FileFormat":

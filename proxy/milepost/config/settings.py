@@ -370,6 +370,12 @@ class Settings:
         choice(("auto", "console", "json")),
         "`auto` is `console` on a terminal, and `json` otherwise.",
     )
+    otlp_endpoint: str | None = setting(
+        None,
+        URL,
+        "Send [spans](monitoring.md#traces) to this OTLP/HTTP receiver, such as "
+        "`http://127.0.0.1:4318`.",
+    )
     checkpoint_dir: Path | None = setting(
         None,
         DIRECTORY,
