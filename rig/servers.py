@@ -50,6 +50,8 @@ async def counter(url: str, name: str, query: str = "", /, **labels: str) -> flo
 class Server:
     """A program that takes `--host` and `--port`. It runs in `folder`, and its output goes to `log_path` there."""
 
+    start_seconds = START_SECONDS
+
     def __init__(
         self,
         command: Sequence[Argument],
@@ -119,7 +121,7 @@ class Server:
             )
 
     async def _until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + self.start_seconds
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
             while self.alive and time.monotonic() < deadline:
                 with suppress(aiohttp.ClientError, TimeoutError):
@@ -127,7 +129,7 @@ class Server:
                         if await self.is_ready(response):
                             return
                 await asyncio.sleep(0.05)
-        fate = f"was not ready after {START_SECONDS} s" if self.alive else "exited"
+        fate = f"was not ready after {self.start_seconds} s" if self.alive else "exited"
         raise RuntimeError(f"{' '.join(self.command)} {fate}:\n{self.log()[-3000:]}")
 
 
