@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test vllm bench lint format settings engines wheel clean
+.PHONY: help demo quick test vllm sglang kit bench lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
@@ -13,6 +13,8 @@ help:
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make mlx      test the conversations that are saved on the real mlx-lm"
 	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
+	@echo "make sglang   install SGLang (3 GB), and test on it"
+	@echo "make kit      install Helm, Kubernetes and promtool (1 GB), and test the chart, alerts and spans"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
 	@echo "make settings rewrite the tables of settings in docs/"
@@ -39,6 +41,14 @@ vllm: $(VENV)/.dev
 	@sh scripts/install-vllm.sh $(BIN)/python
 	$(BIN)/pytest tests/vllm
 	$(BIN)/python -m benchmarks.everything crowd
+
+sglang: $(VENV)/.dev engines
+	@sh scripts/install-sglang.sh $(BIN)/python
+	$(BIN)/pytest tests/sglang
+
+kit: $(VENV)/.dev engines
+	@sh scripts/install-kit-tools.sh
+	$(BIN)/pytest tests/kit
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

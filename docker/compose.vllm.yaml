@@ -22,7 +22,7 @@ services:
     networks: [default, engines]
     volumes:
       - state:/state
-    stop_grace_period: 40s # to drain
+    stop_grace_period: 60s # to drain
     restart: unless-stopped
 
   vllm:

@@ -25,7 +25,7 @@ services:
     volumes:
       - state:/state
     depends_on: [redis]
-    stop_grace_period: 60s # to drain, and then to save what is warm
+    stop_grace_period: 350s # with Redis: 10 s unready, 300 s for replies, and the rest to save what is warm
     restart: unless-stopped
 
   redis:

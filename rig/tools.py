@@ -11,6 +11,8 @@ TOOLS = ROOT / ".tools"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milepost"
 LLAMA_CPP = CACHE / "llama-cpp-python-0.3.38"  # made by scripts/build-llama-server.sh
 VLLM = CACHE / "vllm-0.32.0"  # made by scripts/install-vllm.sh
+SGLANG = CACHE / "sglang-1.0.1"  # made by scripts/install-sglang.sh
+KIT_TOOLS = CACHE / "kit-tools-1"  # made by scripts/install-kit-tools.sh
 MLX_LM = CACHE / "mlx-lm-0.32.2"  # made by scripts/install-mlx-lm.sh
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,6 +49,11 @@ def installed_program(environment: Path, name: str, make_target: str) -> Path:
     if not (environment / ".complete").exists():
         raise Unavailable(f"{environment.name} is not installed; run `make {make_target}`")
     return environment / "bin" / name
+
+
+def kit_program(name: str) -> Path:
+    """Return one of the programs with which `make kit` tests the chart, the alerts and the spans."""
+    return installed_program(KIT_TOOLS, name, make_target="kit")
 
 
 def chat_template(name: str) -> Path:
