@@ -28,7 +28,12 @@ def run(tmp_path_factory):
     server = SglangRun("--probe-timeout=60", folder=tmp_path_factory.mktemp("sglang"))
     asyncio.run(server.start())
     yield server
+    # SGLang leaves the file in which its scheduler reports its load.
+    mapped = {region.path for region in Engine(server).process.memory_maps()}
     asyncio.run(server.stop())
+    for path in mapped:
+        if path.startswith("/dev/shm/sglang_"):
+            Path(path).unlink(missing_ok=True)
 
 
 class Engine:

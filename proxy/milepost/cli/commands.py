@@ -16,7 +16,7 @@ from milepost.logs import escape
 
 # Each is a module of this package, imported only when called, whose `run` returns the status.
 COMMANDS = {
-    "run": "start llama-server, vLLM or mlx-lm, and serve in its place",
+    "run": "start your inference server, and serve in its place",
     "serve": "run the proxy in front of your inference servers",
     "demo": "compare Milepost with round robin on simulated engines; needs no GPU",
     "doctor": "check the settings and backends, and name the engine flags that would help",

@@ -61,7 +61,7 @@ def run(arguments: Sequence[str], listener: EarlyListener) -> int:
         shown_defaults=DEFAULTS,
         prog="milepost run",
         usage="%(prog)s [FLAG ...] -- COMMAND [ARGUMENT ...]",
-        description="Start llama-server, vLLM or mlx-lm, and serve in its place.",
+        description="Start your inference server, and serve in its place.",
         epilog=EPILOG,
     )
     if not engine_words:

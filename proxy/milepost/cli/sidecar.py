@@ -274,7 +274,8 @@ def _recognise(words: Sequence[str], flags: Mapping[str, object]) -> _Recognised
         engine, launcher = candidates[0]
         return _Recognised(engine, launcher, arguments_start=1)
     raise ConfigError(
-        f"{quoted(words[0])} is not llama-server, vllm or mlx_lm.server. If it starts one of them, "
+        f"{quoted(words[0])} is not llama-server, or another engine that Milepost starts "
+        f"({', '.join(LAUNCHERS)}). If it starts one of them, "
         "name that with --engine; put any other server behind `milepost serve`"
     )
 
