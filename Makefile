@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test vllm sglang kit bench lint format settings engines wheel clean
+.PHONY: help demo quick test ollama vllm sglang kit bench lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
@@ -12,6 +12,7 @@ help:
 	@echo "make test     run all the tests                      (ARGS='-k retention' picks some)"
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make mlx      test the conversations that are saved on the real mlx-lm"
+	@echo "make ollama   test the conversations that are saved behind a stand-in for Ollama"
 	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
 	@echo "make sglang   install SGLang (3 GB), and test on it"
 	@echo "make kit      install Helm, Kubernetes and promtool (1 GB), and test the chart, alerts and spans"
@@ -36,6 +37,9 @@ bench: $(VENV)/.dev engines
 
 mlx: $(VENV)/.dev engines
 	$(BIN)/pytest tests/mlx
+
+ollama: $(VENV)/.dev engines
+	$(BIN)/pytest tests/engines/ollama tests/ollama
 
 vllm: $(VENV)/.dev
 	@sh scripts/install-vllm.sh $(BIN)/python

@@ -114,6 +114,9 @@ class Front:
         body = await request.json()
         async with self._turn:
             answer = await self._chat(self._name_in(body), body["messages"], DEFAULT_OPTIONS, n_probs=0)
+        if body.get("stream"):  # it has no usage unless the client asks
+            chunk = {"choices": [{"index": 0, "delta": answer["message"], "finish_reason": "length"}]}
+            return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
         choice = {"index": 0, "message": answer["message"], "finish_reason": "length"}
         usage = {"prompt_tokens": answer["prompt_eval_count"], "completion_tokens": answer["eval_count"]}
         return web.json_response({"object": "chat.completion", "choices": [choice], "usage": usage})

@@ -33,6 +33,10 @@ async def test_a_next_turn_gets_its_whole_file_however_short_it_seems(resumes):
     assert restore.until is None
 
 
+async def test_a_next_turn_gets_its_file_although_it_seems_too_long_for_the_context():
+    assert await restore_for(estimated(turn("a", 21), 2.0), estimated(turn("a", 20)))
+
+
 async def test_a_branch_is_cut_with_room_for_the_estimate_s_error():
     branch = turn("a", 10)
     exact = await restore_for(branch, turn("a", 20))

@@ -43,6 +43,7 @@ engine's own --host, --port, --api-key and TLS flags become Milepost's.
 examples:
   {EXAMPLE}
   milepost run --prompt-cache-budget 100GiB -- llama-server --models-dir models
+  milepost run -- ollama serve
   milepost run -- vllm serve Qwen/Qwen3-8B --port 8000"""
 
 

@@ -54,6 +54,8 @@ async def _chat_pool(sidecar: Sidecar, context: "Context") -> "Pool | None":
     pools = [pool for pool in context.fleet.pools if pool.model not in embedders]
     if not pools:
         return None
+    # A server whose models are backends of their own keeps only the other names for itself.
+    pools.sort(key=lambda pool: (not pool.backends[0].swappable, not pool.model))
     # mlx-lm lists every model that has been downloaded, so prefer the one in the command.
     started_model = Path(sidecar.model).name
     pool = next((pool for pool in pools if Path(pool.model).name == started_model), pools[0])
@@ -90,6 +92,8 @@ def _is_probed(backend: "StoreBackend") -> bool:
 
 def _store_line(sidecar: Sidecar, context: "Context") -> str:
     """Say where conversations are saved, or why they are not."""
+    if why_not := sidecar.link.why_no_saves:
+        return f"{why_not.title}. {why_not.fix}"
     reasons = [backend.capabilities.reason for backend in _saving_backends(context)]
     if reasons and all(reasons):
         return f"Conversations are not saved, since {reasons[0]}."

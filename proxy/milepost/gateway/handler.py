@@ -7,7 +7,6 @@ from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
 from milepost.core.errors import ProxyError
-from milepost.engines.base import LoadWish
 from milepost.fleet.pools import Health
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import CLIENT_LEFT, Attempt, Exchange, NotServed
@@ -17,6 +16,7 @@ from milepost.gateway.failures.waiting import is_changing, wait_to_retry
 from milepost.gateway.http.access import cors_headers
 from milepost.gateway.http.answering import refuse
 from milepost.gateway.http.headers import STREAM_HEADER, request_id
+from milepost.gateway.model_use import load_for
 from milepost.gateway.naming import ModelPending
 from milepost.gateway.phases.choose import choose
 from milepost.gateway.phases.identify import find_target
@@ -135,10 +135,9 @@ async def _identify_and_choose(context: Context, exchange: Exchange) -> Attempt 
         return await choose(context, exchange)
 
     backends = context.fleet.members(pool, exchange.target.owner, exchange.attempts.tried)
-    wish = LoadWish(exchange.path, exchange.fields, exchange.http.query.get("autoload"))
     with context.swaps.wanting(backends):
         for _ in range(MAX_LOADS):
-            await context.swaps.load(backends, wish)
+            await load_for(context, exchange, backends)
             await find_target(context, exchange)  # a pool is made anew once its template is known
             await suspects.identify_safely(context, exchange)
             if attempt := await choose(context, exchange):

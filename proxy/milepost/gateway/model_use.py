@@ -1,11 +1,12 @@
 """Requests that load or unload a model, or only ask about one, on a server that swaps models."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 
 import structlog
 
-from milepost.engines.base import ModelUse
+from milepost.engines.base import LoadWish, ModelUse
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.fleet.pools import Backend, Pool
 from milepost.gateway.context import Context
@@ -33,15 +34,22 @@ def without_needless_load(exchange: Exchange, pool: Pool) -> Pool:
     return replace(pool, backends=backends)
 
 
-async def before_model_use(
-    context: Context, exchange: Exchange, backend: Backend, use: ModelUse
-) -> None:
-    """Save the slots that a load or an unload may wipe, and pass an unload on to the whole pool.
+async def load_for(context: Context, exchange: Exchange, backends: Sequence[Backend]) -> None:
+    """Have one of a model's backends load it as a request wants it. Raises ProxyError."""
+    wish = LoadWish(exchange.path, exchange.fields, exchange.http.query.get("autoload"))
+    is_loaded = any(backend.usable and backend.engine.is_loaded_for(wish) for backend in backends)
+    if context.carryover.reading_back and not is_loaded:
+        # A turn that has just ended must have freed its slot, or it would be evicted unsaved.
+        await asyncio.wait(context.carryover.reading_back)
+    await context.swaps.load(backends, wish)
+
+
+async def unload_elsewhere(exchange: Exchange, backend: Backend) -> None:
+    """Pass a request that unloads a model on to the rest of its pool.
 
     The client is answered by `backend` alone, but its model may be in memory on any.
     """
-    await context.swaps.save_beside(backend)
-    if use is not ModelUse.UNLOADS or exchange.pool is None:
+    if exchange.pool is None:
         return
     others = [other for other in exchange.pool.backends if other is not backend and other.usable]
     unloading = [other for other in others if _use(exchange, other) is ModelUse.UNLOADS]

@@ -35,7 +35,7 @@ def priced_candidates(view: StoreView, request: RoutingRequest) -> list[Candidat
     """List the mirror's candidates with their saves, and beside each one that restores a file."""
     candidates = view.mirror.match(replace(request, engine={**request.engine, WITH_STORE: True}))
     context = view.capabilities.context
-    if context and request.prompt.tokens >= context:
+    if context and request.exact and request.prompt.tokens >= context:
         return candidates  # the engine will refuse it
     if view.scrubs:
         candidates = _with_certain_slot(candidates)

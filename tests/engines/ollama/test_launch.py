@@ -59,6 +59,11 @@ def test_milepost_takes_its_address_and_gives_it_a_private_one(sidecar_of, varia
         assert sidecar.command.environ["OLLAMA_HOST"] == f"127.0.0.1:{sidecar.port}"
 
 
+def test_the_pages_that_ollama_takes_may_call_milepost(sidecar_of):
+    with sidecar_of(OLLAMA_ORIGINS="https://Chat.example,chrome-extension://*") as sidecar:
+        assert sidecar.settings.allowed_origins == ("https://chat.example", "chrome-extension://*")
+
+
 def test_a_command_that_is_no_server_is_refused(sidecar_of):
     with pytest.raises(ConfigError, match="ollama serve"):
         sidecar_of(["ollama", "run", "tiny"])

@@ -12,6 +12,7 @@ PATHS = OLLAMA_API | COMPATIBLE_PATHS
 ROUTES = Routes(
     STANDARD | OLLAMA_API,
     listings=("/api/version", "/api/tags", "/api/ps"),
+    manages=frozenset({"/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"}),
 )
 
 # Ollama starts a runner again for a request that has other values of these.

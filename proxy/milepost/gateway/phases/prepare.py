@@ -11,7 +11,7 @@ from milepost.engines.base import Fields, ModelUse
 from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Attempts, Content, Exchange, Outgoing, Unprime
-from milepost.gateway.model_use import before_model_use
+from milepost.gateway.model_use import unload_elsewhere
 from milepost.gateway.naming import with_real_name
 from milepost.store.upkeep.probe import mounted_folder
 
@@ -53,12 +53,13 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
     if was_usable and not backend.usable:
         return None
 
-    if exchange.path in engine.routes.unloads:
-        await save_before_unload(context, backend)
     use = engine.model_use(exchange.path, exchange.fields)
-    if use in (ModelUse.LOADS, ModelUse.UNLOADS):
+    may_evict = engine.swaps_models and use in (ModelUse.LOADS, ModelUse.UNLOADS)
+    if may_evict or exchange.path in engine.routes.unloads:
+        await save_before_unload(context, backend)
+    if use is ModelUse.UNLOADS:
         with context.metrics.survive("prepare"):
-            await before_model_use(context, exchange, backend, use)
+            await unload_elsewhere(exchange, backend)
 
     tenancy_fields = await context.tenancy.fields(exchange, attempt)
     if tenancy_fields is None:

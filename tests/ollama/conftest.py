@@ -1,0 +1,1 @@
+from tests.engines.ollama.conftest import clean_surroundings  # noqa: F401
