@@ -43,7 +43,6 @@ from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.overrides_file import overrides_kept
 from milepost.state.queue import AdmissionQueue
-from milepost.state.redis.shared import shared
 from milepost.state.responses_file import responses_kept
 from milepost.state.system_prompt_files import system_prompts_folder
 from milepost.state.usage_file import usage_kept
@@ -309,6 +308,9 @@ async def _state(
             usage = usage_kept(ledger.usage, settings.state_dir, settings.port, clock)
             await stack.enter_async_context(usage)
         if settings.redis:
+            # Redis's client loads OpenTelemetry's SDK wherever that is installed.
+            from milepost.state.redis.shared import shared
+
             state = await stack.enter_async_context(shared(settings.redis, settings, ledger, clock))
         elif folder:
             await stack.enter_async_context(history_kept(ledger, folder, port, settings, clock))

@@ -129,7 +129,7 @@ async def test_nothing_is_wrapped_once_tracing_has_ended():
     assert vars(handler) == before
 
 
-def test_without_an_endpoint_neither_the_tracing_nor_its_exporter_is_loaded():
+def test_without_an_endpoint_neither_the_tracing_nor_its_sdk_is_loaded():
     script = """
 import asyncio, sys
 from milepost.app import serving
@@ -137,7 +137,7 @@ from milepost.config import Settings
 
 async def main():
     async with serving(Settings(port=0, drain_timeout=0)):
-        print("loaded:", sys.modules.keys() & {"opentelemetry.exporter", "milepost.gateway.tracing"})
+        print("loaded:", sys.modules.keys() & {"opentelemetry.sdk", "milepost.gateway.tracing"})
 
 asyncio.run(main())
 """
