@@ -14,7 +14,7 @@ from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.file_sizes import FileSizes
 from milepost.core.plan import Plan, Progress
-from milepost.core.prefill_speed import PrefillSpeed
+from milepost.core.prefill_speed import PrefillSpeed, TimedPrefill
 from milepost.core.request import Candidate, Cost, Lease, Usage
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.rules import SlotRules
@@ -107,31 +107,35 @@ def test_a_request_that_waits_for_a_save_in_a_pause_counts_that_wait_against_mil
     assert desk.serve(first("b"), 500, reuse=512).seconds_gained == 0
 
 
-@pytest.mark.parametrize(("overlaps", "waits"), [(True, True), (False, False)])
-def test_an_agent_is_spared_the_wait_behind_another_s_lost_prefill_but_a_sub_agent_is_not(overlaps, waits):
-    desk = Desk(slots=2)
-    desk.serve(first("b"), 0)
-    request, reuse = again("a")
-    saved = desk.begin(request, 100, reuse=reuse)  # which the direct connection does not have
-    if not overlaps:
-        own = desk.end(saved).seconds_gained
-    other = desk.begin(turn("c", 1, 300), 101 if overlaps else 103, reuse=512)
-    if overlaps:
-        own = desk.end(saved).seconds_gained
-    record = desk.end(other)
-
-    assert own == pytest.approx(SPEED.seconds(0, reuse))
-    assert record.gain == 0
-    assert record.seconds_gained == pytest.approx(own - 1 if waits else 0, abs=0.1)
+@pytest.mark.parametrize(
+    ("apart", "pause", "least", "most"),
+    [(0.5, 5, 2.8, 3), (0.5, 5000, 1, 1.1), (20, 60, 1, 1)],
+    ids=["three busy agents", "three people", "one after another"],
+)
+def test_a_lost_prefill_counts_again_for_each_client_that_would_have_queued_behind_it(apart, pause, least, most):
+    """Each turn is restored, and a direct connection would have prefilled it whole."""
+    desk, names = Desk(slots=3, direct=SlotRules(prompt_cache=False, saves_idle=True, clears_idle=True)), "abc"
+    for start in range(0, 6 * pause, pause):
+        records, running = [], []
+        for index, name in enumerate(names):
+            request, reuse = again(name)
+            running.append(desk.begin(request, start + index * apart, reuse=reuse))
+            if apart > REPLY_SECONDS:
+                records.append(desk.end(running.pop()))
+        records += [desk.end(begun) for begun in running]
+        desk.ledger.history.prefills.add("slots", "", [TimedPrefill(5000, 2500, SPEED.seconds(0, 5000))])
+    own_seconds = SPEED.seconds(0, reuse)
+    assert records[-1].gain == reuse
+    assert least - 1e-6 <= records[-1].seconds_gained / own_seconds <= most + 1e-6
 
 
 def test_waiting_that_a_direct_connection_would_have_too_is_neither_gained_nor_lost():
     desk = Desk(slots=2)
-    for start in (0, 500, 1000):
-        one, other = desk.begin(first(f"a{start}"), start, 0), desk.begin(first(f"b{start}"), start + 1, 0)
+    for turns in range(1, 4):
+        reuse = (turns > 1) * (512 + (turns - 1) * LENGTH)
+        one, other = (desk.begin(turn(name, turns, LENGTH), 200 * turns, reuse) for name in "ab")
         desk.end(one)
-        desk.end(other, queued=one[1] - 1)
-        desk.ledger.backends["slots"].mirror.clear()  # so that both connections prefill everything
+        desk.end(other, queued=one[1])
     assert desk.ledger.history.total.seconds == pytest.approx(0, abs=1e-6)
 
 

@@ -8,7 +8,6 @@ The package is pure, and works from hashes alone.
   it. A cause or pattern that recurs is a *finding*.
 - `advice` puts both in an operator's words.
 - `gain` estimates the prefill that Milepost spared, beyond what a *direct* connection would reuse.
-  `direct_clock` adds the queueing that the direct connection would have had, and `timings` turns
-  tokens into seconds.
+  `timings` turns its tokens into seconds, and `queueing` adds other clients' waits behind them.
 - `recorded` is the format of the trace that `serve --record` writes.
 """

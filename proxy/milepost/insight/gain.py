@@ -3,7 +3,7 @@
 This *gain* has two parts, and either may be negative:
 
 - Steering one backend is judged by a second mirror of it, which gets the same requests with no hint
-  and no plan, at the times that `direct_clock` gives them.
+  and no plan.
 - Choosing among backends is judged against a balancer that picks at random.
 """
 
@@ -16,7 +16,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.insight.causes import Served
-from milepost.insight.direct_clock import DirectClock
+from milepost.insight.queueing import Queueing
 from milepost.insight.timings import seconds_between
 
 SHORT_PROMPT = 256  # tokens, up to which a prompt has nothing to gain
@@ -27,8 +27,8 @@ class Gain(NamedTuple):
     """What steering one backend spared a request."""
 
     tokens: int = 0  # of prefill
-    # The rest of the direct connection's longer wait: for other prompts, and for the engine to copy
-    # conversations to its prompt cache.
+    # The waiting besides that prefill's own time: for the engine to copy conversations to its
+    # prompt cache, and of other clients behind this request.
     queue_seconds: float = 0.0
 
 
@@ -37,10 +37,6 @@ NO_GAIN = Gain()
 
 class Pace(Protocol):
     """How fast a backend works, as far as it has been measured."""
-
-    @property
-    def n_slots(self) -> int:
-        """Return how many requests it runs at once."""
 
     def prefill_speed(self, model: str) -> PrefillSpeed | None:
         """Return how fast it prefills a model."""
@@ -78,7 +74,7 @@ class DirectMirror:
     def __init__(self, mirror: Unsteered, primer_tail: int = 0) -> None:
         self.mirror = mirror
         self._primer_tail = primer_tail  # tokens of a primer that its request prefills again
-        self._clock = DirectClock()
+        self._queueing = Queueing()
         # By ticket, what each running request would reuse, and its `Gain.queue_seconds`.
         self._running: dict[int, tuple[int, float]] = {}
         self._deferred: deque[tuple[Lease, Usage]] = deque(maxlen=MAX_DEFERRED)
@@ -90,8 +86,6 @@ class DirectMirror:
             return
         if request.prompt.tokens <= SHORT_PROMPT or request.origin.warming:
             return
-        for task in self._clock.arrive(lease, pace.n_slots):
-            self.mirror.finish(task.lease.ticket, task.usage, task.direct_end)
         self._follow_deferred()
         unsteered = _unsteered_request(lease)
         direct = next(iter(self.mirror.match(unsteered)), Candidate())
@@ -104,8 +98,9 @@ class DirectMirror:
         if abs(predicted - direct.reuse) > request.tolerance:
             speed = pace.prefill_speed(request.model)
             prefill_seconds = seconds_between(speed, direct.reuse, predicted)
-        longer_wait = self._clock.start(lease, copy_seconds + prefill_seconds)
-        self._running[lease.ticket] = (direct.reuse, longer_wait + copy_seconds)
+        extra_seconds = copy_seconds + prefill_seconds
+        delay = self._queueing.delay_to_others(lease, extra_seconds, overlaps=bool(self._running))
+        self._running[lease.ticket] = (direct.reuse, copy_seconds + delay)
 
     def finish(self, lease: Lease, usage: Usage, now: float) -> Gain:
         """Follow a request's end, and return what steering gained for it."""
@@ -117,7 +112,7 @@ class DirectMirror:
             self._deferred.append((lease, usage))
             return NO_GAIN
         direct_reuse, queue_seconds = self._running.pop(lease.ticket)
-        self._clock.end(lease.ticket, _without_cache_counts(usage), now)
+        self.mirror.finish(lease.ticket, _without_cache_counts(usage), now)
 
         chosen = lease.candidate
         reused = request.prompt.tokens - usage.prefilled
@@ -131,8 +126,7 @@ class DirectMirror:
         while self._deferred:
             lease, usage = self._deferred.popleft()
             self.mirror.begin(lease.ticket, _unsteered_request(lease), None, lease.started)
-            ended = self._clock.reading_at(lease.started)
-            self.mirror.finish(lease.ticket, _without_cache_counts(usage), ended)
+            self.mirror.finish(lease.ticket, _without_cache_counts(usage), lease.started)
 
 
 def direct_of(mirror: object) -> DirectMirror | None:

@@ -42,7 +42,7 @@ class Record:
     steps: tuple[str, ...] = ()  # the names of its plan's steps
     tenant: str = ""
     gain: int = 0  # tokens of prefill that a direct connection would have added; may be negative
-    seconds_gained: float = 0.0  # by which its first token came sooner; may be negative
+    seconds_gained: float = 0.0  # of waiting, its own and others' behind it; may be negative
     client: str = ""
 
 
@@ -309,7 +309,7 @@ class History:
     def _seconds_gained(
         self, request: RoutingRequest, usage: Usage, state: BackendState, gain: Gain, reused: int
     ) -> float:
-        """Return by how much a direct connection's first token would have come later."""
+        """Return the waiting that a request was spared, less its wait for Milepost's own work."""
         if request.origin.warming:  # nobody waits for it
             return 0.0
         first_token = request.arrived + (usage.first_token or 0.0)

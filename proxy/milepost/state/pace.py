@@ -15,11 +15,6 @@ class MeasuredPace(NamedTuple):
     history: History
     store: CheckpointStore | None
 
-    @property
-    def n_slots(self) -> int:
-        """Return how many requests the backend runs at once."""
-        return self.backend.n_slots or 1
-
     def prefill_speed(self, model: str) -> PrefillSpeed | None:
         """Return how fast the backend prefills a model, if that has been measured."""
         return self.history.prefill_speed(self.backend, model)
