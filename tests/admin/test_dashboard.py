@@ -101,6 +101,10 @@ async def test_rows_stay_under_the_pointer_and_each_click_acts_once_on_the_row_a
         await expect(page.locator("#failures")).to_contain_text("Its body was not JSON.")
         await expect(rows.locator("strong")).to_have_text(["OpenCode", "Codex", "Claude Code", "curl"])
         assert await pin.bounding_box() == pytest.approx(box, abs=1)
+        for is_hidden in ("true", "false"):  # more goes from above than the page can scroll back
+            await page.evaluate(f"keepingStill(() => byId('figures').hidden = {is_hidden})")
+            await page.evaluate("refresh()")
+            assert await pin.bounding_box() == pytest.approx(box, abs=1)
 
         await page.mouse.down()
         await page.mouse.up()

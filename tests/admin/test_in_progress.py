@@ -12,9 +12,10 @@ from rig.make_models import model_path
 from rig.one_server import probed
 from rig.paced import Pace
 from rig.router import Conversation
-from rig.run_server import RunServer, llama_command
+from rig.run_server import RunServer, llama_command, user_environment
 from rig.servers import LlamaServer
 from rig.simulated import rigged
+from tests.cli.test_operating import milepost
 from tests.support.admin import admin, latest
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, hang, proxying, replying, sending
@@ -111,6 +112,8 @@ async def test_under_run_a_restored_turn_is_a_hit_in_its_own_row_and_a_deleted_o
     stats = await once(run, "stats", lambda stats: stats["requests"])
     assert ((await latest(run))["cause"], stats["total"]["requests"]) == (None, 2)
     assert stats["total"]["tokens"] > 1400
+    _, printed = await milepost("status", **user_environment(tmp_path))  # which finds the run by itself
+    assert "of waiting since" in printed.splitlines()[0]
     (row,) = (await admin(run, "GET", "chains"))["items"]
     assert (row["turns"], row["client"], row["bytes"] > 0) == (2, "Python", True)
 

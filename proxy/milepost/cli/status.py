@@ -16,6 +16,7 @@ from rich.console import Console
 
 from milepost.admin.key_file import find_key
 from milepost.cli.flags import ADMIN_KEY, admin_key, flag_source, read_flags
+from milepost.cli.running import Running, find_running
 from milepost.cli.settings import read_admin_settings
 from milepost.cli.status_text import Json, show
 from milepost.config.backend_url import URL
@@ -24,7 +25,7 @@ from milepost.config.kinds import BOOLEAN, DIRECTORY, FILE, integer
 from milepost.config.option import Option
 from milepost.config.settings import is_loopback
 
-WHERE = Option("url", URL, "where Milepost listens")
+WHERE = Option("url", URL, "where Milepost listens, if not your latest `milepost run`")
 PORT = Option("port", integer(1, 65535), "its port, in place of the one in --url")
 JSON = Option("json", BOOLEAN, "print the admin API's own answers")
 STATE_DIR = Option("state-dir", DIRECTORY, "the state folder with the admin key that Milepost made")
@@ -62,7 +63,14 @@ def run(arguments: Sequence[str]) -> int:
     if TLS_CERT.key in given:
         certificate = flags.read(TLS_CERT)
 
-    if is_this_machine(url):  # a key that was not given for this call is sent to no other host
+    has_address = any(option.key in given for option in (WHERE, PORT, CONFIG, STATE_DIR))
+    own_run = _own_run(url, is_given=has_address)
+    if own_run:
+        url = own_run.url
+        key = key or own_run.admin_key
+        if certificate is None and own_run.tls_cert:
+            certificate = Path(own_run.tls_cert)
+    elif is_this_machine(url):  # a key that was not given for this call is sent to no other host
         local = read_admin_settings(given, os.environ)
         key = key or local.admin_key
         if not key and local.state_dir:
@@ -79,6 +87,17 @@ def run(arguments: Sequence[str]) -> int:
     else:
         show(Console(highlight=False, markup=False, emoji=False), answers)
     return 0
+
+
+def _own_run(url: str, *, is_given: bool) -> Running | None:
+    """Find the user's `milepost run` at a URL that was given, or else their latest."""
+    wanted = yarl.URL(url)
+    for running in find_running(os.environ):
+        address = yarl.URL(running.url)
+        is_same_host = address.host == wanted.host or wanted.host == "localhost"
+        if not is_given or (is_same_host and address.port == wanted.port):
+            return running
+    return None
 
 
 def is_this_machine(url: str) -> bool:
@@ -124,7 +143,7 @@ async def fetch(url: str, key: str | None, trust: aiohttp.Fingerprint | bool) ->
     except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
         message = f"{url} does not answer like Milepost; check --url"
     except (aiohttp.ClientError, TimeoutError):
-        message = f"nothing answers at {url}; start `milepost serve`, or give --url"
+        message = f"nothing answers at {url}; start Milepost, or give --url"
     raise ConfigError(message)
 
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from milepost.cli.durations import duration, spared_sentence
 from milepost.logs import escape
 
-TRACK_WIDTH = 24  # characters in the drawing of the longest conversation
+TRACK_WIDTH = 18  # characters in the drawing of the longest conversation
 ID_DIGITS = 8  # of a conversation's id, as the dashboard shows it
 
 Json = dict[str, Any]
@@ -41,7 +41,7 @@ def show(console: Console, answers: Json) -> None:
 
     chains = answers["chains"]["items"]
     longest = max([1, *(chain["tokens"] for chain in chains)])
-    headings = ("Id (* pinned)", "Client", "| checkpoint, o saved", "Tokens", "Saved", "Held by")
+    headings = ("Id, * pin", "Client", "| checkpoint, o file", "Tokens", "Saved", "Held by")
     _table(console, headings, [_chain_row(chain, longest) for chain in chains])
 
     causes = [(cause.replace("_", " "), count) for cause, count in stats["misses"].items()]

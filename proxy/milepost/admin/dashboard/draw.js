@@ -33,7 +33,7 @@ function figures(stats) {
   const sparedNote = since === null ? "compared with a direct connection" : facts(`since ${day(since)}, compared with direct`, hasRestarted && `${spared(stats.seconds_saved)} since the last start`);
   return [
     figure(seconds <= -MIN_SPARED_SECONDS ? "spared loss" : "spared", "Waiting spared", spared(seconds), sparedNote),
-    figure("", "Prompt tokens reused", percent(stats.reuse), `${count(stats.tokens_saved)} more than direct`),
+    figure("", "Tokens reused", percent(stats.reuse), `${count(stats.tokens_saved)} more than direct`),
     figure("", "Requests served", count(stats.requests), `${whole(stats.failed)} failed · ${whole(stats.waiting)} waiting`),
     stats.store_bytes !== null && figure("", "Saved on disk", size(stats.store_bytes), `of ${size(stats.store_budget)}`),
   ];

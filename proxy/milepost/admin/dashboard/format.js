@@ -44,5 +44,6 @@ function ago(seconds) {
 
 function size(bytes) {
   const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
-  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  const number = bytes / 1024 ** power;
+  return `${+number.toFixed(number < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
