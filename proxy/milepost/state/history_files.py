@@ -27,7 +27,7 @@ from milepost.insight.causes import Served
 from milepost.insight.conversations import Conversation
 from milepost.insight.history import History, Tally, Total
 from milepost.insight.turns import weight
-from milepost.private_files import Write, replace_private, writing
+from milepost.private_files import Write, remove_drafts, replace_private, writing
 from milepost.state import codec
 from milepost.state.changes import HistoryState
 from milepost.state.ledger import Ledger
@@ -93,6 +93,9 @@ async def history_kept(
     """Load the history from its files, and keep them up to date while the context is open."""
     spared_path = folder / f"spared-{port}.json"
     conversations_path = folder / f"conversations-{port}.msgpack"
+    with suppress(OSError):  # a draft may still list a conversation that has since been deleted
+        await asyncio.to_thread(remove_drafts, spared_path)
+        await asyncio.to_thread(remove_drafts, conversations_path)
     spared = await asyncio.to_thread(_read_spared, spared_path)
     earlier = await asyncio.to_thread(_read_state, conversations_path)
     history = ledger.history
