@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test ollama vllm sglang kit bench lint format settings engines wheel clean
+.PHONY: help demo quick test mlx ollama vllm sglang kit bench lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"

@@ -47,6 +47,7 @@ from milepost.state.responses_file import responses_kept
 from milepost.state.system_prompt_files import system_prompts_folder
 from milepost.state.usage_file import usage_kept
 from milepost.state.user_keys import refuse_to_open
+from milepost.store.io.places import note_places
 from milepost.store.io.shared_folder import SharedFolder
 from milepost.store.jobs import Job
 from milepost.store.limits import StoreLimits
@@ -256,6 +257,7 @@ async def serving(
             listening(settings, handler, context.traffic, tls=certificate, bound=bound)
         )
         _announce(url, settings)
+        await _note_places(settings, own_folder, url)
         tasks += [asyncio.create_task(job()) for job in work]
         yield Proxy(url, context, membership, tls)
 
@@ -401,6 +403,18 @@ def store_limits(settings: Settings) -> StoreLimits:
         writes=settings.prompt_cache_writes,
         mounted=settings.checkpoint_dir is not None,
     )
+
+
+async def _note_places(settings: Settings, own_folder: Path | None, url: str) -> None:
+    """Record beside the catalogue where `milepost cache` finds this Milepost and its files."""
+    home = own_folder or settings.state_dir
+    if home is None or settings.steer != "store":
+        return
+    port = settings.port
+    if own_folder:
+        port = 0
+    folder = settings.checkpoint_dir
+    await asyncio.to_thread(note_places, home, port, url, settings.tls_cert, folder)
 
 
 def _announce(url: str, settings: Settings) -> None:

@@ -21,6 +21,7 @@ COMMANDS = {
     "demo": "compare Milepost with round robin on simulated engines; needs no GPU",
     "doctor": "check the settings and backends, and name the engine flags that would help",
     "status": "show a running proxy's backends, chains, misses and findings",
+    "cache": "list or delete the conversations that are saved on this machine",
     "simulate": "replay a trace on simulated fleets, to choose a size, a policy and a budget",
 }
 

@@ -8,7 +8,7 @@ orders are one model's, and the keys must outlast a change of model.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -112,6 +112,23 @@ def read_overrides(path: Path) -> list[Override] | None:
         log.warning("cannot read the orders; starting without them", path=str(path), cause=cause)
         return []
     return [Override(order.kind, order.subject, order.value, order.at) for order in orders]
+
+
+def withdraw_pins(folder: Path, port: int, chains: Collection[int] | None, now: float) -> None:
+    """End the pins of some chains, or with None of all, in a file that nobody is keeping.
+
+    This blocks, and may raise OSError.
+    """
+    path = folder / f"orders-{port}.json"
+    before = read_overrides(path) or []
+    after = []
+    for order in before:
+        is_pin = order.kind == "pin" and order.value is not None
+        if is_pin and (chains is None or int(order.subject, 16) in chains):
+            order = Override("pin", order.subject, None, max(now, order.at + 1))
+        after.append(order)
+    if after != before:
+        replace_private(path, _encode(after))
 
 
 async def _with_key_sealed(override: Override, settings: Settings) -> Override:

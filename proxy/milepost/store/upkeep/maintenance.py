@@ -23,6 +23,7 @@ from milepost.store.jobs import MIN_PAUSE_SECONDS, Job, may_save_all, next_save_
 from milepost.store.store import CheckpointStore
 from milepost.store.upkeep.probe import mounted_folder
 from milepost.store.upkeep.prober import Prober
+from milepost.store.upkeep.purging import unlink_dropped
 from milepost.store.upkeep.steering import Steering
 from milepost.store.upkeep.syncing import SyncWatch
 from milepost.store.upkeep.turns import GATE_POLL, IDLE_SECONDS, Turns, acquire
@@ -190,6 +191,8 @@ class StoreMaintenance:
         """Run a job on each usable backend in turn."""
         for backend in self._steered():
             await self.run_job(backend, job)
+        if job is Job.PURGE:
+            await unlink_dropped(self._steering, self._settings, self._executor)
 
     def soon(self, backend: Backend, job: Job) -> "asyncio.Task[None]":
         """Start a job that goes on when whoever asked for it stops waiting."""
