@@ -40,7 +40,7 @@ async def welcome(sidecar: Sidecar, proxy: "Proxy") -> str:
         lines += _client_lines(pool, api_url, needs_key=context.settings.guarded)
     if added := sidecar.command.added:
         lines.append(f"It started the engine with: {' '.join(added)}")
-    may_chat = pool is not None or not context.fleet.pools  # it may get its models later
+    may_chat = pool is not None or not context.fleet.cards()  # it may get its models later
     if may_chat and context.settings.steer == "store":
         lines.append(_store_line(sidecar, context))
     lines.append(f"Milepost is serving at {api_url}/v1, with its dashboard at {url}/admin/")
@@ -52,10 +52,11 @@ async def _chat_pool(sidecar: Sidecar, context: "Context") -> "Pool | None":
     """Return the pool of a model that writes text, or None if all only embed or rerank."""
     embedders = {card["id"] for card in context.fleet.cards() if only_embeds(card)}
     pools = [pool for pool in context.fleet.pools if pool.model not in embedders]
+    # A server that `serves_the_rest` has a pool for unknown names, and leaves chats to its parts.
+    pools = [pool for pool in pools if pool.model or not pool.backends[0].engine.serves_the_rest]
+    pools.sort(key=lambda pool: not pool.backends[0].swappable)
     if not pools:
         return None
-    # A server whose models are backends of their own keeps only the other names for itself.
-    pools.sort(key=lambda pool: (not pool.backends[0].swappable, not pool.model))
     # mlx-lm lists every model that has been downloaded, so prefer the one in the command.
     started_model = Path(sidecar.model).name
     pool = next((pool for pool in pools if Path(pool.model).name == started_model), pools[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from milepost.cli.welcome import welcome
 from rig.make_models import model_path
 from rig.ollama_server import CHATML, StandIn, home_variables, ollama_command, registry_of
 from rig.run_server import engines_under
@@ -68,6 +69,9 @@ async def test_ollamas_own_commands_work_through_it(tmp_path, log):
         async def listed(command):
             return {line.split()[0] for line in (await ollama(command)).splitlines()[1:]}
 
+        banner = await welcome(run.sidecar, run.proxy)
+        assert "before 0.30" in banner
+        assert "Claude Code" not in banner  # it has no model yet
         assert await listed("list") == set()
         await ollama("create", "tiny", "-f", "Modelfile")
         await ollama("cp", "tiny", "copy")

@@ -38,7 +38,7 @@ LLAMA_SERVER = "llama-server"  # as `BackendInfo.model`, where its runners are s
 _OLDER_RELEASE = re.compile(r"0\.([1-9]|[12]\d)\..*")
 
 TOO_OLD = Advice(
-    "It saves no conversations, since before 0.30 Ollama has no way to",
+    "It saves no conversations, since an Ollama before 0.30 cannot be asked to save them",
     "Upgrade Ollama.",
 )
 
