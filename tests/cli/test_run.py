@@ -144,7 +144,7 @@ async def test_it_stops_when_its_terminal_is_closed(tmp_path):
         ("run llama-server -m a.gguf", "put -- before"),
         ("run -- ./serve.sh", "name that with --engine"),
         ("run -- ./llama-server -m a.gguf", "cannot run './llama-server': No such file"),
-        ("run -- llama-server --api-key a,b", "several API keys"),
+        ("run --admin-key b -- llama-server --api-key a,b", "must differ from each of the engine's keys"),
         ("run -- llama-server --connect", "cannot keep the engine's --connect"),
         ("run -- llama cli -m a.gguf", "name that with --engine"),
         ("run -- llama-server --host a.sock", "one TCP address"),

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from milepost.app import serving
-from milepost.config import BackendSettings, Settings, Tenant
+from milepost.config import BackendSettings, Settings, Tenant, User
 from milepost.config.engine_link import EngineLink, PublicFace
 from milepost.gateway.routes import own_routes, owner
 from tests.support.client import client_of
@@ -73,6 +73,12 @@ async def test_a_tenant_and_a_stranger_are_held_to_the_allow_list():
         assert (await milepost.post({}, "/predict", **OWNER)).status == 403  # it could run in a tenant's slot
         assert (await milepost.post(None, "/tools", "OPTIONS")).status == 200
         assert "Authorization" not in x.calls[-1].request.headers
+
+
+async def test_a_user_is_held_to_the_allow_list():
+    async with started(like_llama(Scripted()), api_key="door", users=(User("ann", "hers"),)) as milepost:
+        assert [(await milepost.post({}, "/tools", **key)).status for key in (OWNER, TENANT)] == [200, 403]
+        assert (await milepost.post(chat(), **TENANT)).status == 200
 
 
 async def test_the_engines_series_are_beside_mileposts_for_the_owner_alone(monkeypatch):

@@ -13,7 +13,7 @@ from milepost.cli.model_folder import ModelFolder
 from milepost.cli.settings import read_over_defaults, user_folder
 from milepost.cli.slot_claims import SlotClaim
 from milepost.cli.typed_command import repeatable
-from milepost.config import BackendSettings, Settings
+from milepost.config import BackendSettings, Settings, User
 from milepost.config.engine_link import EngineLink
 from milepost.config.errors import ConfigError, quoted
 from milepost.config.kinds import choice
@@ -180,6 +180,8 @@ class Sidecar:
         if "port" not in flags:
             defaults["port"] = launcher.usual_port()
         settings, warnings, given = read_over_defaults(flags, self._environ, defaults)
+        if "api-key" not in self._flags:  # which replaces all of the engine's
+            settings = _with_users(settings, launcher.further_keys)
         return _with_origins(settings, launcher.allowed_origins()), warnings, given
 
     def _with_folder(self, settings: Settings) -> Settings:
@@ -239,6 +241,15 @@ class Sidecar:
             command=command,
             link=self.link,
         )
+
+
+def _with_users(settings: Settings, keys: Sequence[str]) -> Settings:
+    """Return the settings with a user for each of the engine's further keys that has no holder."""
+    taken = {holder.key for holder in settings.users} | {holder.key for holder in settings.tenants}
+    if settings.admin_key in keys:
+        raise ConfigError("--admin-key: it must differ from each of the engine's keys")
+    users = [User(f"key-{place}", key) for place, key in enumerate(keys, 2) if key not in taken]
+    return replace(settings, users=(*settings.users, *users))
 
 
 def _with_origins(settings: Settings, origins: Sequence[str]) -> Settings:

@@ -188,6 +188,7 @@ class Launcher:
         self.command = command
         # The values, of flags or variables, with which `prepare` gave the private key.
         self.keys: list[str] = []
+        self.further_keys: list[str] = []  # the clients' keys after the first, once they are taken
         self.why_no_saves: Advice | None = None  # if `prepare` could not give it to the store
         self.working_folder = Path()  # where the command's relative paths start
 
@@ -223,13 +224,9 @@ class Launcher:
             if self._value(flag) not in OFF:
                 name = flag.names[-1]
                 raise ConfigError(f"`milepost run` cannot keep the engine's {name}; leave it out")
-        keys = set(self._take_keys())
-        if len(keys) > 1:
-            fix = "give each to Milepost instead, as --tenant NAME=KEY"
-            raise ConfigError(f"the engine has several API keys; {fix}")
         taken: dict[str, object] = {}
-        if keys:
-            taken["api-key"] = keys.pop()
+        if keys := list(dict.fromkeys(self._take_keys())):
+            taken["api-key"], *self.further_keys = keys
         for key, flag in self.public.items():
             if value := self._value(flag):
                 taken[key] = value

@@ -93,6 +93,22 @@ def test_the_pages_that_the_engine_is_told_to_take_are_taken_besides_mileposts_o
     assert (settings.allowed_origins, settings.allowed_hosts) == (("https://own.example", *origins), hosts)
 
 
+@pytest.mark.parametrize(
+    ("flags", "owners", "users"),
+    [
+        ({}, "a", [("key-2", "b"), ("key-3", "c")]),
+        ({"user": ["ann=b"]}, "a", [("ann", "b"), ("key-3", "c")]),
+        ({"tenant": ["ann=c"]}, "a", [("key-2", "b")]),
+        ({"api-key": "own"}, "own", []),
+    ],
+)
+def test_of_several_keys_the_first_is_the_owners_and_the_others_are_users(plan, flags, owners, users):
+    write("keys", b"b\r\nc\r\na\r\n")
+    sidecar = plan("llama-server --api-key a,b --api-key-file keys", flags)
+    for settings in (sidecar.settings, sidecar.read_settings()[0]):
+        assert (settings.api_key, [(user.name, user.key) for user in settings.users]) == (owners, users)
+
+
 def test_a_prefix_in_the_engines_config_file_becomes_mileposts(plan):
     write("llama.cpp/config.ini", b"api-prefix = /llm/")
     sidecar = plan("llama-server")
