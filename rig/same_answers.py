@@ -225,8 +225,9 @@ async def tiers_trial(kind: str, seed: int, steps: int, folder: Path, engine_fla
             await server.stop(rng.choice((signal.SIGTERM, signal.SIGKILL)))
             await server.start()
 
+        has_ram_tier = "--cache-ram 0" in " ".join(server.engines[0].cmdline())
         run = Run([server.url], seed, restart)
         await run.play(steps)
-        if "--cache-ram 0" not in server.log() or '"restore"' not in server.log():
+        if not has_ram_tier or '"restore"' not in server.log():
             raise RuntimeError(f"the tiers restored nothing:\n{server.log()[-2000:]}")
         return await run.judge(reference.url)

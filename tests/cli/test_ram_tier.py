@@ -52,7 +52,7 @@ async def test_conversations_that_outgrow_the_pool_take_turns_in_it_and_outlive_
     chats = [dialogue(300, 3000, 2, seed) for seed in range(3)]
     run = await measured(await start(kind, "-c", 8192))
     folder = slot_folder(run)
-    assert "--cache-ram 0" in run.log()
+    assert "--cache-ram 0" in " ".join(run.engines[0].cmdline())
     async with client_of(run.url) as client:
         for chat in chats:
             await prefilled(client, chat)
