@@ -138,6 +138,18 @@ async def test_a_stream_that_reports_no_usage_is_saved_too(run):
     assert (await chat.turn(await run(hf_model_path("hybrid")))).reuse >= 0.95
 
 
+async def test_a_first_reply_that_is_cancelled_is_saved_too(run):
+    chat = Chat(1)
+    first = await run(hf_model_path("hybrid"))
+    body = {"model": "default_model", "messages": chat.messages, "max_tokens": 20_000, "stream": True}
+    async with client_of(first.url) as client, client.open(body) as response:
+        async for line in response.content:
+            if line.startswith(b"data:"):
+                break
+    await first.press_ctrl_c()
+    assert (await chat.turn(await run(hf_model_path("hybrid")))).reuse >= 0.95
+
+
 async def test_files_serve_only_the_flags_and_weights_that_made_them(run, tmp_path):
     model = shutil.copytree(hf_model_path("attention"), tmp_path / "model")
     quantized = ("--kv-bits", 8, "--quantized-kv-start", 0)
