@@ -2,7 +2,7 @@
 
 from array import array
 
-from milepost.prompts.counts import MAX_COUNT_RATIO
+from milepost.core.stretching import MAX_COUNT_RATIO
 from milepost_tokenizers.steps import Steps
 
 _DECAY = 0.95  # what is left of the sums at each observation

@@ -18,9 +18,8 @@ from operator import attrgetter
 
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt, common_blocks
+from milepost.core.stretching import is_believable, stretched_ends
 from milepost.prompts.pieces import common_length
-
-MAX_COUNT_RATIO = 4  # no two tokenizers' counts of one text differ by more
 
 _CAPACITY_BYTES = 64 << 20  # about fifteen million token ids
 _ENTRY_BYTES = 500  # what an entry takes besides its arrays
@@ -136,19 +135,17 @@ class Counts:
         return best, best_blocks
 
     def _keep(self, prompt: Prompt, count: int, ids: "array[int]", *, from_usage: bool) -> None:
-        is_believable = count / MAX_COUNT_RATIO <= prompt.tokens <= count * MAX_COUNT_RATIO
-        if not is_believable:
+        if not is_believable(count, prompt.tokens):
             return
         known_ends = array("I")
         nearest, shared_blocks = self._nearest(prompt.keys)
         if nearest is not None:
-            # The last block ends at `count`, whatever was known of it.
-            known_ends = nearest.ends[: min(shared_blocks, len(prompt.ends) - 1)]
+            known_ends = nearest.ends[:shared_blocks]
             is_earlier_turn = shared_blocks == len(nearest.ends)
             if is_earlier_turn:  # the new entry says all that it did
                 self._drop(nearest)
 
-        ends = _stretched(prompt.ends, known_ends, count)
+        ends = stretched_ends(prompt.ends, known_ends, count)
         counted = _Counted(prompt.keys, ends, ids, from_usage)
         self._index.add(counted)
         self._by_age[counted] = None
@@ -160,15 +157,3 @@ class Counts:
         self._index.remove(counted)
         del self._by_age[counted]
         self._weight -= counted.weight
-
-
-def _stretched(estimated: "array[int]", known: "array[int]", count: int) -> "array[int]":
-    """Return the `known` ends, then the other estimated ones, stretched so the last is `count`."""
-    leaves_room = bool(known) and known[-1] < count
-    if not leaves_room or estimated[len(known) - 1] == estimated[-1]:
-        known = estimated[:1]  # nothing would be left to stretch, so stretch it all
-    old_start = estimated[len(known) - 1]
-    new_start = known[-1]
-    stretch = (count - new_start) / (estimated[-1] - old_start)
-    others = [new_start + round((end - old_start) * stretch) for end in estimated[len(known) :]]
-    return known + array("I", others)

@@ -9,6 +9,7 @@ from functools import partial
 from milepost.core.entry import Entry
 from milepost.core.prompt import Prompt, common_blocks
 from milepost.core.request import RoutingRequest, Usage
+from milepost.core.stretching import stretched_ends
 
 
 def aligned(
@@ -23,7 +24,10 @@ def aligned(
     """
     old = request.prompt
     counted = usage.counted or usage.reached
-    ends = _stretched_ends(old, counted, _inherited_ends(old, counted, source))
+    inherited = array("I")
+    if source is not None:
+        inherited = source.prompt.ends[: common_blocks(old.keys, source.prompt.keys)]
+    ends = stretched_ends(old.ends, inherited, counted)
 
     move = partial(moved, old.ends, ends)
     landmarks = (old.system_end, old.first_turn_end, old.last_message_end)
@@ -50,34 +54,3 @@ def moved(old_ends: Sequence[int], new_ends: Sequence[int], positions: Iterable[
         else:
             new_positions.append(0)
     return new_positions
-
-
-def _inherited_ends(prompt: Prompt, counted: int, source: Entry | None) -> "array[int]":
-    """Return where `source` ends the blocks that it shares with a prompt, short of the last.
-
-    Nothing is inherited if that would leave no tokens to stretch, or no room to stretch them into.
-    """
-    if source is None:
-        return array("I")
-    blocks = min(common_blocks(prompt.keys, source.prompt.keys), len(prompt.ends) - 1)
-    ends = source.prompt.ends[:blocks]
-    if not ends:
-        return ends
-    leaves_room = ends[-1] < counted
-    leaves_tokens = prompt.ends[len(ends) - 1] != prompt.tokens
-    if leaves_room and leaves_tokens:
-        return ends
-    return array("I")
-
-
-def _stretched_ends(prompt: Prompt, counted: int, inherited: "array[int]") -> "array[int]":
-    """Return the inherited ends, then the prompt's others stretched evenly to end at `counted`."""
-    old_start = 0
-    new_start = 0
-    if inherited:
-        old_start = prompt.ends[len(inherited) - 1]
-        new_start = inherited[-1]
-    stretch = (counted - new_start) / (prompt.tokens - old_start)
-    others = prompt.ends[len(inherited) :]
-    stretched = [new_start + round((end - old_start) * stretch) for end in others]
-    return inherited + array("I", stretched)

@@ -15,11 +15,11 @@ from milepost.core.entry import Entry
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import UNBOUNDED, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
+from milepost.core.stretching import is_believable
 from milepost.engines.mirrors.alignment import aligned
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
 MAX_PENDING = 16  # the running requests that a new one is compared with
-MAX_TOKENIZER_RATIO = 4  # no two tokenizers' counts differ by more
 
 
 class Running(NamedTuple):
@@ -107,7 +107,7 @@ class BaseMirror(ABC):
         counted = usage.counted or 0
         if abs(counted - estimated) <= self.count_slack * estimated:
             return False
-        return 1 / MAX_TOKENIZER_RATIO <= counted / estimated <= MAX_TOKENIZER_RATIO
+        return is_believable(counted, estimated)
 
     def _aligned(
         self,
