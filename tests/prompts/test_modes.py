@@ -24,6 +24,13 @@ async def test_a_calibrated_mode_counts_by_its_own_rule_until_the_backend_says_o
     assert (after.prompt.tokens, after.prompt.keys) == (450, before.prompt.keys)
 
 
+async def test_a_last_block_that_scaling_would_empty_still_counts_one_token(load):
+    identifier, body = await load("estimate"), {"prompt": "a" * 257}
+    identifier.observe(await identifier.identify(COMPLETIONS, {"prompt": "b" * 400}), 25)
+    prompt = (await identifier.identify(COMPLETIONS, body)).prompt
+    assert (prompt.last_message_end, prompt.ends[-1], prompt.tokens) == (16, 17, 17)
+
+
 async def test_small_errors_leave_positions_still_and_media_teaches_nothing(load):
     identifier, body = await load("estimate"), talk(prose("a", 4000))
     first = await identifier.identify(CHAT, body)

@@ -82,9 +82,9 @@ class Structural:
             ends = yield from continued_ends(row.ends, scale, counted_ends)
         else:
             ends = yield from scaled_ends(row.ends, scale, array("I"))
+        if scale != 1 and len(ends) > 1:  # rounding must not leave the last block empty
+            ends[-1] = max(ends[-1], ends[-2] + 1)
         prompt = Row(row.keys, ends).raw_prompt()
-        if scale != 1:
-            ends[-1] = max(ends[-1], prompt.last_message_end + 1)
         return Estimate(prompt, row, scale, len(counted_ends))
 
     def chat(
