@@ -21,7 +21,8 @@ class Peer:
     arguments: tuple[str, ...] = ()
 
     def install(self) -> Path:
-        home = TOOLS / "peers" / f"{self.package}-{self.version}"
+        """Return the peer's program. A script names its Python by a full path, so that is resolved first."""
+        home = TOOLS.resolve() / "peers" / f"{self.package}-{self.version}"
         program = home / "bin" / self.package
         if not program.exists():
             print(f"Installing {self.package} {self.version} into {home}", file=sys.stderr)
