@@ -256,6 +256,36 @@ async def test_a_freed_slot_reaches_a_request_behind_many_that_cannot_use_it():
 
 
 @virtual
+async def test_a_freed_slot_that_the_first_in_line_takes_wakes_none_further_back():
+    proxy = Proxy(slotted(1, 1_000))
+    running = await proxy.admit(turn("running", 10))
+    looked = []
+
+    def admit(name):
+        return asyncio.create_task(proxy.queue.admit(turn(name, 10), lambda: looked.append(name) or ["x"]))
+
+    waiting = [admit(name) for name in "abcde"]
+    await admitted()
+    looked.clear()
+    proxy.end(running)
+    assert await admitted(*waiting) == [True, False, False, False, False]
+    assert looked == ["a", "b"]
+
+
+@virtual
+async def test_a_freed_slot_that_the_first_in_line_may_not_use_goes_at_once_to_one_behind():
+    proxy = Proxy(single("x"), single("y", rate=0.001))
+    await proxy.admit(turn("a", 10), ["x"])
+    other = await proxy.admit(turn("b", 10), ["y"])
+    proxy.state.ledger.backends["x"].given_prefill_rate = 1_000
+    waiting = [proxy.admit(turn("only x", 10), ["x"]), proxy.admit(turn("either", 10))]
+    assert await admitted(*waiting) == [False, False]
+    proxy.state.ledger.backends["y"].given_prefill_rate = 1_000
+    proxy.end(other)
+    assert await admitted(*waiting) == [False, True]
+
+
+@virtual
 async def test_a_request_for_two_completions_waits_for_two_slots_while_others_use_the_free_one():
     proxy = Proxy(slotted(2, 1_000))
     writing = await proxy.admit(turn("writing", 100))

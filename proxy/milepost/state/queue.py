@@ -9,7 +9,8 @@ There is no dispatcher. Each waiting request runs its own loop, `AdmissionQueue.
 2. If that place is free, lease it.
 3. Otherwise stand in that backend's line, and sleep until something changes.
 
-A change wakes only the front of each line, so that it costs little even when thousands wait.
+A change wakes the first of each line. If a slot is still free once those have looked, it wakes the
+rest of each line's front. So it costs little, even when thousands wait.
 `chooser.py` makes the choice, and `scheduler/fair_queue.py` keeps the order.
 """
 
@@ -31,7 +32,7 @@ from milepost.state.chooser import Chooser, Queues
 from milepost.state.local import State
 from milepost.state.waiter import MAX_PRICED, Waiter, summarise_line
 
-FRONT = 8  # the waiters at the front of each line, whom a change wakes
+FRONT = 8  # the waiters at the front of each line, whom a change may wake
 # A wait that drags on makes other backends look better, so a waiter chooses again now and then.
 RETHINK = 0.5  # the fewest seconds between two such choices
 RETHINK_SHARE = 0.25  # of the wait so far, where that is longer
@@ -89,6 +90,7 @@ class AdmissionQueue:
         self._queue = FairQueue[Waiter](settings.max_queue)
         self._lines = self._queue.by_backend  # a live view, with no empty line
         self._model_waiters: dict[Waiter, None] = {}  # a set that keeps its order
+        self._fronts_are_due = False  # a call of `_wake_fronts` is on its way
         self.configure(settings)
         state.watch(self.notify)
 
@@ -168,9 +170,22 @@ class AdmissionQueue:
         for line in self._lines.values():
             woken = line
             if not everyone:
-                woken = line[:FRONT]
+                woken = line[:1]
             for waiter in woken:
                 waiter.wake.set()
+        if self._lines and not self._fronts_are_due:
+            self._fronts_are_due = True
+            asyncio.get_running_loop().call_soon(self._wake_fronts)  # after those just woken
+
+    def _wake_fronts(self) -> None:
+        """Wake those just behind the first of each line, unless they would find no slot free."""
+        self._fronts_are_due = False
+        backends = self._state.ledger.backends.values()
+        any_slot_is_free = any(has_free_slot(backend, NO_QUEUE) for backend in backends)
+        for line in self._lines.values():
+            for waiter in line[1:FRONT]:
+                if any_slot_is_free or waiter.reason != "slot":
+                    waiter.wake.set()
 
     async def _wait(self, waiter: Waiter, eligible: Eligible, again: bool) -> Lease | None:
         """Choose, try to lease and sleep, until there is a lease or no backend is eligible."""

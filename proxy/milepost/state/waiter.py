@@ -42,7 +42,8 @@ def summarise_line(line: Sequence[Waiter], ahead: int, backend: BackendState) ->
     A waiter counts as taking a free slot only if it could use one. Only the first `MAX_PRICED`
     are looked at, and their sums are scaled up, so that a long line costs no more than a short.
     """
-    n_slots = backend.n_slots or 1
+    answer_seconds = backend.output_seconds / (backend.n_slots or 1)  # its slots work side by side
+    is_full = not has_free_slot(backend, NO_QUEUE)
     slot_takers = 0
     seconds = 0.0
     held_tokens = 0
@@ -57,9 +58,9 @@ def summarise_line(line: Sequence[Waiter], ahead: int, backend: BackendState) ->
         elif waiter.reason == "kv_pool":
             if first_for_pool is None:
                 first_for_pool = request
-        elif not _passes_free_slot(request, best, backend):
+        elif is_full or not _passes_free_slot(request, best, backend):
             slot_takers += 1
-            seconds += best.cost.prefill + backend.output_seconds / n_slots
+            seconds += best.cost.prefill + answer_seconds
 
     scale = max(ahead / MAX_PRICED, 1.0)
     return Queue(
@@ -73,8 +74,6 @@ def summarise_line(line: Sequence[Waiter], ahead: int, backend: BackendState) ->
 
 def _passes_free_slot(request: RoutingRequest, best: Candidate, backend: BackendState) -> bool:
     """Tell whether a waiter leaves a free slot alone, as it wants a busy one or needs several."""
-    if not has_free_slot(backend, NO_QUEUE):
-        return False
     wants_busy_slot = best.after in backend.running
     if wants_busy_slot:
         return True
