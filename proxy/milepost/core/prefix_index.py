@@ -40,6 +40,13 @@ class PrefixIndex(Generic[T]):
         place = bisect_left(self._items, keys, key=self._keys_of)
         return self._items[max(place - each_side, 0) : place + each_side]
 
+    def around(self, keys: bytes, is_close: Callable[[T], bool]) -> list[T]:
+        """List the items outwards from where `keys` would sort, for as long as they are close."""
+        place = bisect_left(self._items, keys, key=self._keys_of)
+        before = takewhile(is_close, reversed(self._items[:place]))
+        after = takewhile(is_close, self._items[place:])
+        return [*before, *after]
+
     def extending(self, keys: bytes) -> Iterator[T]:
         """Yield the items that start with `keys`."""
         first = bisect_left(self._items, keys, key=self._keys_of)

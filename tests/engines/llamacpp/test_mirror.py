@@ -146,6 +146,21 @@ def test_a_busy_slot_is_a_candidate_with_the_prompt_that_it_will_hold():
     assert [(candidate.after, candidate.reuse) for candidate in mirror.match(request_for(A))] == [(7, 3_000)]
 
 
+def test_one_candidate_stands_for_all_the_busy_slots_that_share_next_to_nothing():
+    mirror = mirror_of(4)
+    for ticket, tokens in enumerate((A[:10] + B[:500], A[:10] + C[:500], A[:3_000])):
+        mirror.begin(ticket, request_for(tokens), ticket, 0)
+    assert [(found.after, found.waits_for) for found in mirror.match(request_for(A))] == [(None, None), (2, None)]
+    mirror.begin(3, request_for(SYSTEM), 3, 0)
+    assert [(found.after, found.waits_for) for found in mirror.match(request_for(A))] == [(2, None), (None, "slot")]
+
+
+def test_one_candidate_stands_for_all_the_empty_slots():
+    mirror = mirror_of(4)
+    prefill(mirror, request_for(A[:500]), hint=0)
+    assert [candidate.hint for candidate in candidates(mirror, B[:500])] == [1, 0, None]
+
+
 def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_hit():
     mirror = mirror_of(1)
     for name in "abcde":

@@ -4,6 +4,7 @@ A hybrid or sliding-window model cannot go back to any token, only to a *checkpo
 state that the engine takes between two batches of a prefill.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from milepost.core.entry import Entry
@@ -50,7 +51,8 @@ def entry_after(
         max_made += n_new
         start = max(start, length)
     positions, n_new = take_checkpoints(kept, request, start, rules)
-    n_messages = sum(start <= position < prompt.last_message_end for position in prompt.boundaries)
+    first_new = bisect_left(prompt.boundaries, start)
+    n_messages = bisect_left(prompt.boundaries, prompt.last_message_end, first_new) - first_new
     max_made += n_new + SHARED_BATCHES + n_messages
 
     # The next turn should resume at the last cut, so thinning must keep its checkpoint.

@@ -1,8 +1,7 @@
 """Work out how a llama.cpp server was started, where neither its routes nor the settings say.
 
-One mirror follows the server under each guess at its flags. The *leader*, which has mispredicted
-the fewest requests, makes the decisions, and a guess that falls far behind it is dropped. Where
-the flags are known, as under `milepost run`, there is only one guess.
+There is a mirror for each guess at its flags, and the *leader* of their `Contest` makes the
+decisions. Where the flags are known, as under `milepost run`, there is only one guess.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,14 +10,12 @@ from dataclasses import replace
 from milepost.core.entry import Entry
 from milepost.core.protocols import WITH_STORE, Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
+from milepost.engines.llamacpp.cache.contest import Contest
 from milepost.engines.llamacpp.cache.mirror import LlamaMirror
 from milepost.engines.llamacpp.cache.rules import LAST_TOKENS, SCRUBBED, SlotRules, wants_reuse
 from milepost.engines.llamacpp.cache.unsteered import UnsteeredMirror
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
-from milepost.insight.gain import DirectMirror
-
-HEAD_START = 0.5  # of each guess over the next, in mispredictions
-MAX_LAG = 8.0  # mispredictions behind the leader, at which a guess is dropped
+from milepost.insight.gain import SHORT_PROMPT, DirectMirror
 
 
 class ConfigEstimator:
@@ -42,13 +39,17 @@ class ConfigEstimator:
     def clear(self) -> None:
         """Forget the contents, and the flags too: a server that has restarted may have others."""
         mirrors = [LlamaMirror(self._n_slots, rules, self.memory_type) for rules in self._guesses]
-        self._errors = {mirror: rank * HEAD_START for rank, mirror in enumerate(mirrors)}
+        self._contest = Contest(mirrors)
         # By ticket, the other idle slots. If its start has emptied them, the KV pool is unified.
         self._watched_slots: dict[int, list[int]] = {}
         self._seen_unified = False
-        self.leader = mirrors[0]
         unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader, self._direct_rules)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
+
+    @property
+    def leader(self) -> LlamaMirror:
+        """Return the mirror of the guess that has predicted best."""
+        return self._contest.leader
 
     @property
     def output_reused(self) -> bool:
@@ -96,7 +97,7 @@ class ConfigEstimator:
         candidates = self.leader.match(request)
         if self._may_be_cached_unseen(request):  # the first of equal candidates wins
             candidates.sort(key=lambda candidate: candidate.hint is not None)
-        if not self._guesses_agree_on_pool():
+        if self._may_show_pool(request):
             filled = self._filled_slots()
             for candidate in candidates:
                 if any(index != candidate.slot for index in filled):
@@ -104,48 +105,40 @@ class ConfigEstimator:
         return candidates
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
-        """Follow a request that is being sent, under every guess."""
+        """Follow a request that is being sent, and watch the idle slots that it may empty."""
         filled = []
-        if not self._guesses_agree_on_pool():
+        if self._may_show_pool(request):
             filled = self._filled_slots()
         self._watched_slots.clear()  # this task may overwrite them
-        for mirror in self._errors:
-            mirror.begin(ticket, request, hint, now)
+        self._contest.begin(ticket, request, hint, now)
         slots = self.leader.memory.slots
         if watched := [index for index in filled if slots[index].ticket is None]:
             self._watched_slots[ticket] = watched
 
     def finish(self, ticket: int, usage: Usage, now: float) -> None:
-        """Follow a request's end under every guess, and rank them by how they predicted it."""
-        mispredicted = {}
-        for mirror in self._errors:
-            mispredicted[mirror] = mirror.finish(ticket, usage, now, teach=mirror is self.leader)
-        guesses_differ = {True, False} <= set(mispredicted.values())
-        if guesses_differ:
-            for mirror in self._errors:
-                self._errors[mirror] += bool(mispredicted[mirror])
-            self._rank(list(self._errors))
+        """Follow a request's end, and judge the guesses by what it has shown."""
+        self._contest.finish(ticket, usage, now)
         self._learn_pool(self._watched_slots.pop(ticket, []), usage)
 
     def load(self, slot: int, entry: Entry | None) -> None:
         """Note that an idle slot has been restored or erased."""
-        for mirror in self._errors:
+        for mirror in self._contest.caught_up():
             mirror.load(slot, entry)
 
     def scrub(self, slot: int) -> None:
         """Note that an idle slot has run a task of one token."""
-        for mirror in self._errors:
+        for mirror in self._contest.caught_up():
             mirror.scrub(slot)
 
     def task_started(self) -> None:
         """Note that a task starts now, which may save and empty the idle slots."""
-        for mirror in self._errors:
+        for mirror in self._contest.caught_up():
             mirror.task_started()
 
     def calibrate(self, rewinds: bool, token_bytes: float, checkpoint_bytes: int) -> None:
         """Take what slot files have shown: whether the model rewinds, and its state's size."""
         self.memory_type.settle(rewinds)
-        for mirror in self._errors:
+        for mirror in self._contest.caught_up():
             mirror.calibrate(max(token_bytes, 1.0), checkpoint_bytes)
 
     def snapshot(self) -> MirrorSnapshot:
@@ -154,13 +147,11 @@ class ConfigEstimator:
 
     def restore(self, snapshot: MirrorSnapshot) -> None:
         """Take in another replica's snapshot, and let the guess that led there lead here."""
-        for mirror in self._errors:
+        mirrors = self._contest.caught_up()
+        for mirror in mirrors:
             mirror.restore(snapshot)
-        same_guess = (mirror for mirror in self._errors if mirror.rules.guess == snapshot.guess)
-        leader = next(same_guess, self.leader)
-        if leader is not self.leader:
-            self._errors[leader] = self._errors[self.leader] - HEAD_START
-            self.leader = leader
+        same_guess = (mirror for mirror in mirrors if mirror.rules.guess == snapshot.guess)
+        self._contest.promote(next(same_guess, self.leader))
 
     def _may_be_cached_unseen(self, request: RoutingRequest) -> bool:
         """Tell whether naming no slot might load a request from a cache that seems to be off.
@@ -170,14 +161,21 @@ class ConfigEstimator:
         """
         if self.leader.rules.prompt_cache or WITH_STORE in request.engine:
             return False
-        for mirror in self._errors:
+        for mirror in self._contest.mirrors:
             if mirror.rules.prompt_cache and not mirror.rules.similarity:
                 unnamed = mirror.match(replace(request, steer=False))
                 return any(candidate.doubt.risk for candidate in unnamed)
         return False
 
-    def _guesses_agree_on_pool(self) -> bool:
-        return len({mirror.rules.clears_idle for mirror in self._errors}) == 1
+    def _may_show_pool(self, request: RoutingRequest) -> bool:
+        """Tell whether the slots are worth reading after a request, to see if it has emptied them.
+
+        They are while the guesses differ on that, unless it and all that they hold are short.
+        """
+        if len({mirror.rules.clears_idle for mirror in self._contest.mirrors}) == 1:
+            return False
+        held = [slot.entry.length for slot in self.leader.memory.slots if slot.entry]
+        return max([request.prompt.tokens, *held]) > SHORT_PROMPT
 
     def _filled_slots(self) -> list[int]:
         return [index for index, entry in self.idle() if entry and entry is not SCRUBBED]
@@ -191,12 +189,6 @@ class ConfigEstimator:
             return
         unified = not any(idle_lengths)
         self._seen_unified = unified
-        fitting = [mirror for mirror in self._errors if mirror.rules.clears_idle == unified]
-        self._rank(fitting or list(self._errors))
-
-    def _rank(self, mirrors: Sequence[LlamaMirror]) -> None:
-        """Choose the leader among these mirrors, and drop those that are far behind it."""
-        errors = self._errors
-        self.leader = min(mirrors, key=errors.__getitem__)
-        too_many = errors[self.leader] + MAX_LAG
-        self._errors = {mirror: errors[mirror] for mirror in mirrors if errors[mirror] < too_many}
+        mirrors = self._contest.caught_up()
+        fitting = [mirror for mirror in mirrors if mirror.rules.clears_idle == unified]
+        self._contest.keep(fitting or mirrors)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from milepost.core import tuning
 from milepost.core.entry import Entry
-from milepost.core.request import Candidate, Clearing, Doubt, Loss, RoutingRequest
-from milepost.engines.llamacpp.cache.prompt_cache import PromptCache
+from milepost.core.protocols import WITH_STORE
+from milepost.core.request import BLOCK_TOLERANCE, Candidate, Clearing, Doubt, Loss, RoutingRequest
+from milepost.engines.llamacpp.cache.prompt_cache import PromptCache, Turnover, turnover
 from milepost.engines.llamacpp.cache.rules import (
     Memory,
     SlotRules,
@@ -18,6 +19,7 @@ from milepost.engines.llamacpp.cache.rules import (
     wants_reuse,
 )
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.insight.gain import SHORT_PROMPT
 
 MAX_NAMED = 3  # of the slots that match best, and again of those that have been idle for longest
 
@@ -57,13 +59,10 @@ class Forecast:
 
     def placements(self, memory: Memory) -> list[Candidate]:
         """List the candidates of a request that may name any idle slot. The first wins a tie."""
-        named, scrubbed = self._named_placements(memory)
         if self.request.origin.isolated:
-            candidates = named
-        elif self._prefers_engines_pick(memory):
-            candidates = [self.candidate(memory, None), *named, *scrubbed]
+            candidates, _ = self._named_placements(memory)
         else:
-            candidates = [*named, self.candidate(memory, None), *scrubbed]
+            candidates = self._around_engines_pick(memory)
         best_reuse = max(candidate.reuse for candidate in candidates)
         reusable_system = min(best_reuse, self.request.prompt.system_end)
         for candidate in candidates:
@@ -98,6 +97,33 @@ class Forecast:
 
     # Which placements are worth pricing.
 
+    def _around_engines_pick(self, memory: Memory) -> list[Candidate]:
+        """Return the engine's own pick, and the placements that might do better."""
+        pick = self.candidate(memory, None)
+        if self._is_harmless_and_best(memory, pick):
+            if pick.source is None and self.request.prompt.tokens <= SHORT_PROMPT:
+                pick.hint = pick.slot  # it has no use for the prompt cache, so it may be made sure
+                return [pick]
+            # The store needs named slots too, to restore a file into.
+            if self.rules.clears_idle and WITH_STORE not in self.request.engine:
+                return [pick]
+        named, scrubbed = self._named_placements(memory)
+        if self._prefers_engines_pick(memory):
+            return [pick, *named, *scrubbed]
+        return [*named, pick, *scrubbed]
+
+    def _is_harmless_and_best(self, memory: Memory, pick: Candidate) -> bool:
+        """Tell whether the engine's pick takes nobody's place, and no slot has much more for it."""
+        slots = memory.slots
+        if len(slots) == 1 or any(slot.unknown for slot in slots):
+            return False
+        takes_slot = pick.slot is None or slots[pick.slot].entry is not None
+        takes_cached = pick.source is not None and not self._is_last_turn(pick.source)
+        if takes_slot or takes_cached or pick.clearing.erases:
+            return False
+        best_match = max(self._match(slots[index].entry) for index in memory.idle())
+        return best_match <= pick.reuse + BLOCK_TOLERANCE
+
     def _prefers_engines_pick(self, memory: Memory) -> bool:
         """Tell whether naming no slot is the safer choice. Otherwise a name makes the outcome sure.
 
@@ -123,7 +149,9 @@ class Forecast:
 
         by_age = sorted(idle, key=empty_then_oldest)
         wanted = dict.fromkeys([*by_age[:MAX_NAMED], *by_match[:MAX_NAMED]])
-        named = [self.candidate(memory, index) for index in wanted]
+        empty = [index for index in wanted if slots[index].entry is None]
+        alike = empty[1:]  # one empty slot is as good as another
+        named = [self.candidate(memory, index) for index in wanted if index not in alike]
         return named, list(self._after_scrubs(memory, named, by_age))
 
     def _match(self, entry: Entry | None) -> int:
@@ -134,12 +162,14 @@ class Forecast:
     def _is_next_turn(self, memory: Memory, index: int) -> bool:
         """Tell whether the request continues what a slot holds, so that no place is better."""
         held = memory.slots[index].entry
-        if held is None:
-            return False
-        has_messages = held.prompt.last_message_end > held.prompt.system_end
-        if not has_messages or self.common(held) < held.prompt.last_message_end:
+        if held is None or not self._is_last_turn(held):
             return False
         return memory.cache.better(held, self.request.prompt, self.common, memory.limit) is None
+
+    def _is_last_turn(self, entry: Entry) -> bool:
+        """Tell whether an entry has messages, and the request has them all."""
+        has_messages = entry.prompt.last_message_end > entry.prompt.system_end
+        return has_messages and self.common(entry) >= entry.prompt.last_message_end
 
     def _is_outgrown(self, held: Entry | None) -> bool:
         """Tell whether an entry is this chat as it was before it dropped its oldest turns.
@@ -213,15 +243,10 @@ class Forecast:
     ) -> tuple[Loss, ...]:
         """List the entries that leave their slot or the prompt cache, with what each would lose."""
         after = started.memory
-        isolated = self.request.origin.isolated
         in_slots = {slot.entry for index, slot in enumerate(after.slots) if index != started.slot}
-        in_cache: set[Entry] = set()
-        evicted = []
-        if not isolated:
-            in_cache = set(after.cache.surviving(after.limit))
-        if not isolated and after.cache is not before.cache:
-            was_cached = before.cache.surviving(before.limit)
-            evicted = [entry for entry in was_cached if entry not in in_cache]
+        in_cache, evicted = Turnover()
+        if not self.request.origin.isolated:
+            in_cache, evicted = turnover(before.cache, after.cache, after.limit)
 
         losses = []
         for entry in dict.fromkeys([*leaving, *evicted]):

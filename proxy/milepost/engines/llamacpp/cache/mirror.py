@@ -12,7 +12,7 @@ from typing import Any
 from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.protocols import PROMPT_CACHE, MirrorSnapshot, SnapshotEntry
-from milepost.core.request import Candidate, Doubt, RoutingRequest, Usage
+from milepost.core.request import BLOCK_TOLERANCE, Candidate, Doubt, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.engines.llamacpp.cache import rules as engine
 from milepost.engines.llamacpp.cache.checkpoints import entry_after
@@ -59,8 +59,7 @@ class LlamaMirror:
         """List the idle slots where a request could run, and busy ones that would reuse more."""
         forecast = Forecast(request, self.rules, self.memory_type, self._running_cells())
         candidates = self._in_idle_slots(forecast)
-        best_reuse = max((candidate.reuse for candidate in candidates), default=-1)
-        return [*candidates, *self._in_busy_slots(forecast, best_reuse)]
+        return candidates + self._in_busy_slots(forecast, candidates)
 
     def begin(self, ticket: int, request: RoutingRequest, hint: int | None, now: float) -> None:
         """Follow a request that is being sent. `hint` is the slot that Milepost has named."""
@@ -179,21 +178,47 @@ class LlamaMirror:
                 self._mark_unnamed(candidate, request)
         return candidates
 
-    def _in_busy_slots(self, forecast: Forecast, best_reuse: int) -> Iterator[Candidate]:
-        """Offer each slot whose running prompt shares over `best_reuse` tokens, once it is free."""
+    def _in_busy_slots(self, forecast: Forecast, in_idle: list[Candidate]) -> list[Candidate]:
+        """Offer each busy slot that is worth waiting for, and any other if none is idle.
+
+        A slot is worth it if its prompt shares clearly more than any idle slot would reuse.
+        """
         request = forecast.request
         client_slot = self._client_slot(request)
+        best_reuse = max((candidate.reuse for candidate in in_idle), default=0)
+        candidates = []
+        plain: dict[int, Task] = {}  # the slots that have nothing special to offer
         for index, slot in enumerate(self.memory.slots):
             if slot.ticket is None or client_slot not in (None, index):
                 continue
             task = self._tasks.get(slot.ticket)
-            if task is None or task.request.prompt.common(request.prompt) <= best_reuse:
+            if task is None:
                 continue
-            usage = Usage(reached=task.request.prompt.tokens)
-            held = self._entry_after(task.request, task.start.source, usage, slot.released)
-            freed = self.memory.with_slot(index, Slot(held, slot.released))
-            afterwards = replace(forecast, running_cells=self._running_cells(without=task))
-            yield replace(afterwards.candidate(freed, client_slot), hint=None, after=slot.ticket)
+            shares_more = task.request.prompt.common(request.prompt) > best_reuse + BLOCK_TOLERANCE
+            if shares_more or client_slot is not None:
+                candidates.append(self._once_free(forecast, index, task))
+            else:
+                plain[index] = task
+
+        if plain and not in_idle:  # the one with least to lose stands for whichever is free first
+            index = min(plain, key=lambda index: plain[index].request.prompt.tokens)
+            any_slot = self._once_free(forecast, index, plain[index])
+            any_slot.after = None
+            any_slot.waits_for = "slot"
+            candidates.append(any_slot)
+        return candidates
+
+    def _once_free(self, forecast: Forecast, index: int, task: Task) -> Candidate:
+        """Describe a request that starts once the task in a slot has ended."""
+        slot = self.memory.slots[index]
+        usage = Usage(reached=task.request.prompt.tokens)
+        held = self._entry_after(task.request, task.start.source, usage, slot.released)
+        freed = self.memory.with_slot(index, Slot(held, slot.released))
+        afterwards = replace(forecast, running_cells=self._running_cells(without=task))
+        candidate = afterwards.candidate(freed, self._client_slot(forecast.request))
+        candidate.hint = None
+        candidate.after = slot.ticket
+        return candidate
 
     def _running_cells(self, without: Task | None = None) -> int:
         if not self.rules.pool:

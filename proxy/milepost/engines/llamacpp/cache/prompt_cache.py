@@ -4,14 +4,16 @@ The engine drops its oldest entries first, so an entry is gone once it and all n
 outgrown the cache together. The most that they have come to is that entry's *peak*. No route shows
 the capacity, so entries stay listed past its estimate, in case a count shows that it is larger.
 
-Each candidate tries out a change to the cache, so no common step visits every entry.
+Each candidate tries out a change to the cache, so no common step visits every entry in Python.
+Most candidates try the same change, so its result is remembered.
 """
 
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, filterfalse
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ UNLIMITED = sys.maxsize
 MIN_LOADED_SHARE = 0.25  # an entry is loaded only if this much of it matches
 MAX_ENTRIES = 256
 MAX_SKIPPED = 8
+MAX_REMEMBERED = 32  # changes, which is a few for each backend that a decision prices
 _KEYS = attrgetter("prompt.keys")
 
 
@@ -55,6 +58,7 @@ class PromptCache:
     """The entries of the cache. Every change returns a new one."""
 
     entries: tuple[Entry, ...] = ()  # oldest first
+    _lengths: tuple[int, ...] = ()
     _sizes: tuple[int, ...] = ()
     _peaks: tuple[int, ...] = ()  # as of the last removal; since then the sums have only grown
     _index: PrefixIndex[Entry] = PrefixIndex(_KEYS)
@@ -66,7 +70,9 @@ class PromptCache:
         latest = list(cached)[-MAX_ENTRIES:]
         entries = tuple(entry for entry, _ in latest)
         peaks = tuple(peak for _, peak in latest)
-        return cls(entries, tuple(map(limit.size, entries)), peaks, PrefixIndex(_KEYS, entries))
+        lengths = tuple(entry.length for entry in entries)
+        sizes = tuple(map(limit.size, entries))
+        return cls(entries, lengths, sizes, peaks, PrefixIndex(_KEYS, entries))
 
     def listed(self) -> list[Cached]:
         """List every entry, whether or not the engine is believed to have it still."""
@@ -94,19 +100,20 @@ class PromptCache:
 
         That entry must share more tokens with the prompt, and keep a larger share of itself.
         """
+        if not self.entries:
+            return None
         best_tokens = 0
         best_share = -1.0
         if held:
             best_tokens = common(held)
             best_share = best_tokens / max(held.length, 1)
-        max_tokens = max(map(common, self._index.near(prompt.keys)), default=0)
-        if max_tokens <= best_tokens:
-            return None
-        if max_tokens < MIN_LOADED_SHARE * min(entry.length for entry in self.entries):
+        min_tokens = max(best_tokens + 1, MIN_LOADED_SHARE * min(self._lengths))
+        close = set(self._index.around(prompt.keys, lambda entry: common(entry) >= min_tokens))
+        if not close:
             return None
 
         best = None
-        for entry in self.surviving(limit):
+        for entry in filter(close.__contains__, self.surviving(limit)):
             tokens = common(entry)
             if tokens <= best_tokens:
                 continue
@@ -115,12 +122,11 @@ class PromptCache:
                 best = entry
                 best_tokens = tokens
                 best_share = share
-                if tokens >= max_tokens:
-                    break
         if best is None:
             return None
         return Cached(best, self._peak_of(best))
 
+    @lru_cache(MAX_REMEMBERED)  # noqa: B019 - it is bounded, and caches are values
     def save(self, new: Entry, limit: Limit, output_reused: bool) -> "PromptCache":
         """Copy a slot in, unless it is there already. It replaces the entries that it contains."""
         for longer in self._index.extending(new.prompt.keys):
@@ -139,15 +145,18 @@ class PromptCache:
         if not gone:
             return self
         entries = list(self.entries)
+        lengths = list(self._lengths)
         sizes = list(self._sizes)
         peaks = list(self._all_peaks())
         index = self._index.copy()
         for entry in gone:
             if entry in entries:
                 place = entries.index(entry)
-                del entries[place], sizes[place], peaks[place]
+                del entries[place], lengths[place], sizes[place], peaks[place]
                 index.remove(entry)
-        return PromptCache(tuple(entries), tuple(sizes), tuple(peaks), index, self.skipped)
+        return PromptCache(
+            tuple(entries), tuple(lengths), tuple(sizes), tuple(peaks), index, self.skipped
+        )
 
     def _with(self, entry: Entry, size: int) -> "PromptCache":
         index = self._index.copy()
@@ -157,9 +166,10 @@ class PromptCache:
             oldest = 1
         index.add(entry)
         entries = (*self.entries[oldest:], entry)
+        lengths = (*self._lengths[oldest:], entry.length)
         sizes = (*self._sizes[oldest:], size)
         peaks = (*self._peaks[oldest:], 0)
-        return PromptCache(entries, sizes, peaks, index, self.skipped)
+        return PromptCache(entries, lengths, sizes, peaks, index, self.skipped)
 
     def _peak(self, place: int) -> int:
         return max(self._peaks[place], sum(self._sizes[place:]))
@@ -170,6 +180,20 @@ class PromptCache:
     def _all_peaks(self) -> Iterator[int]:
         sums_from_newest = list(accumulate(reversed(self._sizes)))
         return map(max, self._peaks, reversed(sums_from_newest))
+
+
+class Turnover(NamedTuple):
+    """The result of a change to the cache."""
+
+    held: frozenset[Entry] = frozenset()  # what the engine has afterwards
+    evicted: Sequence[Entry] = ()  # what it had before and has no longer, the oldest first
+
+
+@lru_cache(MAX_REMEMBERED)
+def turnover(before: PromptCache, after: PromptCache, limit: Limit) -> Turnover:
+    """Compare a cache before and after a change, if it is of this size."""
+    held = frozenset(after.surviving(limit))
+    return Turnover(held, list(filterfalse(held.__contains__, before.surviving(limit))))
 
 
 def _contains(longer: Entry, shorter: Entry, output_reused: bool) -> bool:

@@ -10,7 +10,6 @@ The rules are those of `get_available_slot` and `--cache-idle-slots` in today's 
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from milepost.core.entry import Entry
@@ -181,7 +180,7 @@ def save_idle(
             continue
         if slot.entry:
             cache = memory.cache.save(slot.entry, memory.limit, output_reused)
-            memory = replace(memory, cache=cache)
+            memory = Memory(memory.slots, cache, memory.limit)
         may_hold_something = slot.entry is not None or slot.unknown
         if rules.clears_idle and may_hold_something:
             memory = memory.holding(index, None)
