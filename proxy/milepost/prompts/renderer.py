@@ -7,12 +7,14 @@ agreed. Chats have one shape if they should take the same branches in the templa
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from milepost.dialects import Chat
 from milepost.dialects.request import Json, Message
+from milepost.prompts.splicing import Gap, Splice, gap_in
 from milepost_tokenizers.engine import EngineTokenizer
 from milepost_tokenizers.messages import joined
 from milepost_tokenizers.steps import Steps, sliced
@@ -27,6 +29,7 @@ class Rendering(NamedTuple):
     text: str = ""
     prepared: Prepared = Prepared()
     kinds: Sequence[int] = ()  # of each message; see `_kind_of`
+    splice: Splice | None = None  # set if the next turn may be rendered from an excerpt
 
 
 class Renderer:
@@ -58,30 +61,28 @@ class Renderer:
         """
         if self._build.old:
             chat = await sliced(_without_deferred_tools(chat))
-        known = Prepared(earlier.prepared.tools, earlier.prepared.messages[:kept])
         if self._engine is None:
-            text, prepared = await self._render_locally(chat, known)
-            return Rendering(text, prepared)
+            return await self._render_locally(chat, earlier, kept)
 
         kinds = list(earlier.kinds[:kept])
         await sliced(_extend_kinds(kinds, chat.messages))
         shape = _shape_of(chat.messages, kinds, settings)
         agreed = self._agreement_by_shape.get(shape)  # None for a new shape
 
-        own_text = None
-        prepared = Prepared()
+        own = None
         if agreed is not False:
             with suppress(RenderError):
-                own_text, prepared = await self._render_locally(chat, known)
-        if agreed and own_text is not None:
-            return Rendering(own_text, prepared, kinds)
+                own = await self._render_locally(chat, earlier, kept)
+        if agreed and own is not None:
+            return own._replace(kinds=kinds)
 
         engine_text = await self._engine.apply_template(chat.as_body())
+        if own is None:
+            return Rendering(engine_text, kinds=kinds)
         # Another request may have found a difference meanwhile, and one difference is final.
-        has_differed = self._agreement_by_shape.get(shape) is False
-        if own_text is not None and not has_differed:
-            self._agreement_by_shape[shape] = own_text == engine_text
-        return Rendering(engine_text, prepared, kinds)
+        if self._agreement_by_shape.get(shape) is not False:
+            self._agreement_by_shape[shape] = own.text == engine_text
+        return Rendering(engine_text, own.prepared, kinds)
 
     def is_sure_of(self, chat: Chat) -> bool:
         """Tell whether a chat's rendering is certain to be the engine's.
@@ -96,7 +97,37 @@ class Renderer:
         source = self.template.source
         return "reasoning" not in source and "think" not in source
 
-    async def _render_locally(self, chat: Chat, known: Prepared) -> tuple[str, Prepared]:
+    async def _render_locally(self, chat: Chat, earlier: Rendering, kept: int) -> Rendering:
+        """Render a chat with the template: from an excerpt if that will do, and otherwise whole."""
+        known = Prepared(earlier.prepared.tools, earlier.prepared.messages[:kept])
+        splice = earlier.splice
+        if splice is not None and splice.gap.end <= kept and splice.gap.suits(chat):
+            excerpt, prepared = await self._render_excerpt(chat, known, splice.gap)
+            if text := splice.joined(earlier.text, excerpt):
+                return Rendering(text, prepared, splice=splice)
+
+        text, prepared = await self._run_template(chat, known)
+        splice = None
+        if gap := gap_in(chat):
+            excerpt, _ = await self._render_excerpt(chat, prepared, gap)
+            splice = Splice.between(gap, text, excerpt)
+        return Rendering(text, prepared, splice=splice)
+
+    async def _render_excerpt(self, chat: Chat, known: Prepared, gap: Gap) -> tuple[str, Prepared]:
+        """Return an excerpt's text, or "" if the template refuses it, and the whole chat prepared.
+
+        The `known` messages reach at least to the end of the gap.
+        """
+        excerpt = replace(chat, messages=gap.excerpt(chat.messages))
+        known_of_excerpt = Prepared(known.tools, gap.excerpt(known.messages))
+        try:
+            text, prepared = await self._run_template(excerpt, known_of_excerpt)
+        except RenderError:
+            return "", known
+        messages = [*known.messages[: gap.end], *prepared.messages[gap.start :]]
+        return text, Prepared(prepared.tools, messages)
+
+    async def _run_template(self, chat: Chat, known: Prepared) -> tuple[str, Prepared]:
         if self.template is None:
             raise RenderError("NoTemplate")
         steps = self.template.render_in_steps(chat.messages, chat.tools, chat.options, known=known)
