@@ -61,12 +61,30 @@ class Capacity:
 UNBOUNDED = Capacity()
 
 
+@value()
+class CacheKind:
+    """The ways in which a backend's cache can fall short of a prompt that it has seen."""
+
+    # The model resumes at any token, so it needs no checkpoint.
+    rewinds: bool = False
+    # Above 0 for a paged cache, which keeps only whole blocks and evicts them from a prompt's end.
+    block: int = 0
+
+
 class Mirror(Protocol):
     """Milepost's copy of one backend's cache, kept by that engine's own rules."""
 
     @property
     def capacity(self) -> Capacity:
         """Return what the cache holds at once."""
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        """Return what is known of where the cache can resume a prompt."""
+
+    @property
+    def has_slots(self) -> bool:
+        """Tell whether this is a `SlotMirror`."""
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """List the ways to serve a request, at least one. Change nothing."""
@@ -130,6 +148,8 @@ class NullMirror:
 
     output_reused = False
     capacity = UNBOUNDED
+    cache_kind = CacheKind()
+    has_slots = True
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """Return one candidate, which reuses nothing."""
@@ -148,8 +168,8 @@ class NullMirror:
 
 
 def has_slots(mirror: Mirror) -> TypeGuard[SlotMirror]:
-    """Tell whether a mirror is a `SlotMirror`."""
-    return hasattr(mirror, "idle")  # checking the whole protocol costs as much as a decision
+    """Tell whether a mirror is a `SlotMirror`, in a way that the type checker follows."""
+    return mirror.has_slots
 
 
 @value()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from milepost.core.prompt import Prompt
+from milepost.core.protocols import CacheKind
 from milepost.core.value import value
 from milepost.dialects.traits import Traits
 
@@ -62,16 +63,6 @@ class Served:
     client: str = ""  # the program that sent it
     reused: int = 0  # tokens
     flags: Mapping[str, int] = field(default_factory=dict)  # `BackendState.flags` at the time
-
-
-@value()
-class CacheKind:
-    """The ways in which a backend's cache can fall short of a prompt that it has seen."""
-
-    # The model resumes at any token, so it needs no checkpoint.
-    rewinds: bool = False
-    # Above 0 for a paged cache, which keeps only whole blocks and evicts them from a prompt's end.
-    block: int = 0
 
 
 @value()

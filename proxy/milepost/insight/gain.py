@@ -129,9 +129,17 @@ class DirectMirror:
             self.mirror.finish(lease.ticket, _without_cache_counts(usage), lease.started)
 
 
+class Steerable:
+    """The base of a mirror whose engine may take hints. If it does, the mirror sets `direct`."""
+
+    direct: DirectMirror | None = None
+
+
 def direct_of(mirror: object) -> DirectMirror | None:
     """Return a mirror's `direct`. For an engine that takes no hints there is none to run."""
-    return getattr(mirror, "direct", None)
+    if isinstance(mirror, Steerable):
+        return mirror.direct
+    return None
 
 
 def steering_gain(reused: int, predicted: int, *, direct: int, slack: int) -> int:

@@ -6,12 +6,11 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 
 from milepost.core.backend_state import BackendState
-from milepost.core.entry import ATTENTION
 from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.insight.advice import kind_of
-from milepost.insight.causes import CacheKind, Diagnosis, Events, Served, diagnose, diagnose_first
+from milepost.insight.causes import Diagnosis, Events, Served, diagnose, diagnose_first
 from milepost.insight.conversations import Conversation, Conversations
 from milepost.insight.findings import RECURRING, Recurrence
 from milepost.insight.gain import Gain, placement_gain
@@ -295,7 +294,7 @@ class History:
     def _diagnose(
         self, turn: Served, last: Served | None, chosen: Candidate, state: BackendState, slack: int
     ) -> Diagnosis:
-        cache = _cache_kind(state)
+        cache = state.mirror.cache_kind
         if last is None:
             was_restored = chosen.plan is not None and chosen.plan.restore is not None
             if was_restored and turn.reused > turn.prompt.first_turn_end + slack:
@@ -334,13 +333,3 @@ def _served(request: RoutingRequest, state: BackendState, reused: int, now: floa
         reused=reused,
         flags=state.flags,
     )
-
-
-def _cache_kind(state: BackendState) -> CacheKind:
-    """Return what a backend's mirror knows of its engine's cache.
-
-    Only the mirror of a paged cache has a `block`, and some mirrors have no `memory_type`.
-    """
-    memory_type = getattr(state.mirror, "memory_type", None)
-    rewinds = memory_type is not None and memory_type.current == ATTENTION
-    return CacheKind(rewinds, getattr(state.mirror, "block", 0))

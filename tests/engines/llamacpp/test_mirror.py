@@ -9,10 +9,11 @@ import pytest
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.core.entry import ATTENTION, HYBRID, Entry
+from milepost.core.protocols import WITH_STORE
 from milepost.core.request import Usage
 from milepost.engines.base import BackendInfo
 from milepost.engines.llamacpp import LlamaCpp
-from milepost.engines.llamacpp.cache.mirror import LlamaMirror
+from milepost.engines.llamacpp.cache.mirror import TRUSTED_AFTER, LlamaMirror
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.engines.llamacpp.files.slot_file import thin
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
@@ -159,6 +160,40 @@ def test_one_candidate_stands_for_all_the_empty_slots():
     mirror = mirror_of(4)
     prefill(mirror, request_for(A[:500]), hint=0)
     assert [candidate.hint for candidate in candidates(mirror, B[:500])] == [1, 0, None]
+
+
+def chat_turn(name, length):
+    return replace(request_for(text(name, length), first_turn_end=100, last_message_end=length - 4), steer=True)
+
+
+@pytest.mark.parametrize(("length", "hints"), [(100, [1]), (2_000, [None])])
+def test_a_new_chat_that_the_engine_would_put_in_an_empty_slot_needs_no_other_candidate(length, hints):
+    mirror = mirror_of(4, saves_idle=True, clears_idle=True)
+    prefill(mirror, request_for(SYSTEM), hint=0)
+    assert [candidate.hint for candidate in candidates(mirror, A[:length])] == hints
+    assert len(candidates(mirror, SYSTEM[:100] + A[:2_000])) > 1
+
+
+def test_turns_that_load_from_the_prompt_cache_are_read_back_until_the_mirror_has_long_been_right():
+    mirror = mirror_of(4, saves_idle=True, clears_idle=True)
+    for turn in range(TRUSTED_AFTER):
+        assert mirror.match(chat_turn("ab"[turn % 2], 2_000 + turn))[0].doubt.read_back
+        prefill(mirror, chat_turn("ab"[turn % 2], 2_000 + turn))
+    following = chat_turn("a", 2_100)
+    assert not mirror.match(following)[0].doubt.read_back
+    assert mirror.match(replace(following, engine={WITH_STORE: True}))[0].doubt.read_back
+    prefill(mirror, following, cached=1_000)
+    assert mirror.match(chat_turn("b", 2_100))[0].doubt.read_back
+
+
+def test_a_server_that_shows_no_slots_is_not_asked_for_good_whether_they_share_a_pool():
+    mirror, asked = unconfigured(4), []
+    for ticket in range(TRUSTED_AFTER + 2):
+        request = chat_turn("ab"[ticket % 2], 2_000 + ticket)
+        asked.append(mirror.match(request)[0].doubt.read_back)
+        mirror.begin(ticket, request, None, ticket)
+        mirror.finish(ticket, Usage(request.prompt.tokens, finished=True), ticket)
+    assert asked == [True] * TRUSTED_AFTER + [False] * 2
 
 
 def test_the_size_of_the_prompt_cache_is_learnt_from_a_miss_and_corrected_by_a_hit():

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from milepost.core.entry import Entry
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import UNBOUNDED, MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, CacheKind, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.core.stretching import is_believable
 from milepost.engines.mirrors.alignment import aligned
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.insight.gain import Steerable
 
 MAX_PENDING = 16  # the running requests that a new one is compared with
 
@@ -30,10 +31,11 @@ class Running(NamedTuple):
     result: Entry  # as expected
 
 
-class BaseMirror(ABC):
+class BaseMirror(Steerable, ABC):
     """A `Mirror` that stores a request's entry only at its end, since a refused one leaves none."""
 
     capacity = UNBOUNDED
+    has_slots = False
     count_slack = 0.0  # an estimate's error, as a share of the prompt, that is not worth aligning
 
     def __init__(self, memory_type: MemoryTypeEstimator) -> None:
@@ -118,10 +120,15 @@ class BaseMirror(ABC):
         """Return a request and its usage with their positions in the engine's own tokens."""
         return aligned(request, usage, source)
 
-    def _vanished(self, entry: Entry) -> None:  # noqa: B027 - most engines have no rule for it
+    def _vanished(self, entry: Entry) -> None:
         """Note that the engine should have held `entry` and did not."""
 
     # The `Mirror` protocol
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        """Return whether the model rewinds, as far as its counts have shown."""
+        return CacheKind(self.memory_type.rewinds)
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """List the one way to serve a request: from the best entry, held or about to be."""

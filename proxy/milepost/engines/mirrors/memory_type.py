@@ -52,6 +52,11 @@ class MemoryTypeEstimator:
         """Tell whether a setting or a count has told the believed kind from the others."""
         return len(self._votes) == 1 or any(self._votes.values())
 
+    @property
+    def rewinds(self) -> bool:
+        """Tell whether the model is believed to resume at any token."""
+        return self.current == ATTENTION
+
     def settle(self, rewinds: bool) -> None:
         """Take a probe's word on whether the model can go back to any token."""
         if rewinds:

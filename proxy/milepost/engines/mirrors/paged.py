@@ -14,7 +14,7 @@ from operator import attrgetter
 from milepost.core.entry import ATTENTION, Entry
 from milepost.core.prefix_index import PrefixIndex
 from milepost.core.prompt import Prompt
-from milepost.core.protocols import Capacity, SnapshotEntry
+from milepost.core.protocols import CacheKind, Capacity, SnapshotEntry
 from milepost.core.request import Candidate, Loss, RoutingRequest, Usage
 from milepost.core.retention import Checkpoint
 from milepost.engines.mirrors.base import BaseMirror
@@ -47,6 +47,11 @@ class PagedMirror(BaseMirror):
         self._max_entries = max_entries
         self.tokens = 0  # that the entries hold together; it stays 0 if the capacity is unknown
         self._empty()
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        """Return whether the model rewinds, and the size of the cache's blocks."""
+        return CacheKind(self.memory_type.rewinds, self.block)
 
     def entries(self) -> Iterable[Entry]:
         """List the entries, least recently used first."""

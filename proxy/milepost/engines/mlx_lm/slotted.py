@@ -33,6 +33,8 @@ EVICTION_RISK = 0.5
 class SlottedMirror(MlxLmMirror):
     """A `SlotMirror`. Without `names_slots`, as for a server that runs plain, all stay empty."""
 
+    has_slots = True
+
     def __init__(
         self,
         memory_type: MemoryTypeEstimator,

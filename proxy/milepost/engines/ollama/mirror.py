@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from milepost.config import BackendSettings
 from milepost.core.entry import Entry
-from milepost.core.protocols import UNBOUNDED, MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import UNBOUNDED, CacheKind, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.core.retention import Pressure
 from milepost.engines.llamacpp.cache.mirror import LlamaMirror
@@ -84,6 +84,8 @@ class OllamaMirror:
     """
 
     capacity = UNBOUNDED
+    cache_kind = CacheKind()
+    has_slots = False
 
     def __init__(
         self,

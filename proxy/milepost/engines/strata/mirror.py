@@ -48,6 +48,8 @@ DEFAULT_RULES = ChainRules()
 class StrataMirror(BaseMirror):
     """A `SlotMirror` of one Strata server, which also chooses the hints for its requests."""
 
+    has_slots = True
+
     def __init__(
         self,
         retention: Retention,

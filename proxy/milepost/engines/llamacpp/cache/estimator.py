@@ -8,18 +8,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from milepost.core.entry import Entry
-from milepost.core.protocols import WITH_STORE, Capacity, MirrorSnapshot
+from milepost.core.protocols import WITH_STORE, CacheKind, Capacity, MirrorSnapshot
 from milepost.core.request import Candidate, RoutingRequest, Usage
 from milepost.engines.llamacpp.cache.contest import Contest
 from milepost.engines.llamacpp.cache.mirror import LlamaMirror
 from milepost.engines.llamacpp.cache.rules import LAST_TOKENS, SCRUBBED, SlotRules, wants_reuse
 from milepost.engines.llamacpp.cache.unsteered import UnsteeredMirror
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
-from milepost.insight.gain import SHORT_PROMPT, DirectMirror
+from milepost.insight.gain import SHORT_PROMPT, DirectMirror, Steerable
+
+MAX_BLANK_READ_BACKS = 8  # in a row, after which the server is taken to have `/slots` turned off
 
 
-class ConfigEstimator:
+class ConfigEstimator(Steerable):
     """The `SlotMirror` of a llama.cpp server."""
+
+    has_slots = True
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class ConfigEstimator:
         # By ticket, the other idle slots. If its start has emptied them, the KV pool is unified.
         self._watched_slots: dict[int, list[int]] = {}
         self._seen_unified = False
+        self._blank_read_backs = 0
         unsteered = UnsteeredMirror(self._n_slots, lambda: self.leader, self._direct_rules)
         self.direct = DirectMirror(unsteered, primer_tail=self.leader.rules.ubatch + LAST_TOKENS)
 
@@ -55,6 +60,11 @@ class ConfigEstimator:
     def output_reused(self) -> bool:
         """Tell whether output comes back in the next prompt as it was generated."""
         return self.memory_type.output_reused
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        """Return whether the model rewinds, as far as its counts have shown."""
+        return CacheKind(self.memory_type.rewinds)
 
     @property
     def capacity(self) -> Capacity:
@@ -174,6 +184,8 @@ class ConfigEstimator:
         """
         if len({mirror.rules.clears_idle for mirror in self._contest.mirrors}) == 1:
             return False
+        if self._blank_read_backs >= MAX_BLANK_READ_BACKS:
+            return False
         held = [slot.entry.length for slot in self.leader.memory.slots if slot.entry]
         return max([request.prompt.tokens, *held]) > SHORT_PROMPT
 
@@ -183,6 +195,10 @@ class ConfigEstimator:
     def _learn_pool(self, watched: Sequence[int], usage: Usage) -> None:
         """Keep only the guesses that agree with whether a request has emptied the watched slots."""
         lengths = usage.slot_lengths
+        if lengths:
+            self._blank_read_backs = 0
+        elif watched and usage.finished:
+            self._blank_read_backs += 1
         shown = [lengths[index] for index in watched if index < len(lengths)]
         idle_lengths = [length for length in shown if length is not None]
         if not idle_lengths or usage.cached is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from milepost.core import tuning
 from milepost.core.entry import Entry
-from milepost.core.protocols import PROMPT_CACHE, MirrorSnapshot, SnapshotEntry
+from milepost.core.protocols import PROMPT_CACHE, WITH_STORE, MirrorSnapshot, SnapshotEntry
 from milepost.core.request import BLOCK_TOLERANCE, Candidate, Doubt, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.engines.llamacpp.cache import rules as engine
@@ -24,6 +24,7 @@ from milepost.engines.mirrors.alignment import aligned
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
 MIN_RACING_MISSES = 3  # in a row; fewer may come from the order in which requests arrived
+TRUSTED_AFTER = 16  # requests in a row that brought no surprise
 
 
 @value()
@@ -46,6 +47,7 @@ class LlamaMirror:
         self.memory = Memory((Slot(unknown=n_slots > 1),) * n_slots, PromptCache(), Limit())
         self._tasks: dict[int, Task] = {}
         self._missed_loads = 0  # from the prompt cache, in a row
+        self._since_surprise = 0  # requests, since a count or a read-back contradicted the mirror
 
     def entries(self) -> Iterator[Entry]:
         """Yield each entry in the slots and the prompt cache, once."""
@@ -104,9 +106,14 @@ class LlamaMirror:
             held = self._entry_after(request, source, usage, now)
         index = [slot.ticket for slot in self.memory.slots].index(ticket)
         self.memory = self.memory.with_slot(index, Slot(held, now))
+        was_surprise = bool(mispredicted)
         if len(usage.slot_lengths) == len(self.memory.slots):
             slots = corrected_slots(self.memory.slots, usage, index, task.overwritten)
+            was_surprise |= slots != self.memory.slots
             self.memory = replace(self.memory, slots=slots)
+        self._since_surprise += 1
+        if was_surprise:
+            self._since_surprise = 0
         return mispredicted
 
     def load(self, slot: int, entry: Entry | None) -> None:
@@ -255,13 +262,24 @@ class LlamaMirror:
         """Ask for the engine's pick to be read back, unless a slot's contents make it certain."""
         source = candidate.source
         risk = candidate.doubt.risk
-        resumes_in_slot = source is not None and candidate.reuse > 0 and not risk
-        is_certain = resumes_in_slot and not self._is_pick_uncertain(request, source)
+        resumes = source is not None and candidate.reuse > 0
+        is_foreseen = resumes and (not risk or self._is_routine_load(request))
+        is_certain = is_foreseen and not self._is_pick_uncertain(request, source)
         candidate.doubt = Doubt(
             risk,
             unknown_slots=self._may_match_unknown_slot(request, source),
             read_back=len(self.memory.slots) > 1 and not is_certain,
         )
+
+    def _is_routine_load(self, request: RoutingRequest) -> bool:
+        """Tell whether a request that resumes from the prompt cache can do without a read-back.
+
+        Where idle slots are emptied, most turns resume so. It can if it runs alone, and the mirror
+        has long been right. The store saves a slot by its number, and so always has to be sure.
+        """
+        if not self.rules.clears_idle or self._tasks or WITH_STORE in request.engine:
+            return False
+        return self._since_surprise >= TRUSTED_AFTER
 
     # What the engine's count of cached tokens shows.
 
