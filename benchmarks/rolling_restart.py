@@ -34,7 +34,7 @@ AGENTS = 6
 TURNS = 12  # of a conversation, after which its agent starts another
 PACE = Pace(step_ms=50)
 KILL_TIMEOUT = 350  # seconds, as the docs ask of a supervisor
-CHECKS = {"http": "option httpchk GET /readyz", "tcp": ""}
+CHECKS = {"http": "option httpchk GET /readyz", "tcp": "option redispatch"}
 CONFIG = """\
 defaults
     mode http
@@ -163,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--check", choices=CHECKS, default="http", help="ask /readyz, or only connect")
+    parser.add_argument("--check", choices=CHECKS, default="http", help="ask /readyz; or only connect, and redispatch")
     parser.add_argument("--requests", type=int, default=500, help="the fewest to send")
     parser.add_argument("--long-reply", type=float, default=60, metavar="SECONDS")
     options, flags = parser.parse_known_args()

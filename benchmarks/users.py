@@ -5,6 +5,7 @@
 
 Half of the keys are in the settings, and half are made through the admin API. All users start at once, share a system
 prompt, and send each turn to the other replica, every second one as a stream. Then every key is revoked in turn.
+A slot of llama.cpp does not read from a busy one, so with more --slots each may prefill the system prompt for itself.
 The status is 1 if a request fails, an engine prefills the system prompt twice, the usage differs from the engines' own
 counters by more than Milepost's own prompts explain, or a replica takes over a second to refuse a revoked key.
 """
