@@ -2,16 +2,17 @@
 
 import asyncio
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from milepost.app import serving
 from milepost.config import BackendSettings, Settings
 from milepost.config.redis_url import read_redis_url
 from milepost.gateway.http.draining import drain_times
-from tests.support.client import client_of, until
+from tests.support.client import Client, client_of
 from tests.support.scripted import Scripted, sending
 from tests.support.wire import DONE, chat, delta
 
@@ -70,19 +71,28 @@ async def replica(backend):
         running.cancel()
 
 
-async def test_once_its_port_has_closed_it_ends_its_replies_and_serves_each_open_connection_once_more(log, monkeypatch):
+async def until_port_closes(url):
+    with suppress(ConnectionError):
+        while True:
+            _, connection = await asyncio.open_connection("127.0.0.1", URL(url).port)
+            connection.close()
+            await asyncio.sleep(0.005)
+
+
+async def test_once_its_port_has_closed_it_ends_its_replies_and_serves_each_open_connection_once_more(monkeypatch):
     monkeypatch.setattr("milepost.gateway.http.traffic.LAST_CALL_SECONDS", 0.001)
     async with (
         Scripted() as x,
         replica(x) as (proxy, terminate, running),
         client_of(proxy.url) as streaming,
-        client_of(proxy.url) as pausing,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=600)) as keeping_alive,
     ):
+        pausing = Client(proxy.url, keeping_alive)
         assert "Connection" not in (await pausing.post(chat())).headers
         x.then(sending(delta("a"), finish := asyncio.Event(), delta("b"), DONE))
         async with streaming.open(chat(stream=True)) as response:
             terminate.set()
-            await until(lambda: any(record["event"] == "draining" for record in log))
+            await until_port_closes(proxy.url)
 
             last = await pausing.post(chat())
             assert (last.status, last.headers["Connection"]) == (200, "close")

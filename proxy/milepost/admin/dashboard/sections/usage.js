@@ -44,7 +44,7 @@ addSection({
     const headings = ["User", "Requests", "Failed", "Prompt tokens", "Cached", "Output tokens", "Mean wait"];
     const note = facts("Days are in UTC", usage.next && `the first ${MAX_ROWS} of ${whole(usage.total)}`,
       usage.items.some((item) => item.estimated_requests) && "~ includes answers that the engine did not count");
-    return make("div", {},
+    return make("div", { class: "card" },
       make("div", { class: "filters" }, Object.keys(VIEWS).map(viewButton), make("span", { class: "quiet" }, note)),
       table(headings, usage.items.map(usageRow)));
   },
