@@ -16,6 +16,7 @@ from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.context import Context
 from milepost.state.changes import ChainForgotten
 from milepost.store.jobs import Job
+from milepost.store.upkeep.purging import wait_for_saves
 
 MAX_PINS = 1024
 MAX_SEARCH_WORDS = 8
@@ -54,6 +55,7 @@ async def forget_chain(context: Context, call: Call) -> Dropped:
     chain, _ = _find_chain(context, call.subject)
     await unpin(context, chain)
     own_chains = context.state.ledger.history.conversations.chains_of(chain)
+    await wait_for_saves(context.state.ledger.store, own_chains)
     dropped = sum(context.state.record(ChainForgotten(own)) for own in own_chains)
     await context.state.sync()
     if context.maintenance and dropped:
