@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import aiohttp
 from rich.console import Console
 
 from milepost.cli.status import fetch
@@ -20,6 +21,8 @@ from tests.support.admin import admin, latest
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, hang, proxying, replying, sending
 from tests.support.wire import chat, chat_events
+
+NO_TIMEOUT = aiohttp.ClientTimeout()
 
 
 async def once(proxy, path, condition):
@@ -40,7 +43,7 @@ async def test_a_long_prefill_shows_its_progress_and_its_time_left(tmp_path):
     engine = LlamaServer("attention", "-np", 1, "-b", 64, "-ub", 64, folder=tmp_path, pace=Pace(prefill=200))
     async with rigged(engine) as rig, client_of(rig.proxy.url) as client:
         body = {"messages": [say("user", 15_000, random.Random(1))], "max_tokens": 1}
-        client.start(body, headers={"User-Agent": "opencode/1.19"})
+        client.start(body, headers={"User-Agent": "opencode/1.19"}, timeout=NO_TIMEOUT)
         answer = await once(rig.proxy, "running", lambda page: page["items"] and page["items"][0]["progress"])
         (request,) = answer["items"]
         assert (request["phase"], request["client"], request["measured"]) == ("prefilling", "OpenCode", True)
@@ -54,7 +57,7 @@ async def test_a_stream_is_writing_from_its_first_output_and_gone_once_it_ends()
     opening, *rest = chat_events("hello")
     backend.then(sending(opening, go_on, *rest))
     async with proxying(backend) as client:
-        answering = client.start(chat(stream=True))
+        answering = client.start(chat(stream=True), timeout=NO_TIMEOUT)
         await once(client.proxy, "running", lambda page: [item["phase"] for item in page["items"]] == ["writing"])
         go_on.set()
         await answering
@@ -69,7 +72,7 @@ async def test_failures_are_counted_without_their_text_but_reads_and_cancellatio
         await client.post(chat())
         await client.post(b"{")
         await client.get("/favicon.ico")
-        hanging = client.start(chat())
+        hanging = client.start(chat(), timeout=NO_TIMEOUT)
         await once(client.proxy, "stats", lambda stats: stats["running"] == 1)
         hanging.cancel()
         stats = await once(client.proxy, "stats", lambda stats: stats["running"] == 0)
@@ -86,7 +89,7 @@ async def test_a_request_that_is_held_for_a_backend_is_counted_and_the_outage_is
     backend = Scripted()
     async with proxying(backend, backend_wait=600) as client:
         await backend.stop()
-        held = client.start(chat())
+        held = client.start(chat(), timeout=NO_TIMEOUT)
         stats = await once(client.proxy, "stats", lambda stats: stats["waiting"] and stats["outage"])
         assert stats["outage"] == "Nothing can be served: X is down."
         await once(client.proxy, "queue", lambda page: [item["reason"] for item in page["items"]] == ["backend"])

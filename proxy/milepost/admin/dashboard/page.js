@@ -159,7 +159,8 @@ function failed(error) {
 // This goes by the clock, since a Milepost that is frozen gives neither an answer nor an error.
 function markStale() {
   const stale = drawnAt !== null && !byId("board").hidden && Date.now() - drawnAt > STALE_MS;
-  alertWith("stale", stale ? `This page is stale: Milepost last answered at ${clock(drawnAt / 1000)}. Trying again.` : null);
+  const message = stale ? `This page is stale: Milepost last answered at ${clock(drawnAt / 1000)}. Trying again.` : null;
+  keepingStill(() => alertWith("stale", message));
   byId("board").classList.toggle("stale", stale);
 }
 
@@ -192,11 +193,11 @@ function amendRow(id, changes) {
 async function act(path, method) {
   if (pendingPaths.has(path)) return null;
   pendingPaths.add(path);
-  alertWith("refusal", null);
+  keepingStill(() => alertWith("refusal", null));
   try {
     return await call(path, method);
   } catch (error) {
-    alertWith("refusal", error.message);
+    keepingStill(() => alertWith("refusal", error.message));
     return null;
   } finally {
     pendingPaths.delete(path);
