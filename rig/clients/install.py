@@ -1,4 +1,4 @@
-"""Installs programs from npm and PyPI into the user's cache folder, once for each version."""
+"""Installs programs from npm, PyPI and conda-forge into the user's cache folder, once for each version."""
 
 import shutil
 import subprocess
@@ -48,6 +48,27 @@ class PythonPackage:
         package = f"{self.name}=={self.version}"
         _run([sys.executable, "-m", "venv", str(folder)], package)
         _run([str(folder / "bin" / "python"), "-m", "pip", "install", "--no-compile", package], package)
+
+
+@dataclass(frozen=True, slots=True)
+class CondaPackage:
+    """One release of a package on conda-forge, whose programs still run when their folder is renamed."""
+
+    name: str
+    version: str
+
+    def install(self) -> Path:
+        """Returns the folder of its programs, after installing the package if this is its first use."""
+        folder = CACHE / f"{self.name}-{self.version}"
+        _fill_once(folder, self._install_into)
+        return folder / "env" / "bin"
+
+    def _install_into(self, folder: Path) -> None:
+        package = f"{self.name}={self.version}"
+        channel = ("--override-channels", "--channel", "conda-forge")
+        _run(
+            [find_program("micromamba"), "create", "--yes", "--prefix", str(folder / "env"), *channel, package], package
+        )
 
 
 def _fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
