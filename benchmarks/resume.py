@@ -25,7 +25,7 @@ from rig.clients.recipes import AGENTS, Workplace, recipe_server, take_prompts
 from rig.run_server import RunServer
 
 MIN_REUSE = 0.9
-MIN_MAIN_TOKENS = 2000  # each agent's own instructions are longer, and its request for a title is shorter
+MIN_MAIN_TOKENS = 1500  # each agent's own instructions are longer, and its request for a title is shorter
 ADMIN_KEY = "admin"
 # POSIX counts westwards, so the second is always one day ahead of the first.
 TODAY = "Etc/GMT+12"

@@ -244,6 +244,31 @@ def test_conversations_that_open_alike_never_get_each_others_system_prompt():
     assert sent_for_others[-1][0] == prompt("Bob", 3)
 
 
+@pytest.mark.parametrize("turns", [1, 2])
+def test_another_client_with_the_same_history_puts_no_conversation_in_doubt(turns):
+    repair = Repair()
+    repair.talk(MONDAY)
+    repair.talk(*["Translate into French."] * turns)
+    assert repair.send(TUESDAY, *TALK[:3])[0] == MONDAY
+
+
+def test_the_reminders_of_the_first_message_count_as_system_prompt(repair):
+    def message(text, *reminders):
+        parts = [*(f"<system-reminder>\n{reminder}\n</system-reminder>" for reminder in reminders), text]
+        return {"role": "user", "content": [{"type": repair.dialect.text_part, "text": part} for part in parts]}
+
+    first = repair.send(MONDAY, message("hello", "Files:\na.py", "It is noon."))
+    resumed = message("hello", "Files:\na.py\nb.py")
+    second = repair.send(MONDAY, resumed, "hi", message("fix it", "It is night."))
+    assert second[:2] == first
+    assert "It is night." in second[3]
+    assert second[3].endswith("  a.py\n- It is noon.\n+ b.py\n</system-reminder>")
+
+    third = repair.send(MONDAY, "hello", *TALK[1:5])
+    assert third[:2] == first
+    assert third[5].endswith("- Files:\n- a.py\n- b.py\n+ \n</system-reminder>")
+
+
 def test_a_second_turn_after_another_first_reply_is_another_conversation():
     repair = Repair()
     repair.talk(MONDAY, MONDAY)

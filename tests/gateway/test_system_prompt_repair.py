@@ -48,7 +48,7 @@ async def opened(folder):
 
 
 def conversation(number, items=1):
-    return Conversation(f"{number:x}", "scope", (MONDAY,), 1, tuple(range(items)), 0)
+    return Conversation(f"{number:x}", "scope", (MONDAY,), (), 1, tuple(range(items)), 0)
 
 
 async def test_the_cached_system_prompt_and_its_notes_outlast_restarts_in_every_dialect(tmp_path, log):

@@ -9,7 +9,8 @@ paths. Every request is reduced to a `Chat`, which is OpenAI's chat form, or to 
     event_stream                      when a heartbeat or an error may be added to a stream
     folding, repairs                  the changes that Milepost may make to a request
     system_prompt                     the repair that keeps a conversation's first system prompt
-    turn_reader, line_changes         what it reads of a request, and how it words a change
+    turn_reader, reminders            what that repair reads of a request
+    line_changes                      how it finds a change, and words it
     raw_json, outline                 reading and changing JSON without writing it again
     billing_line                      the line with which Claude Code opens its system prompt
     traits                            hashes of a chat's parts, which explain a miss

@@ -11,6 +11,7 @@ from difflib import SequenceMatcher
 from msgspec import Struct
 
 from milepost.dialects import billing_line
+from milepost.dialects.reminders import CLOSING_TAG, OPENING_TAG
 
 Lines = list[list[str]]  # of each part
 
@@ -19,13 +20,10 @@ MIN_SHARED_WORDS = 0.5  # as a share; a prompt with fewer is another prompt, how
 _AGREEING_LINES = 2  # that end a change; one alone may be any blank line
 _MAX_PLACE_CHARACTERS = 80
 
-# Coding agents use this tag for what they add to a message, and tell the model so.
-_OPENING = (
-    "<system-reminder>\n"
-    "The system prompt has changed. Lines marked - are gone from it, lines marked + are new, "
-    "and the others show the place."
+_EXPLANATION = (
+    "The instructions at the start of this conversation have changed. Lines marked - are gone "
+    "from them, lines marked + are new, and the others show the place."
 )
-_CLOSING = "</system-reminder>"
 
 
 class Edit(Struct, frozen=True):
@@ -79,12 +77,12 @@ def few_edits(old: Lines, new: Lines) -> list[Edit] | None:
 
 def describe(edits: Sequence[Edit], new: Lines) -> str:
     """Return the text that tells the model of some edits. `new` is the prompt that they give."""
-    lines = [_OPENING]
+    lines = [OPENING_TAG, _EXPLANATION]  # agents have told the model what this tag means
     for edit in edits:
         lines.append(_place_of(edit, new))
         lines += [f"- {line}" for line in edit.removed]
         lines += [f"+ {line}" for line in edit.added]
-    lines.append(_CLOSING)
+    lines.append(CLOSING_TAG)
     return "\n".join(lines)
 
 

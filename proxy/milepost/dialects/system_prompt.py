@@ -17,6 +17,7 @@ Where that would take more than a few lines, the request goes as it came, and be
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -26,14 +27,17 @@ from xxhash import xxh3_64_intdigest
 
 from milepost.dialects.dialect import Dialect
 from milepost.dialects.folding import with_text_appended
-from milepost.dialects.line_changes import Edit, describe, edited, few_edits, lines_of
+from milepost.dialects.line_changes import Edit, Lines, describe, edited, few_edits, lines_of
 from milepost.dialects.raw_json import Place, with_values
+from milepost.dialects.reminders import untagged, with_reminders
+from milepost.dialects.request import Json
 from milepost.dialects.turn_reader import Turn
 
 MAX_NOTES_CHARACTERS = 16_000  # of one conversation, since its notes take up the model's context
 # Two conversations may have the same first request, such as "hello", and the same reply to it. One
 # that shares this many items after that request is taken to be no other.
 _DISTINCTIVE_ITEMS = 2
+_MAX_COMPARED = 16  # system prompts, with one turn's; if more conversations fit it, none is chosen
 
 
 class Note(Struct, frozen=True):
@@ -53,6 +57,7 @@ class Conversation(Struct, frozen=True):
     name: str
     scope: str  # as in `Turn`
     system: tuple[str, ...]  # the system prompt that the engine gets
+    reminders: tuple[str, ...]  # and those that it gets in the first message
     opening_items: int  # how many items its first request had
     digests: tuple[int, ...]  # of the items of its latest request
     latest_system: int  # a digest of that request's own system prompt
@@ -86,23 +91,25 @@ def conversation_after(turn: Turn, known: Iterable[Conversation], new_name: str)
         name=new_name,
         scope=turn.scope,
         system=turn.system,
+        reminders=turn.reminders,
         opening_items=len(turn.items),
         digests=tuple(item.digest for item in turn.items),
-        latest_system=xxh3_64_intdigest(encode(lines_of(turn.system))),
+        latest_system=xxh3_64_intdigest(encode(_lines(turn))),
     )
-    match = _find(turn, begun, known)
-    if match is None:
+    found = _find(turn, begun, known)
+    if found is None:
         return begun
-    notes = _notes_for(turn, match)
-    if notes is None:
-        return begun
+    match, notes = found
 
-    earlier = match.conversation
-    name = earlier.name
+    name = match.conversation.name
     if _leaves_branch(match):
         name = new_name
     return replace(
-        begun, name=name, system=earlier.system, opening_items=earlier.opening_items, notes=notes
+        match.conversation,
+        name=name,
+        digests=begun.digests,
+        latest_system=begun.latest_system,
+        notes=notes,
     )
 
 
@@ -114,37 +121,59 @@ def body_for(dialect: Dialect, body: bytes, turn: Turn, conversation: Conversati
     for place, sent, cached in parts:
         if sent != cached:
             values[place] = encode(cached)
+
+    items: dict[int, Json] = {}  # those that change, by index
+    if turn.reminders != conversation.reminders:
+        items[0] = with_reminders(dialect, decode(outline.items[0]), conversation.reminders)
     for note in conversation.notes:
-        item = with_text_appended(dialect, decode(outline.items[note.item]), note.text)
-        values[dialect.history, outline.leading_items + note.item] = encode(item)
+        item = items.get(note.item) or decode(outline.items[note.item])
+        items[note.item] = with_text_appended(dialect, item, note.text)
+    for index, item in items.items():
+        values[dialect.history, outline.leading_items + index] = encode(item)
     return with_values(body, values)
 
 
-def _find(turn: Turn, begun: Conversation, known: Iterable[Conversation]) -> _Match | None:
-    """Return the conversation that a turn belongs to, or None if that is in doubt.
+def _find(
+    turn: Turn, begun: Conversation, known: Iterable[Conversation]
+) -> tuple[_Match, tuple[Note, ...]] | None:
+    """Return the conversation that a turn belongs to and the turn's notes, or None if in doubt.
 
-    A wrong match would show the model some lines of another conversation's system prompt.
+    It is the one with the most evidence, of those whose system prompt is *near*: a few lines away.
+    A wrong choice would show the model some lines of another conversation's system prompt.
     """
-    matches = []
-    for conversation in known:
-        if conversation.scope != turn.scope:
-            continue
-        match = _Match(conversation, _count_shared(conversation.digests, begun.digests))
-        if _may_belong(turn, match):
-            matches.append(match)
-    if not matches:
-        return None
+    matches = [
+        _Match(conversation, _count_shared(conversation.digests, begun.digests))
+        for conversation in known
+        if conversation.scope == turn.scope
+    ]
+    matches = [match for match in matches if _may_belong(turn, match)]
+    matches.sort(key=attrgetter("evidence"), reverse=True)  # equals stay the most recent first
 
-    most_evidence = max(match.evidence for match in matches)
-    best = [match for match in matches if match.evidence == most_evidence]
-    for match in best:
-        if match.conversation.latest_system == begun.latest_system:
-            return match
-    are_branches = all(match.is_distinctive for match in best)
-    have_one_system = len({match.conversation.latest_system for match in best}) == 1
-    if are_branches or have_one_system:
-        return best[0]
+    comparisons_left = _MAX_COMPARED
+    for _, equals in groupby(matches, attrgetter("evidence")):
+        rivals = _unchanged_or_all(list(equals), begun)
+        comparisons_left -= len(rivals)
+        if comparisons_left < 0:
+            return None
+        near = [
+            (match, notes) for match in rivals if (notes := _notes_for(turn, match)) is not None
+        ]
+        if not near:
+            continue
+        are_branches = all(match.is_distinctive for match, _ in near)
+        have_one_system = len({match.conversation.latest_system for match, _ in near}) == 1
+        if are_branches or have_one_system:
+            return near[0]
+        return None
     return None
+
+
+def _unchanged_or_all(matches: list[_Match], begun: Conversation) -> list[_Match]:
+    """Return the first match whose latest request had the turn's own system prompt, or else all."""
+    for match in matches:
+        if match.conversation.latest_system == begun.latest_system:
+            return [match]
+    return matches
 
 
 def _may_belong(turn: Turn, match: _Match) -> bool:
@@ -172,8 +201,8 @@ def _notes_for(turn: Turn, match: _Match) -> tuple[Note, ...] | None:
     # A retry's own note is made anew, and comes out the same unless its system prompt differs.
     notes = [note for note in conversation.notes if note.item < min(match.shared_items, newest)]
 
-    told = edited(lines_of(conversation.system), (edit for note in notes for edit in note.edits))
-    wanted = lines_of(turn.system)
+    told = edited(_lines(conversation), (edit for note in notes for edit in note.edits))
+    wanted = _lines(turn)
     edits = few_edits(told, wanted)
     if edits is None:
         return None
@@ -192,6 +221,11 @@ def _leaves_branch(match: _Match) -> bool:
         return False
     drops_notes = any(note.item >= match.shared_items for note in conversation.notes)
     return drops_notes or not match.is_distinctive
+
+
+def _lines(holder: Turn | Conversation) -> Lines:
+    """Return the lines of a system prompt, with the first message's reminders as its last part."""
+    return lines_of([*holder.system, untagged(holder.reminders)])
 
 
 def _count_shared(left: Sequence[int], right: Sequence[int]) -> int:

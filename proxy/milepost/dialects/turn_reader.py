@@ -15,6 +15,7 @@ from milepost.dialects.dialect import Dialect
 from milepost.dialects.folding import is_input
 from milepost.dialects.outline import Outline, outline_of
 from milepost.dialects.raw_json import split_object
+from milepost.dialects.reminders import reminders_in, with_reminders
 from milepost.dialects.request import SCOPE_FIELDS, Chat, Json, Uninterpretable, texts
 
 Sender = tuple[str, str]  # the names of a tenant and of a user, either of which may be empty
@@ -32,7 +33,7 @@ _NULL = Raw(b"null")
 class Item(NamedTuple):
     """One item of a history, without its text."""
 
-    digest: int  # of its role, text and calls, so that a moved `cache_control` does not change it
+    digest: int  # of its role, text and calls, but not its reminders or its `cache_control`
     is_reply: bool = False  # the model made it
     is_input: bool = False  # it is a user's message or a tool's result, so it can carry a note
 
@@ -42,6 +43,7 @@ class Turn(NamedTuple):
 
     scope: str  # a digest of its sender, dialect and `_SEPARATING_FIELDS`
     system: tuple[str, ...]  # the parts of its system prompt
+    reminders: tuple[str, ...]  # that open its first message
     items: list[Item]  # of its history, after the system prompt
     outline: Outline
 
@@ -69,11 +71,13 @@ class TurnReader:
         scope = sha256(encode([sender, dialect.name, *separating])).hexdigest()
         seed = xxh3_64_intdigest(scope.encode())  # so that no sender meets another's cached item
         items = [self._item(dialect, raw, seed) for raw in outline.items]
-        if not items:  # Responses also takes a first message as a plain string
-            message = {"role": "user", "content": decode(fields[dialect.history], type=str)}
-            items = [_read_item(dialect, message)]
+        if items:
+            first_item = decode(outline.items[0], type=dict)
+        else:  # Responses also takes a first message as a plain string
+            first_item = {"role": "user", "content": decode(fields[dialect.history], type=str)}
+            items = [_read_item(dialect, first_item)]
         system = tuple(decode(text, type=str) for text in outline.system_texts.values())
-        return Turn(scope, system, items, outline)
+        return Turn(scope, system, reminders_in(first_item), items, outline)
 
     def _item(self, dialect: Dialect, raw: Raw, seed: int) -> Item:
         key = xxh3_128_intdigest(memoryview(raw), seed)
@@ -87,7 +91,7 @@ class TurnReader:
 def _read_item(dialect: Dialect, source: Json) -> Item:
     """Return an item's digest and kind. Digests are stored, so their making never changes."""
     try:
-        chat = dialect.read({dialect.history: [source]})
+        chat = dialect.read({dialect.history: [with_reminders(dialect, source, ())]})
     except Uninterpretable:  # such as an empty message
         return Item(xxh3_64_intdigest(encode(source)))
     assert isinstance(chat, Chat), "only a chat has a history"

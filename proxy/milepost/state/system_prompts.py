@@ -182,6 +182,6 @@ def _is_new(kept: Kept) -> bool:
 
 def _size_of(conversation: Conversation) -> int:
     """Estimate the bytes of memory that a conversation takes. A note's edits repeat its text."""
-    size = sum(map(getsizeof, conversation.system))
+    size = sum(map(getsizeof, conversation.system + conversation.reminders))
     size += sum(2 * getsizeof(note.text) for note in conversation.notes)
     return size + _DIGEST_BYTES * len(conversation.digests)
