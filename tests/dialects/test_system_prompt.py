@@ -217,7 +217,9 @@ def test_a_first_input_that_is_a_string_is_recognised_and_a_stored_history_is_le
 
 
 @pytest.mark.parametrize(
-    "other", [{"sender": ("bob", "")}, {"user": "bob"}, {"model": "b"}, {"cache_salt": "b"}], ids=str
+    "other",
+    [{"sender": ("bob", "")}, {"sender": ("", "bob")}, {"user": "bob"}, {"model": "b"}, {"cache_salt": "b"}],
+    ids=str,
 )
 def test_the_same_history_of_another_sender_or_model_is_another_conversation(other):
     repair = Repair()

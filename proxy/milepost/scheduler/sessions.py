@@ -38,6 +38,7 @@ class Session:
     gap: float  # the usual number of requests from one of its turns to the next
     p_return: float  # the chance that it returns, straight after a turn
     chain: int = 0  # `Prompt.chain`, which is the same for all its turns
+    agent: tuple[int, ...] = ()  # a hash of its system prompt and one of its tools' names, if known
 
 
 class Sessions:
@@ -57,8 +58,15 @@ class Sessions:
         return len(self._sessions)
 
     def parent(self, request: RoutingRequest) -> int | None:
-        """Return the key of the session that a request continues or repeats, if there is one."""
-        return request.latest_hash_in(self._sessions)
+        """Return the key of the session that a request continues or repeats, if there is one.
+
+        A request with another system prompt and other tools continues nothing. Its client has
+        shown the history to a second agent, such as one that takes notes, and the first goes on.
+        """
+        key = request.latest_hash_in(self._sessions)
+        if key is None or _are_two_agents(self._sessions[key].agent, _agent_of(request)):
+            return None
+        return key
 
     def backend_of(self, key: int | None) -> str | None:
         """Return the backend on which a known session last ran, or None for no session."""
@@ -135,7 +143,10 @@ class Sessions:
         p_return = 1.0
         if request.origin.side:
             p_return = P_SIDE
-        session = Session(backend, now, self._requests, gap, p_return, request.prompt.chain)
+        if request.last_message_hash in self._sessions:
+            return  # another agent has this very history, and keeps its key
+        chain = request.prompt.chain
+        session = Session(backend, now, self._requests, gap, p_return, chain, _agent_of(request))
         self._add(request.last_message_hash, session)
 
     def snapshot(self) -> tuple[list[tuple[int, Session]], list[tuple[int, int]]]:
@@ -216,3 +227,17 @@ class Sessions:
         for recent in self._recent.values():
             while recent and next(iter(recent.values())) < recent_since:
                 recent.popitem(last=False)
+
+
+def _agent_of(request: RoutingRequest) -> tuple[int, ...]:
+    """Return a request's `Session.agent`. The order of its tools makes no difference."""
+    if request.traits is None:
+        return ()
+    return request.traits.system.whole, sum(name for name, _ in request.traits.tools)
+
+
+def _are_two_agents(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Tell whether two requests are known to differ both in system prompt and in tools."""
+    if not one or not other:
+        return False
+    return one[0] != other[0] and one[1] != other[1]

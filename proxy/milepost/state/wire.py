@@ -313,6 +313,7 @@ _REQUESTS = [
         Field("gap"),
         Field("p_return", stored_as="chance"),
         Field("chain", default=0),
+        Field("agent", default=()),
     ),
     _layout(Rate, "Rate", Field("amount", default=0.0), Field("seconds", default=0.0)),
 ]
