@@ -3,10 +3,11 @@
     python -m benchmarks.resume
     python -m benchmarks.resume opencode qwen-code --logs /tmp/logs
 
-Each agent is run by its recipe in docs/clients.md, for one turn. `milepost run` is then stopped and started again, and
+Each agent is run by its recipe in docs/clients.md, and is given a log to read. `milepost run` is then restarted, and
 the agent resumes its session. For the next day, its time zone moves on by 24 hours. The engine is a paced llama-server
 with the tiny hybrid model under Qwen3.5's own template, and the counts and the prompts are its own. The status is 1 if,
-with the repair, a resumed prompt is less than 90% cached, or lacks the new date or the changed file.
+with the repair, OpenCode's or Qwen Code's prompt is less than 90% cached, or if any lacks the new date or changed file.
+Some 700 tokens are prefilled in any case, which is a tenth of the other two's short prompts.
 """
 
 import argparse
@@ -19,13 +20,14 @@ from typing import NamedTuple
 import aiohttp
 
 from benchmarks.report import Row, print_json, print_table
-from benchmarks.restarts import OPENING, RESUMING
+from benchmarks.restarts import PASTED, RESUMING
 from rig.clients.projects import BUG, FIX, SHOP
 from rig.clients.recipes import AGENTS, Workplace, recipe_server, take_prompts
 from rig.run_server import RunServer
 
 MIN_REUSE = 0.9
-MIN_MAIN_TOKENS = 1500  # each agent's own instructions are longer, and its request for a title is shorter
+HELD_TO_MIN_REUSE = ("opencode", "qwen-code")
+MIN_MAIN_TOKENS = 2000  # a resumed request has the log, and any for a title is shorter
 ADMIN_KEY = "admin"
 # POSIX counts westwards, so the second is always one day ahead of the first.
 TODAY = "Etc/GMT+12"
@@ -73,7 +75,7 @@ async def resume(server: RunServer, workplace: Workplace, story: Story) -> Row:
     await workplace.take_turn(RESUMING.prompt, resume=True, time_zone=time_zone)
     requests = (await _requests(server))[earlier_requests:]
     main_request = next(request for request in requests if request["prompt_tokens"] >= MIN_MAIN_TOKENS)
-    prompt = next(text for text in take_prompts(server) if OPENING in text and RESUMING.prompt in text)
+    prompt = next(text for text in take_prompts(server) if PASTED in text and RESUMING.prompt in text)
     if news not in prompt:
         raise SystemExit(f"the engine's prompt from {workplace.agent.title} lacks {news!r}")
     return {"prompt": main_request["prompt_tokens"], "cached": main_request["actual_reuse"], "news": news}
@@ -84,7 +86,7 @@ async def measure(names: list[str], folder: Path, *flags: str) -> list[Row]:
     workplaces = [Workplace(AGENTS[name], server) for name in names]
     async with server:
         for workplace in workplaces:
-            await workplace.take_turn(OPENING, time_zone=TODAY)
+            await workplace.take_turn(PASTED, time_zone=TODAY)
         await server.press_ctrl_c()
     async with server:
         rows = [await resume(server, place, STORIES[name]) for name, place in zip(names, workplaces, strict=True)]
@@ -122,7 +124,7 @@ def main() -> None:
         )
         print_json(rows[-1])
     print_table(rows, COLUMNS)
-    if any(row["reuse"] < MIN_REUSE for row in rows):
+    if any(row["reuse"] < MIN_REUSE for name, row in zip(names, rows, strict=True) if name in HELD_TO_MIN_REUSE):
         raise SystemExit(f"some clients reused less than {MIN_REUSE:.0%}")
 
 
