@@ -6,14 +6,11 @@ import stat
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import pytest
-
-from milepost.config import Tenant
+from milepost.config import Tenant, User
 from milepost.dialects import ROUTED
 from milepost.dialects.system_prompt import Conversation
 from milepost.state import system_prompts
 from milepost.state.ledger import Ledger
-from milepost.state.system_prompt_files import delete_kept
 from milepost.state.system_prompts import SystemPrompts
 from tests.support.admin import admin, latest
 from tests.support.client import CHAT
@@ -88,6 +85,15 @@ async def test_a_tenant_that_sends_anothers_history_gets_none_of_its_system_prom
         assert await system_prompt("key-a", TUESDAY, *TALK[:3]) == MONDAY
 
 
+async def test_a_user_that_sends_anothers_history_gets_none_of_its_system_prompt():
+    users = (User("ann", "key-a"), User("bob", "key-b"))
+    async with proxying(backend := Scripted(), repairs=REPAIR, users=users) as milepost:
+        await forwarded(milepost, backend, "messages", MONDAY, "hello", headers={"x-api-key": "key-a"})
+        for key, system in (("key-b", TUESDAY), ("key-a", MONDAY)):
+            sent = await forwarded(milepost, backend, "messages", TUESDAY, *TALK[:3], headers={"x-api-key": key})
+            assert sent["system"] == system
+
+
 async def test_deleting_a_conversation_deletes_its_text_and_no_others(tmp_path):
     async with proxying(backend := Scripted(), repairs=REPAIR, state_dir=tmp_path) as milepost:
         await forwarded(milepost, backend, "chat", "Keep this one.", "bonjour")
@@ -98,7 +104,7 @@ async def test_deleting_a_conversation_deletes_its_text_and_no_others(tmp_path):
         assert len(await kept_files(milepost, tmp_path)) == 2
 
         await admin(milepost, "DELETE", f"chains/{chain}")
-        (left,) = await kept_files(milepost, tmp_path)
+        (left,) = files_in(tmp_path)
         assert "Keep this one." in left.read_text()
         assert "Monday" not in str(await forwarded(milepost, backend, "chat", TUESDAY, *TALK[:3]))
 
@@ -158,18 +164,12 @@ async def test_a_conversation_whose_chain_has_changed_has_one_file(tmp_path):
     assert [path.name for path in files_in(tmp_path)] == ["0000000000000002-7.json"]
 
 
-@pytest.mark.parametrize("is_running", [True, False])
-async def test_clearing_deletes_every_text_even_of_a_later_version(tmp_path, is_running):
+async def test_forgetting_a_chain_deletes_its_file_even_of_a_later_version(tmp_path):
     async with opened(tmp_path) as prompts:
         prompts.keep(conversation(1), chain=1)
         await prompts.flush()
-        (tmp_path / "system-prompts" / f"{2:016x}-2.json").write_text('{"version": 2}')
-        if is_running:
-            await prompts.forget_all()
-    if not is_running:
-        delete_kept(tmp_path, 1)
-        assert len(files_in(tmp_path)) == 1
-        delete_kept(tmp_path, None)
+        (tmp_path / "system-prompts" / f"{1:016x}-2.json").write_text('{"version": 2}')
+        prompts.forget(1)
     assert files_in(tmp_path) == []
 
 

@@ -57,6 +57,7 @@ async def forget_chain(context: Context, call: Call) -> Dropped:
     own_chains = context.state.ledger.history.conversations.chains_of(chain)
     await wait_for_saves(context.state.ledger.store, own_chains)
     dropped = sum(context.state.record(ChainForgotten(own)) for own in own_chains)
+    await context.carryover.system_prompts.flush()
     await context.state.sync()
     if context.maintenance and dropped:
         await context.maintenance.everywhere(Job.PURGE)

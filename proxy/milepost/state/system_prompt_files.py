@@ -84,11 +84,6 @@ def delete(folder: Path, pattern: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def delete_kept(model_folder: Path, chain: int | None) -> None:
-    """Delete a chain's text, or with None all text, from an idle model's folder. Raises OSError."""
-    delete(model_folder / FOLDER, pattern_for(chain))
-
-
 def _read(path: Path) -> Kept | None:
     """Return a file's conversation, if it has one. A draft or a damaged file is deleted."""
     if path.suffix == DRAFT:

@@ -15,6 +15,8 @@ from pathlib import Path
 from sys import getsizeof
 from typing import NamedTuple
 
+import structlog
+
 from milepost.dialects import Dialect
 from milepost.dialects.raw_json import UNEXPECTED_JSON
 from milepost.dialects.system_prompt import Conversation, body_for, conversation_after
@@ -28,6 +30,7 @@ from milepost.state.system_prompt_files import Kept
 MAX_NEW_CONVERSATIONS = 128
 MAX_CONVERSATIONS = 256
 MAX_BYTES = 16 << 20  # for each of the two kinds
+_WARNING = "cannot write or delete the kept system prompts"
 _DIGEST_BYTES = 44  # the memory that an integer and its place in a tuple take
 
 
@@ -65,7 +68,7 @@ class SystemPrompts:
                 self._add(kept)
         ledger.on_chain_forgotten = self.forget
         try:
-            async with writing(self._next_write, "cannot write or delete the kept system prompts"):
+            async with writing(self._next_write, _WARNING):
                 yield
         finally:
             self._thread.shutdown(wait=False, cancel_futures=True)
@@ -95,16 +98,12 @@ class SystemPrompts:
                 self._drop(kept)
         self._schedule(files.pattern_for(chain), None)
 
-    async def forget_all(self) -> None:
-        """Forget every conversation, and wait until the files are deleted. Raises OSError."""
-        for kept in list(self._kept.values()):
-            self._drop(kept)
-        self._schedule(files.pattern_for(None), None)
-        await self.flush()
-
     async def flush(self) -> None:
-        """Wait until the files agree with what is remembered now. Raises OSError."""
-        await asyncio.to_thread(self._update_files)
+        """Wait until the files agree with what is remembered now, or that has failed."""
+        try:
+            await asyncio.to_thread(self._update_files)
+        except OSError as error:
+            structlog.get_logger().warning(_WARNING, cause=str(error))
 
     def _repair(
         self, dialect: Dialect, body: bytes, sender: Sender, known: Sequence[Conversation]
