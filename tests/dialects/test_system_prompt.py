@@ -110,6 +110,22 @@ def test_an_edit_before_a_note_moves_it_and_the_first_branch_keeps_its_own(repai
     assert repair.send(TUESDAY, *TALK) == [*first_branch, "welcome", "bye"]
 
 
+def test_a_note_does_not_stay_at_a_place_where_a_rewritten_history_has_something_else():
+    repair = Repair()
+    repair.talk(MONDAY, MONDAY, TUESDAY)
+    rewritten = [*TALK[:4], {"role": "assistant", "content": "a summary"}, "ok", "go on"]
+    prompt = repair.send(TUESDAY, *rewritten)
+    assert prompt[5] == "a summary"
+    assert prompt[7].endswith(TO_TUESDAY)
+
+
+def test_a_second_conversation_with_the_same_opening_does_not_take_the_place_of_the_first():
+    repair = Repair()
+    repair.talk(MONDAY, MONDAY, MONDAY)
+    repair.send(MONDAY, "hello", "hi", "something else")
+    assert repair.send(TUESDAY, *TALK[:7])[0] == MONDAY
+
+
 def test_a_side_request_on_the_same_history_neither_gets_nor_takes_its_notes():
     repair = Repair()
     second = repair.talk(MONDAY, TUESDAY)
