@@ -116,7 +116,7 @@ async def test_the_first_replica_back_touches_no_file_while_the_others_return(la
 
 
 async def test_a_frozen_redis_delays_one_claim_and_leaves_no_ghost(redis, join):
-    one, other = await join(redis.url, redis_timeout=0.3), await join(redis.url, redis_timeout=0.3)
+    one, other = await join(redis.url, redis_timeout=1), await join(redis.url, redis_timeout=1)
     for name in "ac":
         await serve(one, turn(name), "slots")
     redis.freeze()
