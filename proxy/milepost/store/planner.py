@@ -207,8 +207,10 @@ def _admit(
         )
         if evicted.isdisjoint(drafts):
             return _Admitted(drafts, [file for file in catalogue.files.values() if file in evicted])
-        # Choose again, so that no file gives way to a draft that is not saved after all.
-        drafts = [draft for draft in drafts if draft not in evicted]
+        # Choose again without the last draft to go, so that nothing gives way to one that is not
+        # saved after all.
+        left_out = [draft for draft in drafts if draft in evicted]
+        drafts.remove(max(left_out, key=lambda draft: draft.entry.used))
 
 
 def _is_within_budget(view: StoreView) -> bool:
