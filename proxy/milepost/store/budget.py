@@ -86,7 +86,7 @@ def evictions(
     """Choose what must go, of the files and the drafts, for the rest to keep within the limits.
 
     The whole files that the drafts replace go first, though only if there is no room for both.
-    Then the least recently used go. If that is not enough, all the drafts go too.
+    Then the least recently used go, whether they are files or drafts.
 
     A file stays if it is pinned, being restored or named in `sparing`, or if a draft takes over
     its pieces. `copies` is as for `room_for_copies`.
@@ -108,10 +108,9 @@ def evictions(
                 evicted.add(min(leaves, key=lambda leaf: leaf.entry.used))
                 continue
         kept_free = room_for_copies((*tree.files, *catalogue.being_written), limits.budget, copies)
-        if sum(file.size for file in tree.files) + kept_free <= max_bytes:
+        fits = sum(file.size for file in tree.files) + kept_free <= max_bytes
+        if fits or not evictable:
             return evicted
-        if not evictable:
-            return evicted | set(drafts)
         evicted.add(min(evictable, key=lambda file: (file not in outdated, file.entry.used)))
 
 
@@ -179,7 +178,8 @@ class FolderPlan:
     def blank(self, slot: int, groups: Collection[str], sparing: int = 0) -> list[Discard]:
         """Plan to blank the dropped files of these groups, but for the `sparing` largest.
 
-        Later saves will overwrite those anyway.
+        Later saves will overwrite those anyway. Blanking erases the slot, so it comes after the
+        saves, and makes room only for later plans.
         """
         largest_first = sorted(self._spare.values(), key=lambda tombstone: -tombstone.size)
         full = [
@@ -187,11 +187,7 @@ class FolderPlan:
             for tombstone in largest_first
             if tombstone.group in groups and not tombstone.blank
         ]
-        chosen = full[sparing:]
-        for tombstone in chosen:
-            del self._spare[tombstone.name]
-            self._size -= tombstone.size - BLANK_BYTES
-        return [Discard(tombstone, slot) for tombstone in chosen]
+        return [Discard(tombstone, slot) for tombstone in full[sparing:]]
 
     def save(
         self, slot: int, draft: SlotFile, group: CompatGroup, replaces: Sequence[SlotFile]
