@@ -80,3 +80,18 @@ def test_a_given_or_stored_rate_serves_until_the_backend_is_timed():
 def test_an_unmeasured_backend_is_expected_to_be_like_the_others():
     assert usual_speed([MAC, RTX_5090]) == PrefillSpeed(2_460, 56_500)
     assert usual_speed([]) == PrefillSpeed()
+
+
+@pytest.mark.parametrize(
+    ("starts", "is_fitted"),
+    [
+        ((50_000, 52_000, 55_000, 57_000, 60_000), True),
+        ((50_000, 52_000, 55_000, 57_000, 59_999), False),
+        ((50_000, 52_000, 55_000, 60_000), False),
+    ],
+)
+def test_the_curve_is_fitted_to_five_prefills_of_512_tokens_over_depths_10_000_apart(starts, is_fitted):
+    backend = BackendState("A", NullMirror())
+    for start in starts:
+        time_prefill(backend, start, start + 512, MAC.seconds(start, start + 512))
+    assert (backend.prefill_speed.half_speed_depth == MAC.half_speed_depth) == is_fitted

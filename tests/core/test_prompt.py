@@ -1,10 +1,11 @@
 from array import array
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.core.prompt import Prompt
-from tests.support.prompts import prompt
+from tests.support.prompts import prompt, text
 
 tokens = st.lists(st.integers(1, 3), max_size=40)
 
@@ -33,3 +34,24 @@ def test_raw_text_that_goes_on_inside_its_last_block_is_a_continuation():
     first = Prompt(b"scopaaaabb..", array("I", [0, 32, 48]), raw=True)
     longer = Prompt(b"scopaaaabbbbcccc", array("I", [0, 32, 64, 96]), raw=True)
     assert first.common(longer) == 48
+
+
+SYSTEM, HISTORY, NEW = text("s", 20), text("h", 100), text("n", 30)
+
+
+@pytest.mark.parametrize(
+    ("later", "positions", "drops"),
+    [
+        pytest.param(HISTORY[40:], {}, True, id="the oldest messages are left out"),
+        pytest.param(HISTORY[-12:], {}, True, id="only the last twelve blocks are left"),
+        pytest.param(HISTORY[-11:], {}, False, id="too little is left to tell"),
+        pytest.param(HISTORY, {}, False, id="an ordinary turn"),
+        pytest.param(HISTORY[40:-1], {}, False, id="the end is changed"),
+        pytest.param([*text("summary", 5), *HISTORY[40:]], {}, False, id="a summary takes their place"),
+        pytest.param(HISTORY[40:], {"raw": True}, False, id="plain text"),
+        pytest.param(HISTORY[40:], {"system_end": 120}, False, id="all of it was a system prompt"),
+    ],
+)
+def test_a_chat_that_has_filled_its_context_is_known_by_the_end_of_its_history(later, positions, drops):
+    earlier = prompt([*SYSTEM, *HISTORY, 1, 2], **{"system_end": 20, "last_message_end": 120, **positions})
+    assert prompt([*SYSTEM, *later, *NEW]).drops_start_of(earlier) == drops

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
-from milepost.core.request import Lease, RoutingRequest, Usage
+from milepost.core.protocols import Capacity, NullMirror
+from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost.engines.mirrors.paged import PagedMirror
-from milepost.scheduler.admission import LiveSessions
+from milepost.scheduler.admission import LiveSessions, Standing, must_wait, turn_seconds
 from milepost.scheduler.choice import soonest
 from milepost.state.changes import LeaseBegun, LeaseEnded, SessionHeld
 from milepost.state.ledger import Ledger
@@ -169,3 +170,80 @@ def test_live_tokens_are_the_distinct_prefixes_of_the_live_prompts(prompts, data
         live.end(ticket, may_return=False, now=0.0)
     left = [tokens for ticket, tokens in enumerate(prompts) if ticket not in ended]
     assert live.tokens == len({tuple(tokens[: end + 1]) for tokens in left for end in range(len(tokens))})
+
+
+def backend_with_room(tokens, **fields):
+    mirror = NullMirror()
+    mirror.capacity = Capacity(tokens)
+    return BackendState("x", mirror, **{"busy_slots": 1, **fields})
+
+
+def two_live(pause=0.1, turn_began=None):
+    """Two sessions take up 7,000 tokens, so a prefill of up to 1,000 is small."""
+    live = LiveSessions()
+    live.begin(1, turn("a"), pause, turn_began)
+    live.begin(2, turn("b"), pause)
+    return live
+
+
+def waits(room, reuse=1_000, has_turn=False, overloaded=False, live=None, **backend):
+    """Tell whether a request that adds 3,000 tokens to the live ones must wait, at 100 seconds."""
+    standing = Standing(live or two_live(), has_turn, overloaded)
+    return must_wait(Candidate(reuse), turn("c"), backend_with_room(room, **backend), standing, now=100.0)
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(0, 10), (1_000, 80), (100_000, 10)])
+def test_a_turn_lasts_four_fills_of_the_cache_and_at_least_ten_seconds(rate, seconds):
+    assert turn_seconds(backend_with_room(20_000, peak_prefill_rate=rate)) == seconds
+
+
+@pytest.mark.parametrize(
+    ("room", "reuse", "overloaded", "must"),
+    [
+        (10_000, 1_000, False, False),
+        (9_999, 1_000, False, True),
+        (11_111, 1_999, True, True),
+        (11_112, 1_999, True, False),
+        (10_000, 2_000, True, False),
+    ],
+)
+def test_under_overload_a_newcomer_must_leave_a_tenth_of_the_cache_for_growth(room, reuse, overloaded, must):
+    assert waits(room, reuse, overloaded=overloaded) == must
+
+
+@pytest.mark.parametrize(
+    ("room", "turn_began", "has_turn", "must"),
+    [(7_000, 90.0, True, False), (6_999, 90.0, True, True), (7_000, 91.0, True, True), (7_000, 90.0, False, True)],
+)
+def test_a_session_that_has_had_its_turn_gives_way_with_all_but_its_system_prompt(room, turn_began, has_turn, must):
+    assert waits(room, has_turn=has_turn, live=two_live(turn_began=turn_began)) == must
+
+
+@pytest.mark.parametrize(("idle_since", "must"), [(99.9, True), (99.7, False), (None, False)])
+def test_an_empty_backend_is_idle_once_its_sessions_are_overdue(idle_since, must):
+    assert waits(7_000, busy_slots=0, idle_since=idle_since) == must
+
+
+@pytest.mark.parametrize(("room", "pause", "must"), [(9_500, 0.1, False), (9_499, 0.1, True), (5_000, 1.0, False)])
+def test_a_cached_turn_counts_what_an_overfull_cache_would_take_from_it(room, pause, must):
+    assert waits(room, reuse=3_500, live=two_live(pause)) == must
+
+
+def test_an_overfull_cache_takes_nothing_from_a_shared_system_prompt():
+    standing = Standing(two_live(), has_turn=False, overloaded=False)
+    assert not must_wait(Candidate(1_000), turn("title", length=1_000), backend_with_room(5_000), standing, now=0.0)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "parent", "share"),
+    [
+        (Capacity(20_000), None, 0.5),
+        (Capacity(30_000, tokens_per_entry=1_000, shares_prefixes=False), None, 0.5),
+        (Capacity(30_000, entries=2, tokens_per_entry=1_000, shares_prefixes=False), None, 0.375),
+        (Capacity(20_000, tokens_per_entry=1_000, shares_prefixes=False), turn("a").last_message_hash, 0.5),
+    ],
+)
+def test_a_cache_of_whole_entries_holds_each_session_s_system_prompt_and_checkpoints(capacity, parent, share):
+    live = two_live()
+    live.end(1, may_return=True, now=0.0)
+    assert live.share_of(capacity, turn("c").prompt, parent) == share

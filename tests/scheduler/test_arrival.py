@@ -36,3 +36,19 @@ def test_the_holds_of_a_burst_do_not_add_up():
     for _ in range(64):
         burst.append(sent(10, 5.0, *burst))
     assert max(lease.hold for lease in burst) == pytest.approx(MAX_HOLD)
+
+
+def test_a_prompt_arrives_after_8_ms_and_another_10_for_each_thousand_tokens():
+    assert sent(2_000, 5.0).arrives == pytest.approx(5.028)
+
+
+@pytest.mark.parametrize(("earlier_hint", "hint"), [(None, None), (0, None), (None, 1)])
+def test_a_request_keeps_its_distance_if_either_leaves_its_slot_to_the_engine(earlier_hint, hint):
+    assert sent(500, 5.0, sent(10_500, 5.0, hint=earlier_hint), hint=hint).hold == pytest.approx(0.12)
+
+
+def test_a_request_is_held_neither_behind_itself_nor_behind_one_that_has_not_been_sent():
+    lease = sent(10_500, 0.0)
+    unsent = Lease(2, None, Candidate(), 0.0)
+    assert arrival(lease, 500, [lease, unsent], 0.0) == pytest.approx((0.013, 0))
+    assert arrival(lease, 500, [lease, unsent, sent(1_500, 0.0)], 0.0) == pytest.approx((0.043, 0.03))

@@ -103,6 +103,40 @@ def test_a_prompt_larger_than_the_pool_does_not_wait_to_be_refused():
     assert has_room(request(9_000), pool_running(request(4_000)))
 
 
+@pytest.mark.parametrize(("tokens", "fits"), [(1_000, True), (1_001, False), (8_191, False), (8_192, True)])
+def test_a_request_may_fill_the_pool_to_the_last_token_of_its_margin(tokens, fits):
+    assert has_room(request(tokens), pool_running(request(7_067))) == fits
+
+
+def test_the_store_s_own_work_takes_no_room_and_hides_no_request():
+    backend = pool_running(None)
+    assert has_room(request(8_000), backend)
+    backend.start(Lease(2, request(4_000), Candidate(), 0.0))
+    assert not has_room(request(8_000), backend)
+
+
+@pytest.mark.parametrize(("now", "fits"), [(104.0, True), (106.0, False)])
+def test_an_unstreamed_answer_grows_from_the_end_of_its_prefill(now, fits):
+    backend = pool_running(request(7_017))
+    backend.running[1].prefill_end = 100.0
+    backend.decode.add(10, 1.0)
+    assert has_room(request(1_000), backend, now) == fits
+
+
+def test_a_stream_needs_room_only_for_what_is_left_of_its_limit():
+    backend = pool_running(request(4_000, max_output=100), streamed_events=90)
+    assert has_room(request(4_082, max_output=10), backend)
+    assert not has_room(request(4_083, max_output=10), backend)
+
+
+@pytest.mark.parametrize(
+    ("running_arrived", "tokens", "passes"), [(1.0, 900, True), (1.0, 2_000, False), (3.0, 900, False)]
+)
+def test_a_request_passes_one_that_waits_only_if_all_who_passed_it_leave_it_room(running_arrived, tokens, passes):
+    backend = pool_running(request(2_000, arrived=running_arrived))
+    assert has_room_in_pool(request(tokens), backend, request(7_000, arrived=2.0), 4.0) == passes
+
+
 async def statuses(proxy, *lengths, at_once=False, **fields):
     bodies = [
         {"model": "tiny", "messages": [say("user", each, random.Random())], "max_tokens": 4, **fields}

@@ -5,11 +5,12 @@ from itertools import accumulate
 
 import pytest
 
+from milepost.core.entry import Entry
 from milepost.core.plan import Progress
 from milepost.core.request import Origin, RoutingRequest, Usage
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.state.changes import PlanEnded
-from milepost.store.cuts import before_moving_tail
+from milepost.store.cuts import before_moving_tail, in_long_stretch
 from tests.state.scenes import candidate, lease, serve, turn
 from tests.store.test_store import add, fleet, steps
 from tests.support.prompts import prompt, text
@@ -165,3 +166,45 @@ async def test_a_turn_waits_for_no_save_of_a_checkpoint_until_its_memory_is_read
     assert not any(plan and plan.saves for plan in plans)
     state.ledger.store.is_reserving = False
     assert "save" in steps(state, turn("a", 31, 3000))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "reuse", "lengths"),
+    [(32_765, 0, ()), (32_766, 0, (1004, 17_900)), (32_766, 1000, (17_900,)), (49_150, 0, (1004, 17_900, 34_284))],
+)
+def test_a_long_message_is_cut_at_its_start_and_then_evenly(tokens, reuse, lengths):
+    assert in_long_stretch(chat(("document", tokens)), reuse, room=4, tail=516) == lengths
+
+
+@pytest.mark.parametrize(
+    ("messages", "reuse", "lengths"),
+    [
+        ([("files", 480), ("ok", 32)], 0, (1004,)),
+        ([("files", 479), ("ok", 32)], 0, ()),
+        ([("files", 480), ("ok", 33)], 0, ()),
+        ([("map", 502), ("seen", 10), ("files", 900), ("ok", 10)], 999, (1004, 1516)),
+        ([("map", 502), ("seen", 10), ("files", 900), ("ok", 10)], 1000, (1516,)),
+        ([("map", 502), ("seen", 10), ("files", 900), ("ok", 10)], 1001, ()),
+    ],
+)
+def test_a_first_turn_is_cut_before_long_material_that_is_merely_acknowledged(messages, reuse, lengths):
+    assert before_moving_tail(chat(*messages, ("question", 50)), reuse, None) == lengths
+
+
+@pytest.mark.parametrize(
+    ("messages", "lengths"),
+    [
+        pytest.param(["q1", "a1", "files2", "ok", "q2"], (1004, 2204), id="the tail has moved"),
+        pytest.param(["files2", "ok", "q2"], (), id="an edit"),
+        pytest.param(["files", "ok", "q1", "a1", "q2"], (), id="an ordinary turn"),
+    ],
+)
+def test_a_later_turn_is_cut_only_if_it_has_grown_and_replaced_the_tail_of_the_last(messages, lengths):
+    last_turn = Entry(chat(("files", 600), ("ok", 600), ("q1", 600)).prompt, 0.0)
+    assert before_moving_tail(chat(*((name, 600) for name in messages)), 0, last_turn) == lengths
+
+
+async def test_another_conversation_s_turn_is_not_taken_for_the_last():
+    state = engine()
+    await serve(state, chat(("other", 600)), "slots")
+    assert cuts(state, chat(("map", 600), ("seen", 10), ("files", 900), ("ok", 10), ("question", 50))) == (1614,)

@@ -1,11 +1,15 @@
 """Which checkpoints of one file stay."""
 
+from dataclasses import replace
+
 import pytest
 
 from milepost.core.entry import Entry
 from milepost.core.retention import Checkpoint
 from milepost.store.limits import StoreLimits
-from milepost.store.thinning import kept_checkpoints, with_checkpoints
+from milepost.store.thinning import is_about_to_drop, kept_checkpoints, thinned_files, with_checkpoints
+from milepost.store.tree import FileTree
+from tests.store.views import NOW, held, saved
 from tests.support.prompts import prompt, text
 
 ENTRY = Entry(prompt(text("a", 12_000), system_end=1_000, boundaries=range(1_000, 12_000, 1_000)), 0.0)
@@ -64,3 +68,30 @@ def test_the_tail_checkpoint_goes_first_whatever_the_engine_s_batch_size():
     positions, limits = [1_000, 6_000, 11_740, 11_900, 11_996], StoreLimits()
     assert kept_checkpoints(positions, ENTRY, limits, 262_144) == positions
     assert kept_checkpoints(positions, ENTRY, limits, 262_144, tail=260) == [1_000, 6_000, 11_900, 11_996]
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "saved_tokens", "max_checkpoints", "is_due"),
+    [
+        pytest.param((500, 9_000, 18_000, 27_000), 499, 6, True, id="a turn may overfill the list"),
+        pytest.param((500, 9_000, 18_000, 27_000), 499, 7, False, id="it has room for a turn"),
+        pytest.param((500, 9_000, 18_000, 27_000), 500, 6, False, id="a save has caught the first"),
+        pytest.param((500, 8_692, 18_000, 27_000), 499, 6, False, id="a close one goes first"),
+        pytest.param((500, 9_000, 18_000), 499, 3, False, id="a list that is always full"),
+    ],
+)
+def test_a_save_is_due_just_before_the_engine_drops_its_first_checkpoint(
+    checkpoints, saved_tokens, max_checkpoints, is_due
+):
+    assert is_about_to_drop(held("a", checkpoints=checkpoints), saved_tokens, max_checkpoints) == is_due
+
+
+@pytest.mark.parametrize(
+    ("pinned_until", "fork", "leaving"), [(NOW, 0, [200, 300]), (NOW + 1, 0, [300, 400]), (NOW, 200, [300])]
+)
+def test_a_row_of_files_is_thinned_but_for_pins_and_the_start_that_another_branch_needs(pinned_until, fork, leaving):
+    chain = [saved(str(tokens), held("a", tokens, used=tokens)) for tokens in (100, 200, 300, 400)]
+    chain[1] = replace(chain[1], pinned_until=pinned_until)
+    tree = FileTree([*chain, saved("branch", held("a", fork, then=[1]))])
+    thinned = thinned_files(chain, saved("a"), tree, StoreLimits("lru", capacity=3), None, NOW)
+    assert [file.position for file in thinned] == leaving
