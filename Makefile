@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test mlx ollama vllm recipes sglang kit bench lint format settings engines wheel clean
+.PHONY: help demo quick test mlx ollama vllm recipes sglang kit bench mutate lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
@@ -17,6 +17,7 @@ help:
 	@echo "make sglang   install SGLang (3 GB), and test on it"
 	@echo "make kit      install Helm, Kubernetes and promtool (1 GB), and test the chart, alerts and spans"
 	@echo "make recipes  install five coding agents, and test their recipes in docs/clients.md"
+	@echo "make mutate   list the changes to core/, scheduler/ and store/ that no quick test notices"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   fix what can be fixed of the style"
 	@echo "make settings rewrite the tables of settings in docs/"
@@ -57,6 +58,10 @@ kit: $(VENV)/.dev engines
 
 recipes: $(VENV)/.dev engines
 	$(BIN)/pytest tests/recipes $(ARGS)
+
+mutate: $(VENV)/.dev
+	$(BIN)/pip install --quiet 'mutmut>=3.10,<4'
+	@sh scripts/mutate.sh $(abspath $(BIN))/mutmut
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
