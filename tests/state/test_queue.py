@@ -352,6 +352,24 @@ async def test_a_greeting_waits_only_briefly_to_spare_the_conversation_on_an_idl
 
 
 @virtual
+async def test_a_waiter_that_has_passed_over_a_free_backend_prices_it_again_only_once_a_request_there_ends(monkeypatch):
+    proxy = Proxy(single("x", 1_000), single("y", 1_000), single("z"))
+    await proxy.serve(turn("chat", 8_000), 1, ["x"])
+    await proxy.admit(turn("essay", 10), ["x"])
+    on_y, on_z = [await proxy.admit(turn(name, 10), [name]) for name in "yz"]
+    waiting = proxy.admit(turn("chat", 8_000, 2), ["x", "y"])
+    await admitted()
+    priced = []
+    mirror = proxy.state.ledger.backends["y"].mirror
+    match = mirror.match
+    monkeypatch.setattr(mirror, "match", lambda request: priced.append(request) or match(request))
+    proxy.end(on_y)
+    assert (await admitted(waiting), len(priced)) == ([False], 1)
+    proxy.end(on_z)
+    assert (await admitted(waiting), len(priced)) == ([False], 1)
+
+
+@virtual
 async def test_a_full_queue_does_not_refuse_a_request_that_a_free_slot_could_take():
     proxy = Proxy(slotted(2, 1_000), max_queue=0)
     await proxy.serve(turn("chat", 8_000), 1)

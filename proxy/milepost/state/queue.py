@@ -30,7 +30,7 @@ from milepost.scheduler.fair_queue import FIRST_ROUND, FairQueue
 from milepost.state.changes import SessionHeld
 from milepost.state.chooser import Chooser, Queues
 from milepost.state.local import State
-from milepost.state.waiter import MAX_PRICED, Waiter, summarise_line
+from milepost.state.waiter import MAX_PRICED, Vacancy, Waiter, summarise_line
 
 FRONT = 8  # the waiters at the front of each line, whom a change may wake
 # A wait that drags on makes other backends look better, so a waiter chooses again now and then.
@@ -237,31 +237,32 @@ class AdmissionQueue:
         return queues
 
     def _update_choice(self, waiter: Waiter, names: Sequence[str], queues: Queues) -> Candidate:
-        """Return a waiter's best place. Ranking is costly, so keep the last choice if it stands."""
+        """Return a waiter's best place. Ranking is costly, so keep the last choice if it stands.
+
+        It stands while there is no free slot for the waiter, but those that it has turned down.
+        """
         now = self._clock()
         is_recent = now < min(waiter.rethink_at, waiter.hold_ends)
-        if waiter.best and is_recent and not self._is_outdated(waiter.best, names, queues):
+        vacancies = self._vacancies(names, queues)
+        has_news = not vacancies <= waiter.passed
+        if waiter.best and is_recent and not has_news and not _is_void(waiter.best, names):
             return waiter.best
-        waiter.best = self._chooser.choose(waiter, names, queues)
+        best = self._chooser.choose(waiter, names, queues)
+        waiter.best = best
         waiter.rethink_at = now + max(RETHINK, RETHINK_SHARE * (now - waiter.since))
-        return waiter.best
+        waiter.passed = frozenset()
+        if waiter.passing_since is not None:
+            waiter.passed = frozenset(other for other in vacancies if other.backend != best.backend)
+        return best
 
-    def _is_outdated(self, choice: Candidate, names: Sequence[str], queues: Queues) -> bool:
-        """Tell whether what has changed could change a choice.
-
-        A freed slot wakes many waiters, and those who cannot have it keep their choice.
-        """
-        if choice.waits_for in (None, "admission"):
-            return True
-        if choice.backend not in names:
-            return True
-        return self._sees_free_slot(names, queues)
-
-    def _sees_free_slot(self, names: Sequence[str], queues: Queues) -> bool:
-        """Tell whether a named backend has a free slot that nobody in `queues` will take."""
+    def _vacancies(self, names: Sequence[str], queues: Queues) -> set[Vacancy]:
+        """Return the named backends that have a free slot which nobody in `queues` will take."""
         backends = self._state.ledger.backends
-        known = (name for name in names if name in backends)
-        return any(has_free_slot(backends[name], queues.get(name, NO_QUEUE)) for name in known)
+        return {
+            Vacancy(name, backends[name].idle_since)
+            for name in names
+            if name in backends and has_free_slot(backends[name], queues.get(name, NO_QUEUE))
+        }
 
     def _note_reason(self, waiter: Waiter, reason: WaitReason) -> None:
         """Set what a waiter waits for, and tell the ledger when its session begins to be held."""
@@ -285,7 +286,7 @@ class AdmissionQueue:
 
         `notify` wakes only the front, so the slot would otherwise stay empty.
         """
-        if waiter.reason == "admission" or not self._sees_free_slot(names, queues):
+        if waiter.reason == "admission" or not self._vacancies(names, queues):
             return
         line = self._lines[waiter.backend]
         next_index = self._queue.count_ahead(waiter, waiter.backend) + 1
@@ -319,6 +320,11 @@ class AdmissionQueue:
     def _observe_wait(self, waiter: Waiter) -> None:
         """Add a wait that has ended to the metrics."""
         self._metrics.wait_seconds.labels(waiter.reason).observe(self._clock() - waiter.since)
+
+
+def _is_void(choice: Candidate, names: Sequence[str]) -> bool:
+    """Tell whether a choice must be made again, although no slot has come free."""
+    return choice.waits_for in (None, "admission") or choice.backend not in names
 
 
 def _end_hold_or_refuse(waiter: Waiter) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.request import Candidate, RoutingRequest, WaitReason
@@ -14,6 +15,13 @@ from milepost.scheduler.choice import NO_QUEUE, Queue, has_free_slot
 from milepost.scheduler.fair_queue import Place
 
 MAX_PRICED = 64  # waiters in one line; those behind them are assumed to be like them
+
+
+class Vacancy(NamedTuple):
+    """A backend that has a free slot for a waiter."""
+
+    backend: str
+    last_end: float | None  # of a request there; each end may have freed a better slot
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +36,7 @@ class Waiter(Place):
     reason: WaitReason = "slot"  # what it last waited for
     rejected: bool = False  # by a full queue
     passing_since: float | None = None  # since when it has passed over a free place for a better
+    passed: frozenset[Vacancy] = frozenset()  # those that its latest choice has passed over
     hold_ends: float = math.inf  # when it stops waiting by choice, and takes what there is
 
     @property

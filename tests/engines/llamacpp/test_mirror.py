@@ -14,6 +14,7 @@ from milepost.core.request import Usage
 from milepost.engines.base import BackendInfo
 from milepost.engines.llamacpp import LlamaCpp
 from milepost.engines.llamacpp.cache.mirror import TRUSTED_AFTER, LlamaMirror
+from milepost.engines.llamacpp.cache.prompt_cache import MAX_ENTRIES
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.engines.llamacpp.files.slot_file import thin
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
@@ -160,6 +161,16 @@ def test_one_candidate_stands_for_all_the_empty_slots():
     mirror = mirror_of(4)
     prefill(mirror, request_for(A[:500]), hint=0)
     assert [candidate.hint for candidate in candidates(mirror, B[:500])] == [1, 0, None]
+
+
+def test_a_long_chat_that_only_the_mirror_s_own_list_has_no_room_for_is_no_loss():
+    mirror = mirror_of(1)
+    prefill(mirror, request_for(A))
+    for number in range(MAX_ENTRIES):
+        prefill(mirror, request_for(B[number : number + 20]))
+    assert len(A) in [entry.length for entry in mirror.entries()]
+    (candidate,) = mirror.match(request_for(C[:20]))
+    assert [loss.entry.length for loss in candidate.losses] == [20]
 
 
 def chat_turn(name, length):

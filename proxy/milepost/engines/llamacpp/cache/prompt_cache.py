@@ -27,6 +27,8 @@ Common = Callable[[Entry], int]  # counts the tokens that a prompt shares with a
 UNLIMITED = sys.maxsize
 MIN_LOADED_SHARE = 0.25  # an entry is loaded only if this much of it matches
 MAX_ENTRIES = 256
+# Older entries are about to leave the list for its own bound, which costs the engine nothing.
+MAX_PRICED_ENTRIES = 224
 MAX_SKIPPED = 8
 MAX_REMEMBERED = 32  # changes, which is a few for each backend that a decision prices
 _KEYS = attrgetter("prompt.keys")
@@ -193,7 +195,8 @@ class Turnover(NamedTuple):
 def turnover(before: PromptCache, after: PromptCache, limit: Limit) -> Turnover:
     """Compare a cache before and after a change, if it is of this size."""
     held = frozenset(after.surviving(limit))
-    return Turnover(held, list(filterfalse(held.__contains__, before.surviving(limit))))
+    held_before = before.surviving(limit)[-MAX_PRICED_ENTRIES:]
+    return Turnover(held, list(filterfalse(held.__contains__, held_before)))
 
 
 def _contains(longer: Entry, shorter: Entry, output_reused: bool) -> bool:
