@@ -5,10 +5,12 @@ import json
 import pytest
 
 from milepost.dialects import Chat
+from milepost.prompts.bodies import Bodies
 from milepost.prompts.renderer import Renderer, Rendering
 from milepost_tokenizers.template import Build, ChatTemplate
 from rig.make_models import TOOL_TEMPLATE
 from rig.tools import chat_template
+from tests.support.conversations import CHAT
 
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string", "description": "Where."}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read.", "parameters": PARAMETERS}}]
@@ -62,6 +64,15 @@ async def test_most_turns_of_a_tool_loop_come_from_an_excerpt():
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "openai-gpt-oss-120b"])
 async def test_a_template_that_rewrites_earlier_reasoning_gives_the_same_text(name):
     assert await spliced_turns(chat_template(name).read_text()) > 20
+
+
+async def test_a_spliced_turn_has_the_tokens_of_the_same_chat_sent_afresh(load):
+    identifier, bodies = await load("hf"), Bodies(shortest=0)
+    for messages, _ in turns():
+        body = {"messages": messages, "tools": TOOLS}
+        resumed = await identifier.identify(CHAT, await bodies.parse(json.dumps(body).encode()))
+        afresh = await identifier.identify(CHAT, body)
+        assert (resumed.prompt.keys, resumed.token_ids()) == (afresh.prompt.keys, afresh.token_ids())
 
 
 async def test_a_template_that_numbers_its_messages_is_always_given_them_all():

@@ -161,12 +161,13 @@ class Bodies:
         before = self._sorted[index - 1]
         if index == len(self._sorted):
             return before
-        # The previous turn nearly always sorts before, so only the other is measured in full.
+        # The previous turn nearly always sorts after, since its "]" stands where this has a ",".
+        # So only the other is measured in full.
         after = self._sorted[index]
-        shared_with_after = memoryview(data)[: common_length(after.data, data)]
-        if before.data.startswith(shared_with_after):
-            return before
-        return after
+        shared_with_before = common_length(before.data, data)
+        if after.data.startswith(memoryview(data)[: shared_with_before + 1]):
+            return after
+        return before
 
     def _sorted_index(self, data: bytes) -> int:
         return bisect_left(self._sorted, data, key=attrgetter("data"))

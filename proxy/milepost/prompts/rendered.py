@@ -177,7 +177,7 @@ class Rendered:
         )
         text = rendering.text
 
-        row, places, new_offset = self._unchanged_start(scope, previous, text)
+        row, places, new_offset = self._unchanged_start(scope, previous, rendering)
         new_pieces = await self._encoder.pieces(text[new_offset:], chat.media)
         await sliced(places.add(row, new_offset, new_pieces))
 
@@ -213,10 +213,12 @@ class Rendered:
         self,
         scope: bytes,
         previous: _Resume,
-        text: str,
+        rendering: Rendering,
     ) -> tuple[Row, _Places, int]:
-        """Return the previous turn's pieces that `text` still starts with, and the offset after."""
-        safe_length = common_length(previous.rendering.text, text) - self._lookahead_characters
+        """Return the previous turn's pieces that a text still starts with, and the offset after."""
+        kept = rendering.kept_characters
+        same_length = kept + common_length(previous.rendering.text, rendering.text, kept, kept)
+        safe_length = same_length - self._lookahead_characters
         pieces = bisect_right(previous.places.offsets, safe_length) - 1
         if pieces <= 0:
             row = Row.of_scope(scope)

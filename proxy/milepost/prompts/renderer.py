@@ -30,6 +30,7 @@ class Rendering(NamedTuple):
     prepared: Prepared = Prepared()
     kinds: Sequence[int] = ()  # of each message; see `_kind_of`
     splice: Splice | None = None  # set if the next turn may be rendered from an excerpt
+    kept_characters: int = 0  # at the start of the text, which are known to be the earlier turn's
 
 
 class Renderer:
@@ -104,7 +105,7 @@ class Renderer:
         if splice is not None and splice.gap.end <= kept and splice.gap.suits(chat):
             excerpt, prepared = await self._render_excerpt(chat, known, splice.gap)
             if text := splice.joined(earlier.text, excerpt):
-                return Rendering(text, prepared, splice=splice)
+                return Rendering(text, prepared, splice=splice, kept_characters=splice.end)
 
         text, prepared = await self._run_template(chat, known)
         splice = None
