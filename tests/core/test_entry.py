@@ -43,3 +43,12 @@ def test_the_next_turn_has_every_message_of_the_entry():
 
 def test_checkpoints_up_to_a_position_include_the_one_at_it():
     assert [len(ENTRY.checkpoints_to(position)) for position in (19, 20, 60)] == [0, 1, 2]
+
+
+def test_output_counts_as_shared_only_where_it_is_said_to_come_back_unchanged():
+    longer = prompt(text("a", 200))
+    assert (ENTRY.common(longer), ENTRY.common(longer, output_reused=True)) == (100, 110)
+
+
+def test_a_window_that_is_just_full_still_goes_back_to_any_token():
+    assert (sliding_window(110).allows(110, 5), sliding_window(109).allows(110, 5)) == (True, False)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.core.prompt import Prompt
+from milepost.core.prompt import Prompt, common_blocks
 from tests.support.prompts import prompt, text
 
 tokens = st.lists(st.integers(1, 3), max_size=40)
@@ -55,3 +55,30 @@ SYSTEM, HISTORY, NEW = text("s", 20), text("h", 100), text("n", 30)
 def test_a_chat_that_has_filled_its_context_is_known_by_the_end_of_its_history(later, positions, drops):
     earlier = prompt([*SYSTEM, *HISTORY, 1, 2], **{"system_end": 20, "last_message_end": 120, **positions})
     assert prompt([*SYSTEM, *later, *NEW]).drops_start_of(earlier) == drops
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "common"),
+    [
+        pytest.param(b"scopaaaabb..", b"scopaaaacc..", 32, id="no longer"),
+        pytest.param(b"scopaaaabbbbcc..", b"scopaaaaxxxxccccdd..", 32, id="it parts before the last block"),
+        pytest.param(b"scopaa..", b"scopxxxxbb..", 0, id="only the scope is shared"),
+    ],
+)
+def test_other_raw_text_shares_only_whole_blocks(first, second, common):
+    def raw(keys):
+        return Prompt(keys, array("I", range(0, 8 * len(keys), 32)), raw=True)
+
+    assert raw(first).common(raw(second)) == common
+
+
+@pytest.mark.parametrize("blocks_before", [1, 200])
+@pytest.mark.parametrize("key", [b"baaa", b"abaa", b"aaba", b"aaab"])
+def test_blocks_differ_if_any_byte_of_their_keys_does(blocks_before, key):
+    start = b"same" * blocks_before
+    assert common_blocks(start + b"aaaa" + b"next", start + key + b"next") == blocks_before
+
+
+def test_a_cut_keeps_every_block_before_it():
+    cut = prompt(HISTORY).cut(40)
+    assert (cut.keys, cut.ends) == (prompt(HISTORY[:40]).keys, prompt(HISTORY[:40]).ends)

@@ -43,3 +43,15 @@ def test_a_lease_evicts_only_other_sessions_that_lose_more_than_a_block():
     candidate = Candidate(source=own, losses=losses, leaving=((0, own), (1, cached)))
     lease = Lease.of(1, RoutingRequest(prompt(TOKENS)), candidate, 0.0)
     assert (lease.evicts, lease.displaces) == ((2,), (4,))
+
+
+def test_a_request_that_resumes_from_nothing_continues_no_session():
+    assert not RoutingRequest(prompt(TOKENS)).continues(None)
+
+
+def test_a_lease_may_evict_without_displacing_or_the_reverse_and_the_store_s_own_does_neither():
+    other = Entry(prompt(text("b", 200)), 0.0, last_message_hash=2)
+    request = RoutingRequest(prompt(TOKENS))
+    assert Lease.of(1, request, Candidate(losses=(Loss(other, 200),)), 0.0).evicts == (2,)
+    assert Lease.of(1, request, Candidate(leaving=((0, other),)), 0.0).displaces == (2,)
+    assert Lease.of(1, None, Candidate(leaving=((0, other),)), 0.0).displaces == ()

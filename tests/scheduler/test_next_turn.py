@@ -46,7 +46,7 @@ LAST = RoutingRequest(prompt(text("a", 1000), first_turn_end=100, last_message_e
         pytest.param(500, [500, 1400, 1450], 2000, (1400, 500), id="it starts no sooner than the change"),
         pytest.param(935, [1400], 200, (1400, 1200), id="more than a block has changed"),
         pytest.param(936, [1400], 200, None, id="the next prompt only appends"),
-        pytest.param(500, [100], 200, None, id="the user's message cannot be found"),
+        pytest.param(500, [100, 500], 200, None, id="the user's message cannot be found"),
     ],
 )
 def test_a_guess_is_a_rewritten_prompt_up_to_the_user_s_next_message(kept, boundaries, output, guessed):
@@ -67,7 +67,7 @@ def step_after(*offers, slots=(OWN,), guess=GUESS, rate=None):
 
 
 def test_a_step_goes_to_the_conversation_s_slot_and_on_from_what_that_can_reuse():
-    step = step_after(Candidate(), Candidate(900, held("b"), hint=1), IN_OWN_SLOT)
+    step = step_after(Candidate(hint=1), Candidate(900, held("b"), hint=1), IN_OWN_SLOT)
     assert (step.request.prompt.tokens, step.candidate.hint, step.extends) == (464, 0, False)
     assert (step.request.is_in_pause, step.request.max_output, step.request.message_hashes) == (True, 1, [ord("a")])
 

@@ -208,3 +208,8 @@ async def test_another_conversation_s_turn_is_not_taken_for_the_last():
     state = engine()
     await serve(state, chat(("other", 600)), "slots")
     assert cuts(state, chat(("map", 600), ("seen", 10), ("files", 900), ("ok", 10), ("question", 50))) == (1614,)
+
+
+@pytest.mark.parametrize(("max_checkpoints", "n_cuts"), [(4, 0), (5, 2)])
+def test_a_moving_tail_gets_no_cut_where_ordinary_turns_need_the_engine_s_whole_list(max_checkpoints, n_cuts):
+    assert len(cuts(engine(max_checkpoints=max_checkpoints), with_files_last(0))) == n_cuts

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from milepost.core.backend_state import Rate
+from milepost.core.backend_state import BackendState, Rate
 from milepost.core.plan import Inspect, Plan, Progress, Restore, Save, Scrub, Thinned, Transfer
 from milepost.core.request import Candidate, Clearing, Lease, Usage
-from milepost.store.changes import FilesFrozen, FilesProbed, PressureReported
+from milepost.store.changes import FilesFrozen, FilesJudged, FilesProbed, PressureReported
 from milepost.store.limits import DAILY_BYTES, Spent
 from milepost.store.store import FOREIGN_CLIENT, CheckpointStore
-from tests.store.views import CAPABILITIES, GROUP, MB, NOW, held, saved, view_of
+from tests.store.views import CAPABILITIES, GROUP, MB, NOW, Slots, catalogue_of, held, saved, view_of
 from tests.support.prompts import request_for, text
 
-REQUEST = replace(request_for(text("a", 1200)), message_hashes=[ord("a"), 7], arrived=NOW)
+REQUEST = replace(request_for(text("a", 1200)), message_hashes=[5, ord("a"), 7], arrived=NOW)
 SAVE = Plan((Save(0, saved("a", mb=500)),))
 WRITTEN = {"a": Transfer(1000, 300 * MB, 0.25)}
 THINNED = {"a": Thinned((), (), 200 * MB, 40 * MB, 0.125)}
@@ -253,3 +253,35 @@ def test_a_snapshot_carries_all_that_replicas_share_and_outlasts_the_store_that_
     replica.apply(snapshot, {}, NOW)
     assert (replica.catalogue.names, replica.catalogue.spent) == ({"a", "b"}, {"": Spent(5, NOW)})
     assert (replica.quiet_until, replica.backends["x"].group(NOW)) == (7.0, GROUP.id)
+
+
+def test_a_restored_file_stays_once_its_request_has_been_prefilled():
+    end_restored_request(view := view_of(files=[saved("a")]), Usage(reached=1200))
+    assert list(view.catalogue.files) == ["a"]
+
+
+def test_a_backend_that_the_store_has_not_heard_of_has_no_files_and_holds_no_request():
+    view = view_of()
+    stranger = BackendState("unknown", Slots([held("a")]))
+    assert view.store.view(stranger, view.pricing) is None
+    assert (view.store.is_pending("unknown"), view.store.has_unsaved(stranger)) == (False, False)
+
+
+def test_no_request_waits_for_a_group_while_the_other_replicas_cannot_be_heard():
+    store = view_of().store
+    store.reset("x")
+    store.disconnected = True
+    assert not store.is_pending("x")
+
+
+def test_files_that_a_replica_reports_are_taken_in_and_then_judged_synced_or_lost():
+    store = view_of().store
+    store.apply(catalogue_of(*(saved(name, synced=False) for name in "abc")).contents(), {}, NOW)
+    store.apply(FilesJudged(synced=("a",), lost=("b",)), {}, NOW)
+    assert {name: file.synced for name, file in store.catalogue.files.items()} == {"a": True, "c": False}
+
+
+def test_a_probe_that_finds_two_groups_to_be_one_moves_the_files():
+    view = view_of(files=[saved("a")])
+    view.store.apply(FilesProbed("x", replace(CAPABILITIES, group="h"), replace(GROUP, id="h"), absorbs="g"), {}, NOW)
+    assert (view.catalogue.files["a"].group, list(view.catalogue.groups)) == ("h", ["h"])

@@ -12,7 +12,7 @@ from tests.store.views import GROUP, MB, dropped, held, saved, view_of
 from tests.support.prompts import request_for, text
 
 REQUEST = request_for(text("a", 1200))
-CHAIN = held("a", checkpoints=(100, 400, 700, 996))
+CHAIN = held("a", checkpoints=(50, 100, 400, 700, 996))
 TOMBSTONES = [dropped("x", 300), dropped("y", 200), dropped("z", 100)]
 
 

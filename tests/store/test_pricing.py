@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from milepost.core.plan import Plan, Save
+from milepost.core.protocols import Capacity
 from milepost.core.request import Candidate, Clearing, Doubt, Lease, Loss
 from milepost.store.pricing import best_file, priced_candidates, probe_candidate
 from tests.store.views import NOW, held, saved, view_of
@@ -159,3 +160,20 @@ def test_a_request_gives_up_on_a_probe_that_is_held_up_for_longer_than_the_file_
     view = view_of()
     view.state.start(Lease(1, REQUEST, Candidate(hint=hint), NOW - running_for))
     assert bool(wait_for_probe(view, request=replace(REQUEST, arrived=NOW - waited))) == waits
+
+
+@pytest.mark.parametrize(("answering_for", "after"), [(0.4, 2), (0.5, None), (-0.1, None)])
+def test_a_request_waits_for_a_turn_whose_answer_is_due_within_a_quarter_of_a_second(answering_for, after):
+    view = view_of()
+    view.mirror.capacity = Capacity(empties_idle=True)
+    view.state.outputs.add(1, 0.2)
+    view.state.running[1] = Lease(1, None, Candidate(), NOW)
+    view.state.running[2] = Lease(2, REQUEST, Candidate(source=held("a")), NOW, prefill_end=NOW - answering_for)
+    assert [candidate.after for candidate in priced(view, Candidate(), Candidate(after=7))] == [after, 7]
+
+
+@pytest.mark.parametrize(("owns_memory", "saves"), [(True, 1), (False, 0)])
+def test_only_the_tiers_save_a_conversation_for_a_checkpoint_that_its_next_turn_would_drop(owns_memory, saves):
+    view = view_of(engine={"max_checkpoints": 6}, owns_memory=owns_memory)
+    offer = overwriting(held("a", 27_000, checkpoints=(500, 9000, 18_000, 26_996)))
+    assert len(priced(view, offer, request=request_for(text("a", 27_100)))[0].files.saves) == saves

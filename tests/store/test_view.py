@@ -169,3 +169,8 @@ def test_a_restore_is_priced_by_the_bytes_that_it_will_read():
     assert [view.restore_seconds(file, reuse) for reuse in (None, 996, 400)] == pytest.approx([2.002, 2.002, 0.403])
     assert view.restore_seconds(view.draft(CHAIN)) == pytest.approx(1.042)
     assert view_of(mounted=True, capacity=3).restore_seconds(view.draft(CHAIN)) == pytest.approx(1.032)
+
+
+def test_a_split_file_s_last_two_checkpoints_come_with_the_whole_file():
+    file = saved("a", held("a", checkpoints=(50, 100, 400, 700, 996)), hash=IN_PIECES)
+    assert [view_of().cut_for(file, reuse) for reuse in (400, 700)] == [401, None]
