@@ -235,15 +235,16 @@ def test_an_overfull_cache_takes_nothing_from_a_shared_system_prompt():
 
 
 @pytest.mark.parametrize(
-    ("capacity", "parent", "share"),
+    ("capacity", "continues", "share"),
     [
-        (Capacity(20_000), None, 0.5),
-        (Capacity(30_000, tokens_per_entry=1_000, shares_prefixes=False), None, 0.5),
-        (Capacity(30_000, entries=2, tokens_per_entry=1_000, shares_prefixes=False), None, 0.375),
-        (Capacity(20_000, tokens_per_entry=1_000, shares_prefixes=False), turn("a").last_message_hash, 0.5),
+        (Capacity(20_000), False, 0.5),
+        (Capacity(30_000, tokens_per_entry=1_000, shares_prefixes=False), False, 0.5),
+        (Capacity(30_000, entries=2, tokens_per_entry=1_000, shares_prefixes=False), False, 0.375),
+        (Capacity(20_000, tokens_per_entry=1_000, shares_prefixes=False), True, 0.5),
     ],
 )
-def test_a_cache_of_whole_entries_holds_each_session_s_system_prompt_and_checkpoints(capacity, parent, share):
+def test_a_cache_of_whole_entries_holds_each_session_s_system_prompt_and_checkpoints(capacity, continues, share):
+    parent = turn("a").last_message_hash if continues else None
     live = two_live()
     live.end(1, may_return=True, now=0.0)
     assert live.share_of(capacity, turn("c").prompt, parent) == share
