@@ -197,7 +197,7 @@ async def test_a_drain_or_a_stop_ends_it_after_the_step(start, steps, event):
     if event == "drain":
         await admin(proxy, "POST", "backends/A/drain")
     else:
-        await proxy.context.traffic.drain()
+        await proxy.context.traffic.drain(close_port=None)
     steps.allowed.set()
     await pause(proxy)
     assert len(steps.lengths) == 1
