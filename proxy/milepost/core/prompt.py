@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from milepost.core.value import value
 
 KEY_BYTES = 4
-MAX_XOR_BYTES = 512  # keys up to this long are compared as two integers, longer ones by bisection
+MAX_XOR_BYTES = 512  # of two prompts' keys are compared as integers, and the rest by bisection
 # A history is found again by this many of its last blocks. They are more than the header and the
 # end of an empty message, which any history may have.
 ENDING_BLOCKS = 12
@@ -120,11 +120,12 @@ def common_blocks(left: bytes, right: bytes) -> int:
         left, right = right, left
     if right.startswith(left):
         return len(left) // KEY_BYTES
-    if len(left) <= MAX_XOR_BYTES:
+    head = left[:MAX_XOR_BYTES]
+    if not right.startswith(head):
         # The first byte that differs is the highest that is set in the difference.
-        difference = int.from_bytes(left) ^ int.from_bytes(right[: len(left)])
+        difference = int.from_bytes(head) ^ int.from_bytes(right[: len(head)])
         bytes_from_there = (difference.bit_length() + 7) // 8
-        return (len(left) - bytes_from_there) // KEY_BYTES
+        return (len(head) - bytes_from_there) // KEY_BYTES
     # The first `low` blocks match, and the first `high` do not.
     low = 0
     high = len(left) // KEY_BYTES
