@@ -27,12 +27,14 @@ def call_and_result(number):
 
 
 def turns():
-    """Yield an agent's requests, each with how many messages it keeps: two tool loops, a retry and an edit."""
+    """Yield an agent's requests, each with how many messages it keeps: three tool loops, a retry and an edit."""
     messages = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Begin."}]
     for number in range(50):
         kept = len(messages)
         if number == 40:
             messages += [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Again."}]
+        elif number == 34:  # a question that came between two requests
+            messages += [{"role": "user", "content": "Also this."}, *call_and_result(number)]
         elif number == 45:
             kept -= 2
             messages[kept:] = call_and_result(number)
