@@ -45,6 +45,11 @@ class Prompt:
         return self.last_message_end or self.tokens
 
     @property
+    def has_messages(self) -> bool:
+        """Tell whether the prompt is a chat with more than a system prompt."""
+        return self.last_message_end > self.system_end
+
+    @property
     def is_first_turn(self) -> bool:
         """Tell whether the prompt starts a conversation, or has no messages at all."""
         return self.first_turn_end >= self.last_message_end
@@ -82,7 +87,7 @@ class Prompt:
         A chat does that once it has filled the context. What the two prompts share at the start
         is then followed by a later part of the earlier history, up to that history's end.
         """
-        if earlier.raw or earlier.last_message_end <= earlier.system_end:
+        if earlier.raw or not earlier.has_messages:
             return False
         shared_bytes = common_blocks(self.keys, earlier.keys) * KEY_BYTES
         history_blocks = bisect_left(earlier.ends, earlier.last_message_end) + 1

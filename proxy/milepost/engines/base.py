@@ -298,7 +298,7 @@ class Engine:
         """Return the headers that send a request to `settings.part`. A client's own ones win."""
         return {}
 
-    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+    def is_rank_for(self, headers: Mapping[str, str], fields: Fields) -> bool:
         """Tell whether a client has itself asked for `settings.part`."""
         return False
 

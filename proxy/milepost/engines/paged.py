@@ -138,7 +138,7 @@ class PagedEngine(Engine):
             return {}
         return {RANK_HEADER: self.settings.part}
 
-    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+    def is_rank_for(self, headers: Mapping[str, str], fields: Fields) -> bool:
         """Tell whether a client's own header asks for this rank."""
         if not self.settings.part:
             return False

@@ -117,7 +117,7 @@ def diagnose(
     Milepost `predicted` how many tokens the engine would reuse. Counts within `slack` agree.
     """
     cached = turn.reused
-    expected = min(_history_end(last.prompt), _history_end(turn.prompt))
+    expected = min(last.prompt.history_end, turn.prompt.history_end)
     lost = expected - cached
     if lost <= slack + cache.block:
         return Diagnosis()
@@ -136,7 +136,7 @@ def diagnose(
 
     if known := _known_event(turn, last, events, lost, part):
         return known
-    branches = common < _history_end(last.prompt) - slack
+    branches = common < last.prompt.history_end - slack
     if branches and not cache.rewinds:
         detail: Detail | None = None
         if common >= last.reused:
@@ -181,11 +181,6 @@ def _infer_cause(
     if cache.rewinds:
         return Diagnosis("evicted", lost, part)
     return Diagnosis("no_checkpoint", lost, part)
-
-
-def _history_end(prompt: Prompt) -> int:
-    """Return how many of a prompt's tokens its next turn should start with."""
-    return prompt.last_message_end or prompt.tokens
 
 
 def system_differs(turn: Served, last: Served) -> bool:

@@ -133,7 +133,11 @@ class Bodies:
         return Body(data, spans, earlier, self)
 
     def add(self, body: Body) -> None:
-        """Keep a body, in place of its conversation's previous turn. The oldest make room."""
+        """Keep a body, in place of its conversation's previous turn. The oldest make room.
+
+        One with no messages, or with over half of the capacity in bytes, is not kept. Its previous
+        turn goes all the same.
+        """
         if body.earlier is not None and body.is_next_turn_of(body.earlier):
             self._forget(body.earlier)
         is_giant = body.weight > self._by_age.maxsize // 2  # it would flush everyone else

@@ -121,7 +121,9 @@ class Counts:
     def _nearest(self, keys: bytes) -> tuple[_Counted | None, int]:
         """Return the counted prompt that shares the most blocks with `keys`, and how many.
 
-        Of two that share as many, the one with more token ids is returned.
+        Only its neighbours in the order of keys can be that one. If two share as many, the one with
+        more token ids wins. Return (None, 0) if none shares more than the first block, which stands
+        for the model and the tenant.
         """
         best = None
         best_blocks = 0
@@ -135,6 +137,7 @@ class Counts:
         return best, best_blocks
 
     def _keep(self, prompt: Prompt, count: int, ids: "array[int]", *, from_usage: bool) -> None:
+        """Remember the engine's count of a prompt, spread over the blocks not counted before."""
         if not is_believable(count, prompt.tokens):
             return
         known_ends = array("I")

@@ -88,6 +88,7 @@ class Lineage:
         hashes: Sequence[int],
         structural: Structural,
     ) -> Steps[Identity | None]:
+        """Key a raw prompt as the longest recent one that it starts with, plus its new text."""
         data = raw_bytes(request)
         marks = list(zip(raw_marks(len(data)), hashes, strict=True))
         for mark, mark_hash in reversed(marks):

@@ -108,6 +108,7 @@ class Loader:
         self.is_final = True
 
     async def _load(self) -> None:
+        """Load the tokenizer, or settle for an estimate. An engine that is away is tried again."""
         if self.is_final:
             return
         loop = asyncio.get_running_loop()
@@ -168,6 +169,7 @@ class Loader:
         return await _study(renderer, tokenizer, source=source, special_texts=special_texts)
 
     async def _load_engine(self) -> Rendered:
+        """Set up exact prompts through llama.cpp's own `/tokenize` and `/apply-template`."""
         if self._engine is None:
             raise EngineRefused("no backend offers a tokenizer")
         props = self._engine.props
@@ -176,7 +178,7 @@ class Loader:
         with suppress(RenderError):  # Jinja that only the engine understands
             loop = asyncio.get_running_loop()
             template = await loop.run_in_executor(self._executor, ChatTemplate.from_props, props)
-        try:
+        try:  # whether `/tokenize` takes several texts in one call
             await tokenizer.encode(["one", "two"])
         except (EngineRefused, ValueError):
             tokenizer.batched = False

@@ -34,7 +34,10 @@ class Rendering(NamedTuple):
 
 
 class Renderer:
-    """Renders one model's chats, with a template, with the engine, or with both."""
+    """Renders one model's chats, with a local template, with the engine, or with both.
+
+    `engine` serves `/apply-template`. `build` says how this llama.cpp treats its templates.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,8 @@ class Renderer:
         build: Build,
     ) -> None:
         self.template = template
-        self.added_bos = ""  # the tokenizer adds this itself, so a template's own is dropped
+        # The tokenizer adds this text itself, so a template's own is dropped. `loading` finds it.
+        self.added_bos = ""
         self._engine = engine
         self._build = build
         self._agreement_by_shape: LRUCache[int, bool] = LRUCache(_MAX_SHAPES)

@@ -211,6 +211,7 @@ class Structural:
         return _message_parts(message, media)
 
     def _add(self, row: Row, parts: Iterable[_Part]) -> Steps[None]:
+        """Append blocks for these parts to a row, and yield so that the event loop can run."""
         for part in parts:
             if isinstance(part, Piece):
                 row.add(part)
@@ -226,6 +227,7 @@ class Structural:
         yield
 
     def _piece_of(self, text: bytes) -> Piece:
+        """Return a text as keyed and counted blocks, from the cache if it has been seen."""
         cache_key = xxh3_128_intdigest(text)
         piece = self._pieces.get(cache_key)
         if piece is None:

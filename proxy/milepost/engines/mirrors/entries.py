@@ -47,6 +47,7 @@ class EntryMirror(BaseMirror):
         reuse: int,
         now: float,
     ) -> Entry:
+        """Return the entry that the engine caches for a request."""
         prompt = request.prompt
         if self.memory_type.current != ATTENTION and prompt.last_message_end:
             # A model that cannot rewind is saved before the output's header, where the next turn

@@ -13,7 +13,7 @@ from milepost.core.prompt import Prompt
 from milepost.core.protocols import MirrorSnapshot, SnapshotEntry
 from milepost.core.request import RoutingRequest
 
-MAX_VOTES = 8  # a belief can be overturned in this many requests, however old it is
+MAX_VOTES = 8  # a belief can be overturned in about this many requests, however old it is
 MISS_VOTES = 1  # for reusing nothing: the entry may just have been gone
 REWIND_VOTES = 2  # for reusing all that matched: a checkpoint may just have been near
 CHECKPOINT_VOTES = 6  # for resuming at an expected checkpoint, well short of what matched
@@ -138,7 +138,10 @@ class MemoryTypeEstimator:
         return abs(self.reuse(entry, prompt, kind) - cached) <= request.tolerance
 
     def _vote(self, fitting: Sequence[MemoryType], weight: int) -> None:
-        """Add votes to the kinds that fit a count, and take as many from the others."""
+        """Add votes to the kinds that fit a count, take as many from the others, and elect anew.
+
+        No kind has more than `MAX_VOTES` for it or against it.
+        """
         for kind, votes in self._votes.items():
             if kind in fitting:
                 self._votes[kind] = min(votes + weight, MAX_VOTES)

@@ -197,10 +197,10 @@ class Sglang(PagedEngine):
 
     # Steering requests
 
-    def is_named(self, headers: Mapping[str, str], fields: Fields) -> bool:
+    def is_rank_for(self, headers: Mapping[str, str], fields: Fields) -> bool:
         """Tell whether a client asks for this rank. As on the server, a header beats the field."""
         if RANK_HEADER in headers or not self.settings.part:
-            return super().is_named(headers, fields)
+            return super().is_rank_for(headers, fields)
         return str(fields.get(RANK_FIELD)) == self.settings.part
 
     async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
@@ -226,11 +226,9 @@ class Sglang(PagedEngine):
 
     def _open_session(self, prompt: Prompt) -> str | None:
         """Return the session of a conversation that is past its first turn, and note its use."""
-        is_later_turn = 0 < prompt.first_turn_end < prompt.last_message_end
-        if not is_later_turn:
+        if prompt.is_first_turn or not prompt.first_turn_end:
             return None
-        first_turn = prompt.cut(prompt.first_turn_end)
-        name = f"milepost-{xxh3_64_hexdigest(first_turn.keys)}"
+        name = f"milepost-{xxh3_64_hexdigest(prompt.first_turn_keys)}"
         if name not in self._open_sessions and len(self._open_sessions) >= MAX_SESSIONS:
             return None  # a session that is not noted here would never be closed
         self._open_sessions[name] = time.monotonic()

@@ -53,7 +53,7 @@ async def find_target(context: Context, exchange: Exchange) -> None:
             raise ModelPending(exchange.pool.model, exchange.pool.backends)
         exchange.pool = tenants_pool
     if target.response_id:
-        target.owner = await _find_owner(context, target.response_id)
+        target.owner = await _backend_storing(context, target.response_id)
 
 
 def _named_response(exchange: Exchange) -> str:
@@ -67,7 +67,11 @@ def _named_response(exchange: Exchange) -> str:
 
 
 def _narrow_to_able(context: Context, exchange: Exchange, pool: Pool) -> Pool:
-    """Narrow a pool to the backends that have a request's route, and to any that it names."""
+    """Narrow a pool to the backends that take POSTs on a request's path, or refuse it with 403.
+
+    WebSockets and the paths of `--pass` are exempt. If the client asks for a data-parallel rank
+    that is in the pool, only that rank stays.
+    """
     path = exchange.path
     able = [backend for backend in pool.backends if path in backend.engine.routes.posts]
     some_lack_route = len(able) < len(pool.backends) and exchange.route is not Route.SOCKET
@@ -78,14 +82,14 @@ def _narrow_to_able(context: Context, exchange: Exchange, pool: Pool) -> Pool:
 
     headers = exchange.http.headers
     fields = exchange.fields
-    named = [backend for backend in pool.backends if backend.engine.is_named(headers, fields)]
-    if named:
-        return replace(pool, backends=named)
+    ranks = [backend for backend in pool.backends if backend.engine.is_rank_for(headers, fields)]
+    if ranks:
+        return replace(pool, backends=ranks)
     return pool
 
 
-async def _find_owner(context: Context, response_id: str) -> Backend | None:
-    """Return the backend that stores a response, if this replica or another knows of one."""
+async def _backend_storing(context: Context, response_id: str) -> Backend | None:
+    """Return the backend that stores a response, or None if no replica knows one in the fleet."""
     if response_id not in context.state.ledger.responses:
         await context.state.sync()
     stored = context.state.ledger.responses.get(response_id)

@@ -168,8 +168,7 @@ class Forecast:
 
     def _is_last_turn(self, entry: Entry) -> bool:
         """Tell whether an entry has messages, and the request has them all."""
-        has_messages = entry.prompt.last_message_end > entry.prompt.system_end
-        return has_messages and self.common(entry) >= entry.prompt.last_message_end
+        return entry.prompt.has_messages and self.common(entry) >= entry.prompt.last_message_end
 
     def _is_outgrown(self, held: Entry | None) -> bool:
         """Tell whether an entry is this chat as it was before it dropped its oldest turns.

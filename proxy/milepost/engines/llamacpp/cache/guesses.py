@@ -47,6 +47,7 @@ def guesses(options: "LlamaOptions", n_slots: int, context: int | None = None) -
 
 
 def _known_rules(options: "LlamaOptions") -> SlotRules:
+    """Return the rules that the backend's settings fix, with defaults for all the rest."""
     rules = SlotRules(
         checkpoints=options.ctx_checkpoints,
         min_step=options.checkpoint_min_step,

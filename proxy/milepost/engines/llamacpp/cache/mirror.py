@@ -169,6 +169,7 @@ class LlamaMirror:
     # Where a request could run.
 
     def _in_idle_slots(self, forecast: Forecast) -> list[Candidate]:
+        """List the candidates that can start now: in the client's own slot, or in any idle one."""
         request = forecast.request
         idle = self.memory.idle()
         client_slot = self._client_slot(request)
@@ -251,11 +252,8 @@ class LlamaMirror:
 
     def _may_match_unknown_slot(self, request: RoutingRequest, source: Entry | None) -> bool:
         """Tell whether a slot of unknown contents could suit a request better than `source`."""
-        if source is not None:
-            first_turn_end = source.prompt.first_turn_end
-            has_first_turn = first_turn_end > source.prompt.system_end
-            if has_first_turn and source.common(request.prompt) >= first_turn_end:
-                return False  # it is the request's own conversation
+        if source and source.prompt.has_messages and request.continues(source):
+            return False
         return any(slot.unknown for slot in self.memory.slots)
 
     def _mark_unnamed(self, candidate: Candidate, request: RoutingRequest) -> None:
@@ -299,6 +297,11 @@ class LlamaMirror:
         return self.memory_type.explains(source, request, cached)
 
     def _was_mispredicted(self, task: Task, request: RoutingRequest, cached: int) -> bool | None:
+        """Tell whether the engine's count of `cached` tokens contradicts the predicted entry.
+
+        It does not if that entry explains the count on any kind of model. Return None if another
+        request, sent at the same moment, may have emptied the slot first.
+        """
         source = task.start.source
         if self._explains(source, request, cached):
             return False

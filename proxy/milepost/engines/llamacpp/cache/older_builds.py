@@ -19,7 +19,7 @@ class OlderBuildMirror(ConfigEstimator):
         """List the named slots if the store asks, and otherwise the engine's own pick."""
         obeys_name = request.dialect != "messages"  # that route drops `id_slot`
         if WITH_STORE in request.engine and obeys_name:
-            candidates = _named(super().match(request))
+            candidates = _prefer_named_slots(super().match(request))
         else:
             candidates = super().match(replace(request, steer=False))
         for candidate in candidates:
@@ -28,10 +28,13 @@ class OlderBuildMirror(ConfigEstimator):
         return candidates
 
 
-def _named(candidates: list[Candidate]) -> list[Candidate]:
-    """Keep the candidates that name a slot, if there are any, and those that wait for one."""
-    plain = [candidate for candidate in candidates if candidate.clearing.scrub is None]
-    named = [candidate for candidate in plain if candidate.hint is not None]
+def _prefer_named_slots(candidates: list[Candidate]) -> list[Candidate]:
+    """Drop the candidates that need a scrub, and keep all the rest unless some name a slot.
+
+    Then keep only those, and the ones that wait for one particular request to free its slot.
+    """
+    without_scrub = [candidate for candidate in candidates if candidate.clearing.scrub is None]
+    named = [candidate for candidate in without_scrub if candidate.hint is not None]
     if not named:
-        return plain
-    return named + [candidate for candidate in plain if candidate.after is not None]
+        return without_scrub
+    return named + [candidate for candidate in without_scrub if candidate.after is not None]

@@ -161,6 +161,7 @@ class PromptCache:
         )
 
     def _with(self, entry: Entry, size: int) -> "PromptCache":
+        """Return a copy with one more entry of `size`. At `MAX_ENTRIES` the oldest is left out."""
         index = self._index.copy()
         oldest = 0
         if len(self.entries) >= MAX_ENTRIES:

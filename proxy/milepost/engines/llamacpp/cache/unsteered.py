@@ -10,25 +10,26 @@ from milepost.engines.llamacpp.cache.rules import SlotRules
 
 
 class UnsteeredMirror(LlamaMirror):
-    """A mirror that no count can correct, so it takes the flags and sizes of the `steered` one.
+    """A mirror of a server that never runs, so no count of cached tokens can correct it.
 
-    Where Milepost has added flags to the engine's command, `own_rules` are those without them.
+    It takes its flags and sizes from the real server's best mirror, which `steered` returns.
+    Where Milepost has added flags to the engine's command, `direct_rules` are those without them.
     """
 
     def __init__(
         self,
         n_slots: int,
         steered: Callable[[], LlamaMirror],
-        own_rules: SlotRules | None = None,
+        direct_rules: SlotRules | None = None,
     ) -> None:
-        super().__init__(n_slots, own_rules or steered().rules, steered().memory_type)
+        super().__init__(n_slots, direct_rules or steered().rules, steered().memory_type)
         self._steered = steered
-        self._own_rules = own_rules
+        self._direct_rules = direct_rules
 
     def match(self, request: RoutingRequest) -> list[Candidate]:
         """List the candidates, after taking up the steered mirror's latest rules and limit."""
         steered = self._steered()
-        self.rules = self._own_rules or steered.rules
+        self.rules = self._direct_rules or steered.rules
         limit = steered.memory.limit
         cache = self.memory.cache
         if limit.checkpoint_tokens != self.memory.limit.checkpoint_tokens:  # sizes are now known
