@@ -14,6 +14,7 @@ from rig.make_models import model_path
 from rig.run_server import llama_command
 from rig.tools import llama_server
 from tests.cli.test_run import turn, usage
+from tests.support.conversations import talk
 from tests.support.supervised import script, small_llama, supervised
 
 STORE = {"steer": "store"}
@@ -82,7 +83,7 @@ async def test_a_router_loads_reloads_and_unloads_for_its_owner_and_loses_no_con
     model = f"model = {model_path('hybrid')}\nctx-size = 4096\n"
     presets.write_text(f"[0-embedder]\n{model}embeddings = on\n[a]\n{model}")
     command = [str(word) for word in llama_command("--models-preset", presets, *NO_RAM_TIER)]
-    async with supervised(command, STORE) as run:
+    async with supervised(command, {**STORE, "probe-timeout": "60"}) as run:
         client = run.client
         await run.ready()
         assert "ANTHROPIC_MODEL=a " in await welcome.welcome(run.sidecar, run.proxy)
@@ -103,6 +104,12 @@ async def test_a_router_loads_reloads_and_unloads_for_its_owner_and_loses_no_con
         _, cached = await usage(client, turn("Yes.", "Go on.", model="b"))
         assert cached >= 0.95 * earlier
         assert run.engines[-1].environ()["LLAMA_ARG_BATCH"] == "512"
+
+        # As the web UI finds a reply again after a reload, and stops it.
+        await client.post(talk("Hello", model="b", stream=True, max_tokens=1), headers={"X-Conversation-Id": "c"})
+        (found,) = json.loads((await client.post({"conversation_ids": ["c"]}, "/v1/streams/lookup")).body)
+        calls = [await client.post(None, "/v1/stream?conv_id=c", method) for method in ("GET", "DELETE", "GET")]
+        assert (found["conversation_id"], [call.status for call in calls]) == ("c", [200, 204, 404])
 
 
 @pytest.mark.real

@@ -294,6 +294,12 @@ class Engine:
     async def note_tokens(self, request: RoutingRequest, ids: "array[int]") -> None:
         """Take the tokens of a request that the server has just prefilled."""
 
+    def streams_client(self) -> BackendClient | None:
+        """Return the client by which to find the backend's resumable streams, if it has any."""
+        if self.resumable_streams and not self.settings.part:
+            return self.client
+        return None
+
     def part_headers(self) -> Mapping[str, str]:
         """Return the headers that send a request to `settings.part`. A client's own ones win."""
         return {}

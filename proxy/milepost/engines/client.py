@@ -1,6 +1,7 @@
 """The HTTP client with which Milepost forwards requests to backends, and makes calls of its own."""
 
 import asyncio
+import copy
 import errno
 import json
 import re
@@ -204,6 +205,13 @@ class BackendClient:
     def beside(self, settings: BackendSettings) -> "BackendClient":
         """Return a client of another server, which shares this one's sessions."""
         return BackendClient(settings, self._sessions)
+
+    def at(self, host: str, port: int) -> "BackendClient":
+        """Return a client with the same key, for a process that the backend has started."""
+        other = copy.copy(self)
+        other._base = str(URL.build(scheme="http", host=host, port=port))
+        other.model = ""
+        return other
 
     async def send(
         self,

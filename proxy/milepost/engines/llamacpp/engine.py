@@ -32,7 +32,7 @@ from milepost.engines.base import (
     owned_by,
     whole_number,
 )
-from milepost.engines.client import NotLoaded
+from milepost.engines.client import BackendClient, NotLoaded
 from milepost.engines.llamacpp import cuts, isolation, priming, request_fields, router
 from milepost.engines.llamacpp.activity import activity_in_metrics, activity_in_slots
 from milepost.engines.llamacpp.advice import fixes_for, state_flags
@@ -326,6 +326,17 @@ class LlamaCpp(Engine):
         """Return what a client's own fields say of its slot, its completions and its reuse."""
         native = request_fields.native_fields(fields, dialect)
         return request_fields.for_mirror(native, self.info.n_slots or 1)
+
+    def streams_client(self) -> BackendClient | None:
+        """Return the client for streams. Under `milepost run` a router's models are asked directly.
+
+        They have the private key, which the router leaves out when it looks up or stops a stream.
+        """
+        if not (self.swaps_models and self.settings.link):
+            return super().streams_client()
+        if self.settings.part and self.resumable_streams and self._address != router.NO_ADDRESS:
+            return self.client.at(*self._address)
+        return None
 
     def hint_fields(self, request: RoutingRequest, candidate: Candidate, fields: Fields) -> Fields:
         """Return the field that names the candidate's slot, unless the client's own forbid that."""

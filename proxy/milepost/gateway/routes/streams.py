@@ -15,8 +15,7 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from milepost.core.errors import ProxyError, unavailable
-from milepost.engines.client import NETWORK_ERRORS
-from milepost.fleet.pools import Backend
+from milepost.engines.client import NETWORK_ERRORS, BackendClient
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Caller, Exchange
 from milepost.gateway.http.access import cors_headers
@@ -32,7 +31,7 @@ PREFIX_LENGTH = 32  # hexadecimal digits
 class Stream(NamedTuple):
     """A resumable stream that a backend has."""
 
-    backend: Backend
+    client: BackendClient
     name: Any  # its conversation's id, with the caller's prefix
     details: Mapping[str, Any]  # as the engine lists them
 
@@ -62,7 +61,7 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     if not given:
         raise ProxyError(400, "missing_conv_id", "Name the stream, as in ?conv_id=ID.")
     name = prefix + given
-    holders = [stream.backend for stream in await _find(context, [name]) if stream.name == name]
+    holders = [stream.client for stream in await _find(context, [name]) if stream.name == name]
     must_exist = http.method == "GET" or context.tenancy.tells_callers_apart
     if must_exist and not holders:
         raise ProxyError(404, "stream_not_found", "No stream has that id, or it has expired.")
@@ -74,8 +73,8 @@ async def serve(context: Context, exchange: Exchange) -> web.StreamResponse:
     try:
         if http.method == "GET":
             return await _replay(context, exchange, holders[-1], target, cors)
-        for backend in holders:
-            stopped = await backend.client.send("DELETE", target, backend.client.credentials, None)
+        for client in holders:
+            stopped = await client.send("DELETE", target, client.credentials, None)
             stopped.release()
     except NETWORK_ERRORS:
         if exchange.answer.response is not None:
@@ -98,10 +97,13 @@ async def _look_up(context: Context, ids: object, prefix: str) -> list[dict[str,
 
 
 async def _replay(
-    context: Context, exchange: Exchange, backend: Backend, target: str, cors: Mapping[str, str]
+    context: Context,
+    exchange: Exchange,
+    client: BackendClient,
+    target: str,
+    cors: Mapping[str, str],
 ) -> web.StreamResponse:
     """Pass on a stream from the backend that has it."""
-    client = backend.client
     async with await client.send("GET", target, client.credentials, None) as upstream:
         headers = end_to_end(upstream.headers)
         headers.update({**cors, "x-request-id": exchange.id})
@@ -112,9 +114,9 @@ async def _find(context: Context, ids: list[str]) -> list[Stream]:
     """List the streams with these ids on all servers, the oldest first."""
     if not ids:
         return []
-    servers = [backend for backend in context.fleet.backends.values() if backend.server is None]
-    able = [server for server in servers if server.usable and server.engine.resumable_streams]
-    answers = await asyncio.gather(*(_ask(context, server, ids) for server in able))
+    usable = [backend for backend in context.fleet.backends.values() if backend.usable]
+    clients = [backend.engine.streams_client() for backend in usable]
+    answers = await asyncio.gather(*(_ask(context, client, ids) for client in clients if client))
     found = [stream for answer in answers for stream in answer]
     return sorted(found, key=_recency)
 
@@ -126,14 +128,14 @@ def _recency(stream: Stream) -> tuple[Any, bool]:
     return started_at, is_running
 
 
-async def _ask(context: Context, backend: Backend, ids: list[str]) -> list[Stream]:
+async def _ask(context: Context, client: BackendClient, ids: list[str]) -> list[Stream]:
     """List the streams with these ids on one server, or none if it does not answer."""
     with suppress(*NETWORK_ERRORS):
         async with asyncio.timeout(context.settings.probe_timeout):
-            listed = (await backend.client.call(STREAM_LOOKUP, {"conversation_ids": ids})).body
+            listed = (await client.call(STREAM_LOOKUP, {"conversation_ids": ids})).body
         if isinstance(listed, list):
             return [
-                Stream(backend, details["conversation_id"], details)
+                Stream(client, details["conversation_id"], details)
                 for details in listed
                 if isinstance(details, dict) and "conversation_id" in details
             ]
