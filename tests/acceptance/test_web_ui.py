@@ -1,6 +1,7 @@
 """llama-server's own web UI, served and answered through Milepost, in a real browser."""
 
 import json
+import re
 
 from playwright.async_api import expect
 
@@ -40,9 +41,10 @@ async def test_under_run_a_routers_web_ui_loads_a_model_and_chats(page, launch, 
     page.set_default_timeout(60_000)
     await page.goto(run.url, wait_until="networkidle")
 
-    async with page.expect_response("**/models/load") as loading:
-        await page.get_by_role("button", name="Select model").click()
+    # The UI reads a model's properties once it has seen it loaded.
+    described = page.expect_response(lambda response: "/props?model=tiny" in response.url and response.ok)
+    async with described, page.expect_response("**/models/load") as loading:
+        await page.get_by_role("button", name=re.compile("^(tiny|Select model)$")).click()  # it may preselect one
         await page.get_by_role("option", name="tiny").click()
     assert (await loading.value).status == 200
-    await expect(page.get_by_text("Model loaded")).to_be_visible(timeout=60_000)
     await chat_in(page)
