@@ -1,5 +1,9 @@
+import random
+from collections import Counter
+
 import pytest
 
+from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.entry import ATTENTION
 from milepost.core.request import Lease, RoutingRequest, Usage
@@ -159,3 +163,25 @@ def test_the_same_new_tokens_cost_more_deep_in_a_conversation():
     shallow = fleet.candidate(request([], text("short", 1_000), text("file", 4_000)))
     deep = fleet.candidate(request([], text("long", 60_000), text("file", 4_000)))
     assert deep.cost.prefill / shallow.cost.prefill == pytest.approx(2.1, abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("n_slots", [None, 4])
+def test_new_chats_spread_over_equal_backends_whose_timings_differ_by_chance(seed, n_slots):
+    rng = random.Random(seed)
+    fleet = Fleet(n_slots, **{name: pages() for name in "wxyz"})
+    for backend in fleet.ledger.backends.values():
+        backend.prefill.add(1_000, rng.uniform(0.9, 1.1))
+    homes = Counter(fleet.serve(request(text("greeting", 20), text(f"chat{n}", 1_000))) for n in range(8))
+    assert sorted(homes.values()) == [2, 2, 2, 2]
+
+
+def test_a_move_between_servers_with_slots_is_priced_for_the_copy_that_it_leaves_behind():
+    def price_of_moving(n_slots):
+        fleet = Fleet(n_slots, x=entries(4), y=entries(4))
+        fleet.serve(request([], text("chat", 10_000)), "x")
+        fleet.serve(request([], text("other", 10)), "y")
+        return fleet.candidate(request([], text("chat", 10_000), text("more", 10)), among="y").cost
+
+    slotted, batching = price_of_moving(2), price_of_moving(None)
+    assert slotted.crowding - batching.crowding == pytest.approx(tuning.MOVE_SHARE * slotted.prefill)

@@ -63,8 +63,9 @@ def joining(n_slots, busy, reuse=600, side=False):
     return joining_tokens(request, backends, {"x": [Candidate(), Candidate(reuse)], "y": [Candidate()]}, Sessions(10))
 
 
-def test_a_backend_with_a_slot_to_spare_costs_nothing_to_join():
-    assert (joining(2, busy=1), joining(None, busy=3)) == ({}, {})
+def test_a_backend_with_a_slot_to_spare_costs_only_a_share_of_the_prefill_there():
+    assert joining(2, busy=1) == joining(None, busy=3) == {"x": tuning.SPREAD_SHARE * 400}
+    assert joining(2, busy=0) == {}
 
 
 def test_a_full_backend_costs_more_than_its_system_prompt_spares():

@@ -27,6 +27,17 @@ BATCH_AFFINITY_WEIGHT = 0.05
 # The most by which a fuller backend multiplies a new session's price. At 1: agents +13%.
 MAX_CROWDING = 2.0
 
+# How much a backend with room to spare adds to a new session's prefill, if it is twice as full as
+# the quietest. At 0: eight new chats on four equal backends land on two of them.
+SPREAD_SHARE = 0.5
+
+# What a move between servers with slots costs, as a share of the conversation's whole prefill.
+# At 0: agents +6%.
+MOVE_SHARE = 0.5
+# The same for a move that restores a file. At 0: thirty agents that only append, on two busy
+# simulated backends with the store, +43%.
+RESTORED_MOVE_SHARE = 0.2
+
 # A session gets a slot of its own if that costs others at most this share of what sharing one
 # would. With this and the next at 1: fleet +11%. With no credit for an own slot: +12%.
 OWN_SLOT_LOSS = 0.25
@@ -41,7 +52,8 @@ SCRUB_TOKENS = 64
 # With no such fading: fleet +7% and +8% in two runs, and agents +3%.
 OVERDUE_GAPS = 20
 
-# The least chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry.
+# The chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry. This and
+# the next are divided by one more than the number of loads in a row that have worked.
 # At 0: fleet with the store +9%.
 MIN_RISK = 0.1
 

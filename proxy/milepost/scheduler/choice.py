@@ -15,7 +15,12 @@ from milepost.core.protocols import Capacity, PricingContext, Store
 from milepost.core.request import Candidate, Cost, Lease, Ranking, RoutingRequest, WaitReason
 from milepost.core.value import value
 from milepost.scheduler.admission import Standing, must_wait, turn_seconds
-from milepost.scheduler.displacement import displaced_seconds, joining_tokens, uncached_tokens
+from milepost.scheduler.displacement import (
+    displaced_seconds,
+    joining_tokens,
+    moving_seconds,
+    uncached_tokens,
+)
 from milepost.scheduler.fit import has_room_in_pool
 from milepost.scheduler.sessions import Sessions
 
@@ -209,6 +214,7 @@ class _Pricer:
             pushed_out = live_share * uncached_tokens(request, candidates)
         # The sessions that lose those tokens are taken to be about as long as this one.
         crowding_rate = speed.rate_at(request.prompt.tokens / 2)
+        leaves_copy = moves and self.pricing.parent is not None and backend.n_slots is not None
 
         for candidate, seconds_displaced in zip(candidates, displaced, strict=True):
             crowding_tokens = 0.0
@@ -216,6 +222,9 @@ class _Pricer:
                 crowding_tokens = pushed_out
                 if moves and not candidate.files.restore:
                     crowding_tokens += joining
+            crowding_seconds = crowding_tokens / crowding_rate
+            if leaves_copy and ranking.sessions:  # a backend with no sessions is worth the move
+                crowding_seconds += moving_seconds(candidate, request.prompt, speed)
 
             step_seconds = candidate.files.seconds
             if candidate.clearing.scrub is not None:
@@ -225,7 +234,7 @@ class _Pricer:
                 wait=_wait_seconds(backend, candidate, request, blocked, now) + queue.seconds,
                 prefill=speed.seconds(candidate.reuse, request.prompt.tokens),
                 displaced=seconds_displaced,
-                crowding=crowding_tokens / crowding_rate,
+                crowding=crowding_seconds,
                 files=step_seconds,
                 queue_weight=queue_weight,
             )

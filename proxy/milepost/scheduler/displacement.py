@@ -1,7 +1,8 @@
 """Price what serving a request would cost the other sessions.
 
 There are two such costs. A candidate *displaces* the cached entries that it overwrites, which their
-sessions must prefill again. And a session that joins a full backend *crowds* those that are there.
+sessions must prefill again. And a session *crowds* the others when it joins a full backend, or
+moves and leaves a copy of itself behind.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.prefill_speed import PrefillSpeed
+from milepost.core.prompt import Prompt
 from milepost.core.protocols import PricingContext
 from milepost.core.request import Candidate, Loss, RoutingRequest
 from milepost.scheduler.sessions import Sessions
@@ -64,13 +66,26 @@ def _expected_loss(losses: Iterable[Loss], pricing: PricingContext, speed: Prefi
     return expected
 
 
+def moving_seconds(candidate: Candidate, prompt: Prompt, speed: PrefillSpeed) -> float:
+    """Return what it costs, beyond its own prefill, to move a session between servers with slots.
+
+    Such a server keeps whole conversations. The copy that stays behind holds its room until it has
+    aged out, and the new one pushes out another session. The mirror may also have given up on a
+    copy that the engine still has.
+    """
+    share = tuning.MOVE_SHARE
+    if candidate.files.restore:
+        share = tuning.RESTORED_MOVE_SHARE
+    return share * speed.seconds(prompt.system_end, prompt.tokens)
+
+
 def joining_tokens(
     request: RoutingRequest,
     backends: Sequence[BackendState],
     offers: Mapping[str, Sequence[Candidate]],
     sessions: Sessions,
 ) -> dict[str, float]:
-    """Return what a new session pays to join each backend that is full while another is quieter.
+    """Return what a new session pays to join each backend while another is quieter.
 
     Agents pause between turns, so load is often nil at each decision, and a shared system prompt
     would draw them all to one backend. Prefilling it on a second is paid once, whereas the queues
@@ -88,12 +103,14 @@ def joining_tokens(
     prices: dict[str, float] = {}
     for backend in backends:
         name = backend.name
-        is_crowded = fullness[name] > max(fullness[quietest], 1.0)
-        if not is_crowded:
+        if fullness[name] <= fullness[quietest]:
             continue
         ratio = min(fullness[name] / fullness[quietest], tuning.MAX_CROWDING)
         uncached_here = uncached_tokens(request, offers[name])
-        if backend.n_slots is None:
+        if fullness[name] <= 1.0:
+            # It has a slot to spare, but must not win by the noise in its measured speed alone.
+            prices[name] = uncached_here * (ratio - 1) * tuning.SPREAD_SHARE
+        elif backend.n_slots is None:
             # It has room for everyone, so only the pull of the shared prompt has to be undone.
             pull = min(uncached_on_quietest - uncached_here, request.prompt.system_end)
             prices[name] = max(pull * ratio, 0.0)

@@ -95,6 +95,20 @@ class Forecast:
             doubt=Doubt(self._risk(memory, started)),
         )
 
+    def with_scrub_if_better(self, memory: Memory, candidate: Candidate) -> Candidate:
+        """Return a candidate, or the same after a scrub if that loads the request's conversation.
+
+        Otherwise a busy server that has the conversation in its prompt cache would look cold.
+        """
+        loads_already = candidate.doubt.risk > 0
+        if loads_already or not self.rules.prompt_cache:
+            return candidate
+        cached = memory.cache.better(None, self.request.prompt, self.common, memory.limit)
+        if cached is None or not self.request.continues(cached.entry):
+            return candidate
+        scrubbed = self.candidate(memory, candidate.slot, scrubbed=candidate.slot)
+        return max(candidate, scrubbed, key=lambda placement: placement.reuse)
+
     # Which placements are worth pricing.
 
     def _around_engines_pick(self, memory: Memory) -> list[Candidate]:
@@ -225,14 +239,18 @@ class Forecast:
                 yield index, slot.entry
 
     def _risk(self, before: Memory, started: TaskStart) -> float:
-        """Return the chance that the entry which is to come from the prompt cache has gone."""
+        """Return the chance that the entry which is to come from the prompt cache has gone.
+
+        It falls with each load in a row that has worked.
+        """
         if started.loaded is None:
             return 0.0
         is_proven = started.loaded.peak <= before.limit.proven
+        risk = tuning.UNPROVEN_RISK
         # Where idle slots are emptied, some turns reach only that cache, so it has to be tried.
         if is_proven or self.rules.clears_idle:
-            return tuning.MIN_RISK
-        return tuning.UNPROVEN_RISK
+            risk = tuning.MIN_RISK
+        return risk / (1 + before.limit.hits)
 
     def _losses(
         self,

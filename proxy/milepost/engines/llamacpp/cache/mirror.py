@@ -5,6 +5,7 @@
 `rules` and `checkpoints`.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from milepost.engines.llamacpp.cache.rules import Memory, Slot, SlotRules, TaskS
 from milepost.engines.mirrors.alignment import aligned
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
+MAX_OVERTAKEN = 16  # entries that are remembered as perhaps never copied to the prompt cache
 MIN_RACING_MISSES = 3  # in a row; fewer may come from the order in which requests arrived
 TRUSTED_AFTER = 16  # requests in a row that brought no surprise
 
@@ -47,6 +49,7 @@ class LlamaMirror:
         self.memory = Memory((Slot(unknown=n_slots > 1),) * n_slots, PromptCache(), Limit())
         self._tasks: dict[int, Task] = {}
         self._missed_loads = 0  # from the prompt cache, in a row
+        self._overtaken = deque[Entry](maxlen=MAX_OVERTAKEN)
         self._since_surprise = 0  # requests, since a count or a read-back contradicted the mirror
 
     def entries(self) -> Iterator[Entry]:
@@ -117,7 +120,14 @@ class LlamaMirror:
         return mispredicted
 
     def load(self, slot: int, entry: Entry | None) -> None:
-        """Note that an idle slot has been restored or erased."""
+        """Note that an idle slot has been restored or erased.
+
+        That may overtake a request which the engine is still parsing, and whose start was to copy
+        the slot to the prompt cache. A miss on that entry then says nothing of the cache's size.
+        """
+        overwritten = self.memory.slots[slot].entry
+        if overwritten and self._tasks:
+            self._overtaken.append(overwritten)
         self.memory = self.memory.holding(slot, entry)
 
     def scrub(self, slot: int) -> None:
@@ -224,6 +234,8 @@ class LlamaMirror:
         freed = self.memory.with_slot(index, Slot(held, slot.released))
         afterwards = replace(forecast, running_cells=self._running_cells(without=task))
         candidate = afterwards.candidate(freed, self._client_slot(forecast.request))
+        if engine.may_name_slot(forecast.request) and not forecast.request.origin.isolated:
+            candidate = afterwards.with_scrub_if_better(freed, candidate)
         candidate.hint = None
         candidate.after = slot.ticket
         return candidate
@@ -326,13 +338,16 @@ class LlamaMirror:
         if self._explains(source, request, cached) and not load_failed:
             if loaded and cached > request.prompt.system_end + request.tolerance:
                 self._missed_loads = 0
-                self._set_limit(proven=max(self.memory.limit.proven, loaded.peak))
+                limit = self.memory.limit
+                self._set_limit(proven=max(limit.proven, loaded.peak), hits=limit.hits + 1)
             if source and teach:
                 self.memory_type.learn(source, request, cached)
             return source
         if loaded and cached < expected:
             self._missed_loads += 1
-            if not task.racing or self._missed_loads >= MIN_RACING_MISSES:
+            lost_race = task.racing or loaded.entry in self._overtaken
+            if not lost_race or self._missed_loads >= MIN_RACING_MISSES:
+                self._set_limit(hits=0)
                 self._lower_capacity(loaded)
             return self._loaded_instead(task.overwritten.entry, request, cached)
         if cached > expected:

@@ -41,6 +41,7 @@ class Limit:
     capacity: int = UNLIMITED
     checkpoint_tokens: float = 0.0  # what one checkpoint takes
     proven: int = 0  # the most that it has been seen to hold
+    hits: int = 0  # the loads from it that have worked, since the last that did not
 
     def size(self, entry: Entry) -> int:
         """Return the room that an entry takes: its tokens, its state and its checkpoints."""
