@@ -39,7 +39,7 @@ def test_what_is_lost_is_the_slow_end_of_an_entry():
 
 @pytest.mark.parametrize(
     ("parent", "is_empty", "credit"),
-    [(OWN, False, 3.0), (None, True, 3.0 * tuning.NEW_SESSION_RETURNS), (None, False, 0.0)],
+    [(OWN, False, 3.0), (None, True, 3.0), (None, False, 0.0)],
 )
 def test_a_slot_of_its_own_is_credited_with_the_system_prompt(parent, is_empty, credit):
     sharing = Candidate(losses=(loss(OTHER, 2_000),))
@@ -49,8 +49,8 @@ def test_a_slot_of_its_own_is_credited_with_the_system_prompt(parent, is_empty, 
     assert displaced(sharing, own_slot, parent=parent) == pytest.approx([2.0, -credit])
 
 
-@pytest.mark.parametrize(("shared_loss", "own_loss", "price"), [(2_000, 500, -2.5), (2_000, 501, 0.501), (63, 0, 0)])
-def test_there_is_no_credit_if_sharing_costs_little_or_the_other_slot_nearly_as_much(shared_loss, own_loss, price):
+@pytest.mark.parametrize(("shared_loss", "own_loss", "price"), [(2_000, 2_000, -1), (2_000, 2_001, 2.001), (63, 0, 0)])
+def test_there_is_no_credit_if_sharing_costs_little_or_the_other_slot_costs_more(shared_loss, own_loss, price):
     sharing = Candidate(losses=(loss(OTHER, shared_loss),))
     other_slot = Candidate(losses=(loss(OTHER, own_loss),), system_prefill=3_000)
     assert displaced(sharing, other_slot)[1] == pytest.approx(price)

@@ -11,6 +11,7 @@ The figures come from three workloads:
 These mechanisms have no constant, and stay for the same reason:
 
 - the price of displaced sessions (fleet +29%);
+- the credit for a slot of its own (a simulated fleet with four slots and no prompt cache, +37%);
 - scrubs (fleet +27%);
 - keeping requests in order (fleet +29%);
 - the rising bar for saves under the write limit (agents with the store +7%);
@@ -38,18 +39,13 @@ MOVE_SHARE = 0.5
 # simulated backends with the store, +43%.
 RESTORED_MOVE_SHARE = 0.2
 
-# A session gets a slot of its own if that costs others at most this share of what sharing one
-# would. With this and the next at 1: fleet +11%. With no credit for an own slot: +12%.
-OWN_SLOT_LOSS = 0.25
-# The chance that a new session returns, and so gains from a slot of its own.
-NEW_SESSION_RETURNS = 0.9
-
 # The time that a scrub takes, in tokens of prefill, and so the least loss that is worth a scrub.
 # At 0: fleet +15%.
 SCRUB_TOKENS = 64
 
 # A session's chance of returning halves after this many of its usual gaps, counted in requests.
-# With no such fading: fleet +7% and +8% in two runs, and agents +3%.
+# With no such fading: fleet +7% and +8% in two runs, and agents +3%. A simulated fleet shows
+# no change over 100 seeds.
 OVERDUE_GAPS = 20
 
 # The chance that llama.cpp's prompt cache, whose size is a guess, has dropped an entry. This and
@@ -63,11 +59,11 @@ MIN_RISK = 0.1
 UNPROVEN_RISK = 0.5
 
 # The least share that is left of the prompt cache's proven size after one miss that contradicts it.
-# At 0: fleet +10%.
+# At 0: fleet +10%. A simulated fleet shows no change over 100 seeds.
 MIN_SHARE_KEPT = 0.8
 
 # A prefill that is under this share of a live session's mean length never waits for admission.
-# At 0: agents on two overloaded paged backends +6%.
+# At 0: agents on two overloaded paged backends +6%, and twenty that hardly pause +10%.
 SMALL_PREFILL = 0.25
 
 # Once requests wait for admission, they are let in only while this share of the cache stays free

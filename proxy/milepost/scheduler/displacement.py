@@ -41,13 +41,9 @@ def displaced_seconds(
         return displaced
 
     for index, (candidate, seconds) in enumerate(priced):
-        has_own_slot = seconds <= sharing_loss * tuning.OWN_SLOT_LOSS
-        if has_own_slot:
-            credit = speed.seconds(0, candidate.system_prefill)
-            if pricing.parent is not None:
-                displaced[index] -= credit
-            elif not candidate.leaving:
-                displaced[index] -= credit * tuning.NEW_SESSION_RETURNS
+        is_entitled = pricing.parent is not None or not candidate.leaving
+        if is_entitled and seconds <= sharing_loss:
+            displaced[index] -= speed.seconds(0, candidate.system_prefill)
     return displaced
 
 
