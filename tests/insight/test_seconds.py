@@ -83,7 +83,7 @@ async def test_a_turn_after_a_restart_spares_its_prefill_less_its_restore_and_th
     request, reuse = again("a")
     desk = Desk()
     async with desk.kept_in(tmp_path):
-        assert desk.serve(request, 10).seconds_gained == 0
+        assert desk.serve(request, 10).gain.seconds == 0
     spared = SPEED.seconds(0, reuse) - 1.5
     assert 55 < spared < 60
 
@@ -92,7 +92,7 @@ async def test_a_turn_after_a_restart_spares_its_prefill_less_its_restore_and_th
         async with desk.kept_in(tmp_path):
             record = desk.serve(request, 1000 * restarts + 1, reuse=reuse, restoring=1.5)
         total = desk.ledger.history.total
-        assert (record.seconds_gained, record.diagnosis.cause) == (pytest.approx(spared), None)
+        assert (record.gain.seconds, record.diagnosis.cause) == (pytest.approx(spared), None)
         assert (total.seconds, total.requests) == (pytest.approx(restarts * spared), restarts + 1)
     assert total.since < 100
 
@@ -103,8 +103,8 @@ def test_a_request_that_waits_for_a_save_in_a_pause_counts_that_wait_against_mil
     desk.ledger.apply(LeaseBegun(job), 10.0)
     desk.ledger.apply(PlanEnded(job.ticket, Progress(complete=True)), 14.0)
     desk.ledger.apply(LeaseEnded(job.ticket, Usage()), 14.0)
-    assert desk.serve(first("a"), 11).seconds_gained == pytest.approx(-3)
-    assert desk.serve(first("b"), 500, reuse=512).seconds_gained == 0
+    assert desk.serve(first("a"), 11).gain.seconds == pytest.approx(-3)
+    assert desk.serve(first("b"), 500, reuse=512).gain.seconds == 0
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,8 @@ def test_a_lost_prefill_counts_again_for_each_client_that_would_have_queued_behi
         records += [desk.end(begun) for begun in running]
         desk.ledger.history.prefills.add("slots", "", [TimedPrefill(5000, 2500, SPEED.seconds(0, 5000))])
     own_seconds = SPEED.seconds(0, reuse)
-    assert records[-1].gain == reuse
-    assert least - 1e-6 <= records[-1].seconds_gained / own_seconds <= most + 1e-6
+    assert records[-1].gain.tokens == reuse
+    assert least - 1e-6 <= records[-1].gain.seconds / own_seconds <= most + 1e-6
 
 
 def test_waiting_that_a_direct_connection_would_have_too_is_neither_gained_nor_lost():
@@ -146,7 +146,7 @@ def test_the_copies_of_a_prompt_cache_that_milepost_has_turned_off_are_spared(ow
     group = replace(GROUP, sizes=FileSizes(0, 1e6))
     desk.ledger.apply(FilesProbed("slots", replace(CAPABILITIES, resumes="anywhere"), group), 0)
     desk.serve(first("a"), 0)
-    assert desk.serve(first("b"), 100, reuse=512).seconds_gained == pytest.approx(seconds, abs=0.1)
+    assert desk.serve(first("b"), 100, reuse=512).gain.seconds == pytest.approx(seconds, abs=0.1)
 
 
 async def test_a_miss_after_a_restart_names_the_flag_that_changed_and_is_no_finding(tmp_path):

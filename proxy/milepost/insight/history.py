@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from milepost.core.backend_state import BackendState
 from milepost.core.prefill_speed import PrefillSpeed
@@ -20,6 +21,13 @@ from milepost.insight.turns import Turns
 PERIOD_SECONDS = 10  # that each point of the timeline sums up
 MAX_PERIODS = 360
 MAX_RECORDS = 5000
+
+
+class NetGain(NamedTuple):
+    """What one request has gained over a direct connection. Either figure may be negative."""
+
+    tokens: int = 0  # of prefill
+    seconds: float = 0.0  # of waiting, its own and that of the requests behind it
 
 
 @value()
@@ -40,8 +48,7 @@ class Record:
     first_token: float | None = None  # seconds from arrival
     steps: tuple[str, ...] = ()  # the names of its plan's steps
     tenant: str = ""
-    gain: int = 0  # tokens of prefill that a direct connection would have added; may be negative
-    seconds_gained: float = 0.0  # of waiting, its own and others' behind it; may be negative
+    gain: NetGain = NetGain()
     client: str = ""
 
 
@@ -62,8 +69,8 @@ class Sums:
     def add(self, record: Record, rate: float | None) -> None:
         """Count a request. `rate` is its backend's prefill rate, if that is known."""
         self.requests += 1
-        self.gain += record.gain
-        self.seconds_gained += record.seconds_gained
+        self.gain += record.gain.tokens
+        self.seconds_gained += record.gain.seconds
         if record.cached is not None:
             self.counted += record.tokens
             self.cached += record.cached
@@ -235,8 +242,7 @@ class History:
             first_token=usage.first_token,
             steps=steps,
             tenant=request.origin.tenant,
-            gain=tokens,
-            seconds_gained=seconds,
+            gain=NetGain(tokens, seconds),
             client=request.origin.client,
         )
         self.records.append(record)

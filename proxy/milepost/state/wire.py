@@ -42,7 +42,7 @@ from milepost.dialects.traits import System, Traits
 from milepost.insight.causes import Diagnosis, Served
 from milepost.insight.conversations import Conversation
 from milepost.insight.findings import Recurrence
-from milepost.insight.history import Record, Sums, Tally
+from milepost.insight.history import NetGain, Record, Sums, Tally
 from milepost.scheduler.sessions import Session
 from milepost.state import changes
 from milepost.state.overrides import Override
@@ -446,9 +446,10 @@ _HISTORY = [
         Field("first_token", default=None),
         Field("steps", default=()),
         Field("tenant", default=""),
-        Field("gain", default=0),
-        Field("seconds_gained", default=0.0),
+        Field("gain.tokens", stored_as="gain", default=0),
+        Field("gain.seconds", stored_as="seconds_gained", default=0.0),
         Field("client", default=""),
+        gain=NetGain,
     ),
     _layout(
         Tally,

@@ -312,11 +312,11 @@ def _count_outcome(served: Record, metrics: Metrics) -> None:
 
     Where slots are read back, these are known only after the request has been logged.
     """
-    if served.gain:
+    if tokens_gained := served.gain.tokens:
         counter = metrics.lost_tokens
-        if served.gain > 0:
+        if tokens_gained > 0:
             counter = metrics.gained_tokens
-        counter.labels(served.backend).inc(abs(served.gain))
+        counter.labels(served.backend).inc(abs(tokens_gained))
     if served.diagnosis.cause:
         metrics.misses.labels(served.backend, served.diagnosis.cause).inc()
 
