@@ -185,3 +185,10 @@ def test_a_move_between_servers_with_slots_is_priced_for_the_copy_that_it_leaves
 
     slotted, batching = price_of_moving(2), price_of_moving(None)
     assert slotted.crowding - batching.crowding == pytest.approx(tuning.MOVE_SHARE * slotted.prefill)
+
+
+def test_an_empty_backend_with_one_slot_is_not_passed_over_for_a_larger_one_that_has_a_chat():
+    fleet = Fleet(None, x=pages(), y=entries(1))
+    fleet.ledger.backends["y"].n_slots = 1
+    fleet.serve(request([], text("first", 1_000)), "x")
+    assert fleet.candidate(request([], text("second", 1_000))).backend == "y"

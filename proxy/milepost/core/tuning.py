@@ -28,8 +28,8 @@ BATCH_AFFINITY_WEIGHT = 0.05
 # The most by which a fuller backend multiplies a new session's price. At 1: agents +13%.
 MAX_CROWDING = 2.0
 
-# How much a backend with room to spare adds to a new session's prefill, if it is twice as full as
-# the quietest. At 0: eight new chats on four equal backends land on two of them.
+# How much a backend with room to spare adds to a new session's prefill, if it has twice the
+# sessions of another. At 0: new chats gather on whichever equal backend was timed a little faster.
 SPREAD_SHARE = 0.5
 
 # What a move between servers with slots costs, as a share of the conversation's whole prefill.

@@ -89,24 +89,32 @@ def joining_tokens(
     """
     if request.origin.side or len(backends) == 1:
         return {}
-    fullness: dict[str, float] = {}  # sessions for each slot, with this one
+    n_sessions: dict[str, int] = {}  # with this one
+    fullness: dict[str, float] = {}  # sessions for each slot
     for backend in backends:
-        present = max(sessions.count(backend.name), backend.busy_slots)
-        fullness[backend.name] = (present + 1) / (backend.n_slots or BATCH_SLOTS)
+        name = backend.name
+        n_sessions[name] = max(sessions.count(name), backend.busy_slots) + 1
+        fullness[name] = n_sessions[name] / (backend.n_slots or BATCH_SLOTS)
+    fewest = min(n_sessions.values())
     quietest = min(fullness, key=fullness.__getitem__)
     uncached_on_quietest = uncached_tokens(request, offers[quietest])
 
     prices: dict[str, float] = {}
     for backend in backends:
         name = backend.name
-        if fullness[name] <= fullness[quietest]:
+        has_slot_to_spare = fullness[name] <= 1.0
+        if has_slot_to_spare and n_sessions[name] > fewest:
+            # It must not draw every session by the noise in its measured speed alone.
+            ratio = min(n_sessions[name] / fewest, tuning.MAX_CROWDING)
+            share = (ratio - 1) * tuning.SPREAD_SHARE
+            prices[name] = share * uncached_tokens(request, offers[name])
+
+        is_crowded = fullness[name] > max(fullness[quietest], 1.0)
+        if not is_crowded:
             continue
         ratio = min(fullness[name] / fullness[quietest], tuning.MAX_CROWDING)
         uncached_here = uncached_tokens(request, offers[name])
-        if fullness[name] <= 1.0:
-            # It has a slot to spare, but must not win by the noise in its measured speed alone.
-            prices[name] = uncached_here * (ratio - 1) * tuning.SPREAD_SHARE
-        elif backend.n_slots is None:
+        if backend.n_slots is None:
             # It has room for everyone, so only the pull of the shared prompt has to be undone.
             pull = min(uncached_on_quietest - uncached_here, request.prompt.system_end)
             prices[name] = max(pull * ratio, 0.0)
