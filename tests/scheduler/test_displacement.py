@@ -10,7 +10,7 @@ from milepost.core.entry import Entry
 from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.protocols import NullMirror, PricingContext
 from milepost.core.request import Candidate, Loss, Origin, RoutingRequest
-from milepost.scheduler.displacement import displaced_seconds, joining_tokens
+from milepost.scheduler.displacement import beyond_own_room, displaced_seconds, joining_tokens
 from milepost.scheduler.sessions import Sessions
 from tests.support.prompts import prompt, text
 
@@ -79,3 +79,10 @@ def test_a_full_backend_that_batches_loses_only_the_pull_of_its_system_prompt():
 
 def test_a_side_request_joins_nothing():
     assert joining(2, busy=2, side=True) == {}
+
+
+def test_a_session_pays_on_its_own_backend_only_for_more_than_resuming_displaces():
+    request = RoutingRequest(prompt(text("chat", 1_000)))
+    resuming = Candidate(source=Entry(request.prompt, 0.0))
+    assert beyond_own_room(request, [resuming, resuming], [5.0, 7.0]) == [0.0, 2.0]
+    assert beyond_own_room(request, [Candidate()], [5.0]) == [5.0]

@@ -5,7 +5,7 @@ import pytest
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.protocols import NullMirror
-from milepost.core.request import Candidate, Cost
+from milepost.core.request import Candidate, Cost, Ranking
 from milepost.scheduler.patience import MAX_UNMEASURED_WAIT, admission_limit, slot_limit
 
 
@@ -41,3 +41,10 @@ def test_another_backend_is_passed_over_for_all_that_this_spares_and_a_little_fo
 
 def test_a_prefill_whose_speed_is_a_guess_is_hardly_waited_for():
     assert slot_limit(WANTED, Candidate(backend="y", cost=Cost(prefill=100)), backend()) == MAX_UNMEASURED_WAIT
+
+
+@pytest.mark.parametrize(("is_own", "times"), [(True, tuning.OWN_BACKEND_WAIT), (False, 1)])
+def test_a_turn_waits_longer_for_its_own_backend_beside_one_that_has_other_sessions(is_own, times):
+    wanted = Candidate(backend="x", ranking=Ranking(moves=not is_own))
+    free = Candidate(backend="y", cost=Cost(prefill=10), ranking=Ranking(moves=True, sessions=1))
+    assert slot_limit(wanted, free, backend(given_prefill_rate=1)) == 10 * times

@@ -12,6 +12,7 @@ These mechanisms have no constant, and stay for the same reason:
 
 - the price of displaced sessions (fleet +29%);
 - the credit for a slot of its own (a simulated fleet with four slots and no prompt cache, +37%);
+- not charging a session for the room that it needs on its own backend (agents +3%);
 - scrubs (fleet +27%);
 - keeping requests in order (fleet +29%);
 - the rising bar for saves under the write limit (agents with the store +7%);
@@ -33,7 +34,7 @@ MAX_CROWDING = 2.0
 SPREAD_SHARE = 0.5
 
 # What a move between servers with slots costs, as a share of the conversation's whole prefill.
-# At 0: agents +6%.
+# At 0: agents +3% to +6% over six seeds, and a simulated fleet +2%.
 MOVE_SHARE = 0.5
 # The same for a move that restores a file. At 0: thirty agents that only append, on two busy
 # simulated backends with the store, +43%.
@@ -77,6 +78,10 @@ FILLS_IN_A_TURN = 4.0
 # Beside an idle slot, a request waits for a busy one of the same engine for at most this share of
 # the time that the busy one spares it.
 IDLE_SLOT_WAIT = 0.5
+
+# Beside a free backend that has other sessions, a turn waits for its own backend for up to this
+# many times what that spares it. At 1: agents +6%, and a later first token.
+OWN_BACKEND_WAIT = 3.0
 
 # The most seconds that a request waits beside a free backend to spare other sessions a prefill.
 MAX_WAIT_FOR_OTHERS = 5.0

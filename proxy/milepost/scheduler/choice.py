@@ -16,6 +16,7 @@ from milepost.core.request import Candidate, Cost, Lease, Ranking, RoutingReques
 from milepost.core.value import value
 from milepost.scheduler.admission import Standing, must_wait, turn_seconds
 from milepost.scheduler.displacement import (
+    beyond_own_room,
     displaced_seconds,
     joining_tokens,
     moving_seconds,
@@ -198,6 +199,8 @@ class _Pricer:
         queue_weight = _queue_weight(backend, moves)
         blocked = _blocked_by(backend, capacity, request, queue, now)
         displaced = displaced_seconds(candidates, self.pricing, speed)
+        if not moves:
+            displaced = beyond_own_room(request, candidates, displaced)
 
         load = len(backend.running) + queue.count + backend.others
         ranking = Ranking(load, moves, self.sessions.count(backend.name))

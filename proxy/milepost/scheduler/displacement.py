@@ -47,6 +47,21 @@ def displaced_seconds(
     return displaced
 
 
+def beyond_own_room(
+    request: RoutingRequest, candidates: Sequence[Candidate], displaced: Sequence[float]
+) -> list[float]:
+    """Return what each candidate on a session's own backend displaces, less what resuming must.
+
+    Sessions that take turns at a server push each other about on every turn. If each paid for that,
+    they would all leave, and give up a cache that they have for the sake of one that others might
+    use.
+    """
+    priced = zip(candidates, displaced, strict=True)
+    resuming = [seconds for candidate, seconds in priced if request.continues(candidate.source)]
+    own_room = max(min(resuming, default=0.0), 0.0)
+    return [seconds - own_room for seconds in displaced]
+
+
 def _expected_loss(losses: Iterable[Loss], pricing: PricingContext, speed: PrefillSpeed) -> float:
     """Sum the seconds to prefill each lost entry again, times the chance that it is wanted."""
     expected = 0.0

@@ -37,11 +37,15 @@ def slot_limit(wanted: Candidate, free: Candidate, backend: BackendState) -> flo
 
     Waiting for as long as it could spare at most doubles the request's time. Where both places are
     in one engine it risks less, since that engine alone would have given it the free slot at once.
+    It waits longer for its own backend if the free one has other sessions, which a move would hurt.
     """
     spared = _own_seconds(free.cost) - _own_seconds(wanted.cost)
     if free.backend == wanted.backend:
         limit = tuning.IDLE_SLOT_WAIT * spared
     else:
+        would_crowd_others = free.ranking.sessions > 0 and not wanted.ranking.moves
+        if would_crowd_others:
+            spared *= tuning.OWN_BACKEND_WAIT
         spared_others = _others_seconds(free.cost) - _others_seconds(wanted.cost)
         limit = spared + free.cost.wait + min(spared_others, tuning.MAX_WAIT_FOR_OTHERS)
     if backend.prefill_rate is None:
