@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from rig.accuracy import summarise
 from rig.make_models import model_path
 from rig.tools import ROOT, llama_server, smollm2_file
@@ -21,6 +23,7 @@ def benchmark(name, *arguments):
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
+@pytest.mark.real
 def test_one_agent_behind_milepost_prefills_little_more_than_the_floor():
     (result,) = benchmark("fleet", "milepost --steer hints", "--agents", "1", "--turns", "4")
     assert result["errors"] == 0
@@ -28,6 +31,7 @@ def test_one_agent_behind_milepost_prefills_little_more_than_the_floor():
     assert 0.98 <= result["read_over_floor"] <= 1.1
 
 
+@pytest.mark.real
 def test_on_one_server_a_cache_that_never_fills_prefills_the_floor_and_only_the_store_writes_files():
     sizes = "--agents 3 --turns 3 --past-turns 2 --turn-tokens 300 --system-tokens 20 --parallel 1"
     options = f"--model hybrid --seeds 1 --cache-ram 0 {sizes}".split()
@@ -40,6 +44,7 @@ def test_on_one_server_a_cache_that_never_fills_prefills_the_floor_and_only_the_
     assert store["saved_mb"] > 0
 
 
+@pytest.mark.real
 def test_conversations_with_tools_are_counted_exactly_by_the_engine_and_by_its_hub_tokenizer(tmp_path):
     def conversation(city):
         call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": f'{{"city":"{city}"}}'}}

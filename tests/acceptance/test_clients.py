@@ -34,6 +34,7 @@ def recording(client, tmp_path_factory):
     return load(path)
 
 
+@pytest.mark.real
 def test_a_recording_has_two_sessions_that_take_turns_with_tool_loops_and_a_subagent(client, recording):
     assert [request.session for request in recording[:12]] == ["shop", "railway"] * 6
     agents = defaultdict(list)
@@ -57,6 +58,7 @@ def test_a_recording_has_two_sessions_that_take_turns_with_tool_loops_and_a_suba
     assert len(ids) == len(set(dict(ids).values())) == 2
 
 
+@pytest.mark.real
 async def test_real_clients_prefill_no_more_through_milepost_than_directly_and_less_under_run(
     client, recording, tmp_path
 ):
@@ -78,6 +80,7 @@ def test_milepost_is_compared_with_the_better_direct_connection():
     assert ratios({"store": 100}) == {}
 
 
+@pytest.mark.real
 async def test_a_session_whose_tool_fails_is_not_recorded():
     session = short_sessions()[0]
     turn = replace(session.turns[0], steps=(Step("I will read it.", Read("missing.py"), "class Order:"),))
@@ -85,6 +88,7 @@ async def test_a_session_whose_tool_fails_is_not_recorded():
         await record(CLIENTS["codex"], [replace(session, turns=(turn,))])
 
 
+@pytest.mark.real
 def test_without_npm_a_client_is_unavailable(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(install, "CACHE", tmp_path)

@@ -11,7 +11,7 @@ from rig.paced import Pace
 from rig.servers import counter
 from tests.support.client import until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")
+pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")]
 
 SCALE = 1 / 16
 SETUP = Setup("hybrid", Pace(prefill=50_000, step_ms=0.2), milepost_flags=("--prompt-cache-budget", "8GiB"))

@@ -3,6 +3,8 @@
 import asyncio
 from typing import get_args
 
+import pytest
+
 from rig.differential.day import Incident, Mode
 from rig.differential.drawing import draw_day
 from rig.differential.judge import judge, own_prompt
@@ -14,6 +16,7 @@ SEEDS = (64, 78, 92)  # short days, on each of which release 0.2.0 fails
 MAX_WAIT_SECONDS = 30
 
 
+@pytest.mark.real
 async def test_what_is_served_directly_is_served_through_milepost_with_the_same_prompt(tmp_path):
     days = [draw_day(seed) for seed in SEEDS]
     assert {day.setup.mode for day in days} == set(get_args(Mode))

@@ -46,6 +46,7 @@ def test_the_dockerfile_passes_hadolint():
     assert linted.returncode == 0, linted.stdout
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("name", FILES)
 def test_compose_publishes_only_milepost_on_loopback_and_requires_an_admin_key(name):
     published = {
@@ -98,7 +99,11 @@ async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show
             return (await admin("chains"))["items"]
 
         await until(listed)
-        assert (await admin("stats"))["state"] == ("shared" if "redis" in described else "local")
+
+        async def keeps_its_state_as_described():  # a slow answer from Redis has it offline for a moment
+            return (await admin("stats"))["state"] == ("shared" if "redis" in described else "local")
+
+        await until(keeps_its_state_as_described)
         if name == "compose.gpu.yaml":
 
             async def saving():

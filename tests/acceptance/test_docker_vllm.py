@@ -5,8 +5,12 @@ import os
 import subprocess
 from contextlib import ExitStack
 
+import pytest
+
 from rig.tools import find_program
 from tests.acceptance.test_docker import USER, compose_config, services
+
+pytestmark = pytest.mark.real
 
 FILE = "compose.vllm.yaml"
 

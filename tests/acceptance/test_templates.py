@@ -5,6 +5,7 @@ import pytest
 from rig.tool_loops import measure, verdict
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("template", "dialect", "steps"),
     [

@@ -73,6 +73,7 @@ async def test_overrides_outlive_a_restart_in_a_private_file(tmp_path):
     assert stat.S_IMODE((tmp_path / "orders-0.json").stat().st_mode) == 0o600
 
 
+@pytest.mark.real
 async def test_replicas_show_the_same_state_and_obey_the_same_overrides(launch, milepost_process, tmp_path):
     redis = await launch(RedisServer(folder=tmp_path))
     async with LlamaEngine(SlotCache()) as first, VllmEngine(PagedCache()) as second:

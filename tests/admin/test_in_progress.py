@@ -4,6 +4,7 @@ import asyncio
 import random
 
 import aiohttp
+import pytest
 from rich.console import Console
 
 from milepost.cli.status import fetch
@@ -39,6 +40,7 @@ async def status_text(proxy):
     return console.export_text()
 
 
+@pytest.mark.real
 async def test_a_long_prefill_shows_its_progress_and_its_time_left(tmp_path):
     engine = LlamaServer("attention", "-np", 1, "-b", 64, "-ub", 64, folder=tmp_path, pace=Pace(prefill=200))
     async with rigged(engine) as rig, client_of(rig.proxy.url) as client:
@@ -101,6 +103,7 @@ async def test_a_request_that_is_held_for_a_backend_is_counted_and_the_outage_is
         assert (stats["waiting"], stats["failed"], stats["outage"]) == (0, 1, "Nothing can be served: X is drained.")
 
 
+@pytest.mark.real
 async def test_under_run_a_restored_turn_is_a_hit_in_its_own_row_and_a_deleted_one_stays_deleted(launch, tmp_path):
     command = llama_command("-m", model_path("hybrid"), "-c", 4096)
     conversation = Conversation.begin("tiny", 1500)

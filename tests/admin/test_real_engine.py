@@ -14,6 +14,8 @@ from tests.support.admin import admin, findings, latest
 from tests.support.client import until
 from tests.support.resuming import resumed_limit
 
+pytestmark = pytest.mark.real
+
 CHAT = dialogue(600, 1800, 3)
 
 

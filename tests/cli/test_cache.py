@@ -227,6 +227,7 @@ def count_files(folder):
     return len(found) + sum(not manifests.is_marker(name) for name in manifests.whole_files(folder))
 
 
+@pytest.mark.real
 async def test_conversations_leave_the_tiers_whether_or_not_milepost_runs(cache, launch, tmp_path):
     command = llama_command("-m", model_path("hybrid"), "-c", 4096, "-np", 1)
     run = await launch(RunServer(command, "--api-key", "k", "--prompt-cache-budget", "8GiB", folder=tmp_path))

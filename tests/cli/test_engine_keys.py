@@ -109,6 +109,7 @@ def test_the_key_and_the_port_in_vllms_config_file_become_mileposts(line):
     sidecar.close()
 
 
+@pytest.mark.real
 async def test_pipes_give_milepost_its_settings_and_reach_the_engine_at_every_start(launch, tmp_path):
     run = RunServer(small_llama(), "--steer", "hints", folder=tmp_path)
     own, engine = shlex.join(run.command[:2]), shlex.join(run.command[2:])
@@ -125,6 +126,7 @@ async def test_pipes_give_milepost_its_settings_and_reach_the_engine_at_every_st
     await until(lambda: (tmp_path / "engine.log").stat().st_size)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     "text",
     [
@@ -142,6 +144,7 @@ async def test_a_key_that_a_script_hides_ends_the_run_before_anything_is_served(
         assert "wants an API key" in await refusal_with_nothing_served(run)
 
 
+@pytest.mark.real
 async def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     run = RunServer(script('exec ENGINE --api-key secret "$@"'), "--engine", "llama.cpp", folder=tmp_path)
     with pytest.raises(RuntimeError, match="exited"):
@@ -150,6 +153,7 @@ async def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     assert run.log().splitlines()[-1].startswith("milepost: the engine wants an API key")
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("where", ["script", "config.ini"])
 async def test_a_key_that_appears_at_a_restart_ends_the_run(where):
     command = script('exec ENGINE "$@"') if where == "script" else small_llama()
@@ -164,6 +168,7 @@ async def test_a_key_that_appears_at_a_restart_ends_the_run(where):
         assert "wants an API key" in await refusal_with_nothing_served(run)
 
 
+@pytest.mark.real
 async def test_an_engine_that_a_script_starts_again_by_itself_is_not_served(monkeypatch):
     monkeypatch.setattr(supervisor, "LINGER_TIMEOUT", 60)
     async with supervised(script('ENGINE "$@"; ENGINE --api-key secret "$@"')) as run:
@@ -176,6 +181,7 @@ async def test_an_engine_that_a_script_starts_again_by_itself_is_not_served(monk
         assert (await run.client.get("/admin/stats")).status == 503
 
 
+@pytest.mark.real
 async def test_a_script_with_no_key_runs_once_and_its_engine_is_private():
     async with supervised(script('echo >> starts; exec ENGINE "$@"')) as run:
         assert (await run.client.post(HELLO)).status == 200
@@ -185,11 +191,13 @@ async def test_a_script_with_no_key_runs_once_and_its_engine_is_private():
     assert await asyncio.to_thread(Path("starts").read_text) == "\n"
 
 
+@pytest.mark.real
 async def test_an_engine_whose_command_cannot_be_read_is_served_once_it_has_shown_that_it_wants_no_key():
     async with supervised(script('exec -a server ENGINE "$@"')) as run:
         assert (await run.client.post(HELLO)).status == 200
 
 
+@pytest.mark.real
 async def test_a_scripts_key_does_no_harm_where_milepost_demands_one():
     async with supervised(script('exec ENGINE --api-key secret "$@"'), {"api-key": "secret"}) as run:
         assert [(await run.client.post(HELLO, **key)).status for key in (KEY, {})] == [200, 401]
@@ -201,6 +209,7 @@ def two_free_ports():
     return first, next(port for port in iter(free_port, None) if port != first)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -225,6 +234,7 @@ async def test_a_script_that_undoes_what_milepost_adds_is_ended_with_the_cause(t
         )
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("flags", "behind_script"), [({"api-key": "secret"}, False), ({}, False), ({}, True)])
 async def test_a_routers_models_take_only_the_private_key(flags, behind_script):
     write("presets.ini", f"[a]\nmodel = {model_path('attention')}\nc = 2048\n")
@@ -270,6 +280,7 @@ def vllm_script(variables=""):
     return script(f'{variables} exec {sys.executable} {write("bin/vllm", VLLM)} serve tiny "$@"')
 
 
+@pytest.mark.real
 async def test_vllm_and_its_events_are_reached_through_a_private_folder_and_no_port():
     async with supervised(vllm_script(), {"api-key": "secret"}, "vllm") as run:
         assert (await run.client.post(HELLO, **KEY)).status == 200
@@ -280,11 +291,13 @@ async def test_vllm_and_its_events_are_reached_through_a_private_folder_and_no_p
     assert not folder.exists()
 
 
+@pytest.mark.real
 async def test_a_key_that_a_script_gives_vllm_ends_the_run():
     async with supervised(vllm_script("VLLM_API_KEY=${VLLM_API_KEY:-secret}"), engine="vllm") as run:
         assert "wants an API key" in await refusal_with_nothing_served(run)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("behind_script", [False, True])
 async def test_two_tenants_are_served_by_one_engine_and_neither_reuses_the_others_prompt(behind_script):
     command = script('exec ENGINE "$@"') if behind_script else small_llama()

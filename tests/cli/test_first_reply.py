@@ -46,6 +46,7 @@ async def is_cancelled(run, client):
     stop(run)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("ending", "drain_seconds"), [(stops_after_it, 60), (stops_during_it, 60), (cuts_it_short, 0), (is_cancelled, 60)]
 )

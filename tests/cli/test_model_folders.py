@@ -99,6 +99,7 @@ def test_folders_that_an_older_release_may_have_swapped_go_to_nobody_and_nor_doe
     assert not {folder_of(flags) for flags in OWNERS[:3]} & {*old, damaged}
 
 
+@pytest.mark.real
 async def test_a_conversation_is_restored_under_its_own_key_and_under_no_other(launch, tmp_path):
     cached = []
     for key in ("one", "two", "one"):
@@ -121,6 +122,7 @@ def idle_folder(root, *names):
     return folder.path
 
 
+@pytest.mark.real
 async def test_a_command_that_never_serves_deletes_nothing(tmp_path):
     idle = idle_folder(tmp_path / "cache/milepost/models", "a", "b", "c")
     with pytest.raises(RuntimeError, match="exited"):
@@ -128,6 +130,7 @@ async def test_a_command_that_never_serves_deletes_nothing(tmp_path):
     assert len(list(idle.glob("*.bin"))) == 3
 
 
+@pytest.mark.real
 async def test_nothing_is_deleted_while_the_model_has_not_loaded(launch, tmp_path):
     idle = idle_folder(tmp_path / "cache/milepost/models", "a", "b", "c")
     flags = "--engine", "llama.cpp", "--prompt-cache-budget", 300

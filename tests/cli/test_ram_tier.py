@@ -16,7 +16,7 @@ from rig.run_server import RunServer, llama_command
 from rig.servers import counter
 from tests.support.client import client_of, until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")
+pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")]
 
 PACE = Pace(prefill=50_000, step_ms=1)
 ROOMY = ("--prompt-cache-budget", "8GiB")  # whatever the disk has free

@@ -18,6 +18,8 @@ from rig.run_server import RunServer, llama_command, tokens_read, user_environme
 from tests.support.client import client_of, until
 from tests.support.conversations import prose, talk
 
+pytestmark = pytest.mark.real
+
 OPENING = prose("stop", 2000)
 
 

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from rig.dialogues import dialogue
 from rig.folders import folder_size
 from rig.make_models import model_path
@@ -9,6 +11,8 @@ from rig.one_server import ONE_SLOT
 from rig.router import Conversation
 from rig.run_server import RunServer, llama_command
 from tests.support.client import client_of, until
+
+pytestmark = pytest.mark.real
 
 BUDGET = 4 * 1024**2
 

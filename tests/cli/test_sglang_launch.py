@@ -126,6 +126,7 @@ web.run_app(app, host=given.host, port=int(given.port))
 """
 
 
+@pytest.mark.real
 async def test_sglang_is_started_once_and_serves_through_its_private_key_and_sockets(log):
     async with supervised([sys.executable, write("sglang", SGLANG), "serve", "mock"], engine="sglang") as run:
         assert (await run.client.post(chat())).status == 200

@@ -22,6 +22,8 @@ from tests.support.client import until
 from tests.support.conversations import talk
 from tests.support.supervised import script, small_llama, supervised
 
+pytestmark = pytest.mark.real
+
 HELLO = talk("Hello", max_tokens=1)
 ENDLESS = talk("Go on and on.", max_tokens=1500, ignore_eos=True)
 QUICK_PROBES = {"probe-interval": "50ms", "probe-timeout": "300ms"}

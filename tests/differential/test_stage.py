@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from rig.differential.day import ClockJump
 from rig.differential.drawing import draw_day
 from rig.differential.stage import Serve
@@ -11,6 +13,7 @@ from rig.differential.stage import Serve
 YEAR = timedelta(days=365)
 
 
+@pytest.mark.real
 async def test_a_clock_jump_moves_milepost_s_wall_clock(tmp_path):
     arm = Serve(replace(draw_day(0).setup, engine_flags=()), tmp_path, {})
     try:

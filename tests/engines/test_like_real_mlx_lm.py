@@ -14,6 +14,7 @@ ENTRIES = 6
 MESSAGE = 60  # tokens; any two places at which a turn could resume are a message apart
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
 async def test_all_three_resume_from_the_same_message_as_agents_push_each_other_out(
     kind, launch, milepost_process, tmp_path

@@ -7,6 +7,7 @@ from rig.agents import say
 from rig.mlx_server import MlxServer
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
 async def test_mlx_lm_reports_the_first_turn_as_cached_in_the_second(kind, launch, milepost_process, tmp_path):
     proxy = await milepost_process(await launch(MlxServer(kind, folder=tmp_path)))

@@ -115,6 +115,7 @@ async def test_a_prompt_that_crashes_the_engines_tokenizer_is_sent_without_being
     assert engine.crashes == 1
 
 
+@pytest.mark.real
 async def test_under_run_a_real_engines_fault_is_told_from_a_kill(launch, tmp_path):
     command = llama_command("-m", model_path("attention"), "-c", 8192)
     run = await launch(RunServer(command, "--steer", "off", "--tokenizer", "estimate", folder=tmp_path))

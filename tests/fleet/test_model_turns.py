@@ -12,6 +12,8 @@ from rig.router import LlamaRouter
 from tests.support.client import client_of, until
 from tests.support.wire import chat
 
+pytestmark = pytest.mark.real
+
 FLAGS = ("--models-max", 1, "-c", 65_536, "-np", 4)
 
 

@@ -14,6 +14,8 @@ from rig.router import Conversation, LlamaRouter
 from tests.support.client import client_of, until
 from tests.support.wire import chat
 
+pytestmark = pytest.mark.real
+
 FLAGS = ("-c", 4096, "-np", 1, "--cache-ram", 0, "--ctx-checkpoints", 7)
 
 

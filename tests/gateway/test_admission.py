@@ -72,6 +72,7 @@ async def test_a_tenant_with_many_waiting_delays_another_by_one_round():
         assert {result.status for result in await asyncio.gather(*requests)} == {200}
 
 
+@pytest.mark.real
 async def test_replicas_admit_by_the_same_live_sessions(launch, tmp_path):
     redis, release = read_redis_url((await launch(RedisServer(folder=tmp_path))).url), asyncio.Event()
     async with proxying(server := small_cache(), redis=redis) as one, proxying(server, redis=redis) as other:

@@ -151,6 +151,7 @@ async def test_the_sdks_stream_helper_accepts_data_heartbeats_once_the_response_
             assert (await stream.get_final_response()).output_text == "late"
 
 
+@pytest.mark.real
 async def test_codex_outwaits_its_idle_timeout_without_reconnecting(tmp_path):
     program = Codex.package.install()
     async with proxying(x := Scripted(), heartbeat=0.5) as milepost:

@@ -92,6 +92,7 @@ async def with_bare_names(url, model, _folder):
         pass
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("send", [with_aiohttp, with_httpx, with_requests, with_curl, with_node, with_bare_names])
 async def test_an_audio_form_reaches_its_models_backend_by_name_and_by_alias(send, tmp_path):
     async with proxying(x := Scripted("small"), y := Scripted("large"), aliases=ALIASES) as milepost:

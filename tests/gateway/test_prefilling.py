@@ -22,6 +22,8 @@ from rig.tool_loops import TASK_TOKENS, Loop
 from tests.support.admin import admin
 from tests.support.client import PATIENCE, client_of, until
 
+pytestmark = pytest.mark.real
+
 PACE = Pace(prefill=200_000, step_ms=0)
 STEP_TOKENS = 256
 MARKUP = 40  # tokens around an answer and a question

@@ -139,6 +139,7 @@ async def test_a_read_passes_over_a_busy_backend_and_streams_as_it_arrives():
             assert await response.content.readline() == b"data: 1\n"
 
 
+@pytest.mark.real
 async def test_no_read_loads_a_model_on_a_real_router_or_shows_its_command_line(launch, tmp_path):
     (models := tmp_path / "secret").mkdir()
     for name in "ab":

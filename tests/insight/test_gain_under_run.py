@@ -15,6 +15,7 @@ from tests.support.client import client_of
 TOKENS = 2000
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("flags", "gains"), [((), False), (("--cache-ram", 0), True)])
 async def test_what_the_engine_s_own_prompt_cache_would_have_kept_is_no_gain(launch, tmp_path, flags, gains):
     command = llama_command("-m", model_path("attention"), "-np", 1, *flags)

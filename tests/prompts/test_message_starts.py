@@ -22,6 +22,7 @@ def with_a_second_question():
     return body
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("template", "count"),
     [
@@ -45,6 +46,7 @@ async def test_user_starts_are_where_the_engine_takes_checkpoints(load, tmp_path
     assert len(identity.user_starts) == count
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("special", [True, False], ids=["special", "plain"])
 @pytest.mark.parametrize(
     "template", ["google-gemma-4-31B-it", "openai-gpt-oss-120b", "Qwen3.5-4B", "meta-llama-Llama-3.3-70B-Instruct"]

@@ -120,6 +120,7 @@ async def described(identifier, dialect, body):
     )
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("mode", "name"), [*product(["estimate", "hf"], DIALECTS), ("tiktoken", "chat"), ("google-gemma-4-31B-it", "chat")]
 )

@@ -21,6 +21,8 @@ from tests.support.conversations import (
     talk,
 )
 
+pytestmark = pytest.mark.real
+
 FOUND = [
     {"type": "text", "text": "Found"},
     {"type": "tool_reference", "tool_name": "later"},

@@ -63,6 +63,7 @@ async def test_most_turns_of_a_tool_loop_come_from_an_excerpt():
     assert await spliced_turns(TOOL_TEMPLATE) > 20
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "openai-gpt-oss-120b"])
 async def test_a_template_that_rewrites_earlier_reasoning_gives_the_same_text(name):
     assert await spliced_turns(chat_template(name).read_text()) > 20

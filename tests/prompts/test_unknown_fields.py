@@ -124,6 +124,7 @@ async def test_adapters_in_extra_params_share_nothing(identifier, path):
     assert len({identity.exact for identity in identities}) == 1
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("special", [True, False], ids=["special", "plain"])
 @pytest.mark.parametrize("template", ["google-gemma-4-31B-it", "openai-gpt-oss-120b", "Qwen3.5-4B"])
 async def test_a_field_on_every_message_costs_a_tool_loop_nothing(load, with_template, template, special):

@@ -27,7 +27,10 @@ async def _topology(name, folder):
             yield server.url
 
 
-@pytest.fixture(scope="module", params=["local", "redis", "valkey", "sentinel", "cluster"])
+REAL = [pytest.param(name, marks=pytest.mark.real) for name in ("redis", "valkey", "sentinel", "cluster")]
+
+
+@pytest.fixture(scope="module", params=["local", *REAL])
 def topology(request, tmp_path_factory):
     """A URL, or None for state in the process. The servers outlive each test's event loop, so they have their own."""
     if request.param == "local":

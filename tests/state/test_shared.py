@@ -13,6 +13,8 @@ from rig.redis_servers import RedisServer, sentinel_group
 from rig.servers import free_port
 from tests.state.scenes import candidate, eventually, files, finish, lease, load, new_ledger, serve, turn
 
+pytestmark = pytest.mark.real
+
 QUICK = {"claim_period": 1, "redis_timeout": 0.3}
 
 

@@ -10,6 +10,7 @@ from rig.kill_points import KillPoint
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a RAM file system")
 
 
+@pytest.mark.real
 async def test_a_kill_loses_nothing_that_was_on_disk_and_damage_costs_only_a_miss(tmp_path):
     async with Bench.prepared("hybrid", tmp_path) as bench:
         for change in ("os.pwrite in pieces/", "os.rename in manifests/"):

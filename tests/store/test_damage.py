@@ -67,6 +67,7 @@ async def test_another_host_s_file_outlasts_its_engine_only_if_the_host_had_time
         assert await is_restored_after_the_crash(client) == synced
 
 
+@pytest.mark.real
 async def test_a_swap_on_another_host_s_router_is_no_crash_but_the_router_s_end_is(launch, tmp_path, monkeypatch):
     hide_process(monkeypatch, vocabulary=128)
     models = {"a": "hybrid", "b": "attention"}

@@ -24,6 +24,8 @@ from tests.state.scenes import eventually
 from tests.store.weights import measured
 from tests.support.resuming import resumed_limit
 
+pytestmark = pytest.mark.real
+
 KINDS = ["hybrid", "window", "attention"]
 ROOMY = ("-np", 2, "--cache-ram", 4096)
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)

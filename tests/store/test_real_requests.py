@@ -17,6 +17,8 @@ from rig.servers import counter
 from rig.tools import chat_template
 from tests.support.resuming import resumed_limit
 
+pytestmark = pytest.mark.real
+
 CHAT, OTHER = dialogue(600, 2000, 3), dialogue(60, 700, 1, seed=3)
 ON, OFF = [{"id": 0, "scale": 1.0}], [{"id": 0, "scale": 0.0}]
 

@@ -34,6 +34,7 @@ async def displace(made):
     await made.send(OTHER)
 
 
+@pytest.mark.real
 @pytest.mark.usefixtures("usual_umask")
 async def test_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace(tmp_path):
     (trace := tmp_path / "trace").touch(0o644)
@@ -49,6 +50,7 @@ async def test_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace
         assert modes(file) == {0o600}
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("kind", "change", "restored"),
     [
@@ -99,6 +101,7 @@ async def test_a_file_made_while_an_adapter_was_switched_on_is_not_used_without_
         assert (await made.send(extended(LONGER, 50))).read < resumed_limit(50)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("damage", [bytes(200_000), b"\x7f"])
 async def test_a_file_that_has_changed_but_kept_its_size_is_a_miss(tmp_path, damage, restart):
@@ -141,6 +144,7 @@ async def test_two_mileposts_whose_backends_have_one_name_use_different_file_nam
     assert len([*slots.glob("*marker*")]) == 2
 
 
+@pytest.mark.real
 async def test_a_real_model_whose_likeliest_token_is_half_a_character_has_a_fingerprint(tmp_path):
     async with rig("smollm2", tmp_path, (*ONE_SLOT, "-t", 2, "-c", 2048)) as made:
         assert "backend saves checkpoints" in made.proxy.log()

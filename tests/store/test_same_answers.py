@@ -28,6 +28,8 @@ from rig.same_answers import (
 )
 from tests.store.weights import measured
 
+pytestmark = pytest.mark.real
+
 
 @pytest.mark.parametrize(
     ("kind", "replicas", "old"),

@@ -27,6 +27,8 @@ from tests.store.weights import (
 )
 from tests.support.client import until
 
+pytestmark = pytest.mark.real
+
 CHAT, OTHER = dialogue(200, 1400, 2), dialogue(60, 200, 1, seed=3)
 PICTURE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": png_data_url(1)}}]}
 WITH_PICTURE = [CHAT[0], PICTURE, *CHAT[2:]]

@@ -67,6 +67,7 @@ async def test_a_session_that_keeps_its_files_last_prefills_under_half_as_much(s
     assert sum(answer["timings"]["prompt_n"] for answer in through) == prefilled
 
 
+@pytest.mark.real
 @needs_tiers
 async def test_a_branch_inside_a_document_resumes_there_and_no_token_is_prefilled_twice(start):
     rng = random.Random(1)
@@ -86,6 +87,7 @@ async def test_a_branch_inside_a_document_resumes_there_and_no_token_is_prefille
     assert await counter(run.url, "milepost_steps_total", step="prime") == cuts
 
 
+@pytest.mark.real
 @needs_tiers
 async def test_a_compaction_resumes_at_a_checkpoint_that_the_engine_dropped_in_a_run_with_no_pauses(start):
     rng = random.Random(1)

@@ -38,6 +38,7 @@ def test_a_slot_is_named_only_for_the_store_and_only_where_the_engine_obeys(n_sl
     assert not any(candidate.clearing.scrub is not None or candidate.doubt.read_back for candidate in candidates)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("engine_flags", "flags"), [(("-np", 2), ()), (("-np", 2, "--cache-ram", 0), STORE)], ids=["alone", "store"]
 )

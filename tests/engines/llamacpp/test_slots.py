@@ -33,6 +33,7 @@ async def test_two_conversations_that_share_a_system_prompt_get_a_slot_each(llam
     assert read <= 1.05 * await take_turns(Rig(peer, None, tmp_path), direct=True)
 
 
+@pytest.mark.real
 async def test_a_prompt_cache_that_only_the_engine_s_own_pick_consults_is_found(tmp_path):
     chats = [dialogue(20, 1_000, 1, seed) for seed in range(3)]
     async with rig("hybrid", tmp_path, ("-np", 2, "-sps", 0), flags=()) as made:
@@ -42,6 +43,7 @@ async def test_a_prompt_cache_that_only_the_engine_s_own_pick_consults_is_found(
     assert max(reads) < resumed_limit(100)
 
 
+@pytest.mark.real
 async def test_new_conversations_that_never_return_share_the_system_prompt_as_they_would_directly(tmp_path):
     async with rig("hybrid", tmp_path, ("-np", 4), flags=()) as made:
         reads = [(await made.send([SYSTEM, say("user", 300, random.Random(seed))])).read for seed in range(6)]
@@ -57,6 +59,7 @@ async def test_marked_side_requests_reuse_each_other_s_slot_and_spare_the_chat()
         assert (await simulated.chat(chat[1])).reused >= first.tokens
 
 
+@pytest.mark.real
 async def test_after_milepost_restarts_conversations_are_found_in_the_slots_that_they_were_left_in(tmp_path):
     chats = [[SYSTEM, *dialogue(0, 1_000, 2, seed=seed)[1:]] for seed in (1, 2)]
     async with rig("hybrid", tmp_path, ("-np", 3, "--cache-ram", 0), flags=()) as made:
