@@ -39,7 +39,7 @@ def test_what_is_lost_is_the_slow_end_of_an_entry():
 
 @pytest.mark.parametrize(
     ("parent", "is_empty", "credit"),
-    [(OWN, False, 3.0), (None, True, 3.0), (None, False, 0.0)],
+    [(OWN, False, 3.0), (None, True, 3.0 * tuning.NEW_SESSION_RETURNS), (None, False, 0.0)],
 )
 def test_a_slot_of_its_own_is_credited_with_the_system_prompt(parent, is_empty, credit):
     sharing = Candidate(losses=(loss(OTHER, 2_000),))

@@ -40,6 +40,10 @@ MOVE_SHARE = 0.5
 # simulated backends with the store, +43%.
 RESTORED_MOVE_SHARE = 0.2
 
+# The chance that a new session returns, and so gains from a slot of its own. At 1: short chats that
+# never return prefill a long system prompt again in each empty slot.
+NEW_SESSION_RETURNS = 0.9
+
 # The time that a scrub takes, in tokens of prefill, and so the least loss that is worth a scrub.
 # At 0: fleet +15%.
 SCRUB_TOKENS = 64

@@ -41,9 +41,13 @@ def displaced_seconds(
         return displaced
 
     for index, (candidate, seconds) in enumerate(priced):
-        is_entitled = pricing.parent is not None or not candidate.leaving
-        if is_entitled and seconds <= sharing_loss:
-            displaced[index] -= speed.seconds(0, candidate.system_prefill)
+        has_own_slot = seconds <= sharing_loss
+        if has_own_slot:
+            credit = speed.seconds(0, candidate.system_prefill)
+            if pricing.parent is not None:
+                displaced[index] -= credit
+            elif not candidate.leaving:
+                displaced[index] -= credit * tuning.NEW_SESSION_RETURNS
     return displaced
 
 
