@@ -139,14 +139,15 @@ def test_waiting_that_a_direct_connection_would_have_too_is_neither_gained_nor_l
     assert desk.ledger.history.total.seconds == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize(("owns_memory", "seconds"), [(True, 5.5), (False, 0)])
-def test_the_copies_of_a_prompt_cache_that_milepost_has_turned_off_are_spared(owns_memory, seconds):
-    store = CheckpointStore(replace(RULES, owns_memory=owns_memory), seconds_per_fresh_byte=1e-9)
+@pytest.mark.parametrize(("owns_memory", "copies"), [(True, 1), (False, 0)])
+def test_the_copies_of_a_prompt_cache_that_milepost_has_turned_off_are_spared(owns_memory, copies):
+    store = CheckpointStore(replace(RULES, owns_memory=owns_memory))
     desk = Desk(direct=SlotRules(cache_bytes=10**12), store=store)
     group = replace(GROUP, sizes=FileSizes(0, 1e6))
     desk.ledger.apply(FilesProbed("slots", replace(CAPABILITIES, resumes="anywhere"), group), 0)
     desk.serve(first("a"), 0)
-    assert desk.serve(first("b"), 100, reuse=512).gain.seconds == pytest.approx(seconds, abs=0.1)
+    one_save = store.backends["slots"].save_seconds(5_500 * 10**6)
+    assert desk.serve(first("b"), 100, reuse=512).gain.seconds == pytest.approx(copies * one_save, rel=0.02)
 
 
 async def test_a_miss_after_a_restart_names_the_flag_that_changed_and_is_no_finding(tmp_path):

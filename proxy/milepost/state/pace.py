@@ -23,7 +23,8 @@ class MeasuredPace(NamedTuple):
         """Return how long the engine would take to copy a conversation to its prompt cache.
 
         That is 0 unless Milepost has turned this cache off, since the engine otherwise makes its
-        copies either way. A copy is like a save, but to memory that nobody has made ready.
+        copies either way. A copy is taken to be as quick as a save to RAM. It is slower where the
+        engine has to fill fresh memory, so this errs against Milepost.
         """
         store = self.store
         if store is None or not store.limits.owns_memory:
@@ -35,4 +36,4 @@ class MeasuredPace(NamedTuple):
         if group is None:
             return 0.0
         size = group.sizes.expected(tokens, checkpoints=())  # which the copy shares with its slot
-        return max(known.save_seconds(size), size * store.seconds_per_fresh_byte)
+        return known.save_seconds(size)

@@ -62,7 +62,6 @@ class CheckpointStore:
     backends: dict[str, StoreBackend] = field(default_factory=dict)
     # The RAM for the next save is still being made ready, so one that started now would be slow.
     is_reserving: bool = False
-    seconds_per_fresh_byte: float = 0.0  # to fill unused memory, by this replica's own reading
     paused: bool = False  # saves are paused, by this replica's own reading of the host's memory
     in_ram: bool = False  # the mounted folder is in RAM, by this replica's own reading
     has_tiers: bool = False  # the mounted folder has a disk tier, so files can be split

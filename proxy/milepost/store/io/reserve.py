@@ -6,7 +6,6 @@ pages that are still there.
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -34,13 +33,6 @@ class Reserve:
         self._is_building = is_building
         self._is_stuck = False  # it has found no room to grow
         self._changing = asyncio.Lock()
-        self._filled_bytes = 0  # ever
-        self._filling_seconds = 0.0
-
-    @property
-    def seconds_per_byte(self) -> float:
-        """Return how long fresh memory has taken to fill, or 0 if none has been."""
-        return self._filling_seconds / max(self._filled_bytes, 1)
 
     @property
     def is_ready(self) -> bool:
@@ -77,15 +69,8 @@ class Reserve:
             if size <= 0 or self._is_stuck or self._must_wait():
                 return False
             self._ram.scratch += size
-            self._filling_seconds += await self._threads.run(self._fill, size)
-            self._filled_bytes += size
+            await self._threads.run(append_private, self._ram.path / SCRATCH, bytes(size))
             return True
-
-    def _fill(self, size: int) -> float:
-        """Add zeros to the file, and return the seconds that it took. This blocks."""
-        started = time.monotonic()
-        append_private(self._ram.path / SCRATCH, bytes(size))
-        return time.monotonic() - started
 
     def _must_wait(self) -> bool:
         is_saving = bool(self._ram.reserved) or self._room.lock.locked()

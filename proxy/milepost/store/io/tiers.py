@@ -158,11 +158,6 @@ class TieredFolder:
         return self._ram.size
 
     @property
-    def seconds_per_fresh_byte(self) -> float:
-        """Return how long unused memory takes to fill, or 0 if that has not been measured."""
-        return self._reserve.seconds_per_byte
-
-    @property
     def disk_bytes(self) -> int:
         """Return the bytes that count against the budget of `limit_disk`."""
         return self._disk.size

@@ -115,7 +115,6 @@ async def _keep_to_budgets(tiers: TieredFolder, store: CheckpointStore) -> None:
     while True:
         await asyncio.sleep(BUDGET_INTERVAL)
         await _apply_budgets(tiers, store)
-        store.seconds_per_fresh_byte = tiers.seconds_per_fresh_byte
 
 
 async def _apply_budgets(tiers: TieredFolder, store: CheckpointStore) -> None:
