@@ -12,6 +12,7 @@ import pytest
 
 from milepost.core.protocols import StepFailed
 from milepost.store.io import idle
+from tests.support.client import until
 from tests.support.toy_files import PLENTY, A, B, ToyFolder, files_in, ids, toy_file
 
 FIRST = toy_file(ids(300), [100])
@@ -155,7 +156,7 @@ async def test_a_file_that_is_unlinked_as_its_build_starts_is_never_built_from_f
         await folder.save(A, toy_file(ids(600), has_state=False))
         async with folder._room.lock:
             loading = asyncio.create_task(folder.load(A, 400))
-            await asyncio.sleep(0)
+            await until(lambda: folder._room.lock._waiters)  # it has laid the file out, and asks for room
             await folder.unlink(A)
         with pytest.raises(StepFailed, match="deleted"):
             await loading
