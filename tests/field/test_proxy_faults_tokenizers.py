@@ -29,6 +29,7 @@ async def test_offline_with_a_model_called_default_milepost_falls_back_and_still
             first, second, third = [await milepost.post(chat(HUGE, model="default")) for _ in range(3)]
     assert first.backend == second.backend == third.backend
     assert third.predicted > 0.9 * third.tokens > 150_000
+    await process.stop()  # the log is written in the background
     assert process.log().count("could not load the tokenizer") == 1
 
 
