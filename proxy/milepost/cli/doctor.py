@@ -7,9 +7,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-import aiohttp
 from rich.console import Console
 from rich.text import Text
 from yarl import URL
@@ -19,7 +17,7 @@ from milepost.admin.checkup import Check, checkup
 from milepost.cli.flags import read_flags
 from milepost.cli.running import Running, find_running
 from milepost.cli.settings import read_over_defaults
-from milepost.cli.status import fetch, fingerprint
+from milepost.cli.status import fetch, trust_in
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN
@@ -85,10 +83,7 @@ def _is_at(running: Running, url: str) -> bool:
 async def _check_run(running: Running) -> list[Check]:
     """Report what a run knows of its engine. It has tried the engine's files already."""
     try:
-        trust: aiohttp.Fingerprint | bool = True
-        if running.tls_cert:
-            trust = fingerprint(Path(running.tls_cert))
-        answers = await fetch(running.url, running.admin_key, trust)
+        answers = await fetch(running.url, running.admin_key, trust_in(running.tls_cert))
     except ConfigError as error:
         return [Check("problem", running.url, str(error))]
 

@@ -73,6 +73,11 @@ def read_admin_settings(flags: Mapping[str, object], environ: Mapping[str, str])
     return Settings(**fields)
 
 
+def models_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder in which `milepost run` gives each model one of its own."""
+    return user_folder(environ, "XDG_CACHE_HOME", "~/.cache") / "milepost" / "models"
+
+
 def user_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path:
     """Return the XDG base folder that a variable names, or else the `usual` one."""
     given = Path(environ.get(variable, ""))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from milepost.cli.folder_owner import Owner
 from milepost.cli.model_folder import ModelFolder
-from milepost.cli.settings import read_over_defaults, user_folder
+from milepost.cli.settings import models_folder, read_over_defaults
 from milepost.cli.slot_claims import SlotClaim
 from milepost.cli.typed_command import repeatable
 from milepost.config import BackendSettings, Settings, User
@@ -69,7 +69,7 @@ class Sidecar:
         self.model = launcher.model()
         self._own_words = tuple(launcher.command.words)  # the same under any port
 
-        root = user_folder(environ, "XDG_CACHE_HOME", "~/.cache") / "milepost" / "models"
+        root = models_folder(environ)
         try:
             self.folder = ModelFolder(root, self.model, self.owner(settings))
             self._suitable_budget = self.folder.suitable_budget()

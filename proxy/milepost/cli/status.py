@@ -115,6 +115,13 @@ def is_this_machine(url: str) -> bool:
     return True
 
 
+def trust_in(certificate: str | None) -> aiohttp.Fingerprint | bool:
+    """Return how to check a Milepost's TLS: by its own certificate's file, or else as usual."""
+    if certificate:
+        return fingerprint(Path(certificate))
+    return True
+
+
 def fingerprint(path: Path) -> aiohttp.Fingerprint:
     """Return the fingerprint of a file's first certificate.
 

@@ -57,6 +57,11 @@ class Carryover:
         # The calls that ask an engine for a prompt's tokens, each with its backend's name.
         self.counting: dict[asyncio.Task[None], str] = {}
 
+    async def wait_for_read_backs(self) -> None:
+        """Wait until the turns that have just ended have freed their slots, which can be saved."""
+        if self.reading_back:
+            await asyncio.wait(self.reading_back)
+
 
 @dataclass(frozen=True, slots=True)
 class Context:

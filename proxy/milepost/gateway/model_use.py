@@ -38,9 +38,9 @@ async def load_for(context: Context, exchange: Exchange, backends: Sequence[Back
     """Have one of a model's backends load it as a request wants it. Raises ProxyError."""
     wish = LoadWish(exchange.path, exchange.fields, exchange.http.query.get("autoload"))
     is_loaded = any(backend.usable and backend.engine.is_loaded_for(wish) for backend in backends)
-    if context.carryover.reading_back and not is_loaded:
+    if not is_loaded:
         # A turn that has just ended must have freed its slot, or it would be evicted unsaved.
-        await asyncio.wait(context.carryover.reading_back)
+        await context.carryover.wait_for_read_backs()
     await context.swaps.load(backends, wish)
 
 

@@ -24,12 +24,12 @@ from milepost.cli.cache.homes import (
     model_folders,
 )
 from milepost.cli.flags import Parser
-from milepost.cli.settings import read_admin_settings, user_folder
+from milepost.cli.settings import models_folder, read_admin_settings
+from milepost.cli.status_text import ID_DIGITS
 from milepost.config.errors import ConfigError
 from milepost.logs import escape
 from milepost.store.io.saved_folder import is_own_folder
 
-SHORT_ID = 8  # digits, as on the dashboard
 NOT_DONE_STATUS = 1
 EPILOG = """\
 examples:
@@ -50,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
     given = _parser().parse_args(arguments or ["--help"])
     flags = {key: value for key in PLACES if (value := getattr(given, key)) is not None}
     settings = read_admin_settings(flags, os.environ)
-    models = user_folder(os.environ, "XDG_CACHE_HOME", "~/.cache") / "milepost" / "models"
+    models = models_folder(os.environ)
     for folder in given.slot_folders:
         if not folder.is_dir():
             raise ConfigError(f"--checkpoint-dir: {folder} is not a folder")
@@ -158,7 +158,7 @@ def _show(conversations: Sequence[Saved]) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for saved in conversations:
-        name = saved.id[:SHORT_ID]
+        name = saved.id[:ID_DIGITS]
         if saved.pinned:
             name += "*"
         last_used = "not saved yet"

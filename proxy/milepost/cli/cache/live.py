@@ -16,7 +16,7 @@ import aiohttp
 from milepost.cli.cache.homes import Home, Saved
 from milepost.cli.running import Running
 from milepost.cli.service import local_url
-from milepost.cli.status import fingerprint
+from milepost.cli.status import trust_in
 from milepost.config.errors import ConfigError
 from milepost.store.io.places import read_places
 
@@ -81,9 +81,7 @@ class AdminApi:
         headers = {}
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
-        trust: aiohttp.Fingerprint | bool = True
-        if self.tls_cert:
-            trust = fingerprint(Path(self.tls_cert))
+        trust = trust_in(self.tls_cert)
         url = f"{self.url}/admin/{path}"
         timeout = aiohttp.ClientTimeout(CALL_TIMEOUT)
         async with (

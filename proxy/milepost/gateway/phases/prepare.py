@@ -89,8 +89,7 @@ def _prefetch_for_next_in_line(context: Context, backend: Backend) -> None:
 async def save_before_unload(context: Context, backend: Backend) -> None:
     """Save the slots that a request may wipe, once those that have just ended are known as idle."""
     with context.metrics.survive("prepare"):
-        if reading_back := context.carryover.reading_back:
-            await asyncio.wait(reading_back)
+        await context.carryover.wait_for_read_backs()
         await context.pauses.wait_for_steps()
         await context.swaps.save_beside(backend)
 
