@@ -1,29 +1,27 @@
-"""Run more agents than two real vLLMs' caches hold, through several routers, and report the prefill and the waits.
+"""Run more agents than two real engines' caches hold, through several routers, and report the prefill and the waits.
 
     python -m benchmarks.crowd
     python -m benchmarks.crowd milepost --at-once 0
     python -m benchmarks.crowd milepost smg-tuned --seeds 1 2 3 4 --at-once 7 0
-    python -m benchmarks.crowd 'milepost --steer off' --engine URL --engine URL
+    python -m benchmarks.crowd 'milepost --steer off' --engine sglang
 
 Every agent starts at the same moment, and sends its next turn after a short pause, as for a tool call.
 Until --seconds have passed, one that has finished is followed by a new one.
 Meanwhile three people each send a document, with a timeout of 30 s and two retries. The load outlasts that timeout.
 --at-once N holds all but N agents back in the client: 7 fit the caches, and 0 holds none back.
 A router is a name, optionally followed by its own flags. Each run has a new router and empty caches.
-`make vllm` installs vLLM. An --engine must serve a model named "tiny", with VLLM_SERVER_DEV_MODE=1.
-Without bfloat16 in the CPU, --engine-flags='--dtype=float32 --kv-cache-memory-bytes=20M' holds as many tokens
-and prefills about twice as fast.
+`make vllm` and `make sglang` install the engines.
+Without bfloat16 in the CPU, vLLM with --engine-flags='--dtype=float32 --kv-cache-memory-bytes=20M' holds as many
+tokens and prefills about twice as fast.
 """
 
 import argparse
 import asyncio
 import random
 import shlex
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import suppress
 from itertools import count, product
 from operator import itemgetter
 from pathlib import Path
@@ -32,11 +30,11 @@ from typing import NamedTuple
 
 import aiohttp
 
+from benchmarks.paged_fleet import PAGED_ENGINES, PagedServer, empty_caches, paged_fleet, tokens_read
 from benchmarks.reference import Fleet
 from benchmarks.report import Row, print_json, print_table
 from benchmarks.routers import ROUTERS, router_server
 from rig.agents import Tally, agent, ask, say
-from rig.vllm_server import VllmServer, reset_prefix_cache, tokens_read
 
 AGENTS, TURNS, PAST_TURNS = 20, 12, 10
 SYSTEM_TOKENS, TURN_TOKENS = 600, 200
@@ -66,6 +64,14 @@ COLUMNS = {
 }
 
 
+class Load(NamedTuple):
+    """One run's workload."""
+
+    seed: int
+    at_once: int  # agents
+    seconds: float  # for which new agents start
+
+
 class Visit(NamedTuple):
     """What became of one newcomer."""
 
@@ -88,8 +94,9 @@ async def visit(url: str, tally: Tally, *, at: float, seed: int) -> Visit:
     return Visit(served=False, timeouts=NEWCOMER_TRIES, seconds=time.perf_counter() - started)
 
 
-async def play(url: str, engines: list[str], *, seed: int, at_once: int, seconds: float) -> Row:
-    """Play agents to their ends, `at_once` at a time, beside the newcomers, and return what that cost."""
+async def play(url: str, engines: list[PagedServer], load: Load) -> Row:
+    """Play agents to their ends beside the newcomers, and return what that cost."""
+    seed, at_once, seconds = load
     tally, system = Tally(reword_replies=False), say("system", SYSTEM_TOKENS, random.Random(seed))
     numbers, started = count(), time.perf_counter()
 
@@ -100,12 +107,12 @@ async def play(url: str, engines: list[str], *, seed: int, at_once: int, seconds
                 await asyncio.sleep(PAUSE_SECONDS)
         return time.perf_counter() - started
 
-    before = await tokens_read(*engines)
+    before = await tokens_read(engines)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=600)) as http:
         agents = asyncio.gather(*(work(http) for _ in range(at_once)))
         newcomers = asyncio.gather(*(visit(url, tally, at=at, seed=seed) for at in NEWCOMERS_AT))
         ends, visits = await asyncio.gather(agents, newcomers)
-    report = tally.report(await tokens_read(*engines) - before)
+    report = tally.report(await tokens_read(engines) - before)
     del report["least_reuse"]  # it comes from llama.cpp's timings
     latencies = tally.seconds or [0.0]
     figures = {
@@ -121,42 +128,15 @@ async def play(url: str, engines: list[str], *, seed: int, at_once: int, seconds
     return report | {name: round(figure, 3) for name, figure in figures.items()}
 
 
-@asynccontextmanager
-async def vllm_fleet(options: argparse.Namespace) -> AsyncIterator[Fleet]:
-    """Yield the engines that `--engine` names, or else start two."""
-    async with AsyncExitStack() as stack:
-        folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milepost-")))
-        folder.mkdir(parents=True, exist_ok=True)
-        urls = options.engines
-        if not urls:
-            started = time.perf_counter()
-            engines = [
-                VllmServer("attention", *options.engine_flags, folder=folder, events=options.events) for _ in range(2)
-            ]
-            async with asyncio.TaskGroup() as starting:
-                for engine in engines:
-                    stack.push_async_callback(engine.stop)
-                    starting.create_task(engine.start())
-            print(f"Two vLLMs started in {time.perf_counter() - started:.0f} s", file=sys.stderr)
-            urls = [engine.url for engine in engines]
-        await asyncio.gather(*map(warm_up, urls))
-        yield Fleet(urls, folder, slot_folder=None)
-
-
-async def warm_up(engine: str) -> None:
-    """Send one request, so that the first router does not pay for what vLLM sets up on first use."""
-    async with aiohttp.ClientSession(raise_for_status=True) as http:
-        await ask(http, engine, "tiny", [say("user", SYSTEM_TOKENS, random.Random(0))], Tally(reword_replies=False))
-
-
-async def contest(router: str, fleet: Fleet, *, seed: int, at_once: int, seconds: float) -> Row:
+async def contest(router: str, engines: list[PagedServer], folder: Path, load: Load) -> Row:
     name, *flags = shlex.split(router)
-    await asyncio.gather(*map(reset_prefix_cache, fleet.urls))
+    await empty_caches(engines)
     # A folder for each run keeps Milepost from resuming the state of the run before.
-    folder = Path(tempfile.mkdtemp(prefix=f"{name}-{seed}-{at_once}-", dir=fleet.folder))
-    async with router_server(name, flags, Fleet(fleet.urls, folder, slot_folder=None)) as server:
-        result = await play(server.url, fleet.urls, seed=seed, at_once=at_once, seconds=seconds)
-    return {"router": router, "seed": seed, "at_once": at_once, **result}
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-{load.seed}-{load.at_once}-", dir=folder))
+    fleet = Fleet([engine.url for engine in engines], folder, slot_folder=None)
+    async with router_server(name, flags, fleet) as server:
+        result = await play(server.url, engines, load)
+    return {"router": router, "seed": load.seed, "at_once": load.at_once, **result}
 
 
 def over_seeds(rows: list[Row]) -> list[Row]:
@@ -177,10 +157,14 @@ def over_seeds(rows: list[Row]) -> list[Row]:
 async def measure(options: argparse.Namespace) -> list[Row]:
     """Run the routers in turn within each seed, so that a machine's changing speed falls on all alike."""
     rows = []
-    async with vllm_fleet(options) as fleet:
-        for seed, at_once, router in product(options.seeds, options.at_once, options.routers):
-            rows.append(await contest(router, fleet, seed=seed, at_once=at_once or AGENTS, seconds=options.seconds))
-            print_json(rows[-1])
+    with tempfile.TemporaryDirectory(prefix="milepost-") as scratch:
+        folder = options.logs or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        async with paged_fleet(options.engine, *options.engine_flags, folder=folder, events=options.events) as engines:
+            for seed, at_once, router in product(options.seeds, options.at_once, options.routers):
+                load = Load(seed, at_once or AGENTS, options.seconds)
+                rows.append(await contest(router, engines, folder, load))
+                print_json(rows[-1])
     return rows
 
 
@@ -191,8 +175,8 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[1], metavar="N")
     add("--at-once", nargs="+", type=int, default=[7, 0], metavar="N", help="default: 7 0")
     add("--seconds", type=float, default=SECONDS, help=f"for which new agents start; default: {SECONDS:g}")
-    add("--engine", dest="engines", action="append", metavar="URL", help="use this vLLM, and empty its cache")
-    add("--events", action="store_true", help="the vLLMs that are started publish KV events")
+    add("--engine", choices=PAGED_ENGINES, default="vllm", help="default: vllm")
+    add("--events", action="store_true", help="the engines publish KV events")
     add("--engine-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="give them these too")
     add("--logs", type=lambda path: Path(path).absolute(), metavar="DIR", help="keep every server's log here")
     options = parser.parse_args(arguments)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import aiohttp
+import psutil
 
 from rig.make_models import model_path
 from rig.paced import Pace
@@ -131,6 +132,19 @@ class Server:
                 await asyncio.sleep(0.05)
         fate = f"was not ready after {self.start_seconds} s" if self.alive else "exited"
         raise RuntimeError(f"{' '.join(self.command)} {fate}:\n{self.log()[-3000:]}")
+
+
+class ServerWithChildren(Server):
+    """A server whose child processes, such as an engine's core, would outlive it if it were killed."""
+
+    async def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
+        children = []
+        if self.process and self.alive:
+            children = psutil.Process(self.process.pid).children(recursive=True)
+        await super().stop(how)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 class LlamaServer(Server):

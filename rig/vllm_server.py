@@ -2,16 +2,13 @@
 
 import asyncio
 import json
-import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
-import psutil
 
 from rig.hf_models import hf_model_path
-from rig.servers import LOOPBACK, Argument, Server, counter
+from rig.servers import LOOPBACK, Argument, ServerWithChildren, counter
 from rig.tools import VLLM, installed_program
 
 FLAGS = (
@@ -60,12 +57,6 @@ main()
 """
 
 
-async def tokens_read(*engines: str) -> int:
-    """Return the prompt tokens that these vLLMs have computed since they started, by their own counters."""
-    name = "vllm:prompt_tokens_by_source_total"
-    return round(sum([await counter(engine, name, source="local_compute") for engine in engines]))
-
-
 async def reset_prefix_cache(engine: str) -> None:
     """Empty the cache of a vLLM that runs with VLLM_SERVER_DEV_MODE=1, as soon as no request holds a block."""
     async with asyncio.timeout(RESET_SECONDS), aiohttp.ClientSession(raise_for_status=True) as http:
@@ -76,7 +67,7 @@ async def reset_prefix_cache(engine: str) -> None:
             await asyncio.sleep(0.1)
 
 
-class VllmServer(Server):
+class VllmServer(ServerWithChildren):
     """This is `vllm serve`, with its model named "tiny". `flags` override the defaults.
 
     `cache` is the size of the KV cache in bytes: "10M" holds 20,480 tokens of the attention model.
@@ -92,15 +83,8 @@ class VllmServer(Server):
         super().__init__([*command, *flags], folder, label="vllm", env=ENVIRONMENT)
 
     async def tokens_read(self) -> int:
-        return await tokens_read(self.url)
+        """Return the prompt tokens that it has computed since it started, by its own counter."""
+        return round(await counter(self.url, "vllm:prompt_tokens_by_source_total", source="local_compute"))
 
     async def reset_prefix_cache(self) -> None:
         await reset_prefix_cache(self.url)
-
-    async def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
-        """Stop the engine core as well, a child process that would outlive a killed server."""
-        children = psutil.Process(self.process.pid).children(recursive=True) if self.process and self.alive else []
-        await super().stop(how)
-        for child in children:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()

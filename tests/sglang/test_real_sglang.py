@@ -15,7 +15,7 @@ from milepost.config import BackendSettings, Settings
 from rig.agents import say
 from rig.engines import PagedCache, SglangEngine
 from rig.servers import LOOPBACK
-from rig.sglang_server import SglangRun
+from rig.sglang_server import SglangRun, shared_memory_files
 from tests.support.admin import admin
 from tests.support.client import CHAT
 
@@ -28,12 +28,10 @@ def run(tmp_path_factory):
     server = SglangRun("--probe-timeout=60", folder=tmp_path_factory.mktemp("sglang"))
     asyncio.run(server.start())
     yield server
-    # SGLang leaves the file in which its scheduler reports its load.
-    mapped = {region.path for region in Engine(server).process.memory_maps()}
+    left_behind = shared_memory_files(Engine(server).process)
     asyncio.run(server.stop())
-    for path in mapped:
-        if path.startswith("/dev/shm/sglang_"):
-            Path(path).unlink(missing_ok=True)
+    for path in left_behind:
+        path.unlink(missing_ok=True)
 
 
 class Engine:
