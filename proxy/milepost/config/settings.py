@@ -382,6 +382,12 @@ class Settings:
         "The engines' `--slot-save-path`, where Milepost can reach it too. It then stores each "
         "token once, checks the files, keeps them private and deletes dropped ones.",
     )
+    ram_dir: Path | None = setting(
+        None,
+        DIRECTORY,
+        "A folder in RAM that is the engines' `--slot-save-path`, which gives `milepost serve` "
+        "[the RAM tier](tiers.md#under-milepost-serve). `--checkpoint-dir` is then its disk tier.",
+    )
     prompt_cache_policy: str = setting(
         "log", kinds.POLICY, "Which saved checkpoints of a conversation stay."
     )

@@ -34,6 +34,7 @@ class DiskTier:
     def __init__(
         self,
         path: Path,
+        whole_folder: Path,
         files: dict[str, SavedFile],
         present: dict[str, int],
         ram: RamTier,
@@ -42,6 +43,7 @@ class DiskTier:
         shared: SharedFolder | None,
     ) -> None:
         self.path = path
+        self.whole_folder = whole_folder  # of the markers, and the files that are not in pieces
         self.budget: float = inf
         # Tells whether a name is in the catalogue that a crash would leave.
         self.is_recorded: Callable[[str], bool] = lambda _: False
@@ -71,11 +73,11 @@ class DiskTier:
 
     async def open(self) -> None:
         """Read a folder that is this process's alone, and link its markers into the RAM folder."""
-        survey = await self._threads.run(manifests.recover, self.path)
+        survey = await self._threads.run(manifests.recover, self.path, self.whole_folder)
         self.stored.update(survey.files)
         self._present.update(survey.pieces)
         for name in self.markers:
-            await self._threads.run(self._ram.link, name, self.path / name)
+            await self._threads.run(self._ram.link, name, self.whole_folder / name)
 
     async def refresh(self, wanted: Container[str]) -> tuple[set[str], list[str]]:
         """Take in others' manifests, and return the names on disk and those that have gone."""
@@ -112,8 +114,8 @@ class DiskTier:
 
         def move() -> int:
             data = (self._ram.path / name).read_bytes()
-            replace_private(self.path / name, data)
-            self._ram.link(name, self.path / name)
+            replace_private(self.whole_folder / name, data)
+            self._ram.link(name, self.whole_folder / name)
             return len(data)
 
         async with self.naming:
@@ -133,7 +135,7 @@ class DiskTier:
     async def delete(self, name: str) -> None:
         """Delete a name, but not yet its pieces. The caller holds `naming`."""
         if name in self.stored:
-            await self._threads.run(manifests.delete, self.path, name)
+            await self._threads.run(manifests.delete, self.path, name, self.whole_folder)
             del self.stored[name]
 
     async def tidy(self) -> None:

@@ -144,10 +144,6 @@ class SplitOrWhole:
         """Tell whether `unlink` works."""
         return self._whole.deletes
 
-    def reserve(self, size: int) -> bool:
-        """Return True: files are saved on disk here, so there is no memory to keep ready."""
-        return True
-
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
         """Get ready to save a file as pieces where that is planned and possible, or else whole."""

@@ -42,9 +42,6 @@ class Keeper(Protocol):
     def deletes(self) -> bool:
         """Tell whether `unlink` works. If not, a dropped file stays until it is overwritten."""
 
-    def reserve(self, size: int) -> bool:
-        """Keep memory ready for a save of this size, and tell whether it is as ready as can be."""
-
     def saving(self, step: Save) -> AbstractAsyncContextManager[None]:
         """Get ready for a save, which the block makes and hands to `keep`."""
 
@@ -70,10 +67,6 @@ class WholeFiles:
     def deletes(self) -> bool:
         """Tell whether Milepost may change the folder."""
         return self.folder is not None
-
-    def reserve(self, size: int) -> bool:
-        """Return True, since there is no memory to keep ready."""
-        return True
 
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:

@@ -119,10 +119,10 @@ def link(folder: Path, existing: str, name: str) -> None:
     os.link(folder / FOLDER / existing, folder / FOLDER / name)
 
 
-def delete(folder: Path, name: str) -> None:
+def delete(folder: Path, name: str, whole_folder: Path | None = None) -> None:
     """Delete a name's manifest, or the whole file that an earlier release left under it."""
     (folder / FOLDER / name).unlink(missing_ok=True)
-    (folder / name).unlink(missing_ok=True)
+    ((whole_folder or folder) / name).unlink(missing_ok=True)
 
 
 def whole_files(folder: Path) -> dict[str, Stored]:
@@ -145,14 +145,18 @@ def remove_dead_links(engine_folder: Path, folder: Path) -> None:
                 path.unlink()
 
 
-def recover(folder: Path) -> Survey:
-    """Read a folder that nobody is writing to, and delete what a crash or damage left useless."""
+def recover(folder: Path, whole_folder: Path | None = None) -> Survey:
+    """Read a folder that nobody is writing to, and delete what a crash or damage left useless.
+
+    `whole_folder` has the markers and whole files, if they do not lie beside the pieces.
+    """
+    whole_folder = whole_folder or folder
     shutil.rmtree(folder / OVERFLOW, ignore_errors=True)
-    remove_dead_links(folder, folder)
-    for draft in folder.glob(f"milepost-*-marker.bin.*{DRAFT}"):
+    remove_dead_links(whole_folder, folder)
+    for draft in whole_folder.glob(f"milepost-*-marker.bin.*{DRAFT}"):
         draft.unlink()
     present = pieces.sizes(folder)
-    files = whole_files(folder)
+    files = whole_files(whole_folder)
     listed: set[str] = set()
     for path in (folder / FOLDER).glob("*"):
         data = b""

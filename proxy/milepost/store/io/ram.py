@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from milepost.store.io import pieces
 from milepost.store.io.contents import KeptState, RamFile
 from milepost.store.io.saved_file import SavedFile, contents_in_use
 from milepost.store.io.threads import Threads
+
+STAGED_NAME = re.compile(r"staged-[0-9a-f]{16}\.bin")  # as `new_file` makes them
 
 
 class RamTier:

@@ -69,6 +69,7 @@ class TieredFolder:
 
     With `shared`, the engine's folder is on disk and stands in for the one in RAM. Other processes
     may use both, and this class leaves alone the whole files and markers there.
+    Otherwise those lie in `whole_folder`, or by default beside the pieces.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class TieredFolder:
         ram_budget: int,
         clock: Callable[[], float] = now,
         shared: SharedFolder | None = None,
+        whole_folder: Path | None = None,
     ) -> None:
         files: dict[str, SavedFile] = {}
         present: dict[str, int] = {}  # the sizes of the pieces on disk
@@ -92,7 +94,9 @@ class TieredFolder:
         self._clock = clock
         self._shared = shared
         self._ram = RamTier(ram, overflow, files, present, threads, clock, has_ram=not shared)
-        self._disk = DiskTier(disk, files, present, self._ram, threads, clock, shared)
+        self._disk = DiskTier(
+            disk, whole_folder or disk, files, present, self._ram, threads, clock, shared
+        )
         self._writer = Writer(
             files, present, self._ram, self._disk, threads, clock, self._is_building
         )
@@ -392,7 +396,7 @@ class TieredFolder:
         await self.refresh([name])
 
     async def _link_whole(self, name: str, link: RamFile, size: int | None, digest: str) -> None:
-        path = self._disk.path / name
+        path = self._disk.whole_folder / name
         with self._ram.pinned([link]):
             await self._threads.run(self._builder.link_whole, path, link, size, digest)
 

@@ -100,7 +100,7 @@ class Identifier:
             findings.subject = subject
             findings.retry.cancel()
         if self._steering.tiered:
-            # The engine's folder in RAM is new at each start, and stands for the one on disk.
+            # The engine's folder in RAM keeps nothing for long, and stands for the one on disk.
             subject.survey = replace(subject.survey, slot_folder=self._settings.checkpoint_dir)
         folder: SlotFolder | None = None
         if subject.survey.slot_folder:

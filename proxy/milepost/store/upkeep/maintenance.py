@@ -124,7 +124,7 @@ class StoreMaintenance:
                 for backend in backends:
                     if backend.draining:  # requests that ran when it was drained have ended since
                         await self.save_slots(backend)
-                    elif self._reserve_memory(backend):
+                    elif self._reserve_memory():
                         await self._use_pause(backend)
             with suppress(TimeoutError):
                 async with asyncio.timeout(TICK):
@@ -137,13 +137,18 @@ class StoreMaintenance:
             return False
         return state.since_last_request(self._clock()) <= JUST_REPLIED_SECONDS
 
-    def _reserve_memory(self, backend: Backend) -> bool:
-        """Have memory kept ready for a backend's next save, and tell whether it is."""
-        view = self._state.ledger.store_view(backend.name, self._clock())
-        size = 0
-        if view:
-            size = next_save_bytes(view)
-        is_ready = self._steering.keeper(backend.name).reserve(size)
+    def _reserve_memory(self) -> bool:
+        """Have memory kept ready for the next save, and tell whether it is.
+
+        The backends share one reserve, so it is as large as any of them needs.
+        """
+        tiered = self._steering.tiered
+        if tiered is None:
+            return True
+        ledger = self._state.ledger
+        views = [ledger.store_view(backend.name, self._clock()) for backend in self._steered()]
+        size = max((next_save_bytes(view) for view in views if view), default=0)
+        is_ready = tiered.reserve(size)
         self._store.is_reserving = not is_ready and size > MAX_CASUAL_BYTES
         return is_ready
 

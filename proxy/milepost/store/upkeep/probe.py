@@ -127,6 +127,8 @@ async def probe_files(
     driver = engine.driver()
     if probe is None or driver is None:
         return await engine.probe_capabilities(groups, founder)
+    if settings.ram_dir:  # the engine then does not save in the folder of --checkpoint-dir
+        folder = None
     survey = await probe.survey()
     turn = Turn((engine.info.n_slots or 1) - 1)
     if survey.capabilities.reason:

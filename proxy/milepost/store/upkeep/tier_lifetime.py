@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -12,10 +13,11 @@ import structlog
 from milepost.core.protocols import StepFailed
 from milepost.state.local import State
 from milepost.store.file_format import FileFormat
+from milepost.store.io import ram_dir
 from milepost.store.io.folder_tiers import FolderTiers
 from milepost.store.io.keepers import TieredFiles
 from milepost.store.io.pressure import spare_memory
-from milepost.store.io.shared_folder import SharedFolder
+from milepost.store.io.shared_folder import FOLDER, SharedFolder
 from milepost.store.io.tiers import TieredFolder
 from milepost.store.limits import MAX_RAM_BYTES
 from milepost.store.store import CheckpointStore
@@ -29,10 +31,14 @@ FLUSH_TIMEOUT = 20.0
 
 @asynccontextmanager
 async def open_tiers(
-    store: CheckpointStore, ram: Path, disk: Path, file_format: FileFormat
+    store: CheckpointStore,
+    ram: Path,
+    disk: Path,
+    file_format: FileFormat,
+    whole_folder: Path | None = None,
 ) -> AsyncIterator[TieredFiles]:
     """Open the tiers of a store whose catalogue has been read. Leaving writes them to disk."""
-    tiers = TieredFolder(ram, disk, file_format, MAX_RAM_BYTES)
+    tiers = TieredFolder(ram, disk, file_format, MAX_RAM_BYTES, whole_folder=whole_folder)
     tiers.spare_recorded(lambda name: name in store.catalogue.recorded)
     with suppress(StepFailed):  # saves then fail, and the store says so
         await tiers.open()
@@ -45,6 +51,20 @@ async def open_tiers(
     finally:
         keeping.cancel()
         await _close(tiers)
+
+
+@asynccontextmanager
+async def open_given_tiers(
+    store: CheckpointStore, ram: Path, folder: Path, file_format: FileFormat
+) -> AsyncIterator[TieredFiles]:
+    """Open the tiers in the folders of `--ram-dir` and `--checkpoint-dir`. Raises ConfigError.
+
+    The disk has the same layout as without `--ram-dir`, so conversations carry over both ways.
+    """
+    with await asyncio.to_thread(ram_dir.take_over, ram, folder / FOLDER):
+        store.limits = replace(store.limits, owns_memory=True)
+        async with open_tiers(store, ram, folder / FOLDER, file_format, folder) as tiered:
+            yield tiered
 
 
 @asynccontextmanager
