@@ -1,6 +1,7 @@
 """What only state in Redis has to survive."""
 
 import asyncio
+import secrets
 import signal
 
 import pytest
@@ -66,13 +67,13 @@ async def test_a_claim_outlives_its_period_while_its_replica_does(redis, join):
 async def test_a_replica_that_stalls_loses_its_claim_and_knows_it(redis, join):
     one, other = await join(redis.url, **QUICK), await join(redis.url, **QUICK)
     await serve(one, turn("b"), "slots")
-    granted, thaw, step = await lease(one, turn("a"), "slots"), asyncio.Event(), one._step
+    granted, thaw, step = await lease(one, turn("a"), "slots"), asyncio.Event(), one.follower._step
 
     async def stalled():
         await thaw.wait()
         await step()
 
-    one._step = stalled
+    one.follower._step = stalled
     await eventually(lambda: load(other)["slots"] == 1)
     await eventually(lambda: load(other)["slots"] == 0)
     assert not one.holds(granted)
@@ -205,7 +206,7 @@ async def test_a_later_release_s_state_is_never_overwritten(redis, join, log):
 
 
 async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch):
-    monkeypatch.setattr("milepost.state.redis.shared.MIN_LOG_BYTES", 4096)
+    monkeypatch.setattr("milepost.state.redis.follower.MIN_LOG_BYTES", 4096)
     one = await join(redis.url)
     await serve(one, turn("a"), "slots")
     running = await lease(one, turn("b"), "slots")
@@ -219,6 +220,18 @@ async def test_the_log_is_trimmed_and_every_key_expires(redis, join, monkeypatch
     finish(one, running)
     await eventually(lambda: len(files(newcomer)) == 1)
     assert candidate(newcomer, turn("b", 2), "slots").reuse >= 1510
+
+
+@pytest.mark.parametrize("sizes", [[2 * 1024**2], [600_000] * 5, [8] * 600], ids=["one huge", "several large", "many"])
+async def test_a_change_behind_more_than_one_exchange_carries_is_shared_with_them(redis, join, sizes):
+    one, other = await join(redis.url, redis_timeout=60), await join(redis.url, redis_timeout=60)
+    for size in sizes:
+        one.record(ResponseStored(secrets.token_hex(size), "paged"))
+    one.record(Override("drain", "paged", 1.0, 1.0))
+    await one.sync()
+    assert not one._replica.outbox
+    await other.sync()
+    assert other.ledger.overrides.value("drain", "paged")
 
 
 async def test_prefixes_keep_deployments_apart(redis, join):

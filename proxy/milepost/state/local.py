@@ -15,8 +15,6 @@ class State:
     Here and in `SharedState`, a method that is not `async` takes effect in `ledger` at once.
     """
 
-    replicas = 1  # that share the state, with this one
-
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
         self.ledger = ledger  # for others to read, never to change
         self._clock = clock
@@ -27,6 +25,11 @@ class State:
     def status(self) -> str:
         """Return how the state is kept: `local`, or with Redis `shared` or `offline`."""
         return "local"
+
+    @property
+    def replicas(self) -> int:
+        """Return how many replicas share the state, with this one."""
+        return 1
 
     def watch(self, changed: Callable[[], None]) -> None:
         """Have `changed` called after each change that is recorded, or heard from a replica."""

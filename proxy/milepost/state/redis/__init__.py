@@ -1,6 +1,7 @@
 """Share the ledger between replicas through one log of changes in Redis.
 
-- `shared` decides what to send and when.
+- `shared` is the `State`. It decides which changes wait for Redis, and which are urgent.
+- `follower` makes the exchanges, and `replica` joins the log before them and after any error.
 - `outbox` holds the changes that Redis has yet to confirm.
 - `own_leases` knows which of this replica's leases the others still believe in.
 - `reader` applies what other replicas wrote.

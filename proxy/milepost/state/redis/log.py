@@ -82,8 +82,8 @@ class RedisLog:
         # The braces make one hash tag, which keeps all the keys on one node of a cluster.
         self._keys = [f"{{{prefix}}}:{name}" for name in KEYS]
         self._bell_key = self._keys[KEYS.index("bell")]
-        self._timeout = timeout
         self._session = ""
+        self.timeout = timeout  # seconds, for an ordinary call
         self.replica = replica
         self.period = period  # seconds for which a replica is believed after its last call
         self.epoch = ""  # changes whenever the log is started afresh
@@ -138,7 +138,7 @@ class RedisLog:
 
     async def wait_for_append(self, position: int, seconds: float) -> Growth:
         """Wait up to `seconds` for the log to grow past `position`. If it does not, `head` is 0."""
-        async with asyncio.timeout(seconds + self._timeout):
+        async with asyncio.timeout(seconds + self.timeout):
             streams: Any = await self._client.xread(
                 {self._bell_key: f"{position}-0"},
                 block=_milliseconds(seconds),
@@ -160,7 +160,7 @@ class RedisLog:
         client: Any = self._client
         common_arguments = (operation, VERSION, KEEP_SECONDS, self.epoch)
         call = (len(KEYS), *self._keys, *common_arguments, *arguments)
-        timeout = self._timeout
+        timeout = self.timeout
         if carries_snapshot:
             timeout = SNAPSHOT_TIMEOUT
         async with asyncio.timeout(timeout):

@@ -92,6 +92,10 @@ class Outbox:
         """Tell whether some lease is waiting for Redis to grant it."""
         return bool(self._open_grants)
 
+    def has_unconfirmed(self, up_to: int) -> bool:
+        """Tell whether any entry up to this number is still to be sent."""
+        return bool(self._posts) and self._posts[0].entry.number <= up_to
+
     def post(self, change: Change, now: float) -> None:
         """Add a change that has taken effect here already."""
         self._posts.append(Post(self._next_entry(change, now)))
