@@ -63,7 +63,7 @@ class PrefillDepths:
     """What one backend's timings show about depth: where its mean rate was measured, and its D."""
 
     def __init__(self) -> None:
-        self._half_speed_depth = DEFAULT_HALF_SPEED_DEPTH
+        self.fitted: int | None = None  # D, once the timings have shown it
         self._latest: deque[TimedPrefill] = deque(maxlen=MAX_FITTED_TIMINGS)
         self._mean_depth = 0.0
         self._tokens = 0.0  # that the mean is over. They fade as those of the mean rate do.
@@ -75,13 +75,13 @@ class PrefillDepths:
         self._mean_depth += (timed.depth - self._mean_depth) * timed.tokens / self._tokens
         if timed.tokens >= MIN_FITTED_TOKENS:
             self._latest.append(timed)
-            if fitted := fitted_half_speed_depth(self._latest):
-                self._half_speed_depth = fitted
+            self.fitted = fitted_half_speed_depth(self._latest) or self.fitted
 
     def speed(self, mean_rate: float) -> PrefillSpeed:
         """Return the curve on which the timed prefills would have had this mean rate."""
-        slowdown = 1 + self._mean_depth / self._half_speed_depth
-        return PrefillSpeed(mean_rate * slowdown, self._half_speed_depth)
+        half_speed_depth = self.fitted or DEFAULT_HALF_SPEED_DEPTH
+        slowdown = 1 + self._mean_depth / half_speed_depth
+        return PrefillSpeed(mean_rate * slowdown, half_speed_depth)
 
 
 def usual_speed(speeds: Sequence[PrefillSpeed]) -> PrefillSpeed:

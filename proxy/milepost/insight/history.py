@@ -186,7 +186,7 @@ class History:
 
     def prefill_speed(self, state: BackendState, model: str) -> PrefillSpeed | None:
         """Return how fast a backend prefills a long prompt, as timed before a restart too."""
-        return self.prefills.speed(state.name, model) or state.prefill_speed
+        return self.prefills.speed(state, model) or state.prefill_speed
 
     def observe(
         self,

@@ -1,8 +1,9 @@
 """The measured times by which a gain in tokens becomes one in seconds."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from milepost.core.backend_state import BackendState
 from milepost.core.prefill_speed import (
     DEFAULT_HALF_SPEED_DEPTH,
     MAX_FITTED_TIMINGS,
@@ -27,7 +28,7 @@ class LongPrefills:
 
     def __init__(self) -> None:
         self._timings = OrderedDict[tuple[str, str], deque[TimedPrefill]]()  # the oldest first
-        self._speeds: dict[tuple[str, str], PrefillSpeed] = {}  # fitted when first asked for
+        self._speeds: dict[tuple[str, str], PrefillSpeed] = {}  # worked out when first asked for
 
     def note(self, backend: str, model: str, usage: Usage) -> None:
         """Take in a request's prefill, if it was long enough to show the engine's speed."""
@@ -45,16 +46,28 @@ class LongPrefills:
             oldest, _ = self._timings.popitem(last=False)
             self._speeds.pop(oldest, None)
 
-    def speed(self, backend: str, model: str) -> PrefillSpeed | None:
+    def speed(self, backend: BackendState, model: str) -> PrefillSpeed | None:
         """Return how fast a backend prefills a model, or None if no long prefill has shown it."""
-        key = (backend, model)
-        if key not in self._speeds and self._timings.get(key):
-            self._speeds[key] = _typical_speed(self._timings[key])
+        key = (backend.name, model)
+        timings = self._timings.get(key)
+        if timings and key not in self._speeds:
+            self._speeds[key] = _typical_speed(timings, self._half_speed_depth(backend, timings))
         return self._speeds.get(key)
 
     def listed(self) -> list[tuple[str, str, list[TimedPrefill]]]:
         """List each backend and model with its timings, as `add` takes them."""
         return [(*key, list(timings)) for key, timings in self._timings.items()]
+
+    def _half_speed_depth(self, backend: BackendState, timings: Sequence[TimedPrefill]) -> int:
+        """Return the D that a backend has fitted, if that holds for the model of these timings.
+
+        After a restart it has fitted none yet. With several models, its fit mixes their speeds.
+        """
+        fitted = backend.prefill_depths.fitted
+        n_models = sum(name == backend.name for name, _ in self._timings)
+        if fitted and n_models == 1:
+            return fitted
+        return fitted_half_speed_depth(timings) or DEFAULT_HALF_SPEED_DEPTH
 
 
 class StoreWork:
@@ -88,12 +101,11 @@ def seconds_between(speed: PrefillSpeed | None, start: int, end: int) -> float:
     return speed.seconds(start, end) - speed.seconds(end, start)
 
 
-def _typical_speed(timings: deque[TimedPrefill]) -> PrefillSpeed:
+def _typical_speed(timings: Sequence[TimedPrefill], half_speed_depth: int) -> PrefillSpeed:
     """Return the curve through the median token's timing.
 
     A mean would claim too much, since a prefill that shares the engine is timed as a slow one.
     """
-    half_speed_depth = fitted_half_speed_depth(timings) or DEFAULT_HALF_SPEED_DEPTH
     weighted_rates = []
     for timed in timings:
         rate_at_start = timed.tokens * (1 + timed.depth / half_speed_depth) / timed.seconds
