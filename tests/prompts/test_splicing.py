@@ -15,6 +15,14 @@ from tests.support.conversations import CHAT
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string", "description": "Where."}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read.", "parameters": PARAMETERS}}]
 NUMBERED = "{% for m in messages %}<{{ loop.index }}>{{ m.content }}{% endfor %}"
+# It drops the reasoning before the last question or answer.
+FORGETFUL = (
+    "{% set last = namespace(at=0) %}"
+    "{% for m in messages %}{% if m.role != 'tool' and not m.tool_calls %}{% set last.at = loop.index %}{% endif %}"
+    "{% endfor %}{% for m in messages %}<{{ m.role }}>"
+    "{% if m.reasoning_content and loop.index > last.at %}{{ m.reasoning_content }};{% endif %}{{ m.content }}"
+    "{% endfor %}"
+)
 
 
 def call_and_result(number):
@@ -76,6 +84,22 @@ async def test_a_spliced_turn_has_the_tokens_of_the_same_chat_sent_afresh(load):
         resumed = await identifier.identify(CHAT, await bodies.parse(json.dumps(body).encode()))
         afresh = await identifier.identify(CHAT, body)
         assert (resumed.prompt.keys, resumed.token_ids()) == (afresh.prompt.keys, afresh.token_ids())
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+async def test_a_question_or_an_answer_amid_the_calls_has_the_whole_chat_rendered(role):
+    """Either may change how messages are written that an excerpt leaves out."""
+    template = ChatTemplate(FORGETFUL)
+    renderer = Renderer(template, None, Build())
+    messages = [{"role": "user", "content": "Begin."}]
+    for number in range(20):
+        messages += call_and_result(number)
+    earlier = await renderer.render(Chat(messages, TOOLS, {}), settings=0, earlier=Rendering(), kept=0)
+    longer = [*messages, {"role": role, "content": "By the way."}, *call_and_result(20)]
+    later = await renderer.render(Chat(longer, TOOLS, {}), settings=0, earlier=earlier, kept=len(messages))
+    assert earlier.splice
+    assert ("thought 3;" in earlier.text, "thought 3;" in later.text) == (True, False)
+    assert later.text == template.render(longer, TOOLS)
 
 
 async def test_a_template_that_numbers_its_messages_is_always_given_them_all():
