@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from milepost.core.backend_state import BackendState
-from milepost.core.protocols import SlotDriver, StepFailed
+from milepost.core.protocols import StepFailed
 from milepost.core.request import Lease, Usage
 from milepost.dialects import Reply
 from milepost.engines.mirrors.timing import inferred_reuse
@@ -20,14 +21,13 @@ from milepost.gateway.failures.watching import stop_watching
 from milepost.insight.findings import RECURRING
 from milepost.insight.history import Record
 from milepost.metrics import Metrics
+from milepost.store.io.busy_slots import DROP_TIMEOUT, other_requests, until_dropped
 
 log = structlog.get_logger()
 
 MAX_SHORT_OUTPUT = 8  # tokens; an unstreamed answer this short took about as long as its prefill
 MIN_OUTPUT_SECONDS = 1e-3
 READ_BACK_TIMEOUT = 1.0  # seconds; the slot stays leased meanwhile
-CANCEL_TIMEOUT = 5.0  # seconds for an engine to drop a request whose connection was closed
-CANCEL_POLL_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
@@ -248,8 +248,8 @@ def _needs_read_back(lease: Lease, usage: Usage) -> bool:
 def _still_takes_awaited_room(context: Context, attempt: Attempt) -> bool:
     """Tell whether a cancelled request may still fill a shared KV pool for which another waits.
 
-    llama.cpp takes up to a second to notice a closed connection. A prompt that overflows the pool
-    meanwhile fails, and so does every other request there.
+    A prompt that overflows the pool before the engine has dropped that request fails, and so does
+    every other request there.
     """
     received = attempt.received
     was_running = attempt.sent is not None and received.status in (None, 200)
@@ -260,30 +260,22 @@ def _still_takes_awaited_room(context: Context, attempt: Attempt) -> bool:
 
 async def _read_back_and_release(context: Context, attempt: Attempt, usage: Usage) -> None:
     """Ask the engine what has become of a request, and end its lease. Its client does not wait."""
+    lease = attempt.lease
+    state = context.state.ledger.backends.get(attempt.backend.name)
     try:
         driver = attempt.backend.engine.driver()
         if driver is None:
             return
         with suppress(StepFailed, TimeoutError):
-            if _still_takes_awaited_room(context, attempt):
-                await asyncio.wait_for(_until_dropped(context, attempt, driver), CANCEL_TIMEOUT)
-            if _needs_read_back(attempt.lease, usage):
+            if state and _still_takes_awaited_room(context, attempt):
+                others = partial(other_requests, state, lease.ticket)
+                async with asyncio.timeout(DROP_TIMEOUT):  # an engine may not answer at all
+                    await until_dropped(driver, lease.candidate.slot, others)
+            if _needs_read_back(lease, usage):
                 slot_lengths = await asyncio.wait_for(driver.inspect(), READ_BACK_TIMEOUT)
                 usage = replace(usage, slot_lengths=slot_lengths)
     finally:
         _release(context, attempt, usage)
-
-
-async def _until_dropped(context: Context, attempt: Attempt, driver: SlotDriver) -> None:
-    """Wait until the engine's slots show that it no longer runs a cancelled request."""
-    lease = attempt.lease
-    state = context.state.ledger.backends.get(attempt.backend.name)
-    while state and (busy := await driver.busy_slots()):
-        # Its slot may be a guess, so the busy ones are counted too.
-        is_one_too_many = len(busy) > state.busy_slots - lease.slots
-        if lease.candidate.slot not in busy and not is_one_too_many:
-            return
-        await asyncio.sleep(CANCEL_POLL_SECONDS)
 
 
 def _release(context: Context, attempt: Attempt, usage: Usage) -> None:

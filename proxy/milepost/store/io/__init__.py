@@ -1,7 +1,8 @@
 """The store's files, in RAM and on disk.
 
-`executor` takes a plan's steps, and leaves the files to one of the `keepers`. `tiers.TieredFolder`
-is the way into the tiers, and `idle` trims folders that nobody runs.
+`executor` takes a plan's steps, but for those on `busy_slots`, and leaves the files to one of the
+`keepers`. `tiers.TieredFolder` is the way into the tiers, and `idle` trims folders that nobody
+runs.
 
 The engine saves and restores whole files in a folder in RAM. On disk a file is *pieces*, each a
 block of rows or a state, and a *manifest* that lists them. `contents` says what a file consists of

@@ -1,7 +1,7 @@
 """Carry out a plan's steps on one backend. A step that fails costs a cache miss at worst."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,14 +9,13 @@ from typing import Any
 from milepost.core.plan import Discard, Erase, Inspect, Plan, Progress, Restore, Save, Scrub, Step
 from milepost.core.protocols import NeverReached, Postponed, SlotDriver, StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, SlotFile
+from milepost.store.io.busy_slots import Others, may_be_taken
 from milepost.store.io.keepers import Keeper, WholeFiles
 from milepost.store.limits import StoreLimits
 from milepost.store.thinning import kept_checkpoints
 from milepost.store.view import MAX_UNCOUNTED_OUTPUT, NEGLIGIBLE_TOKENS
 
 FILE_TIMEOUT = 600.0  # a save waits for the engine's current batch, and may be many gigabytes
-RELEASE_POLL = 0.02  # seconds between looks at a slot that is about to be free
-MAX_RELEASE_POLLS = 100  # llama.cpp takes up to a second to notice a cancel
 
 
 @dataclass(slots=True)
@@ -27,8 +26,7 @@ class PlanExecutor:
     keeper: Keeper = field(default_factory=lambda: WholeFiles(Capabilities()))
     # Tells whether the model's files have changed on disk. None where they cannot be seen.
     model_has_changed: Callable[[], Awaitable[bool]] | None = None
-    # Lists the other requests on the backend, each as the slot that it named, or None.
-    other_requests: Callable[[], Sequence[int | None]] = tuple
+    other_requests: Others = tuple
     capabilities: Capabilities = field(default_factory=Capabilities)
     limits: StoreLimits = field(default_factory=StoreLimits)
     progress: Progress = field(default_factory=Progress)
@@ -83,30 +81,12 @@ class PlanExecutor:
         """
         if isinstance(step, Inspect) or step.slot is None:
             return False
-        if step.slot not in self._taken_slots and await self._may_be_busy(step.slot):
+        if step.slot in self._taken_slots:
+            return True
+        is_taken = await may_be_taken(self.driver, step.slot, self.other_requests)
+        if is_taken:
             self._taken_slots.add(step.slot)
-        return step.slot in self._taken_slots
-
-    async def _may_be_busy(self, slot: int) -> bool:
-        """Tell whether another request may be running in a slot.
-
-        A slot whose request has ended or been cancelled is busy for a moment longer. That shows as
-        more busy slots than requests, and is waited for.
-        """
-        for _ in range(MAX_RELEASE_POLLS):
-            others = self.other_requests()
-            if not others:
-                return False
-            busy_slots = await self.driver.busy_slots()
-            if busy_slots is None:
-                # The engine does not say, and a request that named no slot may be here.
-                return None in others
-            if slot not in busy_slots:
-                return False
-            if len(busy_slots) <= len(others):
-                return True
-            await asyncio.sleep(RELEASE_POLL)
-        return True
+        return is_taken
 
     async def _take_step(self, step: Step) -> None:
         match step:

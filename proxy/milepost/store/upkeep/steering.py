@@ -14,6 +14,7 @@ from milepost.engines.slots.weights import ModelFiles
 from milepost.metrics import Metrics
 from milepost.state.changes import CacheLost, PlanEnded
 from milepost.state.local import State
+from milepost.store.io.busy_slots import other_requests
 from milepost.store.io.executor import PlanExecutor
 from milepost.store.io.keepers import Keeper, TieredFiles, WholeFiles
 
@@ -93,12 +94,7 @@ class Steering:
         return self.tiered or whole
 
     def _other_requests(self, lease: Lease) -> list[int | None]:
-        running = self.state.ledger.backends[lease.candidate.backend].running.values()
-        return [
-            other.candidate.hint
-            for other in running
-            if other.request and other.ticket != lease.ticket
-        ]
+        return other_requests(self.state.ledger.backends[lease.candidate.backend], lease.ticket)
 
     def _count(self, backend: str, executor: PlanExecutor) -> None:
         """Count what a plan did in the metrics, and log its failures."""
