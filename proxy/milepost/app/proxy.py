@@ -19,7 +19,7 @@ from milepost.store.jobs import Job
 NEED_A_RESTART = frozenset(
     {"host", "port", "tokenizer", "steer", "state-dir", "checkpoint-dir", "record", "max-chains"}
     | {"redis", "redis-prefix", "redis-timeout", "claim-period", "connect-timeout", "idle-timeout"}
-    | {"otlp-endpoint"}
+    | {"otlp-endpoint", "ram-dir"}
 )
 
 

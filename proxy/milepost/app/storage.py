@@ -84,12 +84,16 @@ async def open_steering(
         yield Steering(state, metrics)
         return
     # This loads NumPy, so it is imported only where it is used.
-    from milepost.store.upkeep.tier_lifetime import open_folder_tiers, open_tiers
+    from milepost.store.upkeep.tier_lifetime import open_folder_tiers, open_given_tiers, open_tiers
 
     file_format = _file_format()
     if ram_folder:
         store.limits = replace(store.limits, owns_memory=True)
         async with open_tiers(store, ram_folder, folder, file_format) as tiered:
+            yield Steering(state, metrics, tiered)
+        return
+    if settings.ram_dir:
+        async with open_given_tiers(store, settings.ram_dir, folder, file_format) as tiered:
             yield Steering(state, metrics, tiered)
         return
     shared_folder = SharedFolder(folder)

@@ -22,6 +22,7 @@ def read_settings(
 ) -> tuple[Settings, list[str]]:
     """Return the settings, and warnings to log once the settings have configured the log."""
     settings, warnings, _ = read_over_defaults(flags, environ, {})
+    _check_ram_dir(settings)
     return settings, warnings
 
 
@@ -136,6 +137,17 @@ def _check_users_tenants(fields: Mapping[str, Any]) -> None:
     for user in fields.get("users", ()):
         if user.tenant and user.tenant not in tenants:
             raise ConfigError(f"--user: no --tenant is named {user.tenant}")
+
+
+def _check_ram_dir(settings: Settings) -> None:
+    """Raise ConfigError if --ram-dir is given where there can be no RAM tier."""
+    if settings.ram_dir is None:
+        return
+    folder = settings.checkpoint_dir
+    if folder is None or folder.resolve() == settings.ram_dir.resolve():
+        raise ConfigError("--ram-dir: it needs a --checkpoint-dir too, which is another folder")
+    if settings.redis:
+        raise ConfigError("--ram-dir: the RAM tier belongs to one process, so leave out --redis")
 
 
 def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:

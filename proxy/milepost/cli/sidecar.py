@@ -180,6 +180,8 @@ class Sidecar:
         if "port" not in flags:
             defaults["port"] = launcher.usual_port()
         settings, warnings, given = read_over_defaults(flags, self._environ, defaults)
+        if settings.ram_dir:
+            raise ConfigError("--ram-dir: it is for `milepost serve`; `run` makes its own folder")
         if "api-key" not in self._flags:  # which replaces all of the engine's
             settings = _with_users(settings, launcher.further_keys)
         return _with_origins(settings, launcher.allowed_origins()), warnings, given
