@@ -15,11 +15,11 @@ from tests.support.conversations import CHAT
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string", "description": "Where."}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read.", "parameters": PARAMETERS}}]
 NUMBERED = "{% for m in messages %}<{{ loop.index }}>{{ m.content }}{% endfor %}"
-# It drops the reasoning before the last question or answer.
+# It drops the reasoning before the last question or answer. A call's id comes first, so an excerpt's start hides that.
 FORGETFUL = (
     "{% set last = namespace(at=0) %}"
     "{% for m in messages %}{% if m.role != 'tool' and not m.tool_calls %}{% set last.at = loop.index %}{% endif %}"
-    "{% endfor %}{% for m in messages %}<{{ m.role }}>"
+    "{% endfor %}{% for m in messages %}<{{ m.role }}>{% if m.tool_calls %}{{ m.tool_calls[0].id }}{% endif %}"
     "{% if m.reasoning_content and loop.index > last.at %}{{ m.reasoning_content }};{% endif %}{{ m.content }}"
     "{% endfor %}"
 )
