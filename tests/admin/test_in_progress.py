@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 from rich.console import Console
 
+from milepost.cli.admin_client import AdminClient
 from milepost.cli.status import fetch
 from milepost.cli.status_text import show
 from rig.agents import say
@@ -36,7 +37,7 @@ async def once(proxy, path, condition):
 
 async def status_text(proxy):
     console = Console(width=200, record=True, markup=False)
-    show(console, await fetch(proxy.url, None, True))
+    show(console, await fetch(AdminClient(proxy.url)))
     return console.export_text()
 
 

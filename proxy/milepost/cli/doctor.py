@@ -10,19 +10,18 @@ from dataclasses import replace
 
 from rich.console import Console
 from rich.text import Text
-from yarl import URL
 
 from milepost import logs
 from milepost.admin.checkup import Check, checkup
+from milepost.cli.admin_client import AdminClient, CallFailed
 from milepost.cli.flags import read_flags
-from milepost.cli.running import Running, find_running
+from milepost.cli.running import Running, find_running, run_at
 from milepost.cli.settings import read_over_defaults
-from milepost.cli.status import fetch, trust_in
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN
 from milepost.config.option import Option
-from milepost.config.settings import CONFIG, OPTIONS, is_loopback
+from milepost.config.settings import CONFIG, OPTIONS
 
 TRIAL = Option(
     "trial",
@@ -61,7 +60,7 @@ async def _checks(
     """Check each backend that is a run by its admin API, and the others as `serve` would."""
     others = []
     for backend in settings.backends:
-        found = next((found for found in running if _is_at(found, backend.url)), None)
+        found = run_at(running, backend.url)
         if found is None:
             others.append(backend)
             continue
@@ -72,25 +71,18 @@ async def _checks(
             yield check
 
 
-def _is_at(running: Running, url: str) -> bool:
-    """Tell whether a URL has a run's address, with any path. Loopback has several names."""
-    own = URL(running.url)
-    given = URL(url)
-    both_are_loopback = is_loopback(own.host or "") and is_loopback(given.host or "")
-    return own.port == given.port and (own.host == given.host or both_are_loopback)
-
-
 async def _check_run(running: Running) -> list[Check]:
     """Report what a run knows of its engine. It has tried the engine's files already."""
+    client = AdminClient(running.url, running.admin_key, running.tls_cert)
     try:
-        answers = await fetch(running.url, running.admin_key, trust_in(running.tls_cert))
-    except ConfigError as error:
+        stats = await client.stats()
+        backends = await client.page("backends?limit=1000")
+    except (CallFailed, ConfigError) as error:
         return [Check("problem", running.url, str(error))]
 
-    stats = answers["stats"]
     summary = f"`milepost run` on {running.model}, --steer {stats['steer']}"
     checks = [Check("ok", running.url, summary)]
-    for backend in answers["backends"]["items"]:
+    for backend in backends["items"]:
         message = f"is {backend['state']}"
         if backend["state"] not in SOUND_STATES:
             fix = "The terminal or the log of `milepost run` has the engine's own messages."

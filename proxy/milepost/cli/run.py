@@ -12,8 +12,8 @@ import uvloop
 from milepost.cli.early_listener import EarlyListener
 from milepost.cli.flags import read_flags
 from milepost.cli.orphans import drop_orphans, record_claim
-from milepost.cli.running import Running, RunRecord
-from milepost.cli.service import Service, local_url, say, start_log
+from milepost.cli.running import Running, RunRecord, local_url
+from milepost.cli.service import Service, say, start_log
 from milepost.cli.sidecar import BACKEND_WAIT, ENGINE, Sidecar
 from milepost.cli.supervisor import Supervisor
 from milepost.cli.welcome import welcome

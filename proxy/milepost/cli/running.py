@@ -6,16 +6,20 @@ that nobody has locked is what a crash left behind.
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import msgspec
+from yarl import URL
 
 from milepost.cli.locks import alone_in, try_lock
 from milepost.cli.settings import user_folder
 from milepost.private_files import PRIVATE, PRIVATE_FOLDER
+
+# What users call this machine. Another loopback address, such as 127.0.0.2, is another server's.
+LOCAL_NAMES = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 class Running(msgspec.Struct, frozen=True):
@@ -83,6 +87,24 @@ def find_running(environ: Mapping[str, str]) -> list[Running]:
                 found.append((status.st_mtime_ns, msgspec.json.decode(file.read(), type=Running)))
     found.sort(key=lambda record: record[0], reverse=True)
     return [running for _, running in found]
+
+
+def run_at(runs: Iterable[Running], url: str) -> Running | None:
+    """Return the run that has a URL's address, if any does. The scheme and path are ignored."""
+    return next((run for run in runs if _address(run.url) == _address(url)), None)
+
+
+def local_url(url: str) -> str:
+    """Return a URL that this machine can call, with loopback in place of a wildcard address."""
+    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
+def _address(url: str) -> tuple[str | None, int | None]:
+    """Return a URL's host and port, with one name for all of `LOCAL_NAMES`."""
+    parsed = URL(url)
+    if parsed.host in LOCAL_NAMES:
+        return "localhost", parsed.port
+    return parsed.host, parsed.port
 
 
 def _records_folder(environ: Mapping[str, str]) -> Path:

@@ -16,6 +16,7 @@ import structlog
 
 from milepost import logs
 from milepost.cli.durations import spared_sentence
+from milepost.cli.running import local_url
 from milepost.cli.startup import binding, stop_signal
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
@@ -49,11 +50,6 @@ def notify_systemd(message: str) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.setblocking(False)
         sender.sendto(message.encode(), address)
-
-
-def local_url(url: str) -> str:
-    """Return a URL that this machine can call, with loopback in place of a wildcard address."""
-    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def dashboard_link(url: str, key: str) -> str:

@@ -1,21 +1,14 @@
 """Print the admin API's answers for `milepost status`, in the order of the dashboard."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from rich import box
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
+from milepost.cli.admin_client import Json
 from milepost.cli.durations import duration, spared_sentence
+from milepost.cli.tables import Row, print_table, short_id
 from milepost.logs import escape
 
 TRACK_WIDTH = 18  # characters in the drawing of the longest conversation
-ID_DIGITS = 8  # of a conversation's id, as the dashboard shows it
-
-Json = dict[str, Any]
-Row = Sequence[object]
 
 
 def show(console: Console, answers: Json) -> None:
@@ -25,30 +18,30 @@ def show(console: Console, answers: Json) -> None:
         console.print(escape(line), soft_wrap=True)
 
     running = [_running_row(request) for request in answers["running"]["items"]]
-    _table(console, ("Running", "Client", "On", "For", "Tokens", "Now"), running)
+    print_table(console, ("Running", "Client", "On", "For", "Tokens", "Now"), running)
 
     waiting = [_waiting_row(request) for request in answers["queue"]["items"]]
-    _table(console, ("Waiting", "For", "On", "Seconds"), waiting)
+    print_table(console, ("Waiting", "For", "On", "Seconds"), waiting)
 
     findings = [_finding_row(finding) for finding in stats["findings"]]
-    _table(console, ("Finding", "Fix"), findings)
+    print_table(console, ("Finding", "Fix"), findings)
 
     failures = [_failure_row(failure) for failure in answers["failures"]["items"]]
-    _table(console, ("Recent failure", "Client", "Status", "Why"), failures)
+    print_table(console, ("Recent failure", "Client", "Status", "Why"), failures)
 
     backends = [_backend_row(backend) for backend in answers["backends"]["items"]]
-    _table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
+    print_table(console, ("Backend", "State", "Engine", "Models", "Running", "Tokens/s"), backends)
 
     chains = answers["chains"]["items"]
     longest = max([1, *(chain["tokens"] for chain in chains)])
     headings = ("Id, * pin", "Client", "| checkpoint, o file", "Tokens", "Saved", "Held by")
-    _table(console, headings, [_chain_row(chain, longest) for chain in chains])
+    print_table(console, headings, [_chain_row(chain, longest) for chain in chains])
 
     causes = [(cause.replace("_", " "), count) for cause, count in stats["misses"].items()]
-    _table(console, ("Cause", "Misses"), causes)
+    print_table(console, ("Cause", "Misses"), causes)
 
     misses = [(miss["id"], miss["explanation"]) for miss in answers["misses"]["items"]]
-    _table(console, ("Recent miss", "Why"), misses)
+    print_table(console, ("Recent miss", "Why"), misses)
 
 
 def _summary(stats: Json) -> list[str]:
@@ -106,9 +99,7 @@ def _backend_row(backend: Json) -> Row:
 
 
 def _chain_row(chain: Json, longest: int) -> Row:
-    name = chain["id"][:ID_DIGITS]
-    if chain["pinned"]:
-        name += "*"
+    name = short_id(chain["id"], pinned=chain["pinned"])
     saved = ""
     if chain["bytes"]:
         saved = decimal(chain["bytes"])
@@ -132,18 +123,6 @@ def _track(chain: Json, longest: int) -> str:
     for file in chain["saved"]:
         cells[column(file["position"])] = "o"
     return "".join(cells)
-
-
-def _table(console: Console, headings: Sequence[str], rows: Sequence[Row]) -> None:
-    """Print a table, unless it is empty. Cells are escaped, since others' text is in them."""
-    if not rows:
-        return
-    table = Table(*headings, box=box.SIMPLE_HEAD)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*(escape(str(cell)) for cell in row))
-    console.print(table)
 
 
 def _percent(share: float | None) -> str:

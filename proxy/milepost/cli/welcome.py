@@ -1,12 +1,13 @@
 """The text that `milepost run` prints once its engine is ready."""
 
 import asyncio
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from milepost.cli.client_commands import CLIENTS, KEY_VARIABLE, Endpoint
-from milepost.cli.service import local_url
+from milepost.cli.running import local_url
 from milepost.cli.sidecar import Sidecar
 from milepost.config import GIB
 from milepost.engines.client import NETWORK_ERRORS
@@ -44,7 +45,7 @@ async def welcome(sidecar: Sidecar, proxy: "Proxy") -> str:
     if may_chat and context.settings.steer == "store":
         lines.append(_store_line(sidecar, context))
     lines.append(f"Milepost is serving at {api_url}/v1, with its dashboard at {url}/admin/")
-    lines.append(f"To see it in a terminal: milepost status --url {url}")
+    lines.append(f"To see it in a terminal: milepost status --url {shlex.quote(url)}")
     return "\n".join([*lines, ""])
 
 

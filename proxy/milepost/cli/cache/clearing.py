@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from milepost.cli.admin_client import AdminClient
 from milepost.cli.cache import idle, live
 from milepost.cli.cache.homes import Home, Saved, conversations_in, distinct_folders
-from milepost.cli.cache.live import AdminApi, NotDone
+from milepost.cli.cache.live import NotDone
 from milepost.cli.running import find_running
 from milepost.config.errors import ConfigError, quoted
 from milepost.store import pins
@@ -106,7 +107,7 @@ class Clearing:
             pass
         if not is_idle:
             try:
-                for saved in self._api(home).conversations():
+                for saved in live.conversations(self._client(home)):
                     by_id.setdefault(saved.id, saved)
             except NotDone as error:
                 self._unasked.append(str(error))
@@ -126,21 +127,21 @@ class Clearing:
 
     def _delete_live(self, target: Target) -> None:
         home = target.home
-        api = self._api(home)
+        client = self._client(home)
         conversations = target.conversations
         if target.is_whole:
-            conversations = [*conversations, *api.conversations()]
+            conversations = [*conversations, *live.conversations(client)]
         catalogue = home.catalogue()
         names = set(catalogue.files)
         if target.chains is not None:
             for chain in target.chains:
                 pins.forget(catalogue, chain)
             names -= catalogue.files.keys()
-        live.clear(home, api, {saved.id for saved in conversations}, names)
+        live.clear(home, client, {saved.id for saved in conversations}, names)
         idle.delete_texts(home, target.chains)  # a text can outlive all else that it knows of one
 
-    def _api(self, home: Home) -> AdminApi:
-        return AdminApi.of(home, find_running(os.environ), self.admin_key)
+    def _client(self, home: Home) -> AdminClient:
+        return live.client_for(home, find_running(os.environ), self.admin_key)
 
 
 def _is_named(typed: str, *names: str) -> bool:

@@ -8,12 +8,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
-from milepost.admin.key_file import find_key
+from milepost.admin.key_file import find_admin_key
 from milepost.cli.cache.clearing import Clearing, Target
 from milepost.cli.cache.homes import (
     Home,
@@ -25,7 +22,7 @@ from milepost.cli.cache.homes import (
 )
 from milepost.cli.flags import Parser
 from milepost.cli.settings import models_folder, read_admin_settings
-from milepost.cli.status_text import ID_DIGITS
+from milepost.cli.tables import Row, plain_console, print_table, short_id
 from milepost.config.errors import ConfigError
 from milepost.logs import escape
 from milepost.store.io.saved_folder import is_own_folder
@@ -64,10 +61,7 @@ def run(arguments: Sequence[str]) -> int:
             _list(homes, as_json=given.json)
             _complain(foreign)
             return 0
-        admin_key = settings.admin_key
-        if admin_key is None and settings.state_dir:
-            admin_key = find_key(settings.state_dir)
-        clearing = Clearing(homes, admin_key)
+        clearing = Clearing(homes, find_admin_key(settings))
         if given.all:
             clearing.problems += foreign
         return _clear(clearing, given)
@@ -150,24 +144,17 @@ def _as_json(saved: Saved) -> dict[str, object]:
 
 def _show(conversations: Sequence[Saved]) -> None:
     """Print a table of conversations, unless there is none."""
-    if not conversations:
-        return
-    table = Table(
-        "Id (* pinned)", "Model", "Client", "Tokens", "Size", "Last used", box=box.SIMPLE_HEAD
-    )
-    for column in table.columns:
-        column.overflow = "fold"
-    for saved in conversations:
-        name = saved.id[:ID_DIGITS]
-        if saved.pinned:
-            name += "*"
-        last_used = "not saved yet"
-        if saved.last_used:
-            last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(saved.last_used))
-        model = escape(Path(saved.model).name)
-        client = escape(saved.client or "")
-        table.add_row(name, model, client, f"{saved.tokens:,}", decimal(saved.size), last_used)
-    Console(highlight=False, markup=False, emoji=False).print(table)
+    headings = ("Id (* pinned)", "Model", "Client", "Tokens", "Size", "Last used")
+    print_table(plain_console(), headings, [_as_row(saved) for saved in conversations])
+
+
+def _as_row(saved: Saved) -> Row:
+    name = short_id(saved.id, pinned=saved.pinned)
+    model = Path(saved.model).name
+    last_used = "not saved yet"
+    if saved.last_used:
+        last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(saved.last_used))
+    return name, model, saved.client or "", f"{saved.tokens:,}", decimal(saved.size), last_used
 
 
 def _clear(clearing: Clearing, given: argparse.Namespace) -> int:
