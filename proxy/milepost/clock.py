@@ -5,7 +5,12 @@ laptop that wakes, must not move it. Its readings are also stored, shown and sha
 so they have to be near Unix time.
 """
 
+import asyncio
 import time
+from collections.abc import Callable
+from contextlib import suppress
+
+POLL_SECONDS = 0.05
 
 
 class SteadyClock:
@@ -27,3 +32,11 @@ class SteadyClock:
 
 
 now = SteadyClock()
+
+
+async def wait_until(condition: Callable[[], bool], seconds: float | None = None) -> None:
+    """Return once a condition that has no signal holds, or after `seconds` if those are given."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(POLL_SECONDS)

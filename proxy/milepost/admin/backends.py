@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import structlog
 
 from milepost.admin.calls import Call, override, page
 from milepost.admin.schemas import BackendView, Dropped, Page
+from milepost.clock import wait_until
 from milepost.config import BackendSettings
 from milepost.config.errors import ConfigError
 from milepost.core.backend_state import BackendState
@@ -27,7 +26,6 @@ log = structlog.get_logger()
 MAX_BACKENDS = 1024
 SAVE_SECONDS = 30.0  # after which a drain is answered, although saving goes on
 JOIN_TIMEOUT = 10.0  # for an added backend's key to be opened
-POLL_INTERVAL = 0.02
 
 
 async def list_backends(context: Context, call: Call) -> Page[BackendView]:
@@ -57,9 +55,9 @@ async def add_backend(context: Context, call: Call) -> BackendView:
 
     await override(context, "member", settings.name, json.dumps(table))
     await _undrain(context, settings.name)
-    await _wait_until(lambda: settings.name in context.fleet.backends, JOIN_TIMEOUT)
+    await wait_until(lambda: settings.name in context.fleet.backends, JOIN_TIMEOUT)
     backend = _find_backend(context, settings.name)
-    await _wait_until(lambda: backend.health is not Health.UNKNOWN, context.settings.probe_timeout)
+    await wait_until(lambda: backend.health is not Health.UNKNOWN, context.settings.probe_timeout)
     return _view(context, backend)
 
 
@@ -86,7 +84,7 @@ async def drain(context: Context, call: Call) -> BackendView:
         def is_saved() -> bool:
             return saving.done() and not _has_store_work(context, backend)
 
-        await _wait_until(is_saved, SAVE_SECONDS)
+        await wait_until(is_saved, SAVE_SECONDS)
     return _view(context, backend)
 
 
@@ -217,14 +215,6 @@ def can_serve(backend: Backend) -> bool:
     if backend.draining or not backend.models:
         return False
     return backend.usable or backend.health is Health.UNLOADED
-
-
-async def _wait_until(condition: Callable[[], bool], timeout_seconds: float) -> None:
-    """Return once a condition holds, or the time is up."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_seconds):
-            while not condition():  # noqa: ASYNC110 - the fleet has no signal for one backend
-                await asyncio.sleep(POLL_INTERVAL)
 
 
 async def _undrain(context: Context, name: str) -> None:

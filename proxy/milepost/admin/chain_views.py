@@ -8,15 +8,19 @@ its system prompt has changed. Here every chain is turned into the conversation'
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 from milepost.admin.schemas import Chain, Holder, SavedCheckpoint
 from milepost.core.entry import Entry
 from milepost.core.slot_files import SlotFile
 from milepost.insight.conversations import Conversation
+from milepost.scheduler.sessions import Session
 from milepost.state.ledger import Ledger
 from milepost.store.tree import FileTree
 
 FOR_EVER = sys.float_info.max  # the end of a pin that has none
+# A large fleet remembers far more, and the dashboard's every look would hold the event loop.
+MAX_LISTED_SESSIONS = 10_000
 
 
 def chain_id(chain: int) -> str:
@@ -24,19 +28,19 @@ def chain_id(chain: int) -> str:
     return f"{chain:016x}"
 
 
-def pin_ends(ledger: Ledger) -> dict[int, float]:
-    """Return when each pinned conversation's pin ends."""
+def pin_ends(ledger: Ledger, now: float) -> dict[int, float]:
+    """Return when each pinned conversation's pin ends. The ledger may have some that have ended."""
     id_of = ledger.history.conversations.id_of
-    return {id_of(chain): until for chain, until in ledger.sessions.pins.items()}
+    return {id_of(chain): until for chain, until in ledger.sessions.pins.items() if until > now}
 
 
 def last_uses(ledger: Ledger) -> dict[int, float]:
     """Return when each conversation was last used, the most recent first."""
     conversations = ledger.history.conversations
-    uses = dict.fromkeys(pin_ends(ledger), 0.0)
+    uses = dict.fromkeys(map(conversations.id_of, ledger.sessions.pins), 0.0)
     for leaf in _file_tree(ledger).leaves:
         uses[conversations.id_of(leaf.entry.prompt.chain)] = leaf.entry.used
-    for _, session in reversed(list(ledger.sessions.newest())):
+    for session in reversed(_newest_sessions(ledger).values()):
         uses[conversations.id_of(session.chain)] = session.seen
     for conversation in conversations:
         uses[conversation.id] = conversation.last_used
@@ -66,7 +70,7 @@ def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[C
     chains_per_file = Counter(file for files in files_by_chain.values() for file in files)
     requests = Counter(record.chain for record in history.records)
     last_backends = {record.chain: record.backend for record in history.records}
-    pins = pin_ends(ledger)
+    pins = pin_ends(ledger, now)
 
     views = []
     for chain, last_used in uses.items():
@@ -74,7 +78,6 @@ def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[C
         holders = [_holder(backend, entry) for backend, entry in cached.items()]
         files = sorted(files_by_chain[chain], key=lambda file: file.position)
         entries = [*cached.values(), *(file.entry for file in files)]
-        pin_end = pins.get(chain, 0.0)
         view = Chain(
             id=chain_id(chain),
             tokens=max((entry.length for entry in entries), default=0),
@@ -84,15 +87,15 @@ def chain_views(ledger: Ledger, uses: Mapping[int, float], now: float) -> list[C
             saved=[_saved_view(ledger, file, shared=chains_per_file[file] > 1) for file in files],
             bytes=sum(file.size for file in files),
             last_used=last_used,
-            pinned=pin_end > now,
+            pinned=chain in pins,
             pinned_until=None,
             backend=last_backends.get(chain),
             model=None,
             tenant=None,
             requests=requests[chain],
         )
-        if now < pin_end < FOR_EVER:
-            view.pinned_until = pin_end
+        if view.pinned and pins[chain] < FOR_EVER:
+            view.pinned_until = pins[chain]
         if conversation := history.conversations.get(chain):
             _add_facts(view, conversation)
         views.append(view)
@@ -109,6 +112,11 @@ def _add_facts(view: Chain, conversation: Conversation) -> None:
     view.side = conversation.side
 
 
+def _newest_sessions(ledger: Ledger) -> dict[int, Session]:
+    """Return the sessions that are listed, by their keys, the newest first."""
+    return dict(islice(ledger.sessions.newest(), MAX_LISTED_SESSIONS))
+
+
 def _file_tree(ledger: Ledger) -> FileTree:
     if not ledger.store:
         return FileTree(())
@@ -118,7 +126,7 @@ def _file_tree(ledger: Ledger) -> FileTree:
 def _cached_entries(ledger: Ledger) -> dict[int, dict[str, Entry]]:
     """Return each conversation's newest entry on each backend."""
     conversations = ledger.history.conversations
-    sessions = dict(ledger.sessions.newest())
+    sessions = _newest_sessions(ledger)
     by_chain = defaultdict[int, dict[str, Entry]](dict)
     for name, backend in ledger.backends.items():
         for entry in backend.mirror.entries():

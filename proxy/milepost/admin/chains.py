@@ -29,7 +29,7 @@ async def list_chains(context: Context, call: Call) -> Page[Chain]:
     ledger = context.state.ledger
     now = context.clock()
     uses = last_uses(ledger)
-    chains = [chain for chain, until in pin_ends(ledger).items() if until > now]
+    chains = list(pin_ends(ledger, now))
     if not call.query.pinned:
         chains = list(dict.fromkeys([*chains, *uses]))
     for word in call.query.search.lower().split()[:MAX_SEARCH_WORDS]:
@@ -50,7 +50,7 @@ async def show_chain(context: Context, call: Call) -> Chain:
 async def forget_chain(context: Context, call: Call) -> Dropped:
     """Forget a conversation, and delete or blank the files that only it uses.
 
-    Gives their number.
+    The answer has their number.
     """
     chain, _ = _find_chain(context, call.subject)
     await unpin(context, chain)
@@ -81,7 +81,7 @@ async def unpin_chain(context: Context, call: Call) -> Chain:
 
 async def pin(context: Context, chain: int, ttl: float | None) -> None:
     """Pin a chain for `ttl` seconds, or for ever if that is None."""
-    pins = pin_ends(context.state.ledger)
+    pins = pin_ends(context.state.ledger, context.clock())
     if chain not in pins and len(pins) >= MAX_PINS:
         raise ProxyError(409, "too_many_pins", f"{MAX_PINS} chains are pinned already.")
     until = FOR_EVER

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from milepost.admin.calls import Call
 from milepost.admin.chain_views import chain_id, pin_ends
 from milepost.admin.chains import pin, save_idle_slots, unpin
 from milepost.admin.schemas import Explanation, Price, Warmed
+from milepost.clock import wait_until
 from milepost.config import Tenant
 from milepost.core.errors import ProxyError, quoted, unavailable
 from milepost.core.request import Candidate, RoutingRequest
@@ -24,11 +26,13 @@ from milepost.fleet.pools import Pool
 from milepost.gateway.context import Context
 from milepost.gateway.counting import with_engines_tokens
 from milepost.gateway.exchange import Exchange
+from milepost.gateway.failures.waiting import is_changing
 from milepost.gateway.folding import fold
-from milepost.gateway.naming import find_pool
+from milepost.gateway.naming import ModelPending, find_pool
 from milepost.gateway.phases.identify import identify_prompt
 
 MAX_QUOTED_CHARACTERS = 500  # of the answer to a prompt that was refused
+FIRST_PROBE_TIMEOUT = 30.0  # seconds
 
 
 async def explain(context: Context, call: Call) -> Explanation:
@@ -64,7 +68,7 @@ async def warm(context: Context, call: Call) -> Warmed:
     _, request = await _identify(context, call, fields)
     chain = context.state.ledger.history.conversations.id_of(request.prompt.chain)
     request_id = f"warm-{secrets.token_hex(8)}"
-    was_pinned = chain in pin_ends(context.state.ledger)
+    was_pinned = chain in pin_ends(context.state.ledger, context.clock())
     wants_pin = call.query.pin or call.query.ttl is not None
 
     if wants_pin:  # before it is sent, so that it is placed and saved as a pinned one
@@ -112,7 +116,7 @@ async def _identify(
     )
     exchange.path = path
     exchange.dialect = dialect
-    pool = await find_pool(context, exchange)
+    pool = await _find_pool(context, exchange)
     exchange.pool = pool
     await fold(context, exchange)
     if context.settings.tenants:  # a tenant that has not been given backends yet may get any
@@ -122,6 +126,14 @@ async def _identify(
     except Uninterpretable as error:
         message = f"This is no request for {path}: {error}."
         raise ProxyError(400, "invalid_request", message) from None
+
+
+async def _find_pool(context: Context, exchange: Exchange) -> Pool:
+    """Return a request's pool. As for a client, a backend that has just been added is awaited."""
+    with suppress(ModelPending):
+        return await find_pool(context, exchange)
+    await wait_until(lambda: not is_changing(context.fleet), FIRST_PROBE_TIMEOUT)
+    return await find_pool(context, exchange)
 
 
 def _find_tenant(context: Context, name: str) -> Tenant | None:

@@ -60,7 +60,7 @@ async def list_failures(context: Context, call: Call) -> Page[FailureView]:
 
 
 async def show_stats(context: Context, call: Call) -> Stats:
-    """Give reuse, Milepost's own gain, prediction error, misses by cause, and findings."""
+    """Show reuse, Milepost's own gain, prediction error, misses by cause, and findings."""
     state = context.state
     tally = state.ledger.history.tally
     total = tally.total

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from milepost.admin.key_file import ensure_key
 from milepost.app.storage import store_limits
+from milepost.clock import wait_until
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.settings import OPTIONS, is_loopback
 from milepost.fleet.membership import Membership
 from milepost.gateway.context import Context
-from milepost.gateway.failures.waiting import POLL_SECONDS, is_ready
+from milepost.gateway.failures.waiting import is_ready
 from milepost.gateway.http.tls import Tls, load_certificate
 from milepost.store.jobs import Job
 
@@ -39,9 +40,7 @@ class Proxy:
     async def backend_up(self) -> None:
         """Wait until a backend can serve."""
         await self.ready()
-        # This polls, as the probes that it waits for do.
-        while not is_ready(self.context.fleet):  # noqa: ASYNC110
-            await asyncio.sleep(POLL_SECONDS)
+        await wait_until(lambda: is_ready(self.context.fleet))
 
     def note_engine_exit(self, status: int | None = None) -> None:
         """Forget the backends' caches now, since a quick restart could fall between two probes.

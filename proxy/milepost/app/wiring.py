@@ -1,7 +1,7 @@
 """Build every part once, wire them together and serve."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -150,7 +150,7 @@ async def serving(
         )
         _announce(url, settings)
         await publish_places(settings, own_folder, url)
-        tasks += [asyncio.create_task(job()) for job in work]
+        tasks += [asyncio.create_task(_run_job(job, metrics)) for job in work]
         yield Proxy(url, context, membership, tls)
 
 
@@ -205,6 +205,12 @@ def _announce(url: str, settings: Settings) -> None:
     names = [backend.name for backend in settings.backends]
     values = {name: getattr(settings, name) for name in shown}
     log.info("serving", url=url, backends=names, **values)
+
+
+async def _run_job(job: Callable[[], Awaitable[None]], metrics: Metrics) -> None:
+    """Run a background job, and log a fault that ends it, since nothing awaits its result."""
+    with metrics.survive("background"):
+        await job()
 
 
 @asynccontextmanager

@@ -131,11 +131,12 @@ async def _keep_folder(
     """
     await ready.wait()
     while True:
-        await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
-        await asyncio.to_thread(record.update, _as_running(sidecar, proxy))
-        await drop_orphans(sidecar.claim, proxy.context)
-        budget = await asyncio.to_thread(sidecar.own_budget, trim=True)
-        proxy.update(prompt_cache_budget=budget)
+        with proxy.context.metrics.survive("background"):  # the run would end with this task
+            await asyncio.to_thread(_claim_folder, sidecar, proxy.context.settings)
+            await asyncio.to_thread(record.update, _as_running(sidecar, proxy))
+            await drop_orphans(sidecar.claim, proxy.context)
+            budget = await asyncio.to_thread(sidecar.own_budget, trim=True)
+            proxy.update(prompt_cache_budget=budget)
         await asyncio.sleep(BUDGET_INTERVAL)
 
 

@@ -50,9 +50,10 @@ class RunRecord:
 
     def update(self, running: Running) -> None:
         """Write the record, unless it is there and up to date."""
-        with suppress(OSError):
+        with suppress(OSError, UnicodeError):  # a path need not be UTF-8, and JSON must
             if running == self._written and self._path.exists():
                 return
+            data = msgspec.json.encode(running)
             self._folder.parent.mkdir(mode=PRIVATE_FOLDER, parents=True, exist_ok=True)
             self._folder.mkdir(mode=PRIVATE_FOLDER, exist_ok=True)
             with alone_in(self._folder):
@@ -60,7 +61,7 @@ class RunRecord:
                 descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE)
                 self._file = os.fdopen(descriptor, "wb", buffering=0)
                 try_lock(self._file)
-                self._file.write(msgspec.json.encode(running))
+                self._file.write(data)
             self._written = running
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from milepost.cli.engine_check import EngineCheck, StartAgain
 from milepost.cli.engine_process import EngineProcess
 from milepost.cli.listeners import refuses_connections
 from milepost.cli.sidecar import Sidecar
+from milepost.clock import wait_until
 from milepost.config.errors import ConfigError
 from milepost.engines.launch import Keying
 
@@ -148,8 +149,7 @@ class Supervisor:
     async def _note_when_up(self, proxy: "Proxy", on_first_ready: Callable[[], None]) -> None:
         """Wait until the engine can serve, and note the time."""
         # The link comes first, since a backend that was added may be up before the engine.
-        while not self._link.is_open:  # noqa: ASYNC110 - the link has no signal
-            await asyncio.sleep(POLL_INTERVAL)
+        await wait_until(lambda: self._link.is_open)
         await proxy.backend_up()
         self._up_since = time.monotonic()
         if not self.has_served:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from milepost.cli.client_commands import CLIENTS, KEY_VARIABLE, Endpoint
 from milepost.cli.running import local_url
 from milepost.cli.sidecar import Sidecar
+from milepost.clock import wait_until
 from milepost.config import GIB
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.engines.routes import only_embeds
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from milepost.store.backend import StoreBackend
 
 PROBE_TIMEOUT = 5.0  # for which the text waits for the store's probe
-POLL_SECONDS = 0.05
 LOG_SECONDS = 0.25  # for the engine to write the probe's last lines
 CHAT = "/v1/chat/completions"
 
@@ -71,10 +71,7 @@ async def _chat_pool(sidecar: Sidecar, context: "Context") -> "Pool | None":
 
 async def _wait_for_probe(context: "Context") -> None:
     """Wait until the store has tried out the engine's files, unless that takes long."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(PROBE_TIMEOUT):
-            while not all(map(_is_probed, _saving_backends(context))):  # noqa: ASYNC110 - no signal
-                await asyncio.sleep(POLL_SECONDS)
+    await wait_until(lambda: all(map(_is_probed, _saving_backends(context))), PROBE_TIMEOUT)
     await asyncio.sleep(LOG_SECONDS)
 
 
