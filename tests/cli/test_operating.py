@@ -5,6 +5,7 @@ import json
 import os
 from importlib.metadata import version
 
+from milepost.cli import main
 from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
 from rig.servers import MILEPOST, free_port
@@ -55,6 +56,11 @@ async def test_doctor_names_the_missing_flags_and_prefills_nothing_without_a_tri
     )
     assert await plain.tokens_read() == await saving.tokens_read() == await redis.call("DBSIZE") == 0
     assert "bytes a token" in (await milepost("doctor", "--backend", saving.url, "--trial"))[1]
+
+
+def test_doctor_refuses_the_settings_that_serve_refuses(capsys):
+    assert main(["doctor", "--backend", f"127.0.0.1:{free_port()}", "--ram-dir", "ram"]) == 2
+    assert "needs a --checkpoint-dir" in capsys.readouterr().err
 
 
 async def test_doctor_fails_on_what_would_not_work(tmp_path):

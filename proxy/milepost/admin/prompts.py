@@ -112,10 +112,15 @@ async def _identify(
 
     tenant = _find_tenant(context, call.query.tenant)
     exchange = Exchange(
-        call.request, "", 0.0, tenant=tenant, tenant_name=call.query.tenant, fields=fields
+        call.request,
+        id="",
+        arrived=0.0,
+        tenant=tenant,
+        tenant_name=call.query.tenant,
+        path=path,
+        dialect=dialect,
+        fields=fields,
     )
-    exchange.path = path
-    exchange.dialect = dialect
     pool = await _find_pool(context, exchange)
     exchange.pool = pool
     await fold(context, exchange)

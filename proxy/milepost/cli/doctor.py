@@ -16,7 +16,7 @@ from milepost.admin.checkup import Check, checkup
 from milepost.cli.admin_client import AdminClient, CallFailed
 from milepost.cli.flags import read_flags
 from milepost.cli.running import Running, find_running, run_at
-from milepost.cli.settings import read_over_defaults
+from milepost.cli.settings import read_settings
 from milepost.config import Settings
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN
@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
     defaults: dict[str, object] = {}
     if running:
         defaults["backend"] = [found.url for found in running]
-    settings, warnings, _ = read_over_defaults(flags, os.environ, defaults)
+    settings, warnings = read_settings(flags, os.environ, defaults)
     logs.configure("warning", "console")
     checks = _checks(settings, running, trial=flags.get(TRIAL.key) is True)
     return asyncio.run(_report(checks, warnings))

@@ -19,9 +19,10 @@ from milepost.engines.settings import read_backends
 def read_settings(
     flags: Mapping[str, object],
     environ: Mapping[str, str],
+    defaults: Mapping[str, object] | None = None,
 ) -> tuple[Settings, list[str]]:
-    """Return the settings, and warnings to log once the settings have configured the log."""
-    settings, warnings, _ = read_over_defaults(flags, environ, {})
+    """Return the settings of `milepost serve`, and warnings to log once the log is configured."""
+    settings, warnings, _ = read_over_defaults(flags, environ, defaults or {})
     _check_ram_dir(settings)
     return settings, warnings
 
