@@ -40,6 +40,7 @@ ENVIRONMENT = {
 # vLLM binds VLLM_HOST_IP for `*`, whereas it would connect to a named address. /kv_event_sources gives the ports.
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
 RESET_SECONDS = 30
+START_SECONDS = 900  # several may start at once
 # With data-parallel ranks vLLM opens a TCPStore, which listens on every interface unless it is handed a socket.
 LAUNCHER = f"""
 import socket
@@ -73,6 +74,8 @@ class VllmServer(ServerWithChildren):
     `cache` is the size of the KV cache in bytes: "10M" holds 20,480 tokens of the attention model.
     `events` publishes KV events.
     """
+
+    start_seconds = START_SECONDS
 
     def __init__(self, kind: str, *flags: Argument, folder: Path, cache: str = "10M", events: bool = False) -> None:
         program = installed_program(VLLM, "vllm", make_target="vllm")
