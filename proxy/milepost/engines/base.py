@@ -159,6 +159,7 @@ class Engine:
             those parts.
         serves_the_rest: It serves, itself, every name that is not one of its parts.
         takes_any_name: It ignores a request's `model`.
+        counts_if_asked: Its streams of chat and completions have usage only with `include_usage`.
     """
 
     name: ClassVar[str]
@@ -174,6 +175,7 @@ class Engine:
     swaps_models = False
     serves_the_rest = False
     takes_any_name = False
+    counts_if_asked = False
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
         self.settings = settings

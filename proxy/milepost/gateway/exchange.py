@@ -24,6 +24,7 @@ from milepost.core.errors import ProxyError
 from milepost.core.request import Lease, RoutingRequest
 from milepost.dialects import Dialect, EventStream, Reply, ReplyWatcher
 from milepost.dialects.folding import Fold
+from milepost.dialects.stream_usage import UsageFilter
 from milepost.dialects.system_prompt import Conversation
 from milepost.fleet import stalls
 from milepost.fleet.crashes import Process
@@ -66,6 +67,7 @@ class Caller:
     client: Hashable = None  # whom the queue and the buffer are fair to
     keyless: bool = False  # it was let in without the key that clients need
     user: str = ""  # empty unless a user's key, or a gateway, has named one
+    by_header: bool = False  # a gateway has named the user
 
     @property
     def is_owner(self) -> bool:
@@ -230,6 +232,7 @@ class Outgoing(NamedTuple):
     body: bytes
     folded_body: bytes | None = None  # to be sent in its place, if the template refuses it
     unprime: Unprime | None = None  # set if Milepost has prefilled a part of the prompt first
+    hides_usage: bool = False  # Milepost has asked for a stream's usage, and its client has not
 
 
 UNPREPARED = Outgoing(b"")
@@ -243,6 +246,7 @@ class Received:
     streamed: bool = False
     first_byte: float | None = None  # when the first byte of its body came
     watcher: ReplyWatcher | None = None  # reads `reply` from the body, if that is in a dialect
+    usage_filter: UsageFilter | None = None  # set if `Outgoing.hides_usage`
     reply: Reply = field(default_factory=Reply)
     copy: bytearray | None = None  # of the body, if it may end a tool loop; see `prefilling`
     id_is_recorded: bool = False  # the ledger knows that this backend stores the response

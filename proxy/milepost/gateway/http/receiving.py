@@ -3,6 +3,7 @@
 import aiohttp
 
 from milepost.dialects import ReplyWatcher
+from milepost.dialects.stream_usage import UsageFilter
 from milepost.engines.client import NETWORK_ERRORS
 from milepost.gateway import counting, prefilling
 from milepost.gateway.context import Context
@@ -36,15 +37,28 @@ def start_receiving(
         received.watcher = ReplyWatcher(exchange.dialect, received.streamed)
         if prefilling.wants_response(context, exchange, attempt):
             received.copy = bytearray()
+        if attempt.outgoing.hides_usage and content_type(upstream) == EVENT_STREAM:
+            received.usage_filter = UsageFilter()
 
 
 async def next_chunk(
     context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
 ) -> bytes:
-    """Return an answer's next bytes, or none once it has ended or broken off.
+    """Return the next bytes for an answer's client, or none once it has ended or broken off."""
+    usage_filter = attempt.received.usage_filter
+    while True:
+        chunk = await _read_chunk(context, exchange, attempt, upstream)
+        if usage_filter is None:
+            return chunk
+        for_client = usage_filter.feed(chunk, is_last=not chunk)
+        if for_client or not chunk:
+            return for_client
 
-    They are noted before the client can act on them.
-    """
+
+async def _read_chunk(
+    context: Context, exchange: Exchange, attempt: Attempt, upstream: aiohttp.ClientResponse
+) -> bytes:
+    """Return an answer's next bytes, which are noted before the client can act on them."""
     received = attempt.received
     try:
         chunk = await upstream.content.readany()
@@ -69,7 +83,7 @@ async def next_chunk(
         return chunk
     watcher.feed(chunk, now)
     if received.streamed:
-        attempt.lease.streamed_events += chunk.count(b"data: ")
+        attempt.lease.streamed_events += _count_events(chunk, upstream)
         lease = context.state.ledger.leases.get(attempt.lease.ticket)  # with Redis, a copy
         if lease:  # its output takes up room in a shared KV pool
             lease.streamed_events = attempt.lease.streamed_events
@@ -80,6 +94,13 @@ async def next_chunk(
     if not received.id_is_recorded:
         _record_id(context, exchange, attempt)
     return chunk
+
+
+def _count_events(chunk: bytes, upstream: aiohttp.ClientResponse) -> int:
+    """Count the events in a chunk of a stream. In Ollama's, each line is one."""
+    if upstream.content_type == EVENT_STREAM:
+        return chunk.count(b"data: ")
+    return chunk.count(b"\n")
 
 
 def _record_id(context: Context, exchange: Exchange, attempt: Attempt) -> None:

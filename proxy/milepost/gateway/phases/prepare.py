@@ -7,6 +7,7 @@ from contextlib import suppress
 from milepost.core.plan import Plan, Progress
 from milepost.core.protocols import StepFailed
 from milepost.dialects import add_fields
+from milepost.dialects.stream_usage import usage_fields
 from milepost.engines.base import Fields, ModelUse
 from milepost.fleet.pools import Backend
 from milepost.gateway.context import Context
@@ -66,8 +67,9 @@ async def prepare(context: Context, exchange: Exchange, attempt: Attempt) -> Out
         await context.monitor.check(backend)
         return None
     await _drop_hint_if_busy(context, attempt)
-    added = {**_hint_fields(context, exchange, attempt), **tenancy_fields}
-    return _outgoing(exchange, backend, added, unprime)
+    for_usage = _usage_fields(context, exchange, backend)
+    added = {**_hint_fields(context, exchange, attempt), **for_usage, **tenancy_fields}
+    return _outgoing(exchange, backend, added, unprime)._replace(hides_usage=bool(for_usage))
 
 
 def _prefetch_for_next_in_line(context: Context, backend: Backend) -> None:
@@ -179,6 +181,14 @@ async def _is_idle(backend: Backend, slot: int) -> bool:
             lengths = await asyncio.wait_for(driver.inspect(), INSPECT_TIMEOUT)
             return slot < len(lengths) and lengths[slot] is not None
     return False
+
+
+def _usage_fields(context: Context, exchange: Exchange, backend: Backend) -> Fields:
+    """Return the fields without which the engine would not count a stream for its user's usage."""
+    may_ask = backend.engine.counts_if_asked and context.settings.steer != "off"
+    if may_ask and exchange.dialect and context.tenancy.tells_callers_apart:
+        return usage_fields(exchange.dialect.name, exchange.fields)
+    return {}
 
 
 def _hint_fields(context: Context, exchange: Exchange, attempt: Attempt) -> Fields:

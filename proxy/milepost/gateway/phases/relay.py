@@ -1,6 +1,6 @@
 """The relay phase: send a request's bytes to its backend, and the answer's bytes to its client.
 
-Only the usage of a primed request is ever changed.
+Only usage is ever changed: that of a primed request, and that which only Milepost has asked for.
 """
 
 from collections.abc import Awaitable
@@ -63,7 +63,7 @@ async def relay(
         if outgoing.folded_body is None:
             raise
         # The lease was chosen for the folded prompt, so that is sent under the same one.
-        attempt.outgoing = Outgoing(outgoing.folded_body, unprime=outgoing.unprime)
+        attempt.outgoing = outgoing._replace(body=outgoing.folded_body, folded_body=None)
     attempt.received.status = None
     attempt.received.first_byte = None
     return await _relay_once(context, exchange, attempt)
@@ -352,7 +352,7 @@ def _client_headers(
     if identity := exchange.identity:
         headers["x-milepost-prompt-tokens"] = str(identity.prompt.tokens)
         headers["x-milepost-predicted-reuse"] = str(attempt.lease.candidate.reuse)
-    if attempt.outgoing.unprime:  # which may change the body's length
+    if attempt.outgoing.unprime or attempt.received.usage_filter:  # the body's length may change
         headers.popall("Content-Length", None)
     if attempt.received.streamed:
         headers["X-Accel-Buffering"] = "no"
