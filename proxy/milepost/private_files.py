@@ -93,30 +93,38 @@ def ensure_secret(folder: Path | None, name: str) -> str:
 
 
 @asynccontextmanager
-async def writing(due: Callable[[bool], Write | None], warning: str) -> AsyncIterator[None]:
+async def writing(
+    due: Callable[[bool], Write | None], warning: str, *, retries: bool = False
+) -> AsyncIterator[None]:
     """Keep a file up to date in the background, for as long as the context lasts.
 
     `due` returns the write that is needed, if any. It is called with False every `INTERVAL`, and
     with True once at the end. The writes run in turn, off the event loop. Each run of failures
-    logs the `warning` once.
+    logs the `warning` once. With `retries`, a write that fails is tried again until it succeeds or
+    a later one is due, so each must replace the whole file.
     """
     stopping = asyncio.Event()
 
     async def follow() -> None:
         is_last = False
         failing = False
+        write = None
         while not is_last:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), INTERVAL)
             is_last = stopping.is_set()
             try:
-                if write := due(is_last):
+                write = due(is_last) or write
+                if write:
                     await asyncio.to_thread(write)
+                    write = None
                     failing = False
             except OSError as error:
                 if not failing:
                     structlog.get_logger().warning(warning, cause=str(error))
                 failing = True
+                if not retries:
+                    write = None
 
     following = asyncio.create_task(follow())
     try:

@@ -1,6 +1,8 @@
 """Keys that are made and revoked at run time, and usage across replicas and restarts."""
 
+import errno
 import shutil
+import socket
 import stat
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from milepost.config import Tenant, User
 from milepost.config.errors import ConfigError
 from milepost.config.redis_url import read_redis_url
+from milepost.private_files import replace_private
 from rig.redis_servers import RedisServer, until
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying
@@ -56,6 +59,10 @@ async def test_a_made_key_outlives_a_restart_as_a_hash_and_revoking_the_last_let
     async with guarded(state_dir=tmp_path) as milepost:
         assert [await status_with(milepost, key) for key in (made["key"], "")] == [401, 401]
     assert made["key"][3:].encode() not in stored + repr(log).encode()
+    assert [(line["event"], line["user"]) for line in log if line["event"].startswith("key ")] == [
+        ("key made", "ann"),
+        ("key revoked", "ann"),
+    ]
     assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("keys-0.json", "usage-0.json")} == {0o600}
 
 
@@ -84,6 +91,38 @@ async def test_a_key_is_refused_where_it_would_mean_something_else_than_was_aske
         assert (await make_key(milepost, "bob", 409))["error"]["code"] == "too_many_keys"
         milepost.proxy.update(tenants=(), require_key=False)
         assert (await make_key(milepost, "bob", 409))["error"]["code"] == "keys_not_required"
+
+
+async def test_a_revocation_that_met_a_full_disk_is_written_once_there_is_room(tmp_path, monkeypatch):
+    failures = []
+
+    def full_at_first(path, data):
+        if path.name == "keys-0.json" and not failures:
+            failures.append(path)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace_private(path, data)
+
+    async def has_failed():
+        return failures
+
+    async with guarded(state_dir=tmp_path) as milepost:
+        made = await make_key(milepost, "ann")
+    monkeypatch.setattr("milepost.state.overrides_file.replace_private", full_at_first)
+    async with guarded(state_dir=tmp_path) as milepost:
+        await admin(milepost, "DELETE", f"keys/{made['id']}", **ROOT)
+        await until(has_failed)
+    async with guarded(state_dir=tmp_path) as milepost:
+        assert await status_with(milepost, made["key"]) == 401
+
+
+async def test_without_its_redis_a_replica_asks_for_patience_with_a_key_that_another_may_have_made():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with guarded(redis=read_redis_url(f"redis://127.0.0.1:{closed.getsockname()[1]}")) as milepost:
+            kept, revoked = await make_key(milepost, "ann"), await make_key(milepost, "bob")
+            assert not (await admin(milepost, "DELETE", f"keys/{revoked['id']}", **ROOT))["shared"]
+            keys = (kept["key"], revoked["key"], "mp-of-another-replica", "wrong")
+            assert [await status_with(milepost, key) for key in keys] == [200, 401, 503, 401]
 
 
 async def test_the_stored_keys_open_in_later_releases(tmp_path):

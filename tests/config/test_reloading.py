@@ -19,6 +19,8 @@ GUARDED = BackendSettings("https://gpu:1", "gpu", key="own", ca_file=Path("ca.pe
         ({"tenants": (ANN,)}, {}, ["every tenant"]),
         ({"api_key": "k", "tenants": (ANN,)}, {"api_key": "k"}, ["every tenant"]),
         ({"admin_key": "a"}, {}, ["admin-key"]),
+        ({"metrics_key": "m"}, {}, ["metrics-key"]),
+        ({"metrics_key": "m", "api_key": "k"}, {"api_key": "k"}, []),
         ({"api_key": "k", "admin_key": "a"}, {"api_key": "k"}, ["admin-key"]),
         ({"tls_cert": Path("c.pem")}, {}, ["tls-cert"]),
         ({"users": (User("cy", "k"),)}, {}, ["every user"]),

@@ -30,9 +30,9 @@ async def usage_of(proxy):
 
 
 def test_a_user_may_be_in_a_tenant_and_have_several_keys():
-    flags = ["--tenant=acme=t", "--user=acme/ann+ai@x.org=a/b=", "--user=bob=1", "--user=bob=2"]
+    flags = ["--tenant=acme=t", "--user=acme/ann+ai@x.org=a/b=", "--user= bob = 1\r\n", "--user=bob=2,a=="]
     settings, _ = parse(["--backend=127.0.0.1:1", *flags])
-    assert settings.users == (User("ann+ai@x.org", "a/b=", "acme"), User("bob", "1"), User("bob", "2"))
+    assert settings.users == (User("ann+ai@x.org", "a/b=", "acme"), User("bob", "1"), User("bob", "2,a=="))
     assert "a/b=" not in repr(settings)
 
 
@@ -42,6 +42,9 @@ def test_a_user_may_be_in_a_tenant_and_have_several_keys():
         (["--user=hush"], "NAME=KEY"),
         (["--user=/ann=hush"], "NAME=KEY"),
         (["--user=a/b/ann=hush"], "NAME=KEY"),
+        (["--user=ann=hush,bob=hush2"], "expected one NAME=KEY"),
+        (["--tenant=acme=hush;zeta=hush2"], "expected one NAME=KEY"),
+        (["--user=ann=1", "--user=José=hush", "--user=cy=3"], "item 2 of 3"),
         (["--user=acme/ann=hush"], "no --tenant is named acme"),
         (["--user=ann=hush", "--user=bob=hush"], "nobody else has"),
         (["--user=ann=hush", "--api-key=hush"], "nobody else has"),
@@ -98,6 +101,17 @@ async def test_only_a_key_lets_in_and_none_reaches_the_backend():
         await admin(milepost.proxy, "GET", "usage", status=401, **ANN)
         await admin(milepost.proxy, "POST", "warm", chat(), **key_of(milepost.proxy))
     assert not [name for call in x.calls for name in ("Authorization", "x-api-key") if name in call.request.headers]
+
+
+async def test_a_user_s_key_counts_beside_the_team_s_and_with_spaces_around_it():
+    async with proxying(Scripted(), users=USERS, api_key="shared", user_header="X-User") as milepost:
+        for headers in (
+            SHARED | BOB | {"X-User": "ann"},
+            {"x-api-key": " key-b\t"},
+            {"Authorization": "bearer  key-b "},
+        ):
+            assert (await milepost.post(chat(), headers=headers)).status == 200
+        assert set(await usage_of(milepost.proxy)) == {(None, "bob")}
 
 
 async def test_a_stored_response_is_its_user_s_alone_and_stays_so_after_a_restart(tmp_path):
@@ -166,8 +180,10 @@ async def test_a_user_with_many_requests_holds_up_a_colleague_by_one_turn(first)
         for count, (name, headers) in enumerate([*senders, ("bob", SHARED | {"X-User": "bob"})], start=1):
             milepost.start(chat(name), headers=headers)
             await until(lambda count=count: len(queue) == count)
+        listed = [await admin(milepost.proxy, "GET", name, **key_of(milepost.proxy)) for name in ("running", "queue")]
+        assert [{item["user"] for item in page["items"]} for page in listed] == [{"ann"}, {"ann", "bob"}]
         release.set()
         await asyncio.gather(*milepost.tasks)
         usage = await usage_of(milepost.proxy)
-    assert [call.fields["messages"][0]["content"] for call in x.calls].index("bob") == 3
+    assert [call.fields["messages"][0]["content"] for call in x.calls if call.body].index("bob") == 3
     assert usage[None, "bob"]["wait_seconds"] > 0

@@ -1,7 +1,7 @@
 """The routes /admin/running and /admin/queue, which show this replica's requests in progress."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from milepost.admin.calls import Call, page
@@ -38,7 +38,8 @@ async def list_running(context: Context, call: Call) -> Page[RunningView]:
 
 async def list_waiting(context: Context, call: Call) -> Page[WaitingView]:
     """List the requests that wait in this replica, in the queue's order, each with its reason."""
-    views = [_waiting_view(context, waiting) for waiting in context.queue.waiting()]
+    users = {exchange.id: exchange.caller.user for exchange in context.traffic.exchanges}
+    views = [_waiting_view(context, waiting, users) for waiting in context.queue.waiting()]
     views += [_held_view(context, exchange) for exchange in held_requests(context)]
     return page(views, call.query, list)
 
@@ -67,10 +68,12 @@ def held_requests(context: Context) -> list[Exchange]:
     return held
 
 
-def _waiting_view(context: Context, waiting: Waiting) -> WaitingView:
+def _waiting_view(context: Context, waiting: Waiting, users: Mapping[str, str]) -> WaitingView:
+    """Describe a request in the queue. `users` has the user of each request's id."""
     view = WaitingView(waiting.backend, waiting.reason, waiting.seconds)
     if request := waiting.request:
         view.id = request.origin.id or None
+        view.user = users.get(request.origin.id) or None
         _add_prompt(context, view, request)
     return view
 
@@ -87,6 +90,7 @@ def _add_caller(context: Context, view: WaitingView | RunningView, exchange: Exc
         _add_prompt(context, view, exchange.request)
     view.client = client_name(exchange.http.headers) or None
     view.tenant = exchange.caller.tenant_name or None
+    view.user = exchange.caller.user or None
     if exchange.pool:
         view.model = exchange.pool.model
 

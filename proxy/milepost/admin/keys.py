@@ -8,6 +8,7 @@ The docstring of a class here is published, as in `schemas`.
 from typing import Annotated
 
 import msgspec
+import structlog
 from msgspec import Meta, Struct
 
 from milepost.admin.calls import Call, Route, override, page
@@ -16,6 +17,8 @@ from milepost.config.settings import USER_NAME
 from milepost.core.errors import ProxyError, quoted
 from milepost.gateway.context import Context
 from milepost.state.user_keys import MAX_KEYS, REVOKED, UserKey, hash_of, new_key
+
+log = structlog.get_logger()
 
 
 # The query of /admin/keys.
@@ -76,6 +79,7 @@ async def make_key(context: Context, call: Call) -> MadeKey:
     secret = new_key()
     key = UserKey(wanted.user, wanted.tenant or "", hash_of(secret), context.clock())
     await override(context, "key", key.id, msgspec.json.encode(key).decode())
+    log.info("key made", user=key.user, tenant=key.tenant or None)
     return MadeKey(*_described(key), shared=_is_shared(context), key=secret)
 
 
@@ -87,6 +91,7 @@ async def revoke_key(context: Context, call: Call) -> ChangedKey:
             if key.created is None:
                 value = REVOKED
             await override(context, "key", key.id, value)
+            log.info("key revoked", user=key.user, tenant=key.tenant or None)
             return ChangedKey(*_described(key), shared=_is_shared(context))
     raise ProxyError(404, "key_not_found", "No key has that id. GET /admin/keys lists them.")
 

@@ -214,6 +214,7 @@ class WaitingView(Struct):
     chain: str | None = None
     model: str | None = None
     tenant: str | None = None
+    user: str | None = None
     prompt_tokens: int | None = None
 
 
@@ -235,6 +236,7 @@ class RunningView(Struct):
     chain: str | None = None
     model: str | None = None
     tenant: str | None = None
+    user: str | None = None
     prompt_tokens: int | None = None
     reused_tokens: int | None = None
     progress: float | None = None

@@ -92,11 +92,19 @@ class Source:
             return tuple(self._read_one(option, item) for item in self.items(option))
         return self._read_one(option, self.values[option.key])
 
+    def _place_of(self, option: Option, raw: object) -> str:
+        """Say which of several items a bad one is, since an error cannot quote one with a key."""
+        items = self.items(option)
+        if not option.many or len(items) == 1:
+            return ""
+        return f" (item {items.index(raw) + 1} of {len(items)})"
+
     def _read_one(self, option: Option, raw: object) -> Any:
         try:
             value = option.kind.read(raw)
         except ValueError as error:
-            raise ConfigError(f"{self.where(option)}: {error}") from None
+            place = self._place_of(option, raw)
+            raise ConfigError(f"{self.where(option)}: {error}{place}") from None
         if option.raised_to is not None and value < option.raised_to:
             warning = f"{self.where(option)}: {value} is too low; using {option.raised_to}"
             self.warnings.append(warning)

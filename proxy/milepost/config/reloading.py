@@ -30,6 +30,8 @@ def lost_protections(old: Settings, new: Settings) -> list[str]:
         lost.append("every tenant")
     if old.admin_key is not None and new.admin_key is None:
         lost.append("admin-key")
+    if old.metrics_key and not (new.metrics_key or new.admin_key or new.guarded):
+        lost.append("metrics-key")
     if old.tls_cert and not new.tls_cert:
         lost.append("tls-cert")
     for before in old.backends:

@@ -43,11 +43,19 @@ class Tenant:
     key: str = field(repr=False)
 
 
+def _name_and_key(raw: object) -> tuple[str, str]:
+    """Split NAME=KEY. Several of them in one value are refused, or they would pass for one key."""
+    if not isinstance(raw, str):
+        return "", ""
+    name, _, key = raw.partition("=")
+    if re.search(r"[,;][\w.@+/-]+=[^=]", key):
+        raise ValueError("expected one NAME=KEY; give the next in a flag or an item of its own")
+    return name.strip(), key.strip()
+
+
 def read_tenant(raw: object) -> Tenant:
     """Read a tenant from NAME=KEY. The error never quotes it, since it holds a key."""
-    name = key = ""
-    if isinstance(raw, str):
-        name, _, key = raw.strip().partition("=")
+    name, key = _name_and_key(raw)
     if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII) or not key:
         raise ValueError("expected NAME=KEY, with a name of letters, digits and . _ @ -")
     return Tenant(name, kinds.read_secret(key))
@@ -64,9 +72,7 @@ class User:
 
 def read_user(raw: object) -> User:
     """Read a user from NAME=KEY or TENANT/NAME=KEY. The error never quotes it."""
-    full_name = key = ""
-    if isinstance(raw, str):
-        full_name, _, key = raw.strip().partition("=")
+    full_name, key = _name_and_key(raw)
     tenant, slash, name = full_name.rpartition("/")
     has_bad_tenant = bool(slash) and not USER_NAME.fullmatch(tenant)
     if has_bad_tenant or not USER_NAME.fullmatch(name) or not key:
@@ -238,6 +244,13 @@ class Settings:
         SECRET,
         "The key to the [admin API](admin.md#access). It must differ from every client's.",
         unset="made if clients need a key",
+    )
+    metrics_key: str | None = setting(
+        None,
+        SECRET,
+        "A key for Prometheus, which opens [each user's metrics](users.md#metrics) and nothing "
+        "else.",
+        unset="they need the admin key",
     )
     allowed_origins: tuple[str, ...] = setting(
         (),

@@ -9,11 +9,12 @@ from collections.abc import Hashable, Mapping
 from multidict import MultiMapping
 
 from milepost.config import Settings, Tenant
-from milepost.core.errors import ProxyError
+from milepost.core.errors import ProxyError, unavailable
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Caller
 from milepost.gateway.http.access import has_key, offered_keys
-from milepost.state.user_keys import PREFIX, UserKey, hash_of
+from milepost.gateway.metering import OTHERS
+from milepost.state.user_keys import UserKey, hash_of
 
 MAX_NAME_LENGTH = 128  # of a user whom a gateway names
 HASHED = "~"  # starts a name that stands for one which cannot be shown
@@ -26,21 +27,25 @@ async def authorise(context: Context, headers: MultiMapping[str], client: Hashab
     `client` tells apart those who share --api-key.
     """
     settings = context.settings
+    # A user's own key goes first, since a client may still send the team's key in its other header.
+    if user := await _user_with_key(context, headers):
+        return user
     tenants = [tenant for tenant in settings.tenants if has_key(headers, tenant.key)]
     if settings.api_key is not None and has_key(headers, settings.api_key):
         return as_named(Caller(client=client), headers, settings)
     if tenants:
         tenant = tenants[0]
         return as_named(Caller(tenant, tenant.name, client=tenant.name), headers, settings)
-
-    if key := await _current_user_key(context, headers):
-        if not key.tenant:
-            return _user(None, key.user)
-        for tenant in settings.tenants:  # a made key may have outlived its tenant
-            if tenant.name == key.tenant:
-                return _user(tenant, key.user)
     if has_key(headers, context.tenancy.own_key):
         return Caller(client=client)
+
+    if any(map(context.tenancy.keys.may_be_new, offered_keys(headers))):
+        await context.state.sync()  # another replica may have made it a moment ago
+        if user := await _user_with_key(context, headers):
+            return user
+        if context.state.status == "offline":  # on a 401, a client would give its key up
+            message = "This replica does not know that key, and cannot reach Redis to ask."
+            raise unavailable("key_unchecked", message)
     message = "Milepost needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
     raise ProxyError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 
@@ -54,36 +59,38 @@ def as_named(gateway: Caller, headers: MultiMapping[str], settings: Settings) ->
     if not name:
         return gateway
     can_be_shown = name.isprintable() and len(name) <= MAX_NAME_LENGTH
-    if not can_be_shown or name.startswith(HASHED):
+    if not can_be_shown or name.startswith((HASHED, OTHERS)):
         name = HASHED + hash_of(name)[:HASH_LENGTH]
-    return _user(gateway.tenant, name)
+    return _user(gateway.tenant, name, by_header=True)
 
 
 def user_metrics(context: Context, headers: Mapping[str, str]) -> bytes:
     """Return the metrics that name users, or nothing to a scraper that may not know of them.
 
-    Where clients need a key, it must show one that is no tenant's.
+    It must show the admin key or --metrics-key, if there is either. No client's key will do, since
+    colleagues and tenants may not see each other's usage.
     """
     settings = context.settings
-    user_key = _user_key(context, headers)
-    shows_key = any(has_key(headers, key) for key in (settings.admin_key, settings.api_key) if key)
-    is_colleague = user_key is not None and not user_key.tenant
-    if settings.guarded and not (shows_key or is_colleague):
+    keys = [key for key in (settings.admin_key, settings.metrics_key) if key]
+    if keys and not any(has_key(headers, key) for key in keys):
         return b""
     return context.tenancy.meter.render()
 
 
-async def _current_user_key(context: Context, headers: Mapping[str, str]) -> UserKey | None:
-    """Return the user's key that a request shows, going by what the other replicas know too."""
+async def _user_with_key(context: Context, headers: Mapping[str, str]) -> Caller | None:
+    """Return the user whose valid key a request shows, or None."""
     key = _user_key(context, headers)
-    if key and context.warm.is_set():
-        return key
-    may_be_new = any(offered.startswith(PREFIX) for offered in offered_keys(headers))
-    if not key and not may_be_new:
+    if key and not context.warm.is_set():
+        await context.state.sync()  # it may have been revoked while this replica was stopped
+        key = _user_key(context, headers)
+    if key is None:
         return None
-    # It may have been revoked while this replica was stopped, or made a moment ago.
-    await context.state.sync()
-    return _user_key(context, headers)
+    if not key.tenant:
+        return _user(None, key.user)
+    for tenant in context.settings.tenants:  # a made key may have outlived its tenant
+        if tenant.name == key.tenant:
+            return _user(tenant, key.user)
+    return None
 
 
 def _user_key(context: Context, headers: Mapping[str, str]) -> UserKey | None:
@@ -93,8 +100,8 @@ def _user_key(context: Context, headers: Mapping[str, str]) -> UserKey | None:
     return None
 
 
-def _user(tenant: Tenant | None, name: str) -> Caller:
+def _user(tenant: Tenant | None, name: str, *, by_header: bool = False) -> Caller:
     tenant_name = ""
     if tenant:
         tenant_name = tenant.name
-    return Caller(tenant, tenant_name, client=(tenant_name, name), user=name)
+    return Caller(tenant, tenant_name, client=(tenant_name, name), user=name, by_header=by_header)

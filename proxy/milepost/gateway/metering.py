@@ -5,21 +5,21 @@ A request only adds to a sum in memory. The sums reach the ledger, and so Redis,
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from milepost.gateway.exchange import Attempt, Exchange
+from milepost.gateway.exchange import Attempt, Caller, Exchange
 from milepost.gateway.routes.classify import Route
 from milepost.state.local import State
 from milepost.state.snapshot import usage_changes
 from milepost.state.usage import NOTHING, Totals, UsageRow, day_of
 
 FLUSH_SECONDS = 1.0
-MAX_ACCOUNTS = 2500  # in one day's usage, and in the metrics; a gateway may name any number
-OTHERS = ("", "(others)")  # the account of those who come after
+MAX_ACCOUNTS = 2500  # of each kind in a `Roll`
+OTHERS = "(others)"  # the user who stands for all that come after
 METERED = (Route.ROUTED, Route.INFERENCE, Route.SOCKET)  # the routes that run a model
 LABELS = ("tenant", "user")
 # What each of the totals means as a metric.
@@ -35,6 +35,28 @@ METRICS = {
 Account = tuple[str, str]  # a tenant's name and a user's; either may be empty
 
 
+class Roll:
+    """The accounts that are counted under their own names.
+
+    A gateway may name any number of users. They have a bound apart from those who have keys, and so
+    crowd none of them out.
+    """
+
+    def __init__(self) -> None:
+        self._with_keys: set[Account] = set()
+        self._by_header: set[Account] = set()
+
+    def account_of(self, caller: Caller) -> Account:
+        """Return a caller's own account, or its tenant's `OTHERS` if there is no room for that."""
+        enrolled = self._with_keys
+        if caller.by_header and caller.account not in enrolled:
+            enrolled = self._by_header
+        if caller.account not in enrolled and len(enrolled) >= MAX_ACCOUNTS:
+            return caller.tenant_name, OTHERS
+        enrolled.add(caller.account)
+        return caller.account
+
+
 class Meter(Collector):
     """This process's count of the usage."""
 
@@ -43,21 +65,23 @@ class Meter(Collector):
         self._clock = clock
         self._source = secrets.randbits(48)
         self._day = day_of(clock())
-        self._seen_today: set[Account] = set()
+        self._todays_roll = Roll()
         self._pending: dict[Account, Totals] = {}  # of `_day`, and not in the ledger yet
+        self._metrics_roll = Roll()
         self._since_start: dict[Account, Totals] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def count(self, account: Account, totals: Totals) -> None:
-        """Add to an account's usage of today."""
+    def count(self, caller: Caller, totals: Totals) -> None:
+        """Add to a caller's usage of today, and to its metrics."""
         today = day_of(self._clock())
         if today != self._day:
             self.flush()
             self._day = today
-            self._seen_today.clear()
-        account = _within_bound(account, self._seen_today)
-        self._seen_today.add(account)
+            self._todays_roll = Roll()
+        account = self._todays_roll.account_of(caller)
         self._pending[account] = self._pending.get(account, NOTHING) + totals
+        series = self._metrics_roll.account_of(caller)
+        self._since_start[series] = self._since_start.get(series, NOTHING) + totals
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.flush)
 
@@ -71,15 +95,12 @@ class Meter(Collector):
         for account, added in self._pending.items():
             key = (self._day, self._source, *account)
             rows.append(UsageRow(*key, book.totals(key) + added))
-            series = _within_bound(account, self._since_start)
-            self._since_start[series] = self._since_start.get(series, NOTHING) + added
         self._pending.clear()
         for change in usage_changes(rows):
             self._state.record(change)
 
     def render(self) -> bytes:
         """Return the users' metrics in Prometheus's text format."""
-        self.flush()
         return generate_latest(self)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
@@ -105,7 +126,9 @@ def totals_of(exchange: Exchange, now: float) -> Totals:
     failed = was_refused or received.ended_badly or exchange.answer.error is not None
     waited = attempt.lease.started - exchange.arrived
     request = Totals(1, failed_requests=int(failed), wait_seconds=waited)
-    if received.status != 200:
+    # An unstreamed answer has no status until its end, and some streams none until their output.
+    was_cancelled_early = received.status is None and attempt.sent is not None and not failed
+    if received.status != 200 and not was_cancelled_early:
         return request
     return request + _tokens(attempt)
 
@@ -135,9 +158,3 @@ def _tokens(attempt: Attempt) -> Totals:
         cached_tokens=reply.cached_tokens or 0,
         output_tokens=output_tokens,
     )
-
-
-def _within_bound(account: Account, known: Collection[Account]) -> Account:
-    if account in known or len(known) < MAX_ACCOUNTS:
-        return account
-    return OTHERS

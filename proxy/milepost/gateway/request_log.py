@@ -55,7 +55,7 @@ def log_request(context: Context, exchange: Exchange) -> None:
         log.info("request", **known)
     context.carryover.failed.note(exchange, now)
     if context.tenancy.tells_callers_apart and exchange.route in METERED:
-        context.tenancy.meter.count(exchange.caller.account, totals_of(exchange, now))
+        context.tenancy.meter.count(exchange.caller, totals_of(exchange, now))
     if context.recorder:
         context.recorder.note(exchange, now)
 

@@ -84,7 +84,8 @@ async def overrides_kept(
         written = current
         return partial(replace_private, path, _encode(current))
 
-    async with writing(next_write, f"cannot write the {name}; they will not outlive Milepost"):
+    warning = f"cannot write the {name}; they will not outlive Milepost"
+    async with writing(next_write, warning, retries=True):
         yield written
 
 

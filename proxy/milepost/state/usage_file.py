@@ -63,7 +63,8 @@ async def usage_kept(
         written_at = clock()
         return partial(_write, path, list(book))
 
-    async with writing(next_write, "cannot write the usage; it will not outlive Milepost"):
+    warning = "cannot write the usage; it will not outlive Milepost"
+    async with writing(next_write, warning, retries=True):
         yield
 
 

@@ -56,6 +56,12 @@ class UserKeys:
         """Return the valid key that a caller has shown, or None."""
         return self.by_hash().get(hash_of(key))
 
+    def may_be_new(self, key: str) -> bool:
+        """Tell whether a key looks like a made one, and has been neither made nor revoked here."""
+        if not key.startswith(PREFIX):
+            return False
+        return hash_of(key)[:ID_LENGTH] not in self._overrides.of("key")
+
     def by_hash(self) -> Mapping[str, UserKey]:
         """Return the valid keys, by their hashes."""
         users = self._settings.users

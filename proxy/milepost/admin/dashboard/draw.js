@@ -79,7 +79,7 @@ function finding(found) {
   return make("div", { class: "card finding" }, make("div", { class: "heading" }, make("h3", {}, found.title), quiet(extent)), make("p", {}, found.fix));
 }
 
-const about = (request, backend) => quiet(facts(request.client, request.tenant, request.prompt_tokens && `${count(request.prompt_tokens)} tokens`, backend));
+const about = (request, backend) => quiet(facts(request.user, request.client, request.tenant, request.prompt_tokens && `${count(request.prompt_tokens)} tokens`, backend));
 
 function runningRow(request) {
   let state = make("span", {}, PHASES[request.phase]);

@@ -44,8 +44,9 @@ MACHINE_NAME = socket.gethostname().lower()
 
 
 def has_any_key(headers: Mapping[str, str], settings: Settings) -> bool:
-    """Tell whether a caller shows the API key, the admin key or a tenant's key."""
-    keys = [settings.api_key, settings.admin_key, *(tenant.key for tenant in settings.tenants)]
+    """Tell whether a caller shows a key of the settings, other than a user's."""
+    keys = [settings.api_key, settings.admin_key, settings.metrics_key]
+    keys += [tenant.key for tenant in settings.tenants]
     matches = [has_key(headers, key) for key in keys if key]
     return any(matches)
 
@@ -65,7 +66,7 @@ def offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     bearer = ""
     if scheme.lower() == "bearer":
         bearer = token.strip()
-    return bearer, headers.get("x-api-key", "")
+    return bearer, headers.get("x-api-key", "").strip()
 
 
 # Web pages
