@@ -50,6 +50,17 @@ async def authorise(context: Context, headers: MultiMapping[str], client: Hashab
     raise ProxyError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 
 
+async def is_still_let_in(context: Context, headers: MultiMapping[str]) -> bool:
+    """Tell whether the key with which a connection was opened would open another now."""
+    if not context.settings.guarded:
+        return True
+    try:
+        await authorise(context, headers, client=None)
+    except ProxyError:
+        return False
+    return True
+
+
 def as_named(gateway: Caller, headers: MultiMapping[str], settings: Settings) -> Caller:
     """Return the user whom a caller names in --user-header, or that caller if it names none."""
     if settings.user_header is None:
