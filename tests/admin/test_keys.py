@@ -59,6 +59,7 @@ async def test_a_made_key_outlives_a_restart_as_a_hash_and_revoking_the_last_let
     async with guarded(state_dir=tmp_path) as milepost:
         assert [await status_with(milepost, key) for key in (made["key"], "")] == [401, 401]
     assert made["key"][3:].encode() not in stored + repr(log).encode()
+    assert made["id"] not in repr(log)
     assert [(line["event"], line["user"]) for line in log if line["event"].startswith("key ")] == [
         ("key made", "ann"),
         ("key revoked", "ann"),

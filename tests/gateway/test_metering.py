@@ -145,10 +145,12 @@ async def test_usage_is_kept_by_day_and_a_gateway_cannot_make_it_grow_without_bo
     assert listed(by_day=False, user="a") == [(None, "a", 3)]
 
 
-async def test_the_dashboard_lists_each_user_s_usage_and_shows_a_name_as_text(page):
+async def test_the_dashboard_lists_each_user_s_usage_and_shows_a_name_as_text_that_hides_no_figure(page):
     async with proxying(Scripted(), user_header="X-User") as milepost:
         await milepost.post(chat(), headers={"X-User": "<b>ann</b>"})
+        await milepost.post(chat(), headers={"X-User": "W" * 128})
         await page.goto(f"{milepost.url}/admin/")
         await expect(page.get_by_text("<b>ann</b>", exact=True)).to_be_visible(timeout=60_000)
+        assert await page.locator("#usage .table").evaluate("table => table.scrollWidth <= table.clientWidth")
         await page.get_by_role("button", name="By day").click()
         await expect(page.get_by_text("· <b>ann</b>")).to_be_visible(timeout=60_000)

@@ -36,6 +36,7 @@ class Route:
     query: type | None = None  # what the query string is converted to
     body: Any = None  # the type of the JSON body, if it takes one
     status: int = 200  # of a success
+    is_logged: bool = True  # with its subject, unless its method is GET
 
 
 def page(

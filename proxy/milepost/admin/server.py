@@ -74,8 +74,7 @@ class Admin:
         await self._context.warm.wait()
         await self._context.state.sync()  # so that a balancer may pick any replica
         answer = await route.handler(self._context, call)
-        changes_state = method != "GET" and route.path != "/admin/explain"
-        if changes_state:
+        if route.is_logged and method != "GET":
             log.info("admin", action=route.operation, subject=call.subject or None)
         return _json_response(msgspec.json.encode(answer), route.status)
 
