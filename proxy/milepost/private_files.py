@@ -7,7 +7,7 @@ import re
 import secrets
 import stat
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ MAX_SECRET_FILE = 1024  # bytes
 DRAFT = ".draft"  # the suffix of a file that is still being written
 
 Write = Callable[[], None]  # it blocks, and may raise OSError
+Flush = Callable[[], Awaitable[None]]
 
 
 def replace_private(path: Path, data: bytes) -> None:
@@ -95,24 +96,24 @@ def ensure_secret(folder: Path | None, name: str) -> str:
 @asynccontextmanager
 async def writing(
     due: Callable[[bool], Write | None], warning: str, *, retries: bool = False
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Flush]:
     """Keep a file up to date in the background, for as long as the context lasts.
 
     `due` returns the write that is needed, if any. It is called with False every `INTERVAL`, and
     with True once at the end. The writes run in turn, off the event loop. Each run of failures
     logs the `warning` once. With `retries`, a write that fails is tried again until it succeeds or
     a later one is due, so each must replace the whole file.
+
+    It yields a function that makes any such write at once, for a change that no crash may lose.
     """
     stopping = asyncio.Event()
+    turn = asyncio.Lock()
+    failing = False
+    write: Write | None = None
 
-    async def follow() -> None:
-        is_last = False
-        failing = False
-        write = None
-        while not is_last:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), INTERVAL)
-            is_last = stopping.is_set()
+    async def write_if_due(is_last: bool) -> None:
+        nonlocal failing, write
+        async with turn:
             try:
                 write = due(is_last) or write
                 if write:
@@ -126,9 +127,20 @@ async def writing(
                 if not retries:
                     write = None
 
+    async def follow() -> None:
+        is_last = False
+        while not is_last:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), INTERVAL)
+            is_last = stopping.is_set()
+            await write_if_due(is_last)
+
+    async def flush() -> None:
+        await asyncio.shield(write_if_due(is_last=False))  # a thread cannot be cancelled
+
     following = asyncio.create_task(follow())
     try:
-        yield
+        yield flush
     finally:
         stopping.set()
         await following

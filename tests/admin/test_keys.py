@@ -13,6 +13,8 @@ from milepost.config import Tenant, User
 from milepost.config.errors import ConfigError
 from milepost.config.redis_url import read_redis_url
 from milepost.private_files import replace_private
+from milepost.state.overrides_file import read_overrides
+from milepost.state.user_keys import made_keys
 from rig.redis_servers import RedisServer, until
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying
@@ -94,6 +96,15 @@ async def test_a_key_is_refused_where_it_would_mean_something_else_than_was_aske
         assert (await make_key(milepost, "bob", 409))["error"]["code"] == "keys_not_required"
 
 
+async def test_a_key_and_its_revocation_are_on_disk_before_they_are_answered(tmp_path, monkeypatch):
+    monkeypatch.setattr("milepost.private_files.INTERVAL", 3600)
+    async with guarded(state_dir=tmp_path) as milepost:
+        made = await make_key(milepost, "ann")
+        assert len(made_keys(read_overrides(tmp_path / "keys-0.json"))) == 1
+        await admin(milepost, "DELETE", f"keys/{made['id']}", **ROOT)
+        assert made_keys(read_overrides(tmp_path / "keys-0.json")) == []
+
+
 async def test_a_revocation_that_met_a_full_disk_is_written_once_there_is_room(tmp_path, monkeypatch):
     failures = []
 
@@ -103,15 +114,12 @@ async def test_a_revocation_that_met_a_full_disk_is_written_once_there_is_room(t
             raise OSError(errno.ENOSPC, "No space left on device")
         replace_private(path, data)
 
-    async def has_failed():
-        return failures
-
     async with guarded(state_dir=tmp_path) as milepost:
         made = await make_key(milepost, "ann")
     monkeypatch.setattr("milepost.state.overrides_file.replace_private", full_at_first)
     async with guarded(state_dir=tmp_path) as milepost:
         await admin(milepost, "DELETE", f"keys/{made['id']}", **ROOT)
-        await until(has_failed)
+        assert failures
     async with guarded(state_dir=tmp_path) as milepost:
         assert await status_with(milepost, made["key"]) == 401
 

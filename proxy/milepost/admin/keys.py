@@ -78,7 +78,7 @@ async def make_key(context: Context, call: Call) -> MadeKey:
 
     secret = new_key()
     key = UserKey(wanted.user, wanted.tenant or "", hash_of(secret), context.clock())
-    await override(context, "key", key.id, msgspec.json.encode(key).decode())
+    await _record(context, key, msgspec.json.encode(key).decode())
     log.info("key made", user=key.user, tenant=key.tenant or None)
     return MadeKey(*_described(key), shared=_is_shared(context), key=secret)
 
@@ -90,10 +90,17 @@ async def revoke_key(context: Context, call: Call) -> ChangedKey:
             value = None
             if key.created is None:
                 value = REVOKED
-            await override(context, "key", key.id, value)
+            await _record(context, key, value)
             log.info("key revoked", user=key.user, tenant=key.tenant or None)
             return ChangedKey(*_described(key), shared=_is_shared(context))
     raise ProxyError(404, "key_not_found", "No key has that id. GET /admin/keys lists them.")
+
+
+async def _record(context: Context, key: UserKey, value: str | None) -> None:
+    """Share a change to a key and put it on disk, so that no crash after the answer undoes it."""
+    await override(context, "key", key.id, value)
+    for flush in context.state.override_files:
+        await flush()
 
 
 def _described(key: UserKey) -> tuple[str, str, str | None, float | None]:

@@ -5,6 +5,7 @@ from itertools import count
 
 from milepost.core.backend_state import BackendState
 from milepost.core.request import Candidate, Lease, RoutingRequest, Usage
+from milepost.private_files import Flush
 from milepost.state.changes import Change, LeaseBegun, LeaseEnded
 from milepost.state.ledger import Ledger
 
@@ -17,6 +18,7 @@ class State:
 
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
         self.ledger = ledger  # for others to read, never to change
+        self.override_files: list[Flush] = []  # each brings one in the state folder up to date
         self._clock = clock
         self._tickets = count(1)
         self._watchers: list[Callable[[], None]] = []

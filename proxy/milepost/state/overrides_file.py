@@ -85,7 +85,8 @@ async def overrides_kept(
         return partial(replace_private, path, _encode(current))
 
     warning = f"cannot write the {name}; they will not outlive Milepost"
-    async with writing(next_write, warning, retries=True):
+    async with writing(next_write, warning, retries=True) as flush:
+        state.override_files.append(flush)
         yield written
 
 
