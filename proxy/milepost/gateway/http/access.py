@@ -66,7 +66,7 @@ def offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     bearer = ""
     if scheme.lower() == "bearer":
         bearer = token.strip()
-    return bearer, headers.get("x-api-key", "").strip()
+    return bearer, headers.get("x-api-key", "")
 
 
 # Web pages
