@@ -89,6 +89,23 @@ def test_the_config_file_counts_as_flags_do(folder, text, same):
     assert (identity(started(folder)) == before) == same
 
 
+@pytest.mark.parametrize(
+    ("text", "same"),
+    [
+        ("[default]\nrope-scale = 3\n[*]\nrope-scale = 2", True),
+        ("[default]\nrope-scale = 2\n[*]\nrope-scale = 3", False),
+        ("[*]\nrope-scale = 2\n[default]\nrope-scale = 3\n[default]", False),
+    ],
+)
+def test_the_config_file_s_sections_count_in_the_order_in_which_the_engine_applies_them(folder, text, same):
+    config = folder / "llama.cpp" / "config.ini"
+    config.parent.mkdir()
+    config.write_text("[*]\nrope-scale = 2\n[default]\nrope-scale = 3")
+    before = identity(started(folder))
+    config.write_text(text)
+    assert (identity(started(folder)) == before) == same
+
+
 def test_the_context_counts_for_a_model_whose_rope_depends_on_it(folder):
     assert identity(started(folder), context=8192) == identity(started(folder))
     (folder / SHARDS[0]).write_bytes(b"GGUF" + LONG_ROPE)

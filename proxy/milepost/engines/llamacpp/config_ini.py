@@ -4,7 +4,7 @@ The engine's grammar is not configparser's: `;` and `#` end a value even within 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 SYSTEM_FOLDER = Path("/etc")
@@ -12,7 +12,6 @@ APPLIED_SECTIONS = ("*", "default")  # in this order; lines before the first hea
 
 _HEADER = re.compile(r"\[[ \t]*([^]]+)\]")
 _ENTRY = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=([^;#]*)")
-_LENIENT_HEADER = re.compile(r"\s*\[(.*)\].*")
 _LENIENT_ENTRY = re.compile(r"\s*([\w.-]+)\s*=\s*(.*?)\s*([;#].*)?")
 
 
@@ -51,18 +50,3 @@ def parse_entries(text: str) -> list[tuple[str, str]]:
 def names_in(text: str) -> set[str]:
     """Return the names that any section of a file sets. A router's presets have this grammar."""
     return {entry[1] for entry in map(_LENIENT_ENTRY.fullmatch, text.splitlines()) if entry}
-
-
-def entries_as_written(text: str) -> Iterator[tuple[str, str]]:
-    """Yield every name and value of one file that may apply, even if a later one overrides it.
-
-    Stored fingerprints are made from these, so their order is the file's and must stay so.
-    """
-    section = "default"
-    for line in text.splitlines():
-        if header := _LENIENT_HEADER.fullmatch(line):
-            section = header[1].strip()
-        elif section in APPLIED_SECTIONS:
-            entry = _LENIENT_ENTRY.fullmatch(line)
-            if entry:
-                yield entry[1], entry[2]

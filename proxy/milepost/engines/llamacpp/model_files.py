@@ -128,7 +128,7 @@ def _from_environment(process: LocalProcess) -> Iterator[Setting]:
 
 def _from_config(process: LocalProcess) -> Iterator[Setting]:
     for path in _config_files(process):
-        for name, value in config_ini.entries_as_written(path.read_text(errors="replace")):
+        for name, value in config_ini.parse_entries(path.read_text(errors="replace")):
             yield Setting(flags.plain_name(name), (value,))
 
 
