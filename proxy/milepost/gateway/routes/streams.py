@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from milepost.core.errors import ProxyError, unavailable
+from milepost.engines.base import whole_number
 from milepost.engines.client import NETWORK_ERRORS, BackendClient
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Caller, Exchange
@@ -32,7 +33,7 @@ class Stream(NamedTuple):
     """A resumable stream that a backend has."""
 
     client: BackendClient
-    name: Any  # its conversation's id, with the caller's prefix
+    name: str  # its conversation's id, with the caller's prefix
     details: Mapping[str, Any]  # as the engine lists them
 
 
@@ -121,9 +122,9 @@ async def _find(context: Context, ids: list[str]) -> list[Stream]:
     return sorted(found, key=_recency)
 
 
-def _recency(stream: Stream) -> tuple[Any, bool]:
+def _recency(stream: Stream) -> tuple[int, bool]:
     """Return a key that sorts streams by their start, and then a running one after a done one."""
-    started_at = stream.details.get("started_at") or 0
+    started_at = whole_number(stream.details, "started_at") or 0
     is_running = not stream.details.get("is_done")
     return started_at, is_running
 
@@ -137,6 +138,6 @@ async def _ask(context: Context, client: BackendClient, ids: list[str]) -> list[
             return [
                 Stream(client, details["conversation_id"], details)
                 for details in listed
-                if isinstance(details, dict) and "conversation_id" in details
+                if isinstance(details, dict) and isinstance(details.get("conversation_id"), str)
             ]
     return []
