@@ -12,6 +12,7 @@ from rig.dialogues import dialogue, extended
 from rig.make_models import adapter_path
 from rig.one_server import MOUNTED, ONE_SLOT, STORE, Rig, probed, rig
 from rig.same_answers import LEAST_NOISE, MARGIN, difference, first_token
+from tests.store.weights import measured, slots_in, store_before
 from tests.support.resuming import resumed_limit
 
 CHAT, OTHER = dialogue(600, 1400, 2), dialogue(60, 700, 1, seed=3)
@@ -48,6 +49,16 @@ async def test_only_the_owner_can_read_saved_prompts_the_catalogue_and_the_trace
         await made.proxy.start()
         await made.settled()
         assert modes(file) == {0o600}
+
+
+@pytest.mark.real
+@pytest.mark.usefixtures("usual_umask")
+async def test_files_in_the_folder_of_an_engine_on_this_machine_are_private_though_it_is_not_mounted(llama, tmp_path):
+    engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", slots_in(tmp_path))
+    async with store_before(engine, folder=tmp_path, mounted=False) as client:
+        await measured(client.proxy)
+        await displace(client)
+        assert modes(*client.files()) == {0o600}
 
 
 @pytest.mark.real

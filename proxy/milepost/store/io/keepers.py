@@ -61,7 +61,7 @@ class WholeFiles:
 
     capabilities: Capabilities
     folder: SlotFolder | None = None  # if Milepost may change it
-    readable: SlotFolder | None = None  # if it can read it, whether or not it may change it
+    readable: SlotFolder | None = None  # if it can see it, where it only makes files private
 
     @property
     def deletes(self) -> bool:
@@ -71,8 +71,8 @@ class WholeFiles:
     @asynccontextmanager
     async def saving(self, step: Save) -> AsyncIterator[None]:
         """Make the file private before the engine writes it."""
-        if self.folder:
-            await self.folder.make_private(step.file.name, like=marker_name(step.file.group))
+        if self.readable:
+            await self.readable.make_private(step.file.name, like=marker_name(step.file.group))
         yield
 
     async def keep(self, step: Save, written: Transfer, checkpoints: Keep) -> Kept:
@@ -80,8 +80,8 @@ class WholeFiles:
         name = step.file.name
         resumes = self.capabilities.resumes
         thinned = None
-        if self.folder and resumes is None:  # there was no marker yet to show whose files they are
-            await self.folder.make_private(name, like=name)
+        if self.readable and resumes is None:  # no marker has shown yet whose files they are
+            await self.readable.make_private(name, like=name)
         if self.folder and resumes in ("checkpoints", None):
             thinned = await self.folder.thin(name, checkpoints)
         if self.readable is None:
