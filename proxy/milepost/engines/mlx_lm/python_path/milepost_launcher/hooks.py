@@ -47,13 +47,11 @@ class Provider(server.ModelProvider):  # type: ignore[misc]
         super().__init__(cli_args)
         self.identifier = Identifier(mlx_lm.__version__, dict(vars(cli_args)), hf_repo_to_path)
         self.identity = ""
-        self.keys: dict[str, ModelKey] = {}  # by identity, for the entries that outlast a swap
 
     def _load(self, *key: str | None) -> None:
         before = self.identifier.versions(key)
         super()._load(*key)
         self.identity = self.identifier.identity(key, before)
-        self.keys[self.identity] = key
 
 
 class PromptCache(LRUPromptCache):  # type: ignore[misc]
@@ -66,6 +64,7 @@ class PromptCache(LRUPromptCache):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self.provider: Provider  # set by the generator
         self.slots = Slots()
+        self.models: dict[int, ModelKey] = {}  # by slot, since its entry may outlast a swap
         self.next_slot: int | None = None  # that of the request which is being admitted
         self._restored: dict[int, _Restored] = {}  # by slot
 
@@ -77,6 +76,7 @@ class PromptCache(LRUPromptCache):  # type: ignore[misc]
         if slot is None:
             return layers, rest
         self.slots.begin(slot, identity, tokens)
+        self.models[slot] = self.provider.model_key
         if restored := self._restored.pop(slot, None):
             files_layers, files_rest = restored.entries.fetch_nearest_cache(identity, tokens)
             if 0 < len(files_rest) < len(rest):  # the server dies of a prompt with nothing left
@@ -187,10 +187,11 @@ class HookedServer:
 
     def save_now(self, slot: int, path: Path) -> Moved:
         """Write a slot to a file. Call it only in a job."""
-        chain = self.generator.prompt_cache.slots.chain(slot)
+        cache = self.generator.prompt_cache
+        chain = cache.slots.chain(slot)
         if chain is None:
             raise Refused("the slot's entry has been evicted")
-        files.write(path, chain, self.generator.model_provider.keys[chain.identity])
+        files.write(path, chain, cache.models[slot])
         return Moved(len(chain.tokens), path.stat().st_size)
 
     def restore_now(self, slot: int, path: Path) -> Moved:
@@ -200,6 +201,5 @@ class HookedServer:
         # Its model need not be the one that is loaded. The request will swap to it.
         if chain.identity not in (provider.identity, provider.identifier.identity(key)):
             raise Refused("the file's model or flags have changed since it was saved")
-        provider.keys.setdefault(chain.identity, key)
         self.generator.prompt_cache.offer(slot, chain)
         return Moved(len(chain.tokens), path.stat().st_size)
