@@ -28,11 +28,14 @@ class Condition(NamedTuple):
     store: str | None = STORE
     alone: str | None = "milepost"
     peer: str | None = None
+    engine_flags_for_store: tuple[str, ...] = ()
 
 
 CONDITIONS = {
     "hybrid model": Condition("--seeds 1 2 3"),
-    "sliding-window model": Condition("--seeds 1 2 3 --models window", peer="smg-tuned"),
+    "sliding-window model": Condition(
+        "--seeds 1 2 3 --models window", peer="smg-tuned", engine_flags_for_store=("--kv-unified",)
+    ),
     "attention model": Condition("--seeds 1 2 3 --models attention", peer="smg-tuned"),
     "`--cache-ram 8192`, which never fills": Condition("--cache-ram 8192", store=None, peer="smg-tuned"),
     "llama-server's default `-np` and `--cache-ram`": Condition("--seeds 1 2 3 --default-flags --save-path"),
@@ -51,7 +54,9 @@ def measure(name: str, condition: Condition) -> Row:
         if router is None:
             continue
         options = parse_options(condition.flags.split())
-        options.save_path |= column == "store"
+        if column == "store":
+            options.save_path = True
+            options.engine_flags = [*options.engine_flags, *condition.engine_flags_for_store]
         (kind,), (tenants,) = options.models, options.tenants
         seeds = options.seeds[:1] if column == "peer" else options.seeds
         runs = [asyncio.run(contest(router, kind, seed, options, tenants)) for seed in seeds]

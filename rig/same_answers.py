@@ -31,8 +31,6 @@ LEAST_NOISE = 0.01
 MARGIN = 3  # over the noise, since the run splits and batches its prompts in other ways
 ASIDE = [{"role": "user", "content": "Hello"}]
 REFERENCE_FLAGS = ("-np", "1", "--cache-ram", "2")
-# With larger batches, llama.cpp gives wrong answers on a sliding-window model by itself. See docs/engines.md.
-ONE_UBATCH = ("--batch-size", 512)
 MOVES = {"turn": 10, "retry": 2, "repeat": 3, "branch": 3, "system": 2, "side": 2, "cancel": 2, "restart": 1}
 
 
@@ -182,8 +180,8 @@ async def trial(
     """Raises if an engine aborts."""
     slots = folder / "slots"
     slots.mkdir()
-    if kind == "window" and not old:
-        engine_flags = [*engine_flags, *ONE_UBATCH]
+    if kind == "window":  # Milepost restores no window to slots that have pools of their own
+        engine_flags = [*engine_flags, "--kv-unified"]
     async with AsyncExitStack() as stack:
         engines = [
             LlamaServer(kind, *engine_flags, "--slot-save-path", slots, folder=folder, old=old) for _ in range(2)

@@ -161,6 +161,8 @@ class LlamaServer(Server):
         for short, long, value in (("-a", "--alias", "tiny"), ("-t", "--threads", "1"), ("-c", "--ctx-size", "32768")):
             if short not in flags and long not in flags:
                 command += [long, value]
+        if kind == "window" and "--slot-save-path" in flags and "--batch-size" not in flags:
+            command += ["--batch-size", 512]  # with a larger one, Milepost would not use its files
         super().__init__([*command, *flags], folder, label="llama-server", env=env)
 
     async def tokens_read(self) -> int:

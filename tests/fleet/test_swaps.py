@@ -103,7 +103,8 @@ async def test_saving_the_least_recently_used_model_does_not_get_another_evicted
     [(["--override-kv", "gemma3.attention.sliding_window=int:500"], {}), ([], {"LLAMA_ARG_ROPE_FREQ_SCALE": "0.99"})],
 )
 async def test_a_model_that_comes_back_with_other_settings_gets_no_earlier_file(launch, tmp_path, flags, variables):
-    router, a = await launch(LlamaRouter({"a": "window"}, *FLAGS, folder=tmp_path)), Conversation.begin("a", 1500)
+    router = await launch(LlamaRouter({"a": "window"}, *FLAGS, "--batch-size", 512, folder=tmp_path))
+    a = Conversation.begin("a", 1500)
     async with in_front_of(router, state_dir=tmp_path / "state") as milepost:
         await a.turn(milepost.url, 200)
     assert any("marker" not in path.name for path in router.slots.rglob("milepost-*.bin"))

@@ -235,11 +235,11 @@ async def test_a_chat_in_the_prompt_cache_is_reused_no_worse_than_directly(tmp_p
     assert reused[False] >= reused[True] > 800
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "window"])  # the test above has the attention model
-async def test_against_a_roomy_prompt_cache_the_store_prefills_no_more_than_a_direct_connection(tmp_path, kind):
+@pytest.mark.parametrize(("kind", "flags"), [("hybrid", ROOMY), ("window", (*ROOMY, "--kv-unified"))])
+async def test_against_a_roomy_prompt_cache_the_store_prefills_no_more_than_a_direct_connection(tmp_path, kind, flags):
     read = {}
     for direct in (True, False):
-        async with rig(kind, tmp_path / str(direct), ROOMY) as made:
+        async with rig(kind, tmp_path / str(direct), flags) as made:
             read[direct] = (await return_to_a_cached_chat(made, 1500, direct)).read
     assert read[False] <= 1.05 * read[True] < resumed_limit(100)
 

@@ -23,6 +23,7 @@ FIX_UNFIT_ENGINE = (
     "Its folder is not the cause, and its own log may say more. "
     "Milepost serves it without saving; for the store, use a current llama.cpp."
 )
+FIX_WINDOW = "Until then Milepost serves it without the store, and restores nothing."
 FIX_OTHER_FOLDER = "Give --checkpoint-dir the engines' --slot-save-path, or leave it out."
 FIX_PAUSED_SAVES = "Free some space, or lower --prompt-cache-budget."
 FIX_WRITE_LIMIT = (
@@ -114,6 +115,8 @@ def engine_advice(
         fix = FIX_FAILING_SAVES
         if lacks_folder(why_no_saves):
             fix = FIX_NO_FOLDER
+        elif "sliding-window" in why_no_saves:
+            fix = FIX_WINDOW
         elif "/completion" in why_no_saves or "trial prompt" in why_no_saves:
             fix = FIX_UNFIT_ENGINE  # a trial failed before it came to any file
         yield FindingView("engine_flag", f"It saves no checkpoints: {why_no_saves}", fix, name)

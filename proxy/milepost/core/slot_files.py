@@ -49,6 +49,14 @@ class Capabilities:
     unknown_projector: bool = False
     # The groups whose files it may come to use, each with the tokens of probes that it takes first.
     prospects: tuple[tuple[str, int], ...] = ()
+    # Why a restore would lead to wrong answers, if its model turns out to have a sliding window.
+    window_fault: str | None = None
+
+    def checked_against(self, group: "CompatGroup | None") -> "Capabilities":
+        """Return these capabilities, or only a reason if the group's files would mislead it."""
+        if self.window_fault and group and group.has_window:
+            return Capabilities(self.instance, reason=self.window_fault)
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +100,17 @@ class CompatGroup:
     def marker(self) -> str:
         """Return the name of the group's marker file."""
         return marker_name(self.id)
+
+    @property
+    def has_window(self) -> bool:
+        """Tell whether its files have shown that the model has a sliding window.
+
+        A window's checkpoints grow with the prompt. Where files have no checkpoints, a model that
+        cannot rewind has a window or a recurrent state, and the latter outweighs any one token.
+        """
+        if self.resumes == "end":
+            return self.sizes.base < self.sizes.per_token
+        return self.sizes.checkpoint_per_token > 0
 
     def fresh_name(self, taken: Collection[str]) -> str:
         """Return the lowest file name that is not taken.

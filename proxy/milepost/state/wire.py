@@ -600,6 +600,7 @@ _STORE = [
         Field("tail", default=516),
         Field("unknown_projector", default=False),
         Field("prospects", default=()),
+        Field("window_fault", default=None),
     ),
     _layout(
         StoreBackend,

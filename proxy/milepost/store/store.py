@@ -270,6 +270,9 @@ class CheckpointStore:
             if absorbed := catalogue.groups.get(probed.absorbs or ""):
                 kept = catalogue.groups[probed.group.id]
                 merge_groups(catalogue, self.backends.values(), absorbed, kept)
+        for known in self.backends.values():  # a merge may have shown another's model too
+            group = catalogue.groups.get(known.capabilities.group or "")
+            known.capabilities = known.capabilities.checked_against(group)
         catalogue.revision += 1
         retire_groups(catalogue, self.backends.values())
 

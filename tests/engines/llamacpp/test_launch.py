@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from milepost.cli.sidecar import Sidecar
+from milepost.engines.launch import Command
 from milepost.engines.llamacpp.launch import LlamaLauncher
 from rig.tools import llama_server
 
@@ -140,3 +141,44 @@ def test_the_batch_is_one_physical_batch_unless_the_model_is_seen_to_have_no_win
     write("embedder.ini", b"[a]\r\nembeddings = on\r\nub = 2048\r\n")
     additions = plan(f"llama-server {flags}").command.added
     assert next((words for words in additions if words.startswith(("--batch", "LLAMA_ARG_BATCH"))), None) == added
+
+
+def test_the_batch_is_limited_without_the_store_too(plan):
+    write("window.gguf", WINDOW)
+    assert "--batch-size 512" in plan("llama-server -m window.gguf", {"steer": "hints"}).command.added
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_saved"),
+    [
+        ("-m window.gguf", True),
+        ("-m window.gguf -np 2 --kv-unified", True),
+        ("--vision-gemma-4b-default", True),
+        ("-m plain.gguf -b 2048 -np 2 --swa-full", True),
+        ("-m window.gguf -b 2048", False),
+        ("-m window.gguf -np 2", False),
+        ("-m window.gguf --swa-full", False),
+        ("--gpt-oss-20b-default", False),
+    ],
+)
+def test_an_engine_that_the_store_may_refuse_keeps_its_own_caches(plan, monkeypatch, flags, is_saved):
+    monkeypatch.setattr(LlamaLauncher, "_help", "--checkpoint-min-step")
+    write("window.gguf", WINDOW)
+    write("plain.gguf", PLAIN)
+    sidecar = plan(f"llama-server {flags}")
+    assert ("--ctx-checkpoints" in sidecar.command.arguments) == is_saved
+    as_typed = LlamaLauncher(Command(["llama-server", *flags.split()], 1, sidecar.command.environ))
+    assert as_typed.can_lend_memory() == is_saved
+
+
+@pytest.mark.parametrize(
+    ("variables", "public"),
+    [({"AIP_MODE": "PREDICTION", "AIP_HTTP_PORT": "7"}, 7), ({"AIP_MODE": "PREDICTION"}, 8080)],
+)
+def test_on_vertex_ai_milepost_takes_the_platform_s_port_and_the_engine_the_private_one(plan, variables, public):
+    sidecar = plan("llama-server -m a.gguf --port 1", **variables)
+    assert (sidecar.settings.port, sidecar.command.environ["AIP_HTTP_PORT"]) == (public, str(sidecar.port))
+
+
+def test_the_platform_s_port_counts_only_in_its_mode_for_predictions(plan):
+    assert plan("llama-server -m a.gguf --port 1", AIP_MODE="OTHER", AIP_HTTP_PORT="7").settings.port == 1

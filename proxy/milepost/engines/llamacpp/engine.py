@@ -47,6 +47,7 @@ from milepost.engines.llamacpp.model_files import PROGRAM
 from milepost.engines.llamacpp.options import LlamaOptions, options_of_command
 from milepost.engines.llamacpp.probe import LlamaProbe
 from milepost.engines.llamacpp.routes import EMBEDDING_ROUTES, ROUTES
+from milepost.engines.llamacpp.window import WindowFlags
 from milepost.engines.local_process import find_process
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 
@@ -404,9 +405,14 @@ class LlamaCpp(Engine):
 
     def slot_probe(self) -> LlamaProbe:
         """Return new trials of the server's slot files."""
-        tail = min(self.options.batch_size, self.options.ubatch_size + LAST_TOKENS)
-        from_flags = Capabilities(max_checkpoints=self.options.ctx_checkpoints, tail=tail)
-        return LlamaProbe(self.driver(), self.info, self._address, from_flags)
+        options = self.options
+        tail = min(options.batch_size, options.ubatch_size + LAST_TOKENS)
+        from_flags = Capabilities(max_checkpoints=options.ctx_checkpoints, tail=tail)
+        separate_pools = self.info.n_slots != 1 and not options.kv_unified
+        declared = WindowFlags(
+            options.batch_size, options.ubatch_size, separate_pools, options.swa_full
+        )
+        return LlamaProbe(self.driver(), self.info, self._address, from_flags, declared)
 
     @classmethod
     def file_format(cls) -> "FileFormat":

@@ -21,25 +21,6 @@ PROJECTOR = Flag(("-mm", "--mmproj"), "LLAMA_ARG_MMPROJ")
 PROJECTOR_URL = Flag(("-mmu", "--mmproj-url"), "LLAMA_ARG_MMPROJ_URL")
 PRESETS = Flag(("--models-preset",), "LLAMA_ARG_MODELS_PRESET")
 
-
-class Shorthand(NamedTuple):
-    """Flags such as `--fim-qwen-3b-default`, each of which names a model and sets other flags.
-
-    The engine's `--help` does not say what they set.
-    """
-
-    flags: re.Pattern[str]
-    port: int
-    ubatch: int | None
-
-
-SHORTHANDS = (
-    Shorthand(re.compile(r"--embd-gemma-default"), 8011, ubatch=2048),
-    Shorthand(re.compile(r"--fim-qwen-.+-(default|spec)"), 8012, ubatch=1024),
-    Shorthand(re.compile(r"--gpt-oss-.+-default"), 8013, ubatch=2048),
-    Shorthand(re.compile(r"--vision-gemma-.+-default"), 8014, ubatch=None),
-)
-
 # How clients reach it
 HOST = Flag(("--host",), "LLAMA_ARG_HOST")
 PORT = Flag(("--port",), "LLAMA_ARG_PORT")
@@ -78,6 +59,29 @@ CHECKPOINT_STEP = Flag(("-cms", "--checkpoint-min-step"), "LLAMA_ARG_CHECKPOINT_
 
 BATCH = Flag(("-b", "--batch-size"), "LLAMA_ARG_BATCH")
 UBATCH = Flag(("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH")
+SWA_FULL = Flag(("--swa-full",), "LLAMA_ARG_SWA_FULL", switch=True)
+
+
+class Shorthand(NamedTuple):
+    """Flags such as `--fim-qwen-3b-default`, each of which names a model and sets other flags.
+
+    The engine's `--help` does not say what they set.
+    """
+
+    flags: re.Pattern[str]
+    sets: Mapping[Flag, int]
+
+
+SHORTHANDS = (
+    Shorthand(
+        re.compile(r"--embd-gemma-default"), {PORT: 8011, BATCH: 2048, UBATCH: 2048, PARALLEL: 32}
+    ),
+    Shorthand(re.compile(r"--fim-qwen-.+-(default|spec)"), {PORT: 8012, BATCH: 1024, UBATCH: 1024}),
+    Shorthand(
+        re.compile(r"--gpt-oss-.+-default"), {PORT: 8013, BATCH: 32768, UBATCH: 2048, PARALLEL: 2}
+    ),
+    Shorthand(re.compile(r"--vision-gemma-.+-default"), {PORT: 8014}),
+)
 
 # The flag behind each of `LlamaOptions`, by the option's key.
 OPTIONS: Mapping[str, Flag] = {
@@ -89,10 +93,12 @@ OPTIONS: Mapping[str, Flag] = {
     "checkpoint-every-n-tokens": Flag(("-cpent", "--checkpoint-every-n-tokens")),
     "batch-size": BATCH,
     "ubatch-size": UBATCH,
+    "swa-full": SWA_FULL,
     "slot-prompt-similarity": Flag(("-sps", "--slot-prompt-similarity")),
 }
 # The engine's defaults for the options that Milepost has to guess unless it sees the command line.
 DEFAULTS: Mapping[str, float] = {"cache-ram": 8192, "slot-prompt-similarity": 0.1}
+DEFAULT_BATCH = 2048
 DEFAULT_UBATCH = 512
 
 # Patterns for the flags and variables that leave the computed state as it is. They match a

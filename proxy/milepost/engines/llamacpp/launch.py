@@ -1,4 +1,4 @@
-"""The command line of `llama-server`, for `milepost run`."""
+"""Change the command line of `llama-server`, for `milepost run`. `sources` reads it."""
 
 import re
 import subprocess
@@ -8,27 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
-import webencodings
-
 from milepost.config.engine_link import PublicFace
 from milepost.config.errors import ConfigError
-from milepost.config.kinds import TRUTH
-from milepost.config.pipes import rereadable
-from milepost.engines.launch import Additions, Flag, Keying, Launcher
-from milepost.engines.llamacpp import config_ini, flags, window
+from milepost.engines.launch import Additions, Command, Flag, Keying, Launcher
+from milepost.engines.llamacpp import flags, window
+from milepost.engines.llamacpp.keys import take_keys
+from milepost.engines.llamacpp.sources import ROUTER, FlagSources
 
 # A save writes a slot's whole list of checkpoints, which is 32 long by default. docs/run.md has
 # what shorter lists cost. `--checkpoint-min-step` is left alone: a shorter step costs a long
 # conversation all its early checkpoints.
 FEWER_CHECKPOINTS = 16
 TIERED_CHECKPOINTS = 8  # the tiers keep those of earlier saves
-ROUTER = "router"  # in place of a model's name
 HELP_TIMEOUT = 30.0  # seconds
 HELP_PORT = re.compile(r"^--port\b.*\(default: (\d+)\)", re.MULTILINE)
 SERVER = "llama-server"
 # The program that has all of llama.cpp's tools in one, and its names for the server.
 APP = "llama"
 APP_COMMANDS = ("serve", "server")
+# On Google's Vertex AI, this variable takes the place of `--port`.
+VERTEX_PORT = "AIP_HTTP_PORT"
+VERTEX_DEFAULT_PORT = "8080"
 
 
 class LlamaLauncher(Launcher):
@@ -60,8 +60,12 @@ class LlamaLauncher(Launcher):
     # `prepare` has turned the prompt cache off: for the RAM tier, or since tenants would share it.
     _cache_turned_off = False
 
-    # The store is on, and a script has yet to show whether its model needs a smaller batch.
+    # A script has yet to show whether its model needs a smaller batch.
     _batch_is_undecided = False
+
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
+        self._sources = FlagSources(command)
 
     @classmethod
     def arguments_start(cls, words: Sequence[str], position: int) -> int | None:
@@ -83,7 +87,7 @@ class LlamaLauncher(Launcher):
         return PublicFace(
             api_prefix=(self._value(flags.API_PREFIX) or "").rstrip("/"),
             has_slot_folder=bool(self._value(flags.SLOT_SAVE_PATH)),
-            opens_tools=TRUTH.get(self._value(flags.OPEN_TOOLS) or "", False),
+            opens_tools=self._sources.is_on(flags.OPEN_TOOLS),
         )
 
     def usual_port(self) -> int:
@@ -94,10 +98,12 @@ class LlamaLauncher(Launcher):
 
     def take_settings(self) -> dict[str, object]:
         """Take the flags that say how clients reach the engine, which must name one address."""
-        shorthand = self._shorthand_after(flags.PORT)
+        port = self._sources.in_force(flags.PORT)
+        if self._takes_vertex_port:
+            port = self.command.environ.get(VERTEX_PORT) or VERTEX_DEFAULT_PORT
         taken = super().take_settings()
-        if shorthand:
-            taken["port"] = shorthand.port
+        if port:
+            taken["port"] = port
         self.command.take(flags.API_PREFIX)
         host = str(taken.get("host", ""))
         if "," in host or host.endswith(".sock"):
@@ -108,18 +114,13 @@ class LlamaLauncher(Launcher):
 
     def model(self) -> str:
         """Name the model by where it is downloaded from, or by its file. A router has neither."""
-        if shorthand := self._shorthand_flag:
-            return shorthand.removeprefix("--")
-        downloads = [value for value in map(self._value, flags.DOWNLOADS) if value]
-        if downloads:
-            return " ".join(downloads)
-        if path := self._value(flags.MODEL):
-            return str(Path(path).resolve())
-        return ROUTER
+        return self._sources.model()
 
     def prepare(self, additions: Additions) -> None:
         """Add the private address and key, the slots' folder, and the flags that help the store."""
         super().prepare(additions)
+        if self._takes_vertex_port:
+            self.command.add_variable(VERTEX_PORT, str(additions.port))
         if self._value(flags.CERTIFICATE):
             # It is in config.ini, and has become Milepost's. An empty flag overrides it.
             self.command.add(*flags.CERTIFICATE.names, "", *flags.CERTIFICATE_KEY.names, "")
@@ -129,36 +130,36 @@ class LlamaLauncher(Launcher):
             self.command.add("--slot-save-path", str(additions.slot_folder))
 
         # A flag would override the number of checkpoints in any preset.
-        may_set_checkpoints = not self._has_presets() and not self._is_set(flags.CHECKPOINTS)
-        if additions.saves and may_set_checkpoints:
+        sources = self._sources
+        may_set_checkpoints = not sources.has_presets and not sources.is_set(flags.CHECKPOINTS)
+        if additions.saves and may_set_checkpoints and not self._may_be_left_unsaved():
             count = FEWER_CHECKPOINTS
             if additions.owns_memory:
                 count = TIERED_CHECKPOINTS
             self.command.add("--ctx-checkpoints", str(count))
 
         wants_cache_off = additions.owns_memory or additions.has_tenants
-        if wants_cache_off and not self._is_set(flags.CACHE_RAM):
+        if wants_cache_off and not self._sources.is_set(flags.CACHE_RAM):
             self.command.add("--cache-ram", "0")
             self._cache_turned_off = True
 
-        if additions.saves:
-            self._limit_batch(additions.seen)
+        self._limit_batch(additions.seen)
 
     def _limit_batch(self, seen: Launcher | None) -> None:
         """Have a model that may have a sliding window prefill one physical batch at a time.
 
-        When llama.cpp plans a batch of several, it can drop window cells that the first still
-        needs, and then gives a wrong answer. That happens after it has resumed from a checkpoint,
-        which a restored slot has to do more often than one that it filled itself.
+        Otherwise it can answer wrongly, with or without the store; see `window`.
         """
         whole_command = self
         if isinstance(seen, LlamaLauncher):
             whole_command = seen
-        elif not self.sees_all_flags and not self._is_set(flags.MODEL):
+        elif not self.sees_all_flags and not self._sources.is_set(flags.MODEL):
             self._batch_is_undecided = True
             return
         size = whole_command._safe_batch()
-        if size and whole_command._has_presets():  # a flag would override a preset's own batch
+        if (
+            size and whole_command._sources.has_presets
+        ):  # a flag would override a preset's own batch
             self.command.add_variable(flags.BATCH.variable, size)
         elif size:
             self.command.add(flags.BATCH.names[-1], size)
@@ -170,52 +171,13 @@ class LlamaLauncher(Launcher):
         return None
 
     def _safe_batch(self) -> str | None:
-        """Return the batch size that this command needs, or None if it is to be left alone."""
-        if self._is_set(flags.BATCH) or not self._may_have_window():
-            return None
-        shorthand = self._shorthand_after(flags.UBATCH)
-        if shorthand and shorthand.ubatch:
-            return str(shorthand.ubatch)
-        if ubatch := self._value(flags.UBATCH):
-            return ubatch
-        if self._presets_set(flags.UBATCH):  # the batch would cap it, which an embedder cannot bear
-            return None
-        return str(flags.DEFAULT_UBATCH)
+        return window.safe_batch(self._sources, self.working_folder)
 
-    def _may_have_window(self) -> bool:
-        """Tell whether the model may have a sliding window. Any may, unless its file is seen."""
-        if self._shorthand_flag:
-            return True
-        if repository := self._value(flags.REPOSITORY):
-            files = window.downloaded_files(repository, self.command.environ, self.working_folder)
-            return window.may_have_window(files)
-        path = self._value(flags.MODEL)
-        if not path or any(map(self._value, flags.DOWNLOADS)):
-            return True
-        return window.has_window(self.working_folder / path)
-
-    def _presets_set(self, flag: Flag) -> bool:
-        """Tell whether a router's presets give any model a flag."""
-        names = {name.lstrip("-") for name in (flag.variable, *flag.names)}
-        with suppress(OSError):
-            if path := self._value(flags.PRESETS):
-                text = (self.working_folder / path).read_text(errors="replace")
-                return not names.isdisjoint(config_ini.names_in(text))
-        return False
-
-    @property
-    def _shorthand_flag(self) -> str:
-        """Return the last flag that is one of `SHORTHANDS`, or an empty string."""
-        return next((word for word in reversed(self.command.arguments) if _shorthand(word)), "")
-
-    def _shorthand_after(self, flag: Flag) -> flags.Shorthand | None:
-        """Return the shorthand that overrides a flag, as any does that the flag does not follow."""
-        for word in reversed(self.command.arguments):
-            if word.partition("=")[0] in flag.names:
-                return None
-            if shorthand := _shorthand(word):
-                return shorthand
-        return None
+    def _may_be_left_unsaved(self) -> bool:
+        """Tell whether the store may refuse a model for its window. Its own caches must stay."""
+        if not self.sees_all_flags and not self._sources.is_set(flags.MODEL):
+            return False  # a script hides the model, and keeps its prompt cache anyway
+        return window.stays_unsound(self._sources, self.working_folder)
 
     def can_lend_memory(self) -> bool:
         """Tell whether slot files in RAM may take the place of the engine's prompt cache.
@@ -223,13 +185,17 @@ class LlamaLauncher(Launcher):
         Not if the user has set that cache, or a script or a preset may have. Nor on an older
         build, whose files serve less than its cache does.
         """
-        if not self.sees_all_flags or self._has_presets() or self._is_set(flags.CACHE_RAM):
+        sources = self._sources
+        if not self.sees_all_flags or sources.has_presets or sources.is_set(flags.CACHE_RAM):
+            return False
+        if self._may_be_left_unsaved():
             return False
         return flags.CHECKPOINT_STEP.names[-1] in self._help  # it came with files' checkpoints
 
     def rules_out_other_keys(self, running: Self) -> bool:
         """Tell whether every key and key file of the running process is one that Milepost gave."""
-        given = {*running._all_values(flags.KEY), *running._all_values(flags.KEY_FILE)}
+        sources = running._sources
+        given = {*sources.all_values(flags.KEY), *sources.all_values(flags.KEY_FILE)}
         return given <= {"", *self.keys}
 
     def leaves_children_open(self, running: Self) -> bool:
@@ -246,6 +212,10 @@ class LlamaLauncher(Launcher):
         if running and running._value(flags.API_PREFIX):
             return flags.API_PREFIX.names[-1]
         return super().overridden_flag(running)
+
+    @property
+    def _takes_vertex_port(self) -> bool:
+        return self.command.environ.get("AIP_MODE") == "PREDICTION"
 
     @cached_property
     def _help(self) -> str:
@@ -276,7 +246,7 @@ class LlamaLauncher(Launcher):
             return value  # `overridden_flag` holds a script to it
         if not self.sees_all_flags:
             return None
-        if self._has_presets() or self._shorthand_flag:
+        if self._sources.has_presets or self._sources.shorthand:
             return value  # no default holds, since either may give the model another value
         if key == "kv-unified":
             if flags.has_automatic_slots(self._value(flags.PARALLEL)):
@@ -289,15 +259,7 @@ class LlamaLauncher(Launcher):
         return None
 
     def _take_keys(self) -> list[str]:
-        """Remove the keys of every source and return them, since the engine accepts them all."""
-        keys: list[str] = []
-        for listed in self._all_values(flags.KEY):
-            keys += [key for key in listed.split(",") if key]
-        for name in self._all_values(flags.KEY_FILE):
-            keys += _keys_in_file(name)
-        self.command.take(flags.KEY)
-        self.command.take(flags.KEY_FILE)
-        return keys
+        return take_keys(self._sources)
 
     def _give_key(self, additions: Additions) -> None:
         """Give the private key in the variable, which a router's models inherit, or in a file.
@@ -315,67 +277,10 @@ class LlamaLauncher(Launcher):
         if not could_hide_key or additions.keying is Keying.FULL:
             super()._give_key(additions)
 
-    def _has_presets(self) -> bool:
-        return bool(self._value(flags.PRESETS))
-
-    def _is_set(self, flag: Flag) -> bool:
-        return self._value(flag) is not None
-
     def _value(self, flag: Flag) -> str | None:
-        """Look for a flag wherever the engine does: its arguments, variables and config files."""
-        value = self.command.value(flag)
-        if value is not None:
-            return value
-        negated_variable = flag.variable.replace("_ARG_", "_ARG_NO_")
-        if flag.negations and negated_variable in self.command.environ:
-            return "false"
-        if configured := self._values_in_config(flag):
-            return configured[-1]
-        return None
-
-    def _all_values(self, flag: Flag) -> list[str]:
-        return self._values_in_config(flag) + self.command.values(flag)
-
-    def _values_in_config(self, flag: Flag) -> list[str]:
-        """List the values that config.ini gives a flag, under any of its names."""
-        names = {name.lstrip("-") for name in (flag.variable, *flag.names)}
-        negations = {name.lstrip("-") for name in flag.negations}
-        values = []
-        for name, value in self._config:
-            if name in names:
-                values.append(value)
-            elif name in negations:
-                values.append(str(not TRUTH.get(value, True)))
-        return values
-
-    @cached_property
-    def _config(self) -> list[tuple[str, str]]:
-        return config_ini.read_entries(self.command.environ)
+        return self._sources.value(flag)
 
 
 def _is_app(words: Sequence[str]) -> bool:
     """Tell whether two words are `llama serve`."""
     return len(words) == 2 and Path(words[0]).name == APP and words[1] in APP_COMMANDS
-
-
-def _shorthand(word: str) -> flags.Shorthand | None:
-    return next((known for known in flags.SHORTHANDS if known.flags.fullmatch(word)), None)
-
-
-def _keys_in_file(name: str) -> list[str]:
-    """Read a key file as its author meant it, in whatever encoding their editor saved it.
-
-    An empty one raises ConfigError, because with it the engine would serve anyone.
-    """
-    try:
-        text, _ = webencodings.decode(rereadable(Path(name)).read_bytes(), "utf-8")
-    except OSError as error:
-        raise ConfigError(f"--api-key-file: cannot read {name}: {error.strerror}") from None
-    lines = [line.strip() for line in text.splitlines()]
-    keys = [line for line in lines if line and not line.startswith("#")]
-    if not keys:
-        raise ConfigError(
-            f"--api-key-file: {name} holds no key; "
-            "put one in it, or leave the flag out to serve anyone"
-        )
-    return keys

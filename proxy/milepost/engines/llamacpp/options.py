@@ -9,7 +9,7 @@ from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, FRACTION, integer
 from milepost.config.option import setting
 from milepost.engines.launch import Command
-from milepost.engines.llamacpp.flags import DEFAULT_UBATCH
+from milepost.engines.llamacpp.flags import DEFAULT_BATCH, DEFAULT_UBATCH
 from milepost.engines.llamacpp.launch import LlamaLauncher
 
 
@@ -40,11 +40,14 @@ class LlamaOptions:
     checkpoint_every_n_tokens: int = setting(
         8192, integer(-1), "A flag of older builds. It is accepted, and ignored."
     )
-    batch_size: int = setting(2048, integer(1), "The logical batch.")
+    batch_size: int = setting(DEFAULT_BATCH, integer(1), "The logical batch.")
     ubatch_size: int = setting(
         DEFAULT_UBATCH,
         integer(1),
         "The physical batch, which places the checkpoints near a prompt's end.",
+    )
+    swa_full: bool = setting(
+        False, BOOLEAN, "Whether a sliding-window model keeps every token, which its files do not."
     )
     slot_prompt_similarity: float | None = setting(
         None,

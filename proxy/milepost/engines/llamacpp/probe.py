@@ -12,16 +12,19 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from milepost.core.file_sizes import FileSizes
 from milepost.core.protocols import StepFailed, Unreachable
 from milepost.core.slot_files import Capabilities, CompatGroup, Likeliest, Resumes, Weights
 from milepost.engines.base import BackendInfo, whole_number
+from milepost.engines.launch import Command
 from milepost.engines.llamacpp.cache.rules import LAST_TOKENS
 from milepost.engines.llamacpp.driver import LlamaDriver
 from milepost.engines.llamacpp.model_files import PROGRAM, Installation, read_installation
-from milepost.engines.local_process import find_process
+from milepost.engines.llamacpp.sources import FlagSources
+from milepost.engines.llamacpp.window import WindowFlags, has_window
+from milepost.engines.local_process import LocalProcess, find_process
 from milepost.engines.slots.probe import GaveWay, Survey, TooSlow, Turn
 from milepost.engines.slots.routes import reported_milliseconds
 from milepost.engines.slots.weights import fingerprint
@@ -44,12 +47,21 @@ N_LIKELIEST = 4  # next tokens, whose probabilities are an answer
 WHOLE_CHARACTER_GRAMMAR = 'root ::= "a"'
 
 NO_SAVE_PATH = "it does not save slots; start it with --slot-save-path"
+WINDOW_FAULT = "llama.cpp can answer wrongly once it has restored a sliding-window model"
+
+
+class _WindowFault(NamedTuple):
+    """Why a server's restores would be wrong, if its model has a sliding window."""
+
+    reason: str | None = None
+    is_settled: bool = False  # no trial is to show whether it has one
 
 
 class LlamaProbe:
     """The `SlotProbe` of one llama-server, which listens at `address`.
 
-    `flags` is what the server's flags already say of its files.
+    `flags` is what the server's flags already say of its files. `declared` holds for a server
+    whose process cannot be seen.
     """
 
     def __init__(
@@ -58,11 +70,13 @@ class LlamaProbe:
         info: BackendInfo,
         address: tuple[str, int],
         flags: Capabilities,
+        declared: WindowFlags,
     ) -> None:
         self._driver = driver
         self._info = info
         self._address = address
         self._flags = flags
+        self._declared = declared
         self.linked_folder: Path | None = None  # has the files, if its own has only links to them
         self._adapters: tuple[float, ...] = ()
         # How far the trials have come.
@@ -77,11 +91,16 @@ class LlamaProbe:
         """Look at the server and its process. Given its `adapters`, no call is made to wake it."""
         info = self._info
         found = replace(self._flags, instance=info.instance, model=info.model, context=info.context)
-        files, slot_folder, projector_seen = await asyncio.to_thread(self._read_installation)
+        process = await asyncio.to_thread(find_process, PROGRAM, *self._address)
+        installation = await asyncio.to_thread(self._read_installation, process)
+        files, slot_folder, projector_seen = installation
         if adapters is None:
             if not await self._driver.can_save():
                 return Survey(replace(found, reason=NO_SAVE_PATH))
             adapters = await self._driver.adapters()
+        fault = await asyncio.to_thread(self._window_fault, process)
+        if fault.is_settled:
+            return Survey(replace(found, reason=fault.reason))
         self._adapters = adapters
         if files and adapters:
             files = replace(files, settings=(*files.settings, adapters))
@@ -94,6 +113,7 @@ class LlamaProbe:
             erases=True,
             adapters=adapters,
             unknown_projector=has_projector and not projector_known,
+            window_fault=fault.reason,
         )
         slot_folder = self.linked_folder or slot_folder
         return Survey(found, _shape(info), files, slot_folder, str(info.props.get("build_info")))
@@ -174,12 +194,26 @@ class LlamaProbe:
         sizes = [whole_number(card, "meta", "n_vocab") or 0 for card in self._info.cards]
         return max(sizes, default=0)
 
-    def _read_installation(self) -> Installation:
-        process = find_process(PROGRAM, *self._address)
+    def _read_installation(self, process: LocalProcess | None) -> Installation:
         if process is None:
             return Installation()
         model_path = str(self._info.props.get("model_path"))
         return read_installation(process, model_path, self._info.context)
+
+    def _window_fault(self, process: LocalProcess | None) -> _WindowFault:
+        """Judge the flags of the server's process, or else the declared ones. It blocks."""
+        given = self._declared
+        if process:
+            given = WindowFlags.of(FlagSources(Command(process.arguments, 1, process.environ)))
+        remedy = given.remedy()
+        if remedy is None:
+            return _WindowFault()
+        reason = f"{WINDOW_FAULT}; start it {remedy}"
+        # Under --swa-full, short files look like those of a model that has no window.
+        if process is None:
+            return _WindowFault(f"{reason}, and say so in its [[backend]] table", given.swa_full)
+        model = process.folder / str(self._info.props.get("model_path"))
+        return _WindowFault(reason, given.swa_full and has_window(model))
 
     def _long_prompt(self) -> list[int]:
         """Return as much of LONG as leaves some room in the context."""

@@ -59,6 +59,7 @@ def options_in(arguments: Sequence[str]) -> dict[str, Any]:
                 options[key] = int(text)
     automatic_slots = flags.has_automatic_slots(_value(arguments, flags.PARALLEL))
     options["kv-unified"] = automatic_slots or _value(arguments, flags.KV_UNIFIED) == "true"
+    options["swa-full"] = _value(arguments, flags.SWA_FULL) == "true"
     options["cache-idle-slots"] = _value(arguments, flags.CACHE_IDLE_SLOTS) != "false"
     return {key.replace("-", "_"): value for key, value in options.items()}
 

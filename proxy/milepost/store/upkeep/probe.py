@@ -137,7 +137,7 @@ async def probe_files(
         for group in groups:
             alike = group.weights.shape == survey.shape and await has_whole_marker(group, folder)
             if alike and await probe.restores_marker(turn, group):
-                return await placed(backend, survey.capabilities, group, folder)
+                return _checked(*await placed(backend, survey.capabilities, group, folder))
         trial_group = recognition.found_group(survey.shape, f"{founder} trial", groups)
         group = await probe.measure(turn, trial_group)
     except Unreachable:
@@ -147,7 +147,15 @@ async def probe_files(
     finally:
         with suppress(StepFailed):
             await driver.erase(turn.slot)
-    return await placed(backend, survey.capabilities, group, folder)
+    return _checked(*await placed(backend, survey.capabilities, group, folder))
+
+
+def _checked(capabilities: Capabilities, group: CompatGroup | None) -> Probed:
+    """Return a trial's outcome as the store would take it."""
+    capabilities = capabilities.checked_against(group)
+    if capabilities.reason:
+        return capabilities, None
+    return capabilities, group
 
 
 def _host(url: str) -> str:
