@@ -4,6 +4,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from milepost.config import User
 from tests.support.client import client_of
 from tests.support.scripted import Scripted, proxying
 
@@ -48,6 +49,19 @@ async def test_a_socket_needs_the_key_and_codexs_attempt_gets_426():
         assert await refusal(milepost, "/v1/responses", headers=KEY) == 426
         assert await refusal(milepost, "/") == 403
     assert x.calls == []
+
+
+async def test_a_socket_is_closed_at_its_next_message_once_its_key_is_gone():
+    (x := Scripted()).script = echo
+    async with proxying(x, users=(User("ann", "key"),)) as milepost:
+        async with milepost.http.ws_connect(milepost.url + REALTIME, headers=KEY) as socket:
+            await socket.send_str("text")
+            assert await socket.receive_str() == "text"
+            milepost.proxy.update(users=(User("ann", "new"),))
+            await socket.send_bytes(b"\0")
+            assert [message.data async for message in socket] == []
+        await milepost.metric_reaches("in_flight", 0)
+    assert socket.close_code == aiohttp.WSCloseCode.POLICY_VIOLATION
 
 
 async def test_a_foreign_page_can_open_no_socket():

@@ -4,13 +4,16 @@ It holds its lease for as long as it is open.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from milepost.core.errors import ProxyError
 from milepost.engines.client import NETWORK_ERRORS
+from milepost.gateway.callers import is_still_let_in
 from milepost.gateway.context import Context
 from milepost.gateway.exchange import Attempt, Exchange, NotServed
 from milepost.gateway.http.headers import upstream_headers
@@ -42,8 +45,9 @@ async def relay_socket(
         exchange.answer.response = client
         exchange.answer.status = client.status
         await client.prepare(exchange.http)
+        may_send = partial(is_still_let_in, context, exchange.http.headers)
         async with asyncio.TaskGroup() as directions:
-            directions.create_task(_copy(client, upstream))
+            directions.create_task(_copy(client, upstream, may_send))
             directions.create_task(_copy(upstream, client))
     return client
 
@@ -86,11 +90,19 @@ async def _connect(
         raise NotServed(reason) from error
 
 
-async def _copy(source: Socket, sink: Socket) -> None:
-    """Pass on messages until either side closes, and then close the other with the same code."""
+async def _copy(
+    source: Socket, sink: Socket, may_send: Callable[[], Awaitable[bool]] | None = None
+) -> None:
+    """Pass on messages until either side closes, and then close the other with the same code.
+
+    `may_send` is asked for each message, since a socket can stay open long after its key is gone.
+    """
     with suppress(*NETWORK_ERRORS):
         while True:
             message = await source.receive()
+            if may_send and not await may_send():
+                await source.close(code=WSCloseCode.POLICY_VIOLATION)
+                break
             if message.type is WSMsgType.TEXT:
                 await sink.send_str(message.data)
             elif message.type is WSMsgType.BINARY:
