@@ -3,12 +3,14 @@
 import random
 import tracemalloc
 from array import array
+from dataclasses import replace
 
 import pytest
 
 from milepost.engines.kv_events.blocks import PLAIN_ORIGIN, SPAN
 from milepost.engines.kv_events.decode import Removed, Stored
-from milepost.engines.kv_events.index import BlockIndex
+from milepost.engines.kv_events.feed import EventLog
+from milepost.engines.kv_events.index import BlockIndex, Overflow
 from milepost_tokenizers.steps import finish
 
 TOKENS = array("I", range(10 * SPAN + 1))
@@ -81,3 +83,40 @@ def test_a_part_of_a_block_does_not_hide_the_whole_ones():
     index = BlockIndex()
     index.apply([stored(TOKENS, 0, 8 * SPAN, SPAN), Stored((1,), hashes(TOKENS, SPAN)[7], TOKENS[8 * SPAN :][:16], 16)])
     assert index.held(TOKENS) == 8 * SPAN
+
+
+THREE_BLOCKS = stored(TOKENS, 0, 48, 16)
+
+
+@pytest.mark.parametrize(
+    ("fitting", "too_many"),
+    [
+        pytest.param(stored(TOKENS, 0, 4 * SPAN), stored(TOKENS, 4 * SPAN, 4 * SPAN + 1), id="one page"),
+        pytest.param(stored(TOKENS, 0, 3 * SPAN - 1), stored(TOKENS, 3 * SPAN - 1, 3 * SPAN + 1), id="in two spans"),
+        pytest.param(THREE_BLOCKS, replace(stored(TOKENS, 0, 2), group=1, reach=1), id="states of pages"),
+        pytest.param(THREE_BLOCKS, Stored(THREE_BLOCKS.hashes, None, array("I"), 1, "CPU"), id="copies"),
+        pytest.param(replace(THREE_BLOCKS, group=1, reach=1), THREE_BLOCKS, id="another group"),
+    ],
+)
+def test_the_bound_counts_every_block_and_part_of_a_span_in_every_tier(fitting, too_many, monkeypatch):
+    monkeypatch.setattr("milepost.engines.kv_events.index.MAX_BLOCKS", 4)
+    index = BlockIndex()
+    index.apply([fitting])
+    with pytest.raises(Overflow):
+        index.apply([too_many])
+
+
+def test_the_tiers_are_bounded(monkeypatch):
+    monkeypatch.setattr("milepost.engines.kv_events.index.MAX_TIERS", 2)
+    index = BlockIndex()
+    index.apply([replace(THREE_BLOCKS, group=group) for group in (0, 1)])
+    with pytest.raises(Overflow):
+        index.apply([replace(THREE_BLOCKS, group=2)])
+
+
+def test_orphans_that_do_not_fit_empty_the_index_as_a_gap_does(monkeypatch):
+    monkeypatch.setattr("milepost.engines.kv_events.index.MAX_BLOCKS", 4)
+    log = EventLog()
+    log.index.apply([stored(TOKENS, 16, 80, 16)])
+    finish(log.adopt(TOKENS, PLAIN_ORIGIN))
+    assert (log.losses, log.index.tiers) == (1, {})

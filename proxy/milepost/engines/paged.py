@@ -192,7 +192,7 @@ class PagedEngine(Engine):
         """Use a prefilled prompt's tokens to place the events whose parents were never seen."""
         origin = request.engine.get(BLOCK_ORIGIN)
         if self.feed and origin is not None:
-            await sliced(self.feed.log.index.adopt(ids, origin))
+            await sliced(self.feed.log.adopt(ids, origin))
 
     def _event_log(self) -> EventLog | None:
         if self.feed is None:

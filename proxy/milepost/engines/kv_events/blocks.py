@@ -9,6 +9,7 @@ SGLang's default block, which it calls a *page*, is one token, and an object for
 for blocks. A span goes by the hash of its last page.
 """
 
+import math
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -81,6 +82,13 @@ def unit_of(event: Stored) -> int:
     if is_in_pages(event):
         return SPAN
     return event.block_size
+
+
+def count_blocks(event: Stored, prefix: Prefix) -> int:
+    """Count what `blocks_of` yields. Pages may start and end within a span."""
+    if not is_in_pages(event):
+        return len(event.hashes)
+    return math.ceil((prefix.length % SPAN + len(event.hashes)) / SPAN)
 
 
 def blocks_of(event: Stored, prefix: Prefix) -> Iterator[tuple[Hash, Block]]:

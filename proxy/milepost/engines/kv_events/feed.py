@@ -1,6 +1,7 @@
 """Follow one backend's KV events for as long as it advertises the same source."""
 
 import asyncio
+from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,6 +86,13 @@ class EventLog:
             return
         if Cleared() in events:
             self.complete = True
+
+    def adopt(self, tokens: "array[int]", origin: int) -> Steps[None]:
+        """Place the orphans of a prefilled prompt. If they do not fit, that counts as a loss."""
+        try:
+            yield from self.index.adopt(tokens, origin)
+        except Overflow:
+            self._note_loss()
 
     def restart(self) -> None:
         """Start again with an empty index, for a publisher that will count from 0."""

@@ -10,7 +10,7 @@ Methods that return `Steps` pause often, so that a long batch does not hold up t
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -18,12 +18,12 @@ from cachetools import FIFOCache
 
 from milepost.engines.kv_events.blocks import (
     PLAIN_ORIGIN,
-    SPAN,
     Block,
     Prefix,
     block_origin,
     blocks_of,
     continue_key,
+    count_blocks,
     cut_span,
     find_aligned,
     has_tokens,
@@ -35,7 +35,7 @@ from milepost.engines.kv_events.decode import ACCELERATOR, Cleared, Event, Hash,
 from milepost.engines.kv_events.merging import merged
 from milepost_tokenizers.steps import Steps, finish
 
-MAX_BLOCKS = 1_000_000
+MAX_BLOCKS = 1_000_000  # in all tiers together
 MAX_TIERS = 256
 MAX_ORPHAN_TOKENS = 1 << 18
 MAX_IMPLIED_BLOCKS = 1 << 16
@@ -175,15 +175,14 @@ class BlockIndex:
 
     def _store(self, event: Stored) -> Steps[None]:
         tier = self._tier_for(event)
-        self._check_room(tier, event)
         if event.reach is not None:
             # Such a group lists only some of the blocks that its tokens cover, by hashes that all
             # groups share. So the blocks themselves come from the attention layers' event.
             self._reach_by_group[event.group] = event.reach
-            _count_copies(tier, event.hashes)
+            self._count_copies(tier, event.hashes)
             return
         if not has_tokens(event):  # a copy to another tier may have none
-            _count_copies(tier, [known for known in event.hashes if known in self._blocks])
+            self._count_copies(tier, [known for known in event.hashes if known in self._blocks])
             return
 
         if event.tier == ACCELERATOR or not self.unit:
@@ -193,22 +192,28 @@ class BlockIndex:
         if prefix is None:
             self._keep_orphan(event)
             return
+        self._check_room(count_blocks(event, prefix))
         for block_hash, block in blocks_of(event, prefix):
             self._add(tier, block_hash, block)
             yield
 
     def _tier_for(self, event: Stored) -> Tier:
-        """Return the tier that an event stores to, which is made if it is new."""
-        return self.tiers.setdefault(TierKey(event.tier, event.group), {})
-
-    def _check_room(self, tier: Tier, event: Stored) -> None:
-        """Raise Overflow if the event's blocks would take the index past its bounds."""
-        coming = len(event.hashes)
-        if is_in_pages(event):
-            coming //= SPAN
-        held = max(len(tier), len(self._blocks))
-        if held + coming > MAX_BLOCKS or len(self.tiers) > MAX_TIERS:
+        """Return the tier that an event stores to, which is made if it is new. Raises Overflow."""
+        tier = self.tiers.setdefault(TierKey(event.tier, event.group), {})
+        if len(self.tiers) > MAX_TIERS:
             raise Overflow
+        return tier
+
+    def _check_room(self, coming: int) -> None:
+        """Raise Overflow if this many more blocks would take the index past its bound."""
+        held = sum(map(len, self.tiers.values()))
+        if held + coming > MAX_BLOCKS:
+            raise Overflow
+
+    def _count_copies(self, tier: Tier, hashes: Sequence[Hash]) -> None:
+        self._check_room(len(hashes))
+        for block_hash in hashes:
+            tier[block_hash] = tier.get(block_hash, 0) + 1
 
     def _prefix_before(self, event: Stored) -> Steps[Prefix | None]:
         """Return the prefix that an event's blocks follow, or None if its parent was never seen."""
@@ -279,7 +284,7 @@ class BlockIndex:
     # Orphans
 
     def adopt(self, tokens: "array[int]", origin: int) -> Steps[None]:
-        """Store the orphans that belong to this prompt, which the engine has just prefilled."""
+        """Store the orphans of a prompt that the engine has just prefilled. Raises Overflow."""
         prompt_bytes = tokens.tobytes()
         for last_hash, orphan in list(self._orphans.items()):
             yield
@@ -318,11 +323,6 @@ def _position_in(prompt_bytes: bytes, orphan: Stored) -> int:
     sample = orphan.tokens[:ORPHAN_SAMPLE_TOKENS].tobytes()
     offset = find_aligned(prompt_bytes, sample, alignment=orphan.block_size * token_bytes)
     return offset // token_bytes
-
-
-def _count_copies(tier: Tier, hashes: Iterable[Hash]) -> None:
-    for block_hash in hashes:
-        tier[block_hash] = tier.get(block_hash, 0) + 1
 
 
 def _is_in_any(block_hash: Hash, tiers: Iterable[Tier]) -> bool:
