@@ -25,6 +25,7 @@ class Publisher:
         self.arrays, self.replays = arrays, replays
         self.port = self.replay_port = self.sent = 0
         self.muted = False  # batches go to the replay buffer alone, as when a subscriber falls behind
+        self.unqueued = slice(0)  # the messages of each replay that are dropped, as when its socket's queue is full
         self._buffer: deque[tuple[bytes, bytes]] = deque(maxlen=buffer)
 
     async def __aenter__(self) -> Self:
@@ -65,5 +66,7 @@ class Publisher:
         topic = [] if self.arrays else [b""]
         while True:
             client, _, start = await socket.recv_multipart()
-            for message in [*(each for each in self._buffer if each[0] >= start), (b"\xff" * 8, b"")]:
+            messages = [*(batch for batch in self._buffer if batch[0] >= start), (b"\xff" * 8, b"")]
+            del messages[self.unqueued]
+            for message in messages:
                 await socket.send_multipart([client, b"", *topic, *message])

@@ -68,6 +68,21 @@ async def test_the_index_matches_the_engine_after_drops_replay_and_a_restart(kin
         assert log.losses == 0
 
 
+@pytest.mark.parametrize("unqueued", [slice(100, 120), slice(100, -1)], ids=["its middle", "all but its end"])
+async def test_what_the_engine_drops_of_a_long_replay_is_asked_for_again(unqueued, monkeypatch):
+    monkeypatch.setattr(subscriber, "QUIET_MS", 600_000)  # so that only the live batch sets a replay off
+    monkeypatch.setattr(subscriber, "REPLAY_TIMEOUT_MS", 60_000)
+    publisher = Publisher()
+    publisher.unqueued = unqueued
+    async with rigged(VllmEngine(PagedCache(), publisher=publisher)) as rig:
+        log = await log_of(rig)
+        await until(lambda: log.connected)
+        for publisher.muted in [True] * 250 + [False]:
+            publisher.publish([])
+        await until(lambda: log.next == publisher.sent)
+        assert (log.losses, log.complete) == (0, True)
+
+
 @pytest.mark.parametrize("options", [{"replays": False}, {"buffer": 2}])
 async def test_a_gap_that_cannot_be_replayed_leaves_no_stale_block(options):
     publisher, rng = Publisher(**options), random.Random(2)

@@ -19,6 +19,9 @@ log = structlog.get_logger()
 
 QUIET_MS = 1000  # after this much silence the replay is asked whether the last batch went missing
 REPLAY_TIMEOUT_MS = 2000
+# A publisher sends a replay all at once, and its socket drops what does not fit its queue of 1,000.
+# So after this many batches, the rest is asked for again.
+LONG_REPLAY_BATCHES = 100
 HEARTBEAT_INTERVAL_MS = 5000
 HEARTBEAT_TIMEOUT_MS = 3 * HEARTBEAT_INTERVAL_MS
 MAX_BATCH_BYTES = 64 * 1024**2
@@ -82,19 +85,30 @@ class Subscriber:
         """Have the publisher replay every batch from the one that is due, if it can."""
         if self._addresses.replay is None or not self._events.connected:
             return
+        was_long = True
+        while was_long:
+            was_long = await self._replay(self._addresses.replay) >= LONG_REPLAY_BATCHES
+
+    async def _replay(self, address: str) -> int:
+        """Ask for one replay, and apply it up to its end or its first hole. Count its batches."""
+        count = 0
         # A new socket each time, so that a late answer to one request cannot pass for the next.
         with self._socket(zmq.DEALER) as replay:
-            replay.connect(self._addresses.replay)
+            replay.connect(address)
             await replay.send_multipart([b"", self._events.next.to_bytes(NUMBER_BYTES)])
             while await replay.poll(REPLAY_TIMEOUT_MS):
                 frames = await replay.recv_multipart()
                 if len(frames) < 3:
-                    return
+                    break
                 # Before these come an empty frame and the topic, which older releases leave out.
                 *_, number_frame, payload = frames
-                if number_frame == END_OF_REPLAY:
-                    return
-                await self._add(int.from_bytes(number_frame), payload)
+                number = int.from_bytes(number_frame)
+                follows_hole = count > 0 and number > self._events.next
+                if number_frame == END_OF_REPLAY or follows_hole:
+                    break
+                await self._add(number, payload)
+                count += 1
+        return count
 
     async def _add(self, number: int, payload: bytes) -> None:
         """Apply a batch in slices. Warn of the 1st, 2nd, 4th, 8th loss and so on."""
