@@ -84,6 +84,7 @@ class PagedEngine(Engine):
     always_answers = True
     reserves_output = True
     salts = True
+    counts_if_asked = True
     count_flag: ClassVar[str]  # the flag that makes it report reuse
     events_advice: ClassVar[str]  # how to make it publish KV events safely
     disk_advice: ClassVar[str]  # how to give it a tier on disk
