@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from milepost.cli.serve import parse
+from milepost.cli.settings import read_over_defaults
 from milepost.config import BackendSettings
 from milepost.config.errors import ConfigError
 from milepost.config.kinds import BOOLEAN, SECONDS, SIZE
@@ -123,3 +124,9 @@ def test_unknown_variables_and_those_of_a_kubernetes_service_only_warn(monkeypat
     assert settings.port == 8800
     assert typo == "unknown variable MILEPOST_APIKEY is ignored; did you mean MILEPOST_API_KEY?"
     assert "Kubernetes" in service
+
+
+def test_a_variable_may_hold_a_file_with_an_item_on_each_line():
+    users = {"MILEPOST_BACKEND": "127.0.0.1:1", "MILEPOST_USER": "ann=1\r\n\r\nbob=2\n"}
+    settings, _, _ = read_over_defaults({}, users, {})
+    assert [(user.name, user.key) for user in settings.users] == [("ann", "1"), ("bob", "2")]

@@ -3,6 +3,7 @@
 They rank in that order: the first source that gives a setting decides it.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from os.path import expanduser
 from pathlib import Path
@@ -125,9 +126,11 @@ def _check_keys_differ(fields: Mapping[str, Any]) -> None:
     if len(set(client_keys)) < len(client_keys):
         rule = "each tenant needs a key of its own, which is not --api-key either"
         raise ConfigError(f"--tenant: {rule}")
-    client_keys += [user.key for user in fields.get("users", ())]
-    if len(set(client_keys)) < len(client_keys):
-        raise ConfigError("--user: each user needs a key that nobody else has")
+    for user in fields.get("users", ()):
+        if user.key in client_keys:
+            rule = "each user needs a key that nobody else has"
+            raise ConfigError(f"--user: a key of {user.name} is given twice; {rule}")
+        client_keys.append(user.key)
     if fields.get("admin_key") in client_keys:
         raise ConfigError("--admin-key: the admin API needs a key of its own, which no client has")
 
@@ -152,7 +155,7 @@ def _check_ram_dir(settings: Settings) -> None:
 
 
 def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:
-    """Return the MILEPOST_* variables as a source. A list's items are separated by commas."""
+    """Return the MILEPOST_* variables as a source. Commas or lines separate a list's items."""
     known = {option.variable: option for option in (CONFIG, *OPTIONS)}
     values: dict[str, object] = {}
     for name, raw in sorted(environ.items()):
@@ -169,7 +172,7 @@ def _variables(environ: Mapping[str, str], warnings: list[str]) -> Source:
             suggestion = nearest(name, known)
             warnings.append(f"unknown variable {name} is ignored; did you mean {suggestion}?")
         elif option.many:
-            values[option.key] = [item for item in raw.split(",") if item.strip()]
+            values[option.key] = [item for item in re.split(r"[,\r\n]", raw) if item.strip()]
         else:
             values[option.key] = raw
     return Source(values, lambda option: option.variable, warnings)
