@@ -13,11 +13,11 @@ from milepost.gateway.metering import Meter
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.usage import DAY_SECONDS, Totals
-from rig.engines import PagedCache, VllmEngine
+from rig.engines import PagedCache, SglangEngine, VllmEngine
 from rig.simulated import rigged, say
 from tests.gateway.test_users import ANN, BOB, SHARED, USERS, usage_of
 from tests.support.admin import key_of
-from tests.support.client import until
+from tests.support.client import client_of, until
 from tests.support.scripted import Scripted, die, hang, proxying, replying, sending
 from tests.support.wire import DONE, chat, chat_events, delta, prose, usage
 
@@ -50,6 +50,20 @@ async def test_nothing_is_counted_or_stored_where_there_are_no_users(tmp_path):
         await milepost.post(chat(), headers=ANN)
         assert await usage_of(milepost.proxy) == {}
     assert not [*tmp_path.glob("usage*"), *tmp_path.glob("keys*")]
+
+
+@pytest.mark.parametrize("engine_type", [VllmEngine, SglangEngine])
+async def test_a_stream_that_asks_for_no_usage_is_counted_by_its_engine_and_shows_its_client_none(engine_type):
+    body = chat([say("user", 300, "long")], model="sim", stream=True)
+    asking = body | {"stream_options": {"include_usage": True}}
+    async with rigged(engine := engine_type(PagedCache()), users=USERS) as rig, client_of(rig.proxy.url) as milepost:
+        answers = [await milepost.post(sent, headers=ANN) for sent in (body, body, asking)]
+        (counted,) = (await usage_of(rig.proxy)).values()
+    assert [b"usage" in answer.body for answer in answers] == [False, False, True]
+    assert all(answer.body.endswith(DONE) for answer in answers)
+    assert counted["estimated_requests"] == 0
+    assert counted["prompt_tokens"] - counted["cached_tokens"] == engine.tokens_read
+    assert counted["output_tokens"] == sum(run.completion_tokens for run in engine.served)
 
 
 @pytest.mark.parametrize("settings", [{"api_key": "key-a"}, {"users": USERS, "steer": "off"}], ids=str)
