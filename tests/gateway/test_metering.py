@@ -1,6 +1,7 @@
 """What a request adds to its user's usage, and where that shows."""
 
 from datetime import date
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -13,7 +14,7 @@ from milepost.gateway.metering import Meter
 from milepost.state.ledger import Ledger
 from milepost.state.local import State
 from milepost.state.usage import DAY_SECONDS, Totals
-from rig.engines import PagedCache, SglangEngine, VllmEngine
+from rig.engines import MlxEngine, PagedCache, SglangEngine, TypedCache, VllmEngine
 from rig.simulated import rigged, say
 from tests.gateway.test_users import ANN, BOB, SHARED, USERS, usage_of
 from tests.support.admin import key_of
@@ -52,11 +53,14 @@ async def test_nothing_is_counted_or_stored_where_there_are_no_users(tmp_path):
     assert not [*tmp_path.glob("usage*"), *tmp_path.glob("keys*")]
 
 
-@pytest.mark.parametrize("engine_type", [VllmEngine, SglangEngine])
-async def test_a_stream_that_asks_for_no_usage_is_counted_by_its_engine_and_shows_its_client_none(engine_type):
+@pytest.mark.parametrize(
+    "make_engine",
+    [partial(VllmEngine, PagedCache()), partial(SglangEngine, PagedCache()), partial(MlxEngine, TypedCache())],
+)
+async def test_a_stream_that_asks_for_no_usage_is_counted_by_its_engine_and_shows_its_client_none(make_engine):
     body = chat([say("user", 300, "long")], model="sim", stream=True)
     asking = body | {"stream_options": {"include_usage": True}}
-    async with rigged(engine := engine_type(PagedCache()), users=USERS) as rig, client_of(rig.proxy.url) as milepost:
+    async with rigged(engine := make_engine(), users=USERS) as rig, client_of(rig.proxy.url) as milepost:
         answers = [await milepost.post(sent, headers=ANN) for sent in (body, body, asking)]
         (counted,) = (await usage_of(rig.proxy)).values()
     assert [b"usage" in answer.body for answer in answers] == [False, False, True]

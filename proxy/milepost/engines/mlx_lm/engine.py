@@ -44,6 +44,7 @@ class MlxLm(Engine):
     name = "mlx-lm"
     launcher = MlxLmLauncher
     options_type = MlxLmOptions
+    counts_if_asked = True
     options: MlxLmOptions
 
     def __init__(self, settings: BackendSettings, client: BackendClient) -> None:
