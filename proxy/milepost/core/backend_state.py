@@ -122,6 +122,9 @@ class BackendState:
         """Count a lease as running, and fill in its `slots` and when its prefill should end."""
         cost = lease.candidate.cost
         prefill_start = max(self.prefill_until, lease.started)
+        if lease.request and self.busy_slots == self.n_slots:  # it waits in the engine's queue
+            first_end = min(other.prefill_end for other in self.running.values() if other.request)
+            prefill_start = max(prefill_start, first_end + self.output_seconds)
         lease.prefill_end = prefill_start + cost.prefill + cost.files
         if lease.request and self.served_at is not None and not self.busy_slots:
             self.last_pause = lease.started - self.served_at

@@ -180,6 +180,9 @@ class Doubt(NamedTuple):
     unknown_slots: bool = False
     # The mirror is unsure where it will run, and wants the slots' lengths once it has ended.
     read_back: bool = False
+    # It takes whichever busy slot is free first, into which the engine loads its conversation
+    # unaided. So it could as well wait in the engine's own queue.
+    any_slot: bool = False
 
 
 class FileWork(NamedTuple):

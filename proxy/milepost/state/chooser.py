@@ -10,6 +10,7 @@ Both rest on guesses, so both end at a limit from `scheduler/patience.py`.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from cachetools import TTLCache
 from xxhash import xxh3_64_intdigest
@@ -17,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.scheduler.choice import NO_QUEUE, Queue, Strategy, soonest, soonest_ready
 from milepost.scheduler.patience import admission_limit, slot_limit
+from milepost.scheduler.send_ahead import may_send_ahead
 from milepost.state.ledger import Ledger
 from milepost.state.waiter import Waiter
 
@@ -32,6 +34,7 @@ class Chooser:
     def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
         self.strategy: Strategy = soonest
         self.admission_wait = 0.0  # the longest hold for admission, in seconds
+        self.sends_ahead = True  # the first in a line may wait in the engine's own queue
         self._ledger = ledger
         self._clock = clock
         # When each held prompt first arrived, by the prompt's hash.
@@ -81,6 +84,8 @@ class Chooser:
         if free is None:
             waiter.passing_since = None
             waiter.hold_ends = math.inf
+            if self.may_send_ahead(request, best, queues):
+                return replace(best, waits_for=None, slot=None)
             return best
 
         if waiter.passing_since is None:
@@ -90,6 +95,16 @@ class Chooser:
         if now < waiter.hold_ends and not waiter.rejected:
             return best
         return self.rank(request, [free.backend], queues, may_hold=False, strategy=soonest_ready)[0]
+
+    def may_send_ahead(
+        self, request: RoutingRequest | None, best: Candidate, queues: Queues
+    ) -> bool:
+        """Tell whether a request could wait for its best place in the engine's own queue."""
+        backend = self._ledger.backends.get(best.backend)
+        if request is None or backend is None or not self.sends_ahead:
+            return False
+        queue = queues.get(best.backend, NO_QUEUE)
+        return may_send_ahead(request, best, backend, queue, self._clock())
 
     def _passed_over(self, ranked: Sequence[Candidate]) -> Candidate | None:
         """Return the best free place, if a guess at the prices has ranked a busy one above it."""

@@ -101,6 +101,7 @@ class AdmissionQueue:
         self._chooser.strategy = STRATEGIES[settings.strategy]
         # A hold ends well before the timeout, so that it fails no request.
         self._chooser.admission_wait = min(settings.admission_wait, self._timeout / 2)
+        self._chooser.sends_ahead = self._timeout == math.inf  # an engine's queue has no timeout
 
     def __len__(self) -> int:
         """Count the requests that wait, for a place or for a model."""
@@ -245,6 +246,8 @@ class AdmissionQueue:
         is_recent = now < min(waiter.rethink_at, waiter.hold_ends)
         vacancies = self._vacancies(names, queues)
         has_news = not vacancies <= waiter.passed
+        if waiter.best and waiter.passing_since is None:
+            has_news |= self._chooser.may_send_ahead(waiter.request, waiter.best, queues)
         if waiter.best and is_recent and not has_news and not _is_void(waiter.best, names):
             return waiter.best
         best = self._chooser.choose(waiter, names, queues)

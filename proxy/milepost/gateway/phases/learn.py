@@ -187,6 +187,8 @@ def usage_of(lease: Lease, reply: Reply, timing: Timing) -> Usage:
         prefill_end = timing.sent + prefill_seconds
         if not timing.streamed:  # its first output came only with its last
             first_token = _unstreamed_first_token(reply, timing.first_output, prefill_end)
+        if candidate.doubt.any_slot:  # it was sent ahead, and waited for its slot first
+            prefill_end = first_token
 
     return Usage(
         reached=tokens,

@@ -13,7 +13,7 @@ from typing import Any
 from milepost.core import tuning
 from milepost.core.entry import Entry
 from milepost.core.protocols import PROMPT_CACHE, WITH_STORE, MirrorSnapshot, SnapshotEntry
-from milepost.core.request import BLOCK_TOLERANCE, Candidate, Doubt, RoutingRequest, Usage
+from milepost.core.request import BLOCK_TOLERANCE, Candidate, Clearing, Doubt, RoutingRequest, Usage
 from milepost.core.value import value
 from milepost.engines.llamacpp.cache import rules as engine
 from milepost.engines.llamacpp.cache.checkpoints import entry_after
@@ -48,6 +48,7 @@ class LlamaMirror:
         self.memory_type = memory_type
         self.memory = Memory((Slot(unknown=n_slots > 1),) * n_slots, PromptCache(), Limit())
         self._tasks: dict[int, Task] = {}
+        self._deferred: dict[int, RoutingRequest] = {}  # in the engine's own queue, by ticket
         self._missed_loads = 0  # from the prompt cache, in a row
         self._overtaken = deque[Entry](maxlen=MAX_OVERTAKEN)
         self._since_surprise = 0  # requests, since a count or a read-back contradicted the mirror
@@ -73,8 +74,11 @@ class LlamaMirror:
         named = self._client_slot(request)
         if named is None:
             named = hint
-        if not idle or named not in (None, *idle):
-            return  # the engine will queue it, and where it lands cannot be known
+        if not idle and named is None:
+            self._deferred[ticket] = request
+            return
+        if named not in (None, *idle):
+            return  # the engine will queue it for that slot, and when it gets it cannot be known
         start = Forecast(request, self.rules, self.memory_type).start(before, named)
         unsure = False
         racing = False
@@ -89,6 +93,7 @@ class LlamaMirror:
 
         With `teach`, its count is also evidence of the kind of model.
         """
+        self._deferred.pop(ticket, None)
         task = self._tasks.pop(ticket, None)
         if task is None:
             return None
@@ -117,7 +122,17 @@ class LlamaMirror:
         self._since_surprise += 1
         if was_surprise:
             self._since_surprise = 0
+        self._begin_deferred(now)
         return mispredicted
+
+    def _begin_deferred(self, now: float) -> None:
+        """Give the slot that has come free to the first request in the engine's queue, if any."""
+        if not self._deferred:
+            return
+        ticket = next(iter(self._deferred))
+        self.begin(ticket, self._deferred.pop(ticket), None, now)
+        if len(self.memory.slots) > 1:  # another may have come free first, unheard of as yet
+            self._tasks[ticket] = replace(self._tasks[ticket], unsure=True)
 
     def load(self, slot: int, entry: Entry | None) -> None:
         """Note that an idle slot has been restored or erased.
@@ -223,6 +238,8 @@ class LlamaMirror:
             any_slot = self._once_free(forecast, index, plain[index])
             any_slot.after = None
             any_slot.waits_for = "slot"
+            if _loads_unaided(any_slot, request):
+                any_slot.doubt = any_slot.doubt._replace(any_slot=True, read_back=len(plain) > 1)
             candidates.append(any_slot)
         return candidates
 
@@ -398,3 +415,9 @@ class LlamaMirror:
 
     def _set_limit(self, **changes: Any) -> None:
         self.memory = replace(self.memory, limit=replace(self.memory.limit, **changes))
+
+
+def _loads_unaided(candidate: Candidate, request: RoutingRequest) -> bool:
+    """Tell whether the engine would resume a conversation from its prompt cache with no steps."""
+    loads = candidate.doubt.risk > 0 and request.continues(candidate.source)
+    return loads and candidate.clearing == Clearing()
