@@ -79,6 +79,7 @@ SECTIONS = {
     "templates": Section("templates"),
     "agents-paged": Section("traces {data} agents-paged"),
     "sweep": Section("traces {data} sweep"),
+    "appending": Section("traces appending"),
     "chat": Section("traces {data} chat"),
     "crashes": Section("crashes"),
     "pauses": Section("pauses"),

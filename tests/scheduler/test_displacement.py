@@ -10,13 +10,13 @@ from milepost.core.entry import Entry
 from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.protocols import NullMirror, PricingContext
 from milepost.core.request import Candidate, Loss, Origin, RoutingRequest
-from milepost.scheduler.displacement import beyond_own_room, displaced_seconds, joining_tokens
-from milepost.scheduler.sessions import Sessions
+from milepost.scheduler.displacement import beyond_own_room, beyond_turnover, displaced_seconds, joining_tokens
+from milepost.scheduler.sessions import PINNED_WEIGHT, Sessions
 from tests.support.prompts import prompt, text
 
 STEADY = PrefillSpeed(1000, math.inf)
-OWN, OTHER, UNLIKELY = 1, 2, 3
-CHANCES = {OWN: 1.0, OTHER: 1.0, UNLIKELY: 0.5}
+OWN, OTHER, UNLIKELY, PINNED = 1, 2, 3, 4
+CHANCES = {OWN: 1.0, OTHER: 1.0, UNLIKELY: 0.5, PINNED: PINNED_WEIGHT}
 
 
 def loss(session, tokens, **kind):
@@ -54,6 +54,17 @@ def test_there_is_no_credit_if_sharing_costs_little_or_the_other_slot_costs_more
     sharing = Candidate(losses=(loss(OTHER, shared_loss),))
     other_slot = Candidate(losses=(loss(OTHER, own_loss),), system_prefill=3_000)
     assert displaced(sharing, other_slot)[1] == pytest.approx(price)
+
+
+@pytest.mark.parametrize(
+    ("cached", "evicted", "prices"),
+    [(True, OTHER, [0, 2]), (False, OTHER, [3, 5]), (True, PINNED, [3, 5])],
+    ids=["turnover", "a slot is destroyed", "a pinned conversation is evicted"],
+)
+def test_a_new_session_does_not_pay_for_what_a_full_prompt_cache_drops_for_anyone(cached, evicted, prices):
+    in_slot = loss(OTHER, 100, cached=cached)
+    candidates = [Candidate(losses=(in_slot, loss(evicted, 1_000)), leaving=((0, in_slot.entry),)), Candidate()]
+    assert beyond_turnover(candidates, [3.0, 5.0], PricingContext(0.0, CHANCES.get)) == prices
 
 
 def joining(n_slots, busy, reuse=600, side=False):

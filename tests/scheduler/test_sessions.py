@@ -131,3 +131,21 @@ def test_a_session_has_its_turn_from_its_first_answer_and_again_after_a_break(ar
         sessions.live["x"].end(ticket, may_return=True, now=ended)
     assert sessions.has_turn(key("a", 2), arrived, now, turn_seconds=10.0) == has_turn
     assert sessions.has_turn(None, arrived, now, turn_seconds=10.0)
+
+
+@pytest.mark.parametrize(
+    ("pause", "prefilled", "p_evicted"),
+    [(30.0, 0, 1 / 4), (30.1, 0, 1), (1.0, 10**6, 1)],
+    ids=["routine", "a long pause", "a miss"],
+)
+def test_a_prompt_cache_is_trusted_more_with_each_prompt_hit_in_a_row(pause, prefilled, p_evicted):
+    sessions = Sessions(100)
+    assert sessions.p_evicted("x") == 1
+    turns = [(0.0, 10**6), (1.0, 0), (2.0, 0), (2.0 + pause, prefilled)]
+    for number, (now, tokens) in enumerate(turns, start=1):
+        request = turn("a", number, arrived=now)
+        sessions.begin(number, request, "x")
+        sessions.live["x"].note_prefill(number, tokens)
+        sessions.advance(request, "x", now)
+        sessions.live["x"].end(number, may_return=True, now=now)
+    assert sessions.p_evicted("x") == p_evicted

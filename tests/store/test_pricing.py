@@ -73,6 +73,24 @@ def test_a_restore_is_offered_only_where_it_could_gain(offer, seconds):
     assert not any(candidate.doubt.risk for candidate in found[1:])
 
 
+@pytest.mark.parametrize(("tokens", "seconds"), [(1000, 0.2), (200, 0.4)], ids=["a large file", "a small one"])
+def test_routine_turns_win_the_prompt_cache_a_try_where_restores_are_slow(tokens, seconds):
+    view = view_of(files=[saved("a", held("a", tokens, checkpoints=(tokens,)))], p_evicted=0.1)
+    loading, _ = priced(view, Candidate(1100, slot=0, doubt=Doubt(0.2)))
+    assert loading.files.seconds == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("cached", "adapters", "unaided"),
+    [(True, (), True), (False, (), False), (True, (1.0,), False)],
+    ids=["no step", "a save", "an engine whose restores need a scrub"],
+)
+def test_a_request_is_sent_ahead_only_if_the_store_has_nothing_to_do_first(cached, adapters, unaided):
+    offer = replace(overwriting(held("b"), cached), hint=None, doubt=Doubt(0.2, any_slot=True))
+    loading, restoring = priced(view_of(files=[saved("a")], engine={"adapters": adapters}), offer)
+    assert (loading.doubt.any_slot, restoring.doubt.any_slot) == (unaided, False)
+
+
 def test_a_file_that_is_being_written_is_waited_for_in_place_of_the_one_that_it_replaces():
     view = view_of(files=[saved("old", held("a", 1100))])
     view.catalogue.reserve(1, Plan((Save(0, saved("a"), replaces=("old",)),)))

@@ -142,7 +142,17 @@ def test_a_few_new_tokens_are_never_worth_a_save(tokens, is_saved):
 )
 def test_a_large_conversation_is_left_to_an_uncontested_prompt_cache(tokens, others, files, needs_none):
     entry = held("a", tokens)
-    assert view_of(entry, *others, files=files).can_do_without_save(entry) == needs_none
+    view = view_of(entry, *others, files=files)
+    assert view.can_do_without_save(entry, view.draft(entry)) == needs_none
+
+
+@pytest.mark.parametrize(
+    ("tokens", "p_evicted", "needs_none"), [(1000, 0.1, True), (1000, 0.11, False), (15_100, 0.01, False)]
+)
+def test_rivals_are_left_to_a_prompt_cache_whose_misses_would_cost_less_than_their_saves(tokens, p_evicted, needs_none):
+    entry = held("a", tokens)
+    view = view_of(entry, held("b", tokens), p_evicted=p_evicted)
+    assert view.can_do_without_save(entry, view.draft(entry)) == needs_none
 
 
 @pytest.mark.parametrize(

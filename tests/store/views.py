@@ -73,7 +73,9 @@ class Slots(NullMirror):
         return True
 
 
-def view_of(*entries, files=(), tombstones=(), engine=None, p_return=1.0, pause=0.0, has_tiers=False, **limits):
+def view_of(
+    *entries, files=(), tombstones=(), engine=None, p_return=1.0, p_evicted=1.0, pause=0.0, has_tiers=False, **limits
+):
     """Return the view of the backend `x`. `engine` changes its capabilities."""
     store = CheckpointStore(
         StoreLimits(**{"budget": 10**12, "writes": 10**15, **limits}),
@@ -83,4 +85,5 @@ def view_of(*entries, files=(), tombstones=(), engine=None, p_return=1.0, pause=
     capabilities = replace(CAPABILITIES, **engine or {})
     store.backends["x"] = StoreBackend(capabilities, pending=False, saving=Rate(1e21, 1e12), measured_at=NOW)
     state = BackendState("x", Slots(entries), served_at=NOW - pause, idle_since=NOW - pause)
-    return store.view(state, PricingContext(NOW, lambda _: p_return, usual_speed=PrefillSpeed(100, math.inf)))
+    speed = PrefillSpeed(100, math.inf)
+    return store.view(state, PricingContext(NOW, lambda _: p_return, usual_speed=speed, p_evicted=lambda _: p_evicted))

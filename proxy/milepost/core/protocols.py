@@ -180,6 +180,8 @@ class PricingContext:
     p_return: ReturnChance
     parent: int | None = None  # the key of the session that the request continues
     usual_speed: PrefillSpeed = DEFAULT_SPEED  # for a backend that has not been measured
+    # For a backend's name, the chance that its prompt cache drops an entry that is wanted again.
+    p_evicted: Callable[[str], float] = lambda _: 1.0
 
     def prefill_speed(self, backend: BackendState) -> PrefillSpeed:
         """Return the speed at which to price a backend's prefills."""

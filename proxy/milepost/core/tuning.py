@@ -1,20 +1,25 @@
 """Every tuned term of a decision, with the growth in tokens prefilled when it is taken out.
 
-The figures come from three workloads:
+The figures come from four workloads:
 
 - *Fleet* is `python -m benchmarks.fleet milepost` over three to six seeds. Its mean moves by up to
   a tenth from run to run, and with the store by 2%.
 - *Agents* is `milepost simulate --routers hints` on the first half of the Claude Code trace. Any
   small change moves it by about 3%.
 - *Chat* is the same on the first half of the Mooncake trace.
+- *Appending agents* is `python -m benchmarks.traces appending`.
 
 These mechanisms have no constant, and stay for the same reason:
 
 - the price of displaced sessions (fleet +29%);
 - the credit for a slot of its own (a simulated fleet with four slots and no prompt cache, +37%);
 - not charging a session for the room that it needs on its own backend (agents +3%);
+- not charging a new session for a prompt cache's turnover (with the store, the appending agents'
+  first token is a sixth later);
 - scrubs (fleet +27%);
 - keeping requests in order (fleet +29%);
+- sending a request ahead (the appending agents' first token is a ninth later);
+- trusting a prompt cache that keeps being hit (with the store, that token is twice as late);
 - the rising bar for saves under the write limit (agents with the store +7%);
 - holding a cached turn in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
 """

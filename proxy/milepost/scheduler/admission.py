@@ -67,6 +67,7 @@ class LiveSessions:
     def __init__(self) -> None:
         self.tokens = 0  # with each shared prefix counted once
         self.tokens_unshared = 0  # as in a cache that keeps a whole copy of each prompt
+        self.routine_turns = 0  # in a row; see `note_prefill`
         self._pauses = deque[float](maxlen=MAX_PAUSES)  # the latest, of any session
         self._index = PrefixIndex[LiveSession](attrgetter("prompt.keys"))
         self._running: dict[int, LiveSession] = {}  # by ticket
@@ -109,6 +110,16 @@ class LiveSessions:
             self._pauses.append(pause)
         self._count_tokens(session, sign=1)
         self._index.add(session)
+
+    def note_prefill(self, ticket: int, prefilled: int) -> None:
+        """Count a running request as a routine turn, if it came promptly and was mostly cached."""
+        session = self._running.get(ticket)
+        if session is None or not session.pause:  # a new session could not have been cached
+            return
+        if session.pause <= MAX_LIVE_PAUSE and prefilled < session.prompt.tokens / 2:
+            self.routine_turns += 1
+        else:
+            self.routine_turns = 0
 
     def end(self, ticket: int, may_return: bool, now: float) -> None:
         """Note that a request has ended. If its session may return, it stays live until overdue."""

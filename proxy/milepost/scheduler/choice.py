@@ -10,13 +10,14 @@ from functools import partial
 from milepost.core import tuning
 from milepost.core.backend_state import BackendState
 from milepost.core.plan import Plan, Scrub
-from milepost.core.prefill_speed import usual_speed
+from milepost.core.prefill_speed import PrefillSpeed, usual_speed
 from milepost.core.protocols import Capacity, PricingContext, Store
 from milepost.core.request import Candidate, Cost, Lease, Ranking, RoutingRequest, WaitReason
 from milepost.core.value import value
 from milepost.scheduler.admission import Standing, must_wait, turn_seconds
 from milepost.scheduler.displacement import (
     beyond_own_room,
+    beyond_turnover,
     displaced_seconds,
     joining_tokens,
     moving_seconds,
@@ -127,7 +128,8 @@ def choose(
 
     p_return = partial(sessions.p_return, now=now)
     speeds = [speed for backend in backends if (speed := backend.prefill_speed)]
-    pricing = PricingContext(now, p_return, sessions.parent(request), usual_speed(speeds))
+    parent = sessions.parent(request)
+    pricing = PricingContext(now, p_return, parent, usual_speed(speeds), sessions.p_evicted)
     offers = {backend.name: _candidates(backend, request, store, pricing) for backend in backends}
     joining = joining_tokens(request, backends, offers, sessions)
 
@@ -198,9 +200,7 @@ class _Pricer:
         moves = backend.name != self.sessions.backend_of(self.pricing.parent)
         queue_weight = _queue_weight(backend, moves)
         blocked = _blocked_by(backend, capacity, request, queue, now)
-        displaced = displaced_seconds(candidates, self.pricing, speed)
-        if not moves:
-            displaced = beyond_own_room(request, candidates, displaced)
+        displaced = self._displaced(candidates, speed, moves)
 
         load = len(backend.running) + queue.count + backend.others
         ranking = Ranking(load, moves, self.sessions.count(backend.name))
@@ -250,6 +250,17 @@ class _Pricer:
                 candidate.waits_for = blocked
                 if candidate.after is not None:
                     candidate.waits_for = "slot"
+
+    def _displaced(
+        self, candidates: list[Candidate], speed: PrefillSpeed, moves: bool
+    ) -> list[float]:
+        """Return the seconds of other sessions' prefills that each candidate is charged for."""
+        displaced = displaced_seconds(candidates, self.pricing, speed)
+        if not moves:
+            return beyond_own_room(self.request, candidates, displaced)
+        if self.pricing.parent is None:
+            return beyond_turnover(candidates, displaced, self.pricing)
+        return displaced
 
     def _live_share(self, backend: BackendState, capacity: Capacity) -> float:
         """Return the share of a backend's cache that the request and the live sessions fill."""

@@ -13,7 +13,7 @@ from milepost.core.prefill_speed import PrefillSpeed
 from milepost.core.prompt import Prompt
 from milepost.core.protocols import PricingContext
 from milepost.core.request import Candidate, Loss, RoutingRequest
-from milepost.scheduler.sessions import Sessions
+from milepost.scheduler.sessions import PINNED_WEIGHT, Sessions
 
 BATCH_SLOTS = 4  # sessions that a batching server takes before it counts as full
 
@@ -64,6 +64,29 @@ def beyond_own_room(
     resuming = [seconds for candidate, seconds in priced if request.continues(candidate.source)]
     own_room = max(min(resuming, default=0.0), 0.0)
     return [seconds - own_room for seconds in displaced]
+
+
+def beyond_turnover(
+    candidates: Sequence[Candidate], displaced: Sequence[float], pricing: PricingContext
+) -> list[float]:
+    """Return what each candidate displaces for a new session, less the prompt cache's turnover.
+
+    A full prompt cache drops its oldest entries for whoever comes next. If a new session paid for
+    those, a backend full of conversations that have ended would stand idle beside a crowded one.
+    """
+    turnover = 0.0
+    if any(_only_turns_over(candidate, pricing) for candidate in candidates):
+        turnover = max(min(displaced), 0.0)
+    return [seconds - turnover for seconds in displaced]
+
+
+def _only_turns_over(candidate: Candidate, pricing: PricingContext) -> bool:
+    """Tell whether all that a candidate takes out of a slot goes to the prompt cache, unpinned."""
+    cached = {loss.entry for loss in candidate.losses if loss.cached}
+    if not cached or not all(entry in cached for _, entry in candidate.leaving):
+        return False
+    chances = (pricing.p_return(loss.entry.last_message_hash) for loss in candidate.losses)
+    return PINNED_WEIGHT not in chances
 
 
 def _expected_loss(losses: Iterable[Loss], pricing: PricingContext, speed: PrefillSpeed) -> float:

@@ -88,6 +88,15 @@ class Sessions:
         overdue = requests_since / (tuning.OVERDUE_GAPS * session.gap)
         return session.p_return / (1 + overdue**2)
 
+    def p_evicted(self, backend: str) -> float:
+        """Return the chance that what goes to a backend's prompt cache is gone when it is wanted.
+
+        It falls for as long as the sessions there return promptly, and find their history cached.
+        """
+        if backend not in self.live:
+            return 1.0
+        return 1 / (1 + self.live[backend].routine_turns)
+
     def count(self, backend: str) -> int:
         """Count the sessions whose last turn went to a backend, and not long ago."""
         return len(self._recent.get(backend, ()))

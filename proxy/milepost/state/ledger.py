@@ -282,8 +282,11 @@ class Ledger:
 
         was_served = bool(usage.reached)
         if backend.name in self.sessions.live:
+            live = self.sessions.live[backend.name]
+            if usage.finished:
+                live.note_prefill(lease.ticket, usage.prefilled)
             may_return = was_served and not request.origin.side
-            self.sessions.live[backend.name].end(lease.ticket, may_return, now)
+            live.end(lease.ticket, may_return, now)
         plan = lease.candidate.plan
         if was_served:
             self.sessions.advance(request, backend.name, now)

@@ -18,7 +18,7 @@ from milepost.store import older_builds
 from milepost.store.catalogue import Backing, Catalogue
 from milepost.store.recognition import best_gain
 from milepost.store.thinning import is_about_to_drop
-from milepost.store.view import NEGLIGIBLE_TOKENS, StoreView
+from milepost.store.view import MAX_CASUAL_BYTES, NEGLIGIBLE_TOKENS, StoreView
 
 BRIEF_SECONDS = 0.25  # an answer that takes no longer is waited for, and for about as long
 PROBE_START_SECONDS = 1.0  # in which a probe finds a slot, unless a running request's is unknown
@@ -163,12 +163,7 @@ class _Pricer:
         """Yield each candidate with its saves, and again with a restore where that could help."""
         file, file_reuse = self._best
         for candidate in candidates:
-            # The size of the engine's prompt cache is a guess, so a file that is nearly as good is
-            # worth its restore.
-            tokens_at_risk = min(candidate.reuse, file_reuse)
-            risk_seconds = candidate.doubt.risk * self._view.prefill_speed.seconds(
-                0, tokens_at_risk
-            )
+            risk_seconds = self._risk_seconds(candidate)
             yield self._with_saves(replace(candidate, files=FileWork(seconds=risk_seconds)))
 
             spares_more = file_reuse > candidate.reuse + NEGLIGIBLE_TOKENS
@@ -176,6 +171,19 @@ class _Pricer:
             can_restore = candidate.slot is not None and candidate.clearing.scrub is None
             if file and may_gain and can_restore:
                 yield self._with_saves(self._with_restore(candidate, file, file_reuse))
+
+    def _risk_seconds(self, candidate: Candidate) -> float:
+        """Price the chance that the prompt cache has lost what a file could bring back.
+
+        That cache's size is a guess, so a file that is nearly as good is worth its restore. But
+        only a load can prove the cache, so where restores are slow it gets a try in time.
+        """
+        view = self._view
+        file, file_reuse = self._best
+        risk = candidate.doubt.risk
+        if file and file.size > MAX_CASUAL_BYTES:
+            risk *= view.pricing.p_evicted(view.state.name)
+        return risk * view.prefill_speed.seconds(0, min(candidate.reuse, file_reuse))
 
     def _with_restore(self, candidate: Candidate, file: SlotFile, reuse: int) -> Candidate:
         """Return a copy of a candidate that first restores a file into its slot."""
@@ -186,7 +194,7 @@ class _Pricer:
             for slot, held in candidate.leaving
         )
         restoring = replace(candidate, reuse=reuse, source=file.entry, losses=losses)
-        restoring.doubt = candidate.doubt._replace(risk=0.0)
+        restoring.doubt = candidate.doubt._replace(risk=0.0, any_slot=False)
         seconds = self._view.restore_seconds(file, reuse)
         if file.name not in self._view.catalogue.files:  # it is still being written
             restoring.waits_for = "slot"
@@ -211,7 +219,8 @@ class _Pricer:
             if draft := self._draft(held):
                 drafts[held] = draft
         for loss in candidate.losses:
-            if loss.cached and loss.entry in drafts and view.can_do_without_save(loss.entry):
+            draft = drafts.get(loss.entry)
+            if loss.cached and draft and view.can_do_without_save(loss.entry, draft):
                 del drafts[loss.entry]
 
         saves = tuple((slot, drafts[held]) for slot, held in candidate.leaving if held in drafts)
@@ -221,6 +230,8 @@ class _Pricer:
             self._softened(loss, drafts.get(loss.entry)) for loss in candidate.losses
         )
         candidate.system_prefill = 0
+        if saves or view.scrubs:  # the slot may not be taken before Milepost has seen to it
+            candidate.doubt = candidate.doubt._replace(any_slot=False)
         return candidate
 
     def _find_backing(self, held: Entry) -> Backing:

@@ -206,19 +206,24 @@ class StoreView:
             weight *= TAIL_PREFILLS
         return spared * weight
 
-    def can_do_without_save(self, held: Entry) -> bool:
+    def can_do_without_save(self, held: Entry, draft: SlotFile) -> bool:
         """Tell whether a conversation that goes to the engine's prompt cache needs no file too.
 
-        One agent's side requests and sub-agents do not crowd it out, and the engine makes its own
-        copy anyway. So a large save would only make the request later than on a direct connection.
+        The engine makes its own copy anyway. So a large save only makes the request later than on a
+        direct connection, if that copy lasts. It does where turn after turn has found its own, or
+        where only one agent's side requests and sub-agents could crowd it out.
         That cache is lost when the engine stops, so what would take minutes to prefill again is
         saved all the same.
         """
         saved_tokens = self.catalogue.backing(self.group.id, held).tokens
-        if self.prefill_speed.seconds(saved_tokens, held.length) > MAX_SECONDS_AT_RISK:
+        seconds_at_risk = self.prefill_speed.seconds(saved_tokens, held.length)
+        if seconds_at_risk > MAX_SECONDS_AT_RISK:
             return False
         if self.likely_bytes(held) <= MAX_CASUAL_BYTES:
             return False
+        expected_loss = seconds_at_risk * self.pricing.p_evicted(self.state.name)
+        if expected_loss < self.save_seconds(draft):
+            return True
         active_since = self.pricing.now - ACTIVE_SECONDS
         lengths = [entry.length for entry in self.mirror.entries() if entry.used >= active_since]
         longest = max(lengths, default=0)
