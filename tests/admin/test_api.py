@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rig.engines import LlamaEngine, PagedCache, SlotCache, VllmEngine
+from rig.engines import LlamaEngine, PagedCache, SglangEngine, SlotCache, VllmEngine
 from rig.redis_servers import RedisServer
 from rig.simulated import conversation, rigged
 from tests.support.admin import admin, findings, latest
@@ -157,5 +157,5 @@ async def test_stats_add_up_to_the_engine_s_own_counts_and_metrics_have_the_caus
 
 
 async def test_a_missing_engine_flag_is_a_finding():
-    async with rigged(VllmEngine(PagedCache())) as rig:
-        assert "--kv-events-config" in (await findings(rig.proxy))["engine_flag"]["fix"]
+    async with rigged(SglangEngine(PagedCache(), flags={"enable_cache_report": False})) as rig:
+        assert "--enable-cache-report" in (await findings(rig.proxy))["engine_flag"]["fix"]

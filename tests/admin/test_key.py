@@ -13,9 +13,9 @@ from milepost.admin.key_file import ensure_key, find_key
 from milepost.cli import status
 from milepost.cli.serve import parse
 from milepost.cli.service import dashboard_link
-from milepost.config import BackendSettings, Settings, Tenant
+from milepost.config import Settings, Tenant
 from milepost.config.errors import ConfigError
-from rig.engines import PagedCache, PlainEngine, SglangEngine, VllmEngine
+from rig.engines import PagedCache, PlainEngine
 from rig.simulated import rigged
 from tests.support.admin import admin
 from tests.support.scripted import Scripted, proxying
@@ -134,12 +134,3 @@ def test_allowed_origins_and_hosts_are_written_as_browsers_send_them():
     for wrong in ("--allow-origin=chat.example", "--allow-origin=http://a/b", "--allow-host=a.example:80"):
         with pytest.raises(ConfigError, match="expected"):
             parse([*flags, wrong])
-
-
-@pytest.mark.parametrize(("engine", "safeguard"), [(VllmEngine, "VLLM_HOST_IP=127.0.0.1"), (SglangEngine, "firewall")])
-async def test_doctors_advice_on_events_publishes_no_prompts(engine, safeguard):
-    async with engine(PagedCache()) as backend:
-        settings = Settings((BackendSettings(backend.url, "A"),), tokenizer="estimate")
-        (fix,) = [check.fix async for check in checkup(settings, trial=False) if "KV events" in check.message]
-    assert safeguard in fix
-    assert "tcp://*:5557" not in fix

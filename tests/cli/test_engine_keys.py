@@ -252,22 +252,19 @@ async def test_a_routers_models_take_only_the_private_key(flags, behind_script):
 
 # It stands in for `vllm serve`: the flag beats the variable, and --uds beats the port.
 VLLM = """
-import argparse, json, os, zmq
+import argparse, os
 from aiohttp import web
 
 parser = argparse.ArgumentParser()
-for flag in ("--uds", "--host", "--port", "--api-key", "--kv-events-config"):
+for flag in ("--uds", "--host", "--port", "--api-key"):
     parser.add_argument(flag)
 given, _ = parser.parse_known_args()
 key = given.api_key or os.environ.get("VLLM_API_KEY")
-events = json.loads(given.kv_events_config) | {"publisher": "zmq"}
-publisher = zmq.Context.instance().socket(zmq.PUB)
-publisher.bind(events["endpoint"])
 
 async def answer(request):
     if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
         return web.Response(status=401)
-    return web.json_response({"0": events, "data": [{"id": "tiny", "owned_by": "vllm"}]})
+    return web.json_response({"data": [{"id": "tiny", "owned_by": "vllm"}]})
 
 app = web.Application()
 app.router.add_route("*", "/{path:.*}", answer)
@@ -281,10 +278,9 @@ def vllm_script(variables=""):
 
 
 @pytest.mark.real
-async def test_vllm_and_its_events_are_reached_through_a_private_folder_and_no_port():
+async def test_vllm_is_reached_through_a_private_folder_and_no_port():
     async with supervised(vllm_script(), {"api-key": "secret"}, "vllm") as run:
         assert (await run.client.post(HELLO, **KEY)).status == 200
-        await until(lambda: run.proxy.context.fleet.backends["vllm"].engine.follows_events)
         assert not psutil.Process(run.supervisor.engine.pid).net_connections("inet")
         folder = run.sidecar.link.folder
         assert folder.stat().st_mode & 0o777 == 0o700

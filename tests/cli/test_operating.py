@@ -52,7 +52,7 @@ async def test_doctor_names_the_missing_flags_and_prefills_nothing_without_a_tri
         status, text = await milepost("doctor", *flags)
     assert status == 0
     assert all(
-        flag in text for flag in ("--slot-save-path DIR", "--steer store", "--kv-events-config", "engine, exact")
+        flag in text for flag in ("--slot-save-path DIR", "--steer store", "--kv-transfer-config", "engine, exact")
     )
     assert await plain.tokens_read() == await saving.tokens_read() == await redis.call("DBSIZE") == 0
     assert "bytes a token" in (await milepost("doctor", "--backend", saving.url, "--trial"))[1]

@@ -1,6 +1,5 @@
 """What `milepost run` makes of SGLang's command line, and how it reaches the server."""
 
-import json
 import shlex
 import sys
 from contextlib import ExitStack, closing
@@ -10,15 +9,8 @@ import msgspec
 import pytest
 
 from milepost.cli.sidecar import Sidecar
-from milepost.config import BackendSettings
-from milepost.config.engine_link import EngineLink
 from milepost.config.errors import ConfigError
-from milepost.engines.client import BackendClient, open_sessions
-from milepost.engines.kv_events.feed import Addresses
-from milepost.engines.sglang import Sglang
-from rig.engines import PagedCache, SglangEngine
 from tests.cli.test_engine_keys import write
-from tests.support.client import until
 from tests.support.supervised import supervised
 from tests.support.wire import chat
 
@@ -47,11 +39,10 @@ def config_of(sidecar):
     "command",
     ["sglang serve org/m", "sglang serve --tp 2 --model org/m", "python -m sglang.launch_server --model-path=org/m"],
 )
-def test_sglang_is_recognised_and_gets_counts_private_events_and_a_key_that_others_cannot_see(plan, command):
+def test_sglang_is_recognised_and_gets_counts_and_a_key_that_others_cannot_see(plan, command):
     sidecar = plan(command)
     assert (sidecar.backend.engine, sidecar.model, sidecar.settings.port) == ("sglang", "org/m", 30000)
     assert "--enable-cache-report" in sidecar.command.words
-    assert json.loads(value_of("--kv-events-config", sidecar))["endpoint"].startswith(f"ipc://{sidecar.link.folder}/")
     assert config_of(sidecar) == {"api-key": sidecar.backend.key}
     assert sidecar.key not in " ".join(sidecar.command.words + sidecar.command.added)
 
@@ -70,55 +61,26 @@ def test_a_script_keeps_its_own_config_file_unless_clients_need_a_key(plan):
     assert "api-key" in config_of(plan("./start.sh", engine="sglang", **{"api-key": "secret"}))
 
 
-def test_events_are_left_alone_on_several_machines_or_if_the_user_has_set_them_up(plan):
-    assert "--kv-events-config" not in plan("sglang serve m --nnodes 2").command.words
-    assert value_of("--kv-events-config", plan("sglang serve m --kv-events-config {}")) == "{}"
-
-
 def test_a_second_way_in_is_refused(plan):
     with pytest.raises(ConfigError, match="--grpc-port"):
         plan("sglang serve m --grpc-port 50051")
 
 
-@pytest.mark.parametrize("folder", ["own", "other", None])
-async def test_each_rank_s_sockets_are_followed_only_in_the_private_folder(folder, tmp_path):
-    link = EngineLink()
-    link.open(lambda: True)
-    link.folder = folder and tmp_path / folder
-    live, replay = (f"ipc://{tmp_path}/own/{name}" for name in "er")
-    flags = {"kv_events_config": json.dumps({"publisher": "zmq", "endpoint": live, "replay_endpoint": replay})}
-    server = SglangEngine(PagedCache(), flags=flags, other_ranks=[SglangEngine(PagedCache())])
-    async with server:
-        sources = await _sources(server, link)
-    expected = [Addresses(live, replay), Addresses(f"{live}_dp1", f"{replay}_dp1")]
-    assert [source and source.sockets for source in sources] == (expected if folder == "own" else [None, None])
-
-
-async def _sources(server, link):
-    settings = BackendSettings(server.url, "A", link=link)
-    async with open_sessions(60, 0) as sessions:
-        engine = Sglang(settings, BackendClient(settings, sessions))
-        await engine.describe([])
-    return [rank.events for rank in engine.ranks.values()]
-
-
 # It stands in for `sglang serve`: its flags beat its config file.
 SGLANG = """
-import argparse, json, pathlib, msgspec, zmq
+import argparse, pathlib, msgspec
 from aiohttp import web
 
 parser = argparse.ArgumentParser()
-for flag in ("--host", "--port", "--config", "--kv-events-config"):
+for flag in ("--host", "--port", "--config"):
     parser.add_argument(flag)
 given, _ = parser.parse_known_args()
 key = msgspec.yaml.decode(pathlib.Path(given.config).read_bytes())["api-key"]
-publisher = zmq.Context.instance().socket(zmq.PUB)
-publisher.bind(json.loads(given.kv_events_config)["endpoint"])
 
 async def answer(request):
     if request.headers.get("Authorization") != f"Bearer {key}":
         return web.Response(status=401)
-    return web.json_response({"kv_events_config": given.kv_events_config, "data": [{"id": "mock"}]})
+    return web.json_response({"data": [{"id": "mock"}]})
 
 app = web.Application()
 app.router.add_route("*", "/{path:.*}", answer)
@@ -127,8 +89,7 @@ web.run_app(app, host=given.host, port=int(given.port))
 
 
 @pytest.mark.real
-async def test_sglang_is_started_once_and_serves_through_its_private_key_and_sockets(log):
+async def test_sglang_is_started_once_and_serves_through_its_private_key(log):
     async with supervised([sys.executable, write("sglang", SGLANG), "serve", "mock"], engine="sglang") as run:
         assert (await run.client.post(chat())).status == 200
-        await until(lambda: run.proxy.context.fleet.backends["sglang"].engine.follows_events)
     assert not [record for record in log if "again" in record["event"]]

@@ -100,17 +100,12 @@ def test_the_users_own_prompt_cache_is_kept_even_with_tenants(plan):
     assert "--cache-ram" not in plan("llama-server", {"api-key": "one"}).command.words
 
 
-def test_vllm_gets_a_key_its_counts_and_private_sockets(plan):
+def test_vllm_gets_a_key_its_counts_and_a_private_socket(plan):
     sidecar = plan("vllm serve some/model --api-key secret --port 8000")
     command = sidecar.command
     assert (sidecar.settings.api_key, sidecar.settings.port, sidecar.settings.steer) == ("secret", 8000, "hints")
-    assert {"--enable-prompt-tokens-details", "--kv-events-config", "--uds"} <= {*command.words}
+    assert {"--enable-prompt-tokens-details", "--uds"} <= {*command.words}
     assert (command.environ["VLLM_HOST_IP"], command.environ["VLLM_API_KEY"]) == ("127.0.0.1", sidecar.backend.key)
-
-
-@pytest.mark.parametrize(("flags", "variables"), [("--nnodes 2", {}), ("", {"VLLM_HOST_IP": "192.0.2.1"})])
-def test_vllm_publishes_no_events_where_other_machines_could_hear(plan, flags, variables):
-    assert "--kv-events-config" not in plan(f"vllm serve some/model {flags}", **variables).command.words
 
 
 def test_mlx_lm_is_found_as_a_module_and_its_cache_size_is_read(plan):

@@ -5,11 +5,13 @@ import sys
 import pytest
 
 from milepost.admin.checkup import checkup
+from milepost.config import BackendSettings, Settings
 from milepost.engines import paged
 from rig.engines import MlxEngine, OllamaEngine, PagedCache, SglangEngine, TypedCache, VllmEngine
 from rig.engines.publisher import Publisher
+from rig.hf_models import hf_model_path
 from rig.simulated import conversation, rigged
-from tests.support.admin import admin, latest
+from tests.support.admin import admin, findings, latest
 from tests.support.client import until
 
 TURNS = conversation(500, [300] * 3, "agent")
@@ -38,7 +40,7 @@ async def test_a_publisher_is_an_ability_only_while_it_listens(monkeypatch):
         followed = rig.proxy.context.fleet.backends["A"].engine
         await until(lambda: followed.follows_events)
         abilities, doctor = await said(rig)
-        assert ("kv_events" in abilities, "KV events" in doctor) == (True, False)
+        assert ("kv_events" in abilities, "not followed" in doctor) == (True, False)
 
         monkeypatch.setattr(paged, "PUBLISHER_TIMEOUT", 0.1)
         await engine.publisher.__aexit__()
@@ -47,6 +49,37 @@ async def test_a_publisher_is_an_ability_only_while_it_listens(monkeypatch):
         abilities, doctor = await said(rig)
     assert "kv_events" not in abilities
     assert f"nothing listens on port {engine.publisher.port}" in doctor
+
+
+async def advice_on_events(engine, tokenizer="auto", **options):
+    settings = Settings((BackendSettings(engine.url, "A", options=options),), tokenizer=tokenizer)
+    return [check async for check in checkup(settings, trial=False) if "events" in f"{check.message} {check.fix}"]
+
+
+@pytest.mark.parametrize("kind", [VllmEngine, SglangEngine])
+async def test_an_engine_without_events_is_not_told_to_publish_them(kind):
+    async with rigged(engine := kind(PagedCache())) as rig:
+        assert await advice_on_events(engine) == []
+        assert await findings(rig.proxy) == {}
+
+
+async def test_doctor_says_when_events_are_worth_having_only_to_those_who_pay_for_them_in_vain(monkeypatch):
+    monkeypatch.setattr(paged, "PUBLISHER_TIMEOUT", 60)
+    async with VllmEngine(PagedCache(), publisher=Publisher()) as engine:
+        (check,) = await advice_on_events(engine)
+        assert "kv-events = false" in check.fix
+        assert await advice_on_events(engine, kv_events=False) == []
+        assert await advice_on_events(engine, f"hf:{hf_model_path('attention')}") == []
+
+
+@pytest.mark.parametrize(("kind", "safeguard"), [(VllmEngine, "VLLM_HOST_IP=127.0.0.1"), (SglangEngine, "firewall")])
+async def test_doctors_advice_on_a_silent_publisher_publishes_no_prompts(kind, safeguard, monkeypatch):
+    monkeypatch.setattr(paged, "PUBLISHER_TIMEOUT", 0.1)
+    async with kind(PagedCache(), publisher=Publisher()) as engine:
+        await engine.publisher.__aexit__()
+        (check,) = await advice_on_events(engine, "estimate")
+    assert safeguard in check.fix
+    assert "tcp://*:5557" not in check.fix
 
 
 async def test_events_without_pyzmq_are_no_ability(monkeypatch):

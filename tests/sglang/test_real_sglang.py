@@ -1,4 +1,4 @@
-"""A real SGLang under `milepost run`: its key, its counts and its KV events, and the simulation beside it."""
+"""A real SGLang: its key under `milepost run`, its counts and its KV events, and the simulation beside it."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from milepost.config import BackendSettings, Settings
 from rig.agents import say
 from rig.engines import PagedCache, SglangEngine
 from rig.servers import LOOPBACK
-from rig.sglang_server import SglangRun, shared_memory_files
+from rig.sglang_server import SglangRun, SglangServer, shared_memory_files
 from tests.support.admin import admin
 from tests.support.client import CHAT
 
@@ -57,18 +57,18 @@ async def post(url, body, headers=None):
     return response.status, response.headers, [json.loads(line) for line in lines if line.startswith("{")]
 
 
-async def turn(run, messages):
+async def turn(proxy, messages):
     """Stream a chat, and return Milepost's prediction of its cached tokens and the engine's count."""
-    _, headers, events = await post(run.url + CHAT, {"messages": messages, "max_tokens": 2, **STREAM})
+    _, headers, events = await post(proxy.url + CHAT, {"messages": messages, "max_tokens": 2, **STREAM})
     details = events[-1]["usage"]["prompt_tokens_details"] or {}
     return int(headers["x-milepost-predicted-reuse"]), details.get("cached_tokens", 0)
 
 
-async def predicts(run, messages, condition):
+async def predicts(proxy, messages, condition):
     """Wait until what Milepost would predict for a chat meets a condition."""
     async with asyncio.timeout(120):
         while True:
-            explained = await admin(run, "POST", "explain", {"model": "tiny", "messages": messages})
+            explained = await admin(proxy, "POST", "explain", {"model": "tiny", "messages": messages})
             if condition(explained["backends"][0]["reuse"]):
                 return
             await asyncio.sleep(0.2)
@@ -80,27 +80,29 @@ async def test_it_is_reached_only_on_loopback_and_only_with_the_private_key(run)
     sockets = [socket for process in family for socket in process.net_connections() if socket.status == "LISTEN"]
     assert {socket.laddr.ip for socket in sockets} == {LOOPBACK}
     assert engine.key not in " ".join(engine.process.cmdline()) + run.log()
+    assert await turn(run, conversation("first")) == (0, 0)
 
     settings = Settings((BackendSettings(engine.url, "A"),), tokenizer="estimate", probe_timeout=60)
     assert "wants a key" in [check.message async for check in checkup(settings, trial=False)]
 
 
-async def test_the_events_show_a_flush_between_two_streamed_turns(run):
-    engine, messages = Engine(run), conversation("agent")
+async def test_the_events_show_a_flush_between_two_streamed_turns(launch, milepost_process, tmp_path):
+    engine = await launch(SglangServer(folder=tmp_path, events=True))
+    proxy, messages = await milepost_process(engine, "--probe-timeout=60"), conversation("agent")
 
     async def next_turn():
         messages.extend([{"role": "assistant", "content": "Go on."}, *conversation(len(messages), 50)])
-        return await turn(run, messages)
+        return await turn(proxy, messages)
 
-    await turn(run, messages)
+    await turn(proxy, messages)
     predicted, cached = await next_turn()
     assert cached > 500
     assert predicted == pytest.approx(cached, abs=32)
-    assert "kv_events" in (await admin(run, "GET", "backends/sglang"))["abilities"]
+    assert "kv_events" in (await admin(proxy, "GET", f"backends/{engine.name}"))["abilities"]
 
-    await predicts(run, messages, lambda reuse: reuse > 500)
-    assert (await post(f"{engine.url}/flush_cache?timeout=60", {}, engine.headers))[0] == 200
-    await predicts(run, messages, lambda reuse: reuse == 0)
+    await predicts(proxy, messages, lambda reuse: reuse > 500)
+    await engine.reset_prefix_cache()
+    await predicts(proxy, messages, lambda reuse: reuse == 0)
     assert await next_turn() == (0, 0)
 
 

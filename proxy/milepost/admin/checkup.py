@@ -25,8 +25,9 @@ from milepost.core.slot_files import Capabilities, CompatGroup
 from milepost.engines.base import NotReady
 from milepost.engines.client import NETWORK_ERRORS, ClientSessions, open_sessions
 from milepost.engines.detection import KEY_REFUSED_STATUSES, probe
+from milepost.engines.paged import WHEN_EVENTS_PAY, PagedEngine
 from milepost.fleet.discovery import look_up
-from milepost.fleet.pools import Backend, Fleet, Health
+from milepost.fleet.pools import Backend, Fleet, Health, Pool
 from milepost.gateway.http.tls import load_certificate
 from milepost.prompts import Identifier
 from milepost.state.redis.connection import REDIS_ERRORS, connected
@@ -75,6 +76,8 @@ async def checkup(settings: Settings, trial: bool) -> AsyncIterator[Check]:
             for pool in fleet.pools:
                 if fleet.serving(pool):
                     yield await _check_tokenizer(pool.model, pool.identifier, settings.tokenizer)
+                    for check in _check_events(pool):
+                        yield check
             fleet.close()
 
 
@@ -305,6 +308,21 @@ async def _check_tokenizer(model: str, identifier: Identifier, spec: str) -> Che
         return Check("ok", subject, f"{mode}, exact")
     fix = "For exact counts, use --tokenizer hf:NAME_OR_PATH."
     return Check("advice", subject, f"{mode}, approximate", fix)
+
+
+def _check_events(pool: Pool) -> list[Check]:
+    """Name the backends whose KV events cannot show a conversation that is new to Milepost.
+
+    That takes a prompt's tokens before it is routed, which only a local tokenizer gives.
+    """
+    if not pool.identifier.learns:
+        return []
+    message = "its KV events cost a call for each request, and spare little or no prefill"
+    return [
+        Check("advice", backend.name, message, WHEN_EVENTS_PAY)
+        for backend in pool.backends
+        if isinstance(backend.engine, PagedEngine) and backend.engine.event_source
+    ]
 
 
 def _cause(error: BaseException) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
-from milepost.config.engine_link import EngineLink
 from milepost.config.kinds import BOOLEAN, integer
 from milepost.config.option import setting
 from milepost.core.backend_state import Load
@@ -18,7 +17,7 @@ from milepost.core.request import RoutingRequest
 from milepost.engines.base import BackendInfo, CacheUse, Card, Engine, Fields, whole_number
 from milepost.engines.client import Answer
 from milepost.engines.kv_events.blocks import block_origin
-from milepost.engines.kv_events.feed import Addresses, EventFeed, EventLog, EventSource
+from milepost.engines.kv_events.feed import EventFeed, EventLog, EventSource
 from milepost.engines.kv_events.mirror import BLOCK_ORIGIN, EventMirror
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
 from milepost_tokenizers.steps import sliced
@@ -28,6 +27,10 @@ POLL_SECONDS = 0.02
 MAX_PORT = 65535
 RANK_HEADER = "X-data-parallel-rank"
 NO_ROUTE_STATUSES = (403, 404, 405, 501)
+WHEN_EVENTS_PAY = (
+    "Events are worth having only with --tokenizer hf:NAME_OR_PATH, where conversations also reach "
+    "the engines by another router or client. Otherwise set kv-events = false in its table."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,14 +233,15 @@ class PagedEngine(Engine):
             yield self.larger_cache
 
     def advice(self, uncounted: bool) -> Iterator[Advice]:
-        """Yield what to change for counts of reuse, for KV events and for a tier on disk."""
+        """Yield what to change for counts of reuse, for a tier on disk, and for its KV events.
+
+        A server that publishes no events is not told to, since most fleets gain nothing from them.
+        """
         reports_reuse = self.counts_reuse
         if reports_reuse is None:
             reports_reuse = not uncounted
         if not reports_reuse:
             yield Advice("It does not report reuse", f"Start it with {self.count_flag}.")
-        if self.options.kv_events and self.event_source is None:
-            yield Advice("It publishes no KV events, so its cache is estimated", self.events_advice)
         feed_advice = self._examined_feed_advice
         if self.feed:
             feed_advice = self._feed_advice(self.feed)
@@ -250,19 +254,19 @@ class PagedEngine(Engine):
         if self.follows_events and self._tokenize_refusal:
             cause = f"Its /tokenize answers {self._tokenize_refusal}"
             title = f"{cause}, so KV events cannot be matched with requests"
-            fix = "Let Milepost reach that route, or set kv-events = false in its table."
-            yield Advice(title, fix)
+            yield Advice(title, WHEN_EVENTS_PAY)
 
     def _feed_advice(self, feed: EventFeed) -> Advice | None:
         """Return why a feed has no events and what to do about it, or None if it is connected."""
         if feed.lacks_pyzmq:
             title = "Its KV events are not followed, since pyzmq is absent"
-            return Advice(title, "Run pip install 'milepost[events]'.")
+            fix = "To follow them, run pip install 'milepost[events]'."
+            return Advice(title, f"{WHEN_EVENTS_PAY} {fix}")
         if feed.log.connected:
             return None
         title = f"Its KV events are not followed, since nothing listens on port {feed.source.port}"
         fix = "If the port is mapped, set kv-events-port in its [[backend]] table."
-        return Advice(title, f"{fix} {self.events_advice}")
+        return Advice(title, f"{WHEN_EVENTS_PAY} {fix} {self.events_advice}")
 
     # Requests
 
@@ -340,21 +344,6 @@ def parse_decimal(text: str, max_digits: int) -> int | None:
     """Return the number that an engine's text spells, or None if it is none or is too long."""
     if text.isdecimal() and len(text) <= max_digits:
         return int(text)
-    return None
-
-
-def private_source(
-    live: str, replay: str, topic: str, link: EngineLink | None
-) -> EventSource | None:
-    """Return a publisher on these sockets, if both lie in the private folder of Milepost's engine.
-
-    No other server may have Milepost open a socket of this machine's.
-    """
-    if link is None or link.folder is None:
-        return None
-    private = f"ipc://{link.folder}/"
-    if live.startswith(private) and replay.startswith(private):
-        return EventSource(0, topic=topic, sockets=Addresses(live, replay))
     return None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,7 +12,6 @@ from milepost.config.pipes import rereadable
 from milepost.engines.launch import HOST, MODEL, PORT, Flag, Launcher, PrivateFolder
 
 CONFIG = Flag(("--config",))
-EVENTS = Flag(("--kv-events-config",))
 
 
 class PagedLauncher(Launcher):
@@ -45,18 +43,6 @@ class PagedLauncher(Launcher):
             case [verb, word, *_] if word and not verb.startswith("-") and not word.startswith("-"):
                 return word
         return self._value(self.model_flag) or ""
-
-    def _may_publish_events(self) -> bool:
-        """Tell whether Milepost can follow KV events, and the user has not set them up."""
-        flags = [word.replace("_", "-") for word in self.command.arguments]
-        is_on_command_line = any(flag.startswith(EVENTS.names) for flag in flags)
-        if self._configured(EVENTS) or is_on_command_line:
-            return False
-        return find_spec("zmq") is not None
-
-    def _event_sockets(self, folder: PrivateFolder, names: Mapping[str, str]) -> dict[str, str]:
-        """Return the address of each named socket, in the private folder. Raises OSError."""
-        return {field: f"ipc://{folder.file(name)}" for field, name in names.items()}
 
     def _copy_config(self, folder: PrivateFolder, added: Mapping[str, str]) -> None:
         """Give the engine its config file without the settings that have become Milepost's.

@@ -28,21 +28,14 @@ class Addresses(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class EventSource:
-    """Where an engine publishes its KV events.
-
-    That is ports on the backend's own host, or sockets in the private folder of an engine that
-    Milepost started.
-    """
+    """The ports on a backend's own host at which its engine publishes KV events."""
 
     port: int
     replay_port: int | None = None
     topic: str = ""
-    sockets: Addresses | None = None  # in place of the ports
 
     def addresses(self, host: str) -> Addresses:
         """Return where to connect for events and for replays, given the backend's host."""
-        if self.sockets:
-            return self.sockets
         live = f"tcp://{host}:{self.port}"
         if self.replay_port is None:
             return Addresses(live, None)

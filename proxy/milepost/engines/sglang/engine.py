@@ -13,12 +13,10 @@ import aiohttp
 from xxhash import xxh3_64_hexdigest
 
 from milepost.config import BackendSettings
-from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.prompt import Prompt
 from milepost.core.request import Candidate, RoutingRequest
 from milepost.dialects import add_fields
-from milepost.dialects.raw_json import parse_document
 from milepost.engines.base import (
     Activity,
     BackendInfo,
@@ -30,14 +28,7 @@ from milepost.engines.base import (
 )
 from milepost.engines.client import BackendClient
 from milepost.engines.kv_events.feed import EventSource
-from milepost.engines.paged import (
-    RANK_HEADER,
-    PagedEngine,
-    Rank,
-    context_length,
-    port,
-    private_source,
-)
+from milepost.engines.paged import RANK_HEADER, PagedEngine, Rank, context_length, port
 from milepost.engines.routes import (
     GENERATION,
     OLLAMA_API,
@@ -120,7 +111,7 @@ class Sglang(PagedEngine):
             # at each launch.
             instance = f"seed {flags.get('random_seed')}"
         self._note_flags(flags)
-        self.ranks = _ranks(report.get("loads"), flags, self.settings.link)
+        self.ranks = _ranks(report.get("loads"), flags)
         self._note_snapshots()
         await self._confirm_scheduler()
         return BackendInfo(
@@ -268,16 +259,16 @@ def _safe_fields(flags: Mapping[str, Any]) -> set[str]:
     return safe
 
 
-def _ranks(loads: Any, flags: Mapping[str, Any], link: EngineLink | None) -> dict[str, Rank]:
+def _ranks(loads: Any, flags: Mapping[str, Any]) -> dict[str, Rank]:
     """Return the ranks in the `loads` of `/v1/loads`. A server that lists none has one."""
     if not isinstance(loads, list) or not loads:
-        return {"0": Rank(Load(), _source(flags, 0, link))}
+        return {"0": Rank(Load(), _source(flags, 0))}
     ranks = {}
     for snapshot in loads[:MAX_RANKS]:
         number = whole_number(snapshot, "dp_rank") or 0
         running = whole_number(snapshot, "num_running_reqs") or 0
         waiting = whole_number(snapshot, "num_waiting_reqs") or 0
-        source = _source(flags, number, link)
+        source = _source(flags, number)
         ranks[number] = Rank(Load(running, waiting), source, _timestamp(snapshot))
     return {str(number): ranks[number] for number in sorted(ranks)}
 
@@ -292,27 +283,13 @@ def _timestamp(snapshot: Any) -> float | None:
     return written
 
 
-def _source(flags: Mapping[str, Any], rank: int, link: EngineLink | None) -> EventSource | None:
-    """Return a rank's publisher. The server advertises only ports, so its flag gives sockets."""
-    if first := _advertised_source(flags.get("kv_events")):
-        return first.of_rank(rank)
-    config = parse_document(str(flags.get("kv_events_config")).encode(errors="replace"))
-    if not isinstance(config, dict):
-        return None
-    suffix = ""
-    if rank:
-        suffix = f"_dp{rank}"
-    live = f"{config.get('endpoint')}{suffix}"
-    replay = f"{config.get('replay_endpoint')}{suffix}"
-    return private_source(live, replay, str(config.get("topic") or ""), link)
-
-
-def _advertised_source(source: Any) -> EventSource | None:
-    """Return the first rank's publisher, from the `kv_events` of `/server_info`."""
+def _source(flags: Mapping[str, Any], rank: int) -> EventSource | None:
+    """Return a rank's publisher, from the `kv_events` of `/server_info`."""
+    source = flags.get("kv_events")
     if not isinstance(source, dict):
         return None
     live_port = port(source.get("endpoint_port_base"))
     if live_port is None:
         return None
     replay_port = port(source.get("replay_endpoint_port_base"))
-    return EventSource(live_port, replay_port, str(source.get("topic") or ""))
+    return EventSource(live_port, replay_port, str(source.get("topic") or "")).of_rank(rank)

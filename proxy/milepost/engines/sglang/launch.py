@@ -1,19 +1,16 @@
 """The command line of `sglang serve`, for `milepost run`."""
 
-import json
 import re
 from typing import Self
 
-from milepost.engines.launch import OFF, Additions, Flag, Keying
-from milepost.engines.paged_launch import EVENTS, PagedLauncher
+from milepost.engines.launch import Additions, Flag, Keying
+from milepost.engines.paged_launch import PagedLauncher
 
 REPORT = Flag(("--enable-cache-report",), switch=True)
-NODES = Flag(("--nnodes",))
-EVENT_SOCKETS = {"endpoint": "events", "replay_endpoint": "replay"}
 
 
 class SglangLauncher(PagedLauncher):
-    """The launcher of SGLang, which gets a private key, and private sockets for its KV events.
+    """The launcher of SGLang, which gets a private key.
 
     It reads a key from no variable, and other users can see a flag. So its key goes into a private
     copy of its config file.
@@ -31,7 +28,7 @@ class SglangLauncher(PagedLauncher):
     default_port = 30000
 
     def prepare(self, additions: Additions) -> None:
-        """Add the private key, and the flags for counts and KV events. Raises OSError."""
+        """Add the private key, and the flag for counts. Raises OSError."""
         super().prepare(additions)
         private: dict[str, str] = {}
         # A script may name a config file of its own, and the server refuses a second.
@@ -41,9 +38,6 @@ class SglangLauncher(PagedLauncher):
         self._copy_config(additions.folder, private)
         if self._value(REPORT) is None:
             self.command.add(*REPORT.names)
-        if self._may_publish_events():
-            events = {"publisher": "zmq", **self._event_sockets(additions.folder, EVENT_SOCKETS)}
-            self.command.add(*EVENTS.names, json.dumps(events))
 
     def rules_out_other_keys(self, running: Self) -> bool:
         """Return True: it has only one key, so one of the user's would refuse the private one."""
@@ -59,8 +53,3 @@ class SglangLauncher(PagedLauncher):
         if not key:
             return []
         return [key]
-
-    def _may_publish_events(self) -> bool:
-        """Tell whether Milepost may set up events: the user has not, and all ranks are local."""
-        is_on_one_machine = self._value(NODES) in (*OFF, "1")
-        return is_on_one_machine and super()._may_publish_events()

@@ -7,19 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from milepost.config.engine_link import EngineLink
 from milepost.core.backend_state import Load
 from milepost.core.errors import Advice
 from milepost.engines.base import Activity, BackendInfo, Card, owned_by, whole_number
 from milepost.engines.kv_events.feed import EventSource
 from milepost.engines.paged import (
+    WHEN_EVENTS_PAY,
     PagedEngine,
     Rank,
     context_length,
     lacks_route,
     parse_decimal,
     port,
-    private_source,
     token_ids,
 )
 from milepost.engines.routes import (
@@ -102,7 +101,7 @@ class Vllm(PagedEngine):
         self.block, self.capacity = _block_and_capacity(metrics)
         self.offloads = _OFFLOADING.search(metrics) is not None
         sources = (await self.client.call_once("/kv_event_sources", instance)).fields
-        self.ranks = _ranks(metrics, sources, self.settings.link)
+        self.ranks = _ranks(metrics, sources)
         weights = [card.get("root") for card in cards if not card.get("parent")]  # no adapters
         return BackendInfo(
             cards,
@@ -145,7 +144,8 @@ class Vllm(PagedEngine):
         if self.follows_events and missed_paths:
             cause = "It gives no tokens for Messages or Responses"
             title = f"{cause}, so KV events cannot be matched with them"
-            yield Advice(title, "Start it with --enable-scale-out.")
+            fix = "With the default tokenizer they need --enable-scale-out."
+            yield Advice(title, f"{WHEN_EVENTS_PAY} {fix}")
 
     async def tokenize(self, dialect: str, body: bytes) -> "array[int] | None":
         """Return a request's tokens from its render route, or from `/tokenize` if that is shut."""
@@ -186,7 +186,7 @@ def _block_and_capacity(metrics: str) -> tuple[int | None, int | None]:
     return unit, None
 
 
-def _ranks(metrics: str, sources: Mapping[str, Any], link: EngineLink | None) -> dict[str, Rank]:
+def _ranks(metrics: str, sources: Mapping[str, Any]) -> dict[str, Rank]:
     """Return the ranks behind this port, by the numbers that the rank header takes.
 
     The header counts them from 0. The metrics and `sources` number them in the whole deployment.
@@ -194,7 +194,7 @@ def _ranks(metrics: str, sources: Mapping[str, Any], link: EngineLink | None) ->
     progress = tuple(_PROGRESS.findall(metrics)) or None
     ranks = {}
     for local_number, (number, load) in enumerate(sorted(_loads(metrics).items())):
-        events = _advertised_source(sources.get(str(number)), link)
+        events = _advertised_source(sources.get(str(number)))
         ranks[str(local_number)] = Rank(load, events, progress)
     return ranks
 
@@ -214,18 +214,14 @@ def _loads(metrics: str) -> dict[int, Load]:
     return loads
 
 
-def _advertised_source(source: Any, link: EngineLink | None) -> EventSource | None:
-    """Return the publisher in one item of `/kv_event_sources`, if Milepost may connect to it."""
+def _advertised_source(source: Any) -> EventSource | None:
+    """Return the publisher in one item of `/kv_event_sources`, if it has a port."""
     if not isinstance(source, dict):
         return None
     if not source.get("enable_kv_cache_events") or source.get("publisher") != "zmq":
         return None
-    live = str(source.get("endpoint"))
-    replay = str(source.get("replay_endpoint"))
-    topic = str(source.get("topic") or "")
-    if private := private_source(live, replay, topic, link):
-        return private
-    live_port = port(live)
+    live_port = port(source.get("endpoint"))
     if live_port is None:
         return None
-    return EventSource(live_port, port(replay), topic)
+    replay_port = port(source.get("replay_endpoint"))
+    return EventSource(live_port, replay_port, str(source.get("topic") or ""))

@@ -1,11 +1,10 @@
 """The command line of `vllm serve`, for `milepost run`."""
 
-import json
 import re
 
 from milepost.config.engine_link import SOCKET_NAME
 from milepost.engines.launch import LOOPBACK, OFF, Additions, Flag
-from milepost.engines.paged_launch import EVENTS, PagedLauncher
+from milepost.engines.paged_launch import PagedLauncher
 
 KEY = Flag(("--api-key",), "VLLM_API_KEY", several=True)
 SOCKET = Flag(("--uds",))
@@ -15,18 +14,17 @@ DETAILS = Flag(
     negations=("--no-enable-prompt-tokens-details",),
 )
 NEEDS_PORTS = Flag(("--data-parallel-multi-port-external-lb",), switch=True)
-# These may spread the engine over several machines, which must then reach VLLM_HOST_IP.
+HOST_IP = "VLLM_HOST_IP"  # the address of the ports that it opens for its own use
+# These may spread the engine over several machines, which must then reach that address.
 DISTRIBUTING = Flag(("--nnodes", "-n", "--data-parallel-address", "-dpa", "--kv-transfer-config"))
 EXECUTORS = (Flag(("--distributed-executor-backend",)), Flag(("--data-parallel-backend", "-dpb")))
-# vLLM gives each data-parallel rank its own endpoint only if "inproc" or "tcp" occurs in the name.
-EVENT_SOCKETS = {"endpoint": "inproc-events", "replay_endpoint": "inproc-replay"}
+EVENTS = Flag(("--kv-events-config",))  # its subscribers may be on other machines
 
 
 class VllmLauncher(PagedLauncher):
-    """The launcher of vLLM, which puts it and its KV events on Unix sockets in a private folder.
+    """The launcher of vLLM, which puts it on a Unix socket in a private folder.
 
-    A key would not do. It guards only some routes, and neither `/invocations`, which generates,
-    nor the events.
+    A key would not do. It guards only some routes, and not `/invocations`, which generates.
     """
 
     program = re.compile(r"vllm(\.entrypoints\..*)?")
@@ -36,18 +34,15 @@ class VllmLauncher(PagedLauncher):
     default_port = 8000
 
     def prepare(self, additions: Additions) -> None:
-        """Add the private sockets, and the flags for counts and KV events. Raises OSError."""
+        """Add the private socket, and the flag for counts. Raises OSError."""
         super().prepare(additions)
         self._copy_config(additions.folder, added={})
         if self._value(NEEDS_PORTS) in OFF:
             self.command.add(*SOCKET.names, str(additions.folder.file(SOCKET_NAME)))
         if self._value(DETAILS) is None:
             self.command.add(*DETAILS.names)
-        if self._may_publish_events():
-            sockets = self._event_sockets(additions.folder, EVENT_SOCKETS)
-            events = {"enable_kv_cache_events": True, **sockets}
-            self.command.add_variable("VLLM_HOST_IP", LOOPBACK)
-            self.command.add(*EVENTS.names, json.dumps(events))
+        if self._is_on_one_machine():
+            self.command.add_variable(HOST_IP, LOOPBACK)
 
     def _take_keys(self) -> list[str]:
         """Return the keys of the first source that has any: the flag, the file or the variable."""
@@ -60,10 +55,11 @@ class VllmLauncher(PagedLauncher):
         if additions.guarded or self._value(NEEDS_PORTS) not in OFF:
             super()._give_key(additions)
 
-    def _may_publish_events(self) -> bool:
-        """Tell whether Milepost may set up events: the user has not, and all ranks are local."""
-        if not super()._may_publish_events():
+    def _is_on_one_machine(self) -> bool:
+        """Tell whether no other machine has to reach the ports that it opens for its own use."""
+        flags = [word.replace("_", "-") for word in self.command.arguments]
+        if self._configured(EVENTS) or any(flag.startswith(EVENTS.names) for flag in flags):
             return False
         if self._value(DISTRIBUTING) or any(self._value(flag) == "ray" for flag in EXECUTORS):
             return False
-        return self.command.environ.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK
+        return self.command.environ.get(HOST_IP, LOOPBACK) == LOOPBACK
