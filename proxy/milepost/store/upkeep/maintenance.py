@@ -35,6 +35,7 @@ TICK = 0.5
 PROBE_POLL = 0.05  # seconds between looks for a request that waits for a probe
 JUST_REPLIED_SECONDS = 0.3
 LEAVING_TIMEOUT = 10.0
+PROBE_ENDING_TIMEOUT = 1.0
 
 
 class StoreMaintenance:
@@ -107,6 +108,10 @@ class StoreMaintenance:
                         await self._wake.wait()
         finally:
             self._forget_probers(keeping=())
+            # A cancelled probe still erases its slot, which it must do before the sessions close.
+            ending = asyncio.gather(*self._probing.values(), return_exceptions=True)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ending, PROBE_ENDING_TIMEOUT)
 
     async def save_when_idle(self) -> None:
         """Watch the folder, and save slots in pauses and on drained backends, for ever."""
