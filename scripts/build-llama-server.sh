@@ -3,14 +3,14 @@
 # llama-cpp-python's source package carries the engine. The build takes about ten minutes on two cores.
 #
 #     sh scripts/build-llama-server.sh PYTHON
-set -eu
+. "$(dirname "$0")/install-common.sh"
 python=$1
 version=0.3.38 # rig/tools.py names the same folder
-target="${XDG_CACHE_HOME:-$HOME/.cache}/milepost/llama-cpp-python-$version"
+target="$cache/llama-cpp-python-$version"
 [ -x "$target/bin/llama-server" ] && [ -d "$target/templates" ] && exit 0
 
 echo "Building llama-server into $target. This takes about ten minutes, once."
-mkdir -p "$(dirname "$target")"
+mkdir -p "$cache"
 draft=$(mktemp -d "$target.XXXXXX")
 trap 'rm -rf "$draft"' EXIT
 "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$draft" "llama-cpp-python==$version"

@@ -2,7 +2,8 @@
 # Builds llama-server, installs mlx-lm, and puts the other servers that tests run in .tools/engines/bin
 # unless they are on PATH.
 # Most tests need none of them, so what cannot be had is reported and is no failure.
-set -u
+. "$(dirname "$0")/install-common.sh"
+set +e
 cd "$(dirname "$0")/.." || exit 1
 prefix="$PWD/.tools/engines"
 
@@ -18,8 +19,7 @@ fetch() {
     command -v micromamba >/dev/null || return 1
     echo "Installing $* from conda-forge into $folder"
     reason="micromamba could not install it"
-    if [ -d "$folder/conda-meta" ]; then verb=install; else verb=create; fi
-    micromamba "$verb" --yes --quiet --prefix "$PWD/$folder" --override-channels --channel conda-forge "$@"
+    from_conda_forge "$PWD/$folder" "$@"
 }
 
 sh scripts/build-llama-server.sh .venv/bin/python ||

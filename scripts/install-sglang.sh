@@ -3,13 +3,11 @@
 # Its native kernels are left out, so it runs only attention models, slowly, and is for tests only.
 #
 #     sh scripts/install-sglang.sh PYTHON
-set -eu
+. "$(dirname "$0")/install-common.sh"
 python=$1
-version=1.0.1 # rig/tools.py names the same folder
-target="${XDG_CACHE_HOME:-$HOME/.cache}/milepost/sglang-$version"
-[ -f "$target/.complete" ] && exit 0
+version=1.0.1
+begin_install "sglang-$version" "SGLang $version"
 
-echo "Installing SGLang $version into $target. This takes a few minutes, once."
 [ -x "$target/bin/pip" ] || "$python" -m venv "$target"
 "$target/bin/pip" install --quiet --no-compile torch==2.13.0 uv
 install() {
@@ -26,7 +24,7 @@ install --override "$target/skipped.txt" \
     tokenizers==0.23.2 tqdm transformers==5.19.0 triton uvicorn uvloop watchfiles xgrammar==0.2.9 xxhash zstandard
 install --no-deps "sglang==$version" torchvision==0.28.0
 
-packages=$("$target/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+packages=$(site_packages)
 # This module registers operators that torch lacks on a CPU. It is removed first, since uv links files from its cache.
 rm "$packages/torchvision/_meta_registrations.py"
 touch "$packages/torchvision/_meta_registrations.py"
@@ -40,4 +38,4 @@ def __getattr__(name):  # lets imports of the native kernels succeed; none is ca
 
     return missing
 PYTHON
-touch "$target/.complete"
+finish_install
