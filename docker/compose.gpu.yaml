@@ -1,7 +1,8 @@
-# Two llama.cpp servers, one on each NVIDIA GPU, that share their saved checkpoints:
+# Two llama.cpp servers, one on each NVIDIA GPU, that share their saved conversations in RAM and on disk:
 #
 #   export MILEPOST_ADMIN_KEY=$(openssl rand -hex 16)
-#   MODEL_FILE=/absolute/path/to/model.gguf docker compose -f docker/compose.gpu.yaml up --build
+#   export MODEL_FILE=/absolute/path/to/model.gguf
+#   docker compose -f docker/compose.gpu.yaml up --build
 name: milepost-gpu
 
 x-llama: &llama
@@ -13,42 +14,55 @@ x-llama: &llama
     - ${MODEL_NAME:-local}
     - --ctx-size
     - ${CONTEXT:-131072}
-    - --parallel
-    - "2"
     - --n-gpu-layers
     - "999"
     - --slot-save-path
-    - /checkpoints
+    - /slots
     - --host
     - 0.0.0.0
     - --port
     - "8080"
+    - --parallel
+    - "2"
+    # The servers do not report the next four, so `backends`, below, repeats them.
+    - --cache-ram # Milepost's RAM tier takes this cache's place
+    - "0"
+    - --ctx-checkpoints
+    - "8"
+    - --kv-unified # a sliding-window model can be restored only with this and the next
+    - --batch-size
+    - "512"
   volumes:
     - ${MODEL_FILE:?give the absolute path of a GGUF file}:/model.gguf:ro
-    - checkpoints:/checkpoints
-  depends_on: [milepost] # which makes the volume its own, so that it can delete files there
+    # With `nocopy`, the volumes get their owner from Milepost's image, though these start first.
+    - slots:/slots:nocopy
+    - checkpoints:/checkpoints:nocopy
   restart: unless-stopped
 
 services:
   milepost:
     build: ..
     image: milepost
-    command: [serve, --steer, store, --checkpoint-dir, /checkpoints]
+    command: [serve, --config, /backends.toml, --steer, store, --ram-dir, /slots, --checkpoint-dir, /checkpoints]
+    configs:
+      - { source: backends, target: /backends.toml }
     environment:
-      MILEPOST_BACKEND: http://llama-0:8080,http://llama-1:8080
       MILEPOST_ADMIN_KEY: ${MILEPOST_ADMIN_KEY:?choose a key for the dashboard and the admin API}
       MILEPOST_API_KEY: ${MILEPOST_API_KEY:-}
+      MILEPOST_USER: ${MILEPOST_USER:-}
+      MILEPOST_REQUIRE_KEY: ${MILEPOST_REQUIRE_KEY:-}
       MILEPOST_ALLOW_HOST: ${MILEPOST_ALLOW_HOST:-}
       MILEPOST_ALLOW_ORIGIN: ${MILEPOST_ALLOW_ORIGIN:-}
       MILEPOST_PROMPT_CACHE_BUDGET: ${MILEPOST_PROMPT_CACHE_BUDGET:-20GiB}
-      MILEPOST_REDIS: redis://redis:6379
+      MILEPOST_DRAIN_TIMEOUT: "300"
     ports:
       - ${LISTEN_ADDRESS:-127.0.0.1}:${LISTEN_PORT:-8800}:8800
     volumes:
       - state:/state
+      - slots:/slots
       - checkpoints:/checkpoints
-    depends_on: [redis]
-    stop_grace_period: 350s # with Redis: 10 s unready, 300 s for replies, and the rest to save what is warm
+    depends_on: [llama-0, llama-1] # so they stop after it: it needs them to end its replies and to save
+    stop_grace_period: 350s # 300 s for replies, and the rest to save what is warm
     restart: unless-stopped
 
   llama-0:
@@ -59,11 +73,17 @@ services:
     <<: *llama
     deploy: { resources: { reservations: { devices: [{ driver: nvidia, device_ids: ["1"], capabilities: [gpu] }] } } }
 
-  redis:
-    image: redis:8-alpine
-    command: [redis-server, --save, "", --appendonly, "no"]
-    restart: unless-stopped
+configs:
+  backends:
+    content: |
+      backend = [
+        { url = "http://llama-0:8080", kv-unified = true, cache-ram = 0, ctx-checkpoints = 8, batch-size = 512 },
+        { url = "http://llama-1:8080", kv-unified = true, cache-ram = 0, ctx-checkpoints = 8, batch-size = 512 },
+      ]
 
 volumes:
   state:
   checkpoints:
+  # The RAM tier. It takes only the memory that its files need.
+  slots:
+    driver_opts: { type: tmpfs, device: tmpfs, o: "size=8g,uid=10001,gid=10001,mode=0700" }

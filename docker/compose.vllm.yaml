@@ -1,4 +1,4 @@
-# vLLM servers, one on each NVIDIA GPU, that Milepost finds by name and whose KV events it follows:
+# vLLM servers, one on each NVIDIA GPU, that Milepost finds by name:
 #
 #   export MILEPOST_ADMIN_KEY=$(openssl rand -hex 16)
 #   export MODEL_DIR=/absolute/path/to/model    # as `hf download NAME --local-dir DIR` leaves it
@@ -15,14 +15,18 @@ services:
     environment:
       MILEPOST_ADMIN_KEY: ${MILEPOST_ADMIN_KEY:?choose a key for the dashboard and the admin API}
       MILEPOST_API_KEY: ${MILEPOST_API_KEY:-}
+      MILEPOST_USER: ${MILEPOST_USER:-}
+      MILEPOST_REQUIRE_KEY: ${MILEPOST_REQUIRE_KEY:-}
       MILEPOST_ALLOW_HOST: ${MILEPOST_ALLOW_HOST:-}
       MILEPOST_ALLOW_ORIGIN: ${MILEPOST_ALLOW_ORIGIN:-}
+      MILEPOST_DRAIN_TIMEOUT: "300"
     ports:
       - ${LISTEN_ADDRESS:-127.0.0.1}:${LISTEN_PORT:-8800}:8800
     networks: [default, engines]
     volumes:
       - state:/state
-    stop_grace_period: 60s # to drain
+    depends_on: [vllm] # so they stop after it: it needs them to end its replies
+    stop_grace_period: 350s # 300 s for replies, and a margin
     restart: unless-stopped
 
   vllm:
@@ -46,10 +50,9 @@ services:
       - /model
       - --served-model-name=${MODEL_NAME:-local}
       - --enable-prompt-tokens-details
-      - --enable-scale-out # for the tokens of Messages and Responses, without which events do not serve them
+      - --enable-scale-out # for the exact tokens of Messages and Responses
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_CALL_PARSER:-hermes}
-      - '--kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}'
       - --host=0.0.0.0
       - --port=8000
     environment:
@@ -65,7 +68,7 @@ services:
     restart: unless-stopped
 
 networks:
-  # KV events hold every prompt's tokens and need no key, so no other machine or container may reach them.
+  # The servers want no key, so no other machine or container may reach them.
   engines:
     internal: true
 

@@ -14,6 +14,8 @@ services:
       MILEPOST_BACKEND: ${MILEPOST_BACKEND:?list the URLs of your servers, separated by commas}
       MILEPOST_ADMIN_KEY: ${MILEPOST_ADMIN_KEY:?choose a key for the dashboard and the admin API}
       MILEPOST_API_KEY: ${MILEPOST_API_KEY:-}
+      MILEPOST_USER: ${MILEPOST_USER:-}
+      MILEPOST_REQUIRE_KEY: ${MILEPOST_REQUIRE_KEY:-}
       MILEPOST_ALLOW_HOST: ${MILEPOST_ALLOW_HOST:-}
       MILEPOST_ALLOW_ORIGIN: ${MILEPOST_ALLOW_ORIGIN:-}
       MILEPOST_STEER: ${MILEPOST_STEER:-hints}

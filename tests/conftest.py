@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from playwright.async_api import async_playwright
 from structlog.testing import capture_logs
 
+from milepost.store.io.pressure import is_in_ram
+from milepost.store.io.ram_folder import SHARED_MEMORY
 from milepost.store.upkeep.maintenance import StoreMaintenance
 from rig.servers import LlamaServer, MilepostServer, Server
 from rig.steady import make_steady, steady_python_path
@@ -55,6 +59,15 @@ def log():
     """The records that an in-process Milepost logs, as dictionaries."""
     with capture_logs() as records:
         yield records
+
+
+@pytest.fixture
+def ram():
+    """An empty folder in RAM. Name it before the servers that write there, so that it outlasts them."""
+    if not is_in_ram(Path(SHARED_MEMORY)):
+        pytest.skip("there is no RAM file system")
+    with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -4,11 +4,14 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from contextlib import AsyncExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from rig.engines import PagedCache, VllmEngine
 from rig.make_models import model_path
@@ -35,6 +38,10 @@ def services(name):
     return json.loads(compose_config(name, USER).stdout)["services"]
 
 
+def backend_tables():
+    return json.loads(compose_config("compose.gpu.yaml", USER).stdout)["configs"]["backends"]["content"]
+
+
 @pytest.fixture
 async def stack():
     async with AsyncExitStack() as entered:
@@ -58,14 +65,24 @@ def test_compose_publishes_only_milepost_on_loopback_and_requires_an_admin_key(n
     assert "MILEPOST_ADMIN_KEY" in compose_config(name, USER | {"MILEPOST_ADMIN_KEY": ""}).stderr
 
 
+@pytest.mark.real
+def test_the_gpu_file_tells_milepost_the_cache_flags_that_it_gives_the_engines():
+    described = services("compose.gpu.yaml")
+    for table in tomllib.loads(backend_tables())["backend"]:
+        flags = dict(pairwise(described[URL(table.pop("url")).host]["command"]))
+        assert table.pop("kv-unified") == ("--kv-unified" in flags)
+        assert table == {key: int(flags[f"--{key}"]) for key in ("cache-ram", "ctx-checkpoints", "batch-size")}
+
+
 @pytest.mark.parametrize("name", FILES)
 async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show_its_chain(
-    name, stack, launch, llama, tmp_path
+    name, ram, stack, launch, llama, tmp_path
 ):
     described = services(name)
     (tmp_path / "checkpoints").mkdir()
     places = {"/checkpoints": tmp_path / "checkpoints", "/state": tmp_path / "state", "0.0.0.0": "127.0.0.1"}
     places["/model.gguf"] = model_path("hybrid").absolute()
+    places |= {"/slots": ram, "/backends.toml": tmp_path / "backends.toml"}
 
     def here(word):
         return re.sub("|".join(map(re.escape, places)), lambda found: str(places[found[0]]), word)
@@ -81,6 +98,8 @@ async def test_each_compose_file_s_command_and_environment_serve_a_chat_and_show
         program, libraries = llama_server()
         command = [program, *map(here, described[engine]["command"]), "-t", 1]
         places[f"{engine}:8080"] = (await launch(Server(command, tmp_path, label=engine, env=libraries))).name
+    if name == "compose.gpu.yaml":
+        places["/backends.toml"].write_text(here(backend_tables()))
     from_image = dict(re.findall(r"(MILEPOST_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
     env = {key: here(value) for key, value in (from_image | described["milepost"]["environment"]).items()}
     command = [MILEPOST, *map(here, described["milepost"]["command"])]

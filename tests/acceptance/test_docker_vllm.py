@@ -15,7 +15,7 @@ pytestmark = pytest.mark.real
 FILE = "compose.vllm.yaml"
 
 
-def test_the_engines_and_their_events_are_only_on_an_internal_network():
+def test_the_engines_are_only_on_an_internal_network():
     described = json.loads(compose_config(FILE, USER).stdout)
     vllm, milepost = described["services"]["vllm"], described["services"]["milepost"]
     (network,) = vllm["networks"]
@@ -24,8 +24,8 @@ def test_the_engines_and_their_events_are_only_on_an_internal_network():
     assert not vllm.keys() & {"ports", "network_mode", "container_name"}
 
     flags = dict(flag.split("=", 1) for flag in vllm["command"] if "=" in flag)
-    assert json.loads(flags["--kv-events-config"])["enable_kv_cache_events"]
-    assert "--enable-scale-out" in vllm["command"]  # or the events would serve only chats
+    assert "--kv-events-config" not in flags  # they hold prompts, and one Milepost gains nothing from them
+    assert "--enable-scale-out" in vllm["command"]  # or it gives the tokens of chats only
     assert f"dns+http://vllm:{flags['--port']}" in milepost["command"]
 
 

@@ -33,10 +33,13 @@ def test_the_chart_is_of_this_release():
     assert read_yaml(CHART / "Chart.yaml")["appVersion"] == version("milepost")
 
 
-@pytest.mark.parametrize("name", ["compose.yaml", "compose.gpu.yaml"])
-def test_compose_gives_a_replica_on_redis_the_time_to_stop(name):
-    grace = read_yaml(ROOT / "docker" / name)["services"]["milepost"]["stop_grace_period"]
-    assert grace == f"{KILL_SECONDS}s"
+@pytest.mark.parametrize("name", ["compose.yaml", "compose.gpu.yaml", "compose.vllm.yaml"])
+def test_compose_gives_replies_a_replicas_time_and_stops_milepost_before_what_it_needs(name):
+    others = read_yaml(ROOT / "docker" / name)["services"]
+    milepost = others.pop("milepost")
+    assert milepost["stop_grace_period"] == f"{KILL_SECONDS}s"
+    assert "redis" in others or float(milepost["environment"]["MILEPOST_DRAIN_TIMEOUT"]) == REPLICA.timeout
+    assert set(milepost["depends_on"]) == set(others)
 
 
 def test_the_chart_and_the_unit_have_a_replicas_own_times():

@@ -1,8 +1,6 @@
 """The RAM tier under `milepost serve`, in a folder that the user gives."""
 
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -10,27 +8,18 @@ from milepost.cli.serve import parse
 from milepost.cli.sidecar import Sidecar
 from milepost.config.errors import ConfigError
 from milepost.store.io import ram_dir
-from milepost.store.io.pressure import is_in_ram
-from milepost.store.io.ram_folder import SHARED_MEMORY
 from milepost.store.io.saved_folder import SavedFolder
 from rig.dialogues import dialogue, extended
 from rig.one_server import ONE_SLOT
-from tests.store.weights import measured, slots_in, store_before
+from tests.state.scenes import eventually
+from tests.store.weights import measured, slots_in, store_before, store_of
 from tests.support.client import until
 from tests.support.resuming import resumed_limit
 
 CHAT = dialogue(300, 1200, 2)
 
 
-@pytest.fixture
-def ram():
-    if not is_in_ram(Path(SHARED_MEMORY)):
-        pytest.skip("there is no RAM file system")
-    with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as folder:
-        yield Path(folder)
-
-
-async def test_a_conversation_is_saved_in_ram_and_resumes_from_the_disk_after_a_restart(llama, ram, tmp_path):
+async def test_a_conversation_is_saved_in_ram_and_resumes_from_the_disk_after_a_restart(ram, llama, tmp_path):
     engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", ram)
     async with store_before(engine, folder=tmp_path, ram_dir=ram) as client:
         await measured(client.proxy)
@@ -43,6 +32,26 @@ async def test_a_conversation_is_saved_in_ram_and_resumes_from_the_disk_after_a_
     async with store_before(engine, folder=tmp_path, ram_dir=ram) as client:
         await measured(client.proxy)
         assert (await client.send(extended(CHAT, 100))).read < resumed_limit(100)
+
+
+@pytest.mark.parametrize(("before", "after"), [("whole", "ram"), ("pieces", "ram"), ("ram", "pieces")])
+async def test_conversations_carry_over_when_the_folder_is_added_or_dropped(ram, llama, tmp_path, before, after):
+    ways = {"whole": {"mounted": False}, "pieces": {}, "ram": {"ram_dir": ram}}
+    for way, messages in ((before, CHAT), (after, extended(CHAT, 100))):
+        engine = await llama("hybrid", *ONE_SLOT, "--slot-save-path", ways[way].get("ram_dir", slots_in(tmp_path)))
+        async with store_before(engine, folder=tmp_path, **ways[way]) as client:
+            await measured(client.proxy)
+            served = await client.send(messages)
+    assert served.read < resumed_limit(100)
+
+
+async def test_a_backend_that_has_nothing_to_save_does_not_keep_another_from_saving_in_a_pause(ram, llama, tmp_path):
+    engines = [await llama(kind, *ONE_SLOT, "-a", kind, "--slot-save-path", ram) for kind in ("hybrid", "attention")]
+    async with store_before(*engines, folder=tmp_path, ram_dir=ram) as client:
+        await measured(client.proxy, "gpu0")
+        await measured(client.proxy, "gpu1")
+        await client.send(CHAT, model="hybrid")
+        await eventually(lambda: store_of(client.proxy).catalogue.files, seconds=60)
 
 
 def test_what_a_crash_left_in_ram_is_deleted_and_the_users_own_files_are_not(ram, tmp_path):
