@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh scripts/find-python.sh)
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test mlx ollama vllm recipes sglang kit bench mutate lint format settings engines wheel clean
+.PHONY: help demo quick test mlx ollama vllm recipes sglang kit compose bench mutate lint format settings engines wheel clean
 
 help:
 	@echo "make demo     watch Milepost route simulated agents  (ARGS=--keep leaves it serving)"
@@ -16,6 +16,7 @@ help:
 	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
 	@echo "make sglang   install SGLang (3 GB), and test on it"
 	@echo "make kit      install Helm, Kubernetes and promtool (1 GB), and test the chart, alerts and spans"
+	@echo "make compose  install podman (400 MB), and run the Compose files under it; needs root"
 	@echo "make recipes  install five coding agents, and test their recipes in docs/clients.md"
 	@echo "make mutate   list the changes to core/, scheduler/ and store/ that no quick test notices"
 	@echo "make lint     check style, types and imports"
@@ -55,6 +56,10 @@ sglang: $(VENV)/.dev engines
 kit: $(VENV)/.dev engines
 	@sh scripts/install-kit-tools.sh
 	$(BIN)/pytest tests/kit
+
+compose: $(VENV)/.dev engines
+	@sh scripts/install-compose-tools.sh
+	@sh scripts/test-compose.sh $(BIN)/python $(ARGS)
 
 recipes: $(VENV)/.dev engines
 	$(BIN)/pytest tests/recipes $(ARGS)

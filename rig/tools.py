@@ -13,6 +13,7 @@ LLAMA_CPP = CACHE / "llama-cpp-python-0.3.38"  # made by scripts/build-llama-ser
 VLLM = CACHE / "vllm-0.32.0"  # made by scripts/install-vllm.sh
 SGLANG = CACHE / "sglang-1.0.1"  # made by scripts/install-sglang.sh
 KIT_TOOLS = CACHE / "kit-tools-1"  # made by scripts/install-kit-tools.sh
+COMPOSE_TOOLS = CACHE / "compose-tools-1"  # made by scripts/install-compose-tools.sh
 MLX_LM = CACHE / "mlx-lm-0.32.2"  # made by scripts/install-mlx-lm.sh
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
