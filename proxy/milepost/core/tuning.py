@@ -76,6 +76,10 @@ MIN_SHARE_KEPT = 0.8
 # At 0: agents on two overloaded paged backends +6%, and twenty that hardly pause +10%.
 SMALL_PREFILL = 0.25
 
+# Where pauses are short, a session stays live for this many of the usual ones. With a fixed second,
+# an agent that has ended holds up its successor: `benchmarks.crowd --at-once 7` is a third slower.
+USUAL_PAUSES_LIVE = 3
+
 # Once requests wait for admission, they are let in only while this share of the cache stays free
 # for the live sessions to grow into. At 0: twenty agents on two simulated paged backends +30%.
 GROWTH_SHARE = 0.1

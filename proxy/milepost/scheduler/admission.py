@@ -34,7 +34,7 @@ from milepost.core.request import Candidate, RoutingRequest
 IDLE_SECONDS = 0.25  # the longest that a backend is left empty while a request waits
 MIN_TURN_SECONDS = 10.0
 OVERDUE_PAUSES = 2  # a session is overdue once it has been away for this many times its pause
-MIN_LIVE_SECONDS = 1.0  # after an answer
+GRACE_SECONDS = 1.0  # for which any session stays live after an answer, unless pauses are short
 MAX_LIVE_PAUSE = 30.0  # seconds; a client that pauses for longer is not waiting on a tool
 MAX_PAUSES = 16  # from which the usual pause is taken
 MAX_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
@@ -133,7 +133,7 @@ class LiveSessions:
 
         expires = now
         if may_return:
-            expires += _seconds_until_overdue(session)
+            expires += _seconds_until_overdue(session, self.usual_pause)
         heappush(self._expiries, _Expiry(expires, ticket, session))
         self.expire(now)
 
@@ -206,11 +206,12 @@ class LiveSessions:
             self.tokens = 0
 
 
-def _seconds_until_overdue(session: LiveSession) -> float:
+def _seconds_until_overdue(session: LiveSession, usual_pause: float) -> float:
     """Return how long a session stays live after an answer."""
+    grace = min(max(tuning.USUAL_PAUSES_LIVE * usual_pause, IDLE_SECONDS), GRACE_SECONDS)
     if session.pause > MAX_LIVE_PAUSE:
-        return MIN_LIVE_SECONDS
-    return max(OVERDUE_PAUSES * session.pause, MIN_LIVE_SECONDS)
+        return grace
+    return max(OVERDUE_PAUSES * session.pause, grace)
 
 
 class Standing(NamedTuple):
