@@ -21,6 +21,8 @@ These mechanisms have no constant, and stay for the same reason:
 - sending a request ahead (the appending agents' first token is a ninth later);
 - trusting a prompt cache that keeps being hit (with the store, that token is twice as late);
 - the rising bar for saves under the write limit (agents with the store +7%);
+- a shorter grace for agents that hardly pause (`python -m benchmarks.crowd --at-once 7` is a third
+  slower);
 - holding a cached turn in an overfull paged cache (`python -m benchmarks.crowd --at-once 7`, +6%).
 """
 
@@ -75,10 +77,6 @@ MIN_SHARE_KEPT = 0.8
 # A prefill that is under this share of a live session's mean length never waits for admission.
 # At 0: agents on two overloaded paged backends +6%, and twenty that hardly pause +10%.
 SMALL_PREFILL = 0.25
-
-# Where pauses are short, a session stays live for this many of the usual ones. With a fixed second,
-# an agent that has ended holds up its successor: `benchmarks.crowd --at-once 7` is a third slower.
-USUAL_PAUSES_LIVE = 3
 
 # Once requests wait for admission, they are let in only while this share of the cache stays free
 # for the live sessions to grow into. At 0: twenty agents on two simulated paged backends +30%.

@@ -16,6 +16,7 @@ Only a paged cache of known size gets admission. The size of llama.cpp's is a gu
 would wait beside idle slots.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -34,7 +35,7 @@ from milepost.core.request import Candidate, RoutingRequest
 IDLE_SECONDS = 0.25  # the longest that a backend is left empty while a request waits
 MIN_TURN_SECONDS = 10.0
 OVERDUE_PAUSES = 2  # a session is overdue once it has been away for this many times its pause
-GRACE_SECONDS = 1.0  # for which any session stays live after an answer, unless pauses are short
+MAX_GRACE_SECONDS = 1.0  # for which a session stays live after an answer, whatever its own pause
 MAX_LIVE_PAUSE = 30.0  # seconds; a client that pauses for longer is not waiting on a tool
 MAX_PAUSES = 16  # from which the usual pause is taken
 MAX_LIVE = 4096  # on one backend; past that, those that are due to expire first do so at once
@@ -121,8 +122,11 @@ class LiveSessions:
         else:
             self.routine_turns = 0
 
-    def end(self, ticket: int, may_return: bool, now: float) -> None:
-        """Note that a request has ended. If its session may return, it stays live until overdue."""
+    def end(self, ticket: int, may_return: bool, now: float, took: float = math.inf) -> None:
+        """Note that a request has ended, which `took` so many seconds.
+
+        If its session may return, it stays live until it is overdue.
+        """
         session = self._running.pop(ticket, None)
         if session is None:
             return
@@ -133,7 +137,7 @@ class LiveSessions:
 
         expires = now
         if may_return:
-            expires += _seconds_until_overdue(session, self.usual_pause)
+            expires += _seconds_until_overdue(session, self.usual_pause + took)
         heappush(self._expiries, _Expiry(expires, ticket, session))
         self.expire(now)
 
@@ -206,9 +210,13 @@ class LiveSessions:
             self.tokens = 0
 
 
-def _seconds_until_overdue(session: LiveSession, usual_pause: float) -> float:
-    """Return how long a session stays live after an answer."""
-    grace = min(max(tuning.USUAL_PAUSES_LIVE * usual_pause, IDLE_SECONDS), GRACE_SECONDS)
+def _seconds_until_overdue(session: LiveSession, usual_cycle: float) -> float:
+    """Return how long a session stays live after an answer.
+
+    Its client may first send a side request, which takes a `usual_cycle`: a pause and an answer.
+    Beyond that, keeping room for an agent that has ended would only hold up its successor.
+    """
+    grace = min(max(OVERDUE_PAUSES * usual_cycle, IDLE_SECONDS), MAX_GRACE_SECONDS)
     if session.pause > MAX_LIVE_PAUSE:
         return grace
     return max(OVERDUE_PAUSES * session.pause, grace)

@@ -286,7 +286,7 @@ class Ledger:
             if usage.finished:
                 live.note_prefill(lease.ticket, usage.prefilled)
             may_return = was_served and not request.origin.side
-            live.end(lease.ticket, may_return, now)
+            live.end(lease.ticket, may_return, now, took=now - lease.started)
         plan = lease.candidate.plan
         if was_served:
             self.sessions.advance(request, backend.name, now)
