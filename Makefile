@@ -13,8 +13,8 @@ help:
 	@echo "make bench    measure, and rewrite docs/performance.md (ARGS=overhead picks a section)"
 	@echo "make mlx      test the conversations that are saved on the real mlx-lm"
 	@echo "make ollama   test the conversations that are saved behind a stand-in for Ollama"
-	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its table in docs/performance.md"
-	@echo "make sglang   install SGLang (3 GB), and test on it"
+	@echo "make vllm     install vLLM (3 GB), test on it, and rewrite its tables in docs/performance.md"
+	@echo "make sglang   install SGLang (3 GB), test on it, and rewrite its tables"
 	@echo "make kit      install Helm, Kubernetes and promtool (1 GB), and test the chart, alerts and spans"
 	@echo "make compose  install podman (400 MB), and run the Compose files under it; needs root"
 	@echo "make recipes  install five coding agents, and test their recipes in docs/clients.md"
@@ -47,11 +47,12 @@ ollama: $(VENV)/.dev engines
 vllm: $(VENV)/.dev
 	@sh scripts/install-vllm.sh $(BIN)/python
 	$(BIN)/pytest tests/vllm
-	$(BIN)/python -m benchmarks.everything crowd
+	$(BIN)/python -m benchmarks.everything vllm-fitting vllm-overloaded
 
 sglang: $(VENV)/.dev engines
 	@sh scripts/install-sglang.sh $(BIN)/python
 	$(BIN)/pytest tests/sglang
+	$(BIN)/python -m benchmarks.everything sglang-fitting sglang-overloaded
 
 kit: $(VENV)/.dev engines
 	@sh scripts/install-kit-tools.sh

@@ -3,8 +3,8 @@
     python -m benchmarks.everything [SECTION ...] [--data FOLDER]
 
 FOLDER holds the public workloads: tau-bench/, claude-code/ and mooncake/. Without it their sections are skipped.
-Sections that measure time run alone, and the others two at a time. `crowd` needs vLLM, and `desk` 16 GB of memory, so
-they run only when named.
+Sections that measure time run alone, and the others two at a time. Those that need vLLM or SGLang, and `desk`, which
+needs 16 GB of memory, run only when named.
 
 On the page, `<!-- SECTION -->` marks a section's place. The rest of that line, and a table below it, are rewritten.
 """
@@ -51,7 +51,9 @@ class Section(NamedTuple):
     plot: Callable[[Sequence[Row]], str] | None = None
 
 
-ONLY_WHEN_NAMED = ("crowd", "desk")
+ONLY_WHEN_NAMED = ("desk", "vllm-fitting", "vllm-overloaded", "sglang-fitting", "sglang-overloaded")
+FITTING = "milepost smg smg-tuned vllm-router --at-once 7 --seeds 1 2 3"
+OVERLOADED = "milepost smg-tuned --at-once 0 --seeds 1 2"
 PEERS = "smg smg-tuned vllm-router vllm-router-tuned round-robin"
 # Of those that are not timed the longest come first, so that both cores stay busy to the end.
 SECTIONS = {
@@ -65,7 +67,10 @@ SECTIONS = {
     "validation": Section("validation", timed=True),
     "failing-backend": Section("failing_backend", timed=True),
     "differential": Section("differential --seeds 200", timed=True),
-    "crowd": Section("crowd milepost smg-tuned vllm-router", timed=True),
+    "vllm-fitting": Section(f"crowd {FITTING}", timed=True),
+    "vllm-overloaded": Section(f"crowd {OVERLOADED}", timed=True),
+    "sglang-fitting": Section(f"crowd {FITTING} --engine sglang", timed=True),
+    "sglang-overloaded": Section(f"crowd {OVERLOADED} --engine sglang", timed=True),
     "desk": Section("desk --seeds 1 2 3", timed=True),
     "agents": Section("traces {data} agents", plot=trace_plot),
     "memory": Section("overhead --routers milepost --workloads distinct"),
@@ -135,7 +140,7 @@ def measure(name: str, data: Path | None, progress: Progress) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but crowd and desk")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but desk, vllm-* and sglang-*")
     parser.add_argument("--data", type=lambda path: Path(path).absolute(), metavar="FOLDER")
     parser.add_argument("--list", action="store_true", help="only list the sections")
     options = parser.parse_args()
