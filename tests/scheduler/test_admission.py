@@ -120,11 +120,29 @@ def test_a_cached_turn_waits_only_where_the_other_sessions_return_at_once(full, 
 
 
 def test_a_session_keeps_its_place_between_turns_until_it_is_overdue(full):
+    full.now = 1.0
     full.end(full.leases[0])
-    full.now = 0.5
+    full.now = 1.9
     assert full.best(turn("d"), "x").waits_for == "admission"
-    full.now = 1.5
+    full.now = 2.0
     assert full.best(turn("d"), "x").waits_for is None
+
+
+@pytest.mark.parametrize(
+    ("pause", "took", "grace"), [(0.01, 0.01, 0.25), (0.1, 0.05, 0.3), (0.1, 0.3, 0.8), (0.1, 5, 1)]
+)
+def test_an_agent_that_hardly_pauses_stays_live_for_as_long_as_a_side_request_would_take(pause, took, grace):
+    fleet = Fleet("x")
+    fleet.end(fleet.start(turn("a")))
+    fleet.now = pause
+    lease = fleet.start(turn("a", 2, arrived=pause))
+    fleet.now += took
+    fleet.end(lease)
+    live = fleet.ledger.sessions.live["x"]
+    live.expire(fleet.now + grace - 0.01)
+    assert len(live) == 1
+    live.expire(fleet.now + grace + 0.01)
+    assert len(live) == 0
 
 
 @pytest.mark.parametrize(("pause", "live"), [(5.0, 1), (300.0, 0)])
