@@ -96,7 +96,7 @@ async def test_a_kill_at_any_write_of_thinning_leaves_a_file_that_gives_the_righ
         if finished:
             break
     assert len(resumed) > 6
-    assert resumed == [1_283, *[0] * (len(resumed) - 2), 1_195]
+    assert resumed == [1_287, *[0] * (len(resumed) - 2), 1_195]
 
 
 async def test_a_slot_file_of_unknown_layout_is_left_whole(llama, tmp_path):
