@@ -1,7 +1,10 @@
 """The further ways in which Ollama ends a runner. `make ollama` runs these, and `make test` does not."""
 
+import asyncio
+
 import pytest
 
+from milepost.config import Tenant
 from milepost.store.upkeep import maintenance
 from rig.dialogues import dialogue
 from rig.ollama_server import StandIn
@@ -45,3 +48,17 @@ async def test_a_conversation_outlives_whatever_else_ends_or_takes_its_runner(tm
 
         failed = await run.client.post({**shared.turns[0][0], "options": {"num_ctx": "many"}}, "/api/chat")
         assert (failed.status, failed.error) == (500, "llama-server process has terminated")
+
+
+async def test_the_first_tenant_of_a_reload_waits_until_ollama_has_started_again(tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path, {"tiny": "hybrid", "copy": "hybrid"})
+    async with running(stand_in) as run:
+        await Chat("tiny", stand_in).turn(run)
+        monkeypatch.setattr(type(run.sidecar), "lacks_tenants_flags", lambda *_: False)  # as while it is busy
+        run.proxy.update(tenants=(Tenant("ann", "hers"),))
+        body = {"model": "copy", "messages": dialogue(200, 1200, 1), "max_tokens": 1}
+        answer = asyncio.create_task(run.client.post(body, headers={"x-api-key": "hers"}))
+        await asyncio.wait([answer], timeout=3)
+        assert not answer.done()  # `copy` would run in the runner that holds the others' prompts
+        monkeypatch.undo()
+        assert (await answer).status == 200

@@ -153,6 +153,7 @@ class Engine:
             context.
         salts: It keeps tenants apart by `salt_fields`, on `Routes.salted`.
         isolates_slots: Tenants can take turns in its slots. None until its process is tested.
+        has_own_cache: No other backend's requests reach its cache, so a tenant can be given that.
         resumable_streams: A stream can go on after its client has left, and be read again.
         prefills_tokens: It has `prefill_tokens`, and a `driver`.
         swaps_models: It is a server whose parts are models that it loads and unloads, or one of
@@ -170,6 +171,7 @@ class Engine:
     reserves_output = False
     salts = False
     isolates_slots: bool | None = False
+    has_own_cache = True
     resumable_streams = False
     prefills_tokens = False
     swaps_models = False

@@ -208,6 +208,8 @@ class Tenancy:
             return False
         if engine.cache_use(exchange.path) is not CacheUse.SHARED:
             return True
+        if not _can_keep_apart(tenant, backend):
+            return False
         if engine.isolates_slots is None:
             return backend.unloaded  # it is not tested yet, and has to be loaded to be tested
         if engine.isolates_slots:
@@ -223,7 +225,9 @@ class Tenancy:
     def _owed(self, tenant: str, pool: Pool, path: str) -> list[Backend]:
         """List the free backends of a pool that should now be granted to a tenant."""
         grantable = {
-            backend.name: backend for backend in pool.backends if _needs_grant(backend, path)
+            backend.name: backend
+            for backend in pool.backends
+            if _needs_grant(backend, path) and _can_keep_apart(tenant, backend)
         }
         if not grantable:
             return []
@@ -334,6 +338,14 @@ def _shares_cache(backend: Backend, path: str) -> bool:
 def _needs_grant(backend: Backend, path: str) -> bool:
     """Tell whether a backend is known to have no way of keeping tenants apart on a route."""
     return _shares_cache(backend, path) and backend.engine.isolates_slots is False
+
+
+def _can_keep_apart(tenant: str, backend: Backend) -> bool:
+    """Tell whether a backend's record shows all who could reach a tenant's prompts there.
+
+    If it shares its cache with another backend, only those of no tenant may go on using it.
+    """
+    return backend.engine.has_own_cache or tenant == ANYONE
 
 
 def _is_listed(tenant: str, backend: Backend) -> bool:

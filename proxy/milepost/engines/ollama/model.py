@@ -23,6 +23,7 @@ class OllamaModel(Engine):
     routes = api.ROUTES
     always_answers = True
     swaps_models = True
+    has_own_cache = False  # models with the same weights share a runner
 
     def __init__(self, settings: BackendSettings, client: BackendClient, runners: Runners) -> None:
         super().__init__(settings, client)
