@@ -308,7 +308,7 @@ class StoreMaintenance:
     async def _watch_folder(self) -> None:
         if (folder := self._settings.checkpoint_dir) is None:
             return
-        with suppress(FileNotFoundError):  # probing a backend reports that
+        with suppress(OSError):  # probing a backend reports a folder that cannot be used
             gauges = await asyncio.to_thread(read_gauges, folder)
             if self._store.limits.owns_memory:
                 # The tiers give their memory back, and go on by way of the disk.
