@@ -106,7 +106,7 @@ def test_it_installs_upgrades_and_rolls_back_and_keeps_its_keys(cluster):
     eventually(lambda: get("poddisruptionbudget", "milepost")["status"]["expectedPods"] == 2)
     assert get("service", "milepost-engines")["spec"]["clusterIP"] == "None"
     first_pod, first_config, keys = state()
-    assert len(set(keys.values())) == 3
+    assert len(set(keys.values())) == 4
 
     deploy("upgrade", values=LEAST | {"settings": {"admission-wait": 60}})
     eventually(lambda: len(pods()) == 4)  # no old replica goes before a new one is ready
@@ -163,6 +163,7 @@ async def test_the_pods_commands_serve_a_chat_with_the_made_keys_through_redis(h
         (tmp_path / "milepost.toml").write_text(here(config))
         env = keys | {item["name"]: here(item["value"]) for item in proxy["env"] if "value" in item}
         env["MILEPOST_STATE_DIR"] = str(tmp_path / "state")
+        env["MILEPOST_USER"] = "ann=hers"
         ready_path = proxy["readinessProbe"]["httpGet"]["path"]
         command = [MILEPOST, *map(here, proxy["args"])]
         server = await launch(Server(command, tmp_path, label="milepost", ready_path=ready_path, env=env))
@@ -179,4 +180,8 @@ async def test_the_pods_commands_serve_a_chat_with_the_made_keys_through_redis(h
         assert [await status(), await status(Authorization=f"Bearer {keys['MILEPOST_API_KEY']}")] == [401, 200]
         assert (await http.get(server.url + proxy["livenessProbe"]["httpGet"]["path"])).status == 200
         await until(is_shared)
+        assert await status(Authorization="Bearer hers") == 200
+        metrics_key = {"Authorization": f"Bearer {keys['MILEPOST_METRICS_KEY']}"}
+        assert 'user="ann"' in await (await http.get(f"{server.url}/metrics", headers=metrics_key)).text()
+        assert await status(**metrics_key) == 401
     assert "unknown variable" not in server.log()

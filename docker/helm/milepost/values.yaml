@@ -22,8 +22,9 @@ settings: {}
 
 keys:
   # A Secret of your own, whose entries become Milepost's variables. It needs MILEPOST_ADMIN_KEY, MILEPOST_API_KEY
-  # or MILEPOST_USER, and REDIS_PASSWORD or else MILEPOST_REDIS. Use one wherever `helm template` renders the chart,
-  # as under Argo CD, since the keys below would be made anew each time.
+  # or MILEPOST_USER, and REDIS_PASSWORD or else MILEPOST_REDIS. The PodMonitor needs MILEPOST_METRICS_KEY too.
+  # Use one wherever `helm template` renders the chart, as under Argo CD, since the keys below would be made anew
+  # each time.
   existingSecret: ""
   # Each is made at random if empty, and then kept across upgrades.
   admin: ""

@@ -15,7 +15,7 @@ spec:
       path: /metrics
       # Without a key the metrics leave out each user's usage.
       authorization:
-        credentials: { name: {{ include "milepost.keysSecret" . }}, key: MILEPOST_ADMIN_KEY }
+        credentials: { name: {{ include "milepost.keysSecret" . }}, key: MILEPOST_METRICS_KEY }
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

@@ -16,7 +16,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "milepost.labels" (list . "proxy") | nindent 4 }}
 data:
-  {{- range $variable, $given := dict "MILEPOST_ADMIN_KEY" .Values.keys.admin "MILEPOST_API_KEY" .Values.keys.api "REDIS_PASSWORD" "" }}
+  {{- range $variable, $given := dict "MILEPOST_ADMIN_KEY" .Values.keys.admin "MILEPOST_API_KEY" .Values.keys.api "MILEPOST_METRICS_KEY" "" "REDIS_PASSWORD" "" }}
   {{ $variable }}: {{ $given | b64enc | default (get $kept $variable) | default (randAlphaNum 32 | b64enc) | quote }}
   {{- end }}
 {{- end }}
