@@ -146,8 +146,10 @@ def main() -> None:
     seeds = options.replay or range(options.first, options.first + options.seeds)
     rows = asyncio.run(run_days(seeds, options))
     print_table(totals(rows), COLUMNS)
-    if faulty := sorted(row["seed"] for row in rows if row["findings"]):
-        raise SystemExit(f"Milepost did worse on these days; see each with --replay: {' '.join(map(str, faulty))}")
+    # A day's timing differs from run to run, so a replay may not show a finding again.
+    faulty = [f"--replay {row['seed']}: {json.dumps(row['findings'])}" for row in rows if row["findings"]]
+    if faulty:
+        raise SystemExit("\n".join(["Milepost did worse on these days:", *faulty]))
 
 
 if __name__ == "__main__":
