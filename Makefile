@@ -32,8 +32,9 @@ demo: $(VENV)/.runtime
 quick: lint
 	$(BIN)/pytest --numprocesses 2 -m 'not real' $(ARGS)
 
+# These tests often wait for a server, so it takes three of them to keep two cores busy.
 test: $(VENV)/.dev engines
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 bench: $(VENV)/.dev engines
 	$(BIN)/python -m benchmarks.everything $(ARGS)
