@@ -1,5 +1,6 @@
 """The first request in a line waits in llama.cpp's own queue, where waiting in Milepost would change nothing."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from milepost.core.request import SLOTS, Origin
 from milepost.engines.llamacpp.cache.estimator import ConfigEstimator
 from milepost.engines.llamacpp.cache.rules import SlotRules
 from milepost.engines.mirrors.memory_type import MemoryTypeEstimator
+from milepost.scheduler.send_ahead import ARRIVAL_MARGIN
 from rig.dialogues import dialogue, extended
 from rig.paced import Pace
 from rig.redis_servers import until
@@ -31,7 +33,21 @@ async def busy(*backends, **settings):
     for name in "ab":
         await proxy.serve(turn(name, TOKENS), 1, among=["x"])
     slots = range(backends[0].n_slots)
-    return proxy, [await proxy.admit(turn(f"running{slot}", TOKENS), among=["x"]) for slot in slots]
+    leases = [await proxy.admit(turn(f"running{slot}", TOKENS), among=["x"]) for slot in slots]
+    await asyncio.sleep(2 * ARRIVAL_MARGIN)
+    return proxy, leases
+
+
+@virtual
+async def test_none_is_sent_ahead_of_a_request_that_is_still_on_its_way_to_the_slot_that_it_names():
+    proxy, running = await busy(llama_cpp(n_slots=2))
+    proxy.end(running[0])
+    named = await proxy.admit(turn("running0", TOKENS, 2))
+    assert named.candidate.hint is not None
+    behind = proxy.admit(turn("a", TOKENS, 2))
+    assert await admitted(behind) == [False]
+    await asyncio.sleep(2 * ARRIVAL_MARGIN)
+    assert await admitted(behind) == [True]
 
 
 @virtual

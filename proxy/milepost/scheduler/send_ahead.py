@@ -9,9 +9,11 @@ its backend, and needs no save, restore or scrub. The others wait here, in their
 """
 
 from milepost.core.backend_state import BackendState
-from milepost.core.request import Candidate, RoutingRequest
+from milepost.core.request import Candidate, Lease, RoutingRequest
 from milepost.scheduler.choice import Queue
 from milepost.scheduler.fit import has_room_in_pool
+
+ARRIVAL_MARGIN = 1.0  # seconds by which a request may reach its slot later than was expected
 
 
 def may_send_ahead(
@@ -25,5 +27,18 @@ def may_send_ahead(
     is_next = engines_queue_is_empty and not queue.count and queue.first_for_pool is None
     if not is_next or backend.preparing is not None:
         return False
+    if any(_could_lose_its_slot(lease, now) for lease in backend.running.values()):
+        return False
     # It is not known which request will have left a shared pool, so it must fit beside them all.
     return not backend.mirror.capacity.pooled or has_room_in_pool(request, backend, None, now)
+
+
+def _could_lose_its_slot(lease: Lease, now: float) -> bool:
+    """Tell whether a request that names its slot may still be on its way there.
+
+    If it were overtaken, it would wait for that very slot, while any other stood idle.
+    """
+    if lease.candidate.hint is None:
+        return False
+    expected = max(lease.arrives, lease.started + lease.candidate.cost.files)
+    return now < expected + ARRIVAL_MARGIN
