@@ -180,7 +180,9 @@ async def trial(
     """Raises if an engine aborts."""
     slots = folder / "slots"
     slots.mkdir()
-    if kind == "window":  # Milepost restores no window to slots that have pools of their own
+    if kind == "window" and old:  # it aborts if a shared pool has no room for its own checkpoint
+        engine_flags = [*engine_flags, "-np", 1]
+    elif kind == "window":  # Milepost restores no window to slots that have pools of their own
         engine_flags = [*engine_flags, "--kv-unified"]
     async with AsyncExitStack() as stack:
         engines = [
